@@ -1,0 +1,56 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Code from this generator loads under protobuf 4.25 and every later release. Newer generators' does not.
+PROTOC := grpcio-tools==1.62.3
+PROTO_OUT ?= src
+
+.PHONY: demo test test-heavy chaos bench lint protos check-protos
+
+demo: $(VENV)/.runtime
+	$(BIN)/python examples/passage_ranking.py
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 3
+
+test-heavy: $(VENV)/.dev
+	$(BIN)/pytest -m heavy
+
+chaos: $(VENV)/.dev
+	$(BIN)/python tests/chaos.py --rounds 500
+
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/speed.py
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+protos: .venv-protoc/.ready
+	.venv-protoc/bin/python -m grpc_tools.protoc -Iprotos --python_out=$(PROTO_OUT) --pyi_out=$(PROTO_OUT) \
+		protos/meshkit/v1/master.proto
+
+check-protos:
+	rm -rf build/protos && mkdir -p build/protos
+	$(MAKE) protos PROTO_OUT=build/protos
+	diff -r -x __init__.py -x __pycache__ build/protos/meshkit/v1 src/meshkit/v1
+
+$(VENV)/.runtime: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.runtime requirements-dev.txt
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.dev requirements-bench.txt
+	$(BIN)/pip install --quiet --requirement requirements-bench.txt
+	touch $@
+
+.venv-protoc/.ready:
+	$(PYTHON) -m venv .venv-protoc
+	.venv-protoc/bin/pip install --quiet $(PROTOC) "setuptools<80"
+	touch $@

@@ -1,0 +1,80 @@
+"""Times meshkit and its peers in turn, inside the same processes, so that all meet the same machine."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROUNDS = 7
+_ROUND_SECONDS = 0.03
+
+
+@dataclass
+class Entrant:
+    call: Callable[[], Any]
+    # Gets the result of one call, made just after `reset`.
+    is_right: Callable[[Any], bool]
+    reset: Callable[[], object] = lambda: None
+
+
+def contest(entrants: Mapping[str, Entrant], rounds: int = ROUNDS) -> dict[str, dict[str, float]]:
+    """Seconds for one call on the slowest rank: the median, lowest and highest of some interleaved rounds."""
+    from mpi4py import MPI
+
+    def timed(call: Callable[[], Any], repeats: int) -> float:
+        MPI.COMM_WORLD.Barrier()
+        started = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        return MPI.COMM_WORLD.allreduce((time.perf_counter() - started) / repeats, MPI.MAX)
+
+    repeats = {}
+    for name, entrant in entrants.items():
+        entrant.reset()
+        if not entrant.is_right(entrant.call()):
+            raise AssertionError(f"{name} gave a wrong result")
+        once = timed(entrant.call, 1)
+        once = timed(entrant.call, 20) if once < 1e-3 else once
+        repeats[name] = max(1, int(_ROUND_SECONDS / once))
+    times: dict[str, list[float]] = {name: [] for name in entrants}
+    for _ in range(rounds):
+        for name, entrant in entrants.items():
+            entrant.reset()
+            times[name].append(timed(entrant.call, repeats[name]))
+    return {name: {"median": statistics.median(t), "low": min(t), "high": max(t)} for name, t in times.items()}
+
+
+def under_mpiexec(ranks: int, transport: str, script: Path, *arguments: str) -> list[str]:
+    """Runs a script with all three libraries on one transport, and returns its lines of output.
+
+    Gloo has no shared memory, so it uses loopback TCP either way.
+    """
+    from meshkit.addresses import Address, is_free
+
+    port = next(port for port in range(29600, 29700) if is_free(Address("127.0.0.1", port)))
+    command = [str(Path(sys.executable).with_name("mpiexec")), "-n", str(ranks), "--oversubscribe"]
+    command += ["--bind-to", "none", "--mca", "pml", "ob1", "--mca", "btl_tcp_if_include", "lo"]
+    command += ["--mca", "btl", "self,tcp" if transport == "tcp" else "self,sm"]
+    environment = {
+        **os.environ,
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "MESHKIT_TRANSPORT": "tcp" if transport == "tcp" else "auto",
+    }
+    command += [sys.executable, str(script), *arguments]
+    return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
+
+
+def format_time(seconds: float) -> str:
+    return f"{seconds * 1e6:.3g} us" if seconds < 9.995e-4 else f"{seconds * 1e3:.4g} ms"

@@ -1,0 +1,128 @@
+"""meshkit beside Gloo and Open MPI: the targets, then a sweep of sizes that draws docs/speed.png."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from meshkit.text import format_size
+
+from contest import format_time, under_mpiexec
+
+HERE = Path(__file__).parent
+MIB = 1 << 20
+SWEEP_SIZES = [8, 512, 8 << 10, 128 << 10, MIB, 8 * MIB, 64 * MIB, 256 * MIB]
+SWEEP_VERBS = ["concatenate", "all_reduce_", "broadcast_", "reduce_scatter", "all_to_all"]
+SETUPS = [(2, "shm"), (4, "shm"), (2, "tcp"), (4, "tcp")]
+TITLES = {
+    "one_float": "mesh_reduce, one float",
+    "concatenate": "mesh_reduce, np.concatenate",
+    "opaque_lambda": "mesh_reduce, opaque lambda",
+    "resnet": "all_reduce_, 200 tensors of a ResNet-50",
+}
+Times = dict[str, dict[str, float]]
+
+
+class Target(NamedTuple):
+    """The least that each peer's time over meshkit's should be. Zero asks only for a report."""
+
+    verb: str
+    size: int
+    ranks: int
+    transport: str
+    gloo: float
+    mpi: float
+
+
+TARGETS = [
+    Target("one_float", 8, 2, "shm", 100, 0.33),
+    Target("concatenate", 5_602_816, 2, "shm", 2.5, 2.5),
+    Target("concatenate", 64 * MIB, 2, "shm", 1.7, 1.7),
+    Target("opaque_lambda", 5_602_816, 2, "shm", 0, 0),
+    Target("opaque_lambda", 64 * MIB, 2, "shm", 0, 0),
+    Target("all_reduce_", MIB, 2, "shm", 5, 0.8),
+    Target("all_reduce_", 64 * MIB, 2, "shm", 2.5, 1.3),
+    Target("resnet", 0, 2, "shm", 3, 1.3),
+    Target("all_reduce_", 64 * MIB, 4, "shm", 1.5, 1.1),
+    *(
+        Target(verb, size, ranks, "tcp", 1, 0.9)
+        for ranks in (2, 4)
+        for verb in ("all_reduce_", "concatenate")
+        for size in (MIB, 8 * MIB, 64 * MIB)
+    ),
+]
+
+
+def measure(ranks: int, transport: str, cases: list[tuple[str, int]]) -> list[Times]:
+    lines = under_mpiexec(ranks, transport, HERE / "cases.py", *(f"{verb}:{size}" for verb, size in cases))
+    return [json.loads(line)["times"] for line in lines]
+
+
+def best(times: Times, library: str) -> dict[str, float]:
+    """mpi4py has two ways to gather objects, and the faster one counts."""
+    return min((t for name, t in times.items() if name.startswith(library)), key=lambda t: t["median"])
+
+
+def check_targets(only: str) -> bool:
+    print("| Case | Ranks | Link | meshkit | Gloo | Open MPI | Gloo / meshkit | Open MPI / meshkit |")
+    print("|---" * 8 + "|")
+    all_met = True
+    for ranks, transport in SETUPS:
+        targets = [
+            t for t in TARGETS if (t.ranks, t.transport) == (ranks, transport) and only in f"{t.verb} {transport}"
+        ]
+        results = measure(ranks, transport, [(t.verb, t.size) for t in targets]) if targets else []
+        for target, times in zip(targets, results, strict=True):
+            size = f", {format_size(target.size)}" if target.size > 8 else ""
+            cells = [TITLES.get(target.verb, target.verb) + size, str(ranks), transport]
+            for library in ("meshkit", "gloo", "mpi"):
+                t = best(times, library)
+                cells.append(f"{format_time(t['median'])} ±{(t['high'] - t['low']) / 2 / t['median']:.0%}")
+            for library, least in (("gloo", target.gloo), ("mpi", target.mpi)):
+                ratio = best(times, library)["median"] / times["meshkit"]["median"]
+                all_met &= ratio >= least
+                verdict = "" if not least else f" (target {least:g})" if ratio >= least else f" (MISSES {least:g})"
+                cells.append(f"{ratio:.3g}{verdict}")
+            print(f"| {' | '.join(cells)} |", flush=True)
+    return all_met
+
+
+def sweep(picture: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(15, 10), layout="constrained")
+    grid: Any = figure.subplots(len(SETUPS), len(SWEEP_VERBS), sharex=True, sharey=True)
+    for row, (ranks, transport) in zip(grid, SETUPS, strict=True):
+        results = iter(measure(ranks, transport, [(verb, size) for verb in SWEEP_VERBS for size in SWEEP_SIZES]))
+        row[0].set_ylabel(f"{ranks} ranks, {'shared memory' if transport == 'shm' else 'TCP'}\nseconds a call")
+        for axes, verb in zip(row, SWEEP_VERBS, strict=True):
+            series = [next(results) for _ in SWEEP_SIZES]
+            for library, label in (("meshkit", "meshkit"), ("gloo", "Gloo"), ("mpi", "Open MPI")):
+                points = [best(times, library) for times in series]
+                axes.loglog(SWEEP_SIZES, [t["median"] for t in points], marker=".", label=label)
+                axes.fill_between(SWEEP_SIZES, [t["low"] for t in points], [t["high"] for t in points], alpha=0.2)
+                print(ranks, transport, verb, label, *(format_time(t["median"]) for t in points), sep="\t", flush=True)
+            axes.grid(alpha=0.3)
+            axes.set_xticks(SWEEP_SIZES[::2], map(format_size, SWEEP_SIZES[::2]))
+    for axes, verb in zip(grid[0], SWEEP_VERBS, strict=True):
+        axes.set_title(TITLES.get(verb, verb))
+    grid[0][0].legend()
+    figure.supxlabel("bytes on each rank (lower is faster; bands span the rounds)")
+    figure.savefig(picture, dpi=80)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--targets", nargs="?", const="", metavar="WORD", help="only the targets (that match WORD)")
+    arguments = parser.parse_args()
+    all_met = check_targets(arguments.targets or "")
+    if arguments.targets is None:
+        sweep(HERE.parent / "docs" / "speed.png")
+    return 0 if all_met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

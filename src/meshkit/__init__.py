@@ -1,0 +1,118 @@
+"""Rendezvous and collectives for distributed training scripts.
+
+    scores = meshkit.mesh_reduce("scores", my_scores, np.concatenate)
+
+Names are loaded on first use, so that importing meshkit starts no thread and loads no native library.
+"""
+
+from __future__ import annotations
+
+import importlib as _importlib
+import typing as _typing
+
+from meshkit.errors import (
+    ConfigError,
+    JoinError,
+    MeshError,
+    MeshTimeoutError,
+    MismatchError,
+    PayloadError,
+    PeerLostError,
+)
+from meshkit.version import __version__
+
+if _typing.TYPE_CHECKING:
+    from meshkit.collectives.concat import CONCAT
+    from meshkit.collectives.ops import MAX, MEAN, MIN, PROD, SUM
+    from meshkit.group import Group
+    from meshkit.launch.spawning import spawn
+    from meshkit.world import (
+        all_gather,
+        all_reduce,
+        all_reduce_,
+        all_to_all,
+        barrier,
+        broadcast,
+        broadcast_,
+        connect,
+        gather,
+        gather_rows,
+        init,
+        local_rank,
+        local_world_size,
+        mesh_reduce,
+        new_group,
+        rank,
+        recv,
+        reduce,
+        reduce_scatter,
+        rendezvous,
+        scatter,
+        send,
+        shrink,
+        shutdown,
+        world_size,
+    )
+
+__all__ = [
+    "CONCAT",
+    "MAX",
+    "MEAN",
+    "MIN",
+    "PROD",
+    "SUM",
+    "ConfigError",
+    "Group",
+    "JoinError",
+    "MeshError",
+    "MeshTimeoutError",
+    "MismatchError",
+    "PayloadError",
+    "PeerLostError",
+    "__version__",
+    "all_gather",
+    "all_reduce",
+    "all_reduce_",
+    "all_to_all",
+    "barrier",
+    "broadcast",
+    "broadcast_",
+    "connect",
+    "gather",
+    "gather_rows",
+    "init",
+    "local_rank",
+    "local_world_size",
+    "mesh_reduce",
+    "new_group",
+    "rank",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "rendezvous",
+    "scatter",
+    "send",
+    "shrink",
+    "shutdown",
+    "spawn",
+    "world_size",
+]
+
+_HOMES = {
+    "CONCAT": "collectives.concat",
+    **dict.fromkeys(["SUM", "MEAN", "MIN", "MAX", "PROD"], "collectives.ops"),
+    "Group": "group",
+    "spawn": "launch.spawning",
+}
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'meshkit' has no attribute {name!r}")
+        home = _importlib.import_module(f"meshkit.{_HOMES.get(name, 'world')}")
+        value = globals()[name] = getattr(home, name)
+        return value
+
+    def __dir__() -> list[str]:
+        return list(__all__)

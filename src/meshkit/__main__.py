@@ -1,0 +1,5 @@
+import sys
+
+from meshkit.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,143 @@
+"""Host names, IP addresses and ports."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import ipaddress
+import re
+import socket
+from typing import NamedTuple, Protocol
+
+DEFAULT_PORT = 29870
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Endpoint:
+    """Where to dial the master."""
+
+    addresses: tuple[Address, ...]
+    token: str | None = dataclasses.field(repr=False)
+    tls: bool
+    # What to tell a user when nothing listens there.
+    cure: str
+    # It may be left over from an earlier attempt, so that no answer from it is final.
+    provisional: bool = False
+
+
+class Locator(Protocol):
+    def __call__(self, *, retry: bool, formed: bool) -> Endpoint | None:
+        """Called before each dial, and may start a master. None means that the address is not known yet."""
+
+
+def parse_port(text: str, lowest: int = 1) -> int:
+    if not text.strip().isdecimal() or not lowest <= int(text) <= 65535:
+        raise ValueError(f"expected a port from {lowest} to 65535")
+    return int(text)
+
+
+def parse_host(text: str) -> str:
+    host = text.strip().removeprefix("[").removesuffix("]")
+    if not (as_ip(host) or re.fullmatch(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", host)):
+        raise ValueError("expected a host name or an IP address")
+    return host
+
+
+def parse_address(text: str) -> Address:
+    """Reads `host`, `host:1`, `tcp://host:1/`, `[::1]:1` and a bare IPv6 address."""
+    text = re.sub(r"^\w+:/{2,3}", "", text).rstrip("/")
+    host, colon, port = text.rpartition(":")
+    if not colon or as_ip(text.strip("[]")):
+        return Address(parse_host(text), DEFAULT_PORT)
+    return Address(parse_host(host), parse_port(port))
+
+
+def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        ip = ipaddress.ip_address(host)
+    except ValueError:
+        return None
+    return getattr(ip, "ipv4_mapped", None) or ip
+
+
+def is_loopback(host: str) -> bool:
+    """Whether `host` means this machine wherever it is read. A name that merely resolves so does not."""
+    ip = as_ip(host)
+    return ip.is_loopback if ip else host.lower() == "localhost"
+
+
+def resolve(address: Address) -> list[Address]:
+    """The IP addresses of a host, as the system's resolver gives them now."""
+    if as_ip(address.host):
+        return [address]
+    found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(Address(str(entry[4][0]), address.port) for entry in found))
+
+
+def family_of(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def try_bind(address: Address) -> None:
+    """Raises the OSError that a server would get."""
+    with socket.socket(family_of(address.host)) as trial:
+        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if address.host == "::":
+            trial.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        trial.bind(address)
+
+
+def is_free(address: Address) -> bool:
+    try:
+        try_bind(address)
+    except OSError:
+        return False
+    return True
+
+
+def can_bind(host: str) -> bool:
+    return is_free(Address(host, 0))
+
+
+def own_addresses(interface: str | None = None) -> list[str]:
+    """The addresses at which other hosts may reach this one, without asking any resolver.
+
+    `interface` narrows them to a comma-separated list of name patterns, addresses and networks.
+    """
+    import ifaddr
+
+    found = []
+    for adapter in ifaddr.get_adapters():
+        for entry in adapter.ips:
+            ip = ipaddress.ip_address(entry.ip if isinstance(entry.ip, str) else entry.ip[0])
+            if interface is None:
+                wanted = not ip.is_loopback
+            else:
+                wanted = any(_selects(part.strip(), adapter.nice_name, ip) for part in interface.split(","))
+            if wanted and not (ip.version == 6 and ip.is_link_local):
+                found.append(str(ip))
+    return list(dict.fromkeys(found))
+
+
+def _selects(pattern: str, name: str, ip: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:
+    try:
+        return ip in ipaddress.ip_network(pattern, strict=False)
+    except ValueError:
+        return fnmatch.fnmatchcase(name, pattern)
+
+
+def loopback_host() -> str:
+    return "127.0.0.1" if can_bind("127.0.0.1") else "::1"
+
+
+def wildcard_host() -> str:
+    """The address that stands for every interface: both families where IPv6 exists."""
+    return "::" if socket.has_dualstack_ipv6() and can_bind("::1") else "0.0.0.0"

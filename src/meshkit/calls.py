@@ -1,0 +1,317 @@
+"""Runs the calls of one group: one at a time, numbered, and with the same outcome for each kind of failure.
+
+- A failure before the opening round is told to the peers in that round. The group stays usable.
+- So it does after an error that all ranks reach at the same point: a bad value, dtype or shape.
+- Anything else leaves the ranks out of step, and breaks the group.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import numbers
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from meshkit.collectives.gathering import all_gather
+from meshkit.collectives.messages import Mailbox
+from meshkit.collectives.opening import refuse_call
+from meshkit.collectives.reducing import check_rank
+from meshkit.collectives.team import OutOfStepError, Team
+from meshkit.errors import ConfigError, MeshError, MismatchError, PayloadError, PeerLostError
+from meshkit.links.lane import Lane, Obstacle
+from meshkit.protocol import RankSet
+from meshkit.session import stacks
+from meshkit.session.record import SHRINK, CallRecord
+from meshkit.settings import Settings
+from meshkit.text import describe_call, describe_exception
+from meshkit.v1 import master_pb2 as pb
+
+if TYPE_CHECKING:
+    from meshkit.session.session import Session
+
+T = TypeVar("T")
+
+MAX_TAG_SIZE = 1024
+_COLLECTIVE_LANE, _MESSAGE_LANE = 0, 1
+_IN_STEP = (PayloadError, MismatchError, ConfigError)
+
+
+def derive_id(*parts: object) -> int:
+    """An id that every rank can work out for itself."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") or 1
+
+
+def _checked_tag(tag: object) -> str:
+    if tag is None:
+        return ""
+    if not isinstance(tag, str):
+        raise ConfigError(f"the tag must be a string, not {type(tag).__name__}")
+    encoded = tag.encode("utf-8", "backslashreplace")
+    if len(encoded) > MAX_TAG_SIZE:
+        raise ConfigError(f"the tag takes {len(encoded):,} bytes, and the limit is {MAX_TAG_SIZE:,}: shorten it")
+    return encoded.decode()
+
+
+def _checked_timeout(timeout: object) -> float:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
+        raise ConfigError(f"timeout must be a number of seconds above zero, or None, not {timeout!r:.100}")
+    return float(seconds)
+
+
+class Calls:
+    """`members` are counted in the job. Without a session, the group is a world of one."""
+
+    def __init__(self, settings: Settings, session: Session | None, group: int, members: Sequence[int]) -> None:
+        self.settings, self.session, self.group, self.members = settings, session, group, members
+        self.cards: list[pb.Card] = []
+        self._channel = derive_id(group, "collectives")
+        self._lock = threading.Lock()
+        self._may_spin = False
+        self._lanes: list[Lane] = []
+        self._backlog: queue.SimpleQueue[Callable[[], None] | None] | None = None
+        self._worker: threading.Thread | None = None
+
+        rank, record = 0, CallRecord()
+        if session and session.switchboard:
+            from meshkit.session.watch import GroupWatch
+
+            switchboard = session.switchboard
+            rank = members.index(switchboard.rank)
+            record = watch = GroupWatch(session, switchboard, group, members)
+            hub = switchboard.hub(group)
+            self._lanes = [Lane(switchboard, hub, n, members, watch) for n in (_COLLECTIVE_LANE, _MESSAGE_LANE)]
+        self.record = record
+        self.team = Team(rank, len(members), settings, lambda: record.site or stacks.call_site())
+        self._mailbox = Mailbox(self.team)
+        if self._lanes:
+            self.team.lane, self._mailbox.lane = self._lanes
+        # A group that is dropped gives up its links.
+        weakref.finalize(self, record.close).atexit = False
+
+    # ---- Setting up ----
+
+    def exchange_cards(self, timeout: float) -> None:
+        """The job's first collective. It has a channel of its own, so that the script's calls count from 1."""
+        assert self.session and self.session.switchboard
+        switchboard = self.session.switchboard
+        channel, self._channel = self._channel, derive_id(self.group, "cards")
+        with self.team.own_business():
+            cards = self.run("init", "", timeout, all_gather, switchboard.card.SerializeToString())
+        switchboard.cards.update((rank, pb.Card.FromString(card)) for rank, card in enumerate(cards))
+        self._channel, self.team.number = channel, 0
+
+    def arrange(self) -> None:
+        if self.session and self.session.switchboard:
+            switchboard = self.session.switchboard
+            self.cards = [switchboard.cards[rank] for rank in self.members]
+            hosts = [card.host_id for card in self.cards]
+            self.team.arrange(hosts, len(set(hosts)) == 1 and all(card.local_name for card in self.cards))
+            self._may_spin = switchboard.has_a_core_for_each_rank()
+            self._allow_spinning(True)
+
+    def _allow_spinning(self, allowed: bool) -> None:
+        for lane in self._lanes:
+            lane.spin(allowed and self._may_spin)
+
+    # ---- Collectives ----
+
+    def run(self, verb: str, tag: Any, timeout: Any, algorithm: Callable[..., T], *arguments: Any) -> T:
+        record, team = self.record, self.team
+        self._enter()
+        try:
+            if record.error:
+                self._raise_broken()
+            number = team.number = team.number + 1
+            team.verb, team.opened = verb, False
+            limit = self.settings.timeout
+            try:
+                try:
+                    if type(tag) is not str or len(tag) > MAX_TAG_SIZE or not tag.isascii():
+                        tag = _checked_tag(tag)
+                    if timeout is not None:
+                        limit = _checked_timeout(timeout)
+                finally:
+                    started = time.monotonic() if limit < math.inf else 0.0
+                    record.call = (self._channel, number, verb, tag, limit, started, None)
+                    team.tag = tag if self.settings.check_tags else ""
+                result = algorithm(team, *arguments)
+            except Exception as error:
+                if team.opened:
+                    raise
+                refuse_call(team, error)
+            record.completed[self._channel] = number
+            return result
+        except BaseException as error:
+            self._fail(error)
+        finally:
+            self._lock.release()
+
+    def _enter(self) -> None:
+        session, thread = self.session, threading.get_ident()
+        if self.record.queued and threading.current_thread() is not self._worker:
+            self.record.await_async_calls()
+        if session:
+            session.active = self.record
+            if thread != session.thread:
+                session.shared_by_threads = True
+        if not self._lock.acquire(False):
+            self.check_open()
+            raise MeshError(
+                "two threads are using this group at once, so the order of their calls is chance. "
+                "Give each thread a group of its own, from new_group() or connect()"
+            )
+
+    def check_open(self) -> None:
+        if self.record.ended:
+            self._raise_broken()
+
+    def _raise_broken(self) -> NoReturn:
+        error = self.record.error
+        assert error is not None
+        if self.record.ended:
+            raise MeshError(str(error))
+        raise type(error)(f"this group is broken, and only shrink() can follow. The cause: {error}", error.ranks)
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        record = self.record
+        if record.error is None and record.call is not None:
+            channel, number, verb, tag = record.call[:4]
+            call = describe_call(verb, tag)
+            if isinstance(error, _IN_STEP) or (isinstance(error, OutOfStepError) and error.known_to_all):
+                record.completed[channel] = number
+            if isinstance(error, OutOfStepError):
+                record.give_up(error.error, f"gave up in {call}: {describe_exception(error.error)}")
+            elif not isinstance(error, _IN_STEP):
+                cause = f"was interrupted in {call} by {describe_exception(error)}"
+                record.give_up(MeshError(f"this rank {cause}"), cause)
+        if isinstance(error, OutOfStepError):
+            raise error.error from None
+        # The frames inside meshkit say nothing about another rank's fault.
+        raise error.with_traceback(None) if isinstance(error, MeshError) else error
+
+    def submit(self, verb: str, tag: Any, timeout: Any, algorithm: Callable[..., T], *arguments: Any) -> Future[T]:
+        """Runs a call on the group's own thread, after those submitted before."""
+        self.check_open()
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()  # to cancel it would put this rank out of step
+        site = stacks.call_site()
+
+        def work() -> None:
+            self.record.site = site
+            self._allow_spinning(False)
+            try:
+                try:
+                    result = self.run(verb, tag, timeout, algorithm, *arguments)
+                finally:
+                    self.record.site = None
+                    self._allow_spinning(True)
+            except BaseException as error:
+                future.set_exception(error)
+            else:
+                future.set_result(result)
+
+        if self._backlog is None:
+            self._backlog = queue.SimpleQueue()
+            self._worker = threading.Thread(target=_work_off, args=(self._backlog,), name="meshkit-async", daemon=True)
+            self._worker.start()
+            weakref.finalize(self, self._backlog.put, None).atexit = False
+        self.record.queued = future
+        self._backlog.put(work)
+        return future
+
+    # ---- Messages ----
+
+    def send(self, value: Any, target: Any, tag: Any, timeout: Any) -> None:
+        target, tag = check_rank(self.team, "dst", target), _checked_tag(tag)
+        self._run_message(
+            "send",
+            tag,
+            self._deadline(timeout),
+            self.team.rank,
+            target,
+            self._mailbox.send,
+            target,
+            tag,
+            value,
+        )
+
+    def recv(self, source: Any, tag: Any, timeout: Any) -> Any:
+        source, tag = check_rank(self.team, "src", source), _checked_tag(tag)
+        deadline = self._deadline(timeout)
+        if self.record.error:
+            self._raise_broken()
+        while not self._mailbox.holds(source, tag):
+            self._run_message("recv", tag, deadline, source, self.team.rank, self._mailbox.fetch, source)
+        return self._mailbox.take(source, tag)
+
+    def _deadline(self, timeout: Any) -> tuple[float, float]:
+        return self.settings.timeout if timeout is None else _checked_timeout(timeout), time.monotonic()
+
+    def _run_message(
+        self,
+        verb: str,
+        tag: str,
+        deadline: tuple[float, float],
+        source: int,
+        target: int,
+        move: Callable[..., None],
+        *arguments: Any,
+    ) -> None:
+        """Each message from `source` to `target` is a call on a channel that only those two share."""
+        self._enter()
+        try:
+            if self.record.error:
+                self._raise_broken()
+            channel = (self._channel + 1 + source * self.team.size + target) % (1 << 64)
+            number = self.record.completed.get(channel, 0) + 1
+            other = self.members[source if verb == "recv" else target]
+            self.record.call = (channel, number, verb, tag, *deadline, other)
+            move(*arguments)
+            self.record.completed[channel] = number
+        except BaseException as error:
+            self._fail(error)
+        finally:
+            self._lock.release()
+
+    # ---- Ending ----
+
+    def agree_on_survivors(self, tag: Any, timeout: Any) -> Sequence[int]:
+        """Breaks the group, if it is whole, and waits until every live member has asked the same."""
+        session, record = self.session, self.record
+        tag, deadline = _checked_tag(tag), self._deadline(timeout)
+        self._enter()
+        try:
+            self.check_open()
+            record.give_up(MeshError("this group has been shrunk"), "has called shrink()")
+            if session is None:
+                return self.members
+            record.call = (derive_id(self.group, SHRINK), 1, SHRINK, tag, *deadline, None)
+            own = self.members[self.team.rank]
+            self.team.lane.sleep_until(lambda: self.group in session.regroupings, own, Obstacle.RELAYED)
+            survivors = list(RankSet(session.regroupings[self.group].survivors))
+            if own not in survivors:
+                raise PeerLostError("the other ranks have regrouped without this one", [self.team.rank])
+            return survivors
+        finally:
+            self._lock.release()
+
+    def close(self) -> None:
+        self.record.close()
+        for lane in self._lanes:
+            lane.forget()
+        if self._backlog:
+            self._backlog.put(None)
+
+
+def _work_off(backlog: queue.SimpleQueue[Callable[[], None] | None]) -> None:
+    while work := backlog.get():
+        work()
+        del work  # it would keep its group alive

@@ -1,0 +1,22 @@
+"""`meshkit`, with a module for each of its commands."""
+
+from __future__ import annotations
+
+import argparse
+
+from meshkit.cli import run, status
+from meshkit.cli.arguments import exit_code_of
+from meshkit.version import __version__
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="meshkit", description="Rendezvous and collectives for training scripts.")
+    parser.add_argument("--version", action="version", version=f"meshkit {__version__}")
+    commands = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
+    for module in (run, status):
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(main=module.main)
+    arguments = parser.parse_args()
+    return exit_code_of(f"meshkit {arguments.name}", lambda: arguments.main(arguments))

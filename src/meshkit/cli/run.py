@@ -1,0 +1,59 @@
+"""Runs a script as several ranks on this host."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+
+from meshkit import settings
+from meshkit.cli.arguments import typed
+from meshkit.errors import ConfigError
+from meshkit.text import printable
+
+
+class _Signalled(BaseException):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-n", "--nprocs", type=typed(settings.rank_count), required=True, metavar="N", help="ranks")
+    parser.add_argument("-m", "--module", action="store_true", help="run a module, as `python -m` does")
+    parser.add_argument(
+        "--keep-going",
+        action="store_true",
+        help="let the other ranks run on after a failure, as shrink() needs",
+    )
+    parser.add_argument("script")
+    parser.add_argument("args", nargs=argparse.REMAINDER, help="passed on to the script")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from meshkit.launch.processes import LocalRanks
+
+    settings.Settings.load({})  # one complaint about a bad variable, and not one from each rank
+    if not (arguments.module or os.path.exists(arguments.script)):
+        raise ConfigError(f"there is no file '{printable(arguments.script)}'. For a module, add -m")
+
+    def interrupt(number: int, frame: object) -> None:
+        raise _Signalled(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, interrupt)
+    try:
+        with LocalRanks(arguments.nprocs) as ranks:
+            try:
+                ranks.start([sys.executable, *(["-m"] if arguments.module else []), arguments.script, *arguments.args])
+                failure = ranks.wait(arguments.keep_going)
+            except _Signalled as signalled:
+                ranks.stop(signalled.number)  # a second signal cuts this short
+                raise
+    except _Signalled as signalled:
+        return 128 + signalled.number
+    if failure is None:
+        return 0
+    print(f"meshkit run: {failure}", file=sys.stderr)
+    return failure.status if failure.status > 0 else 128 - failure.status

@@ -1,0 +1,185 @@
+"""`all_reduce_` and `broadcast_`: the ranks prove that their buffers are alike before any of them changes."""
+
+from __future__ import annotations
+
+import collections
+import hashlib
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+import msgpack
+import numpy as np
+
+from meshkit.codec import tensors
+from meshkit.codec.blocks import Block, as_block
+from meshkit.codec.memory import Array
+from meshkit.codec.nodes import MAX_NESTING
+from meshkit.collectives import rings, streams, trees
+from meshkit.collectives.arithmetic import Arithmetic, arithmetic_for
+from meshkit.collectives.gathering import all_gather
+from meshkit.collectives.opening import open_call
+from meshkit.collectives.ops import Op, as_op
+from meshkit.collectives.reducing import check_rank
+from meshkit.collectives.rings import Strand
+from meshkit.collectives.rooted import along_the_ring
+from meshkit.collectives.team import Team, garbled
+from meshkit.errors import PayloadError
+from meshkit.text import format_size, printable
+
+Buffers = dict[str, Block]  # by path
+
+
+def all_reduce_(team: Team, value: Any, op: Op | str) -> Any:
+    op = as_op(op)
+    buffers = _collect(team, value, writable=True)
+    strands: dict[Arithmetic, list[Strand]] = collections.defaultdict(list)
+    for path, block in buffers.items():
+        arithmetic = arithmetic_for(block.spec, op.name, path)
+        if arithmetic.dtype != block.spec.dtype:
+            raise PayloadError(
+                f"the {op.name} of value{path}, {block.spec}, has another dtype, so it cannot be written in place. "
+                "Use all_reduce, or convert the value first"
+            )
+        strands[arithmetic].append(Strand(block.array, block.array))
+    if len(buffers) > 1:
+        _check_disjoint(buffers)
+    arrays = [strand.source for group in strands.values() for strand in group]
+    size = sum([array.nbytes for array in arrays])
+    inline = size <= team.inline_limit
+    blobs = _agree(team, f"op={op.name}", buffers, _join(arrays) if inline and team.size > 1 else None)
+    if team.size == 1:
+        return value
+    if inline:
+        theirs = [_split(blob, arrays, rank) for rank, blob in enumerate(blobs)]
+        for arithmetic, group in strands.items():
+            for strand in group:
+                arithmetic.fold([next(parts) for parts in theirs], strand.source)
+    else:
+        with np.errstate(all="ignore"):
+            for arithmetic, group in strands.items():
+                rings.all_reduce(team, arithmetic, group)
+    _write_back(buffers)
+    return value
+
+
+def broadcast_(team: Team, value: Any, root: int) -> Any:
+    root = check_rank(team, "root", root)
+    is_root = team.rank == root
+    buffers = _collect(team, value, writable=not is_root)
+    arrays = [block.array for block in buffers.values()]
+    inline = sum([array.nbytes for array in arrays]) <= team.tuning.inline
+    blobs = _agree(team, f"root={root}", buffers, _join(arrays) if inline and is_root else None)
+    if not inline:
+        pass_on = team.next != root
+        along_the_ring(
+            team, root, streams.outgoing(arrays, team.tuning), streams.incoming(arrays, team.tuning, pass_on)
+        )
+    elif not is_root:
+        for array, arrived in zip(arrays, _split(blobs[root], arrays, root), strict=True):
+            array[...] = arrived
+    if not is_root:
+        _write_back(buffers)
+    return value
+
+
+def _collect(team: Team, value: Any, writable: bool) -> Buffers:
+    buffers: Buffers = {}
+
+    def visit(node: Any, path: str, depth: int) -> None:
+        if block := as_block(node):
+            array = block.array
+            repeats = 0 in array.strides and any(
+                n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True)
+            )
+            if writable and array.size and (repeats or not array.flags.writeable):
+                raise PayloadError(f"value{path} is read-only or an expanded view. {_use_other_verb(team)}")
+            buffers[path] = block
+        elif isinstance(node, (list, tuple)) and depth < MAX_NESTING:
+            for index, child in enumerate(node):
+                visit(child, f"{path}[{index}]", depth + 1)
+        elif isinstance(node, Mapping) and depth < MAX_NESTING:
+            for name, key in sorted(((repr(key), key) for key in node), key=lambda pair: pair[0]):
+                visit(node[key], f"{path}[{printable(name, 1 << 20)}]", depth + 1)
+        else:
+            raise PayloadError(
+                f"value{path[:200]} is {trees.describe(node)}, and {team.verb} changes only arrays, dense tensors, "
+                f"and lists or dicts of them. {_use_other_verb(team)}"
+            )
+
+    visit(value, "", 0)
+    size, limit = sum([block.array.nbytes for block in buffers.values()]), team.settings.max_payload_size
+    if size > limit:
+        raise PayloadError(
+            f"the value takes {format_size(size)}, more than max_payload_size allows ({format_size(limit)}). "
+            "Raise MESHKIT_MAX_PAYLOAD_SIZE"
+        )
+    return buffers
+
+
+def _use_other_verb(team: Team) -> str:
+    return f"Use {team.verb.rstrip('_')}, which returns a new value"
+
+
+def _extent(array: Array) -> tuple[int, int]:
+    start = array.ctypes.data
+    if array.flags.c_contiguous:
+        return start, start + array.nbytes
+    reaches = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
+    return start + sum(r for r in reaches if r < 0), start + sum(r for r in reaches if r > 0) + array.itemsize
+
+
+def _check_disjoint(buffers: Buffers) -> None:
+    """Memory that is listed twice, as tied weights are, would be reduced twice."""
+    extents = sorted((*_extent(block.array), path) for path, block in buffers.items() if block.array.size)
+    reaching: list[tuple[int, str]] = []
+    for start, end, path in extents:
+        reaching = [(other_end, other) for other_end, other in reaching if other_end > start]
+        for _, other in reaching:
+            if np.shares_memory(buffers[path].array, buffers[other].array):
+                raise PayloadError(
+                    f"value{other} and value{path} share memory. List each buffer once, or use all_reduce"
+                )
+        reaching.append((end, path))
+
+
+def _agree(team: Team, terms: str, buffers: Buffers, blob: bytes | None) -> list[Any]:
+    """The opening round. Returns every rank's blob."""
+    layout = (team.pack if len(buffers) == 1 else msgpack.packb)([(path, b.spec) for path, b in buffers.items()])
+    fingerprint = layout if len(layout) <= 32 else hashlib.sha256(layout).digest()
+    blobs = []
+    for rank, body in enumerate(open_call(team, terms, (fingerprint, blob))):
+        if type(body) is not tuple or len(body) != 2:
+            raise garbled(rank, "its entry is malformed")
+        if body[0] != fingerprint:
+            _raise_mismatch(team, buffers)
+        blobs.append(body[1])
+    return blobs
+
+
+def _raise_mismatch(team: Team, buffers: Buffers) -> NoReturn:
+    with team.own_business():
+        layouts = all_gather(team, {path: str(block.spec) for path, block in buffers.items()})
+    paths = dict.fromkeys(itertools.chain.from_iterable(layouts))
+    path = next((path for path in paths if len({layout.get(path) for layout in layouts}) > 1), "")
+    raise trees.disagreement({rank: layout.get(path, "no array there") for rank, layout in enumerate(layouts)}, path)
+
+
+def _join(arrays: list[Array]) -> bytes:
+    return b"".join([array.tobytes() for array in arrays])
+
+
+def _split(blob: Any, like: list[Array], sender: int) -> Iterator[Array]:
+    offset = 0
+    for array in like:
+        try:
+            yield np.ndarray(array.shape, array.dtype, blob or b"", offset)
+        except (TypeError, ValueError):
+            raise garbled(sender, "its data has the wrong size") from None
+        offset += array.nbytes
+
+
+def _write_back(buffers: Buffers) -> None:
+    for block in buffers.values():
+        if block.is_copy:
+            tensors.write_back(block.origin, block.array)

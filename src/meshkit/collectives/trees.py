@@ -1,0 +1,92 @@
+"""Walks several ranks' nested values side by side."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from meshkit.codec import tensors
+from meshkit.codec.blocks import TENSOR, Slot, Spec, as_block
+from meshkit.collectives.opening import odd_ones
+from meshkit.errors import MismatchError
+from meshkit.text import indented, name_ranks, printable, ranks_by
+
+# Each rank's node at one place in the values.
+Parts = dict[int, Any]
+Visit = Callable[[Parts, str], Any]
+
+
+def spec_of(leaf: Any) -> Spec | None:
+    """For an array, a tensor, or the stand-in for one."""
+    if isinstance(leaf, Slot):
+        return leaf.spec
+    if tensors.is_tensor(leaf) and tensors.is_dense(leaf):  # without a copy off its device
+        return Spec(TENSOR, tensors.name_of(leaf.dtype), leaf.element_size(), tuple(leaf.shape))
+    block = as_block(leaf) if isinstance(leaf, np.ndarray) else None
+    return block.spec if block else None
+
+
+def describe(node: Any) -> str:
+    if spec := spec_of(node):
+        return str(spec)
+    if isinstance(node, Mapping):
+        keys = ", ".join(sorted(map(repr, node)))
+        return f"a {type(node).__name__} with the keys {printable(keys, 300) or '(none)'}"
+    if isinstance(node, (list, tuple)):
+        return f"a {type(node).__name__} of {len(node)}"
+    return "None" if node is None else f"a value of type {printable(type(node).__name__, 100)}"
+
+
+def disagreement(claims: Mapping[int, str], path: str, advice: str = "") -> MismatchError:
+    groups = ranks_by(claims.items())
+    lines = [f"{name_ranks(ranks)}: {claim}" for claim, ranks in groups.items()]
+    message = f"the ranks disagree about value{printable(path, 200)}:{indented(lines)}"
+    return MismatchError(message + (f"\n{advice}" if advice else ""), odd_ones(list(groups.values())))
+
+
+def mismatch(parts: Parts, path: str, advice: str = "") -> MismatchError:
+    return disagreement({rank: describe(node) for rank, node in parts.items()}, path, advice)
+
+
+def _is_record(node: Any) -> bool:
+    return dataclasses.is_dataclass(node) and not isinstance(node, type)
+
+
+def is_branch(node: Any) -> bool:
+    return isinstance(node, (list, tuple, Mapping)) or _is_record(node)
+
+
+def descend(parts: Parts, path: str, visit: Visit) -> Any:
+    """Visits the children of branches that must be alike, and returns a branch like the first of the results."""
+    nodes = list(parts.values())
+    first = nodes[0]
+    if isinstance(first, Mapping) and all(isinstance(node, Mapping) for node in nodes):
+        if all(isinstance(node, collections.Counter) for node in nodes):
+            keys = list(dict.fromkeys(key for node in nodes for key in node))
+        elif all(node.keys() == first.keys() for node in nodes):
+            keys = list(first)
+        else:
+            raise mismatch(parts, path)
+        result = copy.copy(first) if isinstance(first, MutableMapping) else {}
+        for key in keys:
+            result[key] = visit({rank: node[key] for rank, node in parts.items()}, f"{path}[{key!r}]")
+        return result
+    if isinstance(first, (list, tuple)) and all(isinstance(n, (list, tuple)) and len(n) == len(first) for n in nodes):
+        items = [
+            visit(dict(zip(parts, row, strict=True)), f"{path}[{i}]") for i, row in enumerate(zip(*nodes, strict=True))
+        ]
+        if isinstance(first, list):
+            return items
+        return type(first)._make(items) if hasattr(first, "_fields") else tuple(items)  # type: ignore[attr-defined]
+    if _is_record(first) and all(type(node).__qualname__ == type(first).__qualname__ for node in nodes):
+        result = copy.copy(first)
+        for field in dataclasses.fields(first):
+            children = {rank: getattr(node, field.name) for rank, node in parts.items()}
+            object.__setattr__(result, field.name, visit(children, f"{path}.{field.name}"))
+        return result
+    raise mismatch(parts, path)

@@ -1,0 +1,37 @@
+"""The one table that chooses algorithms and sizes. docs/performance.md has the measurements behind it.
+
+A choice may depend only on facts that all ranks of the group share.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Tuning(NamedTuple):
+    # A value up to this size travels in the opening round: O(log P) steps in place of a ring's O(P).
+    inline: int
+    # There every rank gets every value, so the sum of all of them is bounded too.
+    inline_total: int
+    # The most that one step of a ring moves before passing it on.
+    segment: int
+    # The segments of each rank's chunk in a reduction, so that one travels while another is added.
+    segments_in_flight: int
+    # The most memory that a reduction stages at a time.
+    window: int
+    # Blocks under this size are packed together.
+    fuse_below: int
+
+    def inline_limit(self, size: int) -> int:
+        return min(self.inline, self.inline_total // size)
+
+
+SHARED_MEMORY = Tuning(
+    inline=16 << 10,
+    inline_total=256 << 10,
+    segment=256 << 10,
+    segments_in_flight=2,
+    window=16 << 20,
+    fuse_below=64 << 10,
+)
+NETWORK = SHARED_MEMORY._replace(segment=512 << 10)

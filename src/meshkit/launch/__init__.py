@@ -1,0 +1,1 @@
+"""Launchers: reading their environments, finding or starting the master, and starting local ranks."""

@@ -1,0 +1,163 @@
+"""Finds the master. Where nobody else runs one, rank 0 starts it, and starts it again if it dies."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import zlib
+from datetime import timedelta
+from typing import Any
+
+from meshkit import addresses
+from meshkit.addresses import Address, Endpoint, Locator
+from meshkit.errors import ConfigError
+from meshkit.launch.detect import Launch, torch_distributed
+from meshkit.launch.embedded import CannotListenError, start_master
+from meshkit.launch.rundir import run_directory
+from meshkit.settings import Settings
+
+# Below the ports that systems hand out by themselves, and below torch's favourites.
+DERIVED_PORTS = range(10000, 29000)
+_NEIGHBOURHOOD = 64
+_STORE_TIMEOUT = timedelta(seconds=60)
+_RANK_0_STARTS_IT = (
+    "Rank 0 starts the master there as it joins: check that rank 0 runs, and on that host. "
+    "Or start `meshkit-master`, and set MESHKIT_MASTER"
+)
+
+
+def derived_port(torch_port: int | None, name: str = "") -> int:
+    """Different for nearly any two launches, and never next to the port that torch needs."""
+    index = ((torch_port or 0) * 7919 + zlib.crc32(name.encode())) % len(DERIVED_PORTS)
+    if torch_port and abs(DERIVED_PORTS[index] - torch_port) <= _NEIGHBOURHOOD:
+        index = (index + len(DERIVED_PORTS) // 2) % len(DERIVED_PORTS)
+    return DERIVED_PORTS[index]
+
+
+def locator_for(settings: Settings, launch: Launch) -> Locator:
+    if address := settings.master or launch.served_at:
+        host = "" if addresses.is_loopback(address.host) else " --host 0.0.0.0 --token-file FILE"
+        cure = f"Start a master there with: meshkit-master{host} --port {address.port}"
+        endpoint = Endpoint((address,), settings.token, settings.tls, cure)
+        return lambda *, retry, formed: endpoint
+    if store := _shared_store(launch):
+        return _Published(settings, launch, store)
+    return _Agreed(settings, launch, launch.embedded_at or _derived_address(settings, launch))
+
+
+def _derived_address(settings: Settings, launch: Launch) -> Address:
+    host = addresses.loopback_host() if launch.one_host else launch.host
+    if host is None:
+        raise ConfigError(
+            f"this is rank {launch.rank} of {launch.world_size} ({launch.origin}), but nothing says where rank 0 is. "
+            "Set MASTER_ADDR and MASTER_PORT, or start `meshkit-master` and set MESHKIT_MASTER"
+        )
+    if launch.identity is None and settings.job is None:
+        raise ConfigError("MASTER_PORT is not set, and nothing else tells this job from another. Set it to a free port")
+    name = settings.job or ("" if launch.torch_port else launch.job)
+    return Address(host, derived_port(launch.torch_port, name))
+
+
+def _shared_store(launch: Launch) -> Any | None:
+    if run_directory():  # its environment has a port and a token, whether or not a rank has set up torch yet
+        return None
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and launch.host and launch.torch_port:
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+        try:
+            return TCPStore(launch.host, launch.torch_port, timeout=_STORE_TIMEOUT)
+        except RuntimeError as error:
+            raise ConfigError(
+                f"torchrun's store at {launch.host}:{launch.torch_port} does not answer: {error}"
+            ) from None
+    module = torch_distributed()
+    return module.distributed_c10d._get_default_store() if module else None
+
+
+class _Host:
+    """Where and how an embedded master listens."""
+
+    def __init__(self, settings: Settings, launch: Launch, name: str | None) -> None:
+        self._settings, self._launch = settings, launch
+        self.local = launch.one_host or (name is not None and addresses.is_loopback(name))
+        self.tls = settings.tls and not self.local
+        self.listen_on = addresses.wildcard_host()
+        if self.local:
+            self.listen_on = (
+                name if name and addresses.as_ip(name) and addresses.is_loopback(name) else addresses.loopback_host()
+            )
+        if self.tls and launch.rank == 0 and not settings.tls_cert:
+            raise ConfigError("rank 0 starts the master, which needs tls_cert and tls_key to use TLS")
+
+    def start_if_free(self, port: int, token: str | None) -> int | None:
+        """Whatever holds the port is dialled instead. It may be this job's master; if not, dialling says so."""
+        address = Address(self.listen_on, port)
+        with contextlib.suppress(CannotListenError):
+            if addresses.is_free(address):
+                return start_master(address, token, self._launch.job, self.tls, self._settings)
+        return None
+
+
+class _Agreed:
+    """Every rank works out the same address."""
+
+    def __init__(self, settings: Settings, launch: Launch, address: Address) -> None:
+        self._host = _Host(settings, launch, address.host)
+        self._is_host = launch.rank == 0
+        dial = Address(self._host.listen_on, address.port) if self._host.local else address
+        self._endpoint = Endpoint((dial,), settings.token, self._host.tls, _RANK_0_STARTS_IT)
+
+    def __call__(self, *, retry: bool, formed: bool) -> Endpoint:
+        if self._is_host:
+            self._host.start_if_free(self._endpoint.addresses[0].port, self._endpoint.token)
+        return self._endpoint
+
+
+class _Published:
+    """Rank 0 picks a port and a token, and puts them in torch's store.
+
+    Keys outlive restarts, so what is there may be an earlier attempt's. Rank 0 therefore reuses that master
+    if it still answers, and the others read the key again on every retry.
+    """
+
+    def __init__(self, settings: Settings, launch: Launch, store: Any) -> None:
+        self._settings, self._store, self._key = settings, store, f"meshkit/master/{launch.job}"
+        while hasattr(store, "underlying_store"):
+            store = store.underlying_store
+        self._name: str | None = launch.host or getattr(store, "host", None)
+        self._host = _Host(settings, launch, self._name)
+        self._is_host = launch.rank == 0
+        self._record: dict[str, Any] | None = None
+        self._published = False
+
+    def __call__(self, *, retry: bool, formed: bool) -> Endpoint | None:
+        if self._is_host and self._record and (formed or self._published):
+            self._host.start_if_free(self._record["port"], self._settings.token or self._record["token"])
+        elif not formed:  # later the store may be gone
+            if self._store.check([self._key]):
+                self._record = json.loads(self._store.get(self._key))
+            if self._is_host and (retry or self._record is None):
+                self._publish()
+        if self._record is None:
+            return None
+        found = tuple(Address(host, self._record["port"]) for host in self._record["hosts"])
+        token = self._settings.token or self._record["token"]
+        return Endpoint(found, token, self._host.tls, _RANK_0_STARTS_IT, provisional=not self._published)
+
+    def _publish(self) -> None:
+        token = self._settings.token or secrets.token_urlsafe(24)
+        ports = [0] if self._host.local else self._settings.port_range or [0]
+        port = next(filter(None, (self._host.start_if_free(port, token) for port in ports)), None)
+        if port is None:
+            raise ConfigError("the embedded master finds no free port. Widen port_range")
+        hosts = [self._host.listen_on]
+        if not self._host.local:
+            # A certificate is for the name. Without one, real addresses serve where the name does not resolve.
+            own = [] if self._host.tls and self._name else addresses.own_addresses(self._settings.interface)
+            hosts = [*filter(None, [self._name]), *own] or [addresses.loopback_host()]
+        # The user's own token is not for the store, which anyone on the network can read.
+        self._record = {"hosts": hosts, "port": port, "token": None if self._settings.token else token}
+        self._store.set(self._key, json.dumps(self._record))
+        self._published = True

@@ -1,0 +1,142 @@
+"""Runs the ranks of one host as child processes, and sees to it that none is left."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from types import TracebackType
+from typing import NamedTuple
+
+from meshkit import addresses
+from meshkit.addresses import Address
+from meshkit.launch import rundir
+from meshkit.launch.locate import DERIVED_PORTS, derived_port
+from meshkit.links.cores import usable_cores
+
+_POLL = 0.01
+# After a failure, the others get this long to raise their own errors, and then to obey SIGTERM.
+_GRACE = 3.0
+# After the user's signal they may want to save their work.
+_SIGNAL_GRACE = 30.0
+# On Linux each rank starts through this, so that it dies even with a launcher that is killed outright.
+_DIE_WITH_PARENT = (
+    "import ctypes, os, signal, sys; ctypes.CDLL(None).prctl(1, signal.SIGKILL); "
+    "signal.signal(signal.SIGPIPE, signal.SIG_DFL); "
+    "os.getppid() == int(sys.argv[1]) and os.execv(sys.argv[2], sys.argv[2:])"
+)
+_OUTER_LAUNCHERS = ("MESHKIT_RANK", "MESHKIT_WORLD_SIZE", "TORCHELASTIC_", "GROUP_RANK", "NODE_RANK")
+
+
+class Failure(NamedTuple):
+    rank: int
+    # Negative for a signal.
+    status: int
+
+    def __str__(self) -> str:
+        if self.status > 0:
+            return f"rank {self.rank} exited with code {self.status}"
+        return f"rank {self.rank} was killed by signal {-self.status} ({signal.strsignal(-self.status)})"
+
+
+def _choose_port() -> int:
+    """A MASTER_PORT that is free, as is the master's port that follows from it."""
+    ports, host = random.Random().sample(DERIVED_PORTS, 1000), addresses.loopback_host()
+    return next(p for p in ports if all(addresses.is_free(Address(host, q)) for q in (p, derived_port(p))))
+
+
+class LocalRanks:
+    """A context manager. Each rank leads a process group, so that its own children end with it."""
+
+    def __init__(self, count: int) -> None:
+        self.directory = tempfile.mkdtemp(prefix="meshkit-")
+        self._count = count
+        self._port = _choose_port()
+        self._running: dict[int, subprocess.Popen[bytes]] = {}
+        self._failures: list[Failure] = []
+
+    def __enter__(self) -> LocalRanks:
+        return self
+
+    def start(self, command: Sequence[str]) -> None:
+        shared = {name: value for name, value in os.environ.items() if not name.startswith(_OUTER_LAUNCHERS)}
+        shared.setdefault("OMP_NUM_THREADS", str(max(1, len(usable_cores()) // self._count)))
+        if shared.get("MESHKIT_MASTER", "").strip():
+            shared.setdefault("MESHKIT_JOB", f"run-{secrets.token_hex(4)}")
+        else:
+            shared["MESHKIT_TOKEN"] = secrets.token_urlsafe(24)
+        shared |= {
+            rundir.VARIABLE: self.directory,
+            "MASTER_ADDR": addresses.loopback_host(),
+            "MASTER_PORT": str(self._port),
+            "WORLD_SIZE": str(self._count),
+            "LOCAL_WORLD_SIZE": str(self._count),
+        }
+        if sys.platform == "linux":
+            command = [sys.executable, "-I", "-S", "-c", _DIE_WITH_PARENT, str(os.getpid()), *command]
+        for rank in range(self._count):
+            self._running[rank] = subprocess.Popen(
+                command,
+                env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                stdin=None if rank == 0 else subprocess.DEVNULL,
+                start_new_session=True,
+            )
+
+    def wait(self, keep_going: bool = False) -> Failure | None:
+        """Returns the failure that caused the others. Unless `keep_going`, it ends the remaining ranks."""
+        while self._reap() and (keep_going or not self._failures):
+            time.sleep(_POLL)
+        self._wait_at_most(_GRACE)
+        own_failures = list(self._failures)
+        self.stop(signal.SIGTERM, _GRACE)
+        causes = [failure for failure in own_failures if not rundir.is_bystander(self.directory, failure.rank)]
+        return next(iter(causes or own_failures), None)
+
+    def stop(self, number: int, grace: float = _SIGNAL_GRACE) -> None:
+        for child in self._running.values():
+            _signal_group(child, number)
+        self._wait_at_most(grace)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            if isinstance(error, KeyboardInterrupt):
+                self.stop(signal.SIGINT)
+        finally:
+            for child in self._running.values():
+                _signal_group(child, signal.SIGKILL)
+                child.wait()
+            # The embedded master ends when the directory does.
+            shutil.rmtree(self.directory, ignore_errors=True)
+            master, until = Address(addresses.loopback_host(), derived_port(self._port)), time.monotonic() + 1
+            while not addresses.is_free(master) and time.monotonic() < until:
+                time.sleep(_POLL)
+
+    def _reap(self) -> bool:
+        """Returns whether any rank still runs."""
+        for rank, child in list(self._running.items()):
+            if child.poll() is not None:
+                del self._running[rank]
+                _signal_group(child, signal.SIGKILL)
+                if child.returncode:
+                    self._failures.append(Failure(rank, child.returncode))
+        return bool(self._running)
+
+    def _wait_at_most(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while self._reap() and time.monotonic() < until:
+            time.sleep(_POLL)
+
+
+def _signal_group(child: subprocess.Popen[bytes], number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(child.pid, number)

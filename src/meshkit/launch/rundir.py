@@ -1,0 +1,30 @@
+"""The directory that `meshkit run` and `spawn` share with their ranks, for as long as the launch lasts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+VARIABLE = "_MESHKIT_RUN_DIRECTORY"
+
+
+def run_directory() -> str | None:
+    """None under any other launcher, also one that runs inside ours."""
+    directory = os.environ.get(VARIABLE)
+    return directory if directory and "TORCHELASTIC_RUN_ID" not in os.environ else None
+
+
+def note_bystander() -> None:
+    """Tells the launcher that if this rank fails, it is because another did. It may well exit first."""
+    if directory := run_directory():
+        with contextlib.suppress(OSError):
+            _bystander_file(directory, os.environ.get("RANK", "")).touch()
+
+
+def is_bystander(directory: str, rank: int) -> bool:
+    return _bystander_file(directory, str(rank)).exists()
+
+
+def _bystander_file(directory: str, rank: str) -> Path:
+    return Path(directory, f"bystander-{rank}")

@@ -1,0 +1,80 @@
+"""`meshkit.spawn`, and the program that each of its ranks runs."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import pickle
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from meshkit import settings
+from meshkit.errors import ConfigError, MeshError, PayloadError
+from meshkit.launch.processes import Failure, LocalRanks
+from meshkit.links.cores import usable_cores
+from meshkit.text import describe_exception
+
+T = TypeVar("T")
+
+_BOOTSTRAP = (
+    "import json, sys; directory = sys.argv[1]; sys.path[:], sys.argv[:] = json.loads(sys.argv[2]); "
+    "from meshkit.launch.spawning import run_rank; run_rank(directory)"
+)
+
+
+def spawn(fn: Callable[..., T], args: Iterable[Any] = (), nprocs: int | None = None) -> list[T]:
+    """Runs `fn(rank, *args)` in `nprocs` fresh processes on this host, and returns the results in rank order.
+
+    `fn` may come from a notebook or be a lambda, and the script needs no `__main__` guard.
+    `nprocs` defaults to the number of cores. If a rank fails, the others are stopped, and a MeshError
+    is raised with that rank's traceback in its text and its exception as the cause.
+    """
+    count = len(usable_cores()) if nprocs is None else settings.read("nprocs", nprocs, settings.rank_count)
+    if not callable(fn):
+        raise ConfigError(f"spawn takes a function, not {fn!r:.100}")
+    try:
+        task = cloudpickle.dumps((fn, tuple(args)))
+    except Exception as error:
+        raise PayloadError(f"the function or its arguments cannot be pickled: {describe_exception(error)}") from error
+    with LocalRanks(count) as ranks:
+        directory = Path(ranks.directory)
+        (directory / "task").write_bytes(task)
+        ranks.start([sys.executable, "-c", _BOOTSTRAP, ranks.directory, json.dumps([sys.path, sys.argv], default=str)])
+        if failure := ranks.wait():
+            _raise_failure(directory, failure)
+        files = [directory / f"result-{rank}" for rank in range(count)]
+        # A rank that called sys.exit(0) has returned nothing.
+        return [pickle.loads(file.read_bytes() if file.exists() else pickle.dumps(None)) for file in files]
+
+
+def _raise_failure(directory: Path, failure: Failure) -> None:
+    report, cause = directory / f"traceback-{failure.rank}", None
+    if not report.exists():
+        raise MeshError(str(failure), [failure.rank])
+    with contextlib.suppress(Exception):
+        cause = pickle.loads((directory / f"exception-{failure.rank}").read_bytes())
+    raise MeshError(f"rank {failure.rank} failed:\n{report.read_text().rstrip()}", [failure.rank]) from cause
+
+
+def run_rank(directory: str) -> None:
+    rank = int(os.environ["RANK"])
+    try:
+        fn, args = pickle.loads(Path(directory, "task").read_bytes())
+        # The script's classes came by value. The codec looks for them where they were defined.
+        for value in list(getattr(fn, "__globals__", {}).values()):
+            if isinstance(value, type) and value.__module__ == "__main__":
+                setattr(sys.modules["__main__"], value.__name__, value)
+        Path(directory, f"result-{rank}").write_bytes(cloudpickle.dumps(fn(rank, *args)))
+    except (Exception, KeyboardInterrupt) as error:
+        Path(directory, f"traceback-{rank}").write_text(traceback.format_exc(), errors="backslashreplace")
+        with contextlib.suppress(Exception):
+            Path(directory, f"exception-{rank}").write_bytes(cloudpickle.dumps(error))
+        # The parent prints it. The goodbye to the other ranks looks for it here.
+        sys.last_value = error
+        sys.exit(1)

@@ -1,0 +1,128 @@
+"""The links that one sequence of calls uses, and the one place where a call waits."""
+
+from __future__ import annotations
+
+import enum
+import math
+import os
+import select
+import time
+from collections.abc import Callable, Sequence
+from typing import NoReturn, Protocol
+
+from meshkit.errors import MeshError
+from meshkit.links.base import Inlet, Link, Outlet
+from meshkit.links.switchboard import Hub, Switchboard
+
+# A sleep and its wake-up cost about this much, so spinning longer cannot pay.
+_SPIN_SECONDS = 200e-6
+_SPINS_FOR_A_FRAME = 1000
+_SHORT_SLEEP = 0.004
+
+
+class Obstacle(enum.Enum):
+    """What stands between a waiting rank and its peer."""
+
+    DIRECT = enum.auto()
+    RELAYED = enum.auto()
+    UNOPENED = enum.auto()
+    CLOSED = enum.auto()
+
+
+class Watch(Protocol):
+    """Decides when a wait must end."""
+
+    def check(self, seconds: float, peer: int, obstacle: Obstacle) -> float:
+        """Raises, or returns how long to sleep before the next check. Ringing the bell cuts that short."""
+
+    def resumed(self) -> None: ...
+
+
+class Lane:
+    """Methods take ranks counted within the group."""
+
+    def __init__(self, switchboard: Switchboard, hub: Hub, number: int, members: Sequence[int], watch: Watch) -> None:
+        self._switchboard, self._hub, self._number = switchboard, hub, number
+        self._members, self._watch = members, watch
+        self.outlets: dict[int, Outlet] = {}
+        self.inlets: dict[int, Inlet] = {}
+        self.spins = 0
+
+    def spin(self, allowed: bool) -> None:
+        """Spinning is for ranks that have a core to themselves, and no other thread that wants the GIL."""
+        self.spins = _SPINS_FOR_A_FRAME if allowed else 0
+
+    def outlet(self, peer: int) -> Outlet:
+        if peer not in self.outlets:
+            key = (self._number, self._members[peer])
+            self._switchboard.open_outlet(self._hub, *key)
+            self.sleep_until(lambda: key in self._hub.outlets, key[1], Obstacle.UNOPENED)
+            outlet = self._hub.outlets[key]
+            if isinstance(outlet, OSError):
+                raise MeshError(f"cannot open a link to rank {peer}: {outlet}")
+            self.outlets[peer] = outlet
+        return self.outlets[peer]
+
+    def inlet(self, peer: int) -> Inlet:
+        if peer not in self.inlets:
+            key = (self._number, self._members[peer])
+            self.sleep_until(lambda: key in self._hub.inlets, key[1], Obstacle.UNOPENED)
+            self.inlets[peer] = self._hub.inlets[key]
+        return self.inlets[peer]
+
+    def wait(self, first: Link, second: Link | None = None) -> None:
+        """Returns once either link is ready."""
+        links = (first, second) if second else (first,)
+
+        def ready() -> bool:
+            return first.ready() or (second is not None and second.ready())
+
+        relayed = first.needs_master or links[-1].needs_master
+        if not relayed:
+            if self.spins:
+                until = time.perf_counter() + _SPIN_SECONDS
+                while time.perf_counter() < until:
+                    if ready():
+                        return
+            # The peer may be queued behind this very process.
+            os.sched_yield()
+            if ready():
+                return
+        self.sleep_until(ready, first.peer, Obstacle.RELAYED if relayed else Obstacle.DIRECT, links)
+
+    def await_verdict(self, peer: int) -> NoReturn:
+        """The link to `peer`, counted in the job, has ended. It may be a victim too, so the watch names the cause."""
+        while True:
+            self.sleep_until(lambda: False, peer, Obstacle.CLOSED)
+
+    def sleep_until(self, done: Callable[[], bool], peer: int, obstacle: Obstacle, links: Sequence[Link] = ()) -> None:
+        """`peer` is counted in the job."""
+        started = time.monotonic()
+        bell = self._hub.bell
+        poll = select.poll()
+        poll.register(bell.descriptor, select.POLLIN)
+        for link in links:
+            if link.descriptor >= 0:
+                poll.register(link.descriptor, link.events)
+        try:
+            while True:
+                longest = math.inf
+                for link in links:
+                    if not link.before_sleep():
+                        longest = _SHORT_SLEEP
+                if done():
+                    return
+                pause = self._watch.check(time.monotonic() - started, peer, obstacle)
+                for descriptor, _ in poll.poll(1000 * max(0, min(pause, longest))):
+                    if descriptor == bell.descriptor:
+                        bell.silence()
+                for link in links:
+                    link.after_sleep()
+                if done():
+                    return
+        finally:
+            self._watch.resumed()
+
+    def forget(self) -> None:
+        self.outlets.clear()
+        self.inlets.clear()

@@ -1,0 +1,261 @@
+"""Opens and accepts the links of one rank, for all of its groups. Ranks here are counted in the job."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from meshkit.links import dialling, relay, shm
+from meshkit.links.base import Inlet, Link, LinkClosedError, Outlet
+from meshkit.links.cores import one_each
+from meshkit.links.handshake import NOTICE_LANE, Answerer, Dialler, Purpose
+from meshkit.links.listener import Listener
+from meshkit.links.sockets import Bell
+from meshkit.links.stream import StreamInlet, StreamOutlet, keep_alive
+from meshkit.settings import Settings
+from meshkit.text import printable, warn
+from meshkit.v1 import master_pb2 as pb
+
+_NOTICE_TIMEOUT = 0.5
+# For this long, further links to a peer that could not be reached go straight to the relay.
+_BLOCKED_MEMORY = 300.0
+
+LinkKey = tuple[int, int]  # lane, peer
+
+
+class Hub:
+    """The links of one group. Other threads add to it, and ring its bell."""
+
+    def __init__(self, group: int) -> None:
+        self.group = group
+        self.bell = Bell()
+        self.outlets: dict[LinkKey, Outlet | OSError] = {}
+        self.inlets: dict[LinkKey, Inlet] = {}
+        self.relay_outlets: dict[LinkKey, relay.RelayOutlet] = {}
+        self.relay_inlets: dict[LinkKey, relay.RelayInlet] = {}
+        self.races: list[dialling.Race] = []
+        self.closed = False
+
+    def added(self) -> None:
+        if self.closed:
+            self.close()
+        self.bell.ring()
+
+    def close(self) -> None:
+        self.closed = True
+        self.bell.ring()
+        for race in list(self.races):
+            race.abandon()
+        for links in (self.outlets, self.inlets):
+            for link in list(links.values()):
+                if isinstance(link, Link):
+                    link.close()
+            links.clear()
+        self.bell.close()
+
+
+class _DeadOutlet(Outlet):
+    transport = "none"
+
+    def ready(self) -> bool:
+        return True
+
+    def write(self, piece: memoryview) -> int:
+        raise LinkClosedError(self.peer)
+
+    def close(self) -> None:
+        pass
+
+
+class Switchboard:
+    def __init__(
+        self,
+        listener: Listener,
+        formed: pb.Formed,
+        settings: Settings,
+        courier: relay.Courier,
+        on_notice: Callable[[bytes], None],
+    ) -> None:
+        self.rank = formed.rank
+        self.card = listener.card
+        self.card.rank = formed.rank
+        self.cards = {card.rank: card for card in [*formed.cards, self.card]}
+        self._listener, self._secret, self._settings = listener, formed.secret, settings
+        self._courier, self._on_notice = courier, on_notice
+        self._hubs: dict[int, Hub] = {}
+        self._blocked_until: dict[int, float] = {}
+        self._warned = settings.transport == "relay"
+        listener.serve(self._answer)
+
+    def hub(self, group: int) -> Hub:
+        """Made on first mention, since a peer may dial before this rank has made the group."""
+        hub = self._hubs.get(group)
+        if hub is None:
+            fresh = Hub(group)
+            hub = self._hubs.setdefault(group, fresh)
+            if hub is not fresh:
+                fresh.close()
+        return hub
+
+    def close_hub(self, group: int) -> None:
+        if hub := self._hubs.pop(group, None):
+            hub.close()
+
+    def ring_all(self) -> None:
+        for hub in list(self._hubs.values()):
+            hub.bell.ring()
+
+    def close(self) -> None:
+        self._listener.close()
+        for group in list(self._hubs):
+            self.close_hub(group)
+
+    def describe(self, rank: int) -> str:
+        card = self.cards.get(rank)
+        return f"{printable(card.host, 255)}, pid {card.pid}" if card else "host unknown"
+
+    def has_a_core_for_each_rank(self) -> bool:
+        return one_each([card.cores for card in self.cards.values() if card.host_id == self.card.host_id])
+
+    def knock(self, peer: int) -> bool | None:
+        """Whether the peer's process exists, or None if that cannot be told."""
+        return dialling.knock(self._doors(peer)) if peer in self.cards else None
+
+    def post_notice(self, peers: Iterable[int], text: bytes) -> list[threading.Thread]:
+        """Tells peers something without the master, on threads that the caller may wait for."""
+
+        def post(peer: int, door: dialling.Door) -> None:
+            with (
+                contextlib.suppress(OSError),
+                dialling.secure(dialling.connect(door, _NOTICE_TIMEOUT), self.cards[peer]) as connection,
+            ):
+                dialling.finish_tls(connection)
+                Dialler(connection, self._secret, Purpose(0, NOTICE_LANE, self.rank, peer)).leave_notice(text)
+
+        threads = []
+        for peer in set(peers) & self.cards.keys() - {self.rank}:
+            for door in self._doors(peer):
+                thread = threading.Thread(target=post, args=(peer, door), name="meshkit-notice", daemon=True)
+                try:
+                    thread.start()
+                    threads.append(thread)
+                except RuntimeError:  # some Pythons start no thread at exit
+                    post(peer, door)
+        return threads
+
+    # ---- Outlets ----
+
+    def open_outlet(self, hub: Hub, lane: int, peer: int) -> None:
+        """Returns at once. The outlet appears in the hub, or the error if this process is at fault."""
+
+        def run() -> None:
+            try:
+                hub.outlets[lane, peer] = self._dial(hub, lane, peer)
+            except OSError as error:
+                hub.outlets[lane, peer] = error
+            hub.added()
+
+        threading.Thread(target=run, name="meshkit-dial", daemon=True).start()
+
+    def _doors(self, peer: int) -> list[dialling.Door]:
+        return dialling.doors_of(self.cards[peer], self.card, self._settings)
+
+    def _dial(self, hub: Hub, lane: int, peer: int) -> Outlet:
+        fallback = relay.RelayOutlet(relay.Route(self._courier, hub.group, lane, peer), hub.bell.ring)
+        hub.relay_outlets[lane, peer] = fallback
+        if self._settings.transport == "relay" or time.monotonic() < self._blocked_until.get(peer, 0):
+            return fallback
+
+        def peer_is_responsive() -> bool:
+            fallback.ask()
+            return fallback.answered.is_set()
+
+        doors = self._doors(peer)
+        purpose = Purpose(hub.group, lane, self.rank, peer)
+        race = dialling.Race(self.cards[peer], self._secret, purpose, self._settings.liveness_timeout)
+        hub.races.append(race)
+        try:
+            return self._commit(race.run(doors, peer_is_responsive), peer)
+        except OSError as error:
+            if self.cards[peer].host_id != self.card.host_id:
+                self._blocked_until[peer] = time.monotonic() + _BLOCKED_MEMORY
+                return fallback
+            if isinstance(error, ConnectionError) or error.errno is None:
+                return _DeadOutlet(peer)
+            raise
+        finally:
+            hub.races.remove(race)
+
+    def _commit(self, dialler: Dialler, peer: int) -> Outlet:
+        connection, memory = dialler.connection, None
+        if connection.family == socket.AF_UNIX and shm.AVAILABLE:
+            with contextlib.suppress(OSError):  # the socket alone will do
+                memory = shm.create_memory()
+        try:
+            dialler.commit(memory)
+            return StreamOutlet(peer, connection) if memory is None else shm.ShmOutlet(peer, connection, memory)
+        except OSError:
+            connection.close()
+            raise
+        finally:
+            if memory is not None:
+                os.close(memory)
+
+    # ---- Inlets ----
+
+    def _answer(self, connection: socket.socket) -> None:
+        connection.settimeout(None)
+        certificate = b""
+        if connection.family != socket.AF_UNIX:
+            keep_alive(connection, self._settings.liveness_timeout)
+            dialling.finish_tls(connection)
+            certificate = self._listener.identity.certificate if self._listener.identity else b""
+        answerer = Answerer(connection, self._secret, certificate)
+        group, lane, peer, _ = answerer.read_purpose(self.rank)
+        if lane == NOTICE_LANE:
+            self._on_notice(answerer.read_notice())
+            connection.close()
+            return
+        memory = answerer.accept()
+        try:
+            inlet = StreamInlet(peer, connection) if memory is None else shm.ShmInlet(peer, connection, memory)
+        finally:
+            if memory is not None:
+                os.close(memory)
+        hub = self.hub(group)
+        hub.inlets[lane, peer] = inlet
+        hub.added()
+
+    def on_packet(self, peer: int, packet: bytes) -> None:
+        if len(packet) < relay.HEADER.size:
+            return
+        kind, group, lane, first, second = relay.HEADER.unpack_from(packet)
+        key = (lane, peer)
+        if kind != relay.DATA:
+            if group in self._hubs and (outlet := self.hub(group).relay_outlets.get(key)):
+                outlet.on_answer(kind, first, second)
+                if first:
+                    self._warn_of_relay(peer)
+            return
+        hub = self.hub(group)
+        inlet = hub.relay_inlets.setdefault(key, relay.RelayInlet(relay.Route(self._courier, group, lane, peer)))
+        inlet.on_data(first, second, memoryview(packet)[relay.HEADER.size :])
+        if len(packet) > relay.HEADER.size:  # an empty chunk only asks whether this rank answers
+            self._warn_of_relay(peer)
+            hub.inlets.setdefault(key, inlet)
+            hub.added()
+
+    def _warn_of_relay(self, peer: int) -> None:
+        """The lower rank of a pair warns, and only of its first such pair."""
+        if not self._warned and self.rank < peer and peer in self.cards:
+            self._warned = True
+            warn(
+                f"rank {self.rank} ({self.describe(self.rank)}; port {self.card.port}) and rank {peer} "
+                f"({self.describe(peer)}; port {self.cards[peer].port}) cannot connect directly, so their data "
+                "goes through the master, which is slower. Open a range of ports between the hosts and set "
+                "MESHKIT_PORT_RANGE, or choose a network with MESHKIT_INTERFACE"
+            )

@@ -1,0 +1,47 @@
+"""What the state machine asks its shell to do. Connections are numbers that the shell picks."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from meshkit.v1 import master_pb2 as pb
+
+
+class Send(NamedTuple):
+    """Sends a message. A refusal also ends the stream."""
+
+    connection: int
+    message: pb.ToRank
+
+
+class Knock(NamedTuple):
+    """Tries the port of a rank whose stream has ended, to learn whether its process still exists."""
+
+    attempt: bytes
+    rank: int
+    host: str
+    port: int
+
+
+class Door(enum.Enum):
+    """What a knock found."""
+
+    OPEN = enum.auto()
+    REFUSED = enum.auto()
+    SILENT = enum.auto()
+
+
+class Note(NamedTuple):
+    """A line for the operator's log."""
+
+    job: str
+    text: str
+
+
+Effect = Send | Knock | Note
+
+
+def refuse(connection: int, reason: str, ranks: Iterable[int] = ()) -> Send:
+    return Send(connection, pb.ToRank(refusal=pb.Refusal(reason=reason, ranks=ranks)))

@@ -1,0 +1,66 @@
+"""What the master knows of one rank, and when its absence counts as a loss."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from meshkit.master.effects import Door
+from meshkit.text import format_duration, printable
+from meshkit.v1 import master_pb2 as pb
+
+# A live rank whose stream was merely reset is back well within this time.
+RECONNECT_GRACE = 1.0
+
+
+@dataclasses.dataclass
+class Member:
+    rank: int
+    hello: pb.Hello = dataclasses.field(default_factory=pb.Hello)
+    connection: int | None = None
+    # The IP address that its stream came from.
+    source: str = ""
+    card: pb.Card = dataclasses.field(default_factory=pb.Card)
+    registered_at: float = -math.inf
+    heard_at: float = -math.inf
+    # Minus infinity for a rank that this master has never seen.
+    dropped_at: float = -math.inf
+    door: Door | None = None
+    next_knock: float = math.inf
+    # Set once, for good, when it leaves the job.
+    departure: pb.Departure | None = None
+
+    wait: pb.Wait | None = None
+    waiting_since: float = 0.0
+    reported_at: float = 0.0
+    probed_at: float = -math.inf
+    whereabouts: pb.Whereabouts | None = None
+    located_at: float = -math.inf
+
+    @property
+    def process(self) -> str:
+        if not self.hello.pid:
+            return "not registered"
+        return f"{printable(self.hello.host, 255)}, pid {self.hello.pid}"
+
+    def seems_dead(self, liveness_timeout: float) -> bool:
+        """Whether its stream ended as a process's end does, and not after a long silence."""
+        if self.door is Door.SILENT:  # a firewall may hide its port
+            return self.dropped_at - self.heard_at < liveness_timeout / 2
+        return self.door is Door.REFUSED
+
+    def lost_at(self, liveness_timeout: float, witness_since: float) -> float:
+        """When this absent rank counts as lost, to a witness that has been connected since the given time."""
+        if self.door is not Door.REFUSED and witness_since > self.dropped_at:
+            # The witness was away too, so the fault may have been the master's own.
+            return witness_since + liveness_timeout
+        if self.seems_dead(liveness_timeout):
+            return self.dropped_at + RECONNECT_GRACE
+        return max(self.dropped_at + RECONNECT_GRACE, self.heard_at + liveness_timeout)
+
+
+DIED = "is gone: its process ended without a word (killed, crashed or out of memory)"
+
+
+def fell_silent(liveness_timeout: float) -> str:
+    return f"has not answered for {format_duration(liveness_timeout)}: it is frozen or cut off"

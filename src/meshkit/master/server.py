@@ -1,0 +1,254 @@
+"""The gRPC shell: feeds the state machine with streams and time, and carries out its effects."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import hmac
+import itertools
+import logging
+import sys
+import time
+import urllib.parse
+from collections.abc import AsyncIterator, Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from meshkit import addresses, protocol
+from meshkit.addresses import Address
+from meshkit.errors import ConfigError
+from meshkit.master import status
+from meshkit.master.effects import Door, Knock, Note, Send
+from meshkit.master.state import Master
+from meshkit.text import printable
+from meshkit.v1 import master_pb2 as pb
+
+_log = logging.getLogger("meshkit.master")
+
+_TICK = 0.05
+_KNOCK_TIMEOUT = 0.5
+_PROBE_TIMEOUT = 0.4
+# Relayed bytes beyond this are dropped; their senders send them again.
+_RELAY_BACKLOG = 48 << 20
+_PENDING_STREAMS = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    host: str
+    port: int
+    max_message_size: int
+    liveness_timeout: float
+    token: str | None = dataclasses.field(default=None, repr=False)
+    only_job: str | None = None
+    tls_cert: str | None = None
+    tls_key: str | None = None
+
+
+class _Clock:
+    """Time that stands still while this process is frozen, so that its own pause is held against no rank."""
+
+    def __init__(self) -> None:
+        self._now, self._read_at = 0.0, time.monotonic()
+
+    def __call__(self) -> float:
+        read_at = time.monotonic()
+        self._now += min(read_at - self._read_at, 5 * _TICK)
+        self._read_at = read_at
+        return self._now
+
+
+class Server:
+    def __init__(self, config: Config) -> None:
+        self.master = Master(config.max_message_size, config.only_job)
+        self.streams_served = 0
+        self._config = config
+        self._clock = _Clock()
+        self._outboxes: dict[int, asyncio.Queue[pb.ToRank | None]] = {}
+        self._connections = itertools.count()
+        self._relay_backlog = 0
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def run(self, announce: Callable[[Address], None], should_stop: Callable[[], bool]) -> None:
+        """Serves until `should_stop` says so. Raises ConfigError if it cannot listen."""
+        _raise_descriptor_limit()
+        with protocol.quiet_grpc():
+            server = grpc.aio.server(handlers=[self._handlers()], options=self._options())
+            port = self._bind(server)
+            await server.start()
+        try:
+            announce(Address(self._config.host, port))
+            while not should_stop():
+                await asyncio.sleep(_TICK)
+                self.master.tick(self._clock())
+                self._carry_out_effects()
+        finally:
+            for outbox in self._outboxes.values():
+                outbox.put_nowait(None)
+            await server.stop(grace=0.5)
+
+    def _options(self) -> list[tuple[str, int | str]]:
+        return [
+            *protocol.grpc_options(self._config.max_message_size, self._config.liveness_timeout),
+            # By default a second server shares the port in silence, and gets half the ranks.
+            ("grpc.so_reuseport", 0),
+            # Ranks choose their own ping interval.
+            ("grpc.http2.max_ping_strikes", 0),
+            ("grpc.server.max_pending_requests", _PENDING_STREAMS),
+            ("grpc.server.max_pending_requests_hard_limit", _PENDING_STREAMS),
+        ]
+
+    def _handlers(self) -> grpc.GenericRpcHandler:
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Attend": grpc.stream_stream_rpc_method_handler(
+                self._attend, pb.FromRank.FromString, pb.ToRank.SerializeToString
+            ),
+            "Status": grpc.unary_stream_rpc_method_handler(
+                self._status, pb.StatusRequest.FromString, pb.JobStatus.SerializeToString
+            ),
+        }
+        return grpc.method_handlers_generic_handler(protocol.SERVICE, methods)
+
+    def _bind(self, server: grpc.aio.Server) -> int:
+        config = self._config
+        wanted = Address(config.host, config.port)
+        try:
+            hosts = [address.host for address in addresses.resolve(wanted)]
+        except OSError as error:
+            raise ConfigError(f"cannot listen on {wanted}: the name does not resolve ({error})") from None
+        hosts = [host for host in hosts if addresses.can_bind(host)]
+        if not hosts:
+            raise ConfigError(
+                f"cannot listen on {wanted}: that is not an address of this machine. "
+                "Listen on 0.0.0.0, and give the name to the ranks alone"
+            )
+        port = config.port
+        for host in hosts:
+            target = Address(host, port)
+            try:
+                # gRPC does not say why a bind fails, and is content with one family of a wildcard.
+                addresses.try_bind(target)
+                if config.tls_cert and config.tls_key:
+                    pair = (Path(config.tls_key).read_bytes(), Path(config.tls_cert).read_bytes())
+                    port = server.add_secure_port(str(target), grpc.ssl_server_credentials([pair]))
+                else:
+                    port = server.add_insecure_port(str(target))
+            except OSError as error:
+                raise ConfigError(
+                    f"cannot listen on {target}: {error.strerror}. Stop what holds the port, or choose another"
+                ) from None
+            except RuntimeError:
+                cause = "the port was just taken" + (", or the TLS files are no pair" if config.tls_cert else "")
+                raise ConfigError(f"cannot listen on {target}: {cause}") from None
+        return port
+
+    async def _authenticate(self, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+        if self._config.token:
+            metadata: Any = context.invocation_metadata() or ()
+            offered = dict(metadata).get(protocol.TOKEN_KEY)
+            if not (isinstance(offered, bytes) and hmac.compare_digest(offered, self._config.token.encode())):
+                await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing token")
+
+    async def _attend(self, messages: AsyncIterator[pb.FromRank], context: grpc.aio.ServicerContext[Any, Any]) -> None:
+        await self._authenticate(context)
+        self.streams_served += 1
+        connection = next(self._connections)
+        outbox = self._outboxes[connection] = asyncio.Queue()
+        reader = self._start(self._read(connection, _source_of(context.peer()), messages, outbox))
+        try:
+            while (message := await outbox.get()) is not None:
+                self._relay_backlog -= _relayed_bytes(message)
+                await context.write(message)
+                if message.HasField("refusal"):
+                    break
+        except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
+            pass  # the rank went away in mid-write
+        finally:
+            reader.cancel()
+            del self._outboxes[connection]
+            while not outbox.empty():
+                self._relay_backlog -= _relayed_bytes(outbox.get_nowait())
+            self.master.dropped(connection, self._clock())
+            self._carry_out_effects()
+
+    async def _read(
+        self,
+        connection: int,
+        source: str,
+        messages: AsyncIterator[pb.FromRank],
+        outbox: asyncio.Queue[pb.ToRank | None],
+    ) -> None:
+        try:
+            while True:
+                try:
+                    message = await anext(messages)
+                except Exception:  # the end of the stream, or bytes that are no message
+                    return
+                self.master.receive(connection, source, message, self._clock())
+                self._carry_out_effects()
+        finally:
+            outbox.put_nowait(None)
+
+    async def _status(self, request: pb.StatusRequest, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+        await self._authenticate(context)
+        asked_at = self._clock()
+        asked = status.probe_everyone(self.master, asked_at)
+        self._carry_out_effects()
+        while self._clock() < asked_at + _PROBE_TIMEOUT and any(m.located_at < asked_at for m in asked):
+            await asyncio.sleep(0.01)
+        for part in status.report(self.master, request.stacks, self._clock()):
+            await context.write(part)
+
+    def _carry_out_effects(self) -> None:
+        for effect in self.master.effects:
+            match effect:
+                case Send(connection, message) if connection in self._outboxes:
+                    size = _relayed_bytes(message)
+                    if not size or self._relay_backlog + size <= _RELAY_BACKLOG:
+                        self._relay_backlog += size
+                        self._outboxes[connection].put_nowait(message)
+                case Knock():
+                    self._start(self._knock(effect))
+                case Note(job, text):
+                    _log.info("job '%s': %s", printable(job), text)
+        self.master.effects.clear()
+
+    async def _knock(self, knock: Knock) -> None:
+        try:
+            _, writer = await asyncio.wait_for(asyncio.open_connection(knock.host, knock.port), _KNOCK_TIMEOUT)
+        except ConnectionRefusedError:
+            door = Door.REFUSED
+        except (OSError, OverflowError, asyncio.TimeoutError):
+            door = Door.SILENT
+        else:
+            writer.close()
+            door = Door.OPEN
+        self.master.knocked(knock.attempt, knock.rank, door)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)  # the loop itself holds tasks weakly
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+
+def _relayed_bytes(message: pb.ToRank | None) -> int:
+    return message.packet.ByteSize() if message is not None and message.HasField("packet") else 0
+
+
+def _source_of(peer: str) -> str:
+    """The IP address in gRPC's 'ipv4:1.2.3.4:5' or 'ipv6:%5B::1%5D:5'."""
+    return urllib.parse.unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
+
+
+def _raise_descriptor_limit() -> None:
+    """Each rank costs one descriptor, and the usual soft limit is 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        with contextlib.suppress(ValueError, OSError):
+            hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,0 +1,262 @@
+"""The master as a state machine: events and the time go in, effects come out. It does no I/O."""
+
+from __future__ import annotations
+
+import dataclasses
+import secrets
+from collections.abc import Callable
+from typing import TypeVar
+
+from meshkit import protocol
+from meshkit.master.attempt import Attempt, stale
+from meshkit.master.effects import Door, Effect, Note, Send, refuse
+from meshkit.master.gathering import ANY_RANK, Gathering
+from meshkit.master.member import Member
+from meshkit.settings import MAX_WORLD_SIZE, MIN_LIVENESS_TIMEOUT, MIN_MESSAGE_SIZE
+from meshkit.text import printable
+from meshkit.v1 import master_pb2 as pb
+from meshkit.version import __version__
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+_HISTORY = 4096
+# Processes of a launch whose join has failed are told why if they arrive within this time.
+_FAILURE_MEMORY = 5.0
+
+
+@dataclasses.dataclass
+class _FailedJoin:
+    at: float
+    refusal: pb.Refusal
+    told: set[tuple[int, int]]  # host id, pid
+
+
+class Master:
+    """After each event, the shell carries out and clears `effects`."""
+
+    def __init__(
+        self,
+        max_message_size: int,
+        only_job: str | None = None,
+        random_bytes: Callable[[int], bytes] = secrets.token_bytes,
+    ) -> None:
+        self.effects: list[Effect] = []
+        self.gatherings: dict[str, Gathering] = {}
+        self.attempts: dict[bytes, Attempt] = {}
+        self._max_message_size = max_message_size
+        self._only_job = only_job
+        self._random_bytes = random_bytes
+        self._seats: dict[int, tuple[Member, Gathering | Attempt]] = {}  # by connection
+        # Kept while the attempt runs, for a joiner whose stream broke before it heard.
+        self._welcomes: dict[int, pb.ToRank] = {}  # by Hello.joiner
+        self._failed_joins: dict[str, _FailedJoin] = {}
+        self._latest: dict[str, tuple[bytes, int]] = {}  # job: the last attempt formed here, and its number
+        self._expelled: dict[tuple[bytes, int], str] = {}  # attempt, rank: cause
+
+    @property
+    def idle(self) -> bool:
+        return not (self.gatherings or self.attempts or self._failed_joins)
+
+    def receive(self, connection: int, source: str, message: pb.FromRank, now: float) -> None:
+        """`source` is the IP address that the stream comes from."""
+        try:
+            if connection not in self._seats:
+                self._greet(Member(message.hello.rank, message.hello, connection, source), now)
+                return
+            member, place = self._seats[connection]
+            if isinstance(place, Attempt):
+                place.receive(member, message, now)
+            else:
+                self._receive_from_joiner(member, place, message, now)
+        except ValueError as error:
+            self.effects.append(refuse(connection, f"the master refused this rank: {error}"))
+            self.dropped(connection, now)
+
+    def dropped(self, connection: int, now: float) -> None:
+        if connection not in self._seats:
+            return
+        member, place = self._seats.pop(connection)
+        if isinstance(place, Attempt):
+            place.dropped(member, now)
+        else:
+            place.remove(member)
+            if not place.joiners:
+                del self.gatherings[place.job]
+
+    def knocked(self, attempt: bytes, rank: int, door: Door) -> None:
+        if attempt in self.attempts:
+            self.attempts[attempt].knocked(rank, door)
+
+    def tick(self, now: float) -> None:
+        for attempt in list(self.attempts.values()):
+            attempt.tick(now)
+            if attempt.is_over(now):
+                self._forget(attempt)
+        for job, failure in list(self._failed_joins.items()):
+            if now > failure.at + _FAILURE_MEMORY:
+                del self._failed_joins[job]
+
+    def _greet(self, member: Member, now: float) -> None:
+        hello = member.hello
+        self._check(hello)
+        assert member.connection is not None
+        greeting = pb.Greeting(max_message_size=self._max_message_size)
+        self.effects.append(Send(member.connection, pb.ToRank(greeting=greeting)))
+        if hello.HasField("resume"):
+            member.card = hello.resume.card
+            self._seat(member, self._attempt_to_resume(hello, now), now)
+        elif hello.joiner in self._welcomes:
+            welcome = self._welcomes[hello.joiner]
+            attempt = self.attempts[welcome.formed.attempt]
+            member.rank = welcome.formed.rank
+            member.card = attempt.members[member.rank].card
+            self._seat(member, attempt, now)
+            self.effects.append(Send(member.connection, welcome))
+        else:
+            self._gather(member, now)
+
+    def _check(self, hello: pb.Hello) -> None:
+        if hello.protocol != protocol.VERSION:
+            raise ValueError(
+                f"it runs meshkit {printable(hello.version, 50)} (protocol {hello.protocol}), and the master "
+                f"runs {__version__} (protocol {protocol.VERSION}). Install the same release everywhere"
+            )
+        if self._only_job not in (None, hello.job):
+            raise ValueError("it is the embedded master of another job. Give this job a MASTER_PORT of its own")
+        lowest = 0 if hello.HasField("resume") else ANY_RANK
+        if not lowest <= hello.rank < hello.world_size <= MAX_WORLD_SIZE:
+            raise ValueError(f"there is no rank {hello.rank} in a world of {hello.world_size}")
+        if not (hello.liveness_timeout >= MIN_LIVENESS_TIMEOUT and hello.max_message_size >= MIN_MESSAGE_SIZE):
+            raise ValueError("its liveness timeout or message limit is too small")
+
+    def _attempt_to_resume(self, hello: pb.Hello, now: float) -> Attempt:
+        key = hello.resume.attempt
+        if (key, hello.rank) in self._expelled:
+            raise ValueError(stale(hello.rank, self._expelled[key, hello.rank]))
+        if key not in self.attempts:
+            if self._latest.get(hello.job, (key,))[0] != key:
+                raise ValueError(stale(hello.rank, "was away while the job started anew"))
+            self.attempts[key] = Attempt(
+                hello.job,
+                key,
+                hello.resume.number,
+                hello.world_size,
+                hello.liveness_timeout,
+                now,
+                self.effects,
+            )
+            self.effects.append(Note(hello.job, f"attempt {hello.resume.number} is registering again"))
+        if len(self.attempts[key].members) != hello.world_size:
+            raise ValueError("its world size is not its attempt's")
+        return self.attempts[key]
+
+    def _seat(self, member: Member, attempt: Attempt, now: float) -> None:
+        assert member.connection is not None
+        before = attempt.members[member.rank]
+        if before.departure:
+            raise ValueError(stale(member.rank, before.departure.cause))
+        if before.connection is not None:  # a stream whose end has not been noticed yet
+            del self._seats[before.connection]
+            self.effects.append(refuse(before.connection, "the rank has opened a newer stream"))
+        attempt.register(member, now)
+        self._seats[member.connection] = (member, attempt)
+
+    def _gather(self, member: Member, now: float) -> None:
+        hello = member.hello
+        assert member.connection is not None
+        failure = self._failed_joins.get(hello.job)
+        process = (hello.host_id, hello.pid)
+        if failure and process not in failure.told and now - hello.process_age < failure.at:
+            self._tell_of_failure(member, failure)
+            return
+        earlier = self.gatherings[hello.job].joiners.get(hello.joiner) if hello.job in self.gatherings else None
+        if earlier and earlier.connection is not None:
+            self.effects.append(refuse(earlier.connection, "the rank has opened a newer stream"))
+            self.dropped(earlier.connection, now)
+        gathering = self.gatherings.setdefault(hello.job, Gathering(hello.job, hello.world_size, self.effects))
+        if refusal := gathering.conflict(member):
+            self._tell_of_failure(member, self._fail(gathering, refusal, now))
+            return
+        gathering.add(member)
+        self._seats[member.connection] = (member, gathering)
+        if gathering.full and (refusal := self._name_taken(hello.job)):
+            self._fail(gathering, refusal, now)
+        elif gathering.full:
+            gathering.ask_for_cards()
+
+    def _name_taken(self, job: str) -> pb.Refusal | None:
+        if job == protocol.DEFAULT_JOB and any(a.job == job and a.intact for a in self.attempts.values()):
+            return pb.Refusal(
+                reason="another job without a name is running on this master. "
+                "Name this one with MESHKIT_JOB or job=, the same on all its ranks"
+            )
+        return None
+
+    def _fail(self, gathering: Gathering, refusal: pb.Refusal, now: float) -> _FailedJoin:
+        failure = self._failed_joins[gathering.job] = _FailedJoin(now, refusal, set())
+        self.effects.append(Note(gathering.job, f"join failed: {refusal.reason}"))
+        for member in list(gathering.joiners.values()):
+            assert member.connection is not None
+            self._tell_of_failure(member, failure)
+            self.dropped(member.connection, now)
+        return failure
+
+    def _tell_of_failure(self, member: Member, failure: _FailedJoin) -> None:
+        assert member.connection is not None
+        failure.told.add((member.hello.host_id, member.hello.pid))
+        self.effects.append(Send(member.connection, pb.ToRank(refusal=failure.refusal)))
+
+    def _receive_from_joiner(self, member: Member, gathering: Gathering, message: pb.FromRank, now: float) -> None:
+        assert member.connection is not None
+        if message.HasField("card") and gathering.full:
+            gathering.cards[member.hello.joiner] = message.card
+            if gathering.ready:
+                self._form(gathering, now)
+        elif message.HasField("inquiry"):
+            # The earliest joiner gives the warnings for all.
+            if message.inquiry.final or member is next(iter(gathering.joiners.values())):
+                finding = gathering.finding()
+                finding.final = message.inquiry.final
+                self.effects.append(Send(member.connection, pb.ToRank(finding=finding)))
+
+    def _form(self, gathering: Gathering, now: float) -> None:
+        job, roster = gathering.job, gathering.roster()
+        del self.gatherings[job]
+        key, secret = self._random_bytes(16), self._random_bytes(32)
+        number = self._latest.get(job, (b"", 0))[1] + 1
+        _remember(self._latest, job, (key, number))
+        hellos = [member.hello for member in roster]
+        liveness = max(hello.liveness_timeout for hello in hellos)
+        limit = min(self._max_message_size, *(hello.max_message_size for hello in hellos))
+        attempt = self.attempts[key] = Attempt(job, key, number, len(roster), liveness, now, self.effects)
+        self.effects.append(Note(job, f"attempt {number} formed, with {len(roster)} ranks"))
+        for member in roster:
+            assert member.connection is not None
+            cards = [roster[rank].card for rank in protocol.neighbours(member.rank, len(roster))]
+            formed = pb.Formed(
+                attempt=key,
+                number=number,
+                secret=secret,
+                rank=member.rank,
+                max_message_size=limit,
+                cards=cards,
+            )
+            self._welcomes[member.hello.joiner] = welcome = pb.ToRank(formed=formed)
+            self._seat(member, attempt, now)
+            self.effects.append(Send(member.connection, welcome))
+
+    def _forget(self, attempt: Attempt) -> None:
+        del self.attempts[attempt.key]
+        self.effects.append(Note(attempt.job, f"attempt {attempt.number} is over"))
+        for member in attempt.members:
+            self._welcomes.pop(member.hello.joiner, None)
+            if member.departure and member.departure.kind == pb.Departure.LOST:
+                _remember(self._expelled, (attempt.key, member.rank), member.departure.cause)
+
+
+def _remember(history: dict[K, V], key: K, value: V) -> None:
+    history.pop(key, None)
+    history[key] = value
+    if len(history) > _HISTORY:
+        del history[next(iter(history))]

@@ -1,0 +1,91 @@
+"""What the ranks and the master must agree on, beyond the messages themselves."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+
+from meshkit.text import runs
+from meshkit.v1 import master_pb2 as pb
+
+# Covers the messages, the links' handshake and frames, and the codec.
+VERSION = 1
+SERVICE = "meshkit.v1.Master"
+TOKEN_KEY = "meshkit-token-bin"
+DEFAULT_JOB = "default"
+# Starts the name of the abstract Unix socket by which an embedded master is found on its host.
+BEACON_PREFIX = "meshkit-master-"
+WHOLE_JOB = 0  # as a group id
+
+
+class RankSet:
+    """Ranks held as runs, so that a whole job costs no more than one rank."""
+
+    def __init__(self, message: pb.Ranks) -> None:
+        self.bounds = list(message.bounds)
+
+    def __contains__(self, rank: int) -> bool:
+        return bisect.bisect_right(self.bounds, rank) % 2 == 1
+
+    def __iter__(self) -> Iterator[int]:
+        for start, stop in zip(self.bounds[::2], self.bounds[1::2], strict=True):
+            yield from range(start, stop)
+
+    def __len__(self) -> int:
+        return sum(self.bounds[1::2]) - sum(self.bounds[::2])
+
+    def fits(self, world_size: int) -> bool:
+        bounds = self.bounds
+        return len(bounds) % 2 == 0 and bounds == sorted(bounds) and max(bounds, default=0) <= world_size
+
+
+def pack_ranks(ranks: Iterable[int]) -> pb.Ranks:
+    return pb.Ranks(bounds=[bound for run in runs(ranks) for bound in (run.start, run.stop)])
+
+
+def neighbours(rank: int, size: int) -> list[int]:
+    """The ranks that `rank` sends to in an opening round: those at distances 1, 2, 4, ..."""
+    return [(rank + (1 << step)) % size for step in range((size - 1).bit_length())]
+
+
+def strands(departure: pb.Departure, wait: pb.Wait) -> bool:
+    """Whether a departure means that the waiting call can never complete."""
+    if departure.group not in (WHOLE_JOB, wait.group):
+        return False
+    if wait.HasField("closed") and wait.closed == departure.rank:
+        return True
+    # A rank that merely finished breaks only the calls that it was to take part in.
+    affected = wait.parties if departure.kind == pb.Departure.FINISHED else wait.members
+    return departure.rank in RankSet(affected) and departure.completed.get(wait.channel, 0) < wait.number
+
+
+def grpc_options(max_message_size: int, liveness_timeout: float) -> list[tuple[str, int | str]]:
+    """Limits and pings for either end. A silent connection ends within `liveness_timeout`."""
+    interval, patience = int(liveness_timeout * 250), int(liveness_timeout * 750)
+    return [
+        ("grpc.max_send_message_length", max_message_size),
+        ("grpc.max_receive_message_length", max_message_size),
+        ("grpc.keepalive_time_ms", interval),
+        ("grpc.keepalive_timeout_ms", patience),
+        # Without this one, an unanswered ping is given a minute whatever the keepalive timeout says.
+        ("grpc.http2.ping_timeout_ms", patience),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+
+
+@contextlib.contextmanager
+def quiet_grpc() -> Iterator[None]:
+    """gRPC reads these variables once, as it starts, and has no other way to set them.
+
+    Its fork handlers stall or print on every fork, and its log repeats what our errors say.
+    """
+    wanted = {"GRPC_ENABLE_FORK_SUPPORT": "0", "GRPC_VERBOSITY": "NONE"}
+    added = {name: value for name, value in wanted.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)

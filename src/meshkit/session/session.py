@@ -1,0 +1,332 @@
+"""One rank's membership of one job. A background thread keeps it connected to the master."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+import os
+import random
+import secrets
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from meshkit import protocol
+from meshkit.addresses import Locator
+from meshkit.errors import JoinError, MeshError
+from meshkit.links.listener import Listener, host_id
+from meshkit.links.switchboard import Switchboard
+from meshkit.session import exits, stacks
+from meshkit.session.line import Line, SilentListenerError, UnreachableError
+from meshkit.session.record import CallRecord
+from meshkit.settings import Settings
+from meshkit.text import describe_exception, printable
+from meshkit.v1 import master_pb2 as pb
+from meshkit.version import __version__
+
+_FIRST_RETRY, _LONGEST_RETRY = 0.02, 0.5
+_GOODBYE_TIMEOUT = 0.6
+_PACKET_OVERHEAD = 64
+# Keeps a message's table of channels under the smallest message limit.
+MOST_CHANNELS = 2000
+
+
+class Session:
+    def __init__(self, settings: Settings, hello: pb.Hello, locate: Locator, on_stranded: Callable[[], None]) -> None:
+        """Starts to join. `hello` gives the job, rank, world size and origin.
+
+        `on_stranded` is called when a call fails through another rank's fault.
+        """
+        self.on_stranded = on_stranded
+        self.settings = settings
+        self.records: weakref.WeakSet[CallRecord] = weakref.WeakSet()
+        # The group that made the latest call, and the threads that have made any.
+        self.active: CallRecord | None = None
+        self.thread = threading.get_ident()
+        self.shared_by_threads = False
+
+        # Written by the background thread, which then sets `changed` and rings the groups' bells.
+        self.changed = threading.Event()
+        self.switchboard: Switchboard | None = None
+        self.fatal: MeshError | None = None
+        self.trouble = "the master has not answered yet"
+        self.away_since: float | None = time.monotonic()
+        self.finding: pb.Finding | None = None
+        self.departures: list[pb.Departure] = []
+        self.regroupings: dict[int, pb.Regrouping] = {}
+
+        self.reported: pb.Wait | None = None
+        self.reported_at = -math.inf
+        self._own_departures: collections.deque[pb.Departure] = collections.deque(maxlen=64)
+        self._hello = _complete(hello, settings)
+        self._locate = locate
+        self._line: Line | None = None
+        self._listener: Listener | None = None
+        self._message_limit = settings.max_message_size
+        self._over = threading.Event()
+        self._disowned = False
+        exits.register(self)
+        self._runner = threading.Thread(target=self._run, name="meshkit-session", daemon=True)
+        self._runner.start()
+
+    @property
+    def job(self) -> str:
+        return self._hello.job
+
+    # ---- To the master ----
+
+    def send(self, message: pb.FromRank) -> None:
+        """Lost if the master is away. What must not be lost is sent again on registering."""
+        line = self._line
+        if line and not self._disowned:
+            line.send(message)
+
+    @property
+    def max_packet_size(self) -> int:
+        return self._message_limit - _PACKET_OVERHEAD
+
+    def send_packet(self, peer: int, packet: bytes) -> None:
+        self.send(pb.FromRank(packet=pb.Packet(peer=peer, payload=packet)))
+
+    def report(self, wait: pb.Wait | None) -> None:
+        self.reported, self.reported_at = wait, time.monotonic()
+        self.send(pb.FromRank(wait=wait) if wait else pb.FromRank(resumed=pb.Nothing()))
+
+    def inquire(self, final: bool) -> None:
+        self.send(pb.FromRank(inquiry=pb.Inquiry(final=final)))
+
+    def take_finding(self) -> pb.Finding | None:
+        finding, self.finding = self.finding, None
+        return finding
+
+    def leave_group(self, departure: pb.Departure) -> None:
+        if self._over.is_set():
+            return
+        self._own_departures.append(departure)
+        self.send(pb.FromRank(departure=departure))
+        if self.away_since is not None and departure.kind != pb.Departure.FINISHED:
+            self._gossip(departure)
+
+    def leave(self, error: BaseException | None) -> None:
+        """Says goodbye and frees everything. `error` is the exception that ends this rank, if any."""
+        if self._over.is_set():
+            return
+        if error is None:
+            for record in list(self.records):
+                record.await_async_calls()
+        self._over.set()
+        exits.unregister(self)
+        line = self._line
+        if self.switchboard and not self.fatal:
+            goodbye = self._goodbye(self.switchboard.rank, error)
+            if line and self.away_since is None:
+                line.send(pb.FromRank(departure=goodbye))
+                line.finish()
+                line.ended.wait(_GOODBYE_TIMEOUT)
+            if not (line and line.acknowledged):
+                failures = [d for d in self._own_departures if d.kind != pb.Departure.FINISHED]
+                for departure in [*failures[:1], goodbye]:
+                    until = time.monotonic() + _GOODBYE_TIMEOUT / 3
+                    for thread in self._gossip(departure):
+                        thread.join(max(0, until - time.monotonic()))
+        for record in list(self.records):
+            record.end("this group has been shut down")
+        if line:
+            line.cancel()
+            self._runner.join(_GOODBYE_TIMEOUT / 3)
+        if self.switchboard:
+            self.switchboard.close()
+        elif self._listener:
+            self._listener.close()
+
+    def disown(self) -> None:
+        """In a forked child, where no other thread exists and any lock may be held."""
+        self._disowned = True
+        self._over = threading.Event()
+        self._over.set()
+        for record in list(self.records):
+            record.end(exits.FORKED)
+        if self._line:
+            self._line.channel.release_in_child()
+
+    def _goodbye(self, rank: int, error: BaseException | None) -> pb.Departure:
+        goodbye = pb.Departure(rank=rank, blamed=[rank], kind=pb.Departure.FINISHED, cause="finished")
+        if isinstance(error, SystemExit):
+            if error.code:
+                goodbye.kind, goodbye.cause = (
+                    pb.Departure.FAILED,
+                    f"exited with {printable(repr(error.code))}",
+                )
+        elif error is not None:
+            goodbye.kind, goodbye.cause = pb.Departure.FAILED, f"raised {describe_exception(error)}"
+        # A slower rank may still be in the last call of a group that this one has closed.
+        tables = [
+            *(record.completed for record in list(self.records)),
+            *(d.completed for d in list(self._own_departures)),
+        ]
+        counts = [item for table in tables for item in list(table.items())]
+        goodbye.completed.update(dict(counts[:MOST_CHANNELS]))
+        return goodbye
+
+    # ---- Without a master, departures spread from neighbour to neighbour ----
+
+    def _gossip(self, departure: pb.Departure) -> list[threading.Thread]:
+        assert self.switchboard is not None
+        rank, size = self.switchboard.rank, self._hello.world_size
+        ahead = protocol.neighbours(rank, size)
+        behind = [(2 * rank - peer) % size for peer in ahead]
+        return self.switchboard.post_notice(ahead + behind, departure.SerializeToString())
+
+    def _on_notice(self, text: bytes) -> None:
+        with contextlib.suppress(DecodeError):
+            departure = pb.Departure.FromString(text)
+            known = any(d.group == departure.group and d.kind != pb.Departure.FINISHED for d in self.departures)
+            if departure not in self.departures:
+                self.departures.append(departure)
+                self.send(pb.FromRank(departure=departure))
+                self._announce_change()
+                if not known and departure.kind != pb.Departure.FINISHED:
+                    self._gossip(departure)
+
+    # ---- The background thread ----
+
+    def _run(self) -> None:
+        jitter = random.Random()
+        pause, retry, silences = _FIRST_RETRY, False, 0
+        while not self._over.is_set() and not self.fatal:
+            formed = self.switchboard is not None
+            endpoint = None
+            try:
+                endpoint = self._locate(retry=retry, formed=formed)
+                if endpoint is None:
+                    raise UnreachableError("rank 0 has not started the master yet")
+                self._attend(Line(endpoint, self.settings, self._current_hello()))
+            except (UnreachableError, JoinError) as error:
+                silences = silences + 1 if isinstance(error, SilentListenerError) else 0
+                final = isinstance(error, JoinError) or silences > 1
+                if final and not formed and not (endpoint and endpoint.provisional):
+                    self.fatal = JoinError(str(error))
+                self.trouble = str(error)
+            except Exception as error:
+                self.trouble = describe_exception(error)
+                if not formed:
+                    self.fatal = error if isinstance(error, MeshError) else JoinError(self.trouble)
+            retry = self.away_since is not None
+            if not retry:
+                self.away_since, pause = time.monotonic(), _FIRST_RETRY
+            self._announce_change()
+            self._over.wait(pause * jitter.uniform(0.5, 1))
+            pause = min(2 * pause, _LONGEST_RETRY)
+
+    def _current_hello(self) -> pb.Hello:
+        hello = pb.Hello()
+        hello.CopyFrom(self._hello)
+        hello.process_age = _process_age()
+        return hello
+
+    def _attend(self, line: Line) -> None:
+        self._line = line
+        try:
+            if self._over.is_set():
+                return
+            for message in line.incoming():
+                self._handle(line, message)
+            raise UnreachableError(f"the master at {line.channel.address} has stopped")
+        finally:
+            self._line = None
+            line.close()
+
+    def _handle(self, line: Line, message: pb.ToRank) -> None:
+        match message.WhichOneof("body"):
+            case "packet":
+                if self.switchboard:
+                    self.switchboard.on_packet(message.packet.peer, message.packet.payload)
+                return
+            case "probe":
+                line.send(pb.FromRank(whereabouts=self._whereabouts(message.probe.channel)))
+                return
+            case "greeting":
+                self._message_limit = min(self._message_limit, message.greeting.max_message_size)
+                self.away_since = None
+                self._repeat_state(line)
+            case "refusal":
+                self.fatal = JoinError(printable(message.refusal.reason, 4000), message.refusal.ranks)
+            case "listen":
+                line.send(pb.FromRank(card=self._listen(message.listen.several_hosts, line).card))
+            case "formed":
+                self._take_seat(message.formed)
+            case "finding":
+                self.finding = message.finding
+            case "departure":
+                self.departures.append(message.departure)
+            case "regrouping":
+                self.regroupings.setdefault(message.regrouping.group, message.regrouping)
+        self._announce_change()
+
+    def _announce_change(self) -> None:
+        self.changed.set()
+        if self.switchboard:
+            self.switchboard.ring_all()
+
+    def _listen(self, several_hosts: bool, line: Line) -> Listener:
+        if self._listener is None or self._listener.several_hosts != several_hosts:
+            if self._listener:
+                self._listener.close()
+            self._listener = Listener(self.settings, several_hosts, line.channel.own_host)
+        return self._listener
+
+    def _take_seat(self, formed: pb.Formed) -> None:
+        assert self._listener is not None
+        self._message_limit = min(self._message_limit, formed.max_message_size)
+        self._hello.rank = formed.rank
+        self._hello.resume.CopyFrom(pb.Resume(attempt=formed.attempt, number=formed.number, card=self._listener.card))
+        self.switchboard = Switchboard(self._listener, formed, self.settings, self, self._on_notice)
+
+    def _repeat_state(self, line: Line) -> None:
+        """All that a restarted master must know is what its ranks remember. First causes go first."""
+        for departure in [*self.departures, *self._own_departures]:
+            line.send(pb.FromRank(departure=departure))
+        for regrouping in list(self.regroupings.values()):
+            line.send(pb.FromRank(regrouping=regrouping))
+        self.reported = None  # so that a waiting rank reports again
+
+    def entered(self) -> dict[int, int]:
+        return {channel: n for record in list(self.records) for channel, n in record.entered().items()}
+
+    def _whereabouts(self, channel: int) -> pb.Whereabouts:
+        return pb.Whereabouts(
+            channel=channel,
+            entered=self.entered().get(channel, 0),
+            last_call=self.active.last_call() if self.active else "",
+            stack=stacks.stack_of(self.thread) or stacks.stack_of(threading.main_thread().ident or 0),
+        )
+
+
+def _complete(hello: pb.Hello, settings: Settings) -> pb.Hello:
+    hello.MergeFrom(
+        pb.Hello(
+            protocol=protocol.VERSION,
+            version=__version__,
+            joiner=secrets.randbits(64),
+            host=socket.gethostname(),
+            host_id=host_id(),
+            pid=os.getpid(),
+            liveness_timeout=settings.liveness_timeout,
+            max_message_size=settings.max_message_size,
+        )
+    )
+    return hello
+
+
+def _process_age() -> float:
+    try:
+        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    except (OSError, AttributeError):
+        return 0.0

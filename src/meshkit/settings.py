@@ -1,0 +1,203 @@
+"""The settings table. Each entry is a keyword of `init` and a variable `MESHKIT_<NAME>`."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from meshkit.addresses import Address, parse_address, parse_port
+from meshkit.errors import ConfigError
+from meshkit.text import format_size, printable
+
+T = TypeVar("T")
+
+MAX_WORLD_SIZE = 1 << 20
+MIN_MESSAGE_SIZE = 64 << 10
+MIN_LIVENESS_TIMEOUT = 1.0
+DEFAULT_JOIN_TIMEOUT = 600.0
+
+_SIZE_UNITS = {
+    prefix + suffix: 1024**power
+    for power, prefix in enumerate(["", "k", "m", "g", "t"])
+    for suffix in (["", "b", "i", "ib"] if prefix else ["", "b", "bytes"])
+}
+_TIME_UNITS = {
+    name: seconds
+    for seconds, names in [
+        (0.001, ["ms"]),
+        (1, ["", "s", "sec", "secs", "second", "seconds"]),
+        (60, ["m", "min", "mins", "minute", "minutes"]),
+        (3600, ["h", "hr", "hour", "hours"]),
+    ]
+    for name in names
+}
+
+
+def _quantity(text: str, units: Mapping[str, float], expected: str) -> float:
+    match = re.fullmatch(r"([\d_]*\.?\d+(?:e[+-]?\d{1,2})?)\s*([a-z]*)", text.lower())
+    if not match or match[2] not in units:
+        raise ValueError(f"expected {expected}")
+    return float(match[1]) * units[match[2]]
+
+
+def size(lowest: int, highest: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        count = int(_quantity(text, _SIZE_UNITS, "a size such as 64MiB"))
+        if not lowest <= count <= highest:
+            raise ValueError(f"expected a size from {format_size(lowest)} to {format_size(highest)}")
+        return count
+
+    return parse
+
+
+def duration(text: str) -> float:
+    if text.lower() in ("none", "off", "never", "inf"):
+        return math.inf
+    seconds = _quantity(text, _TIME_UNITS, "a time such as 90, 90s or 5m")
+    if seconds <= 0:
+        raise ValueError("expected a time above zero, or 'none' for no limit")
+    return seconds
+
+
+def liveness(text: str) -> float:
+    seconds = duration(text)
+    if not MIN_LIVENESS_TIMEOUT <= seconds <= 86400:
+        raise ValueError("expected a time from 1s to 24h")
+    return seconds
+
+
+def integer(lowest: int, highest: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[+-]?\d{1,18}", text) or not lowest <= int(text) <= highest:
+            raise ValueError(f"expected a whole number from {lowest} to {highest:,}")
+        return int(text)
+
+    return parse
+
+
+rank_number = integer(0, MAX_WORLD_SIZE - 1)
+rank_count = integer(1, MAX_WORLD_SIZE)
+message_size = size(MIN_MESSAGE_SIZE, 2**31 - 1)
+
+
+def switch(text: str) -> bool:
+    if text.lower() in ("1", "true", "on", "yes", "y"):
+        return True
+    if text.lower() in ("0", "false", "off", "no", "n"):
+        return False
+    raise ValueError("expected on or off")
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def short_text(text: str) -> str:
+    if len(text.encode()) > 1024:
+        raise ValueError("expected at most 1 KiB of text")
+    return text
+
+
+def port_range(text: str) -> range:
+    ports = [parse_port(part) for part in re.split(r"\s*(?:-|:|,|\.\.)\s*", text.strip("()[]"))]
+    if len(ports) > 2 or ports[0] > ports[-1]:
+        raise ValueError("expected a range such as 40000-40100")
+    return range(ports[0], ports[-1] + 1)
+
+
+def readable_file(text: str) -> str:
+    path = os.path.abspath(os.path.expanduser(text))
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        raise ValueError("expected the path of a readable file")
+    return path
+
+
+def tidy(value: object) -> str:
+    """A value as text, without the spaces and quotes that shells and YAML leave. Empty means unset."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    elif isinstance(value, range) and value:
+        value = f"{value[0]}-{value[-1]}"
+    text = "" if value is None else str(value).strip()
+    if len(text) >= 2 and text[0] == text[-1] and text[0] in "'\"":
+        text = text[1:-1].strip()
+    return text
+
+
+def read(name: str, value: object, parse: Callable[[str], T]) -> T:
+    """Parses one value. `name` is the variable, keyword or flag as the user wrote it."""
+    try:
+        return parse(tidy(value))
+    except ValueError as error:
+        shown = "" if "token" in name.lower() else f"='{printable(tidy(value), 100)}'"
+        raise ConfigError(f"{name}{shown} is not valid: {error}") from None
+
+
+def _setting(default: T, parse: Callable[[str], object], secret: bool = False) -> T:
+    return dataclasses.field(default=default, metadata={"parse": parse}, repr=not secret)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    master: Address | None = _setting(None, parse_address)
+    rank: int | None = _setting(None, rank_number)
+    world_size: int | None = _setting(None, rank_count)
+    job: str | None = _setting(None, short_text)
+    token: str | None = _setting(None, short_text, secret=True)
+    transport: str = _setting("auto", one_of("auto", "tcp", "relay"))
+    timeout: float = _setting(math.inf, duration)
+    join_timeout: float | None = _setting(None, duration)
+    liveness_timeout: float = _setting(60.0, liveness)
+    stall_warning: float = _setting(30.0, duration)
+    max_message_size: int = _setting(64 << 20, message_size)
+    max_payload_size: int = _setting(16 << 30, size(1, 1 << 50))
+    use_proxy: bool = _setting(False, switch)
+    allow_pickle: bool = _setting(False, switch)
+    check_tags: bool = _setting(True, switch)
+    interface: str | None = _setting(None, short_text)
+    port_range: range | None = _setting(None, port_range)
+    tls_ca: str | None = _setting(None, readable_file)
+    tls_cert: str | None = _setting(None, readable_file)
+    tls_key: str | None = _setting(None, readable_file)
+    # For each setting that was given, the keyword or variable that gave it.
+    sources: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise ConfigError("tls_cert and tls_key go together: set both, or neither")
+
+    @property
+    def tls(self) -> bool:
+        return bool(self.tls_ca or self.tls_cert)
+
+    @classmethod
+    def load(cls, arguments: Mapping[str, object], keeping: Settings | None = None) -> Settings:
+        """An argument beats a variable, which beats the default. The arguments of `keeping` still count."""
+        parsers = {f.name: f.metadata["parse"] for f in dataclasses.fields(cls) if f.metadata}
+        for name in arguments.keys() - parsers.keys():
+            close = difflib.get_close_matches(name, parsers, n=1)
+            cure = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(parsers)}"
+            raise ConfigError(f"there is no setting called {name!r}: {cure}")
+        values: dict[str, Any] = {}
+        sources = {}
+        for name, parse in parsers.items():
+            if keeping and keeping.sources.get(name) == name:
+                values[name], sources[name] = getattr(keeping, name), name
+                continue
+            variable = f"MESHKIT_{name.upper()}"
+            for source, value in ((name, arguments.get(name)), (variable, os.environ.get(variable))):
+                if tidy(value):
+                    values[name], sources[name] = read(source, value, parse), source
+                    break
+        return cls(**values, sources=sources)

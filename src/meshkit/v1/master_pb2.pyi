@@ -1,0 +1,323 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class FromRank(_message.Message):
+    __slots__ = ("hello", "card", "heartbeat", "wait", "resumed", "inquiry", "whereabouts", "departure", "regrouping", "packet")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    CARD_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
+    RESUMED_FIELD_NUMBER: _ClassVar[int]
+    INQUIRY_FIELD_NUMBER: _ClassVar[int]
+    WHEREABOUTS_FIELD_NUMBER: _ClassVar[int]
+    DEPARTURE_FIELD_NUMBER: _ClassVar[int]
+    REGROUPING_FIELD_NUMBER: _ClassVar[int]
+    PACKET_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    card: Card
+    heartbeat: Nothing
+    wait: Wait
+    resumed: Nothing
+    inquiry: Inquiry
+    whereabouts: Whereabouts
+    departure: Departure
+    regrouping: Regrouping
+    packet: Packet
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., card: _Optional[_Union[Card, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., inquiry: _Optional[_Union[Inquiry, _Mapping]] = ..., whereabouts: _Optional[_Union[Whereabouts, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., regrouping: _Optional[_Union[Regrouping, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ...) -> None: ...
+
+class ToRank(_message.Message):
+    __slots__ = ("greeting", "refusal", "listen", "formed", "probe", "finding", "departure", "regrouping", "packet")
+    GREETING_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    LISTEN_FIELD_NUMBER: _ClassVar[int]
+    FORMED_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
+    FINDING_FIELD_NUMBER: _ClassVar[int]
+    DEPARTURE_FIELD_NUMBER: _ClassVar[int]
+    REGROUPING_FIELD_NUMBER: _ClassVar[int]
+    PACKET_FIELD_NUMBER: _ClassVar[int]
+    greeting: Greeting
+    refusal: Refusal
+    listen: Listen
+    formed: Formed
+    probe: Probe
+    finding: Finding
+    departure: Departure
+    regrouping: Regrouping
+    packet: Packet
+    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., listen: _Optional[_Union[Listen, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., finding: _Optional[_Union[Finding, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., regrouping: _Optional[_Union[Regrouping, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ...) -> None: ...
+
+class Nothing(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("protocol", "version", "job", "rank", "world_size", "origin", "joiner", "host", "host_id", "pid", "process_age", "liveness_timeout", "max_message_size", "resume")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    JOINER_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    HOST_ID_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_AGE_FIELD_NUMBER: _ClassVar[int]
+    LIVENESS_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    MAX_MESSAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    version: str
+    job: str
+    rank: int
+    world_size: int
+    origin: str
+    joiner: int
+    host: str
+    host_id: int
+    pid: int
+    process_age: float
+    liveness_timeout: float
+    max_message_size: int
+    resume: Resume
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., origin: _Optional[str] = ..., joiner: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., process_age: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., max_message_size: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ...) -> None: ...
+
+class Resume(_message.Message):
+    __slots__ = ("attempt", "number", "card")
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    CARD_FIELD_NUMBER: _ClassVar[int]
+    attempt: bytes
+    number: int
+    card: Card
+    def __init__(self, attempt: _Optional[bytes] = ..., number: _Optional[int] = ..., card: _Optional[_Union[Card, _Mapping]] = ...) -> None: ...
+
+class Greeting(_message.Message):
+    __slots__ = ("max_message_size",)
+    MAX_MESSAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    max_message_size: int
+    def __init__(self, max_message_size: _Optional[int] = ...) -> None: ...
+
+class Refusal(_message.Message):
+    __slots__ = ("reason", "ranks")
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, reason: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Listen(_message.Message):
+    __slots__ = ("several_hosts",)
+    SEVERAL_HOSTS_FIELD_NUMBER: _ClassVar[int]
+    several_hosts: bool
+    def __init__(self, several_hosts: bool = ...) -> None: ...
+
+class Card(_message.Message):
+    __slots__ = ("rank", "host", "host_id", "pid", "addresses", "port", "local_name", "cores", "accepts_tls")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    HOST_ID_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_NAME_FIELD_NUMBER: _ClassVar[int]
+    CORES_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTS_TLS_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    host: str
+    host_id: int
+    pid: int
+    addresses: _containers.RepeatedScalarFieldContainer[str]
+    port: int
+    local_name: str
+    cores: bytes
+    accepts_tls: bool
+    def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., port: _Optional[int] = ..., local_name: _Optional[str] = ..., cores: _Optional[bytes] = ..., accepts_tls: bool = ...) -> None: ...
+
+class Formed(_message.Message):
+    __slots__ = ("attempt", "number", "secret", "rank", "max_message_size", "cards")
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    MAX_MESSAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CARDS_FIELD_NUMBER: _ClassVar[int]
+    attempt: bytes
+    number: int
+    secret: bytes
+    rank: int
+    max_message_size: int
+    cards: _containers.RepeatedCompositeFieldContainer[Card]
+    def __init__(self, attempt: _Optional[bytes] = ..., number: _Optional[int] = ..., secret: _Optional[bytes] = ..., rank: _Optional[int] = ..., max_message_size: _Optional[int] = ..., cards: _Optional[_Iterable[_Union[Card, _Mapping]]] = ...) -> None: ...
+
+class Ranks(_message.Message):
+    __slots__ = ("bounds",)
+    BOUNDS_FIELD_NUMBER: _ClassVar[int]
+    bounds: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, bounds: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Wait(_message.Message):
+    __slots__ = ("group", "members", "channel", "number", "parties", "call", "site", "closed", "gone", "blocks_rank", "entered", "regroup", "seconds")
+    class EnteredEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    CHANNEL_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    PARTIES_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    SITE_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_FIELD_NUMBER: _ClassVar[int]
+    GONE_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_RANK_FIELD_NUMBER: _ClassVar[int]
+    ENTERED_FIELD_NUMBER: _ClassVar[int]
+    REGROUP_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    group: int
+    members: Ranks
+    channel: int
+    number: int
+    parties: Ranks
+    call: str
+    site: str
+    closed: int
+    gone: bool
+    blocks_rank: bool
+    entered: _containers.ScalarMap[int, int]
+    regroup: bool
+    seconds: float
+    def __init__(self, group: _Optional[int] = ..., members: _Optional[_Union[Ranks, _Mapping]] = ..., channel: _Optional[int] = ..., number: _Optional[int] = ..., parties: _Optional[_Union[Ranks, _Mapping]] = ..., call: _Optional[str] = ..., site: _Optional[str] = ..., closed: _Optional[int] = ..., gone: bool = ..., blocks_rank: bool = ..., entered: _Optional[_Mapping[int, int]] = ..., regroup: bool = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class Inquiry(_message.Message):
+    __slots__ = ("final",)
+    FINAL_FIELD_NUMBER: _ClassVar[int]
+    final: bool
+    def __init__(self, final: bool = ...) -> None: ...
+
+class Probe(_message.Message):
+    __slots__ = ("channel",)
+    CHANNEL_FIELD_NUMBER: _ClassVar[int]
+    channel: int
+    def __init__(self, channel: _Optional[int] = ...) -> None: ...
+
+class Whereabouts(_message.Message):
+    __slots__ = ("channel", "entered", "last_call", "stack")
+    CHANNEL_FIELD_NUMBER: _ClassVar[int]
+    ENTERED_FIELD_NUMBER: _ClassVar[int]
+    LAST_CALL_FIELD_NUMBER: _ClassVar[int]
+    STACK_FIELD_NUMBER: _ClassVar[int]
+    channel: int
+    entered: int
+    last_call: str
+    stack: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, channel: _Optional[int] = ..., entered: _Optional[int] = ..., last_call: _Optional[str] = ..., stack: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Finding(_message.Message):
+    __slots__ = ("text", "missing", "final")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    FINAL_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    missing: _containers.RepeatedScalarFieldContainer[int]
+    final: bool
+    def __init__(self, text: _Optional[str] = ..., missing: _Optional[_Iterable[int]] = ..., final: bool = ...) -> None: ...
+
+class Departure(_message.Message):
+    __slots__ = ("rank", "group", "completed", "kind", "blamed", "cause")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        FINISHED: _ClassVar[Departure.Kind]
+        FAILED: _ClassVar[Departure.Kind]
+        LOST: _ClassVar[Departure.Kind]
+        TIMED_OUT: _ClassVar[Departure.Kind]
+        DEADLOCKED: _ClassVar[Departure.Kind]
+        DISCONNECTED: _ClassVar[Departure.Kind]
+    FINISHED: Departure.Kind
+    FAILED: Departure.Kind
+    LOST: Departure.Kind
+    TIMED_OUT: Departure.Kind
+    DEADLOCKED: Departure.Kind
+    DISCONNECTED: Departure.Kind
+    class CompletedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    COMPLETED_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    BLAMED_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    group: int
+    completed: _containers.ScalarMap[int, int]
+    kind: Departure.Kind
+    blamed: _containers.RepeatedScalarFieldContainer[int]
+    cause: str
+    def __init__(self, rank: _Optional[int] = ..., group: _Optional[int] = ..., completed: _Optional[_Mapping[int, int]] = ..., kind: _Optional[_Union[Departure.Kind, str]] = ..., blamed: _Optional[_Iterable[int]] = ..., cause: _Optional[str] = ...) -> None: ...
+
+class Regrouping(_message.Message):
+    __slots__ = ("group", "survivors")
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    SURVIVORS_FIELD_NUMBER: _ClassVar[int]
+    group: int
+    survivors: Ranks
+    def __init__(self, group: _Optional[int] = ..., survivors: _Optional[_Union[Ranks, _Mapping]] = ...) -> None: ...
+
+class Packet(_message.Message):
+    __slots__ = ("peer", "payload")
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    peer: int
+    payload: bytes
+    def __init__(self, peer: _Optional[int] = ..., payload: _Optional[bytes] = ...) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ("stacks",)
+    STACKS_FIELD_NUMBER: _ClassVar[int]
+    stacks: bool
+    def __init__(self, stacks: bool = ...) -> None: ...
+
+class JobStatus(_message.Message):
+    __slots__ = ("job", "attempt", "world_size", "conclusions", "ranks")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CONCLUSIONS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    attempt: int
+    world_size: int
+    conclusions: _containers.RepeatedScalarFieldContainer[str]
+    ranks: _containers.RepeatedCompositeFieldContainer[RankStatus]
+    def __init__(self, job: _Optional[str] = ..., attempt: _Optional[int] = ..., world_size: _Optional[int] = ..., conclusions: _Optional[_Iterable[str]] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ...) -> None: ...
+
+class RankStatus(_message.Message):
+    __slots__ = ("rank", "host", "pid", "state", "call", "stack")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    STACK_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    host: str
+    pid: int
+    state: str
+    call: str
+    stack: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., state: _Optional[str] = ..., call: _Optional[str] = ..., stack: _Optional[_Iterable[str]] = ...) -> None: ...
