@@ -11,7 +11,7 @@ demo: $(VENV)/.runtime
 	$(BIN)/python examples/passage_ranking.py
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 3 --dist worksteal
 
 test-heavy: $(VENV)/.dev
 	$(BIN)/pytest -m heavy

@@ -115,11 +115,11 @@ class Calls:
             hosts = [card.host_id for card in self.cards]
             self.team.arrange(hosts, len(set(hosts)) == 1 and all(card.local_name for card in self.cards))
             self._may_spin = switchboard.has_a_core_for_each_rank()
-            self._allow_spinning(True)
+            self._set_eagerness(True)
 
-    def _allow_spinning(self, allowed: bool) -> None:
+    def _set_eagerness(self, eager: bool) -> None:
         for lane in self._lanes:
-            lane.spin(allowed and self._may_spin)
+            lane.set_eagerness(poll=eager, spin=eager and self._may_spin)
 
     # ---- Collectives ----
 
@@ -206,13 +206,13 @@ class Calls:
 
         def work() -> None:
             self.record.site = site
-            self._allow_spinning(False)
+            self._set_eagerness(False)
             try:
                 try:
                     result = self.run(verb, tag, timeout, algorithm, *arguments)
                 finally:
                     self.record.site = None
-                    self._allow_spinning(True)
+                    self._set_eagerness(True)
             except BaseException as error:
                 future.set_exception(error)
             else:

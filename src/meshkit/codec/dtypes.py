@@ -12,11 +12,14 @@ from meshkit.codec.nodes import UnsupportedError
 
 DType = np.dtype[Any]
 
-_REGISTERED_BY_A_LIBRARY = 2
+_PREDEFINED, _REGISTERED_BY_A_LIBRARY = 1, 2
+_PLAIN_NAMES: dict[DType, str] = {}
 
 
 def describe(dtype: DType) -> Any:
     """A string, or nested tuples for a structured dtype."""
+    if dtype.isbuiltin == _PREDEFINED:
+        return _PLAIN_NAMES.get(dtype) or _PLAIN_NAMES.setdefault(dtype, dtype.str)
     if dtype.names is not None:
         assert dtype.fields is not None
         fields: list[Any] = [(name, *dtype.fields[name]) for name in dtype.names]

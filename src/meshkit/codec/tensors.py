@@ -12,9 +12,10 @@ import numpy as np
 from meshkit.codec.memory import Array, prefer_huge_pages
 from meshkit.codec.nodes import UnsupportedError
 
-_ALSO_IN_NUMPY = frozenset(
-    "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 float32 float64 complex64 complex128".split()  # noqa: SIM905
-)
+_ALSO_IN_NUMPY = {
+    dtype.name: dtype
+    for dtype in map(np.dtype, "? u1 i1 u2 i2 u4 i4 u8 i8 f2 f4 f8 c8 c16".split())  # noqa: SIM905
+}
 _SPARSE_PARTS = {
     "sparse_csr": ("crow_indices", "col_indices"),
     "sparse_bsr": ("crow_indices", "col_indices"),
@@ -39,9 +40,9 @@ def is_tensor(value: object) -> bool:
 
 def is_dense(tensor: Any) -> bool:
     """Whether it is one strided block of plain numbers. Subclasses such as DTensor mean more than their memory."""
-    module = torch()
-    plain = type(tensor) in (module.Tensor, module.nn.Parameter) and tensor.layout is module.strided
-    return plain and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+    module = sys.modules["torch"]
+    plain = type(tensor) is module.Tensor or type(tensor) is module.nn.Parameter
+    return plain and tensor.layout is module.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 
 
 @functools.cache
@@ -57,28 +58,44 @@ def dtype_named(name: str) -> Any:
 
 
 def numpy_dtype(name: str) -> np.dtype[Any] | None:
-    return np.dtype(name) if name in _ALSO_IN_NUMPY else None
+    return _ALSO_IN_NUMPY.get(name)
 
 
-def memory_of(tensor: Any) -> tuple[Array, bool]:
-    """A dense tensor as an array, and whether that is a copy. Dtypes that NumPy lacks appear as integers."""
-    plain = tensor.detach() if tensor.requires_grad else tensor
-    copied = not plain.is_cpu or plain.is_conj() or plain.is_neg()
-    if copied:
-        plain = plain.cpu().resolve_conj().resolve_neg()
-    if name_of(plain.dtype) not in _ALSO_IN_NUMPY:
-        plain = plain.view(dtype_named(f"int{8 * plain.element_size()}"))
-    # Unlike numpy(), DLPack does not forbid the caller's tensor to be resized ever after.
-    array: Array = np.from_dlpack(plain) if _dlpack_is_writable() else plain.numpy()
-    return array, copied
+class _Loan:
+    """Lends a tensor's memory to NumPy. `Tensor.numpy()` would forbid the tensor to be resized ever after."""
+
+    __slots__ = ("__array_interface__", "tensor")
+    __array_interface__: dict[str, Any]
+    tensor: Any
 
 
 @functools.cache
-def _dlpack_is_writable() -> bool:
-    try:
-        return bool(np.from_dlpack(torch().zeros(1, dtype=torch().bool, device="cpu")).flags.writeable)
-    except (RuntimeError, TypeError, BufferError):
-        return False
+def _type_string(dtype: Any) -> str:
+    """Dtypes that NumPy lacks appear as integers."""
+    return _ALSO_IN_NUMPY.get(name_of(dtype), np.dtype(f"i{min(dtype.itemsize, 8)}")).str
+
+
+def memory_of(tensor: Any) -> tuple[Array, bool]:
+    """A dense tensor as an array, and whether that is a copy."""
+    copied = not tensor.is_cpu or tensor.is_conj() or tensor.is_neg()
+    if copied:
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    address, type_string = tensor.data_ptr(), _type_string(tensor.dtype)
+    if not address or not tensor.untyped_storage().nbytes():
+        if tensor.numel():
+            raise UnsupportedError("a tensor whose memory has been freed")
+        return np.empty(tensor.shape, type_string), copied
+    strides = None if tensor.is_contiguous() else tuple([step * tensor.element_size() for step in tensor.stride()])
+    loan = _Loan()
+    loan.tensor = tensor
+    loan.__array_interface__ = {
+        "data": (address, False),
+        "shape": tensor.shape,
+        "typestr": type_string,
+        "strides": strides,
+        "version": 3,
+    }
+    return np.asarray(loan), copied
 
 
 def over(array: Array, dtype_name: str) -> Any:

@@ -61,18 +61,20 @@ class Arithmetic(NamedTuple):
 
     def fold(self, arrays: Sequence[Array], result: Array) -> None:
         """Reduces arrays that are all at hand, in their order. `result` must not be one of them."""
-        direct = self.is_direct(result)
-        total = result if direct else np.empty(result.shape, self.accumulator)
-        with np.errstate(all="ignore"):
+        accumulator, ufunc = self.accumulator, UFUNCS[self.op]
+        if len(arrays) > 1 and arrays[0].dtype == result.dtype == accumulator and not self.foreign:
+            total = ufunc(arrays[0], arrays[1], result)
+            for array in arrays[2:]:
+                ufunc(total, array, total)
+        else:
+            total, widened = np.empty(result.shape, accumulator), np.empty(result.shape, accumulator)
             self.widen(total, arrays[0])
             for array in arrays[1:]:
-                if self.foreign or array.dtype != self.accumulator:
-                    array, narrow = np.empty_like(total), array
-                    self.widen(array, narrow)
-                self.ufunc(total, array, total)
-            self.finish(total, len(arrays))
-            if not direct:
-                self.narrow(result, total)
+                self.widen(widened, array)
+                ufunc(total, widened, total)
+        self.finish(total, len(arrays))
+        if total is not result:
+            self.narrow(result, total)
 
 
 def arithmetic_for(spec: Spec, op: str, path: str) -> Arithmetic:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
@@ -93,21 +94,27 @@ def _fold(inlet: Inlet, fold: Fold, filled: int, size: int) -> int:
 
 def exchange(lane: Lane, target: int | None, body: bytes, source: int | None, limit: int) -> bytes:
     """Sends one frame and receives one, of at most `limit` bytes. Either end may be None."""
-    if target is not None and (lane.outlets.get(target) or lane.outlet(target)).put(body):
-        target = None
-    if target is None:
-        if source is None:
-            return b""
-        inlet = lane.inlets.get(source) or lane.inlet(source)
-        received = inlet.take(lane.spins)
-        if received is None:
-            lane.wait(inlet)
-            received = inlet.take(0)
-        if received is not None:
-            return received
+    if target is not None and not (lane.outlets.get(target) or lane.outlet(target)).put(body):
+        frame = memoryview((FRAME_HEADER.pack(len(body)) + body).ljust(ALIGN, b"\0"))
+        with contextlib.suppress(LinkClosedError):  # the pump meets it again
+            frame = frame[lane.outlets[target].write(frame) :]
+        if frame or not lane.outlets[target].flushed():
+            return _exchange_in_pieces(lane, target, [frame] if frame else [], source, limit)
+    if source is None:
+        return b""
+    inlet = lane.inlets.get(source) or lane.inlet(source)
+    received = inlet.take(lane.spins)
+    if received is None:
+        lane.wait(inlet)
+        received = inlet.take(0)
+    return _exchange_in_pieces(lane, None, [], source, limit) if received is None else received
+
+
+def _exchange_in_pieces(
+    lane: Lane, target: int | None, rest: list[memoryview], source: int | None, limit: int
+) -> bytes:
     frames: list[bytes] = []
-    outgoing = [] if target is None else [memoryview((FRAME_HEADER.pack(len(body)) + body).ljust(ALIGN, b"\0"))]
-    pump(lane, target, outgoing, source, () if source is None else _read_frame(frames, source, limit))
+    pump(lane, target, rest, source, () if source is None else _read_frame(frames, source, limit))
     return frames[0] if frames else b""
 
 

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import collections
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import msgpack
 import numpy as np
 
 from meshkit.codec import tensors
-from meshkit.codec.blocks import Block, as_block
+from meshkit.codec.blocks import TENSOR, Block, as_block
 from meshkit.codec.memory import Array
 from meshkit.codec.nodes import MAX_NESTING
 from meshkit.collectives import rings, streams, trees
@@ -21,44 +20,43 @@ from meshkit.collectives.gathering import all_gather
 from meshkit.collectives.opening import open_call
 from meshkit.collectives.ops import Op, as_op
 from meshkit.collectives.reducing import check_rank
-from meshkit.collectives.rings import Strand
 from meshkit.collectives.rooted import along_the_ring
 from meshkit.collectives.team import Team, garbled
+from meshkit.collectives.windows import Strand
 from meshkit.errors import PayloadError
-from meshkit.text import format_size, printable
+from meshkit.text import format_size
 
 Buffers = dict[str, Block]  # by path
 
 
 def all_reduce_(team: Team, value: Any, op: Op | str) -> Any:
-    op = as_op(op)
-    buffers = _collect(team, value, writable=True)
-    strands: dict[Arithmetic, list[Strand]] = collections.defaultdict(list)
-    for path, block in buffers.items():
-        arithmetic = arithmetic_for(block.spec, op.name, path)
-        if arithmetic.dtype != block.spec.dtype:
+    name = as_op(op).name
+    buffers, size = _collect(team, value, writable=True)
+    strands: dict[Arithmetic, list[Strand]] = {}
+    for path, (spec, array, _, _) in buffers.items():
+        arithmetic = arithmetic_for(spec, name, path)
+        if arithmetic.dtype != spec.dtype:
             raise PayloadError(
-                f"the {op.name} of value{path}, {block.spec}, has another dtype, so it cannot be written in place. "
+                f"the {name} of value{path}, {spec}, has another dtype, so it cannot be written in place. "
                 "Use all_reduce, or convert the value first"
             )
-        strands[arithmetic].append(Strand(block.array, block.array))
+        strands.setdefault(arithmetic, []).append(Strand(array, array))
     if len(buffers) > 1:
         _check_disjoint(buffers)
-    arrays = [strand.source for group in strands.values() for strand in group]
-    size = sum([array.nbytes for array in arrays])
     inline = size <= team.inline_limit
-    blobs = _agree(team, f"op={op.name}", buffers, _join(arrays) if inline and team.size > 1 else None)
+    blob = _join([strand.source for group in strands.values() for strand in group]) if inline else None
+    blobs = _agree(team, "op=" + name, buffers, blob)
     if team.size == 1:
         return value
-    if inline:
-        theirs = [_split(blob, arrays, rank) for rank, blob in enumerate(blobs)]
+    offset = 0
+    with np.errstate(all="ignore"):
         for arithmetic, group in strands.items():
-            for strand in group:
-                arithmetic.fold([next(parts) for parts in theirs], strand.source)
-    else:
-        with np.errstate(all="ignore"):
-            for arithmetic, group in strands.items():
+            if not inline:
                 rings.all_reduce(team, arithmetic, group)
+                continue
+            for array, _ in group:
+                arithmetic.fold([np.ndarray(array.shape, array.dtype, blob, offset) for blob in blobs], array)
+                offset += array.nbytes
     _write_back(buffers)
     return value
 
@@ -66,9 +64,9 @@ def all_reduce_(team: Team, value: Any, op: Op | str) -> Any:
 def broadcast_(team: Team, value: Any, root: int) -> Any:
     root = check_rank(team, "root", root)
     is_root = team.rank == root
-    buffers = _collect(team, value, writable=not is_root)
+    buffers, size = _collect(team, value, writable=not is_root)
     arrays = [block.array for block in buffers.values()]
-    inline = sum([array.nbytes for array in arrays]) <= team.tuning.inline
+    inline = size <= team.tuning.inline
     blobs = _agree(team, f"root={root}", buffers, _join(arrays) if inline and is_root else None)
     if not inline:
         pass_on = team.next != root
@@ -76,53 +74,58 @@ def broadcast_(team: Team, value: Any, root: int) -> Any:
             team, root, streams.outgoing(arrays, team.tuning), streams.incoming(arrays, team.tuning, pass_on)
         )
     elif not is_root:
-        for array, arrived in zip(arrays, _split(blobs[root], arrays, root), strict=True):
-            array[...] = arrived
+        offset = 0
+        for array in arrays:
+            array[...] = np.ndarray(array.shape, array.dtype, blobs[root], offset)
+            offset += array.nbytes
     if not is_root:
         _write_back(buffers)
     return value
 
 
-def _collect(team: Team, value: Any, writable: bool) -> Buffers:
+def _collect(team: Team, value: Any, writable: bool) -> tuple[Buffers, int]:
+    """The value's buffers, and their size."""
     buffers: Buffers = {}
-
-    def visit(node: Any, path: str, depth: int) -> None:
-        if block := as_block(node):
-            array = block.array
-            repeats = 0 in array.strides and any(
-                n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True)
-            )
-            if writable and array.size and (repeats or not array.flags.writeable):
-                raise PayloadError(f"value{path} is read-only or an expanded view. {_use_other_verb(team)}")
-            buffers[path] = block
-        elif isinstance(node, (list, tuple)) and depth < MAX_NESTING:
-            for index, child in enumerate(node):
-                visit(child, f"{path}[{index}]", depth + 1)
-        elif isinstance(node, Mapping) and depth < MAX_NESTING:
-            for name, key in sorted(((repr(key), key) for key in node), key=lambda pair: pair[0]):
-                visit(node[key], f"{path}[{printable(name, 1 << 20)}]", depth + 1)
-        else:
-            raise PayloadError(
-                f"value{path[:200]} is {trees.describe(node)}, and {team.verb} changes only arrays, dense tensors, "
-                f"and lists or dicts of them. {_use_other_verb(team)}"
-            )
-
-    visit(value, "", 0)
-    size, limit = sum([block.array.nbytes for block in buffers.values()]), team.settings.max_payload_size
+    size, limit = _visit(team, value, "", 0, writable, buffers), team.settings.max_payload_size
     if size > limit:
         raise PayloadError(
             f"the value takes {format_size(size)}, more than max_payload_size allows ({format_size(limit)}). "
             "Raise MESHKIT_MAX_PAYLOAD_SIZE"
         )
-    return buffers
+    return buffers, size
+
+
+def _visit(team: Team, node: Any, path: str, depth: int, writable: bool, buffers: Buffers) -> int:
+    if block := as_block(node):
+        array, flags = block.array, block.array.flags
+        if writable and array.size and not (flags.writeable and (flags.c_contiguous or not _repeats(array))):
+            raise PayloadError(f"value{path} is read-only or an expanded view. {_use_other_verb(team)}")
+        buffers[path] = block
+        return array.nbytes
+    if isinstance(node, (list, tuple)) and depth < MAX_NESTING:
+        children = list(enumerate(node))
+    elif isinstance(node, Mapping) and depth < MAX_NESTING:
+        children = sorted(node.items(), key=lambda item: repr(item[0]))
+    else:
+        raise PayloadError(
+            f"value{path[:200]} is {trees.describe(node)}, and {team.verb} changes only arrays, dense tensors, "
+            f"and lists or dicts of them. {_use_other_verb(team)}"
+        )
+    return sum([_visit(team, child, f"{path}[{key!a}]", depth + 1, writable, buffers) for key, child in children])
+
+
+def _repeats(array: Array) -> bool:
+    return any(length > 1 and not step for length, step in zip(array.shape, array.strides, strict=True))
 
 
 def _use_other_verb(team: Team) -> str:
     return f"Use {team.verb.rstrip('_')}, which returns a new value"
 
 
-def _extent(array: Array) -> tuple[int, int]:
-    start = array.ctypes.data
+def _extent(block: Block) -> tuple[int, int]:
+    array = block.array
+    # A tensor's own address, also on a GPU, where the array is only a copy. CUDA's addresses are unified.
+    start = block.origin.data_ptr() if block.spec.kind == TENSOR else array.ctypes.data
     if array.flags.c_contiguous:
         return start, start + array.nbytes
     reaches = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
@@ -131,12 +134,12 @@ def _extent(array: Array) -> tuple[int, int]:
 
 def _check_disjoint(buffers: Buffers) -> None:
     """Memory that is listed twice, as tied weights are, would be reduced twice."""
-    extents = sorted((*_extent(block.array), path) for path, block in buffers.items() if block.array.size)
+    extents = sorted((*_extent(block), path) for path, block in buffers.items() if block.array.size)
     reaching: list[tuple[int, str]] = []
     for start, end, path in extents:
         reaching = [(other_end, other) for other_end, other in reaching if other_end > start]
         for _, other in reaching:
-            if np.shares_memory(buffers[path].array, buffers[other].array):
+            if buffers[path].is_copy or np.shares_memory(buffers[path].array, buffers[other].array):
                 raise PayloadError(
                     f"value{other} and value{path} share memory. List each buffer once, or use all_reduce"
                 )
@@ -167,16 +170,6 @@ def _raise_mismatch(team: Team, buffers: Buffers) -> NoReturn:
 
 def _join(arrays: list[Array]) -> bytes:
     return b"".join([array.tobytes() for array in arrays])
-
-
-def _split(blob: Any, like: list[Array], sender: int) -> Iterator[Array]:
-    offset = 0
-    for array in like:
-        try:
-            yield np.ndarray(array.shape, array.dtype, blob or b"", offset)
-        except (TypeError, ValueError):
-            raise garbled(sender, "its data has the wrong size") from None
-        offset += array.nbytes
 
 
 def _write_back(buffers: Buffers) -> None:

@@ -85,7 +85,7 @@ def _raise_disagreement(team: Team, entries: Sequence[Entry], own_failure: Excep
         first = team.rank if own_failure else failed[0]
         error = error_from(entries[first][1], failed, call)
         raise error from (None if isinstance(own_failure, MeshError) else own_failure)
-    terms = [printable(str(signature[3]), 200) for signature in signatures]
+    terms = [printable(str(signature[3]), 200) or "any function" for signature in signatures]
     raise _mismatch(team, terms, f"the ranks disagree about the arguments of {call}", "")
 
 

@@ -117,7 +117,8 @@ def _promote_to_tensors(values: list[Any]) -> list[Any]:
 def _fold_here(parts: Parts, spec: Spec, arithmetic: Arithmetic, path: str) -> Any:
     blocks = [block for block in map(as_block, parts.values()) if block]
     result = allocate(arithmetic.result_spec(spec.kind, spec.shape))
-    arithmetic.fold([block.array for block in blocks], result.array)
+    with np.errstate(all="ignore"):
+        arithmetic.fold([block.array for block in blocks], result.array)
     return result.origin
 
 

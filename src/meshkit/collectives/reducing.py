@@ -17,9 +17,9 @@ from meshkit.collectives.gathering import share_headers
 from meshkit.collectives.opening import open_call
 from meshkit.collectives.ops import Op, as_op
 from meshkit.collectives.parcels import Parcel, Shipment
-from meshkit.collectives.rings import Strand
 from meshkit.collectives.team import Team
 from meshkit.collectives.trees import Parts
+from meshkit.collectives.windows import Strand
 from meshkit.errors import ConfigError, PayloadError
 from meshkit.text import printable
 
@@ -134,15 +134,15 @@ class _Reduction:
         on_the_ring: Callable[[Arithmetic, list[_Job]], None],
     ) -> None:
         inline = all(parcel.blobs is not None for parcel in self._parcels)
-        for arithmetic, jobs in self._jobs.items():
-            if not inline and self._team.size > 1:
-                with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):  # a rank set to raise on overflow would leave the others mid-ring
+            for arithmetic, jobs in self._jobs.items():
+                if not inline and self._team.size > 1:
                     on_the_ring(arithmetic, jobs)
-                continue
-            for slots, source, result in jobs:
-                if result is not None and result.size:
-                    arrays = [self._inline_array(rank, slot.index, source) for rank, slot in slots.items()]
-                    arithmetic.fold([array[own_rows(source.shape)] for array in arrays], result)
+                    continue
+                for slots, source, result in jobs:
+                    if result is not None and result.size:
+                        arrays = [self._inline_array(rank, slot.index, source) for rank, slot in slots.items()]
+                        arithmetic.fold([array[own_rows(source.shape)] for array in arrays], result)
 
     def _inline_array(self, rank: int, index: int, own: Array) -> Array:
         blobs = self._parcels[rank].blobs

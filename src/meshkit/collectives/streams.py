@@ -60,8 +60,8 @@ def outgoing(arrays: Sequence[Array], tuning: Tuning, copies: Sequence[Array | N
             memory, copied = bytes_of(array), bytes_of(copy)
             for start in range(0, len(memory), tuning.segment):
                 segment = memory[start : start + tuning.segment]
-                yield segment
                 copied[start : start + tuning.segment] = segment
+                yield segment
 
 
 def incoming(arrays: Sequence[Array], tuning: Tuning, pass_on: bool) -> Iterator[Piece]:

@@ -13,7 +13,7 @@ class Tuning(NamedTuple):
     inline: int
     # There every rank gets every value, so the sum of all of them is bounded too.
     inline_total: int
-    # The most that one step of a ring moves before passing it on.
+    # The most that one step of a ring moves before passing it on. A multiple of ALIGN.
     segment: int
     # The segments of each rank's chunk in a reduction, so that one travels while another is added.
     segments_in_flight: int
@@ -21,6 +21,12 @@ class Tuning(NamedTuple):
     window: int
     # Blocks under this size are packed together.
     fuse_below: int
+    # Up to this size a window is reduced by halving and doubling. It saves steps, but unlike the ring
+    # it sends across hosts from every rank.
+    halve_up_to: int
+
+    def prefers_halving(self, size: int, window: int) -> bool:
+        return size > 3 and window <= self.halve_up_to  # up to three ranks, the ring takes no more steps
 
     def inline_limit(self, size: int) -> int:
         return min(self.inline, self.inline_total // size)
@@ -29,9 +35,10 @@ class Tuning(NamedTuple):
 SHARED_MEMORY = Tuning(
     inline=16 << 10,
     inline_total=256 << 10,
-    segment=256 << 10,
-    segments_in_flight=2,
+    segment=512 << 10,
+    segments_in_flight=1,
     window=16 << 20,
     fuse_below=64 << 10,
+    halve_up_to=2 << 20,
 )
-NETWORK = SHARED_MEMORY._replace(segment=512 << 10)
+NETWORK = SHARED_MEMORY._replace(segments_in_flight=2)

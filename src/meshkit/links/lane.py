@@ -14,9 +14,11 @@ from meshkit.errors import MeshError
 from meshkit.links.base import Inlet, Link, Outlet
 from meshkit.links.switchboard import Hub, Switchboard
 
-# A sleep and its wake-up cost about this much, so spinning longer cannot pay.
-_SPIN_SECONDS = 200e-6
-_SPINS_FOR_A_FRAME = 1000
+# A sleep and its wake-up cost tens of microseconds, and draw both ranks onto one core. So a rank first
+# polls for this long, yielding its core between polls to whoever needs it.
+_POLL_SECONDS = 0.001
+# With a core to itself, it looks for a frame this often (about 10 us) before even that.
+_SPINS_FOR_A_FRAME = 400
 _SHORT_SLEEP = 0.004
 
 
@@ -47,10 +49,11 @@ class Lane:
         self.outlets: dict[int, Outlet] = {}
         self.inlets: dict[int, Inlet] = {}
         self.spins = 0
+        self._polls = False
 
-    def spin(self, allowed: bool) -> None:
-        """Spinning is for ranks that have a core to themselves, and no other thread that wants the GIL."""
-        self.spins = _SPINS_FOR_A_FRAME if allowed else 0
+    def set_eagerness(self, poll: bool, spin: bool) -> None:
+        """Both hold the GIL, so neither is for a thread that works beside the script's own."""
+        self._polls, self.spins = poll, _SPINS_FOR_A_FRAME if spin else 0
 
     def outlet(self, peer: int) -> Outlet:
         if peer not in self.outlets:
@@ -72,23 +75,16 @@ class Lane:
 
     def wait(self, first: Link, second: Link | None = None) -> None:
         """Returns once either link is ready."""
+        relayed = first.needs_master or (second is not None and second.needs_master)
+        if self._polls and not relayed:
+            until = time.perf_counter() + _POLL_SECONDS
+            while time.perf_counter() < until:
+                if first.ready() or (second is not None and second.ready()):
+                    return
+                os.sched_yield()
         links = (first, second) if second else (first,)
-
-        def ready() -> bool:
-            return first.ready() or (second is not None and second.ready())
-
-        relayed = first.needs_master or links[-1].needs_master
-        if not relayed:
-            if self.spins:
-                until = time.perf_counter() + _SPIN_SECONDS
-                while time.perf_counter() < until:
-                    if ready():
-                        return
-            # The peer may be queued behind this very process.
-            os.sched_yield()
-            if ready():
-                return
-        self.sleep_until(ready, first.peer, Obstacle.RELAYED if relayed else Obstacle.DIRECT, links)
+        obstacle = Obstacle.RELAYED if relayed else Obstacle.DIRECT
+        self.sleep_until(lambda: first.ready() or links[-1].ready(), first.peer, obstacle, links)
 
     def await_verdict(self, peer: int) -> NoReturn:
         """The link to `peer`, counted in the job, has ended. It may be a victim too, so the watch names the cause."""

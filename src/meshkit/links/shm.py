@@ -18,9 +18,9 @@ import sys
 from meshkit.links.base import ALIGN, Inlet, Link, LinkClosedError, Outlet
 
 AVAILABLE = sys.platform == "linux" and platform.machine() == "x86_64" and sys.maxsize > 2**32
-CAPACITY = 2 << 20
+CAPACITY = 1 << 20
 # The most that is copied before the reader is told.
-STRIDE = 256 << 10
+STRIDE = 512 << 10
 
 # Indices of 8-byte words in the header, each on a cache line of its own.
 _WRITTEN, _READ, _READER_ASLEEP, _WRITER_ASLEEP = 0, 16, 32, 48

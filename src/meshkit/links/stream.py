@@ -8,11 +8,12 @@ import socket
 import ssl
 import sys
 
-from meshkit.links.base import Inlet, Link, LinkClosedError, Outlet
+from meshkit.links.base import ALIGN, FRAME_HEADER, Inlet, Link, LinkClosedError, Outlet
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 # Keeps one call short, so that the other direction gets its turn.
 _STRIDE = 1 << 20
+_SMALL_FRAME = 1024
 _KEEPALIVE_PROBES = 3
 
 
@@ -67,6 +68,18 @@ class StreamInlet(_Stream, Inlet):
 
     def ready(self) -> bool:
         return super().ready() or (isinstance(self._socket, ssl.SSLSocket) and self._socket.pending() > 0)
+
+    def take(self, spins: int) -> bytes | None:
+        if self.transport == "tls":  # it cannot peek
+            return None
+        try:
+            start = self._socket.recv(_SMALL_FRAME, socket.MSG_PEEK)
+        except OSError:
+            return None
+        if len(start) < ALIGN:
+            return None
+        end = FRAME_HEADER.size + int(FRAME_HEADER.unpack_from(start)[0])
+        return self._socket.recv(max(end, ALIGN))[FRAME_HEADER.size : end] if end <= len(start) else None
 
     def read_into(self, piece: memoryview) -> int:
         try:

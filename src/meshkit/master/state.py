@@ -213,12 +213,13 @@ class Master:
             gathering.cards[member.hello.joiner] = message.card
             if gathering.ready:
                 self._form(gathering, now)
-        elif message.HasField("inquiry"):
-            # The earliest joiner gives the warnings for all.
-            if message.inquiry.final or member is next(iter(gathering.joiners.values())):
-                finding = gathering.finding()
-                finding.final = message.inquiry.final
-                self.effects.append(Send(member.connection, pb.ToRank(finding=finding)))
+        # The earliest joiner gives the warnings for all.
+        elif message.inquiry.final or (
+            message.HasField("inquiry") and member is next(iter(gathering.joiners.values()))
+        ):
+            finding = gathering.finding()
+            finding.final = message.inquiry.final
+            self.effects.append(Send(member.connection, pb.ToRank(finding=finding)))
 
     def _form(self, gathering: Gathering, now: float) -> None:
         job, roster = gathering.job, gathering.roster()

@@ -1,0 +1,48 @@
+import os
+
+import hypothesis
+import pytest
+
+from harness import Lab, clean_environment
+from network import Network
+from pool import Pool
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_launcher(monkeypatch):
+    for name in os.environ.keys() - clean_environment().keys():
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def lab(tmp_path):
+    lab = Lab(tmp_path)
+    yield lab
+    lab.close()
+
+
+@pytest.fixture
+def flags(lab):
+    return lab.flags
+
+
+@pytest.fixture(scope="session")
+def pool(tmp_path_factory):
+    lab = Lab(tmp_path_factory.mktemp("pool"))
+    yield Pool(lab)
+    lab.close()
+
+
+@pytest.fixture
+def network(lab):
+    if reason := Network.why_not():
+        pytest.skip(reason)
+    network = Network(lab.directory)
+    yield network
+    lab.close()
+    network.close()

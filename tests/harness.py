@@ -1,0 +1,233 @@
+"""Real processes for tests: ranks that run a function, masters, and a check that none is left."""
+
+import contextlib
+import ctypes
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from pathlib import Path
+
+import cloudpickle
+import psutil
+
+
+HERE = Path(__file__).parent
+ROOT = HERE.parent
+BIN = Path(sys.executable).parent
+DEADLINE = 60
+_MARK = "TEST_PROCESS_MARK"
+_LAUNCHERS = ("MESHKIT_", "_MESHKIT", "RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "SLURM_", "OMPI_", "PMI", "GRPC_")
+
+
+def clean_environment():
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHERS) and "proxy" not in k.lower()}
+    return {**kept, "PYTHONPATH": str(HERE), "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+
+
+def until(condition, what="the condition", deadline=DEADLINE):
+    give_up = time.monotonic() + deadline
+    while not (value := condition()):
+        assert time.monotonic() < give_up, f"waited {deadline} s for {what}"
+        time.sleep(0.01)
+    return value
+
+
+def free_port():
+    from meshkit.launch.processes import _choose_port
+
+    return _choose_port()
+
+
+class Process:
+    def __init__(self, command, environment, stem):
+        self.stem = stem
+        with open(f"{stem}.out", "w") as out, open(f"{stem}.err", "w") as err:
+            self.popen = subprocess.Popen(
+                list(map(str, command)),
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                cwd=stem.parent,
+            )
+        self.pid = self.popen.pid
+
+    @property
+    def stdout(self):
+        return Path(f"{self.stem}.out").read_text()
+
+    @property
+    def stderr(self):
+        return Path(f"{self.stem}.err").read_text()
+
+    @property
+    def running(self):
+        return self.popen.poll() is None
+
+    def signal(self, number):
+        """Returns the time."""
+        self.popen.send_signal(number)
+        return time.monotonic()
+
+    def kill(self):
+        at = self.signal(signal.SIGKILL)
+        self.popen.wait()
+        return at
+
+    def wait(self, deadline=DEADLINE):
+        try:
+            return self.popen.wait(deadline)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"{self.stem.name} hangs. Its stderr:\n{self.stderr}") from None
+
+    def succeed(self, deadline=DEADLINE):
+        assert self.wait(deadline) == 0, self.stderr
+        return self.stdout
+
+
+class Rank(Process):
+    """Its function's value or exception, and when that came, can be read once it has ended."""
+
+    def _outcome(self, deadline=DEADLINE):
+        self.wait(deadline)
+        file = Path(f"{self.stem}.outcome")
+        assert file.exists(), f"{self.stem.name} ended with {self.popen.returncode}:\n{self.stderr}"
+        return pickle.loads(file.read_bytes())
+
+    def value(self, deadline=DEADLINE):
+        self.succeed(deadline)
+        return self._outcome()[0]
+
+    def error(self, kind, deadline=DEADLINE):
+        value, error, _ = self._outcome(deadline)
+        assert isinstance(error, kind), f"expected {kind.__name__}, got {error or value!r}:\n{self.stderr}"
+        return error
+
+    @property
+    def ended_at(self):
+        return self._outcome()[2]
+
+
+def run_rank(stem):
+    function, arguments = pickle.loads(Path(f"{stem}.task").read_bytes())
+    value = error = None
+    try:
+        value = function(*arguments)
+    except BaseException as raised:
+        error = raised
+        raise
+    finally:
+        Path(f"{stem}.outcome").write_bytes(cloudpickle.dumps((value, error, time.monotonic())))
+
+
+class Flags:
+    """Lets ranks and the test wait for each other."""
+
+    def __init__(self, directory):
+        self._directory = directory
+
+    def set(self, name):
+        (self._directory / f"flag-{name}.new").write_text(repr(time.monotonic()))
+        (self._directory / f"flag-{name}.new").rename(self._directory / f"flag-{name}")
+
+    def is_set(self, name):
+        return (self._directory / f"flag-{name}").exists()
+
+    def wait(self, *names):
+        """Returns the time at which the last was set."""
+        until(lambda: all(map(self.is_set, names)), f"the flags {names}")
+        return max(float((self._directory / f"flag-{name}").read_text()) for name in names)
+
+
+class Lab:
+    """Starts processes, and afterwards ends them and whatever they started."""
+
+    def __init__(self, directory):
+        self.directory = directory
+        self.flags = Flags(directory)
+        self.environment = {**clean_environment(), _MARK: uuid.uuid4().hex}
+        self._started = []
+
+    def start(self, command, kind=Process, prefix=(), **variables):
+        stem = self.directory / f"{kind.__name__.lower()}-{len(self._started)}"
+        environment = {**self.environment, **{k: str(v) for k, v in variables.items() if v is not None}}
+        self._started.append(kind([*prefix, *command], environment, stem))
+        return self._started[-1]
+
+    def call(self, function, *arguments, prefix=(), **variables):
+        stem = self.directory / f"rank-{len(self._started)}"
+        Path(f"{stem}.task").write_bytes(cloudpickle.dumps((function, arguments)))
+        command = [sys.executable, "-c", "import harness, sys; harness.run_rank(sys.argv[1])", stem]
+        return self.start(command, Rank, prefix, **variables)
+
+    def ranks(self, function, size, master=None, only=None, prefixes=None, **variables):
+        """Runs `function(rank)` with hand-set variables, and so with an embedded master unless one is given."""
+        if master:
+            variables = {"MESHKIT_MASTER": master.address, "MESHKIT_JOB": "job", **variables}
+        else:
+            variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **variables}
+        return [
+            self.call(
+                function, rank, prefix=prefixes[rank] if prefixes else (), RANK=rank, WORLD_SIZE=size, **variables
+            )
+            for rank in (range(size) if only is None else only)
+        ]
+
+    def values(self, function, size, deadline=DEADLINE, **options):
+        return [rank.value(deadline) for rank in self.ranks(function, size, **options)]
+
+    def master(self, *flags, port=0, prefix=(), **variables):
+        master = self.start([BIN / "meshkit-master", "--port", port, *flags], prefix=prefix, **variables)
+        until(lambda: master.stdout.endswith("\n") or not master.running, "the master to listen")
+        assert master.stdout.startswith("listening on "), master.stderr
+        master.address = master.stdout.split()[-1]
+        master.port = int(master.address.rpartition(":")[2])
+        return master
+
+    def script(self, text, name="script.py"):
+        (self.directory / name).write_text(textwrap.dedent(text))
+        return self.directory / name
+
+    def living(self):
+        """Every process that came from this lab, however it has detached itself."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get(_MARK) == self.environment[_MARK]:
+                    found.append(process)
+        return found
+
+    def embedded_masters(self):
+        found = []
+        for process in self.living():
+            with contextlib.suppress(psutil.Error):
+                if "meshkit-embedded-master" in process.cmdline():
+                    found.append(process)
+        return found
+
+    def close(self):
+        for process in self._started:
+            process.popen.kill()
+            process.popen.wait()
+        while strays := self.living():
+            for process in strays:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+
+
+def peak_memory(pid="self"):
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+
+def hold_the_gil(seconds):
+    ctypes.PyDLL(None).sleep(seconds)
+
+
+def transports(group):
+    return {link.transport for link in group._calls.team.lane.outlets.values()}

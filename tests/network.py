@@ -1,0 +1,91 @@
+"""Several hosts on one machine: network namespaces on a bridge, each with its own name and hosts file."""
+
+import functools
+import shutil
+import subprocess
+import uuid
+
+
+def _run(*command, text=None):
+    done = subprocess.run(list(map(str, command)), input=text, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, f"{command}: {done.stderr}"
+    return done.stdout
+
+
+class Host:
+    def __init__(self, namespace, name, link, address, files):
+        self.namespace, self.name, self.link, self.address = namespace, name, link, address
+        self._hosts_file = files / f"{namespace}.hosts"
+        self.set_hosts_file("")
+        # Nothing serves names here, unless a test listens on the namespace's own loopback.
+        resolver = files / "resolv.conf"
+        resolver.write_text("nameserver 127.0.0.1\n")
+        setup = 'hostname "$1" && mount --bind "$2" /etc/hosts && mount --bind "$3" /etc/resolv.conf && shift 3'
+        self.prefix = ["ip", "netns", "exec", namespace, "unshare", "--uts", "sh", "-c", f'{setup} && exec "$@"', "-"]
+        self.prefix += [name, self._hosts_file, resolver]
+
+    def set_hosts_file(self, text):
+        self._hosts_file.write_text(f"127.0.0.1 localhost\n{text}\n")
+
+    def ip(self, *arguments):
+        return _run("ip", "-n", self.namespace, *arguments)
+
+    def run(self, *command, text=None):
+        return _run("ip", "netns", "exec", self.namespace, *command, text=text)
+
+    def filter_input(self, *rules):
+        """Replaces the firewall's rules for incoming packets."""
+        chain = "\n".join(["type filter hook input priority 0;", *rules])
+        self.run("nft", "-f", "-", text=f"flush ruleset\ntable inet test {{\nchain input {{\n{chain}\n}}\n}}\n")
+
+    def cut_off(self):
+        self.filter_input(f'iifname "{self.link}" drop')
+        self.run("nft", "add chain inet test output { type filter hook output priority 0; }")
+        self.run("nft", f'add rule inet test output oifname "{self.link}" drop')
+
+    def bytes_sent(self):
+        return int(self.run("cat", f"/sys/class/net/{self.link}/statistics/tx_bytes"))
+
+
+class Network:
+    """It has no route to anywhere else."""
+
+    @staticmethod
+    @functools.cache
+    def why_not():
+        if missing := [tool for tool in ("ip", "nft", "unshare") if not shutil.which(tool)]:
+            return f"several hosts need the programs {', '.join(missing)}"
+        name = f"meshkit-{uuid.uuid4().hex[:8]}"
+        if subprocess.run(["ip", "netns", "add", name], capture_output=True, check=False).returncode:
+            return "this user may not make network namespaces"
+        _run("ip", "netns", "delete", name)
+        return None
+
+    def __init__(self, files):
+        self._files, self._namespaces = files, []
+        self.switch = self._namespace()
+        _run("ip", "-n", self.switch, "link", "add", "name", "br0", "up", "type", "bridge")
+
+    def _namespace(self):
+        self._namespaces.append(f"meshkit-{uuid.uuid4().hex[:8]}")
+        _run("ip", "netns", "add", self._namespaces[-1])
+        _run("ip", "-n", self._namespaces[-1], "link", "set", "lo", "up")
+        return self._namespaces[-1]
+
+    def host(self, name=None, link="eth0", ipv6=False, decoy=None):
+        """A `decoy` is an address on a bridge that leads nowhere, listed before the real link."""
+        number = len(self._namespaces)
+        address = f"fd77::{number}" if ipv6 else f"10.77.0.{number}"
+        host = Host(self._namespace(), name or f"node{number}", link, address, self._files)
+        if decoy:
+            host.ip("link", "add", "name", "docker0", "up", "type", "bridge")
+            host.ip("address", "add", decoy, "dev", "docker0")
+        host.ip("link", "add", "name", link, "type", "veth", "peer", "name", f"port{number}", "netns", self.switch)
+        _run("ip", "-n", self.switch, "link", "set", f"port{number}", "master", "br0", "up")
+        host.ip("address", "add", *([f"{address}/64", "nodad"] if ipv6 else [f"{address}/24"]), "dev", link)
+        host.ip("link", "set", link, "up")
+        return host
+
+    def close(self):
+        for namespace in self._namespaces:
+            _run("ip", "netns", "delete", namespace)

@@ -1,0 +1,93 @@
+"""Long-lived rank processes, for the many tests that need a group and do no harm to its processes."""
+
+import itertools
+import sys
+import traceback
+from multiprocessing.connection import Client, Listener
+
+import cloudpickle
+
+import meshkit
+
+from harness import DEADLINE
+
+
+def use_tiny_sizes():
+    """Every boundary of every algorithm then lies within a few hundred elements."""
+    from meshkit.collectives import tuning
+    from meshkit.links import relay, shm
+
+    tiny = tuning.Tuning(
+        inline=96, inline_total=576, segment=128, segments_in_flight=2, window=2048, fuse_below=64, halve_up_to=768
+    )
+    before = (tuning.SHARED_MEMORY, tuning.NETWORK, shm.CAPACITY, shm.STRIDE, relay.WINDOW)
+    tuning.SHARED_MEMORY, tuning.NETWORK, shm.CAPACITY, shm.STRIDE, relay.WINDOW = tiny, tiny, 448, 192, 4000
+
+    def restore():
+        tuning.SHARED_MEMORY, tuning.NETWORK, shm.CAPACITY, shm.STRIDE, relay.WINDOW = before
+
+    return restore
+
+
+def serve(address):
+    group, restore = None, None
+    with Client(address) as connection:
+        while True:
+            try:
+                function, joining = cloudpickle.loads(connection.recv_bytes())
+            except EOFError:
+                return
+            try:
+                if joining:
+                    if group:
+                        group.close()
+                    if restore:
+                        restore()
+                    restore = use_tiny_sizes() if joining.pop("tiny", False) else None
+                    group = meshkit.connect(**joining)
+                answer = (function(group), None)
+            except BaseException:
+                answer = (None, traceback.format_exc())
+            connection.send_bytes(cloudpickle.dumps(answer))
+
+
+class Pool:
+    def __init__(self, lab):
+        self._lab = lab
+        self._master = lab.master()
+        self._listener = Listener(family="AF_UNIX")
+        self._workers = []
+        self._jobs = itertools.count()
+        self._joined_as = None
+
+    def run(self, size, function, reuse=False, each=None, **settings):
+        """Calls `function(group)` on every rank of a fresh job, or with `reuse`, of the last one if it is alike.
+
+        `each` gives some ranks settings of their own.
+        """
+        command = [sys.executable, "-c", "import pool, sys; pool.serve(sys.argv[1])", self._listener.address]
+        started = [self._lab.start(command) for _ in range(size - len(self._workers))]
+        self._workers += [self._listener.accept() for _ in started]
+        fresh = not (reuse and self._joined_as == (size, settings))
+        self._joined_as = None
+        job = {"master": self._master.address, "job": f"job-{next(self._jobs)}", "world_size": size, **settings}
+        for rank, worker in enumerate(self._workers[:size]):
+            joining = {**job, "rank": rank, **(each or {}).get(rank, {})} if fresh else None
+            worker.send_bytes(cloudpickle.dumps((function, joining)))
+        answers = []
+        for rank, worker in enumerate(self._workers[:size]):
+            failed = any(failure for _, failure in answers)
+            if not worker.poll(1 if failed else DEADLINE):
+                self.close()
+                answers.append((None, f"rank {rank} hangs"))
+                break
+            answers.append(cloudpickle.loads(worker.recv_bytes()))
+        failures = [f"---- rank {rank}\n{failure}" for rank, (_, failure) in enumerate(answers) if failure]
+        assert not failures, "\n".join(failures)
+        self._joined_as = (size, settings)
+        return [value for value, _ in answers]
+
+    def close(self):
+        for worker in self._workers:
+            worker.close()
+        self._workers = []
