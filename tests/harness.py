@@ -15,6 +15,9 @@ from pathlib import Path
 import cloudpickle
 import psutil
 
+from meshkit.launch.processes import _choose_port
+from meshkit.launch.spawning import pickle_task
+
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent
@@ -38,8 +41,6 @@ def until(condition, what="the condition", deadline=DEADLINE):
 
 
 def free_port():
-    from meshkit.launch.processes import _choose_port
-
     return _choose_port()
 
 
@@ -161,7 +162,7 @@ class Lab:
 
     def call(self, function, *arguments, prefix=(), **variables):
         stem = self.directory / f"rank-{len(self._started)}"
-        Path(f"{stem}.task").write_bytes(cloudpickle.dumps((function, arguments)))
+        Path(f"{stem}.task").write_bytes(pickle_task((function, arguments)))
         command = [sys.executable, "-c", "import harness, sys; harness.run_rank(sys.argv[1])", stem]
         return self.start(command, Rank, prefix, **variables)
 

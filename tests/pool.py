@@ -8,6 +8,7 @@ from multiprocessing.connection import Client, Listener
 import cloudpickle
 
 import meshkit
+from meshkit.launch.spawning import pickle_task
 
 from harness import DEADLINE
 
@@ -73,7 +74,7 @@ class Pool:
         job = {"master": self._master.address, "job": f"job-{next(self._jobs)}", "world_size": size, **settings}
         for rank, worker in enumerate(self._workers[:size]):
             joining = {**job, "rank": rank, **(each or {}).get(rank, {})} if fresh else None
-            worker.send_bytes(cloudpickle.dumps((function, joining)))
+            worker.send_bytes(pickle_task((function, joining)))
         answers = []
         for rank, worker in enumerate(self._workers[:size]):
             failed = any(failure for _, failure in answers)

@@ -118,6 +118,7 @@ def torch_values(seed=0):
     import torch
 
     dtypes = {d for d in vars(torch).values() if isinstance(d, torch.dtype) and not str(d).startswith("torch.q")}
+    torch.manual_seed(seed)
     raw = (torch.arange(256) + seed).remainder(2).to(torch.uint8)
     grid = torch.arange(600.0).reshape(20, 30) + seed
     return [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,8 +19,8 @@ from meshkit.codec.nodes import Node
 from meshkit.errors import PayloadError
 from meshkit.text import describe_exception, printable
 
-# An element of an object array is a pointer, or a record of a few. Anything near this is no real dtype.
-_LARGEST_OBJECT_ITEM = 1 << 12
+# A record is never this many times larger than its fields.
+_MOST_PADDING = 64
 
 
 def decode(outline: bytes | memoryview, slots: Sequence[Slot], allow_pickle: bool, sketch: bool = False) -> Any:
@@ -57,28 +58,47 @@ def decode(outline: bytes | memoryview, slots: Sequence[Slot], allow_pickle: boo
         raise PayloadError(reason) from error
 
 
+def _flat(part: Any) -> Any:
+    """Lets through only what is as large as it looks. NumPy and torch would unroll a `range` of any length."""
+    if type(part) is list:
+        for item in part:
+            _flat(item)
+    elif not (
+        isinstance(part, (type(None), int, float, str, bytes, np.ndarray, np.generic, Slot))
+        or type(part).__module__.startswith("torch")
+    ):
+        raise ValueError(f"a {type(part).__name__} is out of place")
+    return part
+
+
 def _array_0d(described: Any, data: bytes) -> Array:
-    dtype = dtypes.rebuild_plain(described)
-    if len(data) != dtype.itemsize:
+    dtype = dtypes.rebuild_plain(_flat(described))
+    if type(data) is not bytes or len(data) != dtype.itemsize:
         raise ValueError("a scalar has the wrong size")
-    array = np.zeros((), dtype)
-    fill(array, data)
-    return array
+    return np.ndarray((), dtype, bytearray(data))
 
 
 def _tensor_0d(dtype: str, data: bytes) -> Any:
-    block = allocate(Spec(TENSOR, dtype, len(data), ()))
+    block = allocate(Spec(TENSOR, dtype, len(_flat(data)), ()))
     fill(block.array, data)
     return block.origin
 
 
 def _object_array(described: Any, shape: list[int], items: list[Any]) -> Array:
-    dtype = dtypes.rebuild(described)
-    sound = type(items) is list and all(type(n) is int for n in shape) and len(shape) <= 64
-    if not (sound and math.prod(shape) == len(items) and dtype.itemsize <= _LARGEST_OBJECT_ITEM):
+    """`items` are the elements, or for a structured dtype, an array for each field."""
+    dtype, count = dtypes.rebuild(_flat(described)), math.prod(map(operator.index, _flat(shape)))
+    if dtype.names:
+        columns = list(zip(dtype.names, map(_whole, _flat(items)), strict=True))
+        if count * dtype.itemsize > _MOST_PADDING * sum(column.nbytes for _, column in columns):
+            raise ValueError("a record array has the wrong size")
+        array = np.empty(shape, dtype)
+        for name, column in columns:
+            array[name] = column
+        return array
+    if type(items) is not list or count != len(items) or dtype.kind not in "OT":
         raise ValueError("an object array has the wrong size")
-    array = np.empty(len(items), dtype)
-    for index, item in enumerate(items):
+    array = np.empty(count, dtype)
+    for index, item in enumerate(items if dtype.kind == "O" else _flat(items)):
         array[index] = item
     return array.reshape(shape)
 
@@ -108,13 +128,13 @@ _MARKERS: dict[int, _Marker] = {
     Node.CLASS: _Marker(classes.find),
     Node.PICKLE: _Marker(pickle.loads),
     Node.NUMPY_SCALAR: _Marker(lambda described, data: _array_0d(described, data)[()]),
-    Node.NUMPY_DTYPE: _Marker(dtypes.rebuild),
+    Node.NUMPY_DTYPE: _Marker(lambda described: dtypes.rebuild(_flat(described))),
     Node.ARRAY_0D: _Marker(_array_0d),
     Node.OBJECT_ARRAY: _Marker(_object_array),
     Node.ARRAY_VIEW: _Marker(lambda name, array: _whole(array).view(ARRAY_VIEWS[name])),
     Node.MASKED_ARRAY: _Marker(
-        lambda data, mask, filler: np.ma.MaskedArray(_whole(data), _whole(np.asarray(mask)), fill_value=filler)
+        lambda data, mask, filler: np.ma.MaskedArray(_whole(data), _flat(mask), fill_value=_flat(filler))
     ),
     Node.TENSOR_0D: _Marker(_tensor_0d),
-    Node.TORCH: _Marker(tensors.put_together),
+    Node.TORCH: _Marker(lambda *parts: tensors.put_together(*map(_flat, parts))),
 }

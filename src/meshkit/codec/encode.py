@@ -175,6 +175,9 @@ class _Encoder:
         if kind is not np.ndarray and kind is not np.memmap:
             raise UnsupportedError(f"a {kind.__module__}.{kind.__qualname__}, which is a subclass of ndarray")
         described = dtypes.describe(value.dtype)
+        if value.dtype.hasobject and value.dtype.names:
+            columns = self._items([value[name] for name in value.dtype.names], depth, value.dtype.names)
+            return [_MARKERS[Node.OBJECT_ARRAY], described, value.shape, columns]
         if value.dtype.hasobject:
             items = self._items(value.reshape(-1).tolist(), depth, step=".flat[{}]")
             return [_MARKERS[Node.OBJECT_ARRAY], described, value.shape, items]

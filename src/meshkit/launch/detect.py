@@ -257,8 +257,8 @@ def _overridden(launch: Launch | None, settings: Settings, complaint: str | None
         if name in settings.sources
     )
     if launch is not None:
-        rank = launch.rank if settings.rank is None else settings.rank
         size = settings.world_size or launch.world_size
+        rank = settings.rank if settings.rank is not None or size == 1 else launch.rank
         origin = f"{given}; {launch.origin}" if given else launch.origin
         if (rank, size) != (launch.rank, launch.world_size):
             launch = dataclasses.replace(launch, local_rank=None, local_world_size=None)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
+import marshal
 import os
 import pickle
 import sys
 import traceback
+import types
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,6 +31,23 @@ _BOOTSTRAP = (
 )
 
 
+def pickle_task(task: object) -> bytes:
+    """cloudpickle drops the file names from code, and then neither a traceback nor a stall could name a line.
+
+    The process that loads this runs the same Python, so marshal can carry code whole.
+    """
+    buffer = io.BytesIO()
+    pickler = cloudpickle.Pickler(buffer)
+    usual = pickler.reducer_override
+
+    def reduce(value: object) -> object:
+        return (marshal.loads, (marshal.dumps(value),)) if isinstance(value, types.CodeType) else usual(value)
+
+    pickler.reducer_override = reduce
+    pickler.dump(task)
+    return buffer.getvalue()
+
+
 def spawn(fn: Callable[..., T], args: Iterable[Any] = (), nprocs: int | None = None) -> list[T]:
     """Runs `fn(rank, *args)` in `nprocs` fresh processes on this host, and returns the results in rank order.
 
@@ -39,7 +59,7 @@ def spawn(fn: Callable[..., T], args: Iterable[Any] = (), nprocs: int | None = N
     if not callable(fn):
         raise ConfigError(f"spawn takes a function, not {fn!r:.100}")
     try:
-        task = cloudpickle.dumps((fn, tuple(args)))
+        task = pickle_task((fn, tuple(args)))
     except Exception as error:
         raise PayloadError(f"the function or its arguments cannot be pickled: {describe_exception(error)}") from error
     with LocalRanks(count) as ranks:
