@@ -18,7 +18,6 @@ import psutil
 from meshkit.launch.processes import _choose_port
 from meshkit.launch.spawning import pickle_task
 
-
 HERE = Path(__file__).parent
 ROOT = HERE.parent
 BIN = Path(sys.executable).parent

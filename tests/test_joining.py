@@ -188,7 +188,7 @@ def test_f17_one_rank_warns_of_who_is_absent_and_all_say_so_at_the_deadline(lab)
 )
 def test_f18_a_repeated_rank_or_another_size_fails_all_and_names_both(lab, flags, claims, words):
     def work(name):
-        import meshkit.session.session  # noqa: F401
+        import meshkit.session.session
 
         flags.set(name)
         flags.wait("latecomer-go" if name == "latecomer" else "latecomer")

@@ -174,6 +174,7 @@ class World:
             if n in rank.members and peer.fate == "alive" and not peer.was_frozen
         }
         assert sound <= set(survivors) <= set(rank.members), "no sound rank is left out"
+        assert rank.rank in survivors, "a rank that was given up stays out"
         rank.memory.append({"regrouping": regrouping})
         rank.members, rank.group, rank.wait = survivors, hash((rank.group, survivors)) % (1 << 60), None
         self.send(rank, resumed=pb.Nothing())
@@ -211,7 +212,7 @@ class World:
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(0, 150), pytest.param(range(150, 3000), marks=[pytest.mark.heavy, pytest.mark.timeout(600)])]
+    "seeds", [range(150), pytest.param(range(150, 3000), marks=[pytest.mark.heavy, pytest.mark.timeout(600)])]
 )
 def test_random_histories_keep_the_invariants_and_leave_nobody_waiting_for_the_dead(seeds):
     verdicts = regroupings = 0
@@ -289,5 +290,6 @@ def test_the_earliest_of_two_causes_is_named():
 def test_a_joiner_that_missed_its_welcome_gets_it_again():
     world, ranks = formed_job(3)
     welcome, ranks[1].formed = ranks[1].formed, None
+    world.disconnect(ranks[1])
     world.connect(ranks[1])
     assert ranks[1].formed == welcome

@@ -48,6 +48,8 @@ def all_reduce_(team: Team, value: Any, op: Op | str) -> Any:
     blobs = _agree(team, "op=" + name, buffers, blob)
     if team.size == 1:
         return value
+    for rank in range(team.size if inline else 0):
+        _check_blob(blobs[rank], size, rank)
     offset = 0
     with np.errstate(all="ignore"):
         for arithmetic, group in strands.items():
@@ -74,6 +76,7 @@ def broadcast_(team: Team, value: Any, root: int) -> Any:
             team, root, streams.outgoing(arrays, team.tuning), streams.incoming(arrays, team.tuning, pass_on)
         )
     elif not is_root:
+        _check_blob(blobs[root], size, root)
         offset = 0
         for array in arrays:
             array[...] = np.ndarray(array.shape, array.dtype, blobs[root], offset)
@@ -147,7 +150,7 @@ def _check_disjoint(buffers: Buffers) -> None:
 
 
 def _agree(team: Team, terms: str, buffers: Buffers, blob: bytes | None) -> list[Any]:
-    """The opening round. Returns every rank's blob."""
+    """The opening round. Returns every rank's blob, unchecked."""
     layout = (team.pack if len(buffers) == 1 else msgpack.packb)([(path, b.spec) for path, b in buffers.items()])
     fingerprint = layout if len(layout) <= 32 else hashlib.sha256(layout).digest()
     blobs = []
@@ -166,6 +169,11 @@ def _raise_mismatch(team: Team, buffers: Buffers) -> NoReturn:
     paths = dict.fromkeys(itertools.chain.from_iterable(layouts))
     path = next((path for path in paths if len({layout.get(path) for layout in layouts}) > 1), "")
     raise trees.disagreement({rank: layout.get(path, "no array there") for rank, layout in enumerate(layouts)}, path)
+
+
+def _check_blob(blob: object, size: int, sender: int) -> None:
+    if type(blob) is not bytes or len(blob) != size:
+        raise garbled(sender, "its data has the wrong size")
 
 
 def _join(arrays: list[Array]) -> bytes:

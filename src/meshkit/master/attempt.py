@@ -121,8 +121,10 @@ class Attempt:
                 self._check_ranks(one=max([departure.rank, *departure.blamed]))
                 self._hear_of(departure, now)
             case "regrouping":
-                self._check_ranks(message.regrouping.survivors)
+                self._check_ranks(message.regrouping.survivors, message.regrouping.lost)
                 self._survivors.setdefault(message.regrouping.group, message.regrouping)
+                for rank in RankSet(message.regrouping.lost):
+                    self._lose(self.members[rank], "was gone or silent when the others regrouped", now)
 
     def tick(self, now: float) -> None:
         for member in self._absent.values():
@@ -273,8 +275,10 @@ class Attempt:
             }
             if not all(self.members[rank].departure or rank in closed for rank in stall.others()):
                 return
-            survivors = [rank for rank in stall.waiters if not self.members[rank].departure]
-            self._survivors[group] = pb.Regrouping(group=group, survivors=pack_ranks(survivors))
+            survivors = pack_ranks(rank for rank in stall.waiters if not self.members[rank].departure)
+            ends = {rank: self.members[rank].departure for rank in stall.parties}
+            lost = pack_ranks(rank for rank, end in ends.items() if end and end.kind == pb.Departure.LOST)
+            self._survivors[group] = pb.Regrouping(group=group, survivors=survivors, lost=lost)
         for member in stall.waiters.values():
             self._waiting.pop(member.rank, None)
             self._send(member, pb.ToRank(regrouping=self._survivors[group]))

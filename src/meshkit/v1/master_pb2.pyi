@@ -271,12 +271,14 @@ class Departure(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., group: _Optional[int] = ..., completed: _Optional[_Mapping[int, int]] = ..., kind: _Optional[_Union[Departure.Kind, str]] = ..., blamed: _Optional[_Iterable[int]] = ..., cause: _Optional[str] = ...) -> None: ...
 
 class Regrouping(_message.Message):
-    __slots__ = ("group", "survivors")
+    __slots__ = ("group", "survivors", "lost")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     SURVIVORS_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
     group: int
     survivors: Ranks
-    def __init__(self, group: _Optional[int] = ..., survivors: _Optional[_Union[Ranks, _Mapping]] = ...) -> None: ...
+    lost: Ranks
+    def __init__(self, group: _Optional[int] = ..., survivors: _Optional[_Union[Ranks, _Mapping]] = ..., lost: _Optional[_Union[Ranks, _Mapping]] = ...) -> None: ...
 
 class Packet(_message.Message):
     __slots__ = ("peer", "payload")
