@@ -22,6 +22,9 @@ chaos: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py
 
+bench-%: $(VENV)/.bench
+	$(BIN)/python benchmarks/$*.py
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -51,8 +51,8 @@ def contest(entrants: Mapping[str, Entrant], rounds: int = ROUNDS) -> dict[str, 
     return {name: {"median": statistics.median(t), "low": min(t), "high": max(t)} for name, t in times.items()}
 
 
-def under_mpiexec(ranks: int, transport: str, script: Path, *arguments: str) -> list[str]:
-    """Runs a script with all three libraries on one transport, and returns its lines of output.
+def mpiexec(ranks: int, transport: str) -> tuple[list[str], dict[str, str]]:
+    """The launcher's command and variables, with all three libraries on one transport.
 
     Gloo has no shared memory, so it uses loopback TCP either way.
     """
@@ -62,8 +62,7 @@ def under_mpiexec(ranks: int, transport: str, script: Path, *arguments: str) -> 
     command = [str(Path(sys.executable).with_name("mpiexec")), "-n", str(ranks), "--oversubscribe"]
     command += ["--bind-to", "none", "--mca", "pml", "ob1", "--mca", "btl_tcp_if_include", "lo"]
     command += ["--mca", "btl", "self,tcp" if transport == "tcp" else "self,sm"]
-    environment = {
-        **os.environ,
+    return command, {
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
         "OMP_NUM_THREADS": "1",
@@ -72,8 +71,19 @@ def under_mpiexec(ranks: int, transport: str, script: Path, *arguments: str) -> 
         "MASTER_PORT": str(port),
         "MESHKIT_TRANSPORT": "tcp" if transport == "tcp" else "auto",
     }
-    command += [sys.executable, str(script), *arguments]
-    return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
+
+
+def under_mpiexec(ranks: int, transport: str, script: Path, *arguments: str) -> list[str]:
+    """Runs a script, and returns its lines of output."""
+    launcher, variables = mpiexec(ranks, transport)
+    command = [*launcher, sys.executable, str(script), *arguments]
+    done = subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, text=True, check=True)
+    return done.stdout.splitlines()
+
+
+def use_test_harness() -> None:
+    """Some benchmarks start processes and networks the way the tests do."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 
 def format_time(seconds: float) -> str:

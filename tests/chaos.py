@@ -161,19 +161,14 @@ class Soak:
 def soak(seeds):
     """Returns how many rounds of each kind went well, and the failures."""
     tally, failures = collections.Counter(), []
-    with tempfile.TemporaryDirectory() as directory:
-        lab, network = Lab(Path(directory)), Network(Path(directory))
-        try:
-            rounds = Soak(lab, network)
-            for seed in seeds:
-                try:
-                    tally[rounds.play(seed)] += 1
-                except AssertionError as failure:
-                    failures.append(str(failure))
-                    print(failure, flush=True)
-        finally:
-            lab.close()
-            network.close()
+    with tempfile.TemporaryDirectory() as directory, Network(Path(directory)) as network, Lab(Path(directory)) as lab:
+        rounds = Soak(lab, network)
+        for seed in seeds:
+            try:
+                tally[rounds.play(seed)] += 1
+            except AssertionError as failure:
+                failures.append(str(failure))
+                print(failure, flush=True)
     return tally, failures
 
 

@@ -21,9 +21,8 @@ def no_launcher(monkeypatch):
 
 @pytest.fixture
 def lab(tmp_path):
-    lab = Lab(tmp_path)
-    yield lab
-    lab.close()
+    with Lab(tmp_path) as lab:
+        yield lab
 
 
 @pytest.fixture
@@ -33,16 +32,13 @@ def flags(lab):
 
 @pytest.fixture(scope="session")
 def pool(tmp_path_factory):
-    lab = Lab(tmp_path_factory.mktemp("pool"))
-    yield Pool(lab)
-    lab.close()
+    with Lab(tmp_path_factory.mktemp("pool")) as lab:
+        yield Pool(lab)
 
 
 @pytest.fixture
 def network(lab):
     if reason := Network.why_not():
         pytest.skip(reason)
-    network = Network(lab.directory)
-    yield network
-    lab.close()
-    network.close()
+    with Network(lab.directory) as network, lab:
+        yield network

@@ -210,6 +210,12 @@ class Lab:
                     found.append(process)
         return found
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
     def close(self):
         for process in self._started:
             process.popen.kill()

@@ -86,6 +86,9 @@ class Network:
         host.ip("link", "set", link, "up")
         return host
 
-    def close(self):
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
         for namespace in self._namespaces:
             _run("ip", "netns", "delete", namespace)

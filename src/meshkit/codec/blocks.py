@@ -75,8 +75,8 @@ def bytes_block(data: bytes | bytearray | str) -> Block:
 
 def as_block(value: Any) -> Block | None:
     """The block of a plain array or dense tensor. None for anything else."""
-    if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
-        return array_block(value)
+    if type(value) is np.ndarray or type(value) is np.memmap:
+        return None if value.dtype.hasobject else array_block(value)
     return tensor_block(value) if tensors.is_tensor(value) and tensors.is_dense(value) else None
 
 

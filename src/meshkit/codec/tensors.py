@@ -81,7 +81,7 @@ def memory_of(tensor: Any) -> tuple[Array, bool]:
     if copied:
         tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     address, type_string = tensor.data_ptr(), _type_string(tensor.dtype)
-    if not address or not tensor.untyped_storage().nbytes():
+    if not address or address == tensor.storage_offset() * tensor.element_size():  # there is no storage under it
         if tensor.numel():
             raise UnsupportedError("a tensor whose memory has been freed")
         return np.empty(tensor.shape, type_string), copied

@@ -58,10 +58,11 @@ def outgoing(arrays: Sequence[Array], tuning: Tuning, copies: Sequence[Array | N
             yield bytes_of(array)
         else:
             memory, copied = bytes_of(array), bytes_of(copy)
-            for start in range(0, len(memory), tuning.segment):
-                segment = memory[start : start + tuning.segment]
-                copied[start : start + tuning.segment] = segment
-                yield segment
+            # Half a segment, since the cache must hold it twice.
+            step = max(ALIGN, tuning.segment // 2)
+            for start in range(0, len(memory), step):
+                copied[start : start + step] = part_memory = memory[start : start + step]
+                yield part_memory
 
 
 def incoming(arrays: Sequence[Array], tuning: Tuning, pass_on: bool) -> Iterator[Piece]:

@@ -33,12 +33,12 @@ class Tuning(NamedTuple):
 
 
 SHARED_MEMORY = Tuning(
-    inline=16 << 10,
+    inline=64 << 10,
     inline_total=256 << 10,
     segment=512 << 10,
     segments_in_flight=1,
     window=16 << 20,
     fuse_below=64 << 10,
-    halve_up_to=2 << 20,
+    halve_up_to=256 << 10,
 )
-NETWORK = SHARED_MEMORY._replace(segments_in_flight=2)
+NETWORK = SHARED_MEMORY._replace(segments_in_flight=2, halve_up_to=1 << 20)

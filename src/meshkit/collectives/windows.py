@@ -73,7 +73,10 @@ class Stage:
             self._unstored = (window, out)
         if mine is None:
             mine = out
-            self._copy(window, mine, 0, lambda box, part: arithmetic.widen(part, box))
+            if len(window) > 1 and not arithmetic.foreign:  # fused strands are whole
+                np.concatenate([strand.source for strand, _, _ in window], axis=None, out=mine, casting="unsafe")
+            else:
+                self._copy(window, mine, 0, lambda box, part: arithmetic.widen(part, box))
         return mine, out
 
     def store(self) -> None:

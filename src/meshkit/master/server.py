@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import hmac
 import itertools
 import logging
@@ -75,6 +76,9 @@ class Server:
     async def run(self, announce: Callable[[Address], None], should_stop: Callable[[], bool]) -> None:
         """Serves until `should_stop` says so. Raises ConfigError if it cannot listen."""
         _raise_descriptor_limit()
+        # With the default threshold, a crowd of joiners makes the collector walk all of them again and again.
+        gc.freeze()
+        gc.set_threshold(50_000)
         with protocol.quiet_grpc():
             server = grpc.aio.server(handlers=[self._handlers()], options=self._options())
             port = self._bind(server)
