@@ -1,0 +1,1 @@
+"""Horovod's interface on meshkit: import `.torch` or `.keras` as `hvd`. See docs/migrating/horovod.md."""

@@ -1,0 +1,194 @@
+"""Reduces an optimizer's gradients in buckets, each as soon as the backward pass has filled it.
+
+Buckets start in one fixed order, whatever order the gradients come in, and on a group of their own. So ranks
+that use different parameters stay in step, also with other calls between `backward()` and `step()`.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from meshkit import Group
+from meshkit.compat.horovod._arguments import SPARSE_GRADIENTS, Reduction, UsageError
+from meshkit.compat.horovod._basics import job, size
+from meshkit.compat.horovod.torch import _verbs
+from meshkit.compat.horovod.torch._compression import Compressor
+
+BUCKET_BYTES = 16 << 20
+_SAMPLE = 1024
+
+
+class Options(NamedTuple):
+    reduction: Reduction
+    compression: Compressor
+    sparse_as_dense: bool
+
+
+class _Bucket:
+    """Gradients are reduced in a copy, since autograd may still be reading the memory that one of them views."""
+
+    def __init__(self, parameters: list[Tensor], tag: str, options: Options) -> None:
+        self.parameters, self._tag, self._options = parameters, tag, options
+        self._flat = torch.empty(0)
+        self._views: list[Tensor] = []
+        self._smallest = min(parameters, key=Tensor.numel)
+        self._sample: Tensor | None = None
+
+    def _take_sample(self) -> Tensor | None:
+        """As bytes, so that a NaN equals itself."""
+        gradient = self._smallest.grad
+        if gradient is None or gradient.is_sparse:
+            return None
+        return gradient.detach().flatten()[:_SAMPLE].clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+    def sample_has_changed(self) -> bool:
+        """Shows a change to all gradients that torch does not count in their versions, such as a GradScaler's."""
+        now = self._take_sample()
+        return now is not None and self._sample is not None and not torch.equal(now, self._sample)
+
+    def _allocate(self) -> None:
+        first = self.parameters[0]
+        if self._views and (self._flat.dtype, self._flat.device) == (first.dtype, first.device):
+            return
+        sizes = [parameter.numel() for parameter in self.parameters]
+        self._flat = first.new_empty(sum(sizes))
+        parts = self._flat.split_with_sizes(sizes)
+        self._views = [part.view(parameter.shape) for part, parameter in zip(parts, self.parameters, strict=True)]
+
+    @torch.no_grad()
+    def start(self, group: Group) -> tuple[Future[Tensor], Any]:
+        self._allocate()
+        self._sample = self._take_sample()
+        for view, parameter in zip(self._views, self.parameters, strict=True):
+            gradient = parameter.grad
+            if gradient is None:
+                view.zero_()
+            elif gradient.is_sparse and not self._options.sparse_as_dense:
+                raise UsageError(SPARSE_GRADIENTS)
+            else:
+                view.copy_(gradient.to_dense() if gradient.is_sparse else gradient)
+        compressed, context = self._options.compression.compress(self._flat)
+        op = _verbs.before_reducing([compressed], self._options.reduction)
+        return group.all_reduce_(compressed, op=op, tag=self._tag, async_op=True), context
+
+    @torch.no_grad()
+    def finish(self, reduced: Tensor, context: Any) -> None:
+        _verbs.after_reducing([reduced], self._options.reduction, size())
+        if (restored := self._options.compression.decompress(reduced, context)) is not self._flat:
+            self._flat.copy_(restored)
+        for view, parameter in zip(self._views, self.parameters, strict=True):
+            if parameter.grad is not None and not parameter.grad.is_sparse:
+                parameter.grad.copy_(view)
+            elif parameter.grad is not None or parameter.requires_grad:
+                parameter.grad = torch.empty_like(parameter).copy_(view)
+
+
+def _into_buckets(named: Sequence[tuple[str, Tensor]], options: Options) -> list[_Bucket]:
+    """The last parameters come first, as their gradients tend to."""
+    runs: list[list[tuple[str, Tensor]]] = []
+    filling: dict[object, tuple[list[tuple[str, Tensor]], int]] = {}
+    for name, parameter in reversed(named):
+        kind = (parameter.dtype, parameter.device)
+        run, filled = filling.get(kind, ([], BUCKET_BYTES))
+        if filled >= BUCKET_BYTES:
+            run, filled = [], 0
+            runs.append(run)
+        run.append((name, parameter))
+        filling[kind] = (run, filled + parameter.nbytes)
+    # A flat buffer hides names and shapes, so they are compared through the tag.
+    layout = hashlib.sha256(repr([(name, p.shape, p.dtype) for name, p in named]).encode()).hexdigest()[:8]
+    return [
+        _Bucket([p for _, p in run], f"gradients from {run[0][0]:.200} (names, shapes and dtypes: #{layout})", options)
+        for run in runs
+    ]
+
+
+class GradientReducer:
+    def __init__(self, options: Options, passes_per_step: int) -> None:
+        self.passes_per_step, self._options = passes_per_step, options
+        self._job = job()
+        self._group = self._job.group.new_group(range(size()))
+        self._buckets: list[_Bucket] = []
+        self._watched: set[int] = set()
+        self._lock = threading.Lock()  # autograd has a thread for each device
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        self._started: list[tuple[Future[Tensor], Any]] = []
+        self._passes: dict[int, int] = {}  # by id of the parameter
+        # As autograd left them. By storage, since gradients that view the same one share a version.
+        self._versions: dict[int, int] = {}
+
+    def has_unreduced_gradients(self) -> bool:
+        return bool(self._passes)
+
+    def watch(self, named: Sequence[tuple[str, Tensor]]) -> None:
+        """Adds the parameters that have become trainable. A world of one has nothing to reduce."""
+        new = [(name, p) for name, p in named if id(p) not in self._watched and p.requires_grad]
+        if not new or size() == 1:
+            return
+        self._buckets += _into_buckets(new, self._options)
+        # The hooks go with the optimizer, so that another can take its parameters over.
+        reducer = weakref.proxy(self)
+        for _, parameter in new:
+            self._watched.add(id(parameter))
+            hook = parameter.register_post_accumulate_grad_hook(lambda p: reducer._on_gradient(p))  # type: ignore[no-untyped-call]
+            weakref.finalize(self, hook.remove).atexit = False
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        with self._lock:
+            passes = self._passes[id(parameter)] = self._passes.get(id(parameter), 0) + 1
+            if passes > self.passes_per_step:
+                raise UsageError(
+                    f"a gradient was computed {passes} times before step() or synchronize(). "
+                    f"Raise backward_passes_per_step, which is {self.passes_per_step}"
+                )
+            if (gradient := parameter.grad) is not None:
+                self._versions[_storage_of(gradient)] = gradient._version
+            while len(self._started) < len(self._buckets) and self._is_full(self._buckets[len(self._started)]):
+                self._start_next()
+
+    def _is_complete(self, parameter: Tensor) -> bool:
+        return self._passes.get(id(parameter), 0) >= self.passes_per_step
+
+    def _is_full(self, bucket: _Bucket) -> bool:
+        # From the end, where the missing one nearly always is.
+        return all(self._is_complete(p) or not p.requires_grad for p in reversed(bucket.parameters))
+
+    def _start_next(self) -> None:
+        if self._job is not job():  # after shutdown() and init()
+            self._job, self._group = job(), job().group.new_group(range(size()))
+        self._started.append(self._buckets[len(self._started)].start(self._group))
+
+    def _was_changed(self, parameter: Tensor) -> bool:
+        gradient = parameter.grad
+        return gradient is None or self._versions.get(_storage_of(gradient)) != gradient._version
+
+    def finish_step(self) -> None:
+        """Starts the buckets that still wait, with zeros for missing gradients, and writes all results back."""
+        try:
+            changed = any(self._is_complete(p) and self._was_changed(p) for b in self._buckets for p in b.parameters)
+            changed = changed or any(bucket.sample_has_changed() for bucket in self._buckets[: len(self._started)])
+            while len(self._started) < len(self._buckets):
+                self._start_next()
+            for bucket, (future, context) in zip(self._buckets, self._started, strict=True):
+                bucket.finish(future.result(), context)
+        finally:
+            self._begin_step()
+        if changed:
+            raise UsageError(
+                "a gradient was changed after backward(), when it was already being reduced, so the change is lost. "
+                "Call optimizer.synchronize() before clipping or unscaling, and step() under skip_synchronize()"
+            )
+
+
+def _storage_of(gradient: Tensor) -> int:
+    return id(gradient) if gradient.is_sparse else gradient.untyped_storage().data_ptr()

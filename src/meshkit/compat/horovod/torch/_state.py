@@ -1,0 +1,55 @@
+"""Gives every rank the root's weights and optimizer state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshkit import MismatchError
+from meshkit.compat.horovod._arguments import UsageError
+from meshkit.compat.horovod._basics import job
+
+
+def broadcast_parameters(params: Mapping[str, Tensor] | Iterable[Tensor | tuple[str, Tensor]], root_rank: int) -> None:
+    """Overwrites a `state_dict()`, `named_parameters()` or `parameters()` with the root's."""
+    items: Iterable[Any] = params.items() if isinstance(params, Mapping) else params
+    named = [item if isinstance(item, tuple) else (index, item) for index, item in enumerate(items)]
+    buffers = {}
+    for name, tensor in named:
+        if not isinstance(tensor, Tensor):
+            raise UsageError(f"{name!r} is a {type(tensor).__name__}, not a tensor. Send it with broadcast_object")
+        if name in buffers:
+            raise UsageError(f"two parameters are named {name!r}. Give each a name of its own")
+        buffers[name] = tensor.detach()
+    job().idle_group().broadcast_(buffers, root=root_rank, tag="broadcast_parameters")
+
+
+def broadcast_optimizer_state(
+    optimizer: torch.optim.Optimizer, root_rank: int, model: torch.nn.Module | None = None
+) -> None:
+    """Gives the optimizer the root's state and hyperparameters.
+
+    Horovod needs `model` to make up empty state for sparse parameters. Here no state is made up.
+    """
+    group, tag, param_groups = job().idle_group(), "broadcast_optimizer_state", optimizer.param_groups
+    # load_state_dict compares only counts, and only on the rank that loads.
+    layout = [[(tuple(p.shape), str(p.dtype)) for p in param_group["params"]] for param_group in param_groups]
+    layouts = group.all_gather(layout, tag=tag)
+    if odd := [rank for rank, theirs in enumerate(layouts) if theirs != layouts[0]]:
+        raise MismatchError(
+            f"the optimizers of rank 0 and rank {odd[0]} differ in the number, shapes or dtypes of their parameters",
+            odd,
+        )
+    is_root = group.rank() == root_rank
+    state = group.broadcast(optimizer.state_dict() if is_root else None, root=root_rank, tag=tag)
+    if is_root:
+        return
+    optimizer.load_state_dict(state)
+    # Loading replaces the groups. A scheduler that was made before DistributedOptimizer still writes to the old ones.
+    for old, new in zip(param_groups, optimizer.param_groups, strict=True):
+        old.clear()
+        old.update(new)
+    optimizer.param_groups = param_groups
