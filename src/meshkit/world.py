@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -11,22 +12,74 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from meshkit.errors import ConfigError
 from meshkit.group import Group
 from meshkit.joining import join
-from meshkit.launch.detect import Launch, detect
+from meshkit.launch.detect import Launch
+from meshkit.launch.ordinals import detect_with_ordinals, thread_ordinal
 from meshkit.settings import Settings
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_lock = threading.RLock()
-_default: Group | None = None
-_joined_with: tuple[Settings, Launch] | None = None
-# Stands in while no launcher is in sight. It is never the default, since a launcher may yet appear.
-_alone: tuple[Settings, Group] | None = None
+
+class _Seat:
+    """One rank's default group. A process has one, or under torch_xla one for each ordinal."""
+
+    def __init__(self, shares_process: bool) -> None:
+        self.lock = threading.RLock()
+        self.default: Group | None = None
+        self._shares_process = shares_process
+        self._joined_with: tuple[Settings, Launch] | None = None
+        # Stands in while no launcher is in sight. It is never the default, since a launcher may yet appear.
+        self._alone: tuple[Settings, Group] | None = None
+
+    def adopt(self, settings: Settings, launch: Launch, patient: bool) -> Group:
+        if launch.detected:
+            self.default, self._joined_with, self._alone = join(settings, launch, patient), (settings, launch), None
+            if self._shares_process:  # to poll would hold the GIL, which the awaited rank needs
+                self.default._calls._set_eagerness(False)
+            return self.default
+        self.default = None
+        if self._alone is None or self._alone[0] != settings or not self._alone[1]._is_open():
+            self._alone = (settings, join(settings, launch, patient))
+        return self._alone[1]
+
+    def current(self) -> tuple[Settings, Launch]:
+        """What the environment says now, under the keywords of an `init` that found no launcher."""
+        settings = Settings.load({}, keeping=self._alone[0] if self._alone else None)
+        return settings, detect_with_ordinals(settings)
+
+    def check_unchanged(self, wanted: Settings) -> None:
+        assert self._joined_with is not None
+        settings, launch = self._joined_with
+        in_force = {**vars(settings), "rank": launch.rank, "world_size": launch.world_size, "job": launch.job}
+        for name, source in wanted.sources.items():
+            if source == name and getattr(wanted, name) != in_force[name]:
+                raise ConfigError(
+                    f"meshkit has already joined with another {name}. "
+                    "Call init() before the first verb, or shutdown() first, or connect() for a second group"
+                )
+
+    def vacate(self) -> None:
+        with self.lock:
+            groups = [self.default, self._alone and self._alone[1]]
+            self.default = self._alone = None
+        for group in filter(None, groups):
+            group.close()
+
+
+_process = _Seat(shares_process=False)
+_ordinals: dict[int, _Seat] = {}
+
+
+def _seat() -> _Seat:
+    ordinal = thread_ordinal()
+    if ordinal is None:
+        return _process
+    return _ordinals.get(ordinal) or _ordinals.setdefault(ordinal, _Seat(shares_process=True))
 
 
 def _configure(master: str | None, arguments: dict[str, Any]) -> tuple[Settings, Launch]:
     settings = Settings.load({"master": master, **arguments})
-    return settings, detect(settings)
+    return settings, detect_with_ordinals(settings)
 
 
 def connect(
@@ -50,71 +103,44 @@ def init(
     **settings: Any,
 ) -> Group:
     """Joins now, and not on first use. Returns the default group. Calling it again changes nothing."""
-    with _lock:
+    seat = _seat()
+    with seat.lock:
         wanted, launch = _configure(master, {"rank": rank, "world_size": world_size, "job": job, **settings})
-        if _default is not None and _default._is_open():
-            _check_unchanged(wanted)
-            return _default
-        return _adopt(wanted, launch, patient=False)
-
-
-def _check_unchanged(wanted: Settings) -> None:
-    assert _joined_with is not None
-    settings, launch = _joined_with
-    in_force = {**vars(settings), "rank": launch.rank, "world_size": launch.world_size, "job": launch.job}
-    for name, source in wanted.sources.items():
-        if source == name and getattr(wanted, name) != in_force[name]:
-            raise ConfigError(
-                f"meshkit has already joined with another {name}. "
-                "Call init() before the first verb, or shutdown() first, or connect() for a second group"
-            )
-
-
-def _adopt(settings: Settings, launch: Launch, patient: bool) -> Group:
-    global _default, _joined_with, _alone
-    if launch.detected:
-        _default, _joined_with, _alone = join(settings, launch, patient), (settings, launch), None
-        return _default
-    _default = None
-    if _alone is None or _alone[0] != settings or not _alone[1]._is_open():
-        _alone = (settings, join(settings, launch, patient))
-    return _alone[1]
-
-
-def _current() -> tuple[Settings, Launch]:
-    """What the environment says now, under the keywords of an `init` that found no launcher."""
-    settings = Settings.load({}, keeping=_alone[0] if _alone else None)
-    return settings, detect(settings)
+        if seat.default is not None and seat.default._is_open():
+            seat.check_unchanged(wanted)
+            return seat.default
+        return seat.adopt(wanted, launch, patient=False)
 
 
 def default_group() -> Group:
-    with _lock:
-        return _default or _adopt(*_current(), patient=True)
+    seat = _seat()
+    with seat.lock:
+        return seat.default or seat.adopt(*seat.current(), patient=True)
+
+
+def has_launcher() -> bool:
+    seat = _seat()
+    return seat.default is not None or seat.current()[1].detected
 
 
 def shutdown() -> None:
     """Leaves the job. It is optional, since an exiting process leaves by itself. A later call joins anew."""
-    global _default, _alone
-    with _lock:
-        groups = [_default, _alone and _alone[1]]
-        _default = _alone = None
-    for group in filter(None, groups):
-        group.close()
+    _seat().vacate()
 
 
 def shrink(*, tag: str = "", timeout: float | None = None) -> Group:
     """After a loss, makes a densely numbered group of the survivors the default, and returns it."""
-    global _default
-    group = default_group()
-    if group is not _default:
+    seat, group = _seat(), default_group()
+    if group is not seat.default:
         return group
-    _default = group.shrink(tag=tag, timeout=timeout)
-    return _default
+    seat.default = group.shrink(tag=tag, timeout=timeout)
+    return seat.default
 
 
 def _query(name: str) -> int:
     """The launcher's answer needs no join."""
-    known: int | None = None if _default else getattr(_current()[1], name)
+    seat = _seat()
+    known: int | None = None if seat.default else getattr(seat.current()[1], name)
     return int(getattr(default_group(), name)()) if known is None else known
 
 
@@ -141,7 +167,8 @@ def local_world_size() -> int:
 def _on_default(method: Callable[Concatenate[Group, P], T]) -> Callable[P, T]:
     @functools.wraps(method)
     def function(*args: P.args, **kwargs: P.kwargs) -> T:
-        return method(_default or default_group(), *args, **kwargs)
+        group = None if "torch_xla" in sys.modules else _process.default  # the short way, for small calls
+        return method(group or default_group(), *args, **kwargs)
 
     signature = inspect.signature(method)
     function.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])  # type: ignore[attr-defined]

@@ -82,14 +82,18 @@ def _raise_failure(directory: Path, failure: Failure) -> None:
     raise MeshError(f"rank {failure.rank} failed:\n{report.read_text().rstrip()}", [failure.rank]) from cause
 
 
+def expose_script_classes(fn: object) -> None:
+    """The script's classes came by value. The codec looks for them where they were defined."""
+    for value in list(getattr(fn, "__globals__", {}).values()):
+        if isinstance(value, type) and value.__module__ == "__main__":
+            setattr(sys.modules["__main__"], value.__name__, value)
+
+
 def run_rank(directory: str) -> None:
     rank = int(os.environ["RANK"])
     try:
         fn, args = pickle.loads(Path(directory, "task").read_bytes())
-        # The script's classes came by value. The codec looks for them where they were defined.
-        for value in list(getattr(fn, "__globals__", {}).values()):
-            if isinstance(value, type) and value.__module__ == "__main__":
-                setattr(sys.modules["__main__"], value.__name__, value)
+        expose_script_classes(fn)
         Path(directory, f"result-{rank}").write_bytes(cloudpickle.dumps(fn(rank, *args)))
     except (Exception, KeyboardInterrupt) as error:
         Path(directory, f"traceback-{rank}").write_text(traceback.format_exc(), errors="backslashreplace")
