@@ -220,6 +220,7 @@ def test_what_is_left_out_says_so(pool):
             (lambda: hvd.allreduce(1.5), "not float"),
             (lambda: hvd.init([0]), "new_group"),
             (lambda: hvd.broadcast_parameters({"step": 3}, 0), "broadcast_object"),
+            (lambda: hvd.broadcast_parameters(iter([]), 0), "used up"),
             (lambda: hvd.broadcast_parameters([("a", x), ("a", x)], 0), "two parameters"),
         ):
             with pytest.raises(ValueError, match=words):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ def broadcast_parameters(params: Mapping[str, Tensor] | Iterable[Tensor | tuple[
     """Overwrites a `state_dict()`, `named_parameters()` or `parameters()` with the root's."""
     items: Iterable[Any] = params.items() if isinstance(params, Mapping) else params
     named = [item if isinstance(item, tuple) else (index, item) for index, item in enumerate(items)]
+    if not named and isinstance(params, Iterator):
+        raise UsageError("this iterator of parameters is empty, and may have been used up. Pass model.state_dict()")
     buffers = {}
     for name, tensor in named:
         if not isinstance(tensor, Tensor):
