@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PROTOC := grpcio-tools==1.62.3
 PROTO_OUT ?= src
 
-.PHONY: demo test test-heavy chaos bench lint protos check-protos
+.PHONY: demo test test-heavy test-gpu chaos bench lint protos check-protos
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/passage_ranking.py
@@ -15,6 +15,10 @@ test: $(VENV)/.dev
 
 test-heavy: $(VENV)/.dev
 	$(BIN)/pytest -m heavy
+
+# It uses the Python at hand, which must have a CUDA build of torch, and installs nothing.
+test-gpu:
+	$(PYTHON) -m pytest -m gpu tests/test_nccl.py
 
 chaos: $(VENV)/.dev
 	$(BIN)/python tests/chaos.py --rounds 500

@@ -1,16 +1,19 @@
+import contextlib
 import os
 
-import hypothesis
 import pytest
 
 from harness import Lab, clean_environment
 from network import Network
 from pool import Pool
 
-hypothesis.settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
-)
-hypothesis.settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # the GPU tests do without it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)

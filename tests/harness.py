@@ -18,6 +18,8 @@ import psutil
 from meshkit.launch.processes import _choose_port
 from meshkit.launch.spawning import pickle_task
 
+from nursery import fork_rank
+
 HERE = Path(__file__).parent
 ROOT = HERE.parent
 BIN = Path(sys.executable).parent
@@ -28,7 +30,7 @@ _LAUNCHERS = ("MESHKIT_", "_MESHKIT", "RANK", "WORLD_SIZE", "LOCAL_", "MASTER_",
 
 def clean_environment():
     kept = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHERS) and "proxy" not in k.lower()}
-    return {**kept, "PYTHONPATH": str(HERE), "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    return {**kept, "PYTHONPATH": f"{HERE}:{ROOT / 'src'}", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
 
 
 def until(condition, what="the condition", deadline=DEADLINE):
@@ -47,14 +49,12 @@ class Process:
     def __init__(self, command, environment, stem):
         self.stem = stem
         with open(f"{stem}.out", "w") as out, open(f"{stem}.err", "w") as err:
-            self.popen = subprocess.Popen(
-                list(map(str, command)),
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=out,
-                stderr=err,
-                cwd=stem.parent,
-            )
+            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
+            if command:
+                self.popen = subprocess.Popen(list(map(str, command)), env=environment, cwd=stem.parent, **streams)
+            else:
+                task = Path(f"{stem}.task").read_bytes()
+                self.popen = fork_rank(stem, environment, with_torch=b"torch" in task or b"gpus" in task)
         self.pid = self.popen.pid
 
     @property
@@ -163,7 +163,8 @@ class Lab:
         stem = self.directory / f"rank-{len(self._started)}"
         Path(f"{stem}.task").write_bytes(pickle_task((function, arguments)))
         command = [sys.executable, "-c", "import harness, sys; harness.run_rank(sys.argv[1])", stem]
-        return self.start(command, Rank, prefix, **variables)
+        is_plain = not prefix and not any(name.startswith(("PYTHON", "LD_", "GRPC")) for name in variables)
+        return self.start([] if is_plain else command, Rank, prefix, **variables)
 
     def ranks(self, function, size, master=None, only=None, prefixes=None, **variables):
         """Runs `function(rank)` with hand-set variables, and so with an embedded master unless one is given."""
@@ -198,9 +199,10 @@ class Lab:
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get(_MARK) == self.environment[_MARK]:
+                # A forked process shows the environment that its ancestor was started with.
+                if process.environ().get(_MARK) == self.environment[_MARK] or process.cwd() == str(self.directory):
                     found.append(process)
-        return found
+        return [process for process in found if process.pid != os.getpid()]
 
     def embedded_masters(self):
         found = []

@@ -256,10 +256,10 @@ def test_f15_a_job_outlives_another_on_the_same_port(lab, flags):
 
 def test_f30_another_protocol_version_is_refused_with_both_versions(lab):
     def work(rank):
-        import meshkit.protocol
-        import meshkit.version
+        from meshkit import protocol
+        from meshkit.session import session
 
-        meshkit.protocol.VERSION, meshkit.version.__version__ = 99, "9.9.9"
+        protocol.VERSION, session.__version__ = 99, "9.9.9"
         meshkit.init()
 
     message = str(lab.ranks(work, 2, master=lab.master(), only=[1])[0].error(meshkit.JoinError))

@@ -38,6 +38,14 @@ class Locator(Protocol):
         """Called before each dial, and may start a master. None means that the address is not known yet."""
 
 
+def served_at(address: Address, token: str | None, tls: bool) -> Locator:
+    """For a master that somebody else runs."""
+    host = "" if is_loopback(address.host) else " --host 0.0.0.0 --token-file FILE"
+    cure = f"Start a master there with: meshkit-master{host} --port {address.port}"
+    endpoint = Endpoint((address,), token, tls, cure)
+    return lambda *, retry, formed: endpoint
+
+
 def parse_port(text: str, lowest: int = 1) -> int:
     if not text.strip().isdecimal() or not lowest <= int(text) <= 65535:
         raise ValueError(f"expected a port from {lowest} to 65535")

@@ -7,6 +7,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import math
 import numbers
@@ -19,6 +20,7 @@ from concurrent.futures import Future
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
+from meshkit.codec.tensors import cuda_in_use
 from meshkit.collectives.gathering import all_gather
 from meshkit.collectives.messages import Mailbox
 from meshkit.collectives.opening import refuse_call
@@ -26,6 +28,7 @@ from meshkit.collectives.reducing import check_rank
 from meshkit.collectives.team import OutOfStepError, Team
 from meshkit.errors import ConfigError, MeshError, MismatchError, PayloadError, PeerLostError
 from meshkit.links.lane import Lane, Obstacle
+from meshkit.nccl.verbs import GpuVerbs, callers_stream
 from meshkit.protocol import RankSet
 from meshkit.session import stacks
 from meshkit.session.record import SHRINK, CallRecord
@@ -91,6 +94,9 @@ class Calls:
         self.record = record
         self.team = Team(rank, len(members), settings, lambda: record.site or stacks.call_site())
         self._mailbox = Mailbox(self.team)
+        self._gpu = gpu = GpuVerbs()
+        team = weakref.proxy(self.team)
+        self.team.on_offers = lambda offers: gpu.on_others_offers(team, offers)
         if self._lanes:
             self.team.lane, self._mailbox.lane = self._lanes
         # A group that is dropped gives up its links.
@@ -154,6 +160,10 @@ class Calls:
         finally:
             self._lock.release()
 
+    def for_devices(self, algorithm: Callable[..., T]) -> Callable[..., T]:
+        """The algorithm, or once this process uses CUDA, its namesake that knows of NCCL."""
+        return getattr(self._gpu, algorithm.__name__) if cuda_in_use() else algorithm  # type: ignore[no-any-return]
+
     def _enter(self) -> None:
         session, thread = self.session, threading.get_ident()
         if self.record.queued and threading.current_thread() is not self._worker:
@@ -203,13 +213,15 @@ class Calls:
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()  # to cancel it would put this rank out of step
         site = stacks.call_site()
+        stream = callers_stream(arguments) if cuda_in_use() else contextlib.nullcontext()
 
         def work() -> None:
             self.record.site = site
             self._set_eagerness(False)
             try:
                 try:
-                    result = self.run(verb, tag, timeout, algorithm, *arguments)
+                    with stream:
+                        result = self.run(verb, tag, timeout, algorithm, *arguments)
                 finally:
                     self.record.site = None
                     self._set_eagerness(True)
@@ -305,6 +317,7 @@ class Calls:
 
     def close(self) -> None:
         self.record.close()
+        self._gpu.close()
         for lane in self._lanes:
             lane.forget()
         if self._backlog:

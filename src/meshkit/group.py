@@ -33,7 +33,7 @@ class Group:
     """
 
     def __init__(self, calls: Calls, owns_job: bool, local: LocalPlace | None = None) -> None:
-        self._calls, self._run = calls, calls.run
+        self._calls, self._run, self._for_devices = calls, calls.run, calls.for_devices
         self._owns_job = owns_job
         self._subgroups_made: collections.Counter[tuple[int, ...]] = collections.Counter()
         self._replica_groups: dict[tuple[int, ...], Group] = {}
@@ -116,8 +116,8 @@ class Group:
         self._run("barrier", tag, timeout, gathering.barrier)
 
     def all_gather(self, x: Any, *, tag: str = "", timeout: Timeout = None) -> list[Any]:
-        """Returns every member's value, in rank order."""
-        return self._run("all_gather", tag, timeout, gathering.all_gather, x)
+        """Returns every member's value, in rank order. Tensors are on the CPU, unless `x` itself is a CUDA tensor."""
+        return self._run("all_gather", tag, timeout, self._for_devices(gathering.all_gather), x)
 
     def gather(self, x: Any, *, root: int = 0, tag: str = "", timeout: Timeout = None) -> list[Any] | None:
         """Returns every member's value on the root, and None elsewhere."""
@@ -147,15 +147,15 @@ class Group:
 
     def all_reduce(self, x: Any, *, op: Op | str = "sum", tag: str = "", timeout: Timeout = None) -> Any:
         """Returns the elementwise reduction of numbers, arrays, tensors, or nested containers of them."""
-        return self._run("all_reduce", tag, timeout, reducing.all_reduce, x, op)
+        return self._run("all_reduce", tag, timeout, self._for_devices(reducing.all_reduce), x, op)
 
     def reduce(self, x: Any, *, root: int = 0, op: Op | str = "sum", tag: str = "", timeout: Timeout = None) -> Any:
         """As `all_reduce` on the root. Returns None elsewhere."""
-        return self._run("reduce", tag, timeout, reducing.reduce, x, op, root)
+        return self._run("reduce", tag, timeout, self._for_devices(reducing.reduce), x, op, root)
 
     def reduce_scatter(self, x: Any, *, op: Op | str = "sum", tag: str = "", timeout: Timeout = None) -> Any:
         """Returns this rank's share of the reduction along axis 0, split as `np.array_split` does."""
-        return self._run("reduce_scatter", tag, timeout, reducing.reduce_scatter, x, op)
+        return self._run("reduce_scatter", tag, timeout, self._for_devices(reducing.reduce_scatter), x, op)
 
     # ---- In place ----
 
@@ -177,7 +177,9 @@ class Group:
         self, x: Any, *, op: Op | str = "sum", tag: str = "", timeout: Timeout = None, async_op: bool = False
     ) -> Any:
         """Reduces an array, a tensor, or a list or dict of them, in place. Returns `x`, or a Future of it."""
-        return (self._calls.submit if async_op else self._run)("all_reduce_", tag, timeout, inplace.all_reduce_, x, op)
+        return (self._calls.submit if async_op else self._run)(
+            "all_reduce_", tag, timeout, self._for_devices(inplace.all_reduce_), x, op
+        )
 
     @overload
     def broadcast_(
@@ -191,7 +193,9 @@ class Group:
         self, x: Any, *, root: int = 0, tag: str = "", timeout: Timeout = None, async_op: bool = False
     ) -> Any:
         """Overwrites an array, a tensor, or a list or dict of them, with the root's. Returns `x`, or a Future."""
-        return (self._calls.submit if async_op else self._run)("broadcast_", tag, timeout, inplace.broadcast_, x, root)
+        return (self._calls.submit if async_op else self._run)(
+            "broadcast_", tag, timeout, self._for_devices(inplace.broadcast_), x, root
+        )
 
     # ---- Other groups ----
 

@@ -61,6 +61,11 @@ def strands(departure: pb.Departure, wait: pb.Wait) -> bool:
     return departure.rank in RankSet(affected) and departure.completed.get(wait.channel, 0) < wait.number
 
 
+def chunks(data: bytes, message_limit: int) -> Iterator[pb.Chunk]:
+    step = min(message_limit, 1 << 20) - 64
+    return (pb.Chunk(data=data[start : start + step]) for start in range(0, len(data), step))
+
+
 def grpc_options(max_message_size: int, liveness_timeout: float) -> list[tuple[str, int | str]]:
     """Limits and pings for either end. A silent connection ends within `liveness_timeout`."""
     interval, patience = int(liveness_timeout * 250), int(liveness_timeout * 750)

@@ -59,10 +59,14 @@ def size(lowest: int, highest: int) -> Callable[[str], int]:
 def duration(text: str) -> float:
     if text.lower() in ("none", "off", "never", "inf"):
         return math.inf
-    seconds = _quantity(text, _TIME_UNITS, "a time such as 90, 90s or 5m")
+    seconds = duration_or_zero(text)
     if seconds <= 0:
         raise ValueError("expected a time above zero, or 'none' for no limit")
     return seconds
+
+
+def duration_or_zero(text: str) -> float:
+    return _quantity(text, _TIME_UNITS, "a time such as 90, 90s or 5m")
 
 
 def liveness(text: str) -> float:
@@ -101,6 +105,13 @@ def one_of(*choices: str) -> Callable[[str], str]:
         return text.lower()
 
     return parse
+
+
+def _auto_on_off(text: str) -> str:
+    try:
+        return "auto" if text.lower() == "auto" else "on" if switch(text) else "off"
+    except ValueError:
+        raise ValueError("expected auto, on or off") from None
 
 
 def short_text(text: str) -> str:
@@ -165,6 +176,7 @@ class Settings:
     use_proxy: bool = _setting(False, switch)
     allow_pickle: bool = _setting(False, switch)
     check_tags: bool = _setting(True, switch)
+    nccl: str = _setting("auto", _auto_on_off)
     interface: str | None = _setting(None, short_text)
     port_range: range | None = _setting(None, port_range)
     tls_ca: str | None = _setting(None, readable_file)

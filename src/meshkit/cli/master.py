@@ -48,6 +48,14 @@ def _parser() -> argparse.ArgumentParser:
     access.add_argument("--no-auth", action="store_true", help="let in whoever can reach the port")
     add("--tls-cert", type=typed(settings.readable_file), metavar="FILE", help="PEM certificate chain")
     add("--tls-key", type=typed(settings.readable_file), metavar="FILE", help="PEM private key")
+    add("--state-dir", metavar="DIR", help="keep the stores' keys here, across restarts (default: in memory)")
+    add(
+        "--store-quota",
+        type=typed(settings.size(1024, 900 << 20)),
+        metavar="SIZE",
+        help="for one store (default: 256MiB)",
+    )
+    add("--max-jobs", type=typed(settings.integer(1, 1 << 20)), metavar="N", help="at a time (default: 4096)")
     add("--version", action="version", version=f"meshkit {__version__}")
     return parser
 
@@ -76,6 +84,7 @@ def _serve(arguments: argparse.Namespace) -> int:
         token=None if arguments.no_auth else given.token,
         tls_cert=given.tls_cert,
         tls_key=given.tls_key,
+        **{name: value for name in ("state_dir", "store_quota", "max_jobs") if (value := getattr(arguments, name))},
     )
 
     def announce(address: Address) -> None:

@@ -38,6 +38,11 @@ def is_tensor(value: object) -> bool:
     return kind is not None and isinstance(value, kind)
 
 
+def cuda_in_use() -> bool:
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda is not None and cuda.is_initialized()
+
+
 def is_dense(tensor: Any) -> bool:
     """Whether it is one strided block of plain numbers. Subclasses such as DTensor mean more than their memory."""
     module = sys.modules["torch"]

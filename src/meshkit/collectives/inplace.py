@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import msgpack
@@ -13,7 +12,6 @@ import numpy as np
 from meshkit.codec import tensors
 from meshkit.codec.blocks import TENSOR, Block, as_block
 from meshkit.codec.memory import Array
-from meshkit.codec.nodes import MAX_NESTING
 from meshkit.collectives import rings, streams, trees
 from meshkit.collectives.arithmetic import Arithmetic, arithmetic_for
 from meshkit.collectives.gathering import all_gather
@@ -89,32 +87,25 @@ def broadcast_(team: Team, value: Any, root: int) -> Any:
 def _collect(team: Team, value: Any, writable: bool) -> tuple[Buffers, int]:
     """The value's buffers, and their size."""
     buffers: Buffers = {}
-    size, limit = _visit(team, value, "", 0, writable, buffers), team.settings.max_payload_size
+    size, limit = 0, team.settings.max_payload_size
+    for path, leaf in trees.leaves(value).items():
+        block = as_block(leaf)
+        if block is None:
+            raise PayloadError(
+                f"value{path[:200]} is {trees.describe(leaf)}, and {team.verb} changes only arrays, dense tensors, "
+                f"and lists or dicts of them. {_use_other_verb(team)}"
+            )
+        array, flags = block.array, block.array.flags
+        if writable and array.size and not (flags.writeable and (flags.c_contiguous or not _repeats(array))):
+            raise PayloadError(f"value{path[:200]} is read-only or an expanded view. {_use_other_verb(team)}")
+        buffers[path] = block
+        size += array.nbytes
     if size > limit:
         raise PayloadError(
             f"the value takes {format_size(size)}, more than max_payload_size allows ({format_size(limit)}). "
             "Raise MESHKIT_MAX_PAYLOAD_SIZE"
         )
     return buffers, size
-
-
-def _visit(team: Team, node: Any, path: str, depth: int, writable: bool, buffers: Buffers) -> int:
-    if block := as_block(node):
-        array, flags = block.array, block.array.flags
-        if writable and array.size and not (flags.writeable and (flags.c_contiguous or not _repeats(array))):
-            raise PayloadError(f"value{path} is read-only or an expanded view. {_use_other_verb(team)}")
-        buffers[path] = block
-        return array.nbytes
-    if isinstance(node, (list, tuple)) and depth < MAX_NESTING:
-        children = list(enumerate(node))
-    elif isinstance(node, Mapping) and depth < MAX_NESTING:
-        children = sorted(node.items(), key=lambda item: repr(item[0]))
-    else:
-        raise PayloadError(
-            f"value{path[:200]} is {trees.describe(node)}, and {team.verb} changes only arrays, dense tensors, "
-            f"and lists or dicts of them. {_use_other_verb(team)}"
-        )
-    return sum([_visit(team, child, f"{path}[{key!a}]", depth + 1, writable, buffers) for key, child in children])
 
 
 def _repeats(array: Array) -> bool:

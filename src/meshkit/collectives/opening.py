@@ -18,6 +18,7 @@ from meshkit.text import describe_call, describe_exception, indented, name_ranks
 
 # More than any entry takes beside its payload: a tag, a failure's text, or a call site.
 ENTRY_OVERHEAD = 16 << 10
+_OFFER = "offer"  # in place of the terms
 
 Signature = tuple[int, str, str | None, str | None]  # number, verb, tag, terms
 Entry = tuple[Signature, Any]
@@ -30,9 +31,27 @@ def open_call(team: Team, terms: str, body: Any) -> list[Any]:
     bodies = []
     for theirs, their_body in entries:
         if theirs != signature:
-            _raise_disagreement(team, entries)
+            team.on_offers(_offers_in(team, entries))
+            return open_call(team, terms, body)
         bodies.append(their_body)
     return bodies
+
+
+def circulate_offers(team: Team, offer: Any) -> list[Any]:
+    """Opens a call with an offer to make it another way, such as by NCCL. Returns each rank's offer, or None.
+
+    Unless all agree on that way, the call is then opened again as usual. A rank that made no offer
+    does so by itself, so a call on the CPU pays nothing for the possibility.
+    """
+    return _offers_in(team, _circulate(team, ((team.number, team.verb, team.tag, _OFFER), offer)))
+
+
+def _offers_in(team: Team, entries: Sequence[Entry]) -> list[Any]:
+    """Raises the disagreement, unless the entries are of one call, and differ in that some are offers."""
+    terms = [signature[3] for signature, _ in entries]
+    if _OFFER not in terms or None in terms or len({signature[:3] for signature, _ in entries}) > 1:
+        _raise_disagreement(team, entries)
+    return [body if signature[3] == _OFFER else None for signature, body in entries]
 
 
 def refuse_call(team: Team, error: Exception) -> NoReturn:

@@ -49,14 +49,14 @@ def reduce(team: Team, value: Any, op: Op | str, root: int) -> Any:
 
 def reduce_scatter(team: Team, value: Any, op: Op | str) -> Any:
     op = as_op(op)
-    _check_divisible(value, "")
+    check_divisible(value, "")
     reduction = _Reduction(team, value, op, f"op={op.name}")
     return reduction.on_own_devices(reduction.in_shares())
 
 
-def _check_divisible(node: Any, path: str) -> None:
+def check_divisible(node: Any, path: str) -> None:
     if trees.is_branch(node):
-        trees.descend({0: node}, path, lambda child, at: _check_divisible(child[0], at))
+        trees.descend({0: node}, path, lambda child, at: check_divisible(child[0], at))
     elif node is not None and not getattr(node, "shape", ()):
         raise PayloadError(f"cannot split value{printable(path, 200)} along axis 0: it is {trees.describe(node)}")
 

@@ -41,6 +41,8 @@ class Team:
         # Number, verb and tag of the call in hand, and whether its opening round has begun.
         self.number, self.verb, self.tag = 0, "", ""
         self.opened = False
+        # Hears of the others' offers, in a call in which this rank made none.
+        self.on_offers: Callable[[Sequence[Any]], None] = lambda offers: None
         self.pack: Callable[[Any], bytes] = msgpack.Packer().pack
         # The opening round: at each step, whom to send to, whom to hear from, and how many entries.
         self.steps = [

@@ -12,8 +12,9 @@ import numpy as np
 
 from meshkit.codec import tensors
 from meshkit.codec.blocks import TENSOR, Slot, Spec, as_block
+from meshkit.codec.nodes import MAX_NESTING
 from meshkit.collectives.opening import odd_ones
-from meshkit.errors import MismatchError
+from meshkit.errors import MismatchError, PayloadError
 from meshkit.text import indented, name_ranks, printable, ranks_by
 
 # Each rank's node at one place in the values.
@@ -59,6 +60,27 @@ def _is_record(node: Any) -> bool:
 
 def is_branch(node: Any) -> bool:
     return isinstance(node, (list, tuple, Mapping)) or _is_record(node)
+
+
+def leaves(value: Any) -> dict[str, Any]:
+    """What is in the lists, tuples and mappings of a value, by path, in an order that no dict's own affects."""
+    found: dict[str, Any] = {}
+    _add_leaves(value, "", 0, found)
+    return found
+
+
+def _add_leaves(node: Any, path: str, depth: int, found: dict[str, Any]) -> None:
+    if isinstance(node, (list, tuple)):
+        children = list(enumerate(node))
+    elif type(node) is not np.ndarray and isinstance(node, Mapping):
+        children = sorted(node.items(), key=lambda item: repr(item[0]))
+    else:
+        found[path] = node
+        return
+    if depth >= MAX_NESTING:
+        raise PayloadError(f"the value is nested more than {MAX_NESTING} deep, or contains itself")
+    for key, child in children:
+        _add_leaves(child, f"{path}[{key!a}]", depth + 1, found)
 
 
 def descend(parts: Parts, path: str, visit: Visit) -> Any:

@@ -86,12 +86,23 @@ class Lane:
         obstacle = Obstacle.RELAYED if relayed else Obstacle.DIRECT
         self.sleep_until(lambda: first.ready() or links[-1].ready(), first.peer, obstacle, links)
 
+    def poll_until(self, done: Callable[[], bool], peer: int, interval: float) -> None:
+        """Waits, under the watch, for something that rings no bell."""
+        self.sleep_until(done, self._members[peer], Obstacle.DIRECT, interval=interval)
+
     def await_verdict(self, peer: int) -> NoReturn:
         """The link to `peer`, counted in the job, has ended. It may be a victim too, so the watch names the cause."""
         while True:
             self.sleep_until(lambda: False, peer, Obstacle.CLOSED)
 
-    def sleep_until(self, done: Callable[[], bool], peer: int, obstacle: Obstacle, links: Sequence[Link] = ()) -> None:
+    def sleep_until(
+        self,
+        done: Callable[[], bool],
+        peer: int,
+        obstacle: Obstacle,
+        links: Sequence[Link] = (),
+        interval: float = math.inf,
+    ) -> None:
         """`peer` is counted in the job."""
         started = time.monotonic()
         bell = self._hub.bell
@@ -102,7 +113,7 @@ class Lane:
                 poll.register(link.descriptor, link.events)
         try:
             while True:
-                longest = math.inf
+                longest = interval
                 for link in links:
                     if not link.before_sleep():
                         longest = _SHORT_SLEEP

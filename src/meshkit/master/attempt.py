@@ -314,7 +314,8 @@ class Attempt:
             stall = self.stalls().get(key)
             if stall is None:
                 continue
-            missing = self.missing_from(stall, inquest.arrived)
+            # If all have arrived, then whoever is in the call and does not wait is holding it up.
+            missing = self.missing_from(stall, inquest.arrived) or self.missing_from(stall, set())
             text = stalls.describe_stall(stall, missing, now)
             for rank in inquest.askers.keys() & stall.waiters.keys():
                 finding = pb.Finding(text=text, missing=[m.rank for m in missing[:1024]], final=inquest.askers[rank])

@@ -23,7 +23,10 @@ from meshkit.addresses import Address
 from meshkit.errors import ConfigError
 from meshkit.master import status
 from meshkit.master.effects import Door, Knock, Note, Send
-from meshkit.master.state import Master
+from meshkit.master.state import DEFAULT_MAX_JOBS, Master
+from meshkit.master.store import Stores
+from meshkit.master.store_service import StoreService
+from meshkit.settings import MIN_MESSAGE_SIZE
 from meshkit.text import printable
 from meshkit.v1 import master_pb2 as pb
 
@@ -35,6 +38,9 @@ _PROBE_TIMEOUT = 0.4
 # Relayed bytes beyond this are dropped; their senders send them again.
 _RELAY_BACKLOG = 48 << 20
 _PENDING_STREAMS = 1 << 20
+DEFAULT_STORE_QUOTA = 256 << 20
+# All stores together may hold this many times what one may.
+_FULL_STORES = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +53,9 @@ class Config:
     only_job: str | None = None
     tls_cert: str | None = None
     tls_key: str | None = None
+    state_dir: str | None = None
+    store_quota: int = DEFAULT_STORE_QUOTA
+    max_jobs: int = DEFAULT_MAX_JOBS
 
 
 class _Clock:
@@ -64,7 +73,9 @@ class _Clock:
 
 class Server:
     def __init__(self, config: Config) -> None:
-        self.master = Master(config.max_message_size, config.only_job)
+        self.master = Master(config.max_message_size, config.only_job, config.max_jobs)
+        stores = Stores(config.state_dir, config.store_quota, _FULL_STORES * config.store_quota)
+        self.store_service = StoreService(stores, config.liveness_timeout, config.max_jobs)
         self.streams_served = 0
         self._config = config
         self._clock = _Clock()
@@ -88,11 +99,13 @@ class Server:
             while not should_stop():
                 await asyncio.sleep(_TICK)
                 self.master.tick(self._clock())
+                self.store_service.tick(self._clock())
                 self._carry_out_effects()
         finally:
             for outbox in self._outboxes.values():
                 outbox.put_nowait(None)
             await server.stop(grace=0.5)
+            self.store_service.stores.close()
 
     def _options(self) -> list[tuple[str, int | str]]:
         return [
@@ -109,6 +122,9 @@ class Server:
         methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Attend": grpc.stream_stream_rpc_method_handler(
                 self._attend, pb.FromRank.FromString, pb.ToRank.SerializeToString
+            ),
+            "Store": grpc.stream_stream_rpc_method_handler(
+                self._store, pb.Chunk.FromString, pb.Chunk.SerializeToString
             ),
             "Status": grpc.unary_stream_rpc_method_handler(
                 self._status, pb.StatusRequest.FromString, pb.JobStatus.SerializeToString
@@ -176,6 +192,7 @@ class Server:
             while not outbox.empty():
                 self._relay_backlog -= _relayed_bytes(outbox.get_nowait())
             self.master.dropped(connection, self._clock())
+            self.store_service.dropped(connection, self._clock())
             self._carry_out_effects()
 
     async def _read(
@@ -191,10 +208,23 @@ class Server:
                     message = await anext(messages)
                 except Exception:  # the end of the stream, or bytes that are no message
                     return
+                if self.store_service.holds(connection):
+                    continue  # a heartbeat
+                if message.HasField("hold") and self._config.only_job is None:
+                    outbox.put_nowait(self.master.greeting)
+                    outbox.put_nowait(self.store_service.hold(connection, message.hold))
+                    continue
                 self.master.receive(connection, source, message, self._clock())
                 self._carry_out_effects()
         finally:
             outbox.put_nowait(None)
+
+    async def _store(self, chunks: AsyncIterator[pb.Chunk], context: grpc.aio.ServicerContext[Any, Any]) -> None:
+        await self._authenticate(context)
+        reply = await self.store_service.answer(chunks)
+        # The client's own limit may be the smallest that there is.
+        for chunk in protocol.chunks(reply.SerializeToString(), MIN_MESSAGE_SIZE):
+            await context.write(chunk)
 
     async def _status(self, request: pb.StatusRequest, context: grpc.aio.ServicerContext[Any, Any]) -> None:
         await self._authenticate(context)

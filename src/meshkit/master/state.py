@@ -12,6 +12,7 @@ from meshkit.master.attempt import Attempt, stale
 from meshkit.master.effects import Door, Effect, Note, Send, refuse
 from meshkit.master.gathering import ANY_RANK, Gathering
 from meshkit.master.member import Member
+from meshkit.master.runs import Run
 from meshkit.settings import MAX_WORLD_SIZE, MIN_LIVENESS_TIMEOUT, MIN_MESSAGE_SIZE
 from meshkit.text import printable
 from meshkit.v1 import master_pb2 as pb
@@ -20,6 +21,7 @@ from meshkit.version import __version__
 K = TypeVar("K")
 V = TypeVar("V")
 
+DEFAULT_MAX_JOBS = 4096
 _HISTORY = 4096
 # Processes of a launch whose join has failed are told why if they arrive within this time.
 _FAILURE_MEMORY = 5.0
@@ -39,12 +41,16 @@ class Master:
         self,
         max_message_size: int,
         only_job: str | None = None,
+        max_jobs: int = DEFAULT_MAX_JOBS,
         random_bytes: Callable[[int], bytes] = secrets.token_bytes,
     ) -> None:
         self.effects: list[Effect] = []
         self.gatherings: dict[str, Gathering] = {}
         self.attempts: dict[bytes, Attempt] = {}
-        self._max_message_size = max_message_size
+        self.runs: dict[str, Run] = {}
+        self.greeting = pb.ToRank(greeting=pb.Greeting(max_message_size=max_message_size))
+        self._max_message_size, self._max_jobs = max_message_size, max_jobs
+        self._agents: dict[int, Run] = {}  # by connection
         self._only_job = only_job
         self._random_bytes = random_bytes
         self._seats: dict[int, tuple[Member, Gathering | Attempt]] = {}  # by connection
@@ -61,6 +67,9 @@ class Master:
     def receive(self, connection: int, source: str, message: pb.FromRank, now: float) -> None:
         """`source` is the IP address that the stream comes from."""
         try:
+            if message.HasField("agent") or connection in self._agents:
+                self._receive_from_agent(connection, message, now)
+                return
             if connection not in self._seats:
                 self._greet(Member(message.hello.rank, message.hello, connection, source), now)
                 return
@@ -70,10 +79,12 @@ class Master:
             else:
                 self._receive_from_joiner(member, place, message, now)
         except ValueError as error:
-            self.effects.append(refuse(connection, f"the master refused this rank: {error}"))
+            self.effects.append(refuse(connection, f"the master refused this process: {error}"))
             self.dropped(connection, now)
 
     def dropped(self, connection: int, now: float) -> None:
+        if run := self._agents.pop(connection, None):
+            run.dropped(connection, now)
         if connection not in self._seats:
             return
         member, place = self._seats.pop(connection)
@@ -93,6 +104,10 @@ class Master:
             attempt.tick(now)
             if attempt.is_over(now):
                 self._forget(attempt)
+        for run in list(self.runs.values()):
+            run.tick(now)
+            if not run.nodes:
+                del self.runs[run.name]
         for job, failure in list(self._failed_joins.items()):
             if now > failure.at + _FAILURE_MEMORY:
                 del self._failed_joins[job]
@@ -101,8 +116,7 @@ class Master:
         hello = member.hello
         self._check(hello)
         assert member.connection is not None
-        greeting = pb.Greeting(max_message_size=self._max_message_size)
-        self.effects.append(Send(member.connection, pb.ToRank(greeting=greeting)))
+        self.effects.append(Send(member.connection, self.greeting))
         if hello.HasField("resume"):
             member.card = hello.resume.card
             self._seat(member, self._attempt_to_resume(hello, now), now)
@@ -115,6 +129,24 @@ class Master:
             self.effects.append(Send(member.connection, welcome))
         else:
             self._gather(member, now)
+
+    def _receive_from_agent(self, connection: int, message: pb.FromRank, now: float) -> None:
+        agent = message.agent
+        if not message.HasField("agent"):
+            return
+        if connection not in self._agents:
+            if agent.protocol != protocol.VERSION or self._only_job or not 0 < agent.min_nodes <= agent.max_nodes:
+                raise ValueError(f"torchrun needs a meshkit-master of its own release, and this is {__version__}")
+            if agent.run not in self.runs:
+                self._check_room()
+                self.runs[agent.run] = Run(agent, now, self.effects, self._random_bytes)
+            self._agents[connection] = self.runs[agent.run]
+            self.effects.append(Send(connection, self.greeting))
+        self._agents[connection].report(connection, agent, now)
+
+    def _check_room(self) -> None:
+        if len(self.gatherings) + len(self.attempts) + len(self.runs) >= self._max_jobs:
+            raise ValueError(f"it has {self._max_jobs} jobs, which is its limit. Try later, or raise its --max-jobs")
 
     def _check(self, hello: pb.Hello) -> None:
         if hello.protocol != protocol.VERSION:
@@ -174,6 +206,8 @@ class Master:
         if earlier and earlier.connection is not None:
             self.effects.append(refuse(earlier.connection, "the rank has opened a newer stream"))
             self.dropped(earlier.connection, now)
+        if hello.job not in self.gatherings:
+            self._check_room()
         gathering = self.gatherings.setdefault(hello.job, Gathering(hello.job, hello.world_size, self.effects))
         if refusal := gathering.conflict(member):
             self._tell_of_failure(member, self._fail(gathering, refusal, now))

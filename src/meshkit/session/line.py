@@ -85,6 +85,16 @@ class Channel:
         except grpc.RpcError as error:
             raise self.explain(error) from None
 
+    def call_store(self, request: pb.StoreRequest, message_limit: int) -> pb.StoreReply:
+        call = self.grpc.stream_stream(f"/{protocol.SERVICE}/Store", pb.Chunk.SerializeToString, pb.Chunk.FromString)
+        try:
+            replies = call(protocol.chunks(request.SerializeToString(), message_limit), metadata=tuple(self.metadata))
+            return pb.StoreReply.FromString(b"".join(chunk.data for chunk in replies))
+        except grpc.RpcError as error:
+            raise self.explain(error) from None
+        except ValueError:  # another thread has just closed the channel
+            raise UnreachableError(f"the connection to {self.address} failed") from None
+
     def release_in_child(self) -> None:
         """Swaps a forked child's copy of the connection for /dev/null. gRPC does not tell which socket it is."""
         wanted = (addresses.as_ip(self.dialled.host), self.dialled.port)
@@ -110,14 +120,14 @@ def _peer_of(descriptor: int) -> object:
 class Line:
     """The stream on which a rank attends the master. Any thread may send."""
 
-    def __init__(self, endpoint: Endpoint, settings: Settings, hello: pb.Hello) -> None:
-        self.channel = Channel(endpoint, settings)
+    def __init__(self, channel: Channel, settings: Settings, opening: pb.FromRank) -> None:
+        self.channel = channel
         self.ended = threading.Event()
         # True if the master ended the stream in good order, having read all that was sent.
         self.acknowledged = False
         self._heartbeat_interval = settings.liveness_timeout / 8
         self._outbox: queue.SimpleQueue[pb.FromRank | None] = queue.SimpleQueue()
-        self.send(pb.FromRank(hello=hello))
+        self.send(opening)
         attend = self.channel.grpc.stream_stream(
             f"/{protocol.SERVICE}/Attend", pb.FromRank.SerializeToString, pb.ToRank.FromString
         )

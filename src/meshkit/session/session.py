@@ -1,4 +1,4 @@
-"""One rank's membership of one job. A background thread keeps it connected to the master."""
+"""One rank's membership of one job."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import collections
 import contextlib
 import math
 import os
-import random
 import secrets
 import socket
 import threading
@@ -19,32 +18,31 @@ from google.protobuf.message import DecodeError
 
 from meshkit import protocol
 from meshkit.addresses import Locator
-from meshkit.errors import JoinError, MeshError
 from meshkit.links.listener import Listener, host_id
 from meshkit.links.switchboard import Switchboard
 from meshkit.session import exits, stacks
-from meshkit.session.line import Line, SilentListenerError, UnreachableError
+from meshkit.session.line import Channel, Line
 from meshkit.session.record import CallRecord
+from meshkit.session.tether import Tether
 from meshkit.settings import Settings
 from meshkit.text import describe_exception, printable
 from meshkit.v1 import master_pb2 as pb
 from meshkit.version import __version__
 
-_FIRST_RETRY, _LONGEST_RETRY = 0.02, 0.5
-_GOODBYE_TIMEOUT = 0.6
+_GOSSIP_TIMEOUT = 0.15
 _PACKET_OVERHEAD = 64
 # Keeps a message's table of channels under the smallest message limit.
 MOST_CHANNELS = 2000
 
 
-class Session:
+class Session(Tether):
     def __init__(self, settings: Settings, hello: pb.Hello, locate: Locator, on_stranded: Callable[[], None]) -> None:
         """Starts to join. `hello` gives the job, rank, world size and origin.
 
         `on_stranded` is called when a call fails through another rank's fault.
         """
         self.on_stranded = on_stranded
-        self.settings = settings
+        super().__init__(settings, locate)
         self.records: weakref.WeakSet[CallRecord] = weakref.WeakSet()
         # The group that made the latest call, and the threads that have made any.
         self.active: CallRecord | None = None
@@ -52,11 +50,7 @@ class Session:
         self.shared_by_threads = False
 
         # Written by the background thread, which then sets `changed` and rings the groups' bells.
-        self.changed = threading.Event()
         self.switchboard: Switchboard | None = None
-        self.fatal: MeshError | None = None
-        self.trouble = "the master has not answered yet"
-        self.away_since: float | None = time.monotonic()
         self.finding: pb.Finding | None = None
         self.departures: list[pb.Departure] = []
         self.regroupings: dict[int, pb.Regrouping] = {}
@@ -65,15 +59,8 @@ class Session:
         self.reported_at = -math.inf
         self._own_departures: collections.deque[pb.Departure] = collections.deque(maxlen=64)
         self._hello = _complete(hello, settings)
-        self._locate = locate
-        self._line: Line | None = None
         self._listener: Listener | None = None
-        self._message_limit = settings.max_message_size
-        self._over = threading.Event()
-        self._disowned = False
-        exits.register(self)
-        self._runner = threading.Thread(target=self._run, name="meshkit-session", daemon=True)
-        self._runner.start()
+        self._start()
 
     @property
     def job(self) -> str:
@@ -81,15 +68,9 @@ class Session:
 
     # ---- To the master ----
 
-    def send(self, message: pb.FromRank) -> None:
-        """Lost if the master is away. What must not be lost is sent again on registering."""
-        line = self._line
-        if line and not self._disowned:
-            line.send(message)
-
     @property
     def max_packet_size(self) -> int:
-        return self._message_limit - _PACKET_OVERHEAD
+        return self.message_limit - _PACKET_OVERHEAD
 
     def send_packet(self, peer: int, packet: bytes) -> None:
         self.send(pb.FromRank(packet=pb.Packet(peer=peer, payload=packet)))
@@ -120,40 +101,24 @@ class Session:
         if error is None:
             for record in list(self.records):
                 record.await_async_calls()
-        self._over.set()
-        exits.unregister(self)
-        line = self._line
-        if self.switchboard and not self.fatal:
-            goodbye = self._goodbye(self.switchboard.rank, error)
-            if line and self.away_since is None:
-                line.send(pb.FromRank(departure=goodbye))
-                line.finish()
-                line.ended.wait(_GOODBYE_TIMEOUT)
-            if not (line and line.acknowledged):
-                failures = [d for d in self._own_departures if d.kind != pb.Departure.FINISHED]
-                for departure in [*failures[:1], goodbye]:
-                    until = time.monotonic() + _GOODBYE_TIMEOUT / 3
-                    for thread in self._gossip(departure):
-                        thread.join(max(0, until - time.monotonic()))
+        goodbye = self._goodbye(self.switchboard.rank, error) if self.switchboard and not self.fatal else None
+        if not self._hang_up(goodbye and pb.FromRank(departure=goodbye)) and goodbye:
+            failures = [d for d in self._own_departures if d.kind != pb.Departure.FINISHED]
+            for departure in [*failures[:1], goodbye]:
+                until = time.monotonic() + _GOSSIP_TIMEOUT
+                for thread in self._gossip(departure):
+                    thread.join(max(0, until - time.monotonic()))
         for record in list(self.records):
             record.end("this group has been shut down")
-        if line:
-            line.cancel()
-            self._runner.join(_GOODBYE_TIMEOUT / 3)
         if self.switchboard:
             self.switchboard.close()
         elif self._listener:
             self._listener.close()
 
     def disown(self) -> None:
-        """In a forked child, where no other thread exists and any lock may be held."""
-        self._disowned = True
-        self._over = threading.Event()
-        self._over.set()
+        super().disown()
         for record in list(self.records):
             record.end(exits.FORKED)
-        if self._line:
-            self._line.channel.release_in_child()
 
     def _goodbye(self, rank: int, error: BaseException | None) -> pb.Departure:
         goodbye = pb.Departure(rank=rank, blamed=[rank], kind=pb.Departure.FINISHED, cause="finished")
@@ -196,51 +161,14 @@ class Session:
 
     # ---- The background thread ----
 
-    def _run(self) -> None:
-        jitter = random.Random()
-        pause, retry, silences = _FIRST_RETRY, False, 0
-        while not self._over.is_set() and not self.fatal:
-            formed = self.switchboard is not None
-            endpoint = None
-            try:
-                endpoint = self._locate(retry=retry, formed=formed)
-                if endpoint is None:
-                    raise UnreachableError("rank 0 has not started the master yet")
-                self._attend(Line(endpoint, self.settings, self._current_hello()))
-            except (UnreachableError, JoinError) as error:
-                silences = silences + 1 if isinstance(error, SilentListenerError) else 0
-                final = isinstance(error, JoinError) or silences > 1
-                if final and not formed and not (endpoint and endpoint.provisional):
-                    self.fatal = JoinError(str(error))
-                self.trouble = str(error)
-            except Exception as error:
-                self.trouble = describe_exception(error)
-                if not formed:
-                    self.fatal = error if isinstance(error, MeshError) else JoinError(self.trouble)
-            retry = self.away_since is not None
-            if not retry:
-                self.away_since, pause = time.monotonic(), _FIRST_RETRY
-            self._announce_change()
-            self._over.wait(pause * jitter.uniform(0.5, 1))
-            pause = min(2 * pause, _LONGEST_RETRY)
+    @property
+    def _established(self) -> bool:
+        return self.switchboard is not None
 
-    def _current_hello(self) -> pb.Hello:
-        hello = pb.Hello()
-        hello.CopyFrom(self._hello)
-        hello.process_age = _process_age()
-        return hello
-
-    def _attend(self, line: Line) -> None:
-        self._line = line
-        try:
-            if self._over.is_set():
-                return
-            for message in line.incoming():
-                self._handle(line, message)
-            raise UnreachableError(f"the master at {line.channel.address} has stopped")
-        finally:
-            self._line = None
-            line.close()
+    def _opening(self, channel: Channel) -> pb.FromRank:
+        opening = pb.FromRank(hello=self._hello)
+        opening.hello.process_age = _process_age()
+        return opening
 
     def _handle(self, line: Line, message: pb.ToRank) -> None:
         match message.WhichOneof("body"):
@@ -252,11 +180,7 @@ class Session:
                 line.send(pb.FromRank(whereabouts=self._whereabouts(message.probe.channel)))
                 return
             case "greeting":
-                self._message_limit = min(self._message_limit, message.greeting.max_message_size)
-                self.away_since = None
                 self._repeat_state(line)
-            case "refusal":
-                self.fatal = JoinError(printable(message.refusal.reason, 4000), message.refusal.ranks)
             case "listen":
                 line.send(pb.FromRank(card=self._listen(message.listen.several_hosts, line).card))
             case "formed":
@@ -270,7 +194,7 @@ class Session:
         self._announce_change()
 
     def _announce_change(self) -> None:
-        self.changed.set()
+        super()._announce_change()
         if self.switchboard:
             self.switchboard.ring_all()
 
@@ -283,7 +207,7 @@ class Session:
 
     def _take_seat(self, formed: pb.Formed) -> None:
         assert self._listener is not None
-        self._message_limit = min(self._message_limit, formed.max_message_size)
+        self.message_limit = min(self.message_limit, formed.max_message_size)
         self._hello.rank = formed.rank
         self._hello.resume.CopyFrom(pb.Resume(attempt=formed.attempt, number=formed.number, card=self._listener.card))
         self.switchboard = Switchboard(self._listener, formed, self.settings, self, self._on_notice)

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class FromRank(_message.Message):
-    __slots__ = ("hello", "card", "heartbeat", "wait", "resumed", "inquiry", "whereabouts", "departure", "regrouping", "packet")
+    __slots__ = ("hello", "card", "heartbeat", "wait", "resumed", "inquiry", "whereabouts", "departure", "regrouping", "packet", "hold", "agent")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     CARD_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +18,8 @@ class FromRank(_message.Message):
     DEPARTURE_FIELD_NUMBER: _ClassVar[int]
     REGROUPING_FIELD_NUMBER: _ClassVar[int]
     PACKET_FIELD_NUMBER: _ClassVar[int]
+    HOLD_FIELD_NUMBER: _ClassVar[int]
+    AGENT_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     card: Card
     heartbeat: Nothing
@@ -28,10 +30,12 @@ class FromRank(_message.Message):
     departure: Departure
     regrouping: Regrouping
     packet: Packet
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., card: _Optional[_Union[Card, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., inquiry: _Optional[_Union[Inquiry, _Mapping]] = ..., whereabouts: _Optional[_Union[Whereabouts, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., regrouping: _Optional[_Union[Regrouping, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ...) -> None: ...
+    hold: Hold
+    agent: Agent
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., card: _Optional[_Union[Card, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., inquiry: _Optional[_Union[Inquiry, _Mapping]] = ..., whereabouts: _Optional[_Union[Whereabouts, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., regrouping: _Optional[_Union[Regrouping, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., agent: _Optional[_Union[Agent, _Mapping]] = ...) -> None: ...
 
 class ToRank(_message.Message):
-    __slots__ = ("greeting", "refusal", "listen", "formed", "probe", "finding", "departure", "regrouping", "packet")
+    __slots__ = ("greeting", "refusal", "listen", "formed", "probe", "finding", "departure", "regrouping", "packet", "hold", "roll")
     GREETING_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     LISTEN_FIELD_NUMBER: _ClassVar[int]
@@ -41,6 +45,8 @@ class ToRank(_message.Message):
     DEPARTURE_FIELD_NUMBER: _ClassVar[int]
     REGROUPING_FIELD_NUMBER: _ClassVar[int]
     PACKET_FIELD_NUMBER: _ClassVar[int]
+    HOLD_FIELD_NUMBER: _ClassVar[int]
+    ROLL_FIELD_NUMBER: _ClassVar[int]
     greeting: Greeting
     refusal: Refusal
     listen: Listen
@@ -50,7 +56,9 @@ class ToRank(_message.Message):
     departure: Departure
     regrouping: Regrouping
     packet: Packet
-    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., listen: _Optional[_Union[Listen, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., finding: _Optional[_Union[Finding, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., regrouping: _Optional[_Union[Regrouping, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ...) -> None: ...
+    hold: Hold
+    roll: Roll
+    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., listen: _Optional[_Union[Listen, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., finding: _Optional[_Union[Finding, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., regrouping: _Optional[_Union[Regrouping, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., roll: _Optional[_Union[Roll, _Mapping]] = ...) -> None: ...
 
 class Nothing(_message.Message):
     __slots__ = ()
@@ -287,6 +295,128 @@ class Packet(_message.Message):
     peer: int
     payload: bytes
     def __init__(self, peer: _Optional[int] = ..., payload: _Optional[bytes] = ...) -> None: ...
+
+class Hold(_message.Message):
+    __slots__ = ("name", "epoch", "quota")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    QUOTA_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    epoch: int
+    quota: int
+    def __init__(self, name: _Optional[str] = ..., epoch: _Optional[int] = ..., quota: _Optional[int] = ...) -> None: ...
+
+class Chunk(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class StoreRequest(_message.Message):
+    __slots__ = ("name", "epoch", "client", "sequence", "verb", "keys", "values", "amount", "seconds")
+    class Verb(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        GET: _ClassVar[StoreRequest.Verb]
+        WAIT: _ClassVar[StoreRequest.Verb]
+        CHECK: _ClassVar[StoreRequest.Verb]
+        LIST: _ClassVar[StoreRequest.Verb]
+        SET: _ClassVar[StoreRequest.Verb]
+        APPEND: _ClassVar[StoreRequest.Verb]
+        ADD: _ClassVar[StoreRequest.Verb]
+        COMPARE_SET: _ClassVar[StoreRequest.Verb]
+        DELETE: _ClassVar[StoreRequest.Verb]
+    GET: StoreRequest.Verb
+    WAIT: StoreRequest.Verb
+    CHECK: StoreRequest.Verb
+    LIST: StoreRequest.Verb
+    SET: StoreRequest.Verb
+    APPEND: StoreRequest.Verb
+    ADD: StoreRequest.Verb
+    COMPARE_SET: StoreRequest.Verb
+    DELETE: StoreRequest.Verb
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    VERB_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    AMOUNT_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    epoch: int
+    client: int
+    sequence: int
+    verb: StoreRequest.Verb
+    keys: _containers.RepeatedScalarFieldContainer[str]
+    values: _containers.RepeatedScalarFieldContainer[bytes]
+    amount: int
+    seconds: float
+    def __init__(self, name: _Optional[str] = ..., epoch: _Optional[int] = ..., client: _Optional[int] = ..., sequence: _Optional[int] = ..., verb: _Optional[_Union[StoreRequest.Verb, str]] = ..., keys: _Optional[_Iterable[str]] = ..., values: _Optional[_Iterable[bytes]] = ..., amount: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class StoreReply(_message.Message):
+    __slots__ = ("values", "missing", "error", "lost")
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
+    values: _containers.RepeatedScalarFieldContainer[bytes]
+    missing: _containers.RepeatedScalarFieldContainer[str]
+    error: str
+    lost: bool
+    def __init__(self, values: _Optional[_Iterable[bytes]] = ..., missing: _Optional[_Iterable[str]] = ..., error: _Optional[str] = ..., lost: bool = ...) -> None: ...
+
+class Agent(_message.Message):
+    __slots__ = ("run", "node", "min_nodes", "max_nodes", "last_call", "host", "port", "round", "waiting", "closed", "protocol")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    MIN_NODES_FIELD_NUMBER: _ClassVar[int]
+    MAX_NODES_FIELD_NUMBER: _ClassVar[int]
+    LAST_CALL_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    node: int
+    min_nodes: int
+    max_nodes: int
+    last_call: float
+    host: str
+    port: int
+    round: Round
+    waiting: bool
+    closed: bool
+    protocol: int
+    def __init__(self, run: _Optional[str] = ..., node: _Optional[int] = ..., min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ..., last_call: _Optional[float] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., waiting: bool = ..., closed: bool = ..., protocol: _Optional[int] = ...) -> None: ...
+
+class Round(_message.Message):
+    __slots__ = ("id", "rank", "size", "host", "port")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    rank: int
+    size: int
+    host: str
+    port: int
+    def __init__(self, id: _Optional[int] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., host: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
+
+class Roll(_message.Message):
+    __slots__ = ("round", "changes", "closed", "reason")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    round: Round
+    changes: int
+    closed: bool
+    reason: str
+    def __init__(self, round: _Optional[_Union[Round, _Mapping]] = ..., changes: _Optional[int] = ..., closed: bool = ..., reason: _Optional[str] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ("stacks",)

@@ -1,0 +1,14 @@
+"""Importing this gives torch.distributed the backend "meshkit", for CPU tensors, and the init method meshkit://."""
+
+from __future__ import annotations
+
+from torch.distributed import register_rendezvous_handler as _register_scheme  # type: ignore[attr-defined]
+
+from meshkit.compat.torch import backend as _backend
+from meshkit.compat.torch import store as _store
+from meshkit.compat.torch.store import Store
+
+__all__ = ["Store"]
+
+_backend.register()
+_register_scheme("meshkit", _store.from_url)

@@ -1,0 +1,169 @@
+"""torchrun's rendezvous handler, on the master's own membership. No call that a running agent makes can fail."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import socket
+import time
+from datetime import timedelta
+from typing import Any
+
+from torch.distributed.elastic.rendezvous import api
+
+from meshkit import addresses, protocol, settings
+from meshkit.compat.torch.store import Store
+from meshkit.errors import ConfigError
+from meshkit.session.line import Channel, Line
+from meshkit.session.tether import Tether
+from meshkit.settings import Settings
+from meshkit.text import format_duration, printable, warn
+from meshkit.v1 import master_pb2 as pb
+
+__all__: list[str] = []
+
+# torchrun adds `timeout` by itself. The others tune c10d's heartbeats, which meshkit's pings replace.
+_NOT_OURS = ("timeout", "rank", "is_host", "read_timeout", "close_timeout", "heartbeat_timeout", "keep_alive_")
+
+
+class _Agent(Tether):
+    def __init__(self, given: Settings, state: pb.Agent) -> None:
+        assert given.master is not None
+        super().__init__(given, addresses.served_at(given.master, given.token, given.tls))
+        self.state, self.roll = state, pb.Roll()
+        self.master_host = given.master.host
+        self._given_host = state.host
+        self._start()
+
+    @property
+    def _established(self) -> bool:
+        return self.state.HasField("round")
+
+    def _opening(self, channel: Channel) -> pb.FromRank:
+        self.state.host, self.master_host = (
+            self._given_host or channel.own_host or socket.getfqdn(),
+            channel.dialled.host,
+        )
+        return pb.FromRank(agent=self.state)
+
+    def _handle(self, line: Line, message: pb.ToRank) -> None:
+        if message.HasField("greeting"):  # the state may have changed since the opening was made
+            self.tell()
+        elif message.HasField("roll"):
+            self.roll = message.roll
+        self._announce_change()
+
+    def tell(self) -> None:
+        self.send(pb.FromRank(agent=self.state))
+
+    def close(self) -> None:
+        self.state.closed = True
+        self._hang_up(pb.FromRank(agent=self.state))
+
+
+class _RoundStore(Store):
+    """Agents only set keys and count, so they can rebuild their store on a master that has restarted."""
+
+    _rewrites = True
+
+
+def _free_port() -> int:
+    with socket.socket() as trial:
+        trial.bind(("", 0))
+        return int(trial.getsockname()[1])
+
+
+def _run_name(parameters: Any) -> str:
+    """Without --rdzv-id, torchrun calls every job `none`."""
+    if parameters.run_id != "none":
+        return str(parameters.run_id)
+    if parameters.max_nodes == 1:
+        return f"alone-{secrets.token_hex(8)}"
+    if parameters.min_nodes < parameters.max_nodes:
+        raise ConfigError("an elastic job needs --rdzv-id, or the nodes of any other job could join it")
+    return protocol.DEFAULT_JOB
+
+
+class Handler(api.RendezvousHandler):
+    def __init__(self, parameters: Any) -> None:
+        config = {key: value for key, value in parameters.config.items() if not key.startswith(_NOT_OURS)}
+        last_call = settings.read("last_call_timeout", config.pop("last_call_timeout", 30), settings.duration_or_zero)
+        self._run_id, self._config = str(parameters.run_id), config
+        self._settings = Settings.load({**config, "master": parameters.endpoint})
+        if self._settings.master is None:
+            raise ConfigError("give the address of a meshkit-master as --rdzv-endpoint=HOST:PORT")
+        # The workers inherit it, so that their own meshkit calls use this master too.
+        os.environ.setdefault("MESHKIT_MASTER", str(self._settings.master))
+        state = pb.Agent(
+            protocol=protocol.VERSION,
+            run=_run_name(parameters),
+            node=secrets.randbits(64),
+            min_nodes=parameters.min_nodes,
+            max_nodes=parameters.max_nodes,
+            last_call=last_call,
+            host=parameters.local_addr,
+            port=_free_port(),
+            waiting=True,
+        )
+        self._agent = _Agent(self._settings, state)
+        self._store: Store | None = None
+
+    def get_backend(self) -> str:
+        return "meshkit"
+
+    def get_run_id(self) -> str:
+        return self._run_id
+
+    def next_rendezvous(self) -> api.RendezvousInfo:
+        agent, state = self._agent, self._agent.state
+        if not state.waiting:
+            state.port, state.waiting = _free_port(), True
+            agent.tell()
+        state.round.CopyFrom(self._await_round())
+        state.waiting = False
+        agent.tell()
+        if self._store is not None:
+            self._store.close()
+        name, timeout = f"torchrun/{state.round.id:x}", timedelta(seconds=self._join_timeout)
+        self._store = _RoundStore(str(self._settings.master), name, timeout=timeout, **self._config)
+        # Node 0 reaches the master by loopback if it is the master's host. That is then the host to dial.
+        host = agent.master_host if addresses.is_loopback(state.round.host) else state.round.host
+        return api.RendezvousInfo(
+            self._store, state.round.rank, state.round.size, api.RendezvousStoreInfo(host, state.round.port)
+        )
+
+    @property
+    def _join_timeout(self) -> float:
+        return min(self._settings.join_timeout or settings.DEFAULT_JOIN_TIMEOUT, 1e9)
+
+    def _await_round(self) -> pb.Round:
+        agent, started, warn_after = self._agent, time.monotonic(), self._settings.stall_warning
+        while True:
+            agent.changed.clear()
+            roll, waited = agent.roll, time.monotonic() - started
+            if roll.round.id not in (0, agent.state.round.id):
+                return roll.round
+            if agent.fatal:
+                raise api.RendezvousConnectionError(str(agent.fatal))
+            if roll.closed:
+                raise api.RendezvousClosedError(f"the run '{printable(self._run_id)}' has ended")
+            reason = printable(roll.reason) if agent.away_since is None else agent.trouble
+            if waited >= self._join_timeout:
+                raise api.RendezvousTimeoutError(f"gave up after {format_duration(waited)} (join_timeout): {reason}")
+            if waited >= warn_after:
+                warn(f"still joining after {format_duration(waited)}: {reason}")
+                warn_after *= 2
+            agent.changed.wait(0.1)
+
+    def num_nodes_waiting(self) -> int:
+        return self._agent.roll.changes if self._agent.away_since is None else 0
+
+    def is_closed(self) -> bool:
+        return self._agent.state.closed or self._agent.roll.closed
+
+    def set_closed(self) -> None:
+        self._agent.close()
+
+    def shutdown(self) -> bool:
+        self.set_closed()
+        return True

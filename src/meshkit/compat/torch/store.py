@@ -1,0 +1,132 @@
+"""A `torch.distributed.Store` on the master, and the `meshkit://HOST:PORT` init method that makes one."""
+
+from __future__ import annotations
+
+import secrets
+import urllib.parse
+import weakref
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+import meshkit
+from meshkit.addresses import served_at
+from meshkit.errors import ConfigError, MeshError
+from meshkit.settings import Settings
+from meshkit.v1.master_pb2 import StoreReply, StoreRequest
+
+__all__ = ["Store"]
+
+Value = bytes | str
+_Base: Any = dist.Store  # type: ignore[attr-defined]
+# torch calls a store through C++, which does not keep the Python object alive.
+_made_for_torch: list[Store] = []
+
+
+def _bytes(value: Value) -> bytes:
+    return value.encode() if isinstance(value, str) else bytes(value)
+
+
+class Store(_Base):  # type: ignore[misc]
+    """Behaves as a TCPStore does. All clients that give the same `job` share its keys.
+
+    The keys are freed once the last client has been gone for the master's liveness timeout.
+    `settings` are those of `meshkit.init`.
+    """
+
+    _rewrites = False
+
+    def __init__(
+        self, master: str | None, job: str, *, timeout: timedelta = timedelta(minutes=5), **settings: Any
+    ) -> None:
+        from meshkit.session.store import StoreClient
+
+        super().__init__()
+        given = Settings.load({"master": master, "job": job, **settings})
+        if given.master is None or given.job is None:
+            raise ConfigError("a Store needs a master, as HOST:PORT or in MESHKIT_MASTER, and a job name")
+        self.set_timeout(timeout)
+        self._client = StoreClient(given, served_at(given.master, given.token, given.tls), given.job, self._rewrites)
+        self.close = finalizer = weakref.finalize(self, self._client.leave, None)
+        finalizer.atexit = False
+        try:
+            self.check([])
+        except BaseException:
+            finalizer()
+            raise
+
+    def _call(
+        self,
+        verb: StoreRequest.Verb,
+        keys: Sequence[str],
+        *values: Value,
+        amount: int = 0,
+        timeout: timedelta | None = None,
+    ) -> StoreReply:
+        request = StoreRequest(verb=verb, keys=keys, values=map(_bytes, values), amount=amount)
+        seconds = (self.timeout if timeout is None else timeout).total_seconds()
+        try:
+            return self._client.call(request, seconds or float("inf"))  # to torch, zero means no limit
+        except MeshError as error:
+            raise dist.DistStoreError(str(error)) from error
+
+    def set(self, key: str, value: Value) -> None:
+        self._call(StoreRequest.SET, [key], value)
+
+    def multi_set(self, keys: Sequence[str], values: Sequence[Value]) -> None:
+        self._call(StoreRequest.SET, keys, *values)
+
+    def get(self, key: str) -> bytes:
+        return self._call(StoreRequest.GET, [key]).values[0]
+
+    def multi_get(self, keys: Sequence[str]) -> list[bytes]:
+        return list(self._call(StoreRequest.GET, keys).values)
+
+    def add(self, key: str, amount: int) -> int:
+        return int(self._call(StoreRequest.ADD, [key], amount=amount).values[0])
+
+    def append(self, key: str, value: Value) -> None:
+        self._call(StoreRequest.APPEND, [key], value)
+
+    def compare_set(self, key: str, expected_value: Value, desired_value: Value) -> bytes:
+        return self._call(StoreRequest.COMPARE_SET, [key], expected_value, desired_value).values[0]
+
+    def check(self, keys: Sequence[str]) -> bool:
+        return not self._call(StoreRequest.CHECK, keys).missing
+
+    def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
+        self._call(StoreRequest.WAIT, keys, timeout=timeout)
+
+    def delete_key(self, key: str) -> bool:
+        return not self._call(StoreRequest.DELETE, [key]).missing
+
+    def list_keys(self) -> list[str]:
+        return [key.decode() for key in self._call(StoreRequest.LIST, []).values]
+
+    def num_keys(self) -> int:
+        return len(self.list_keys())
+
+    def has_extended_api(self) -> bool:
+        return True
+
+    def clone(self) -> Store:
+        return self  # threads can share it, since a call that waits holds up no other
+
+    # torch's C++ side looks for these two under its own names.
+    deleteKey, getNumKeys = delete_key, num_keys
+
+
+def from_url(url: str, timeout: timedelta = timedelta(minutes=5), **_: Any) -> Iterator[tuple[Store, int, int]]:
+    """The ranks first join as any job does. That checks them, and gives each attempt keys of its own."""
+    parts = urllib.parse.urlsplit(url)
+    query = dict(urllib.parse.parse_qsl(parts.query))
+    if unknown := query.keys() - {"rank", "world_size", "job"}:
+        raise ConfigError(f"a meshkit:// URL takes rank, world_size and job, not {', '.join(sorted(unknown))}")
+    joining: dict[str, Any] = {name: value for name, value in query.items() if value != "-1"}
+    with meshkit.connect(parts.netloc, join_timeout=timeout, **joining) as group:
+        name = group.broadcast(f"init_method/{secrets.token_hex(16)}", tag="store")
+        _made_for_torch.append(store := Store(parts.netloc, name, timeout=timeout))
+        group.barrier("store")
+    yield store, group.rank(), group.world_size()

@@ -1,0 +1,170 @@
+"""Key-value stores in SQLite: in memory, or in a file that outlives the master."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import sqlite3
+from pathlib import Path
+
+from meshkit.errors import ConfigError
+from meshkit.text import format_size, printable
+from meshkit.v1 import master_pb2 as pb
+
+FORMAT = 1
+FILE_NAME = "stores.sqlite3"
+_SCHEMA = f"""
+    BEGIN;
+    CREATE TABLE stores (epoch INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, size INTEGER NOT NULL DEFAULT 0);
+    CREATE TABLE entries (
+        epoch INTEGER NOT NULL REFERENCES stores ON DELETE CASCADE, key TEXT NOT NULL, value BLOB NOT NULL,
+        PRIMARY KEY (epoch, key)
+    );
+    CREATE TABLE receipts (
+        epoch INTEGER NOT NULL REFERENCES stores ON DELETE CASCADE, client TEXT NOT NULL,
+        sequence INTEGER NOT NULL, reply BLOB NOT NULL,
+        PRIMARY KEY (epoch, client)
+    );
+    PRAGMA user_version = {FORMAT};
+    COMMIT;
+"""
+# What an entry costs beside its key and value, so that empty ones count too.
+_ENTRY_SIZE = 32
+_Verb = pb.StoreRequest
+
+
+class _RefusedError(Exception):
+    """Undoes the whole request."""
+
+
+def _open(directory: str | None) -> sqlite3.Connection:
+    path = ":memory:"
+    if directory is not None:
+        Path(directory).mkdir(mode=0o700, parents=True, exist_ok=True)
+        path = os.path.join(directory, FILE_NAME)
+        os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+    database = sqlite3.connect(path, timeout=0)
+    for setting in ("locking_mode = EXCLUSIVE", "auto_vacuum = FULL", "journal_mode = WAL", "synchronous = FULL"):
+        database.execute(f"PRAGMA {setting}")
+    database.execute("PRAGMA foreign_keys = ON")
+    (found,) = database.execute("PRAGMA user_version").fetchone()
+    if found == 0:
+        database.executescript(_SCHEMA)
+    elif found != FORMAT:
+        database.close()
+        raise ConfigError(f"{path} has format {found}, and this release reads format {FORMAT}: upgrade meshkit")
+    return database
+
+
+class Stores:
+    """A change and its receipt are one transaction, so a retry is recognised even after a crash."""
+
+    def __init__(self, directory: str | None, quota: int, total_quota: int) -> None:
+        self.quota, self._total_quota = quota, total_quota
+        try:
+            self._database = _open(directory)
+        except (OSError, sqlite3.Error) as error:
+            cure = "another master uses it" if "locked" in str(error) else "choose another --state-dir"
+            raise ConfigError(f"cannot keep state in {directory}: {error}; {cure}") from None
+        self.epochs: dict[str, int] = dict(self._database.execute("SELECT name, epoch FROM stores"))
+        self.size: int = self._database.execute("SELECT coalesce(sum(size), 0) FROM stores").fetchone()[0]
+
+    def create(self, name: str) -> None:
+        epoch = secrets.randbits(62) + 1
+        with self._database:
+            self._database.execute("INSERT INTO stores (epoch, name) VALUES (?, ?)", (epoch, name))
+        self.epochs[name] = epoch
+
+    def free(self, name: str) -> None:
+        size = self._size_of(self.epochs[name])
+        with self._database:
+            self._database.execute("DELETE FROM stores WHERE name = ?", (name,))
+        del self.epochs[name]
+        self.size -= size
+
+    def close(self) -> None:
+        self._database.close()
+
+    def answer(self, request: pb.StoreRequest) -> pb.StoreReply:
+        epoch, keys = request.epoch, request.keys
+        if self.epochs.get(request.name) != epoch:
+            return pb.StoreReply(lost=True)
+        if request.verb == _Verb.LIST:
+            rows = self._database.execute("SELECT key FROM entries WHERE epoch = ?", (epoch,))
+            return pb.StoreReply(values=[key.encode() for (key,) in rows])
+        if request.verb < _Verb.SET:
+            exists = "SELECT 1 FROM entries WHERE epoch = ? AND key = ?"
+            missing = [key for key in keys if not self._database.execute(exists, (epoch, key)).fetchone()]
+            wanted = keys if request.verb == _Verb.GET and not missing else []
+            return pb.StoreReply(missing=missing, values=[self._get(epoch, key) or b"" for key in wanted])
+        try:
+            return self._change_once(request)
+        except (_RefusedError, sqlite3.Error) as error:
+            return pb.StoreReply(error=str(error))
+        except (IndexError, ValueError, OverflowError):
+            return pb.StoreReply(error="the request is malformed")
+
+    def _change_once(self, request: pb.StoreRequest) -> pb.StoreReply:
+        database, who = self._database, (request.epoch, str(request.client))
+        last = database.execute("SELECT sequence, reply FROM receipts WHERE epoch = ? AND client = ?", who).fetchone()
+        if last and request.sequence <= last[0]:
+            return pb.StoreReply.FromString(last[1])
+        before = self._size_of(request.epoch)
+        with database:
+            reply = self._change(request)
+            growth = self._size_of(request.epoch) - before
+            if growth > 0 and (before + growth > self.quota or self.size + growth > self._total_quota):
+                raise _RefusedError(
+                    f"the store is full: one may hold {format_size(self.quota)}, and all of this master's "
+                    f"{format_size(self._total_quota)}. Delete keys, or raise the master's --store-quota"
+                )
+            receipt = (*who, request.sequence, reply.SerializeToString())
+            database.execute("INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?)", receipt)
+        self.size += growth
+        return reply
+
+    def _change(self, request: pb.StoreRequest) -> pb.StoreReply:
+        epoch = request.epoch
+        if request.verb == _Verb.SET:
+            for key, value in zip(request.keys, request.values, strict=True):
+                self._put(epoch, key, value)
+            return pb.StoreReply()
+        key = request.keys[0]
+        current = self._get(epoch, key)
+        match request.verb:
+            case _Verb.APPEND:
+                self._put(epoch, key, (current or b"") + request.values[0])
+                return pb.StoreReply()
+            case _Verb.ADD:
+                try:
+                    total = b"%d" % (int(current or 0) + request.amount)
+                except ValueError:
+                    raise _RefusedError(f"the key {printable(key, 200)} holds no number to add to") from None
+                self._put(epoch, key, total)
+                return pb.StoreReply(values=[total])
+            case _Verb.COMPARE_SET:
+                expected, desired = request.values
+                if (current or b"") != expected:  # as torch's TCPStore does, a missing key echoes the expectation
+                    return pb.StoreReply(values=[expected if current is None else current])
+                self._put(epoch, key, desired)
+                return pb.StoreReply(values=[desired])
+        self._put(epoch, key, None)
+        return pb.StoreReply(missing=[key] if current is None else [])
+
+    def _size_of(self, epoch: int) -> int:
+        return int(self._database.execute("SELECT size FROM stores WHERE epoch = ?", (epoch,)).fetchone()[0])
+
+    def _get(self, epoch: int, key: str) -> bytes | None:
+        row = self._database.execute("SELECT value FROM entries WHERE epoch = ? AND key = ?", (epoch, key)).fetchone()
+        return bytes(row[0]) if row else None
+
+    def _put(self, epoch: int, key: str, value: bytes | None) -> None:
+        run, place = self._database.execute, (epoch, key)
+        old = run("SELECT length(value) FROM entries WHERE epoch = ? AND key = ?", place).fetchone()
+        growth = -(_ENTRY_SIZE + len(key) + old[0]) if old else 0
+        if value is None:
+            run("DELETE FROM entries WHERE epoch = ? AND key = ?", place)
+        else:
+            run("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", (*place, value))
+            growth += _ENTRY_SIZE + len(key) + len(value)
+        run("UPDATE stores SET size = size + ? WHERE epoch = ?", (growth, epoch))

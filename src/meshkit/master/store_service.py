@@ -1,0 +1,96 @@
+"""Serves the stores: who holds each, when it is freed, and the requests that wait for keys."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+from google.protobuf.message import DecodeError
+
+from meshkit.master.store import Stores
+from meshkit.text import printable
+from meshkit.v1 import master_pb2 as pb
+
+_LONGEST_WAIT = 60.0
+# Room in a request for keys, beside values that fill the quota.
+_REQUEST_SLACK = 1 << 20
+
+
+class StoreService:
+    """A store is freed once nobody has held it for `grace` seconds, which lets clients ride out an outage."""
+
+    def __init__(self, stores: Stores, grace: float, most_stores: int) -> None:
+        self.stores = stores
+        self._grace, self._most_stores = grace, most_stores
+        self._held: dict[int, str] = {}  # by connection
+        self._holders: collections.Counter[str] = collections.Counter()
+        self._unheld_since = dict.fromkeys(stores.epochs, 0.0)
+        self._waiters: dict[tuple[str, str], set[asyncio.Event]] = {}  # by store and key
+
+    def holds(self, connection: int) -> bool:
+        return connection in self._held
+
+    def hold(self, connection: int, hold: pb.Hold) -> pb.ToRank:
+        name, epochs = hold.name, self.stores.epochs
+        if hold.epoch and epochs.get(name) != hold.epoch:
+            reason = (
+                f"the keys of the store '{printable(name, 200)}' were lost: the master restarted, or did not hear "
+                "from the job for too long. Start meshkit-master with --state-dir to keep them across restarts"
+            )
+            return pb.ToRank(refusal=pb.Refusal(reason=reason))
+        if name not in epochs:
+            if len(epochs) >= self._most_stores:
+                reason = f"the master has {len(epochs)} stores, which is its limit. Raise its --max-jobs"
+                return pb.ToRank(refusal=pb.Refusal(reason=reason))
+            self.stores.create(name)
+        self._held[connection] = name
+        self._holders[name] += 1
+        self._unheld_since.pop(name, None)
+        return pb.ToRank(hold=pb.Hold(name=name, epoch=epochs[name], quota=self.stores.quota))
+
+    def dropped(self, connection: int, now: float) -> None:
+        if (name := self._held.pop(connection, None)) is not None:
+            self._holders[name] -= 1
+            if not self._holders[name]:
+                del self._holders[name]
+                self._unheld_since[name] = now
+
+    def tick(self, now: float) -> None:
+        for name, since in list(self._unheld_since.items()):
+            if now < since + self._grace:
+                break  # they are in order of time
+            del self._unheld_since[name]
+            self.stores.free(name)
+
+    async def answer(self, chunks: AsyncIterator[pb.Chunk]) -> pb.StoreReply:
+        data = bytearray()
+        async for chunk in chunks:
+            data += chunk.data
+            if len(data) > self.stores.quota + _REQUEST_SLACK:
+                return pb.StoreReply(error="the request is larger than a store may be")
+        try:
+            request = pb.StoreRequest.FromString(bytes(data))
+        except DecodeError:
+            return pb.StoreReply(error="the request is malformed")
+        waits = request.verb in (pb.StoreRequest.GET, pb.StoreRequest.WAIT)
+        until = time.monotonic() + min(_LONGEST_WAIT, request.seconds)
+        while (reply := self.stores.answer(request)).missing and waits and time.monotonic() < until:
+            await self._key_or_deadline((request.name, reply.missing[0]), until)
+        for key in request.keys if request.verb >= pb.StoreRequest.SET else ():
+            for waiter in self._waiters.get((request.name, key), ()):
+                waiter.set()
+        return reply
+
+    async def _key_or_deadline(self, place: tuple[str, str], until: float) -> None:
+        waiter = asyncio.Event()
+        self._waiters.setdefault(place, set()).add(waiter)
+        try:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(waiter.wait(), until - time.monotonic())
+        finally:
+            self._waiters[place].discard(waiter)
+            if not self._waiters[place]:
+                del self._waiters[place]

@@ -1,0 +1,1 @@
+"""Hands CUDA tensors to NCCL, and says what is wrong before NCCL can."""

@@ -1,0 +1,135 @@
+"""The few functions of libnccl that meshkit calls, through ctypes."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import functools
+import os
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from typing import Any
+
+SUCCESS, IN_PROGRESS = 0, 7
+_UNSET = -(1 << 31)
+
+
+class DataType(enum.IntEnum):
+    """Named as torch names them."""
+
+    int8 = 0
+    uint8 = 1
+    int32 = 2
+    uint32 = 3
+    int64 = 4
+    uint64 = 5
+    float16 = 6
+    float32 = 7
+    float64 = 8
+    bfloat16 = 9
+
+
+class Reduction(enum.IntEnum):
+    """Named as meshkit's operations are."""
+
+    sum = 0
+    prod = 1
+    max = 2
+    min = 3
+    mean = 4
+
+
+class _UniqueId(ctypes.Structure):
+    _fields_ = [("internal", ctypes.c_ubyte * 128)]  # not c_char: it contains NULs
+
+
+class _Config(ctypes.Structure):
+    """ncclConfig_t as of NCCL 2.17. Later releases take it, and give their further fields their defaults."""
+
+    _fields_ = [
+        ("size", c_size_t),
+        ("magic", c_uint),
+        ("version", c_uint),
+        ("blocking", c_int),
+        ("cga_cluster_size", c_int),
+        ("min_ctas", c_int),
+        ("max_ctas", c_int),
+        ("net_name", c_char_p),
+    ]
+
+
+_BUFFERS = [c_void_p, c_void_p, c_size_t, c_int]  # send, receive, count, data type
+_WHERE = [c_void_p, c_void_p]  # communicator, stream
+_SIGNATURES: dict[str, list[Any]] = {
+    "GetVersion": [POINTER(c_int)],
+    "GetUniqueId": [POINTER(_UniqueId)],
+    "CommInitRankConfig": [POINTER(c_void_p), c_int, _UniqueId, c_int, POINTER(_Config)],
+    "CommGetAsyncError": [c_void_p, POINTER(c_int)],
+    "CommAbort": [c_void_p],
+    "GroupStart": [],
+    "GroupEnd": [],
+    "AllReduce": [*_BUFFERS, c_int, *_WHERE],
+    "Reduce": [*_BUFFERS, c_int, c_int, *_WHERE],
+    "ReduceScatter": [*_BUFFERS, c_int, *_WHERE],
+    "Broadcast": [*_BUFFERS, c_int, *_WHERE],
+    "AllGather": [*_BUFFERS, *_WHERE],
+    "GetErrorString": [c_int],
+    "GetLastError": [c_void_p],
+}
+
+
+class NcclError(Exception):
+    pass
+
+
+class Library:
+    def __init__(self, handle: ctypes.CDLL) -> None:
+        try:
+            self._functions = {name: handle[f"nccl{name}"] for name in _SIGNATURES}
+        except AttributeError as error:
+            raise NcclError(f"torch's NCCL is too old ({error})") from None
+        for name, function in self._functions.items():
+            function.argtypes = _SIGNATURES[name]
+            function.restype = c_char_p if name in ("GetErrorString", "GetLastError") else c_int
+
+    def call(self, name: str, *arguments: Any) -> int:
+        """Returns SUCCESS or IN_PROGRESS."""
+        return self._checked(name, self._functions[name](*arguments))
+
+    def _checked(self, name: str, result: int) -> int:
+        if result in (SUCCESS, IN_PROGRESS):
+            return result
+        kind, last = self._functions["GetErrorString"](result), self._functions["GetLastError"](None)
+        said = f". NCCL's last message: {last.decode(errors='replace').strip()}" if last else ""
+        raise NcclError(f"nccl{name} reports: {kind.decode(errors='replace')}{said}")
+
+    def version(self) -> tuple[int, int, int]:
+        code = c_int()
+        self.call("GetVersion", byref(code))
+        return code.value // 10000, code.value // 100 % 100, code.value % 100
+
+    def unique_id(self) -> bytes:
+        unique = _UniqueId()
+        self.call("GetUniqueId", byref(unique))
+        return bytes(unique)
+
+    def start_communicator(self, unique_id: bytes, rank: int, size: int) -> c_void_p:
+        """It does not block. The communicator is ready once `is_idle`."""
+        handle = c_void_p()
+        config = _Config(ctypes.sizeof(_Config), 0xCAFEBEEF, 21700, 0, _UNSET, _UNSET, _UNSET, None)
+        self.call("CommInitRankConfig", byref(handle), size, _UniqueId.from_buffer_copy(unique_id), rank, byref(config))
+        return handle
+
+    def is_idle(self, handle: c_void_p) -> bool:
+        """Whether NCCL has finished its part of the last call. Raises what has gone wrong in the background."""
+        state = c_int()
+        self.call("CommGetAsyncError", handle, byref(state))
+        return self._checked("CommGetAsyncError", state.value) == SUCCESS
+
+
+@functools.cache
+def torchs_library() -> Library:
+    """The copy that torch has loaded. A second copy in one process would clash with it."""
+    try:
+        return Library(ctypes.CDLL("libnccl.so.2", mode=os.RTLD_NOLOAD | os.RTLD_NOW))
+    except OSError:
+        raise NcclError("torch has loaded no libnccl.so.2: install a CUDA build of torch for Linux from PyPI") from None

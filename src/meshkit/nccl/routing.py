@@ -1,0 +1,50 @@
+"""NCCL, or through the host? Pure functions, so that all ranks reach the same answer from the same offers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from meshkit.text import name_ranks, printable, ranks_by
+
+# Below this the host is about as fast, and logging a loss opens no second communicator beside DDP's.
+SMALLEST_FOR_AUTO = 256 << 10
+
+
+class Offer(NamedTuple):
+    """A rank's entry in the opening round, when it would like NCCL to make the call."""
+
+    # A digest of the arguments, dtypes and shapes.
+    fingerprint: bytes
+    gpu: int
+    # Why NCCL cannot serve this rank, if it cannot.
+    obstacle: str | None
+    # The rank has nccl=on.
+    insists: bool
+
+
+class Detour(NamedTuple):
+    """The call goes through the host. With a reason, that deserves a warning, or an error if a rank insists."""
+
+    reason: str | None = None
+    ranks: Sequence[int] = ()
+
+
+def wants_nccl(setting: str, nbytes: int) -> bool:
+    return setting == "on" or (setting == "auto" and nbytes >= SMALLEST_FOR_AUTO)
+
+
+def detour(offers: Sequence[Offer | None], may_differ: bool) -> Detour | None:
+    """None means NCCL. `may_differ` is for a verb whose ranks are free to pass unlike values."""
+    if silent := [rank for rank, offer in enumerate(offers) if offer is None]:
+        if may_differ:
+            return Detour()
+        cure = "put the tensors on a GPU, with the same shapes and the same nccl setting, on every rank"
+        return Detour(f"only some ranks have CUDA tensors for NCCL, and not {name_ranks(silent)}: {cure}", silent)
+    made = [offer for offer in offers if offer]
+    if len({offer.fingerprint for offer in made}) > 1:
+        return Detour()  # the host's algorithm says how they differ, if that is an error
+    obstacles = ranks_by((rank, offer.obstacle) for rank, offer in enumerate(made) if offer.obstacle)
+    for obstacle, ranks in obstacles.items():
+        return Detour(f"on {name_ranks(ranks)}, {printable(str(obstacle), 500)}", ranks)
+    return None

@@ -1,0 +1,117 @@
+"""Turns a verb on CUDA tensors into NCCL calls that mean what the verb means on the CPU.
+
+Each planner appends its calls to `steps`, and returns a function that gives the result once they are done.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from meshkit.codec import tensors
+from meshkit.collectives.reducing import share_of
+from meshkit.collectives.team import Team
+from meshkit.nccl.binding import DataType, Reduction
+from meshkit.nccl.communicator import Step
+
+Finish = Callable[[], Any]
+# Given a contiguous tensor, a reduction and whether the tensor is ours to overwrite: the result's tensor.
+_Mover = Callable[[Any, Reduction, bool], Any]
+
+
+def working_dtype(dtype: Any, op: str) -> Any:
+    """The result's dtype, as on the CPU."""
+    torch = tensors.torch()
+    if op == "mean" and not (dtype.is_floating_point or dtype.is_complex):
+        return torch.float64
+    return torch.int64 if dtype == torch.bool and op in ("sum", "prod") else dtype
+
+
+def lacks(dtype: Any, op: str) -> str | None:
+    """Why NCCL cannot do this reduction, if it cannot."""
+    name = tensors.name_of(working_dtype(dtype, op))
+    if name in DataType.__members__ or name == "bool" or (dtype.is_complex and op in ("sum", "mean")):
+        return None
+    return f"NCCL cannot take the {op} of {name} tensors: convert them to a dtype that it has, such as float32"
+
+
+def _plain(tensor: Any) -> Any:
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def _counted(tensor: Any) -> tuple[int, int]:
+    """A tensor's count and data type in a reduction. Complex numbers are pairs, and bools are bytes."""
+    if tensor.dtype.is_complex:
+        return 2 * tensor.numel(), DataType[f"float{4 * tensor.element_size()}"]
+    name = tensors.name_of(tensor.dtype)
+    return tensor.numel(), DataType["uint8" if name == "bool" else name]
+
+
+def _as_bytes(tensor: Any) -> tuple[int, int]:
+    return tensor.numel() * tensor.element_size(), DataType.uint8
+
+
+def _reduction(tensor: Any, op: str, in_place: bool, move: _Mover) -> Finish:
+    source = _plain(tensor).to(working_dtype(tensor.dtype, op))
+    is_copy = source.data_ptr() != tensor.data_ptr()
+    # NCCL's min and max ignore a NaN, where NumPy's pass it on. So the NaNs' places are reduced too.
+    nans = move(source.isnan(), Reduction.max, True) if op in ("min", "max") and source.is_floating_point() else None
+    result = move(source, Reduction[op], in_place or is_copy)
+
+    def finish() -> Any:
+        if nans is not None:
+            result.masked_fill_(nans, float("nan"))
+        if in_place and is_copy:
+            tensor.detach().copy_(result)
+        return result
+
+    return finish
+
+
+def all_reduce(team: Team, steps: list[Step], tensor: Any, op: str, in_place: bool = False) -> Finish:
+    def move(source: Any, reduction: Reduction, ours: bool) -> Any:
+        result = source if ours else source.new_empty(source.shape)
+        steps.append(Step("AllReduce", source, result, (*_counted(source), reduction)))
+        return result
+
+    return _reduction(tensor, op, in_place, move)
+
+
+def reduce(team: Team, steps: list[Step], tensor: Any, op: str, root: int) -> Finish:
+    def move(source: Any, reduction: Reduction, ours: bool) -> Any:
+        # Off the root, NCCL writes nothing.
+        result = source if ours or team.rank != root else source.new_empty(source.shape)
+        steps.append(Step("Reduce", source, result, (*_counted(source), reduction, root)))
+        return result
+
+    finish = _reduction(tensor, op, False, move)
+    return finish if team.rank == root else lambda: None
+
+
+def reduce_scatter(team: Team, steps: list[Step], tensor: Any, op: str) -> Finish:
+    def move(source: Any, reduction: Reduction, ours: bool) -> Any:
+        shares = [source[share_of(len(source), team.size, rank)] for rank in range(team.size)]
+        result = source.new_empty(shares[team.rank].shape)
+        if len(source) % team.size == 0:
+            steps.append(Step("ReduceScatter", source, result, (*_counted(result), reduction)))
+        else:  # NCCL's own call wants equal shares
+            for rank, share in enumerate(shares):
+                target = result if rank == team.rank else share
+                steps.append(Step("Reduce", share, target, (*_counted(share), reduction, rank)))
+        return result
+
+    return _reduction(tensor, op, False, move)
+
+
+def broadcast_(team: Team, steps: list[Step], tensor: Any, root: int) -> Finish:
+    memory = _plain(tensor)
+    steps.append(Step("Broadcast", memory, memory, (*_as_bytes(memory), root)))
+    copy_back = team.rank != root and memory.data_ptr() != tensor.data_ptr()
+    return lambda: tensor.detach().copy_(memory) if copy_back else None
+
+
+def all_gather(team: Team, steps: list[Step], tensor: Any) -> Finish:
+    source = _plain(tensor)
+    result = source.new_empty((team.size, *source.shape))
+    steps.append(Step("AllGather", source, result, _as_bytes(source)))
+    return lambda: list(result.unbind())

@@ -1,0 +1,204 @@
+"""torch's Store interface, on the master."""
+
+import os
+import signal
+import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from datetime import timedelta
+
+import pytest
+
+from meshkit.master.store import FILE_NAME, Stores
+from meshkit.v1.master_pb2 import StoreRequest
+
+import proxies
+from harness import BIN, free_port, until
+
+
+@pytest.fixture
+def connect():
+    from meshkit.compat.torch import Store
+
+    stores = []
+
+    def connect(master, job="job", **settings):
+        stores.append(Store(master.address, job, timeout=timedelta(seconds=20), **settings))
+        return stores[-1]
+
+    yield connect
+    for store in stores:
+        store.close()
+
+
+def test_it_answers_as_a_tcp_store_does_also_through_torchs_prefix_store(lab, connect):
+    import torch.distributed as dist
+
+    def transcript(store):
+        store.set("text", "é"), store.set("bytes", b"\0\xff"), store.multi_set(["a", "b"], [b"1", b""])
+        store.append("log", "x"), store.append("log", b"y"), store.wait(["a", "b"])
+        answers = [
+            store.get("text"),
+            store.multi_get(["bytes", "b", "log"]),
+            store.check(["a"]),
+            store.check(["a", "z"]),
+        ]
+        answers += [store.add("n", 5), store.add("n", -7), store.get("n"), store.add("a", 1)]
+        answers += [store.compare_set("c", *pair) for pair in [("old", "1"), ("", "2"), ("1", "3"), ("2", "4")]]
+        answers += [store.delete_key("c"), store.delete_key("c"), store.has_extended_api()]
+        with pytest.raises(dist.DistStoreError, match="absent"):
+            store.wait(["a", "absent"], timedelta(seconds=0.05))
+        return answers
+
+    ours, theirs = connect(lab.master()), dist.TCPStore("127.0.0.1", free_port(), is_master=True)
+    assert transcript(ours) == transcript(theirs)
+    assert transcript(dist.PrefixStore("p", ours)) == transcript(dist.PrefixStore("p", theirs))
+    assert sorted(ours.list_keys()) == sorted(key.removeprefix("/") for key in theirs.list_keys())
+    assert dist.PrefixStore("p", ours).num_keys() == ours.num_keys() == 12
+
+
+def test_a_get_waits_holds_up_no_other_call_and_sees_only_its_own_job(lab, connect):
+    master = lab.master()
+    store, other_job = connect(master), connect(master, "other")
+    with ThreadPoolExecutor(1) as thread:
+        value = thread.submit(store.get, "late")
+        other_job.set("late", "theirs")
+        assert store.add("meanwhile", 1) == 1
+        assert not value.done()
+        connect(master).set("late", "ours")
+        assert value.result(2) == b"ours"
+
+
+def test_values_pass_the_message_limit_and_stop_at_the_quota(lab, connect):
+    import torch.distributed as dist
+
+    store = connect(lab.master("--max-message-size", "64KiB", "--store-quota", "8MiB"))
+    value = os.urandom(5_602_816)
+    store.set("large", value)
+    with pytest.raises(dist.DistStoreError, match="the store is full.*--store-quota"):
+        store.multi_set(["small", "second"], [b"1", value])
+    with pytest.raises(dist.DistStoreError, match="more than a store may hold"):
+        store.set("huge", value * 2)
+    with pytest.raises(dist.DistStoreError, match="holds no number"):
+        store.add("large", 1)
+    assert (store.list_keys(), store.get("large") == value) == (["large"], True)
+    store.delete_key("large"), store.set("second", value)
+
+
+def test_keys_are_freed_with_their_job(lab, connect):
+    master = lab.master("--liveness-timeout", 1)
+    first, keeper = connect(master), connect(master, "kept")
+    first.set("key", "1"), keeper.set("key", "1"), first.close()
+    time.sleep(1.5)
+    assert (connect(master).num_keys(), keeper.num_keys()) == (0, 1)
+
+
+def test_add_counts_once_through_resets_and_crashes(lab, connect):
+    flags = ("--state-dir", lab.directory / "state")
+    master = lab.master(*flags)
+    with proxies.Server(proxies.forward_to(master.port)) as forwarder, ThreadPoolExecutor(3) as threads:
+        stores, done = [connect(forwarder) for _ in range(3)], []
+
+        def count(store):
+            seen = []
+            while not done:
+                seen.append(store.add("counter", 1))
+            return seen
+
+        counters = [threads.submit(count, store) for store in stores]
+        for fault in ["reset", "crash", "reset", "reset", "crash", "reset"]:
+            reached = stores[0].add("counter", 0)
+            until(lambda reached=reached: stores[0].add("counter", 0) > reached + 20)
+            if fault == "crash":
+                master.kill()
+                master = lab.master(*flags, port=master.port)
+            else:
+                forwarder.reset_connections()
+        done.append(True)
+        seen = sorted(number for counter in counters for number in counter.result())
+        assert seen == list(range(1, stores[0].add("counter", 0) + 1))
+
+
+def test_a_store_whose_keys_were_lost_says_so(lab, connect):
+    import torch.distributed as dist
+
+    master = lab.master()
+    store = connect(master)
+    store.set("key", "value")
+    master.kill()
+    master = lab.master(port=master.port)
+    assert connect(master).num_keys() == 0
+    with pytest.raises(dist.DistStoreError, match="were lost.*--state-dir"):
+        store.check(["key"])
+
+
+def test_a_retried_change_gets_its_first_reply_even_after_a_crash(tmp_path):
+    with closing(Stores(tmp_path, 1000, 1000)) as stores:
+        stores.create("job")
+        request = StoreRequest(
+            name="job",
+            epoch=stores.epochs["job"],
+            client=2**64 - 1,
+            sequence=1,
+            verb=StoreRequest.ADD,
+            keys=["n"],
+            amount=3,
+        )
+        assert stores.answer(request).values == [b"3"]
+    with closing(Stores(tmp_path, 1000, 1000)) as stores:
+        assert stores.answer(request).values == [b"3"]
+        request.sequence = 2
+        assert stores.answer(request).values == [b"6"]
+
+
+# A file as format 1 wrote it. Every later release must open it.
+FORMAT_1 = """
+    CREATE TABLE stores (epoch INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, size INTEGER NOT NULL DEFAULT 0);
+    CREATE TABLE entries (epoch INTEGER NOT NULL REFERENCES stores ON DELETE CASCADE, key TEXT NOT NULL,
+        value BLOB NOT NULL, PRIMARY KEY (epoch, key));
+    CREATE TABLE receipts (epoch INTEGER NOT NULL REFERENCES stores ON DELETE CASCADE, client TEXT NOT NULL,
+        sequence INTEGER NOT NULL, reply BLOB NOT NULL, PRIMARY KEY (epoch, client));
+    INSERT INTO stores VALUES (7, 'job', 37);
+    INSERT INTO entries VALUES (7, 'key', X'6869');
+    PRAGMA user_version = 1;
+"""
+
+
+def test_the_state_directory_has_a_format_and_one_owner(lab, connect):
+    def refusal():
+        master = lab.start([BIN / "meshkit-master", "--port", 0, "--state-dir", lab.directory])
+        assert master.wait() == 1
+        return master.stderr
+
+    with closing(sqlite3.connect(lab.directory / FILE_NAME)) as database:
+        database.executescript(FORMAT_1)
+    master = lab.master("--state-dir", lab.directory)
+    assert connect(master).get("key") == b"hi"
+    assert "another master uses it" in refusal()
+    master.signal(signal.SIGTERM), master.succeed()
+    with closing(sqlite3.connect(lab.directory / FILE_NAME)) as database:
+        database.execute("PRAGMA user_version = 2")
+    assert "has format 2, and this release reads format 1" in refusal()
+    (lab.directory / FILE_NAME).write_text("something else entirely" * 100)
+    assert "choose another --state-dir" in refusal()
+
+
+def test_the_init_method_gives_each_attempt_fresh_keys(lab):
+    def work(rank, url):
+        import torch
+        import torch.distributed as dist
+
+        import meshkit.compat.torch  # noqa: F401
+
+        totals = []
+        for backend in ("gloo", "gloo", "meshkit"):
+            dist.init_process_group(backend, init_method=url, rank=rank, world_size=2)
+            dist.all_reduce(total := torch.tensor([rank + 1]), group=dist.new_group([0, 1]))
+            totals.append(total.item())
+            dist.destroy_process_group()
+        return totals
+
+    url = f"meshkit://{lab.master().address}"
+    ranks = [lab.call(work, rank, url, GLOO_SOCKET_IFNAME="lo") for rank in range(2)]
+    assert [(rank.value(), rank.stderr) for rank in ranks] == [([3, 3, 3], "")] * 2
