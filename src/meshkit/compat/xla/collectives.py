@@ -1,0 +1,302 @@
+"""torch_xla's tensor collectives. They run on the host, and answer on the input's device.
+
+`pin_layout`, `cctx`, `channel_id` and `use_global_device_ids` are hints to a compiler, and there is none here.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import weakref
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from meshkit import world
+from meshkit.codec.tensors import is_tensor, torch
+from meshkit.compat.xla import graph
+from meshkit.errors import ConfigError, MismatchError, PayloadError
+from meshkit.group import Group
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+REDUCE_SUM, REDUCE_MUL, REDUCE_AND, REDUCE_OR, REDUCE_MIN, REDUCE_MAX = "sum", "mul", "and", "or", "min", "max"
+
+_ELEMENTWISE = {REDUCE_SUM: "sum", REDUCE_MUL: "prod", REDUCE_MIN: "min", REDUCE_MAX: "max"}
+_BITWISE = {REDUCE_AND: operator.and_, REDUCE_OR: operator.or_}
+
+Groups = Sequence[Sequence[int]] | None
+
+_subgroups: weakref.WeakKeyDictionary[Group, dict[tuple[int, ...], Group]] = weakref.WeakKeyDictionary()
+
+
+class _Replicas(NamedTuple):
+    """The caller's entry in `groups`. Results follow its listed order, whereas a `Group` counts in ascending order."""
+
+    group: Group
+    listed: list[int]
+
+    @classmethod
+    def of(cls, groups: Groups) -> _Replicas:
+        everyone = world.default_group()
+        rank, size = everyone.rank(), everyone.world_size()
+        if not groups:
+            return cls(everyone, list(range(size)))
+        if sorted(ordinal for group in groups for ordinal in group) != list(range(size)):
+            raise ConfigError(f"groups={groups!r:.100} must list each ordinal from 0 to {size - 1} once")
+        listed = next(list(group) for group in groups if rank in group)
+        made, members = _subgroups.setdefault(everyone, {}), tuple(sorted(listed))
+        if members not in made:
+            made[members] = everyone.new_group(members)
+        return cls(made[members], listed)
+
+    def as_listed(self, by_rank: Sequence[Any]) -> list[Any]:
+        of_ordinal = dict(zip(sorted(self.listed), by_rank, strict=True))
+        return [of_ordinal[ordinal] for ordinal in self.listed]
+
+    def split(self, value: Tensor, dim: int, count: int) -> list[Tensor]:
+        """The slice for each member, by rank."""
+        if count != len(self.listed) or value.shape[dim] % count:
+            raise ConfigError(
+                f"dimension {dim} of shape {tuple(value.shape)} cannot be cut into {count} equal slices "
+                f"for a group of {len(self.listed)}"
+            )
+        of_ordinal = dict(zip(self.listed, value.tensor_split(count, dim), strict=True))
+        return [of_ordinal[ordinal] for ordinal in sorted(self.listed)]
+
+
+def all_reduce(
+    reduce_type: str, inputs: Any, scale: float = 1.0, groups: Groups = None, pin_layout: bool = True, cctx: Any = None
+) -> Any:
+    """One tensor gives a new tensor. A list is changed in place. As in torch_xla, a world of one is not scaled."""
+    replicas, values = _Replicas.of(groups), _listed(inputs)
+    _check_reduction(reduce_type, values, scale)
+    if world.world_size() == 1:
+        return inputs.clone() if is_tensor(inputs) else inputs
+    staged = _staged(values, copy=is_tensor(inputs))
+    if op := _elementwise(reduce_type, staged):
+        replicas.group.all_reduce_(staged, op=op)
+    else:
+        _write(staged, _fold(reduce_type, replicas.group.all_gather(staged, tag=reduce_type)))
+    _scale(staged, scale)
+    if is_tensor(inputs):
+        return _refusing_backward(staged[0].to(inputs.device), inputs)
+    _write_back(values, staged)
+    return inputs
+
+
+def all_gather(
+    value: Any,
+    dim: int = 0,
+    groups: Groups = None,
+    output: Any = None,
+    pin_layout: bool = True,
+    channel_id: int | None = None,
+    use_global_device_ids: bool | None = None,
+) -> Any:
+    """Joins the members' tensors along `dim`. A list gives a list."""
+    replicas = _Replicas.of(groups)
+    gathered = replicas.as_listed(replicas.group.all_gather(_staged(_listed(value))))
+    _check_alike(gathered, replicas.listed)
+    joined = [torch().cat(torch().atleast_1d(column), dim) for column in zip(*gathered, strict=True)]
+    answer = _answer(joined, value, output)
+    return _refusing_backward(answer, value) if is_tensor(value) and output is None else answer
+
+
+def reduce_scatter(
+    reduce_type: str,
+    input: Any,
+    scale: float,
+    scatter_dim: int,
+    shard_count: int,
+    groups: Groups = None,
+    output: Any = None,
+    pin_layout: bool = True,
+    channel_id: int | None = None,
+    use_global_device_ids: bool | None = None,
+) -> Any:
+    """Member i gets slice i of the reduction. A list gives a list."""
+    replicas, values = _Replicas.of(groups), _listed(input)
+    _check_reduction(reduce_type, values, scale)
+    slices = [replicas.split(value, scatter_dim, shard_count) for value in _staged(values)]
+    if op := _elementwise(reduce_type, values):
+        shares = [share[0] for share in replicas.group.reduce_scatter([torch().stack(s) for s in slices], op=op)]
+    else:
+        shares = _fold(reduce_type, replicas.group.all_to_all(list(zip(*slices, strict=True)), tag=reduce_type))
+    _scale(shares, scale)
+    return _answer(shares, input, output)
+
+
+def all_to_all(
+    value: Tensor,
+    split_dimension: int,
+    concat_dimension: int,
+    split_count: int,
+    groups: Groups = None,
+    pin_layout: bool = True,
+) -> Any:
+    """Sends slice i to member i, and joins what arrives in the senders' order."""
+    replicas = _Replicas.of(groups)
+    slices = replicas.split(_staged(_listed([value]))[0], split_dimension, split_count)
+    arrived = replicas.as_listed(replicas.group.all_to_all(slices))
+    _check_alike([[part] for part in arrived], replicas.listed)
+    return torch().cat(arrived, concat_dimension).to(value.device)
+
+
+def collective_permute(value: Tensor, pairs: Sequence[Sequence[int]]) -> Any:
+    """Each pair is a source and its target. Returns the source's value, or zeros on a rank that is no target."""
+    group = world.default_group()
+    rank, ranks = group.rank(), range(group.world_size())
+    source_of = {int(target): int(source) for source, target in pairs}
+    if len(set(source_of.values())) < len(pairs) or not all(end in ranks for pair in pairs for end in pair):
+        raise ConfigError(f"pairs={pairs!r:.100} must name ordinals below {len(ranks)}, at most once on each side")
+    (staged,) = _staged(_listed([value]))
+    tag = f"pairs {zlib.crc32(repr(sorted(source_of.items())).encode()):08x}"  # so that all must give the same
+    arrived = group.all_to_all([staged if source_of.get(target) == rank else None for target in ranks], tag=tag)
+    if rank not in source_of:
+        return torch().zeros_like(value)
+    _check_alike([[staged], [arrived[source_of[rank]]]], [rank, source_of[rank]])
+    return arrived[source_of[rank]].to(value.device)
+
+
+def collective_broadcast(
+    tensors: Sequence[Tensor], root_ordinal: int = 0, groups: Groups = None, pin_layout: bool = True
+) -> None:
+    """Overwrites the tensors with the root's. As in torch_xla, a group without the root gets zeros."""
+    replicas, values = _Replicas.of(groups), _listed(tensors)
+    if root_ordinal not in range(world.world_size()):
+        raise ConfigError(f"there is no root_ordinal {root_ordinal!r:.100} in a world of {world.world_size()}")
+    staged = _staged(values)
+    if root_ordinal in replicas.listed:
+        replicas.group.broadcast_(staged, root=sorted(replicas.listed).index(root_ordinal))
+    else:
+        _write(staged, [torch().zeros_like(value) for value in staged])
+    _write_back(values, staged)
+
+
+def broadcast_master_param(model: Any) -> None:
+    """Gives every rank the parameters and buffers of rank 0."""
+    collective_broadcast([*model.parameters(), *model.buffers()])
+    graph.flush()
+
+
+def reduce_gradients(optimizer: Any, groups: Groups = None, pin_layout: bool = True) -> None:
+    """Sums the gradients that exist. As in torch_xla, it divides by the size of the world, also with `groups`."""
+    gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    all_reduce(REDUCE_SUM, gradients, 1 / world.world_size(), groups)
+
+
+def optimizer_step(
+    optimizer: Any,
+    barrier: bool = False,
+    optimizer_args: Mapping[str, Any] | None = None,
+    groups: Groups = None,
+    pin_layout: bool = True,
+) -> Any:
+    """Reduces the gradients, and returns what the optimizer's step does. `barrier` then flushes the lazy graph."""
+    reduce_gradients(optimizer, groups)
+    result = optimizer.step(**(optimizer_args or {}))
+    if barrier:
+        graph.flush()
+    return result
+
+
+# ---- Between the caller's tensors and the host's ----
+
+
+def _listed(inputs: Any) -> list[Tensor]:
+    values = list(inputs) if isinstance(inputs, (list, tuple)) else [inputs]
+    for value in values:
+        if not is_tensor(value):
+            raise PayloadError(f"this call takes tensors, not {type(value).__name__}. mesh_reduce takes any value")
+    return values
+
+
+def _staged(values: list[Tensor], copy: bool = False) -> list[Tensor]:
+    if not all(value.is_cpu for value in values):
+        graph.flush()
+    return [value.detach().to("cpu", copy=copy) for value in values]
+
+
+def _write(rooms: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    with torch().no_grad():
+        for room, value in zip(rooms, values, strict=True):
+            room.copy_(value)
+
+
+def _write_back(values: list[Tensor], staged: list[Tensor]) -> None:
+    for value, result in zip(values, staged, strict=True):
+        if not value.is_cpu:
+            _write([value], [result])
+
+
+def _answer(results: list[Tensor], inputs: Any, output: Any) -> Any:
+    if output is None:
+        results = [result.to(value.device) for result, value in zip(results, _listed(inputs), strict=True)]
+        return results[0] if is_tensor(inputs) else results
+    if _form(_listed(output)) != _form(results):
+        raise ConfigError(f"output is {_form(_listed(output)):.200}, but the result is {_form(results):.200}")
+    _write(_listed(output), results)
+    return output
+
+
+def _refusing_backward(result: Any, value: Tensor) -> Any:
+    """Where torch_xla's result has a gradient, a detached one would quietly train something else."""
+
+    def refuse(gradient: Tensor) -> None:
+        raise PayloadError(
+            "meshkit's all_reduce and all_gather have no backward pass. Detach their input, or use torch_xla's own"
+        )
+
+    if value.requires_grad and torch().is_grad_enabled():
+        result = result.requires_grad_().clone()
+        result.register_hook(refuse)
+    return result
+
+
+# ---- Reducing ----
+
+
+def _check_reduction(reduce_type: str, values: list[Tensor], scale: float) -> None:
+    if reduce_type not in _ELEMENTWISE and reduce_type not in _BITWISE:
+        known = ", ".join([*_ELEMENTWISE, *_BITWISE])
+        raise ConfigError(f"reduce_type must be one of {known}, not {reduce_type!r:.100}")
+    for value in values:
+        inexact = value.is_floating_point() or value.is_complex()
+        if inexact and reduce_type in _BITWISE:
+            raise PayloadError(f"'{reduce_type}' is bitwise, so it takes integers or bools, not {value.dtype}")
+        if not inexact and scale % 1:
+            raise PayloadError(f"a tensor of {value.dtype} cannot be scaled by {scale}: convert it to a float first")
+
+
+def _elementwise(reduce_type: str, values: list[Tensor]) -> str | None:
+    """None where every rank must see every value. meshkit would sum bools as integers."""
+    return None if any(value.dtype is torch().bool for value in values) else _ELEMENTWISE.get(reduce_type)
+
+
+def _fold(reduce_type: str, gathered: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    _check_alike(gathered, range(len(gathered)))
+    others = {REDUCE_SUM: operator.add, REDUCE_MUL: operator.mul, REDUCE_MIN: torch().min, REDUCE_MAX: torch().max}
+    combine = {**_BITWISE, **others}[reduce_type]
+    return [functools.reduce(combine, column) for column in zip(*gathered, strict=True)]
+
+
+def _scale(values: list[Tensor], scale: float) -> None:
+    for value in values if scale != 1 else ():
+        value.mul_(scale if scale % 1 else int(scale))
+
+
+def _check_alike(gathered: Sequence[Sequence[Tensor]], ranks: Sequence[int]) -> None:
+    first, *forms = map(_form, gathered)
+    for rank, form in zip(ranks[1:], forms, strict=True):
+        if form != first:
+            raise MismatchError(
+                f"rank {ranks[0]} has {first:.200}, but rank {rank} has {form:.200}. "
+                "For shards of different lengths, use mesh_reduce with meshkit.CONCAT",
+                [rank],
+            )
+
+
+def _form(values: Sequence[Tensor]) -> str:
+    return ", ".join(f"{value.dtype} {tuple(value.shape)}" for value in values)

@@ -1,0 +1,66 @@
+"""Puts meshkit behind the real torch_xla's `mesh_reduce` and `rendezvous`."""
+
+from __future__ import annotations
+
+import importlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from meshkit import world
+from meshkit.compat.xla import hosts
+from meshkit.errors import ConfigError
+
+_lock = threading.Lock()
+# By module and attribute.
+_originals: dict[tuple[Any, str], Any] = {}
+
+
+def install() -> None:
+    """Replaces `xm.mesh_reduce` and `xm.rendezvous`, here and in the workers that torch_xla spawns. Repeatable."""
+    try:
+        model = importlib.import_module("torch_xla.core.xla_model")
+        pjrt = importlib.import_module("torch_xla._internal.pjrt")
+    except ImportError as error:
+        raise ConfigError(
+            f"install() needs torch_xla 2.1 or later ({error}). Without it, use `import meshkit.compat.xla as xm`"
+        ) from error
+    with _lock:
+        if _originals:
+            return
+        run_multiprocess = pjrt.run_multiprocess
+
+        def run_installed(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            return run_multiprocess(Ordinal(fn, installs=True), *args, **kwargs)
+
+        for module, name, replacement in [
+            (model, "mesh_reduce", hosts.mesh_reduce),
+            (model, "rendezvous", hosts.rendezvous),
+            (pjrt, "run_multiprocess", run_installed),  # every way to spawn leads here
+        ]:
+            _originals[module, name] = getattr(module, name)
+            setattr(module, name, replacement)
+
+
+def uninstall() -> None:
+    """Undoes `install()` in this process. Repeatable."""
+    with _lock:
+        while _originals:
+            (module, name), original = _originals.popitem()
+            setattr(module, name, original)
+
+
+class Ordinal:
+    """Runs on each ordinal's thread. It leaves the job at its end, which the process's exit would do too late."""
+
+    def __init__(self, fn: Callable[..., Any], installs: bool) -> None:
+        self._fn, self._installs = fn, installs
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._installs:
+            install()
+        world.init()  # before anything can fail: the others would wait for ever for an ordinal that never joins
+        try:
+            return self._fn(*args, **kwargs)
+        finally:
+            world.shutdown()
