@@ -186,7 +186,7 @@ class Lab:
         master = self.start([BIN / "meshkit-master", "--port", port, *flags], prefix=prefix, **variables)
         until(lambda: master.stdout.endswith("\n") or not master.running, "the master to listen")
         assert master.stdout.startswith("listening on "), master.stderr
-        master.address = master.stdout.split()[-1]
+        master.address, master.page = master.stdout.split()[2], master.stdout.split()[-1]
         master.port = int(master.address.rpartition(":")[2])
         return master
 

@@ -270,7 +270,7 @@ def test_f39_the_warning_and_the_status_stay_short_at_a_thousand_ranks():
     assert warning.startswith("600 of 1000 ranks waited 30 s in barrier() at train.py:1 for ranks 600-999:\n")
     assert len(warning.splitlines()) == 3 and len(warning) < 500
     assert "and 192 more (rank 600 is job, pid 601): at load.py:0 in read" in warning
-    parts = status.report(world.master, True, world.now)
+    parts = list(status.in_parts(*status.report(world.master, True, world.now)))
     assert sum(len(part.ranks) for part in parts) == 1000
     assert max(part.ByteSize() for part in parts) < 64 << 10
 

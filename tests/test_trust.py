@@ -178,7 +178,7 @@ def test_f43_a_peer_that_breaks_the_protocol_is_named_and_nothing_large_is_alloc
 class Tape(Inlet, Outlet):
     """Stands for a peer: plays some bytes, a few at a time, and swallows what it is sent."""
 
-    spins = 0
+    spins, meter = 0, None
 
     def __init__(self, data, step):
         super().__init__(1)
@@ -201,7 +201,7 @@ class Tape(Inlet, Outlet):
     def outlet(self, *_):
         return self
 
-    ready = close = inlet = wait = outlet
+    ready = close = inlet = wait = wait_for_frame = outlet
 
 
 VERBS = {

@@ -27,8 +27,9 @@ from meshkit.collectives.opening import refuse_call
 from meshkit.collectives.reducing import check_rank
 from meshkit.collectives.team import OutOfStepError, Team
 from meshkit.errors import ConfigError, MeshError, MismatchError, PayloadError, PeerLostError
-from meshkit.links.lane import Lane, Obstacle
+from meshkit.links.lane import COLLECTIVE_LANE, MESSAGE_LANE, Lane, Obstacle
 from meshkit.nccl.verbs import GpuVerbs, callers_stream
+from meshkit.observing import Progress, traced
 from meshkit.protocol import RankSet
 from meshkit.session import stacks
 from meshkit.session.record import SHRINK, CallRecord
@@ -42,7 +43,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 MAX_TAG_SIZE = 1024
-_COLLECTIVE_LANE, _MESSAGE_LANE = 0, 1
 _IN_STEP = (PayloadError, MismatchError, ConfigError)
 
 
@@ -82,7 +82,7 @@ class Calls:
         self._backlog: queue.SimpleQueue[Callable[[], None] | None] | None = None
         self._worker: threading.Thread | None = None
 
-        rank, record = 0, CallRecord()
+        rank, record = 0, CallRecord(group)
         if session and session.switchboard:
             from meshkit.session.watch import GroupWatch
 
@@ -90,8 +90,10 @@ class Calls:
             rank = members.index(switchboard.rank)
             record = watch = GroupWatch(session, switchboard, group, members)
             hub = switchboard.hub(group)
-            self._lanes = [Lane(switchboard, hub, n, members, watch) for n in (_COLLECTIVE_LANE, _MESSAGE_LANE)]
-        self.record = record
+            self._lanes = [Lane(switchboard, hub, n, members, watch) for n in (COLLECTIVE_LANE, MESSAGE_LANE)]
+        self.record, record.collective_channel = record, self._channel
+        for lane in self._lanes if settings.progress else ():
+            lane.meter = Progress(record, rank)
         self.team = Team(rank, len(members), settings, lambda: record.site or stacks.call_site())
         self._mailbox = Mailbox(self.team)
         self._gpu = gpu = GpuVerbs()
@@ -148,7 +150,7 @@ class Calls:
                     started = time.monotonic() if limit < math.inf else 0.0
                     record.call = (self._channel, number, verb, tag, limit, started, None)
                     team.tag = tag if self.settings.check_tags else ""
-                result = algorithm(team, *arguments)
+                result = traced(algorithm, verb, tag)(team, *arguments)
             except Exception as error:
                 if team.opened:
                     raise
@@ -264,6 +266,9 @@ class Calls:
             self._run_message("recv", tag, deadline, source, self.team.rank, self._mailbox.fetch, source)
         return self._mailbox.take(source, tag)
 
+    def message_transport(self, target: int) -> str:
+        return self._mailbox.lane.outlet(target).transport
+
     def _deadline(self, timeout: Any) -> tuple[float, float]:
         return self.settings.timeout if timeout is None else _checked_timeout(timeout), time.monotonic()
 
@@ -286,7 +291,7 @@ class Calls:
             number = self.record.completed.get(channel, 0) + 1
             other = self.members[source if verb == "recv" else target]
             self.record.call = (channel, number, verb, tag, *deadline, other)
-            move(*arguments)
+            traced(move, verb, tag)(*arguments)
             self.record.completed[channel] = number
         except BaseException as error:
             self._fail(error)

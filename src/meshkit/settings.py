@@ -176,6 +176,7 @@ class Settings:
     use_proxy: bool = _setting(False, switch)
     allow_pickle: bool = _setting(False, switch)
     check_tags: bool = _setting(True, switch)
+    progress: bool = _setting(False, switch)
     nccl: str = _setting("auto", _auto_on_off)
     interface: str | None = _setting(None, short_text)
     port_range: range | None = _setting(None, port_range)

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import contextlib
+import json
 import logging
 import signal
+import sys
 import threading
+from datetime import datetime, timezone
+from typing import TYPE_CHECKING, Any
 
 from meshkit import addresses, protocol, settings
 from meshkit.addresses import Address
@@ -14,6 +19,24 @@ from meshkit.cli.arguments import exit_code_of, token_in_file, typed
 from meshkit.errors import ConfigError
 from meshkit.settings import Settings
 from meshkit.version import __version__
+
+if TYPE_CHECKING:
+    from meshkit.master.server import Server
+
+
+def _port(text: str) -> int:
+    return addresses.parse_port(text, lowest=0)
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            **{name: vars(record)[name] for name in ("event", "job") if name in vars(record)},
+            "message": super().format(record),
+        }
+        return json.dumps(entry)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -26,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--host", type=typed(addresses.parse_host), help="name or address to listen on (default: loopback)")
     add(
         "--port",
-        type=typed(lambda text: addresses.parse_port(text, lowest=0)),
+        type=typed(_port),
         default=addresses.DEFAULT_PORT,
         help="0 picks a free one (default: %(default)s)",
     )
@@ -56,6 +79,10 @@ def _parser() -> argparse.ArgumentParser:
         help="for one store (default: 256MiB)",
     )
     add("--max-jobs", type=typed(settings.integer(1, 1 << 20)), metavar="N", help="at a time (default: 4096)")
+    add("--max-connections", type=typed(settings.integer(1, 1 << 24)), metavar="N", help="default: 65536")
+    add("--http-port", type=typed(_port), metavar="PORT", help="serve the status page and /metrics (default: off)")
+    add("--http-host", type=typed(addresses.parse_host), metavar="HOST", help="for the page (default: loopback)")
+    add("--log-format", choices=["text", "json"], default="text", help="of the log on stderr (default: text)")
     add("--version", action="version", version=f"meshkit {__version__}")
     return parser
 
@@ -64,15 +91,19 @@ def _serve(arguments: argparse.Namespace) -> int:
     names = ("max_message_size", "liveness_timeout", "token", "tls_cert", "tls_key")
     given = Settings.load({name: getattr(arguments, name) for name in names})
     host = arguments.host or addresses.loopback_host()
-    if not (addresses.is_loopback(host) or given.token or arguments.no_auth):
-        raise ConfigError(
-            f"anyone who can reach {host} could join or disturb a job. "
-            "Give --token-file FILE, or --no-auth if the network is trusted"
-        )
+    page = Address(arguments.http_host or addresses.loopback_host(), arguments.http_port or 0)
+    for exposed in (host, page.host):
+        if not (addresses.is_loopback(exposed) or given.token or arguments.no_auth):
+            raise ConfigError(
+                f"anyone who can reach {exposed} could see or disturb a job. "
+                "Give --token-file FILE, or --no-auth if the network is trusted"
+            )
     stopping = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopping.set())
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    log = logging.StreamHandler()
+    log.setFormatter(_JsonLines() if arguments.log_format == "json" else logging.Formatter("%(asctime)s %(message)s"))
+    logging.basicConfig(level=logging.INFO, handlers=[log])
     with protocol.quiet_grpc():
         from meshkit.master.server import Config, Server
 
@@ -84,14 +115,42 @@ def _serve(arguments: argparse.Namespace) -> int:
         token=None if arguments.no_auth else given.token,
         tls_cert=given.tls_cert,
         tls_key=given.tls_key,
-        **{name: value for name in ("state_dir", "store_quota", "max_jobs") if (value := getattr(arguments, name))},
+        **{
+            name: value
+            for name in ("state_dir", "store_quota", "max_jobs", "max_connections")
+            if (value := getattr(arguments, name))
+        },
     )
 
-    def announce(address: Address) -> None:
-        print(f"listening on {address}", flush=True)
-
-    asyncio.run(Server(config).run(announce, stopping.is_set))
+    asyncio.run(_run(Server(config), None if arguments.http_port is None else page, stopping))
     return 0
+
+
+async def _run(server: Server, page: Address | None, stopping: threading.Event) -> None:
+    async with contextlib.AsyncExitStack() as services:
+        page_line = ""
+        if page:
+            try:
+                from meshkit.master import web
+            except ImportError as error:
+                raise ConfigError(f"--http-port needs {error.name}: install meshkit with its [service] extra") from None
+            runner, url = await web.serve(server, page)
+            services.push_async_callback(runner.cleanup)
+            page_line = f"\nstatus page on {url}"
+
+        def announce(address: Address) -> None:
+            sys.stdout.write(f"listening on {address}{page_line}\n")
+            sys.stdout.flush()
+
+        await server.run(announce, stopping.is_set, _add_health_service)
+
+
+def _add_health_service(server: Any) -> None:
+    """It comes with the `service` extra. Its default is to report that the server serves."""
+    with contextlib.suppress(ImportError):
+        from grpc_health.v1 import health, health_pb2_grpc
+
+        health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
 
 
 def main() -> int:

@@ -7,6 +7,8 @@ import contextlib
 import json
 import re
 import socket
+import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,9 +18,10 @@ from meshkit.addresses import Address, Endpoint
 from meshkit.cli.arguments import token_in_file, typed
 from meshkit.errors import JoinError
 from meshkit.settings import Settings
-from meshkit.text import name_ranks, printable, printable_lines, ranks_by
+from meshkit.text import format_duration, name_ranks, printable, printable_lines, ranks_by
+from meshkit.v1 import master_pb2 as pb
 
-_TIMEOUT = 10.0
+_WATCH_INTERVAL = 2.0
 # A larger job is shown as groups of ranks that are alike.
 _MOST_ROWS = 32
 
@@ -32,18 +35,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--token-file", type=typed(token_in_file), dest="token", metavar="FILE")
     parser.add_argument("--json", action="store_true", help="print every rank, as JSON")
+    parser.add_argument("--watch", action="store_true", help="look again every two seconds")
     parser.add_argument("--stacks", action="store_true", help="add each rank's Python stack")
 
 
 def main(arguments: argparse.Namespace) -> int:
     settings = Settings.load({"master": arguments.master, "token": arguments.token})
-    cure = "Name the master with --master HOST:PORT, or run this on the host of a job's rank 0"
-    address = settings.master or Address(addresses.loopback_host(), addresses.DEFAULT_PORT)
-    named = Endpoint((address,), settings.token, settings.tls, cure)
-    endpoints = [named] if settings.master else list(_embedded_masters(settings)) or [named]
-    jobs = [job for endpoint in endpoints for job in _fetch(endpoint, settings, arguments.stacks)]
-    print(json.dumps({"jobs": jobs}, indent=2) if arguments.json else "\n\n".join(map(_show, jobs)) or "no jobs")
-    return 0
+    if not arguments.watch:
+        print(_look(settings, arguments))
+        return 0
+    clear = "\x1b[H\x1b[J" if sys.stdout.isatty() and not arguments.json else ""
+    while True:
+        try:
+            print(clear + _look(settings, arguments), flush=True)
+        except JoinError as error:  # the master may be restarting
+            print(f"{clear}meshkit status: {error}", file=sys.stderr, flush=True)
+        time.sleep(_WATCH_INTERVAL)
+
+
+def _look(settings: Settings, arguments: argparse.Namespace) -> str:
+    from meshkit.session.line import fetch_status
+
+    embedded = [] if settings.master else list(_embedded_masters(settings))
+    jobs: list[pb.JobStatus] = []
+    for endpoint in embedded:
+        try:
+            jobs += fetch_status(endpoint, settings, arguments.stacks)
+        except JoinError as error:  # one job's master must not hide the others
+            print(f"meshkit status: {error}", file=sys.stderr)
+    if not embedded:
+        cure = "Name the master with --master HOST:PORT, or run this on the host of a job's rank 0"
+        address = settings.master or Address(addresses.loopback_host(), addresses.DEFAULT_PORT)
+        jobs = fetch_status(Endpoint((address,), settings.token, settings.tls, cure), settings, arguments.stacks)
+    if arguments.json:
+        return json.dumps({"jobs": list(map(_as_dict, jobs))}, indent=None if arguments.watch else 2)
+    return "\n\n".join(map(_show, jobs)) or "no jobs"
 
 
 def _embedded_masters(settings: Settings) -> Iterator[Endpoint]:
@@ -59,54 +85,39 @@ def _embedded_masters(settings: Settings) -> Iterator[Endpoint]:
             yield Endpoint((address,), directions["token"], settings.tls and not local, "Its job has just ended")
 
 
-def _fetch(endpoint: Endpoint, settings: Settings, with_stacks: bool) -> list[dict[str, Any]]:
-    from meshkit.session.line import Channel, UnreachableError
-
-    try:
-        channel = Channel(endpoint, settings)
-        with channel.grpc:
-            parts = channel.status(with_stacks, _TIMEOUT)
-    except UnreachableError as error:
-        raise JoinError(str(error)) from None
-    jobs: dict[tuple[str, int], dict[str, Any]] = {}
-    for part in parts:
-        head = {
-            "job": part.job,
-            "attempt": part.attempt,
-            "world_size": part.world_size,
-            "conclusions": [],
-            "ranks": [],
+def _as_dict(job: pb.JobStatus) -> dict[str, Any]:
+    names = ("rank", "host", "pid", "state", "call", "awaited", "late_by")
+    ranks = [
+        {
+            **{name: getattr(rank, name) for name in names},
+            "transports": list(rank.transports),
+            "stack": list(rank.stack),
         }
-        job = jobs.setdefault((part.job, part.attempt), head)
-        job["conclusions"] += part.conclusions
-        job["ranks"] += [
-            {
-                "rank": r.rank,
-                "host": r.host,
-                "pid": r.pid,
-                "state": r.state,
-                "call": r.call,
-                "stack": list(r.stack),
-            }
-            for r in part.ranks
-        ]
-    return list(jobs.values())
+        for rank in job.ranks
+    ]
+    return {
+        "job": job.job,
+        "stage": job.stage,
+        "world_size": job.world_size,
+        "conclusions": list(job.conclusions),
+        "ranks": ranks,
+    }
 
 
-def _show(job: dict[str, Any]) -> str:
-    ranks = job["ranks"]
-    stage = f"attempt {job['attempt']}" if job["attempt"] else "joining"
-    lines = [f"job '{printable(job['job'])}', {stage}, {job['world_size']} ranks"]
-    lines += map(printable_lines, job["conclusions"] or ["no rank is waiting"])
-    brief = len(ranks) > _MOST_ROWS
-    alike = ranks_by(
-        (index, (rank["state"], rank["call"], tuple(rank["stack"])) if brief else index)
-        for index, rank in enumerate(ranks)
-    )
-    for indices in alike.values():
-        first = ranks[indices[0]]
-        process = f" ({first['host']}, pid {first['pid']})" if len(indices) == 1 else ""
-        call = f", {'in' if first['state'] == 'waiting' else 'last call'} {first['call']}" if first["call"] else ""
-        lines.append(printable(f"  {name_ranks(ranks[i]['rank'] for i in indices)}{process}: {first['state']}{call}"))
-        lines += [f"      {printable(frame)}" for frame in first["stack"]]
-    return "\n".join(lines)
+def _show(job: pb.JobStatus) -> str:
+    size = f", {job.world_size} ranks" if job.world_size else ""
+    lines = [printable(f"job '{job.job}', {job.stage}{size}"), *map(printable_lines, job.conclusions)]
+    brief = len(job.ranks) > _MOST_ROWS
+    alike = ranks_by((i, (_doing(rank), tuple(rank.stack)) if brief else i) for i, rank in enumerate(job.ranks))
+    for indices in list(alike.values())[:_MOST_ROWS]:
+        first = job.ranks[indices[0]]
+        process = f" ({first.host}, pid {first.pid})" if len(indices) == 1 else ""
+        lines.append(printable(f"  {name_ranks(job.ranks[i].rank for i in indices)}{process}: {_doing(first)}"))
+        lines += [f"      {printable(frame)}" for frame in first.stack]
+    return "\n".join(lines + ["  (--json lists every rank)"] * (len(alike) > _MOST_ROWS))
+
+
+def _doing(rank: pb.RankStatus) -> str:
+    call = f"{' in' if rank.state == 'waiting' else ', last call'} {rank.call}" if rank.call else ""
+    links = f", over {' and '.join(rank.transports)}" if rank.transports else ""
+    return rank.state + call + links + (f", late by {format_duration(rank.late_by)}" if rank.late_by else "")

@@ -64,6 +64,8 @@ def pump(
                     elif pass_on:
                         passing.append(memory)
             if moved:
+                if lane.meter:
+                    lane.meter(moved)
                 continue
             busy_outlet = outlet if outlet and (sending is not None or not outlet.flushed()) else None
             if piece is not None:
@@ -105,7 +107,7 @@ def exchange(lane: Lane, target: int | None, body: bytes, source: int | None, li
     inlet = lane.inlets.get(source) or lane.inlet(source)
     received = inlet.take(lane.spins)
     if received is None:
-        lane.wait(inlet)
+        lane.wait_for_frame(inlet)
         received = inlet.take(0)
     return _exchange_in_pieces(lane, None, [], source, limit) if received is None else received
 

@@ -22,6 +22,9 @@ _SPINS_FOR_A_FRAME = 400
 _SHORT_SLEEP = 0.004
 
 
+COLLECTIVE_LANE, MESSAGE_LANE = 0, 1
+
+
 class Obstacle(enum.Enum):
     """What stands between a waiting rank and its peer."""
 
@@ -33,6 +36,8 @@ class Obstacle(enum.Enum):
 
 class Watch(Protocol):
     """Decides when a wait must end."""
+
+    waited: float
 
     def check(self, seconds: float, peer: int, obstacle: Obstacle) -> float:
         """Raises, or returns how long to sleep before the next check. Ringing the bell cuts that short."""
@@ -50,6 +55,8 @@ class Lane:
         self.inlets: dict[int, Inlet] = {}
         self.spins = 0
         self._polls = False
+        # Is told the size of whatever moves in pieces.
+        self.meter: Callable[[int], None] | None = None
 
     def set_eagerness(self, poll: bool, spin: bool) -> None:
         """Both hold the GIL, so neither is for a thread that works beside the script's own."""
@@ -85,6 +92,13 @@ class Lane:
         links = (first, second) if second else (first,)
         obstacle = Obstacle.RELAYED if relayed else Obstacle.DIRECT
         self.sleep_until(lambda: first.ready() or links[-1].ready(), first.peer, obstacle, links)
+
+    def wait_for_frame(self, inlet: Inlet) -> None:
+        """Frames open calls, so this is the time by which others came later. Only a wait pays for the clock."""
+        started = time.perf_counter()
+        self.wait(inlet)
+        if self._number == COLLECTIVE_LANE:
+            self._watch.waited += time.perf_counter() - started
 
     def poll_until(self, done: Callable[[], bool], peer: int, interval: float) -> None:
         """Waits, under the watch, for something that rings no bell."""

@@ -121,6 +121,10 @@ class Switchboard:
     def has_a_core_for_each_rank(self) -> bool:
         return one_each([card.cores for card in self.cards.values() if card.host_id == self.card.host_id])
 
+    def transports(self) -> list[str]:
+        outlets = [outlet for hub in list(self._hubs.values()) for outlet in list(hub.outlets.values())]
+        return sorted({outlet.transport for outlet in outlets if isinstance(outlet, Outlet)})
+
     def knock(self, peer: int) -> bool | None:
         """Whether the peer's process exists, or None if that cannot be told."""
         return dialling.knock(self._doors(peer)) if peer in self.cards else None

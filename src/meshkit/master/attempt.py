@@ -72,6 +72,9 @@ class Attempt:
             now >= member.lost_at(self._liveness, self._started_at) for member in self._absent.values()
         )
 
+    def first_failure(self) -> pb.Departure | None:
+        return next((departure for _, departure in self._exits if departure.kind != pb.Departure.FINISHED), None)
+
     def stalls(self) -> dict[CallKey, Stall]:
         return stalls.find_stalls(self._waiting.values())
 
@@ -187,8 +190,8 @@ class Attempt:
             self._absent.pop(member.rank, None)
             self._waiting.pop(member.rank, None)
             if departure.kind != pb.Departure.FINISHED:
-                text = f"rank {member.rank} ({member.process}) {printable(departure.cause)}"
-                self._effects.append(Note(self.job, text))
+                event = "rank_lost" if departure.kind == pb.Departure.LOST else "rank_failed"
+                self._effects.append(Note(event, self.job, stalls.describe_departure(departure, self.members)))
             return
         self._left_groups.add(_identity(departure))
         if len(self._left_groups) > _MOST_CLOSED_GROUPS + 4 * len(self.members):

@@ -36,6 +36,7 @@ class Door(enum.Enum):
 class Note(NamedTuple):
     """A line for the operator's log."""
 
+    event: str
     job: str
     text: str
 

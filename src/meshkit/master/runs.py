@@ -122,5 +122,5 @@ class Run:
         for node in spares:
             node.round = None
         self._lost, self._quorum_at = 0, None
-        self._effects.append(Note(self.name, f"a torchrun round formed, with {len(chosen)} nodes"))
+        self._effects.append(Note("round_formed", self.name, f"a torchrun round formed, with {len(chosen)} nodes"))
         return chosen, spares

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import collections
 import contextlib
 import dataclasses
 import gc
@@ -56,6 +57,7 @@ class Config:
     state_dir: str | None = None
     store_quota: int = DEFAULT_STORE_QUOTA
     max_jobs: int = DEFAULT_MAX_JOBS
+    max_connections: int = 65536
 
 
 class _Clock:
@@ -76,15 +78,25 @@ class Server:
         self.master = Master(config.max_message_size, config.only_job, config.max_jobs)
         stores = Stores(config.state_dir, config.store_quota, _FULL_STORES * config.store_quota)
         self.store_service = StoreService(stores, config.liveness_timeout, config.max_jobs)
-        self.streams_served = 0
-        self._config = config
-        self._clock = _Clock()
+        self.streams_served = self.relayed_bytes = 0
+        self.events: collections.Counter[str] = collections.Counter()
+        self.config = config
+        self.clock = _Clock()
         self._outboxes: dict[int, asyncio.Queue[pb.ToRank | None]] = {}
-        self._connections = itertools.count()
+        self._stream_numbers = itertools.count()
         self._relay_backlog = 0
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def run(self, announce: Callable[[Address], None], should_stop: Callable[[], bool]) -> None:
+    @property
+    def connections(self) -> int:
+        return len(self._outboxes)
+
+    async def run(
+        self,
+        announce: Callable[[Address], None],
+        should_stop: Callable[[], bool],
+        add_services: Callable[[grpc.aio.Server], None] = lambda server: None,
+    ) -> None:
         """Serves until `should_stop` says so. Raises ConfigError if it cannot listen."""
         _raise_descriptor_limit()
         # With the default threshold, a crowd of joiners makes the collector walk all of them again and again.
@@ -92,14 +104,15 @@ class Server:
         gc.set_threshold(50_000)
         with protocol.quiet_grpc():
             server = grpc.aio.server(handlers=[self._handlers()], options=self._options())
+            add_services(server)
             port = self._bind(server)
             await server.start()
         try:
-            announce(Address(self._config.host, port))
+            announce(Address(self.config.host, port))
             while not should_stop():
                 await asyncio.sleep(_TICK)
-                self.master.tick(self._clock())
-                self.store_service.tick(self._clock())
+                self.master.tick(self.clock())
+                self.store_service.tick(self.clock())
                 self._carry_out_effects()
         finally:
             for outbox in self._outboxes.values():
@@ -109,9 +122,11 @@ class Server:
 
     def _options(self) -> list[tuple[str, int | str]]:
         return [
-            *protocol.grpc_options(self._config.max_message_size, self._config.liveness_timeout),
+            *protocol.grpc_options(self.config.max_message_size, self.config.liveness_timeout),
             # By default a second server shares the port in silence, and gets half the ranks.
             ("grpc.so_reuseport", 0),
+            # A connection with no call on it is nobody's.
+            ("grpc.max_connection_idle_ms", 60_000),
             # Ranks choose their own ping interval.
             ("grpc.http2.max_ping_strikes", 0),
             ("grpc.server.max_pending_requests", _PENDING_STREAMS),
@@ -133,7 +148,7 @@ class Server:
         return grpc.method_handlers_generic_handler(protocol.SERVICE, methods)
 
     def _bind(self, server: grpc.aio.Server) -> int:
-        config = self._config
+        config = self.config
         wanted = Address(config.host, config.port)
         try:
             hosts = [address.host for address in addresses.resolve(wanted)]
@@ -166,16 +181,21 @@ class Server:
         return port
 
     async def _authenticate(self, context: grpc.aio.ServicerContext[Any, Any]) -> None:
-        if self._config.token:
+        if self.config.token:
             metadata: Any = context.invocation_metadata() or ()
             offered = dict(metadata).get(protocol.TOKEN_KEY)
-            if not (isinstance(offered, bytes) and hmac.compare_digest(offered, self._config.token.encode())):
+            if not (isinstance(offered, bytes) and hmac.compare_digest(offered, self.config.token.encode())):
                 await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing token")
 
     async def _attend(self, messages: AsyncIterator[pb.FromRank], context: grpc.aio.ServicerContext[Any, Any]) -> None:
         await self._authenticate(context)
+        if self.connections >= self.config.max_connections:
+            reason = (
+                f"it has {self.connections} connections, which is its limit. Try later, or raise its --max-connections"
+            )
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
         self.streams_served += 1
-        connection = next(self._connections)
+        connection = next(self._stream_numbers)
         outbox = self._outboxes[connection] = asyncio.Queue()
         reader = self._start(self._read(connection, _source_of(context.peer()), messages, outbox))
         try:
@@ -191,8 +211,8 @@ class Server:
             del self._outboxes[connection]
             while not outbox.empty():
                 self._relay_backlog -= _relayed_bytes(outbox.get_nowait())
-            self.master.dropped(connection, self._clock())
-            self.store_service.dropped(connection, self._clock())
+            self.master.dropped(connection, self.clock())
+            self.store_service.dropped(connection, self.clock())
             self._carry_out_effects()
 
     async def _read(
@@ -210,11 +230,11 @@ class Server:
                     return
                 if self.store_service.holds(connection):
                     continue  # a heartbeat
-                if message.HasField("hold") and self._config.only_job is None:
+                if message.HasField("hold") and self.config.only_job is None:
                     outbox.put_nowait(self.master.greeting)
                     outbox.put_nowait(self.store_service.hold(connection, message.hold))
                     continue
-                self.master.receive(connection, source, message, self._clock())
+                self.master.receive(connection, source, message, self.clock())
                 self._carry_out_effects()
         finally:
             outbox.put_nowait(None)
@@ -228,13 +248,17 @@ class Server:
 
     async def _status(self, request: pb.StatusRequest, context: grpc.aio.ServicerContext[Any, Any]) -> None:
         await self._authenticate(context)
-        asked_at = self._clock()
+        for job in await self.report(request.stacks):
+            for part in status.in_parts(job):
+                await context.write(part)
+
+    async def report(self, with_stacks: bool) -> list[pb.JobStatus]:
+        asked_at = self.clock()
         asked = status.probe_everyone(self.master, asked_at)
         self._carry_out_effects()
-        while self._clock() < asked_at + _PROBE_TIMEOUT and any(m.located_at < asked_at for m in asked):
+        while self.clock() < asked_at + _PROBE_TIMEOUT and any(m.located_at < asked_at for m in asked):
             await asyncio.sleep(0.01)
-        for part in status.report(self.master, request.stacks, self._clock()):
-            await context.write(part)
+        return status.report(self.master, with_stacks, self.clock())
 
     def _carry_out_effects(self) -> None:
         for effect in self.master.effects:
@@ -243,11 +267,13 @@ class Server:
                     size = _relayed_bytes(message)
                     if not size or self._relay_backlog + size <= _RELAY_BACKLOG:
                         self._relay_backlog += size
+                        self.relayed_bytes += size
                         self._outboxes[connection].put_nowait(message)
                 case Knock():
                     self._start(self._knock(effect))
-                case Note(job, text):
-                    _log.info("job '%s': %s", printable(job), text)
+                case Note(event, job, text):
+                    self.events[event] += 1
+                    _log.info("job '%s': %s", printable(job), text, extra={"event": event, "job": job})
         self.master.effects.clear()
 
     async def _knock(self, knock: Knock) -> None:

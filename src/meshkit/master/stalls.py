@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from meshkit.master.member import Member
 from meshkit.protocol import RankSet
-from meshkit.text import format_duration, indented, name_ranks, printable, ranks_by
+from meshkit.text import format_duration, indented, name_ranks, printable, printable_lines, ranks_by
 from meshkit.v1 import master_pb2 as pb
 
 CallKey = tuple[int, int]  # channel, number
@@ -88,6 +88,13 @@ def describe_stall(stall: Stall, missing: Sequence[Member], now: float) -> str:
         f"{present} of {len(stall.parties)} ranks waited {waited} "
         f"for {name_ranks(member.rank for member in missing)}:{indented(lines)}"
     )
+
+
+def describe_departure(departure: pb.Departure, members: Sequence[Member]) -> str:
+    if departure.kind in (pb.Departure.FAILED, pb.Departure.LOST):
+        member = members[next(iter(departure.blamed), departure.rank)]
+        return f"rank {member.rank} ({member.process}) {printable(departure.cause)}"
+    return printable_lines(departure.cause[:4000])
 
 
 def describe_member(member: Member) -> str:

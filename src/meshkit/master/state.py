@@ -178,7 +178,9 @@ class Master:
                 now,
                 self.effects,
             )
-            self.effects.append(Note(hello.job, f"attempt {hello.resume.number} is registering again"))
+            self.effects.append(
+                Note("attempt_resumed", hello.job, f"attempt {hello.resume.number} is registering again")
+            )
         if len(self.attempts[key].members) != hello.world_size:
             raise ValueError("its world size is not its attempt's")
         return self.attempts[key]
@@ -229,7 +231,7 @@ class Master:
 
     def _fail(self, gathering: Gathering, refusal: pb.Refusal, now: float) -> _FailedJoin:
         failure = self._failed_joins[gathering.job] = _FailedJoin(now, refusal, set())
-        self.effects.append(Note(gathering.job, f"join failed: {refusal.reason}"))
+        self.effects.append(Note("join_failed", gathering.job, f"join failed: {refusal.reason}"))
         for member in list(gathering.joiners.values()):
             assert member.connection is not None
             self._tell_of_failure(member, failure)
@@ -265,7 +267,7 @@ class Master:
         liveness = max(hello.liveness_timeout for hello in hellos)
         limit = min(self._max_message_size, *(hello.max_message_size for hello in hellos))
         attempt = self.attempts[key] = Attempt(job, key, number, len(roster), liveness, now, self.effects)
-        self.effects.append(Note(job, f"attempt {number} formed, with {len(roster)} ranks"))
+        self.effects.append(Note("attempt_formed", job, f"attempt {number} formed, with {len(roster)} ranks"))
         for member in roster:
             assert member.connection is not None
             cards = [roster[rank].card for rank in protocol.neighbours(member.rank, len(roster))]
@@ -283,7 +285,7 @@ class Master:
 
     def _forget(self, attempt: Attempt) -> None:
         del self.attempts[attempt.key]
-        self.effects.append(Note(attempt.job, f"attempt {attempt.number} is over"))
+        self.effects.append(Note("attempt_over", attempt.job, f"attempt {attempt.number} is over"))
         for member in attempt.members:
             self._welcomes.pop(member.hello.joiner, None)
             if member.departure and member.departure.kind == pb.Departure.LOST:

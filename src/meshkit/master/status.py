@@ -1,18 +1,23 @@
-"""The master's view of its jobs, for `meshkit status`."""
+"""The master's view of its jobs, for `meshkit status` and the status page."""
 
 from __future__ import annotations
 
+import collections
+import statistics
 from collections.abc import Iterator
 
 from meshkit.master import stalls
 from meshkit.master.attempt import Attempt
 from meshkit.master.member import Member
+from meshkit.master.runs import Run
 from meshkit.master.state import Master
 from meshkit.settings import MIN_MESSAGE_SIZE
-from meshkit.text import printable
+from meshkit.text import format_duration, name_ranks, printable
 from meshkit.v1 import master_pb2 as pb
 
 _MOST_CONCLUSIONS = 4
+# Less than this is the noise of scheduling, or of the first calls.
+_LATE_FROM, _FEWEST_CALLS = 0.005, 5
 
 
 def probe_everyone(master: Master, now: float) -> list[Member]:
@@ -21,29 +26,71 @@ def probe_everyone(master: Master, now: float) -> list[Member]:
 
 
 def report(master: Master, with_stacks: bool, now: float) -> list[pb.JobStatus]:
-    parts: list[pb.JobStatus] = []
+    jobs = [_run_status(run) for run in master.runs.values()]
     for gathering in master.gatherings.values():
-        head = pb.JobStatus(job=gathering.job, world_size=gathering.world_size, conclusions=[gathering.finding().text])
-        parts += _in_parts(head, [_rank_status(m, "joining", False) for m in gathering.joiners.values()])
-    for attempt in master.attempts.values():
-        head = pb.JobStatus(
-            job=attempt.job,
-            attempt=attempt.number,
-            world_size=len(attempt.members),
-            conclusions=_conclusions(attempt, now),
+        ranks = [_rank_status(member, "joining", False, 0) for member in gathering.joiners.values()]
+        conclusions = [gathering.finding().text]
+        jobs.append(
+            pb.JobStatus(
+                job=gathering.job,
+                stage="joining",
+                world_size=gathering.world_size,
+                conclusions=conclusions,
+                ranks=ranks,
+            )
         )
-        parts += _in_parts(head, [_rank_status(m, _state(m), with_stacks) for m in attempt.members])
-    return parts
+    for attempt in master.attempts.values():
+        lateness = _lateness(attempt.members)
+        ranks = [_rank_status(m, state_of(m), with_stacks, lateness.get(m.rank, 0)) for m in attempt.members]
+        for stall in attempt.stalls().values():
+            for member in attempt.missing_from(stall, set()):
+                ranks[member.rank].awaited = member.wait is None
+        jobs.append(
+            pb.JobStatus(
+                job=attempt.job,
+                stage=f"attempt {attempt.number}",
+                world_size=len(attempt.members),
+                conclusions=_conclusions(attempt, lateness, now),
+                ranks=ranks,
+            )
+        )
+    return jobs
 
 
-def _conclusions(attempt: Attempt, now: float) -> list[str]:
+def _run_status(run: Run) -> pb.JobStatus:
+    waiting = sum(node.waiting for node in run.nodes.values())
+    text = f"{len(run.nodes) - waiting} nodes are at work, and {waiting} wait for a round"
+    return pb.JobStatus(job=run.name, stage="torchrun", conclusions=[text])
+
+
+def _lateness(members: list[Member]) -> dict[int, float]:
+    """Seconds by which a rank comes after the typical one, in an average call. Whoever comes last waits least."""
+    told = {m.rank: m.whereabouts for m in members if m.whereabouts and m.whereabouts.calls >= _FEWEST_CALLS}
+    if not told:
+        return {}
+    ((busiest, _),) = collections.Counter(w.group for w in told.values()).most_common(1)
+    waits = {rank: w.waited / w.calls for rank, w in told.items() if w.group == busiest}
+    typical = statistics.median_high(waits.values())
+    return {rank: typical - wait for rank, wait in waits.items() if typical - wait >= max(_LATE_FROM, typical / 4)}
+
+
+def _conclusions(attempt: Attempt, lateness: dict[int, float], now: float) -> list[str]:
+    failure = attempt.first_failure()
+    conclusions = [f"first failure: {stalls.describe_departure(failure, attempt.members)}"] if failure else []
     longest = sorted(attempt.stalls().values(), key=lambda stall: stall.longest_waiter.waiting_since)
-    return [
-        stalls.describe_stall(stall, attempt.missing_from(stall, set()), now) for stall in longest[:_MOST_CONCLUSIONS]
-    ]
+    for stall in longest[:_MOST_CONCLUSIONS]:
+        conclusions.append(stalls.describe_stall(stall, attempt.missing_from(stall, set()), now))
+    if not longest:
+        conclusions.append("no rank is stuck in a call")
+    if lateness:
+        latest = max(lateness, key=lateness.__getitem__)
+        others = f"; {name_ranks(lateness.keys() - {latest})} also late" if len(lateness) > 1 else ""
+        process, by = attempt.members[latest].process, format_duration(lateness[latest])
+        conclusions.append(f"rank {latest} ({process}) usually arrives last, by {by} a call{others}")
+    return conclusions
 
 
-def _state(member: Member) -> str:
+def state_of(member: Member) -> str:
     if member.departure:
         return pb.Departure.Kind.Name(member.departure.kind).lower()
     if member.connection is None:
@@ -53,7 +100,7 @@ def _state(member: Member) -> str:
     return "running" if member.located_at >= member.probed_at else "busy"
 
 
-def _rank_status(member: Member, state: str, with_stack: bool) -> pb.RankStatus:
+def _rank_status(member: Member, state: str, with_stack: bool, late_by: float) -> pb.RankStatus:
     whereabouts = member.whereabouts or pb.Whereabouts()
     return pb.RankStatus(
         rank=member.rank,
@@ -62,16 +109,19 @@ def _rank_status(member: Member, state: str, with_stack: bool) -> pb.RankStatus:
         state=state,
         call=printable(member.wait.call if member.wait else whereabouts.last_call, 200),
         stack=[printable(frame, 300) for frame in whereabouts.stack[:20]] if with_stack else [],
+        transports=[printable(name, 10) for name in whereabouts.transports[:5]],
+        late_by=late_by,
     )
 
 
-def _in_parts(head: pb.JobStatus, ranks: list[pb.RankStatus]) -> Iterator[pb.JobStatus]:
+def in_parts(job: pb.JobStatus) -> Iterator[pb.JobStatus]:
     """Splits a job's status so that each part fits the smallest message limit."""
-    part, size = head, head.ByteSize()
-    for rank in ranks:
+    part = pb.JobStatus(job=job.job, stage=job.stage, world_size=job.world_size, conclusions=job.conclusions)
+    size = part.ByteSize()
+    for rank in job.ranks:
         if size > MIN_MESSAGE_SIZE // 2:
             yield part
-            part, size = pb.JobStatus(job=head.job, attempt=head.attempt, world_size=head.world_size), 0
+            part, size = pb.JobStatus(continued=True), 0
         part.ranks.append(rank)
         size += rank.ByteSize() + 4
     yield part

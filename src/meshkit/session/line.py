@@ -23,7 +23,8 @@ with protocol.quiet_grpc():
     import grpc
 
 _CONNECT_TIMEOUT = 1.2
-ANSWER_TIMEOUT = 4.0
+_STATUS_TIMEOUT = 10.0
+_ANSWER_TIMEOUT = 4.0
 _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 _SETTINGS_FRAME = 4
 
@@ -72,18 +73,11 @@ class Channel:
                 f"the master at {self.address} refused this process: the token is wrong or missing. "
                 "Set MESHKIT_TOKEN to the content of the master's --token-file"
             )
+        if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return JoinError(f"the master at {self.address} refused this process: {printable(str(error.details()))}")
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
             return _not_meshkit(self.address, "it is some other gRPC or HTTP/2 service")
         return UnreachableError(f"the connection to {self.address} failed: {printable(str(error.details()), 300)}")
-
-    def status(self, with_stacks: bool, timeout: float) -> list[pb.JobStatus]:
-        call = self.grpc.unary_stream(
-            f"/{protocol.SERVICE}/Status", pb.StatusRequest.SerializeToString, pb.JobStatus.FromString
-        )
-        try:
-            return list(call(pb.StatusRequest(stacks=with_stacks), timeout=timeout, metadata=tuple(self.metadata)))
-        except grpc.RpcError as error:
-            raise self.explain(error) from None
 
     def call_store(self, request: pb.StoreRequest, message_limit: int) -> pb.StoreReply:
         call = self.grpc.stream_stream(f"/{protocol.SERVICE}/Store", pb.Chunk.SerializeToString, pb.Chunk.FromString)
@@ -104,6 +98,27 @@ class Channel:
                 if stat.S_ISSOCK(os.fstat(descriptor).st_mode) and _peer_of(descriptor) == wanted:
                     os.dup2(nowhere, descriptor, inheritable=False)
         os.close(nowhere)
+
+
+def fetch_status(endpoint: Endpoint, settings: Settings, with_stacks: bool) -> list[pb.JobStatus]:
+    try:
+        channel = Channel(endpoint, settings)
+        with channel.grpc:
+            method, request = f"/{protocol.SERVICE}/Status", pb.StatusRequest(stacks=with_stacks)
+            call = channel.grpc.unary_stream(method, pb.StatusRequest.SerializeToString, pb.JobStatus.FromString)
+            try:
+                parts = list(call(request, timeout=_STATUS_TIMEOUT, metadata=tuple(channel.metadata)))
+            except grpc.RpcError as error:
+                raise channel.explain(error) from None
+    except UnreachableError as error:
+        raise JoinError(str(error)) from None
+    jobs: list[pb.JobStatus] = []
+    for part in parts:
+        if part.continued and jobs:
+            jobs[-1].ranks.extend(part.ranks)
+        else:
+            jobs.append(part)
+    return jobs
 
 
 def _peer_of(descriptor: int) -> object:
@@ -208,7 +223,7 @@ def _sniff(address: Address, target: Address, endpoint: Endpoint, settings: Sett
         own_host = str(connection.getsockname()[0])
         if connection.getsockname() == connection.getpeername():  # TCP can connect a socket to itself
             raise UnreachableError(f"nothing is listening on {address}. {endpoint.cure}")
-        connection.settimeout(ANSWER_TIMEOUT)
+        connection.settimeout(_ANSWER_TIMEOUT)
         if endpoint.tls:
             connection = _tls_context(settings).wrap_socket(connection, server_hostname=address.host)
         connection.sendall(_HTTP2_PREFACE)

@@ -16,7 +16,11 @@ Call = tuple[int, int, str, object, float, float, int | None]
 
 
 class CallRecord:
-    def __init__(self) -> None:
+    def __init__(self, group: int) -> None:
+        self.group = group
+        # Seconds spent waiting for the others to arrive in collectives, and the channel that counts those.
+        self.waited = 0.0
+        self.collective_channel = 0
         # The latest call, finished or not.
         self.call: Call | None = None
         self.completed: dict[int, int] = {}

@@ -224,7 +224,13 @@ class Session(Tether):
         return {channel: n for record in list(self.records) for channel, n in record.entered().items()}
 
     def _whereabouts(self, channel: int) -> pb.Whereabouts:
+        calls = {record: record.completed.get(record.collective_channel, 0) for record in list(self.records)}
+        busiest = max(calls, key=calls.__getitem__, default=CallRecord(0))
         return pb.Whereabouts(
+            group=busiest.group,
+            calls=calls.get(busiest, 0),
+            waited=busiest.waited,
+            transports=self.switchboard.transports() if self.switchboard else [],
             channel=channel,
             entered=self.entered().get(channel, 0),
             last_call=self.active.last_call() if self.active else "",

@@ -38,8 +38,7 @@ class GroupWatch(CallRecord):
     """`members` are the group's ranks counted in the job, as are all ranks here except errors' `.ranks`."""
 
     def __init__(self, session: Session, switchboard: Switchboard, group: int, members: Sequence[int]) -> None:
-        super().__init__()
-        self.group = group
+        super().__init__(group)
         self._session, self._switchboard, self._members = session, switchboard, members
         self._wait: pb.Wait | None = None
         self._warn_after = self._knock_after = self._gave_up_at = 0.0

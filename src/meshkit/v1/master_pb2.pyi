@@ -220,16 +220,24 @@ class Probe(_message.Message):
     def __init__(self, channel: _Optional[int] = ...) -> None: ...
 
 class Whereabouts(_message.Message):
-    __slots__ = ("channel", "entered", "last_call", "stack")
+    __slots__ = ("channel", "entered", "last_call", "stack", "transports", "group", "calls", "waited")
     CHANNEL_FIELD_NUMBER: _ClassVar[int]
     ENTERED_FIELD_NUMBER: _ClassVar[int]
     LAST_CALL_FIELD_NUMBER: _ClassVar[int]
     STACK_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    WAITED_FIELD_NUMBER: _ClassVar[int]
     channel: int
     entered: int
     last_call: str
     stack: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, channel: _Optional[int] = ..., entered: _Optional[int] = ..., last_call: _Optional[str] = ..., stack: _Optional[_Iterable[str]] = ...) -> None: ...
+    transports: _containers.RepeatedScalarFieldContainer[str]
+    group: int
+    calls: int
+    waited: float
+    def __init__(self, channel: _Optional[int] = ..., entered: _Optional[int] = ..., last_call: _Optional[str] = ..., stack: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., group: _Optional[int] = ..., calls: _Optional[int] = ..., waited: _Optional[float] = ...) -> None: ...
 
 class Finding(_message.Message):
     __slots__ = ("text", "missing", "final")
@@ -425,31 +433,39 @@ class StatusRequest(_message.Message):
     def __init__(self, stacks: bool = ...) -> None: ...
 
 class JobStatus(_message.Message):
-    __slots__ = ("job", "attempt", "world_size", "conclusions", "ranks")
+    __slots__ = ("job", "stage", "world_size", "conclusions", "ranks", "continued")
     JOB_FIELD_NUMBER: _ClassVar[int]
-    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     CONCLUSIONS_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    CONTINUED_FIELD_NUMBER: _ClassVar[int]
     job: str
-    attempt: int
+    stage: str
     world_size: int
     conclusions: _containers.RepeatedScalarFieldContainer[str]
     ranks: _containers.RepeatedCompositeFieldContainer[RankStatus]
-    def __init__(self, job: _Optional[str] = ..., attempt: _Optional[int] = ..., world_size: _Optional[int] = ..., conclusions: _Optional[_Iterable[str]] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ...) -> None: ...
+    continued: bool
+    def __init__(self, job: _Optional[str] = ..., stage: _Optional[str] = ..., world_size: _Optional[int] = ..., conclusions: _Optional[_Iterable[str]] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., continued: bool = ...) -> None: ...
 
 class RankStatus(_message.Message):
-    __slots__ = ("rank", "host", "pid", "state", "call", "stack")
+    __slots__ = ("rank", "host", "pid", "state", "call", "stack", "transports", "late_by", "awaited")
     RANK_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     STACK_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
+    LATE_BY_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_FIELD_NUMBER: _ClassVar[int]
     rank: int
     host: str
     pid: int
     state: str
     call: str
     stack: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., state: _Optional[str] = ..., call: _Optional[str] = ..., stack: _Optional[_Iterable[str]] = ...) -> None: ...
+    transports: _containers.RepeatedScalarFieldContainer[str]
+    late_by: float
+    awaited: bool
+    def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., state: _Optional[str] = ..., call: _Optional[str] = ..., stack: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., late_by: _Optional[float] = ..., awaited: bool = ...) -> None: ...

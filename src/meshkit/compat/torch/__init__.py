@@ -11,4 +11,4 @@ from meshkit.compat.torch.store import Store
 __all__ = ["Store"]
 
 _backend.register()
-_register_scheme("meshkit", _store.from_url)
+_register_scheme("meshkit", _store.from_url)  # type: ignore[no-untyped-call]

@@ -1,0 +1,122 @@
+"""The read-only status page and the Prometheus metrics. It needs the `service` extra."""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import collections
+import hmac
+import importlib.resources
+import ssl
+from collections.abc import Awaitable, Callable, Iterator
+
+import jinja2
+import prometheus_client
+from aiohttp import web
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from meshkit import addresses
+from meshkit.addresses import Address
+from meshkit.errors import ConfigError
+from meshkit.master import status
+from meshkit.master.server import Server
+from meshkit.text import format_duration, printable
+from meshkit.version import __version__
+
+_STATES = ("running", "busy", "waiting", "absent", "finished", "failed", "lost")
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+class _Metrics(Collector):
+    """Job names are no labels: users choose them, and they never repeat."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+
+    def collect(self) -> Iterator[Metric]:
+        server, master = self._server, self._server.master
+        jobs = GaugeMetricFamily("meshkit_jobs", "Jobs, by stage.", labels=["stage"])
+        for stage, found in (("joining", master.gatherings), ("running", master.attempts), ("torchrun", master.runs)):
+            jobs.add_metric([stage], len(found))
+        yield jobs
+        members = [member for attempt in master.attempts.values() for member in attempt.members]
+        states = collections.Counter(map(status.state_of, members))
+        ranks = GaugeMetricFamily("meshkit_ranks", "Ranks of running jobs, by state.", labels=["state"])
+        for state in _STATES:
+            ranks.add_metric([state], states[state])
+        yield ranks
+        now = server.clock()
+        longest = max((now - member.waiting_since for member in members if member.wait), default=0)
+        yield GaugeMetricFamily("meshkit_longest_wait_seconds", "The longest wait now going on.", longest)
+        yield GaugeMetricFamily("meshkit_connections", "Open streams.", server.connections)
+        yield GaugeMetricFamily(
+            "meshkit_stored_bytes", "Keys and values in all stores.", server.store_service.stores.size
+        )
+        yield CounterMetricFamily("meshkit_relayed_bytes", "Passed on between ranks.", server.relayed_bytes)
+        events = CounterMetricFamily("meshkit_events", "What the log reports, by kind.", labels=["event"])
+        for event, count in server.events.items():
+            events.add_metric([event], count)
+        yield events
+
+
+def _shows_token(request: web.Request, token: str) -> bool:
+    """As a bearer token, or as the password that a browser asks for."""
+    scheme, _, credentials = request.headers.get("Authorization", "").partition(" ")
+    offered = credentials.encode(errors="surrogateescape")
+    if scheme.lower() == "basic":
+        try:
+            offered = base64.b64decode(offered).partition(b":")[2]
+        except binascii.Error:
+            return False
+    return hmac.compare_digest(offered, token.encode())
+
+
+async def serve(server: Server, address: Address) -> tuple[web.AppRunner, str]:
+    """Returns what must be cleaned up, and the page's URL."""
+    config, local = server.config, addresses.is_loopback(address.host)
+    source = importlib.resources.files("meshkit.master").joinpath("page.html").read_text()
+    pages = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    pages.filters.update(printable=printable, duration=format_duration)
+    template, registry = pages.from_string(source), prometheus_client.CollectorRegistry()
+    registry.register(_Metrics(server))
+    prometheus_client.ProcessCollector(registry=registry)
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if local and not addresses.is_loopback(request.url.host or ""):  # another site, rebound to this machine
+            raise web.HTTPForbidden(text="open this page as localhost")
+        if not local and config.token and not _shows_token(request, config.token):
+            challenge = {"WWW-Authenticate": 'Basic realm="meshkit", charset="UTF-8"'}
+            raise web.HTTPUnauthorized(headers=challenge, text="give the master's token as the password")
+        response = await handler(request)
+        response.headers.update(_HEADERS)
+        return response
+
+    async def page(request: web.Request) -> web.Response:
+        jobs = await server.report(with_stacks=False)
+        return web.Response(text=template.render(jobs=jobs, version=__version__), content_type="text/html")
+
+    async def metrics(request: web.Request) -> web.Response:
+        headers = {"Content-Type": prometheus_client.CONTENT_TYPE_LATEST}
+        return web.Response(body=prometheus_client.generate_latest(registry), headers=headers)
+
+    application = web.Application(middlewares=[guard])
+    application.add_routes([web.get("/", page), web.get("/metrics", metrics)])
+    tls = None
+    if config.tls_cert and not local:
+        tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        tls.load_cert_chain(config.tls_cert, config.tls_key)
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.5)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, address.host, address.port, ssl_context=tls).start()
+    except OSError as error:
+        await runner.cleanup()
+        raise ConfigError(f"cannot serve the page on {address}: {error.strerror}. Choose another --http-port") from None
+    return runner, f"http{'s' if tls else ''}://{Address(address.host, runner.addresses[0][1])}/"
