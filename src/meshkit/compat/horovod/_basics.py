@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import warnings
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -10,6 +12,9 @@ from meshkit.compat.horovod._arguments import PROCESS_SETS, UsageError, tag_of
 from meshkit.compat.horovod._job import Job
 
 T = TypeVar("T")
+
+# A warning is enough for these: they change no result, and a cluster may set them for every job.
+_TUNING_VARIABLES = ("HOROVOD_AUTOTUNE", "HOROVOD_CYCLE_TIME", "HOROVOD_FUSION_THRESHOLD", "HOROVOD_TIMELINE")
 
 _job: Job | None = None
 
@@ -25,6 +30,8 @@ def init(comm: object = None, process_sets: Sequence[object] | None = None) -> N
     global _job
     if comm is not None or process_sets:
         raise UsageError(f"meshkit takes no communicator and no process sets. {PROCESS_SETS}")
+    if unread := ", ".join(filter(os.environ.get, _TUNING_VARIABLES)):
+        warnings.warn(f"meshkit has no counterpart to {unread}, and runs without it", stacklevel=2)
     group = meshkit.init()
     if _job is None or _job.group is not group:
         _job = Job(group)
