@@ -1,6 +1,7 @@
 """torch.distributed's calls on the meshkit backend, in the pool's warm processes."""
 
 import functools
+import operator
 import os
 import threading
 from datetime import timedelta
@@ -231,6 +232,21 @@ def test_destroying_completes_what_was_started_and_leaves_no_thread(run):
     run(2, body)
 
 
+def test_the_master_of_the_init_method_serves_the_backend_too(pool):
+    def body(group):
+        import meshkit.compat.torch  # noqa: F401
+
+        master, value = group._calls.settings.master, torch.ones(1)
+        dist.init_process_group("meshkit", f"meshkit://{master}?job=by-url", world_size=2, rank=group.rank())
+        try:
+            dist.all_reduce(value)
+            return value.item(), dist.group.WORLD.group._calls.settings.master == master
+        finally:
+            dist.destroy_process_group()
+
+    assert pool.run(2, body) == [(2, True)] * 2
+
+
 # ---- Point to point ----
 
 
@@ -346,6 +362,10 @@ def test_what_is_left_out_says_so(run):
         }.items():
             with pytest.raises(meshkit.MeshError, match=text):
                 call()
+        # By its name, since cloudpickle fails on a function that mentions `torch.ops`.
+        gather_out = operator.attrgetter("ops._c10d_functional.all_gather_into_tensor_out")(torch)
+        with pytest.raises(RuntimeError, match="No backend"):
+            gather_out(ones, 2, world.group_name, out=ones.repeat(2))
         dist.all_reduce(ones)
         return ones.tolist()
 

@@ -68,6 +68,7 @@ def test_what_is_left_out_or_wrong_says_so():
             "cannot be cut into 3": lambda: xm.all_to_all(ones, 0, 0, 3),
             "but the result is": lambda: xm.all_gather(ones, output=torch.ones(4)),
             "at most once on each side": lambda: xm.collective_permute(ones, [[0, 0], [0, 0]]),
+            "no backward pass": lambda: xm.all_gather(torch.ones(1, requires_grad=True)).sum().backward(),
             "no root_ordinal 1": lambda: xm.collective_broadcast([ones], 1),
         }.items():
             with pytest.raises(meshkit.MeshError, match=text):

@@ -68,7 +68,8 @@ def results(process):
 def test_numpy_values_fail_in_torch_xla_and_pass_after_install(lab, start):
     script = """
         def main(index):
-            rows = xm.mesh_reduce("rows", np.full(400_000 * index if sys.argv[1] == "installed" else 1, index), np.concatenate)
+            count = 400_000 * index if sys.argv[1] == "installed" else 1
+            rows = xm.mesh_reduce("rows", np.full(count, index), np.concatenate)
             mean = xm.mesh_reduce("mean", np.float32(index), np.mean)
             pair = xm.rendezvous("pair", b"%d" % index, [index % 2, index % 2 + 2])
             report(rows.sum(), mean, b"".join(pair).decode(), meshkit.rank() == index, meshkit.all_reduce(1))

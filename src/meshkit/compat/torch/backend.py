@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from meshkit.compat.torch.process_group import NAME, ProcessGroup
+from meshkit.compat.torch.store import Store as MasterStore
 from meshkit.errors import ConfigError
 from meshkit.group import Group
 from meshkit.joining import join
@@ -47,20 +48,22 @@ def _create(request: Any, options: object) -> ProcessGroup:
 
 def _join_through(store: Store, rank: int, size: int, timeout: timedelta) -> Group:
     """A job apart from the script's default group, so that neither's calls or end disturb the other."""
-    settings = Settings.load({"rank": rank, "world_size": size})
+    inner: Any = store
+    while isinstance(inner, PrefixStore):
+        inner = inner.underlying_store
+    # A store on a master brings that master, so none need be started.
+    stores_own = inner._client.settings if isinstance(inner, MasterStore) else None
+    settings = Settings.load({"rank": rank, "world_size": size}, keeping=stores_own)
     settings = dataclasses.replace(settings, join_timeout=settings.join_timeout or timeout.total_seconds())
     # The first proposal stands. One left by an attempt before a restart serves as well, since all ranks read the same.
     name = store.compare_set("meshkit/job", "", secrets.token_hex(6)).decode()
     launch = detect(settings)
     launch = dataclasses.replace(launch, job=f"{settings.job or 'torch'}-{name}", origin="init_process_group")
-    return join(settings, launch if settings.master else _placed(launch, store), patient=False, store=store)
+    return join(settings, launch if settings.master else _placed(launch, store, inner), patient=False, store=store)
 
 
-def _placed(launch: Launch, store: Store) -> Launch:
+def _placed(launch: Launch, store: Store, inner: Store) -> Launch:
     """Adds what the store knows about hosts, so that the master of a one-host job listens on loopback only."""
-    inner: Any = store
-    while isinstance(inner, PrefixStore):
-        inner = inner.underlying_store
     if isinstance(inner, TCPStore):
         return dataclasses.replace(launch, host=inner.host)
     if launch.local_world_size is None:

@@ -11,6 +11,7 @@ import torch
 import meshkit
 from meshkit.errors import MeshError
 from meshkit.group import Group
+from meshkit.protocol import WHOLE_JOB
 from meshkit.text import describe_exception, printable
 from meshkit.v1 import master_pb2 as pb
 
@@ -47,10 +48,10 @@ def can_receive(group: Group, source: int) -> bool:
     return inlet is not None and inlet.ready()
 
 
-def has_finished(group: Group, rank: int) -> bool:
-    """After a call has failed for want of `rank`: whether that rank merely left the job in good order."""
-    session, member = group._calls.session, group._calls.members[rank]
-    return session is not None and any(d.rank == member and d.kind == pb.Departure.FINISHED for d in session.departures)
+def has_left(group: Group, rank: int) -> bool:
+    """After a call has failed for want of `rank`: whether that rank merely left the job, in good order."""
+    session, goodbye = group._calls.session, (group._calls.members[rank], WHOLE_JOB, pb.Departure.FINISHED)
+    return session is not None and any((d.rank, d.group, d.kind) == goodbye for d in session.departures)
 
 
 def abandon(group: Group, error: BaseException) -> None:

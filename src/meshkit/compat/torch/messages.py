@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import torch
 
 from meshkit.compat.torch import internals, tensors
-from meshkit.compat.torch.work import Clerk, Work
+from meshkit.compat.torch.work import STOP_TIMEOUT, Clerk, Work
 from meshkit.errors import ConfigError, MeshError, PeerLostError
 from meshkit.group import Group
 
@@ -55,6 +56,7 @@ class Messages:
         self._early: list[_Message] = []
         self._listening: set[int] = set()
         self._failed: set[int] = set()
+        self._scouts: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._watches = itertools.count()
 
     def send(self, tensor: torch.Tensor, target: int, tag: int, timeout: float) -> Work:
@@ -88,7 +90,9 @@ class Messages:
         if message is not None:
             request.fulfil(message)
         elif source is None:
-            threading.Thread(target=self._scout, args=(request,), name="meshkit-scout", daemon=True).start()
+            scout = threading.Thread(target=self._scout, args=(request,), name="meshkit-scout", daemon=True)
+            scout.start()
+            self._scouts.add(scout)
         return request.work
 
     def drain(self) -> None:
@@ -99,6 +103,8 @@ class Messages:
 
     def close(self, error: BaseException | None) -> None:
         self._fail(lambda request: True, MeshError("the process group has been destroyed"))
+        for scout in set(self._scouts) - {threading.current_thread()}:
+            scout.join(STOP_TIMEOUT)
         for clerk in list(self._clerks.values()):
             clerk.close(error)
 
@@ -171,15 +177,14 @@ class Messages:
         started, pause = time.monotonic(), _SHORTEST_PAUSE
         try:
             while not request.work.is_completed():
-                for peer in peers:
-                    self._listen_if_arriving(peer, request)
+                arriving = [peer for peer in peers if self._listen_if_arriving(peer, request)]
                 if watch and (error := watched.exception()):
-                    if not (isinstance(error, PeerLostError) and internals.has_finished(self._group, running[0])):
+                    if getattr(error, "ranks", None) != running[:1] or not internals.has_left(self._group, running[0]):
                         raise error
                     running.pop(0)
                     watch.close(None)
                     watch = None
-                if not running and not self._listening:
+                if not running and not arriving:
                     raise PeerLostError("recv from any source cannot complete: every other rank has finished", peers)
                 if running and not watch and time.monotonic() > started + _WATCH_AFTER:
                     watch, watched = self._watch(running[0], request)
@@ -191,11 +196,12 @@ class Messages:
             if watch:
                 watch.close(None)
 
-    def _listen_if_arriving(self, peer: int, request: _Request) -> None:
+    def _listen_if_arriving(self, peer: int, request: _Request) -> bool:
         with self._lock:
             idle = peer not in self._listening and peer not in self._failed
             if idle and internals.can_receive(self._clerk(peer, self._rank).group, int(peer > self._rank)):
                 self._listen(peer, request)
+            return peer in self._listening
 
     def _watch(self, peer: int, request: _Request) -> tuple[Clerk, Work]:
         """Waits in a group on which nobody sends, for the sake of the stall warnings, the timeout and the verdicts."""

@@ -15,7 +15,7 @@ from meshkit.compat.torch import internals
 from meshkit.errors import MeshError, MeshTimeoutError
 from meshkit.group import Group
 
-_STOP_TIMEOUT = 2.0
+STOP_TIMEOUT = 2.0
 
 
 class Work(dist.Work):
@@ -136,7 +136,7 @@ class Clerk:
             self._stopping, thread = True, self._thread
             self._changed.notify_all()
         if thread and thread is not threading.current_thread():
-            thread.join(_STOP_TIMEOUT)
+            thread.join(STOP_TIMEOUT)
 
     def _serve(self) -> None:
         while True:
