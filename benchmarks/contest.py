@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-ROUNDS = 7
+ROUNDS = 11
 _ROUND_SECONDS = 0.03
 
 
@@ -47,6 +47,8 @@ def contest(entrants: Mapping[str, Entrant], rounds: int = ROUNDS) -> dict[str, 
     for _ in range(rounds):
         for name, entrant in entrants.items():
             entrant.reset()
+            if repeats[name] > 1:  # the entrant before has left the caches cold
+                timed(entrant.call, 1 + repeats[name] // 4)
             times[name].append(timed(entrant.call, repeats[name]))
     return {name: {"median": statistics.median(t), "low": min(t), "high": max(t)} for name, t in times.items()}
 

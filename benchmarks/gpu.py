@@ -56,9 +56,8 @@ if __name__ == "__main__":
 
         os.environ.update({name: str(value) for name, value in ONE_REAL_GPU.items()})
     results = meshkit.spawn(measure, nprocs=max(2, torch.cuda.device_count()))[0]
-    print(
-        f"{torch.cuda.get_device_name()}\n| Size | meshkit | torch.distributed | Its time over ours |\n|---|---|---|---|"
-    )
+    print(torch.cuda.get_device_name())
+    print("| Size | meshkit | torch.distributed | Its time over ours |\n|---|---|---|---|")
     for size, (ours, theirs) in results.items():
         print(f"| {format_size(size)} | {format_time(ours)} | {format_time(theirs)} | {theirs / ours:.3f} |")
     sys.exit(any(ours > 1.05 * theirs for size, (ours, theirs) in results.items() if size >= 16 << 20))

@@ -321,6 +321,15 @@ def test_a_rank_that_finishes_breaks_only_the_calls_that_need_it(lab):
     assert lab.values(work, 3) == [(2, "hello"), (2, None), None]
 
 
+def test_a_subgroup_that_is_left_by_an_exception_says_which(lab):
+    def work(rank):
+        with meshkit.new_group([0, 1]) as pair:
+            return pair.barrier() if rank == 0 else {}["key"]
+
+    survivor, culprit = lab.ranks(work, 2)
+    assert_blamed([survivor], culprit, 1, "raised KeyError: 'key'")
+
+
 def test_ranks_in_errors_are_counted_within_the_group(lab):
     def work(rank):
         meshkit.barrier()

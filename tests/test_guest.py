@@ -86,7 +86,8 @@ def test_a_forked_child_raises_on_any_verb_and_its_exit_says_nothing(lab):
     script = lab.script("""
         import os, sys, meshkit
         group = meshkit.init()
-        for call in (meshkit.barrier, meshkit.init, meshkit.shrink, lambda: group.send(1, 0), lambda: group.new_group([0, 1])):
+        send, new_group = lambda: group.send(1, 0), lambda: group.new_group([0, 1])
+        for call in (meshkit.barrier, meshkit.init, meshkit.shrink, send, new_group):
             if not os.fork():
                 try:
                     call()
@@ -145,6 +146,7 @@ def test_shutdown_and_dropped_groups_leave_no_descriptor_thread_or_mapping(lab, 
         assert before[1:] == (1, 0)
         for _ in range(3):
             use(meshkit.init()), meshkit.shutdown()
+            use(meshkit.connect())
         settles_at(before)
         use(meshkit.init())
         joined = resources()

@@ -155,10 +155,10 @@ def test_torchrun_restarts_past_the_old_attempts_keys(lab):
         attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
         total = meshkit.all_reduce(attempt + 1)
         if attempt == 0:  # the next attempt finds the address of a master that is gone
-            pid_of = lambda: [p for p in psutil.process_iter(["cmdline"]) if "meshkit-embedded-master" in (p.info["cmdline"] or ())]
-            for master in pid_of():
-                if meshkit.rank() == 0 and master.environ().get("TEST_PROCESS_MARK") == os.environ["TEST_PROCESS_MARK"]:
-                    master.kill()
+            port = meshkit.init()._calls.session._line.channel.address.port
+            for held in psutil.net_connections("tcp") if meshkit.rank() == 0 else ():
+                if held.laddr.port == port and held.status == psutil.CONN_LISTEN:
+                    os.kill(held.pid, 9)
             os._exit(meshkit.rank() == 0)
         sys.stdout.write(f"{total}\\n")
     """)

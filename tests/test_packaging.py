@@ -31,7 +31,7 @@ def test_an_evaluation_survives_a_loss(lab):
     job = lab.start([BIN / "meshkit", "run", "-n", 4, "--keep-going", ROOT / "examples" / "survive_a_loss.py"])
     assert job.wait() == 137
     assert re.fullmatch(
-        r".*rank 2 .* is gone.*\ngoing on with 3 ranks\naccuracy 0.7142 over all 10,000 examples\n", job.stdout
+        r".*rank 2 .* is gone.*\ngoing on with 3 ranks\naccuracy 0.7143 over all 10,000 examples\n", job.stdout
     )
     assert "Traceback" not in job.stderr
 

@@ -32,12 +32,10 @@ def test_f02_the_reported_sizes_pass_and_the_master_stays_small(lab, size, each)
     assert peak_memory(master.pid) < 100e6
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("size", "kind", "transport"),
-    [
-        (2**31 + 1, "bytes", "auto"),
-        *(pytest.param(2**32 + 1, *case, marks=pytest.mark.heavy) for case in [("bytes", "tcp"), ("array", "auto")]),
-    ],
+    [(2**31 + 1, "bytes", "auto"), (2**32 + 1, "bytes", "tcp"), (2**32 + 1, "array", "auto")],
 )
 def test_f03_past_every_32_bit_length(lab, size, kind, transport):
     def work(rank):

@@ -76,7 +76,7 @@ def test_values_pass_the_message_limit_and_stop_at_the_quota(lab, connect):
     store = connect(lab.master("--max-message-size", "64KiB", "--store-quota", "8MiB"))
     value = os.urandom(5_602_816)
     store.set("large", value)
-    with pytest.raises(dist.DistStoreError, match="the store is full.*--store-quota"):
+    with pytest.raises(dist.DistStoreError, match=r"the store is full.*--store-quota"):
         store.multi_set(["small", "second"], [b"1", value])
     with pytest.raises(dist.DistStoreError, match="more than a store may hold"):
         store.set("huge", value * 2)
@@ -129,7 +129,7 @@ def test_a_store_whose_keys_were_lost_says_so(lab, connect):
     master.kill()
     master = lab.master(port=master.port)
     assert connect(master).num_keys() == 0
-    with pytest.raises(dist.DistStoreError, match="were lost.*--state-dir"):
+    with pytest.raises(dist.DistStoreError, match=r"were lost.*--state-dir"):
         store.check(["key"])
 
 

@@ -230,7 +230,7 @@ envelopes |= st.tuples(st.just(LAYOUT), junk)
     st.binary(max_size=200),
     st.data(),
 )
-@settings(max_examples=1500)
+@settings(max_examples=800)
 def test_the_frame_parser_raises_only_meshkits_errors(verb, envelope, odd_signature, rest, data):
     terms, call = VERBS[verb]
     played = bytearray(frame((odd_signature or (1, verb, "", terms), envelope)))

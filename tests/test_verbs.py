@@ -38,11 +38,14 @@ def test_every_value_through_every_verb(pool, size, transport, tiny):
         assert_same(group.broadcast(mine, root=last), everyone[last])
         assert_same(group.gather(mine[1], root=last), [v[1] for v in everyone] if rank == last else None)
         assert_same(group.scatter([v[1] for v in everyone] if rank == 0 else None), mine[1])
-        small = [1.5, None, "text", (rank, np.float32(2)), np.arange(rank), b"x" * 70_000]
-        for index, value in enumerate(small):
+
+        def small_values(seed):
+            return [1.5, None, "text", (seed, np.float32(2)), np.arange(seed), b"x" * (5000 if tiny else 70_000)]
+
+        for index, value in enumerate(small_values(rank)):
             assert_same(group.all_gather(value)[rank], value)
             assert_same(group.all_to_all([(to, value) for to in range(size)])[rank], (rank, value))
-            assert_same(group.broadcast(small[index] if rank == 0 else None, root=0) if index < 3 else value, value)
+            assert_same(group.broadcast(value if rank == 0 else None), small_values(0)[index])
         assert group.all_to_all([(rank, to) for to in range(size)]) == [(source, rank) for source in range(size)]
         assert group.rendezvous("bytes", bytes([rank]) * rank) == [bytes([r]) * r for r in range(size)]
         group.barrier()
@@ -364,7 +367,7 @@ def test_messages_match_by_source_and_tag_apart_from_collectives(pool, transport
             with pytest.raises(meshkit.PayloadError, match="allow_pickle"):
                 group.send(object(), 0)
         else:
-            with pytest.raises(meshkit.PayloadError, match="send.*failed on rank 1"):
+            with pytest.raises(meshkit.PayloadError, match=r"send.*failed on rank 1"):
                 group.recv(1)
             assert_same(group.recv(1, tag="large"), np.arange(2_000_000))
         with pytest.raises(meshkit.ConfigError, match="wait for ever"):

@@ -14,7 +14,8 @@ from meshkit.calls import Calls, derive_id
 from meshkit.collectives import concat, gathering, inplace, reducing, rooted
 from meshkit.collectives.ops import Op
 from meshkit.collectives.team import Team
-from meshkit.errors import ConfigError, PayloadError
+from meshkit.errors import ConfigError, MeshError, PayloadError
+from meshkit.text import describe_exception
 
 T = TypeVar("T")
 Timeout = float | None
@@ -224,6 +225,8 @@ class Group:
             self._calls.record.await_async_calls()
         if self._owns_job and self._calls.session:
             self._calls.session.leave(error)
+        elif error is not None:
+            self._calls.record.give_up(MeshError("this group is closing"), f"raised {describe_exception(error)}")
         for group in self._replica_groups.values():
             group.close()
         self._calls.close()

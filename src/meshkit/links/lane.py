@@ -19,6 +19,9 @@ from meshkit.links.switchboard import Hub, Switchboard
 _POLL_SECONDS = 0.001
 # With a core to itself, it looks for a frame this often (about 10 us) before even that.
 _SPINS_FOR_A_FRAME = 400
+# A yield that lasts this long went to a process that does not yield back. Among those a sleeper is served
+# sooner than a poller, so polling stops for many times what it lost.
+_TIME_SLICE, _CROWDED_FACTOR = 0.002, 30
 _SHORT_SLEEP = 0.004
 
 
@@ -47,6 +50,8 @@ class Watch(Protocol):
 
 class Lane:
     """Methods take ranks counted within the group."""
+
+    _crowded_until = 0.0
 
     def __init__(self, switchboard: Switchboard, hub: Hub, number: int, members: Sequence[int], watch: Watch) -> None:
         self._switchboard, self._hub, self._number = switchboard, hub, number
@@ -83,12 +88,14 @@ class Lane:
     def wait(self, first: Link, second: Link | None = None) -> None:
         """Returns once either link is ready."""
         relayed = first.needs_master or (second is not None and second.needs_master)
-        if self._polls and not relayed:
-            until = time.perf_counter() + _POLL_SECONDS
-            while time.perf_counter() < until:
-                if first.ready() or (second is not None and second.ready()):
-                    return
-                os.sched_yield()
+        started = now = time.perf_counter()
+        while self._polls and not relayed and Lane._crowded_until < now < started + _POLL_SECONDS:
+            if first.ready() or (second is not None and second.ready()):
+                return
+            os.sched_yield()
+            before, now = now, time.perf_counter()
+            if now - before > _TIME_SLICE:
+                Lane._crowded_until = now + _CROWDED_FACTOR * min(now - before, 0.05)
         links = (first, second) if second else (first,)
         obstacle = Obstacle.RELAYED if relayed else Obstacle.DIRECT
         self.sleep_until(lambda: first.ready() or links[-1].ready(), first.peer, obstacle, links)

@@ -55,22 +55,31 @@ class RelayOutlet(Outlet):
         self._lock = threading.Lock()
         self._unconfirmed: collections.deque[tuple[int, bytes]] = collections.deque()
         self._written = self._received = self._read = 0
+        self._unsent = bytearray()
         self._flushing = False
         self._active_at = time.monotonic()
         # Gaps reported for chunks sent before the last resend are old news.
         self._round = 0
 
     def write(self, piece: memoryview) -> int:
-        with self._lock:
-            self._flushing = False
-            count = min(len(piece), _CHUNK, self._read + WINDOW - self._written)
-            if count > 0:
-                self._unconfirmed.append((self._written, bytes(piece[:count])))
+        """Small pieces wait for each other, until the writer has to wait."""
+        self._flushing = False
+        count = min(len(piece), _CHUNK, self._read + WINDOW - self._written - len(self._unsent))
+        self._unsent += piece[:count]
+        if len(self._unsent) >= _CHUNK or not count:
+            self._send()
+        return count
+
+    def _send(self) -> None:
+        if self._unsent:
+            with self._lock:
+                self._unconfirmed.append((self._written, bytes(self._unsent)))
                 self._transmit(*self._unconfirmed[-1])
-                self._written += count
-            return count
+                self._written += len(self._unsent)
+            self._unsent.clear()
 
     def flushed(self) -> bool:
+        self._send()
         self._flushing = True
         return self._received == self._written
 

@@ -58,6 +58,8 @@ class GroupWatch(CallRecord):
             )
             self._session.records.discard(self)
             self._switchboard.close_hub(self.group)
+            if not self._session.records:  # the script has dropped its last group
+                self._session.leave(None)
 
     # ---- For the lanes ----
 
