@@ -1,5 +1,8 @@
 import contextlib
+import importlib.util
+import inspect
 import os
+import re
 
 import pytest
 
@@ -14,6 +17,12 @@ with contextlib.suppress(ImportError):  # the GPU tests do without it
         "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
     )
     settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    """The environments with the oldest and the newest dependencies have no torch."""
+    if not importlib.util.find_spec("torch") and re.search("(import|from) torch", inspect.getsource(item.function)):
+        pytest.skip("torch is not installed")
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ from pathlib import Path
 import cloudpickle
 import psutil
 
+import meshkit
 from meshkit.launch.processes import _choose_port
 from meshkit.launch.spawning import pickle_task
 
@@ -30,7 +31,8 @@ _LAUNCHERS = ("MESHKIT_", "_MESHKIT", "RANK", "WORLD_SIZE", "LOCAL_", "MASTER_",
 
 def clean_environment():
     kept = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHERS) and "proxy" not in k.lower()}
-    return {**kept, "PYTHONPATH": f"{HERE}:{ROOT / 'src'}", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    path = f"{HERE}:{Path(meshkit.__file__).parents[1]}"  # wherever this process found it: a wheel, or the tree
+    return {**kept, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
 
 
 def until(condition, what="the condition", deadline=DEADLINE):

@@ -8,6 +8,7 @@ import datetime
 import decimal
 import enum
 import fractions
+import importlib.util
 import ipaddress
 import pathlib
 import struct
@@ -115,6 +116,8 @@ def numpy_values(seed=0):
 
 
 def torch_values(seed=0):
+    if not importlib.util.find_spec("torch"):
+        return []
     import torch
 
     dtypes = {d for d in vars(torch).values() if isinstance(d, torch.dtype) and not str(d).startswith("torch.q")}

@@ -82,6 +82,19 @@ def test_f35_data_loaders_and_subprocesses_while_heartbeats_flow(lab, epochs):
     assert [(rank.value(), rank.stderr) for rank in lab.ranks(work, 2)] == [(None, "")] * 2
 
 
+def test_f35_hundreds_of_forks_are_silent_and_harmless(lab):
+    """It needs no torch, so that it also runs with the oldest and the newest grpcio."""
+
+    def work(rank):
+        meshkit.init(liveness_timeout=2)
+        for _ in range(200):
+            os.waitpid(os.fork() or os._exit(0), 0)
+            assert meshkit.all_reduce(1) == 2
+
+    ranks = lab.ranks(work, 2, MESHKIT_TRANSPORT="relay", PYTHONWARNINGS="ignore:This process")
+    assert [(rank.value(), rank.stderr) for rank in ranks] == [(None, "")] * 2
+
+
 def test_a_forked_child_raises_on_any_verb_and_its_exit_says_nothing(lab):
     script = lab.script("""
         import os, sys, meshkit

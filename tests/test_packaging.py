@@ -68,4 +68,7 @@ def test_the_main_tests_with_the_oldest_and_the_newest(version, pins):
         pytest.skip(f"python{version} is not on the PATH")
     tools = environment(version, *pins, "pytest", "pytest-timeout", "pytest-xdist", "hypothesis", python=python)
     files = [f"tests/test_{name}.py" for name in MAIN_TESTS]
-    subprocess.run([tools / "pytest", "-q", "-n", "2", *files], cwd=ROOT, check=True)
+    subprocess.run([tools / "pip", "install", "--quiet", "--force-reinstall", "--no-deps", ROOT], check=True)
+    subprocess.run(
+        [tools / "pytest", "-q", "--tb=short", "-n", "3", "-o", "pythonpath=tests", *files], cwd=ROOT, check=True
+    )

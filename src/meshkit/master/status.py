@@ -21,8 +21,10 @@ _LATE_FROM, _FEWEST_CALLS = 0.005, 5
 
 
 def probe_everyone(master: Master, now: float) -> list[Member]:
-    """Asks each rank where it is. Returns those that can answer."""
-    return [m for attempt in master.attempts.values() for m in attempt.members if attempt.probe(m, 0, now)]
+    """Asks each rank where it is. Returns those that can answer. Those that do not wait matter most, and go first."""
+    everyone = [(attempt, member) for attempt in master.attempts.values() for member in attempt.members]
+    everyone.sort(key=lambda pair: pair[1].wait is not None)
+    return [member for attempt, member in everyone if attempt.probe(member, 0, now)]
 
 
 def report(master: Master, with_stacks: bool, now: float) -> list[pb.JobStatus]:

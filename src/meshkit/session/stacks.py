@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterator
@@ -15,13 +16,16 @@ _DEEPEST = 20
 
 def _outside_meshkit(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
-        if not frame.f_code.co_filename.startswith(_PACKAGE):
+        if not frame.f_code.co_filename.startswith((_PACKAGE, "<frozen ")):
             yield frame
         frame = frame.f_back
 
 
 def _line_of(frame: FrameType) -> str:
-    return f"{printable(frame.f_code.co_filename[-200:])}:{frame.f_lineno}"
+    path = frame.f_code.co_filename
+    with contextlib.suppress(OSError):
+        path = path.removeprefix(os.path.join(os.getcwd(), ""))
+    return f"{printable(path[-200:])}:{frame.f_lineno}"
 
 
 def call_site() -> str:
