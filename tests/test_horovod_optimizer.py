@@ -288,6 +288,23 @@ def test_gradients_that_view_shared_memory(pool):
     assert on_ranks(pool, 2, rank) == [[True, True]] * 2
 
 
+def test_gradients_that_the_script_keeps_are_not_overwritten(pool):
+    def rank(hvd, torch):
+        twins, kept, expected, places = Twins(hvd, torch), [], [], []
+        for keeps in (False, False, True, True, False):
+            twins.backward()
+            twins.optimizer.step()
+            twins.plain.step()
+            places.append(twins.model[0].weight.grad.data_ptr())
+            if keeps:
+                kept.append(twins.model[0].weight.grad.detach())
+                expected.append(twins.twin[0].weight.grad)
+        torch.testing.assert_close(kept, expected)
+        assert places[0] == places[1] == places[2] != places[3]
+
+    on_ranks(pool, 2, rank)
+
+
 def test_sparse_gradients_need_sparse_as_dense(pool):
     def rank(hvd, torch):
         def step(**options):

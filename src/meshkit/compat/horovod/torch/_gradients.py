@@ -33,12 +33,16 @@ class Options(NamedTuple):
 
 
 class _Bucket:
-    """Gradients are reduced in a copy, since autograd may still be reading the memory that one of them views."""
+    """Gradients are reduced in a copy, since autograd may still be reading the memory that one of them views.
+
+    They then take over the copy's memory, which is used again only once the script has let go of all of it.
+    """
 
     def __init__(self, parameters: list[Tensor], tag: str, options: Options) -> None:
         self.parameters, self._tag, self._options = parameters, tag, options
         self._flat = torch.empty(0)
         self._views: list[Tensor] = []
+        self._own_uses = 0
         self._smallest = min(parameters, key=Tensor.numel)
         self._sample: Tensor | None = None
 
@@ -56,12 +60,15 @@ class _Bucket:
 
     def _allocate(self) -> None:
         first = self.parameters[0]
-        if self._views and (self._flat.dtype, self._flat.device) == (first.dtype, first.device):
+        fits = (self._flat.dtype, self._flat.device) == (first.dtype, first.device)
+        if fits and _uses_of(self._flat) == self._own_uses:
             return
         sizes = [parameter.numel() for parameter in self.parameters]
         self._flat = first.new_empty(sum(sizes))
         parts = self._flat.split_with_sizes(sizes)
         self._views = [part.view(parameter.shape) for part, parameter in zip(parts, self.parameters, strict=True)]
+        del parts
+        self._own_uses = _uses_of(self._flat)
 
     @torch.no_grad()
     def start(self, group: Group) -> tuple[Future[Tensor], Any]:
@@ -85,10 +92,19 @@ class _Bucket:
         if (restored := self._options.compression.decompress(reduced, context)) is not self._flat:
             self._flat.copy_(restored)
         for view, parameter in zip(self._views, self.parameters, strict=True):
-            if parameter.grad is not None and not parameter.grad.is_sparse:
-                parameter.grad.copy_(view)
-            elif parameter.grad is not None or parameter.requires_grad:
-                parameter.grad = torch.empty_like(parameter).copy_(view)
+            gradient = parameter.grad
+            if gradient is None or gradient.is_sparse:
+                if gradient is not None or parameter.requires_grad:
+                    parameter.grad = torch.empty_like(parameter).copy_(view)
+            elif gradient.is_contiguous() and gradient.nbytes == gradient.untyped_storage().nbytes():
+                gradient.set_(view)  # type: ignore[call-overload]
+            else:  # its strides, or its place in a larger buffer, matter to someone
+                gradient.copy_(view)
+
+
+def _uses_of(tensor: Tensor) -> int:
+    """Grows with each tensor that views the same memory."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
 def _into_buckets(named: Sequence[tuple[str, Tensor]], options: Options) -> list[_Bucket]:
@@ -124,7 +140,7 @@ class GradientReducer:
     def _begin_step(self) -> None:
         self._started: list[tuple[Future[Tensor], Any]] = []
         self._passes: dict[int, int] = {}  # by id of the parameter
-        # As autograd left them. By storage, since gradients that view the same one share a version.
+        # As autograd left them: by id of the gradient, and by storage, since views of one may share a version.
         self._versions: dict[int, int] = {}
 
     def has_unreduced_gradients(self) -> bool:
@@ -152,7 +168,7 @@ class GradientReducer:
                     f"Raise backward_passes_per_step, which is {self.passes_per_step}"
                 )
             if (gradient := parameter.grad) is not None:
-                self._versions[_storage_of(gradient)] = gradient._version
+                self._versions[id(gradient)] = self._versions[_storage_of(gradient)] = gradient._version
             while len(self._started) < len(self._buckets) and self._is_full(self._buckets[len(self._started)]):
                 self._start_next()
 
@@ -170,7 +186,9 @@ class GradientReducer:
 
     def _was_changed(self, parameter: Tensor) -> bool:
         gradient = parameter.grad
-        return gradient is None or self._versions.get(_storage_of(gradient)) != gradient._version
+        if gradient is None:
+            return True
+        return gradient._version not in (self._versions.get(id(gradient)), self._versions.get(_storage_of(gradient)))
 
     def finish_step(self) -> None:
         """Starts the buckets that still wait, with zeros for missing gradients, and writes all results back."""
