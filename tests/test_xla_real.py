@@ -18,15 +18,19 @@ import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
 import meshkit, meshkit.compat.xla as compat
 
-def steady_xlas_own_collectives(turn=threading.Lock()):
+def steady_xlas_own_collectives(turn=threading.Lock(), together=threading.Barrier(4)):
     # On the CPU they meet only if every ordinal runs one and the same compiled program. So each gets a graph
     # to itself, and the ordinals take turns to launch it: all but the first find it in the cache.
+    # XLA also aborts if one is 15 s late, so they start together, and do nothing else until all have launched.
     def steadied(collective):
         def call(*args, **kwargs):
             torch_xla.sync(wait=True)
             result = collective(*args, **kwargs)
+            together.wait(240)
             with turn:
-                torch_xla.sync()
+                torch_xla._XLAC._xla_step_marker(str(torch_xla.device()), [], wait=False)  # `sync` may block
+            together.wait(240)
+            torch_xla.sync()
             torch.ones(1, device=torch_xla.device()).add(1).cpu()  # waits for this ordinal's device
             return result
         return call
