@@ -164,7 +164,7 @@ class Calls:
 
     def for_devices(self, algorithm: Callable[..., T]) -> Callable[..., T]:
         """The algorithm, or once this process uses CUDA, its namesake that knows of NCCL."""
-        return getattr(self._gpu, algorithm.__name__) if cuda_in_use() else algorithm  # type: ignore[no-any-return]
+        return getattr(self._gpu, algorithm.__name__) if cuda_in_use() else algorithm
 
     def _enter(self) -> None:
         session, thread = self.session, threading.get_ident()

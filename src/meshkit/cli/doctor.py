@@ -165,7 +165,9 @@ def _check_links(group: Group) -> list[Line]:
         blocked = transport == "relay" and group._calls.settings.transport != "relay"
         lines.append((PROBLEM, text + cure) if blocked else (OK, text))
     if len(links) > _MOST_LINKS:
-        kinds = ", ".join(f"{len(senders)} {kind}" for kind, senders in ranks_by(link[:2] for link in links).items())
+        kinds = ", ".join(
+            f"{len(senders)} {kind}" for kind, senders in ranks_by((link[0], link[1]) for link in links).items()
+        )
         lines.append((OK, f"those are the slowest of {len(links)} links: {kinds}"))
     return lines
 

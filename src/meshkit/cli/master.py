@@ -30,7 +30,7 @@ def _port(text: str) -> int:
 
 class _JsonLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        entry = {
+        entry: dict[str, object] = {
             "time": datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             **{name: vars(record)[name] for name in ("event", "job") if name in vars(record)},

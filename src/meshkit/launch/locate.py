@@ -39,10 +39,7 @@ def derived_port(torch_port: int | None, name: str = "") -> int:
 def locator_for(settings: Settings, launch: Launch, store: Any | None = None) -> Locator:
     """`store` is a torch store that all ranks share, if the caller has one."""
     if address := settings.master or launch.served_at:
-        host = "" if addresses.is_loopback(address.host) else " --host 0.0.0.0 --token-file FILE"
-        cure = f"Start a master there with: meshkit-master{host} --port {address.port}"
-        endpoint = Endpoint((address,), settings.token, settings.tls, cure)
-        return lambda *, retry, formed: endpoint
+        return addresses.served_at(address, settings.token, settings.tls)
     if store := store or _shared_store(launch):
         return _Published(settings, launch, store)
     return _Agreed(settings, launch, launch.embedded_at or _derived_address(settings, launch))

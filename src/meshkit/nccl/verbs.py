@@ -176,11 +176,11 @@ class GpuVerbs:
 
 
 def _read_offers(bodies: Sequence[Any]) -> list[Offer | None]:
-    offers = []
+    offers: list[Offer | None] = []
     for rank, body in enumerate(bodies):
         if body is not None and (not isinstance(body, tuple) or len(body) != len(Offer._fields)):
             raise garbled(rank, "its offer is malformed")
-        offers.append(body and Offer(*body))
+        offers.append(None if body is None else Offer(*body))
     return offers
 
 

@@ -102,7 +102,7 @@ class Session(Tether):
             for record in list(self.records):
                 record.await_async_calls()
         goodbye = self._goodbye(self.switchboard.rank, error) if self.switchboard and not self.fatal else None
-        if not self._hang_up(goodbye and pb.FromRank(departure=goodbye)) and goodbye:
+        if not self._hang_up(pb.FromRank(departure=goodbye) if goodbye else None) and goodbye:
             failures = [d for d in self._own_departures if d.kind != pb.Departure.FINISHED]
             for departure in [*failures[:1], goodbye]:
                 until = time.monotonic() + _GOSSIP_TIMEOUT
