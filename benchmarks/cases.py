@@ -157,7 +157,7 @@ def main() -> None:
     for case in sys.argv[1:]:
         verb, _, size = case.partition(":")
         make = next(make for make in CASES if make.__name__ == verb)
-        times = contest(make(int(size)), rounds=3 if int(size) * SIZE > 200 << 20 else ROUNDS)
+        times = contest(make(int(size)), rounds=5 if int(size) * SIZE > 200 << 20 else ROUNDS)
         if RANK == 0:
             print(json.dumps({"verb": verb, "bytes": int(size), "times": times}), flush=True)
     dist.destroy_process_group()

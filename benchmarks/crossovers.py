@@ -24,9 +24,9 @@ ALGORITHMS = {
 
 def measure(rank: int) -> dict[str, list[float]]:
     everyone = range(meshkit.init().world_size())
-    usual, groups = (tuning.SHARED_MEMORY, tuning.NETWORK), {}
+    usual, groups = tuning.choose, {}
     for name, changes in ALGORITHMS.items():
-        tuning.SHARED_MEMORY, tuning.NETWORK = (table._replace(**changes) for table in usual)
+        tuning.choose = lambda *facts, changes=changes: usual(*facts)._replace(**changes)
         groups[name] = meshkit.new_group(everyone)
     times: dict[str, dict[int, list[float]]] = {name: {} for name in groups}
     for size in SIZES * 7:

@@ -21,11 +21,11 @@ def use_tiny_sizes():
     tiny = tuning.Tuning(
         inline=96, inline_total=576, segment=128, segments_in_flight=2, window=2048, fuse_below=64, halve_up_to=768
     )
-    before = (tuning.SHARED_MEMORY, tuning.NETWORK, shm.CAPACITY, shm.STRIDE, relay.WINDOW)
-    tuning.SHARED_MEMORY, tuning.NETWORK, shm.CAPACITY, shm.STRIDE, relay.WINDOW = tiny, tiny, 448, 192, 30_000
+    before = (tuning.choose, shm.CAPACITY, shm.STRIDE, relay.WINDOW)
+    tuning.choose, shm.CAPACITY, shm.STRIDE, relay.WINDOW = (lambda *_: tiny), 448, 192, 30_000
 
     def restore():
-        tuning.SHARED_MEMORY, tuning.NETWORK, shm.CAPACITY, shm.STRIDE, relay.WINDOW = before
+        tuning.choose, shm.CAPACITY, shm.STRIDE, relay.WINDOW = before
 
     return restore
 

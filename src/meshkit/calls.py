@@ -121,7 +121,7 @@ class Calls:
             switchboard = self.session.switchboard
             self.cards = [switchboard.cards[rank] for rank in self.members]
             hosts = [card.host_id for card in self.cards]
-            self.team.arrange(hosts, len(set(hosts)) == 1 and all(card.local_name for card in self.cards))
+            self.team.arrange(hosts, all(card.local_name for card in self.cards))
             self._may_spin = switchboard.has_a_core_for_each_rank()
             self._set_eagerness(True)
 

@@ -84,9 +84,14 @@ def grpc_options(max_message_size: int, liveness_timeout: float) -> list[tuple[s
 def quiet_grpc() -> Iterator[None]:
     """gRPC reads these variables once, as it starts, and has no other way to set them.
 
-    Its fork handlers stall or print on every fork, and its log repeats what our errors say.
+    Its fork handlers stall or print on every fork, and its log repeats what our errors say. While the GIL
+    is held, older releases answer pings only from the backup poller, which by default runs every 5 s.
     """
-    wanted = {"GRPC_ENABLE_FORK_SUPPORT": "0", "GRPC_VERBOSITY": "NONE"}
+    wanted = {
+        "GRPC_ENABLE_FORK_SUPPORT": "0",
+        "GRPC_VERBOSITY": "NONE",
+        "GRPC_CLIENT_CHANNEL_BACKUP_POLL_INTERVAL_MS": "100",
+    }
     added = {name: value for name, value in wanted.items() if name not in os.environ}
     os.environ.update(added)
     try:

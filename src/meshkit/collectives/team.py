@@ -49,7 +49,7 @@ class Team:
             (ahead, (2 * rank - ahead) % size, min(1 << step, size - (1 << step)))
             for step, ahead in enumerate(neighbours(rank, size))
         ]
-        self.arrange([0] * size, shared_memory=False)
+        self.arrange(range(size), shared_memory=False)
 
     def arrange(self, hosts: Sequence[Hashable], shared_memory: bool) -> None:
         """Orders the ring so that it enters each host once. `hosts` gives each rank's."""
@@ -60,7 +60,7 @@ class Team:
         self.position = self.ring.index(self.rank)
         self.next = self.ring[(self.position + 1) % self.size]
         self.previous = self.ring[self.position - 1]
-        self.tuning = tuning.SHARED_MEMORY if shared_memory else tuning.NETWORK
+        self.tuning = tuning.choose(len(first_rank_on), shared_memory)
         self.inline_limit = self.tuning.inline_limit(self.size)
 
     @contextlib.contextmanager

@@ -101,7 +101,7 @@ class Server:
         _raise_descriptor_limit()
         # With the default threshold, a crowd of joiners makes the collector walk all of them again and again.
         gc.freeze()
-        gc.set_threshold(50_000)
+        gc.set_threshold(20_000, 2, 2)
         with protocol.quiet_grpc():
             server = grpc.aio.server(handlers=[self._handlers()], options=self._options())
             add_services(server)
