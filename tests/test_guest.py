@@ -1,5 +1,6 @@
 """meshkit leaves its host process as it found it."""
 
+import atexit
 import gc
 import os
 import signal
@@ -34,6 +35,7 @@ def test_importing_starts_nothing_and_loads_nothing(lab):
 @pytest.mark.parametrize("fate", ["up", "killed", "frozen"])
 def test_f33_every_way_of_exiting_is_prompt_and_quiet(lab, flags, fate):
     def work(rank):
+        atexit.register(flags.set, f"left {rank}")  # it runs after meshkit's own; the rest of the exit is Python's
         meshkit.barrier()
         flags.set(rank)
         flags.wait(f"exit {rank}")
@@ -49,8 +51,8 @@ def test_f33_every_way_of_exiting_is_prompt_and_quiet(lab, flags, fate):
         master.signal(signal.SIGKILL if fate == "killed" else signal.SIGSTOP)
     for number, code in enumerate([0, 3, 1]):
         flags.set(f"exit {number}")
-        assert ranks[number].wait() == code
-        assert time.monotonic() - ranks[number].ended_at < 1.5
+        assert ranks[number].wait(10) == code
+        assert flags.wait(f"left {number}") - ranks[number].ended_at < 1
     assert ranks[0].stderr == ranks[1].stderr == ""
     assert ranks[2].stderr.startswith("Traceback") and ranks[2].stderr.endswith("ValueError: the script's own\n")
 
@@ -170,6 +172,18 @@ def test_shutdown_and_dropped_groups_leave_no_descriptor_thread_or_mapping(lab, 
         meshkit.barrier()
 
     lab.values(work, 2, master=lab.master(), MESHKIT_TRANSPORT=transport)
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp", "relay"])
+def test_a_waiting_rank_sleeps(pool, transport):
+    def share_of_a_core(group):
+        group.barrier()
+        started = time.process_time()
+        time.sleep(group.rank())
+        group.barrier()
+        return time.process_time() - started
+
+    assert pool.run(2, share_of_a_core, transport=transport)[0] < 0.2
 
 
 def test_joining_leaves_the_random_generators_alone(lab):

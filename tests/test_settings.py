@@ -106,6 +106,7 @@ def launch_in(monkeypatch, variables):
         ("HOROVOD_RANK=3 HOROVOD_SIZE=4 HOROVOD_LOCAL_RANK=1 HOROVOD_LOCAL_SIZE=2", (3, 4, 1, 2)),
         ("XRT_SHARD_ORDINAL=5 XRT_SHARD_WORLD_SIZE=8 XRT_SHARD_LOCAL_ORDINAL=5", (5, 8, 5, None)),
         ("DMLC_NUM_WORKER=2 DMLC_PS_ROOT_URI=head DMLC_PS_ROOT_PORT=9000", (None, 2, None, None)),
+        (f"{SRUN} DMLC_NUM_WORKER=2 DMLC_PS_ROOT_URI=head DMLC_PS_ROOT_PORT=9000", (None, 2, None, None)),
         ("JOB_COMPLETION_INDEX=2 MESHKIT_WORLD_SIZE=3", (2, 3, None, None)),
         ('SM_HOSTS=["algo-1","algo-2"] SM_CURRENT_HOST=algo-2', (1, 2, 0, 1)),
         ("MESHKIT_MASTER=head MESHKIT_WORLD_SIZE=3", (None, 3, None, None)),

@@ -164,9 +164,10 @@ class _Detector:
 
     def find(self) -> Launch | None:
         found = self._read(_TORCHRUN) or self._from_torch_distributed() or self._from_lightning()
+        found = found or self._from_dmlc()  # its trackers start it through MPI or Slurm
         for launcher in _CLUSTER_LAUNCHERS:
             found = found or self._read(launcher)
-        return found or self._from_dmlc() or self._from_sagemaker()
+        return found or self._from_sagemaker()
 
     def _read(self, launcher: Launcher) -> Launch | None:
         if launcher.only_with and not _text(launcher.only_with):

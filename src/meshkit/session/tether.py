@@ -16,7 +16,7 @@ from meshkit.text import describe_exception, printable
 from meshkit.v1 import master_pb2 as pb
 
 _FIRST_RETRY, _LONGEST_RETRY = 0.02, 0.5
-_GOODBYE_TIMEOUT = 0.6
+_GOODBYE_TIMEOUT = 0.4
 _THREAD_TIMEOUT = 0.2
 
 
