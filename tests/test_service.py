@@ -61,7 +61,7 @@ def test_status_gives_the_conclusion_first_and_names_the_straggler(lab, flags):
         r"2 of 3 ranks waited .* in barrier\('<img.*'\) at .*test_service.py:\d+ for rank 2:", conclusion
     )
     assert re.fullmatch(
-        rf"rank 1 \(.*, pid {ranks[1].pid}\) usually arrives last, by (\d\d ms|0.1\d? s) a call.*", straggler
+        rf"rank 1 \(.*, pid {ranks[1].pid}\) usually arrives last, by (\d\d ms|0\.\d\d? s) a call.*", straggler
     )
     assert rows[2].endswith(f"pid {ranks[2].pid}): running, last call barrier('step'), over shm")
     watcher = lab.start([*status, "--watch", "--json"])

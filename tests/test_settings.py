@@ -8,6 +8,7 @@ from meshkit.addresses import DEFAULT_PORT, Address
 from meshkit.launch.detect import detect, first_slurm_host
 from meshkit.launch.locate import derived_port
 from meshkit.settings import Settings
+from meshkit.text import format_duration
 
 
 @pytest.mark.parametrize(
@@ -176,3 +177,8 @@ def test_the_first_host_of_a_slurm_list(nodes, first):
 def test_a_derived_port_keeps_clear_of_torchs_and_of_its_neighbours_derived_ports():
     assert all(abs(derived_port(port) - port) > 64 for port in range(1, 65536))
     assert len({derived_port(port) for port in range(29000, 31000)}) == 2000
+
+
+def test_times_are_shown_without_an_exponent():
+    seconds = [4e-5, 0.0012, 0.05, 0.0997, 9.97, 119.9, 840, 9000]
+    assert " ".join(map(format_duration, seconds)) == "40 us 1.2 ms 50 ms 0.1 s 10 s 120 s 14 min 2.5 h"

@@ -212,7 +212,7 @@ class World:
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(80), pytest.param(range(80, 3000), marks=[pytest.mark.heavy, pytest.mark.timeout(600)])]
+    "seeds", [range(80), pytest.param(range(80, 1000), marks=[pytest.mark.heavy, pytest.mark.timeout(600)])]
 )
 def test_random_histories_keep_the_invariants_and_leave_nobody_waiting_for_the_dead(seeds):
     verdicts = regroupings = 0

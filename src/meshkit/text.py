@@ -80,8 +80,10 @@ def format_size(count: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    if seconds < 0.1:
-        return f"{seconds * 1e3:.2g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} us"
+    if seconds < 0.0095:
+        return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} us"
+    if seconds < 0.0995:
+        return f"{seconds * 1e3:.0f} ms"
     if seconds < 10:
         return f"{seconds:.2g} s"
     if seconds < 120:
