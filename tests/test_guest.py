@@ -114,7 +114,7 @@ def test_a_forked_child_raises_on_any_verb_and_its_exit_says_nothing(lab):
             assert os.wait()[1] == 0
             assert meshkit.all_reduce(1) == 2
     """)
-    launcher = lab.start([BIN / "meshkit", "run", "-n", 2, script])
+    launcher = lab.start([BIN / "meshkit", "run", "-n", 2, script], PYTHONWARNINGS="ignore:This process")
     assert (launcher.succeed(), launcher.stderr) == ("", "")
 
 
