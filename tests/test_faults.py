@@ -387,10 +387,12 @@ def test_f31_other_signals_change_nothing_and_handlers_stay(lab, transport):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-def test_survivors_shrink_even_if_a_second_rank_dies_meanwhile(lab, transport):
+def test_survivors_shrink_even_if_a_second_rank_dies_meanwhile(lab, flags, transport):
     def work(rank):
         meshkit.barrier()
+        flags.set(rank)
         if rank == 0:
+            flags.wait(*range(5))  # a death may also fail the call before it, on a rank that is still in that
             os.kill(os.getpid(), signal.SIGKILL)
         blamed = []
         while True:

@@ -47,13 +47,15 @@ def test_under_torchrun_across_a_restart_and_beside_the_default_group(lab):
     assert torchrun.succeed(240).splitlines() == ["2.0 2"] * 2
 
 
-def test_a_killed_rank_is_named_in_ddp_and_in_any_source(lab):
+def test_a_killed_rank_is_named_in_ddp_and_in_any_source(lab, flags):
     def rank(number):
         torch, dist = join("meshkit")
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
         loss, pending = model(torch.ones(2)).sum(), dist.irecv(torch.ones(1))
         dist.barrier()
+        flags.set(number)
         if number == 1:
+            flags.wait(0)
             os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(meshkit.PeerLostError, match=r"rank 1 \(") as raised:
             pending.wait()
