@@ -1,4 +1,4 @@
-"""The real torch_xla on the CPU, where four ordinals are threads of one process, with accelerate and Lightning."""
+"""The real torch_xla on the CPU, where four ordinals are threads of one process, with libraries that call it."""
 
 import sysconfig
 import textwrap
@@ -45,7 +45,7 @@ def report(*values):
 
 @pytest.fixture(scope="module")
 def python():
-    return environment("xla", "torch==2.9.0", "torch_xla==2.9.0", "accelerate", "lightning") / "python"
+    return environment("xla", "torch==2.9.0", "torch_xla==2.9.0", "accelerate", "lightning", "transformers") / "python"
 
 
 @pytest.fixture
@@ -207,6 +207,25 @@ def test_accelerate(start):
             xmp.spawn(main, start_method="fork")
     """
     assert results(start(script)) == ["XLA [0, 1, 2] 3"] * 4
+
+
+def test_transformers(start):
+    script = """
+        from transformers import BertConfig, BertModel
+        from transformers.trainer_pt_utils import nested_xla_mesh_reduce
+
+        def main(index):
+            ragged = torch.full([index, 2], index, device=torch_xla.device())
+            joined = nested_xla_mesh_reduce(({"logits": ragged}, [ragged.sum()]), "eval")
+            output = xm.mesh_reduce("output", model(torch.ones(index + 1, 3).long()), meshkit.CONCAT)
+            report(joined[0]["logits"][:, 0].tolist(), joined[1][0].tolist(), list(output.pooler_output.shape))
+
+        if __name__ == "__main__":
+            model = BertModel(BertConfig(vocab_size=9, hidden_size=4, num_hidden_layers=1, num_attention_heads=1))
+            compat.install()
+            xmp.spawn(main, start_method="fork")
+    """
+    assert results(start(script)) == ["[1, 2, 2, 3, 3, 3] [0, 2, 8, 18] [10, 4]"] * 4
 
 
 def test_lightning(start):

@@ -134,8 +134,9 @@ class _Published:
         if self._is_host and self._record and (formed or self._published):
             self._host.start_if_free(self._record["port"], self._settings.token or self._record["token"])
         elif not formed:  # later the store may be gone
-            if self._store.check([self._key]):
-                self._record = json.loads(self._store.get(self._key))
+            # A read that does not wait for the key. Older torch has no `check`.
+            if published := self._store.compare_set(self._key, "", ""):
+                self._record = json.loads(published)
             if self._is_host and (retry or self._record is None):
                 self._publish()
         if self._record is None:
