@@ -3,6 +3,7 @@
 import itertools
 import sys
 import traceback
+import warnings
 from multiprocessing.connection import Client, Listener
 
 import cloudpickle
@@ -31,6 +32,7 @@ def use_tiny_sizes():
 
 
 def serve(address):
+    warnings.filterwarnings("error", category=DeprecationWarning, module="meshkit")
     group, restore = None, None
     with Client(address) as connection:
         while True:

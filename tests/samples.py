@@ -8,6 +8,7 @@ import datetime
 import decimal
 import enum
 import fractions
+import functools
 import importlib.util
 import ipaddress
 import pathlib
@@ -15,7 +16,7 @@ import struct
 import sys
 import types
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 
 import numpy as np
 
@@ -60,6 +61,46 @@ class Encoding(collections.UserDict):
         self.sequences = sequences
 
 
+class Options(dict):
+    """Its items are its attributes."""
+
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Table(MutableMapping):
+    """`copy.copy` of it shares the items."""
+
+    def __init__(self, **items):
+        self._items = items
+
+    def __getitem__(self, key):
+        return self._items[key]
+
+    def __setitem__(self, key, item):
+        self._items[key] = item
+
+    def __delitem__(self, key):
+        del self._items[key]
+
+    def __iter__(self):
+        return iter(self._items)
+
+    def __len__(self):
+        return len(self._items)
+
+
+@dataclasses.dataclass
+class Tally:
+    hits: int
+    seen: int
+
+    @functools.cached_property
+    def accuracy(self):
+        return self.hits / self.seen
+
+
 class Opaque:
     def __init__(self, secret):
         self.secret = secret
@@ -93,7 +134,7 @@ def plain_values(seed=0):
         *(decimal.Decimal("1.10"), fractions.Fraction(1, 3), uuid.UUID(int=seed), ipaddress.ip_network("::/64")),
         *(pathlib.Path("a/b"), pathlib.PureWindowsPath("c:/x")),
         *(Point(1, (2,)), Colour.RED, Access.READ | Access.WRITE, Batch(np.arange(3)), Frozen(seed), Output(0.5)),
-        *(Encoding({"ids": [1]}, 2), types.SimpleNamespace(a=1), argparse.Namespace(lr=0.1)),
+        *(Encoding({"ids": [1]}, 2), types.SimpleNamespace(a=1), argparse.Namespace(lr=0.1), Options(a=[1])),
     ]
 
 

@@ -126,7 +126,7 @@ def test_quantized_and_compressed_tensors():
         (samples.Batch(ids=(len,)), "value.ids[0]"),
         (collections.OrderedDict(x=object()), "value['x']: it is a object"),
         ({samples.Frozen(print): 1}, "value.keys()[0].size"),
-        (collections.defaultdict(lambda: 0), "function"),
+        (collections.defaultdict(lambda: 0), "default_factory"),
         (type("Text", (str,), {})("subclass"), "Text"),
     ],
 )
@@ -204,7 +204,7 @@ def test_a_receiver_imports_nothing_and_builds_only_data_classes(monkeypatch):
         ("subprocess", "Popen", "not a data class"),
     ]:
         with pytest.raises(meshkit.PayloadError, match=words):
-            decode(outline(Node.INSTANCE, module, name, None, {}), [], allow_pickle=False)
+            decode(outline(Node.INSTANCE, module, name, None, {}, []), [], allow_pickle=False)
     assert "this" not in sys.modules
 
 

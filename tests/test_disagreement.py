@@ -120,7 +120,7 @@ BAD_CALLS = {
     "past the limit": (lambda g, bad: g.all_gather(np.zeros(2 << 20 if bad else 100_000, "u1")), "max_payload_size"),
     "long tag": (lambda g, bad: g.barrier("x" * (1025 if bad else 1024)), "limit is 1,024"),
     "tag of a wrong type": (lambda g, bad: g.barrier(3 if bad else "3"), "tag must be a string"),
-    "timeout": (lambda g, bad: g.barrier(timeout="soon" if bad else 50), "timeout must be"),
+    "timeout": (lambda g, bad: g.barrier(timeout="soon" if bad else 50), "timeout='soon' is not valid"),
     "root": (lambda g, bad: g.broadcast(1, root=3 if bad else 0), "root must be a rank of this group, from 0 to 2"),
     "op": (lambda g, bad: g.all_reduce(1, op="avg" if bad else "mean"), "op must be one of"),
     "fn": (lambda g, bad: g.mesh_reduce("t", 1, "sum" if bad else sum), "fn must be a function"),
@@ -157,7 +157,7 @@ def test_one_ranks_bad_input_releases_the_others_and_the_group_goes_on(pool, cas
         (np.ones(9000, "c8"), meshkit.MAX, "complex numbers have no order"),
         (np.array(["a"]), meshkit.SUM, "does not hold plain numbers"),
         (np.ma.masked_array([1]), meshkit.SUM, "masked arrays"),
-        ({"loss": 1.0}, meshkit.CONCAT, "value['loss']: it is a value of type float, which has no rows"),
+        ({"loss": 1.0}, meshkit.CONCAT, "value['loss']: it is a value of type float. Only lists"),
     ],
 )
 def test_a_value_that_the_operation_cannot_take(pool, value, fn, words):

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -264,3 +265,19 @@ def test_f30_another_protocol_version_is_refused_with_both_versions(lab):
 
     message = str(lab.ranks(work, 2, master=lab.master(), only=[1])[0].error(meshkit.JoinError))
     assert f"meshkit 9.9.9 (protocol 99), and the master runs {meshkit.__version__} (protocol 1)" in message
+
+
+@pytest.mark.parametrize("present", [0, 1])
+@pytest.mark.parametrize("given_as", ["keyword", "variable"])
+def test_the_first_calls_timeout_bounds_its_join(lab, present, given_as):
+    def work(rank):
+        meshkit.all_reduce(1, timeout="0.5s" if given_as == "keyword" else None)
+
+    (rank,) = lab.ranks(work, 2, only=[present], MESHKIT_TIMEOUT=0.5 if given_as == "variable" else None)
+    assert re.search(r"gave up joining at \S*test_joining.py:\d+ .* \(timeout\)", str(rank.error(TimeoutError)))
+
+
+def test_lightnings_child_is_told_why_rank_0_does_not_come(lab):
+    variables = {"LOCAL_RANK": 1, "NODE_RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1"}
+    child = lab.call(lambda: meshkit.barrier(timeout=1), MASTER_PORT=free_port(), **variables)
+    assert "call meshkit only once fit() has begun" in str(child.error(meshkit.JoinError))

@@ -80,6 +80,15 @@ def test_meshkit_run_gives_the_first_failures_code_even_if_a_bystander_exits_soo
     assert lab.living() == []
 
 
+@pytest.mark.parametrize(("leaver", "code", "flags"), [(1, 0, []), (0, 0, []), (1, 7, ["--keep-going"])])
+def test_a_rank_that_ends_before_its_first_call_is_named(lab, leaver, code, flags):
+    script = f"import sys, meshkit; sys.exit({code}) if meshkit.rank() == {leaver} else meshkit.all_reduce(1)"
+    launcher = run(lab, 3, script, flags=flags)
+    assert launcher.wait() == (code or 1)
+    assert launcher.stderr.count(f"the job cannot form: rank {leaver} exited with code {code} before it joined") == 2
+    assert lab.living() == []
+
+
 def test_meshkit_run_reports_a_signal_and_a_missing_script(lab):
     launcher = run(lab, 2, "import os, meshkit; meshkit.rank() and os.kill(os.getpid(), 9)")
     assert (launcher.wait(), launcher.stderr) == (137, "meshkit run: rank 1 was killed by signal 9 (Killed)\n")
@@ -87,6 +96,17 @@ def test_meshkit_run_reports_a_signal_and_a_missing_script(lab):
     assert (launcher.wait(), launcher.stderr) == (
         1,
         "meshkit run: there is no file 'nothing.py'. For a module, add -m\n",
+    )
+    launcher = lab.start([BIN / "meshkit", "run", "-np", 2, "python", "script.py"])
+    assert (launcher.wait(), launcher.stderr) == (1, "meshkit run: there is no file 'python'. Give only the script\n")
+
+
+def test_a_misspelt_variable_gets_one_warning_and_others_none(lab):
+    others = {"MESHKIT_MASTER_PORT": "tcp://10.0.0.1:1", "MESHKIT_SERVICE_HOST": "10.0.0.1", "MESHKIT_MY_OWN": 1}
+    launcher = run(lab, 2, REPORT, MESHKIT_TIMOUT=5, **others)
+    launcher.succeed()
+    assert (
+        launcher.stderr == "meshkit: MESHKIT_TIMOUT is no setting, and has no effect: did you mean MESHKIT_TIMEOUT?\n"
     )
 
 
@@ -123,6 +143,11 @@ def test_spawn_runs_closures_and_the_scripts_own_classes_without_a_guard(lab):
     """)
     process = lab.start([sys.executable, script])
     assert (process.succeed(), process.stderr, lab.living()) == ("", "", [])
+
+
+def test_spawn_says_where_the_number_of_ranks_goes():
+    with pytest.raises(meshkit.ConfigError, match="The number of ranks is nprocs="):
+        meshkit.spawn(print, 2)
 
 
 def test_spawn_raises_the_first_cause():

@@ -91,6 +91,9 @@ def test_health_metrics_and_logs(lab, flags):
         health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=10)
     assert health.status == health_pb2.HealthCheckResponse.SERVING
 
+    mistaken = lab.start([BIN / "meshkit", "status", "--master", master.page.split("/")[2]])
+    assert (mistaken.wait(), "is not a meshkit master" in mistaken.stderr, master.stderr) == (1, True, "")
+
     def metrics():
         families = text_string_to_metric_families(fetch(master.page + "metrics"))
         return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}

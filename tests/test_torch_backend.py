@@ -19,6 +19,20 @@ from harness import until
 Op = dist.ReduceOp
 
 
+def torch_from(version):
+    return torch.__version__ >= version
+
+
+def use_current_names():
+    """Older torch calls these `*_tensor`, so this file can run on it too."""
+    from torch.distributed import _functional_collectives as functional
+
+    if not torch_from("2.13"):
+        dist.all_gather_single, dist.reduce_scatter_single = dist.all_gather_into_tensor, dist.reduce_scatter_tensor
+        functional.all_gather_single = functional.all_gather_tensor
+        functional.reduce_scatter_single = functional.reduce_scatter_tensor
+
+
 @pytest.fixture
 def run(pool, tmp_path):
     """Calls `body(rank)` on every rank of a default process group."""
@@ -29,6 +43,7 @@ def run(pool, tmp_path):
         def on_rank(group):
             import meshkit.compat.torch  # noqa: F401
 
+            use_current_names()
             master = str(group._calls.settings.master)
             with mock.patch.dict(os.environ, MESHKIT_MASTER=master, GLOO_SOCKET_IFNAME="lo", **variables):
                 dist.init_process_group("meshkit", f"file://{file}", timedelta(seconds=40), size, group.rank())
@@ -125,6 +140,18 @@ def test_the_calls_that_move_data(run, count, async_op):
     run(3, body)
 
 
+def test_gather_into_one_tensor(run):
+    def body(rank):
+        own, whole = torch.full([2], rank + 1.0), torch.zeros(2, 3).T
+        if torch_from("2.14"):
+            dist.gather_single(own, whole if rank == 1 else None, 1)
+        else:
+            dist.group.WORLD.gather_single(whole, own, 1).wait()
+        return whole.tolist()
+
+    assert run(3, body) == [[[0, 0]] * 3, [[1, 1], [2, 2], [3, 3]], [[0, 0]] * 3]
+
+
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_coalesced_calls_objects_and_short_forms(run):
     def body(rank):
@@ -212,9 +239,10 @@ def test_subgroups_overlap_and_may_be_in_any_order(run):
                 dist.all_reduce(value, group=group)
                 sums.append(value.item())
                 dist.destroy_process_group(group)
-        turned, order = dist.new_group([2, 0, 1], sort_ranks=False), torch.empty(3)
-        dist.all_gather_single(order, torch.tensor([float(rank)]), turned)
-        assert order.tolist() == [2, 0, 1]
+        if torch_from("2.13"):
+            turned, order = dist.new_group([2, 0, 1], sort_ranks=False), torch.empty(3)
+            dist.all_gather_single(order, torch.tensor([float(rank)]), turned)
+            assert order.tolist() == [2, 0, 1]
         return sums
 
     assert run(3, body) == [[11, 11], [11, 110, 11, 10], [110]]
@@ -364,8 +392,9 @@ def test_what_is_left_out_says_so(run):
                 call()
         # By its name, since cloudpickle fails on a function that mentions `torch.ops`.
         gather_out = operator.attrgetter("ops._c10d_functional.all_gather_into_tensor_out")(torch)
-        with pytest.raises(RuntimeError, match="No backend"):
-            gather_out(ones, 2, world.group_name, out=ones.repeat(2))
+        if not torch_from("2.14"):
+            with pytest.raises(RuntimeError, match="No backend"):
+                gather_out(ones, 2, world.group_name, out=ones.repeat(2))
         dist.all_reduce(ones)
         return ones.tolist()
 

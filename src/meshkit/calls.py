@@ -33,7 +33,7 @@ from meshkit.observing import Progress, traced
 from meshkit.protocol import RankSet
 from meshkit.session import stacks
 from meshkit.session.record import SHRINK, CallRecord
-from meshkit.settings import Settings
+from meshkit.settings import Settings, duration, read
 from meshkit.text import describe_call, describe_exception
 from meshkit.v1 import master_pb2 as pb
 
@@ -62,7 +62,9 @@ def _checked_tag(tag: object) -> str:
     return encoded.decode()
 
 
-def _checked_timeout(timeout: object) -> float:
+def checked_timeout(timeout: object) -> float:
+    if isinstance(timeout, str):
+        return read("timeout", timeout, duration)
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
         raise ConfigError(f"timeout must be a number of seconds above zero, or None, not {timeout!r:.100}")
@@ -145,7 +147,7 @@ class Calls:
                     if type(tag) is not str or len(tag) > MAX_TAG_SIZE or not tag.isascii():
                         tag = _checked_tag(tag)
                     if timeout is not None:
-                        limit = _checked_timeout(timeout)
+                        limit = checked_timeout(timeout)
                 finally:
                     started = time.monotonic() if limit < math.inf else 0.0
                     record.call = (self._channel, number, verb, tag, limit, started, None)
@@ -270,7 +272,7 @@ class Calls:
         return self._mailbox.lane.outlet(target).transport
 
     def _deadline(self, timeout: Any) -> tuple[float, float]:
-        return self.settings.timeout if timeout is None else _checked_timeout(timeout), time.monotonic()
+        return self.settings.timeout if timeout is None else checked_timeout(timeout), time.monotonic()
 
     def _run_message(
         self,

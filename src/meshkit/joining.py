@@ -2,46 +2,51 @@
 
 from __future__ import annotations
 
-import math
 import os
 from typing import Any
 
 from meshkit.calls import Calls, derive_id
 from meshkit.group import Group, LocalPlace
+from meshkit.launch import rundir
 from meshkit.launch.detect import Launch
 from meshkit.launch.locate import locator_for
-from meshkit.launch.rundir import note_bystander
 from meshkit.links.listener import check_network_settings
-from meshkit.settings import DEFAULT_JOIN_TIMEOUT, Settings, duration, read, tidy
+from meshkit.settings import DEFAULT_JOIN_TIMEOUT, Settings, duration, read, tidy, unknown_variables
+from meshkit.text import printable, warn
 from meshkit.v1 import master_pb2 as pb
 
 _ROOT_GROUP = derive_id("job")
 _XRT_WAIT = "XRT_MESH_CONNECT_WAIT"
 
 
-def join(settings: Settings, launch: Launch, patient: bool, store: Any | None = None) -> Group:
-    """A `patient` join, as on first use, waits for slow ranks as any call does. `store` is one of torch's."""
+def join(settings: Settings, launch: Launch, patience: float | None = None, store: Any | None = None) -> Group:
+    """A join on first use waits for slow ranks as its call would: for `patience` seconds. `store` is one of torch's."""
+    for name, meant in unknown_variables().items() if not launch.rank else ():
+        if meant:
+            warn(f"{printable(name, 100)} is no setting, and has no effect: did you mean {meant}?")
     if launch.world_size == 1:
         return Group(Calls(settings, None, _ROOT_GROUP, [0]), owns_job=True)
 
     # gRPC is loaded only now.
-    from meshkit.session.join import await_formation
+    from meshkit.session.join import Limit, await_formation
     from meshkit.session.session import Session
 
     check_network_settings(settings)
-    reach_timeout = settings.join_timeout or DEFAULT_JOIN_TIMEOUT
-    gather_timeout = math.inf if patient and settings.join_timeout is None else reach_timeout
+    reach = gather = Limit(settings.join_timeout or DEFAULT_JOIN_TIMEOUT, "join_timeout")
+    if patience is not None and settings.join_timeout is None:
+        gather = Limit(patience, "timeout")
     if settings.master is None:  # an embedded master comes when rank 0 does, which may be a slow rank
-        reach_timeout = gather_timeout
+        reach = gather
     if launch.embedded_at and settings.join_timeout is None and (wait := tidy(os.environ.get(_XRT_WAIT))):
-        reach_timeout = read(_XRT_WAIT, wait, duration)
+        reach = Limit(read(_XRT_WAIT, wait, duration), _XRT_WAIT)
     rank = -1 if launch.rank is None else launch.rank
     hello = pb.Hello(job=launch.job, rank=rank, world_size=launch.world_size, origin=launch.origin)
-    session = Session(settings, hello, locator_for(settings, launch, store), note_bystander)
+    session = Session(settings, hello, locator_for(settings, launch, store), rundir.note_bystander)
+    is_the_launchers_job = launch.one_host and settings.rank is None and settings.world_size is None
     try:
-        switchboard = await_formation(session, reach_timeout, gather_timeout)
+        switchboard = await_formation(session, reach, gather, rundir.first_end if is_the_launchers_job else None)
         calls = Calls(settings, session, _ROOT_GROUP, range(launch.world_size))
-        calls.exchange_cards(gather_timeout)
+        calls.exchange_cards(gather.seconds)
     except BaseException as error:
         session.leave(error)
         raise

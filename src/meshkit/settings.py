@@ -22,6 +22,8 @@ MIN_MESSAGE_SIZE = 64 << 10
 MIN_LIVENESS_TIMEOUT = 1.0
 DEFAULT_JOIN_TIMEOUT = 600.0
 
+# Kubernetes gives every pod such variables for a service called meshkit or meshkit-master.
+_KUBERNETES_SERVICE = re.compile(r"(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT(_\d+_\w+)?)")
 _SIZE_UNITS = {
     prefix + suffix: 1024**power
     for power, prefix in enumerate(["", "k", "m", "g", "t"])
@@ -214,3 +216,15 @@ class Settings:
                     values[name], sources[name] = read(source, value, parse), source
                     break
         return cls(**values, sources=sources)
+
+
+def unknown_variables() -> dict[str, str | None]:
+    """Each MESHKIT_* variable that is no setting, with the one that may be meant."""
+    known = [field.name.upper() for field in dataclasses.fields(Settings) if field.metadata]
+    unknown = {}
+    for variable in sorted(os.environ):
+        name = variable.removeprefix("MESHKIT_")
+        if name != variable and name not in known and not _KUBERNETES_SERVICE.fullmatch(name):
+            close = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0.8)
+            unknown[variable] = f"MESHKIT_{close[0]}" if close else None
+    return unknown

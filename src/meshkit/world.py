@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -9,6 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from meshkit.calls import checked_timeout
 from meshkit.errors import ConfigError
 from meshkit.group import Group
 from meshkit.joining import join
@@ -31,15 +33,15 @@ class _Seat:
         # Stands in while no launcher is in sight. It is never the default, since a launcher may yet appear.
         self._alone: tuple[Settings, Group] | None = None
 
-    def adopt(self, settings: Settings, launch: Launch, patient: bool) -> Group:
+    def adopt(self, settings: Settings, launch: Launch, patience: float | None = None) -> Group:
         if launch.detected:
-            self.default, self._joined_with, self._alone = join(settings, launch, patient), (settings, launch), None
+            self.default, self._joined_with, self._alone = join(settings, launch, patience), (settings, launch), None
             if self._shares_process:  # to poll would hold the GIL, which the awaited rank needs
                 self.default._calls._set_eagerness(False)
             return self.default
         self.default = None
         if self._alone is None or self._alone[0] != settings or not self._alone[1]._is_open():
-            self._alone = (settings, join(settings, launch, patient))
+            self._alone = (settings, join(settings, launch))
         return self._alone[1]
 
     def current(self) -> tuple[Settings, Launch]:
@@ -91,7 +93,7 @@ def connect(
     **settings: Any,
 ) -> Group:
     """Joins a job and returns a free-standing group. Several can live in one process."""
-    return join(*_configure(master, {"rank": rank, "world_size": world_size, "job": job, **settings}), patient=False)
+    return join(*_configure(master, {"rank": rank, "world_size": world_size, "job": job, **settings}))
 
 
 def init(
@@ -109,13 +111,21 @@ def init(
         if seat.default is not None and seat.default._is_open():
             seat.check_unchanged(wanted)
             return seat.default
-        return seat.adopt(wanted, launch, patient=False)
+        return seat.adopt(wanted, launch)
 
 
-def default_group() -> Group:
+def default_group(timeout: object = None) -> Group:
+    """`timeout` is that of the call which needs the group."""
     seat = _seat()
     with seat.lock:
-        return seat.default or seat.adopt(*seat.current(), patient=True)
+        if seat.default:
+            return seat.default
+        settings, launch = seat.current()
+        patience = settings.timeout
+        if timeout is not None:
+            with contextlib.suppress(ConfigError):  # the call itself refuses it, and tells the other ranks
+                patience = checked_timeout(timeout)
+        return seat.adopt(settings, launch, patience)
 
 
 def has_launcher() -> bool:
@@ -130,7 +140,7 @@ def shutdown() -> None:
 
 def shrink(*, tag: str = "", timeout: float | None = None) -> Group:
     """After a loss, makes a densely numbered group of the survivors the default, and returns it."""
-    seat, group = _seat(), default_group()
+    seat, group = _seat(), default_group(timeout)
     if group is not seat.default:
         return group
     seat.default = group.shrink(tag=tag, timeout=timeout)
@@ -168,7 +178,7 @@ def _on_default(method: Callable[Concatenate[Group, P], T]) -> Callable[P, T]:
     @functools.wraps(method)
     def function(*args: P.args, **kwargs: P.kwargs) -> T:
         group = None if "torch_xla" in sys.modules else _process.default  # the short way, for small calls
-        return method(group or default_group(), *args, **kwargs)
+        return method(group or default_group(kwargs.get("timeout")), *args, **kwargs)
 
     signature = inspect.signature(method)
     function.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])  # type: ignore[attr-defined]

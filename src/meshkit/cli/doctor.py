@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import difflib
 import importlib.util
 import os
 import socket
@@ -83,13 +82,11 @@ def _merge(reports: list[list[Line]]) -> list[Line]:
 
 
 def _check_variables(given: Settings) -> list[Line]:
-    known = [f"MESHKIT_{field.name.upper()}" for field in dataclasses.fields(given) if field.metadata]
     lines = []
-    if set_here := [source for source in given.sources.values() if source in known]:
+    if set_here := [source for source in given.sources.values() if source.startswith("MESHKIT_")]:
         lines.append((OK, f"settings from {', '.join(set_here)}"))
-    for name in sorted(name for name in os.environ if name.startswith("MESHKIT_") and name not in known):
-        close = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
-        lines.append((PROBLEM, f"{name} is no setting: " + (f"did you mean {close[0]}?" if close else "unset it")))
+    for name, meant in settings.unknown_variables().items():
+        lines.append((PROBLEM, f"{name} is no setting: " + (f"did you mean {meant}?" if meant else "unset it")))
     # Their values may hold passwords.
     if proxies := ", ".join(name for name in _PROXY_VARIABLES if os.environ.get(name)):
         used = "reaches the master through it: unset MESHKIT_USE_PROXY unless that is the only way"

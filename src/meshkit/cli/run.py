@@ -19,7 +19,9 @@ class _Signalled(BaseException):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-n", "--nprocs", type=typed(settings.rank_count), required=True, metavar="N", help="ranks")
+    parser.add_argument(
+        "-n", "-np", "--nprocs", type=typed(settings.rank_count), required=True, metavar="N", help="ranks"
+    )
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument(
         "--keep-going",
@@ -35,7 +37,8 @@ def main(arguments: argparse.Namespace) -> int:
 
     settings.Settings.load({})  # one complaint about a bad variable, and not one from each rank
     if not (arguments.module or os.path.exists(arguments.script)):
-        raise ConfigError(f"there is no file '{printable(arguments.script)}'. For a module, add -m")
+        cure = "Give only the script" if arguments.script.startswith("python") else "For a module, add -m"
+        raise ConfigError(f"there is no file '{printable(arguments.script)}'. {cure}")
 
     def interrupt(number: int, frame: object) -> None:
         raise _Signalled(number)

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import dataclasses
 import enum
 import sys
 import types
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshkit.codec.nodes import UnsupportedError
 
@@ -72,29 +73,43 @@ def _slots(kind: type) -> Iterator[tuple[str, Any]]:
                     yield name, member
 
 
-def take_apart(value: Any, lossless: bool) -> tuple[Any, dict[str, Any]]:
-    """An instance's contents and attributes. With `lossless`, not even a cache is left out."""
+class State(NamedTuple):
+    contents: Any
+    attributes: dict[str, Any]
+    # The keys whose items are attributes too, as a ModelOutput's are. None for a dict that is its own `__dict__`.
+    mirrored: list[str] | None
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    attributes = dict(vars(value)) if type(value).__dictoffset__ else {}
+    for name, slot in _slots(type(value)):
+        with contextlib.suppress(AttributeError):
+            attributes[name] = slot.__get__(value)
+    return attributes
+
+
+def take_apart(value: Any, lossless: bool) -> State:
+    """With `lossless`, not even a cache is left out."""
     kind = type(value)
     if isinstance(value, enum.Enum):
-        return (value.value if isinstance(value, enum.Flag) else value.name), {}
+        return State(value.value if isinstance(value, enum.Flag) else value.name, {}, [])
     base = _base_of(kind)
     if base is None:
         raise UnsupportedError(f"a {kind.__module__}.{kind.__qualname__}".replace("builtins.", ""))
-    attributes = dict(vars(value)) if kind.__dictoffset__ else {}
-    for name, slot in _slots(kind):
-        try:
-            attributes[name] = slot.__get__(value)
-        except AttributeError:
-            continue
+    attributes = attributes_of(value)
     cache = _NATIVE_CACHES.get(kind.__name__)
     if cache in attributes and not lossless:
         attributes[cache] = None
-    if issubclass(base, dict):
-        return dict(base.items(value)), attributes
-    return (list(tuple.__iter__(value)) if base is tuple else None), attributes
+    if not issubclass(base, dict):
+        return State(list(tuple.__iter__(value)) if base is tuple else None, attributes, [])
+    contents = dict(base.items(value))
+    mirrored = [name for name, item in attributes.items() if name in contents and contents[name] is item]
+    if kind.__dictoffset__ and vars(value) is value:
+        return State(contents, {name: item for name, item in attributes.items() if name not in mirrored}, None)
+    return State(contents, attributes | dict.fromkeys(mirrored), mirrored)
 
 
-def rebuild(kind: type, contents: Any, attributes: dict[str, Any]) -> Any:
+def rebuild(kind: type, contents: Any, attributes: dict[str, Any], mirrored: list[str] | None) -> Any:
     if issubclass(kind, enum.Enum):
         return kind(contents) if issubclass(kind, enum.Flag) else kind.__members__[contents]
     base: Any = _base_of(kind)
@@ -109,8 +124,12 @@ def rebuild(kind: type, contents: Any, attributes: dict[str, Any]) -> Any:
     if issubclass(base, dict):
         for key, item in contents.items():
             base.__setitem__(instance, key, item)
+    if mirrored is None:
+        object.__setattr__(instance, "__dict__", instance)
+    elif type(mirrored) is not list:
+        raise ValueError("an instance has the wrong form")
     slots = dict(_slots(kind))
-    for name, item in attributes.items():
+    for name, item in (attributes | {name: contents[name] for name in mirrored or ()}).items():
         if name in slots:
             slots[name].__set__(instance, item)
         else:

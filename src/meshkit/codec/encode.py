@@ -148,12 +148,13 @@ class _Encoder:
                 kind.__name__,
                 *self._parts(standard.RECIPES[kind].take_apart(value), depth),
             ]
-        contents, attributes = classes.take_apart(value, lossless=self._allow_pickle)
+        contents, attributes, mirrored = classes.take_apart(value, lossless=self._allow_pickle)
         return [
             _MARKERS[Node.INSTANCE],
             *classes.name_of(kind),
             *self._parts([contents], depth),
             self._dict(attributes, depth, ".{}"),
+            mirrored,
         ]
 
     def _numpy(self, value: Any, depth: int) -> Any:

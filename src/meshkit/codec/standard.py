@@ -63,6 +63,12 @@ def _rebuild_memoryview(data: bytes, layout: Any, shape: list[int]) -> memoryvie
     return view.cast(layout, shape) if data else view
 
 
+def _take_defaultdict_apart(value: collections.defaultdict[Any, Any]) -> list[Any]:
+    if not isinstance(value.default_factory, (type, type(None))):
+        raise UnsupportedError("a defaultdict whose default_factory is not a class, such as int or list")
+    return [value.default_factory, dict(value)]
+
+
 def _rebuild_defaultdict(factory: Any, items: dict[Any, Any]) -> collections.defaultdict[Any, Any]:
     return collections.defaultdict(factory, _exactly(dict, items))
 
@@ -86,7 +92,7 @@ RECIPES: dict[type, Recipe] = {
     ),
     collections.OrderedDict: _by_dict(collections.OrderedDict),
     collections.Counter: _by_dict(collections.Counter),
-    collections.defaultdict: Recipe(lambda value: [value.default_factory, dict(value)], _rebuild_defaultdict),
+    collections.defaultdict: Recipe(_take_defaultdict_apart, _rebuild_defaultdict),
     collections.deque: Recipe(
         lambda value: [list(value), value.maxlen],
         lambda items, maxlen: collections.deque(_exactly(list, items), maxlen),

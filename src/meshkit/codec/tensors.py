@@ -130,12 +130,17 @@ def take_apart(value: Any) -> tuple[Any, ...] | None:
         return ("device", str(value))
     if isinstance(value, module.Size):
         return ("size", list(value))
+    if type(value).__module__ == "torch.return_types":
+        return ("returned", type(value).__name__, list(value))
     if not isinstance(value, module.Tensor):
         return None
     if type(value) is module.nn.Parameter:
         return ("parameter", value.data, value.requires_grad)
-    if type(value) is not module.Tensor or value.is_nested or value.is_meta:
-        raise UnsupportedError("a nested or meta tensor, or a tensor subclass")
+    if type(value) is not module.Tensor:
+        plain = ", whose full_tensor() and to_local() are plain ones" if hasattr(value, "full_tensor") else ""
+        raise UnsupportedError(f"a tensor subclass, {type(value).__name__}{plain}")
+    if value.is_nested or value.is_meta:
+        raise UnsupportedError("a nested or meta tensor")
     value, layout = value.detach(), name_of(value.layout)
     if value.is_quantized and name_of(value.dtype) in ("qint8", "quint8", "qint32"):
         if value.qscheme() == module.per_tensor_affine:
@@ -159,6 +164,8 @@ def put_together(name: str, *parts: Any) -> Any:
             return module.device(device)
         case ("size", list(sizes)):
             return module.Size(sizes)
+        case ("returned", str(kind), list(items)) if hasattr(vars(module.return_types).get(kind), "n_fields"):
+            return vars(module.return_types)[kind](items)
         case ("parameter", data, requires_grad):
             # In a sketch there is no tensor yet, only its stand-in.
             return module.nn.Parameter(data, requires_grad) if is_tensor(data) else data

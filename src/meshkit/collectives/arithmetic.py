@@ -63,15 +63,15 @@ class Arithmetic(NamedTuple):
         """Reduces arrays that are all at hand, in their order. `result` must not be one of them."""
         accumulator, ufunc = self.accumulator, UFUNCS[self.op]
         if len(arrays) > 1 and arrays[0].dtype == result.dtype == accumulator and not self.foreign:
-            total = ufunc(arrays[0], arrays[1], result)
+            total = ufunc(arrays[0], arrays[1], out=result)
             for array in arrays[2:]:
-                ufunc(total, array, total)
+                ufunc(total, array, out=total)
         else:
             total, widened = np.empty(result.shape, accumulator), np.empty(result.shape, accumulator)
             self.widen(total, arrays[0])
             for array in arrays[1:]:
                 self.widen(widened, array)
-                ufunc(total, widened, total)
+                ufunc(total, widened, out=total)
         self.finish(total, len(arrays))
         if total is not result:
             self.narrow(result, total)

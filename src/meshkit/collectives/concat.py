@@ -18,7 +18,12 @@ from meshkit.collectives.parcels import Parcel
 from meshkit.collectives.team import Team
 from meshkit.collectives.trees import Parts
 from meshkit.errors import ConfigError, MeshError, MismatchError, PayloadError
-from meshkit.text import name_ranks, printable
+from meshkit.text import name_ranks, printable, warn
+
+_WHAT_HAS_ROWS = (
+    "Only lists, and arrays and tensors with a first axis, have rows to join: "
+    "convert it, or give mesh_reduce a function of your own"
+)
 
 
 def _rows(node: Any) -> int | None:
@@ -49,10 +54,7 @@ def _join(parts: Parts, path: str, join_arrays: trees.Visit) -> Any:
         return trees.descend(filled, path, lambda children, at: _join(children, at, join_arrays))
     if len(set(map(trees.describe, nodes))) > 1:
         raise trees.mismatch(filled, path)
-    raise PayloadError(
-        f"cannot join value{printable(path, 200)}: it is {trees.describe(nodes[0])}, which has no rows. "
-        "Put it in a list, or give it a first axis"
-    )
+    raise PayloadError(f"cannot join value{printable(path, 200)}: it is {trees.describe(nodes[0])}. {_WHAT_HAS_ROWS}")
 
 
 def _concatenate(parts: Parts, path: str) -> Any:
@@ -172,6 +174,11 @@ def gather_rows(team: Team, data: Any, index: Any, total: int | None) -> Any:
     _map_rows(data, "", check)
     placement = _Placement()
     shards = all_gather(team, (data, positions.astype(np.int64)), f"total={total}", placement.place_leaves)
+    if team.rank == 0 and _all_count_from_zero([shard[1] for shard in shards]):
+        warn(
+            f"in gather_rows at {team.call_site()} every rank's index is 0, 1, 2, ..., so all but one rank's rows are "
+            "dropped as repeats. Give each row its position in the whole data set"
+        )
     if not any(len(shard[1]) for shard in shards):
         shards = shards[:1]
     rows, all_positions = placement.join(
@@ -191,13 +198,19 @@ def gather_rows(team: Team, data: Any, index: Any, total: int | None) -> Any:
     return _map_rows(rows, "", select)
 
 
+def _all_count_from_zero(indices: list[Any]) -> bool:
+    """No sampler pads like that. They are positions within the shards."""
+    longer = [index for index in indices if len(index) > 1]
+    return len(longer) > 1 and all(index[0] == 0 and np.array_equal(index, np.arange(len(index))) for index in longer)
+
+
 def _map_rows(node: Any, path: str, change: Callable[[Any, str], Any]) -> Any:
     if _rows(node) is not None:
         return change(node, path)
     if trees.is_branch(node):
         return trees.descend({0: node}, path, lambda child, at: _map_rows(child[0], at, change))
     if node is not None:
-        raise PayloadError(f"value{printable(path, 200)} is {trees.describe(node)}, which has no rows")
+        raise PayloadError(f"value{printable(path, 200)} is {trees.describe(node)}. {_WHAT_HAS_ROWS}")
     return None
 
 

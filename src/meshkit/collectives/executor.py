@@ -15,7 +15,7 @@ from meshkit.links.base import ALIGN, FRAME_HEADER, Inlet, LinkClosedError
 from meshkit.links.lane import Lane
 
 # A piece to receive: its memory, how to fold it, and whether to pass it on afterwards.
-# To fold is to compute `ufunc(mine, arrived, out)` straight from the link, where `out` is that memory.
+# To fold is to compute `ufunc(mine, arrived, out=out)` straight from the link, where `out` is that memory.
 Fold = tuple[Callable[..., Any], Array, Array]
 Piece = tuple[memoryview, Fold | None, bool]
 
@@ -89,7 +89,7 @@ def _fold(inlet: Inlet, fold: Fold, filled: int, size: int) -> int:
     if count != size:
         part = slice(filled // out.itemsize, (filled + count) // out.itemsize)
         mine, out = mine[part], out[part]
-    ufunc(mine, np.frombuffer(arrived, out.dtype), out)
+    ufunc(mine, np.frombuffer(arrived, out.dtype), out=out)
     inlet.advance(count)
     return count
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+from collections.abc import Iterator, ValuesView
 from typing import Any, NoReturn
 
 import msgpack
@@ -93,7 +94,8 @@ def _collect(team: Team, value: Any, writable: bool) -> tuple[Buffers, int]:
         if block is None:
             raise PayloadError(
                 f"value{path[:200]} is {trees.describe(leaf)}, and {team.verb} changes only arrays, dense tensors, "
-                f"and lists or dicts of them. {_use_other_verb(team)}"
+                "and lists or dicts of them. "
+                + ("Make it a list(...)" if isinstance(leaf, (Iterator, ValuesView)) else _use_other_verb(team))
             )
         array, flags = block.array, block.array.flags
         if writable and array.size and not (flags.writeable and (flags.c_contiguous or not _repeats(array))):

@@ -41,7 +41,7 @@ class Op:
     def merge(self, parts: Parts, path: str, on_arrays: ArrayVisit) -> Any:
         nodes = list(parts.values())
         if all(type(node) in (float, int, bool) for node in nodes):
-            return self._of_scalars(nodes, path, self._of_numbers)
+            return self._of_scalars(nodes, path, typed=False)
         if trees.is_branch(nodes[0]):
             return trees.descend(parts, path, lambda children, at: self.merge(children, at, on_arrays))
         if all(node is None for node in nodes):
@@ -52,7 +52,7 @@ class Op:
             for n, spec in zip(nodes, specs, strict=True)
         ):
             typed = any(specs) or any(isinstance(node, np.generic) for node in nodes)
-            return self._of_scalars(nodes, path, self._of_typed_scalars if typed else self._of_numbers)
+            return self._of_scalars(nodes, path, typed)
         spec = specs[0]
         if spec and spec.kind in (ARRAY, TENSOR) and specs.count(spec) == len(specs):
             return on_arrays(parts, spec, arithmetic_for(spec, self.name, printable(path, 200)), path)
@@ -63,11 +63,13 @@ class Op:
             "Pass numbers, arrays and dense tensors, or reduce with a function of your own"
         )
 
-    def _of_scalars(self, nodes: list[Any], path: str, reduce: Callable[[list[Any]], Any]) -> Any:
+    def _of_scalars(self, nodes: list[Any], path: str, typed: bool) -> Any:
         try:
-            return reduce(nodes)
+            return self._of_typed_scalars(nodes, path) if typed else self._of_numbers(nodes)
+        except PayloadError:
+            raise
         except (TypeError, ValueError, ArithmeticError, RuntimeError) as error:
-            reason = error if isinstance(error, PayloadError) else describe_exception(error)
+            reason = describe_exception(error)
             raise PayloadError(f"cannot take the {self.name} of value{printable(path, 200)}: {reason}") from None
 
     def _of_numbers(self, values: list[Any]) -> Any:
@@ -77,13 +79,14 @@ class Op:
             return float(total)
         return total / len(values) if self.name == "mean" else total
 
-    def _of_typed_scalars(self, values: list[Any]) -> Any:
+    def _of_typed_scalars(self, values: list[Any], path: str) -> Any:
         as_tensor = any(map(tensors.is_tensor, values))
         promoted = _promote_to_tensors(values) if as_tensor else _promote_to_arrays(values)
         spec = trees.spec_of(promoted[0])
         if spec is None:
             raise TypeError("these numbers have no common dtype")
-        result = _fold_here(dict(enumerate(promoted)), spec, arithmetic_for(spec, self.name, ""), "")
+        arithmetic = arithmetic_for(spec, self.name, printable(path, 200))
+        result = _fold_here(dict(enumerate(promoted)), spec, arithmetic, path)
         return result if as_tensor or any(isinstance(value, np.ndarray) for value in values) else result[()]
 
 

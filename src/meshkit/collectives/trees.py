@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import collections
-import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from meshkit.codec import tensors
 from meshkit.codec.blocks import TENSOR, Slot, Spec, as_block
 from meshkit.codec.nodes import MAX_NESTING
+from meshkit.collectives import branches
 from meshkit.collectives.opening import odd_ones
 from meshkit.errors import MismatchError, PayloadError
 from meshkit.text import indented, name_ranks, printable, ranks_by
@@ -94,21 +94,35 @@ def descend(parts: Parts, path: str, visit: Visit) -> Any:
             keys = list(first)
         else:
             raise mismatch(parts, path)
-        result = copy.copy(first) if isinstance(first, MutableMapping) else {}
-        for key in keys:
-            result[key] = visit({rank: node[key] for rank, node in parts.items()}, f"{path}[{key!r}]")
-        return result
+        _check_attributes(parts, path)
+        items = {key: visit({rank: node[key] for rank, node in parts.items()}, f"{path}[{key!r}]") for key in keys}
+        return branches.mapping_like(first, items)
     if isinstance(first, (list, tuple)) and all(isinstance(n, (list, tuple)) and len(n) == len(first) for n in nodes):
-        items = [
-            visit(dict(zip(parts, row, strict=True)), f"{path}[{i}]") for i, row in enumerate(zip(*nodes, strict=True))
-        ]
-        if isinstance(first, list):
-            return items
-        return type(first)._make(items) if hasattr(first, "_fields") else tuple(items)  # type: ignore[attr-defined]
+        rows = enumerate(zip(*nodes, strict=True))
+        return branches.sequence_like(
+            first, [visit(dict(zip(parts, row, strict=True)), f"{path}[{i}]") for i, row in rows]
+        )
     if _is_record(first) and all(type(node).__qualname__ == type(first).__qualname__ for node in nodes):
-        result = copy.copy(first)
-        for field in dataclasses.fields(first):
-            children = {rank: getattr(node, field.name) for rank, node in parts.items()}
-            object.__setattr__(result, field.name, visit(children, f"{path}.{field.name}"))
-        return result
+        _check_attributes(parts, path)
+        fields = {
+            name: visit({rank: getattr(node, name) for rank, node in parts.items()}, f"{path}.{name}")
+            for name in (field.name for field in dataclasses.fields(first))
+        }
+        return branches.record_like(first, fields)
     raise mismatch(parts, path)
+
+
+def _check_attributes(parts: Parts, path: str) -> None:
+    """Only keys and fields are combined. Whatever else an object holds would be one rank's, beside everybody's."""
+    extras = {rank: branches.extra_attributes(node) for rank, node in parts.items()}
+    is_mapping = isinstance(next(iter(parts.values())), Mapping)
+    for name in dict.fromkeys(name for attributes in extras.values() for name in attributes):
+        values = [attributes.get(name) for attributes in extras.values()]
+        # A mapping needs some attributes for its own working, so only those that look like data count.
+        scalars = {repr(value) for value in values if np.isscalar(value)}
+        if not is_mapping or len(scalars) > 1 or any(map(spec_of, values)):
+            place = "key" if is_mapping else "field"
+            raise PayloadError(
+                f"cannot combine value{printable(f'{path}.{name}', 200)}: it is an attribute, and not a {place}. "
+                f"Make it a {place}, or a property if it follows from the others"
+            )

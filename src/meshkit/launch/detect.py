@@ -41,6 +41,8 @@ class Launch:
     served_at: Address | None = None
     # False for a process that shows no sign of any launcher.
     detected: bool = True
+    # Why rank 0 may not come under this launcher, and the cure.
+    caveat: str = ""
 
     @property
     def one_host(self) -> bool:
@@ -204,7 +206,9 @@ class _Detector:
         local_rank, size = _local_rank("LOCAL_RANK"), _variable("WORLD_SIZE", parsers.rank_count)
         if local_rank is None or size is None or _text("NODE_RANK") != "0":
             return None
-        return Launch(local_rank, size, f"LOCAL_RANK={local_rank}, NODE_RANK=0, WORLD_SIZE={size}", local_rank)
+        origin = f"LOCAL_RANK={local_rank}, NODE_RANK=0, WORLD_SIZE={size}"
+        caveat = "Lightning's first process is alone until it starts the others: call meshkit only once fit() has begun"
+        return Launch(local_rank, size, origin, local_rank, caveat=caveat)
 
     def _from_dmlc(self) -> Launch | None:
         size = _variable("DMLC_NUM_WORKER", parsers.rank_count)

@@ -105,7 +105,7 @@ class _Agreed:
         self._host = _Host(settings, launch, address.host)
         self._is_host = launch.rank == 0
         dial = Address(self._host.listen_on, address.port) if self._host.local else address
-        self._endpoint = Endpoint((dial,), settings.token, self._host.tls, _RANK_0_STARTS_IT)
+        self._endpoint = Endpoint((dial,), settings.token, self._host.tls, launch.caveat or _RANK_0_STARTS_IT)
 
     def __call__(self, *, retry: bool, formed: bool) -> Endpoint:
         if self._is_host:

@@ -42,9 +42,13 @@ class Failure(NamedTuple):
     status: int
 
     def __str__(self) -> str:
-        if self.status > 0:
-            return f"rank {self.rank} exited with code {self.status}"
-        return f"rank {self.rank} was killed by signal {-self.status} ({signal.strsignal(-self.status)})"
+        return f"rank {self.rank} {_how_it_ended(self.status)}"
+
+
+def _how_it_ended(status: int) -> str:
+    return (
+        f"exited with code {status}" if status >= 0 else f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    )
 
 
 def _choose_port() -> int:
@@ -127,6 +131,7 @@ class LocalRanks:
             if child.poll() is not None:
                 del self._running[rank]
                 _signal_group(child, signal.SIGKILL)
+                rundir.note_end(self.directory, rank, _how_it_ended(child.returncode))
                 if child.returncode:
                     self._failures.append(Failure(rank, child.returncode))
         return bool(self._running)

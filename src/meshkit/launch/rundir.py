@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 VARIABLE = "_MESHKIT_RUN_DIRECTORY"
+_ENDED = "ended"
 
 
 def run_directory() -> str | None:
@@ -24,6 +25,22 @@ def note_bystander() -> None:
 
 def is_bystander(directory: str, rank: int) -> bool:
     return _bystander_file(directory, str(rank)).exists()
+
+
+def note_end(directory: str, rank: int, how: str) -> None:
+    """Tells the ranks that have yet to join. The master knows nothing of a rank that never did."""
+    with contextlib.suppress(OSError), open(Path(directory, _ENDED), "a") as file:
+        file.write(f"{rank} {how}\n")
+
+
+def first_end() -> tuple[int, str] | None:
+    """The first rank whose process has ended, and how."""
+    if directory := run_directory():
+        with contextlib.suppress(OSError, ValueError):
+            line, _ = Path(directory, _ENDED).read_text().split("\n", 1)
+            rank, how = line.split(" ", 1)
+            return int(rank), how
+    return None
 
 
 def _bystander_file(directory: str, rank: str) -> Path:

@@ -58,6 +58,8 @@ def spawn(fn: Callable[..., T], args: Iterable[Any] = (), nprocs: int | None = N
     count = len(usable_cores()) if nprocs is None else settings.read("nprocs", nprocs, settings.rank_count)
     if not callable(fn):
         raise ConfigError(f"spawn takes a function, not {fn!r:.100}")
+    if not isinstance(args, Iterable):
+        raise ConfigError(f"args must be a tuple of arguments, not {args!r:.100}. The number of ranks is nprocs=")
     try:
         task = pickle_task((fn, tuple(args)))
     except Exception as error:

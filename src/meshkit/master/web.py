@@ -7,12 +7,14 @@ import binascii
 import collections
 import hmac
 import importlib.resources
+import logging
 import ssl
 from collections.abc import Awaitable, Callable, Iterator
 
 import jinja2
 import prometheus_client
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -77,6 +79,11 @@ def _shows_token(request: web.Request, token: str) -> bool:
     return hmac.compare_digest(offered, token.encode())
 
 
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """Bytes that are not HTTP get their answer, and deserve no traceback in the log."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
 async def serve(server: Server, address: Address) -> tuple[web.AppRunner, str]:
     """Returns what must be cleaned up, and the page's URL."""
     config, local = server.config, addresses.is_loopback(address.host)
@@ -112,6 +119,7 @@ async def serve(server: Server, address: Address) -> tuple[web.AppRunner, str]:
     if config.tls_cert and not local:
         tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         tls.load_cert_chain(config.tls_cert, config.tls_key)
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.5)
     await runner.setup()
     try:

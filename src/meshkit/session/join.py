@@ -3,21 +3,35 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 from meshkit.errors import JoinError, MeshTimeoutError
 from meshkit.links.switchboard import Switchboard
+from meshkit.session import stacks
 from meshkit.session.session import Session
 from meshkit.text import format_duration, printable, warn
 
 _ANSWER_TIMEOUT = 1.0
+_JOIN_EARLY = "With meshkit.init() at the top of the script, a rank is watched from the start"
+
+
+class Limit(NamedTuple):
+    seconds: float
+    setting: str
 
 
 class JoinTimeoutError(JoinError, MeshTimeoutError):
     """Both, so that either `except` clause catches it."""
 
 
-def await_formation(session: Session, reach_timeout: float, gather_timeout: float) -> Switchboard:
-    """`reach_timeout` bounds the wait for a master, and `gather_timeout` the wait for the other ranks."""
+def await_formation(
+    session: Session, reach: Limit, gather: Limit, first_end: Callable[[], tuple[int, str] | None] | None
+) -> Switchboard:
+    """`reach` bounds the wait for a master, and `gather` the wait for the other ranks.
+
+    `first_end` gives a rank whose process the launcher has seen end, and how.
+    """
     started = time.monotonic()
     warn_after = session.settings.stall_warning
     gave_up_at = None
@@ -27,22 +41,29 @@ def await_formation(session: Session, reach_timeout: float, gather_timeout: floa
             return session.switchboard
         if session.fatal:
             raise session.fatal
+        if end := first_end and first_end():
+            rank, how = end
+            session.on_stranded()
+            raise JoinError(f"the job cannot form: rank {rank} {how} before it joined. {_JOIN_EARLY}", [rank])
         now = time.monotonic()
         waited, away_since = now - started, session.away_since
         finding = session.take_finding()
-        heading = f"after {format_duration(waited)}"
+        heading = f"at {stacks.call_site()} after {format_duration(waited)}"
 
-        if waited >= gather_timeout or (away_since is not None and now - away_since >= reach_timeout):
+        overdue = waited >= gather.seconds
+        if overdue or (away_since is not None and now - away_since >= reach.seconds):
             if gave_up_at is None:
                 gave_up_at = now
                 session.inquire(final=True)
             if away_since is not None or (finding and finding.final) or now > gave_up_at + _ANSWER_TIMEOUT:
                 reason = printable(finding.text, 4000) if finding else session.trouble
                 raise JoinTimeoutError(
-                    f"gave up joining {heading} (join_timeout): {reason}", finding.missing if finding else ()
+                    f"gave up joining {heading} ({(gather if overdue else reach).setting}): {reason}",
+                    finding.missing if finding else (),
                 )
         elif finding:
-            warn(f"still joining {heading}: {printable(finding.text, 4000)}")
+            late = f". A rank joins at its first call, so it may be slow, or have ended without one. {_JOIN_EARLY}"
+            warn(f"still joining {heading}: {printable(finding.text, 4000)}{late}")
         elif waited >= warn_after:
             warn_after *= 2
             if away_since is None:

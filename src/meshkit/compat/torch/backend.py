@@ -59,7 +59,7 @@ def _join_through(store: Store, rank: int, size: int, timeout: timedelta) -> Gro
     name = store.compare_set("meshkit/job", "", secrets.token_hex(6)).decode()
     launch = detect(settings)
     launch = dataclasses.replace(launch, job=f"{settings.job or 'torch'}-{name}", origin="init_process_group")
-    return join(settings, launch if settings.master else _placed(launch, store, inner), patient=False, store=store)
+    return join(settings, launch if settings.master else _placed(launch, store, inner), store=store)
 
 
 def _placed(launch: Launch, store: Store, inner: Store) -> Launch:

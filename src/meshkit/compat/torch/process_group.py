@@ -136,10 +136,7 @@ class ProcessGroup(dist.ProcessGroup):
         def gather() -> None:
             gathered = self.group.all_gather(values, tag=_count(values), timeout=terms.timeout)
             for whole, column in zip(wholes, zip(*gathered, strict=True), strict=True):
-                staged = whole.contiguous()
-                _fill_each(staged.view(-1).tensor_split(self.size()), column)
-                if staged is not whole:
-                    tensors.overwrite(whole, staged)
+                _fill_shares(whole, column)
 
         return self._start(terms, wholes, gather)
 
@@ -151,6 +148,17 @@ class ProcessGroup(dist.ProcessGroup):
             _fill_each(rooms, self.group.gather(value, root=terms.root, timeout=terms.timeout) or [])
 
         return self._start(terms, rooms, gather)
+
+    def gather_single(self, output: Any, value: Any, *args: Any, **kwargs: Any) -> Work:
+        terms, whole, part = _Terms(self._timeout, *args, **kwargs), tensors.plain(output), tensors.plain(value)
+        if self.rank() == terms.root:
+            tensors.check_multiple(whole, part, self.size())
+
+        def gather() -> None:
+            if parts := self.group.gather(part, root=terms.root, timeout=terms.timeout):
+                _fill_shares(whole, parts)
+
+        return self._start(terms, [whole], gather)
 
     def scatter(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Work:
         terms, room = _Terms(self._timeout, *args, **kwargs), tensors.only(outputs)
@@ -251,6 +259,13 @@ class ProcessGroup(dist.ProcessGroup):
 def _fill_each(rooms: Any, values: Any) -> None:
     for rank, (room, value) in enumerate(zip(rooms, values, strict=True)):
         tensors.fill(room, value, rank)
+
+
+def _fill_shares(whole: torch.Tensor, values: Any) -> None:
+    staged = whole.contiguous()
+    _fill_each(staged.view(-1).tensor_split(len(values)), values)
+    if staged is not whole:
+        tensors.overwrite(whole, staged)
 
 
 def _count(values: list[torch.Tensor]) -> str:
