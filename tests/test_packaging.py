@@ -11,7 +11,8 @@ from environments import environment
 from harness import BIN, ROOT
 
 DEMO = ROOT / "examples" / "passage_ranking.py"
-MAIN_TESTS = ["codec", "verbs", "disagreement", "joining", "faults", "guest"]
+TEST_TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis"]
+MAIN_TESTS = ["codec", "containers", "verbs", "disagreement", "joining", "faults", "guest"]
 OLDEST = [
     f"{name}=={version}.*"
     for name, version in re.findall(r'^    "(\w+)>=([\d.]+)",$', (ROOT / "pyproject.toml").read_text(), re.M)
@@ -66,9 +67,26 @@ def test_the_main_tests_with_the_oldest_and_the_newest(version, pins):
     python = shutil.which(f"python{version}")
     if not python or subprocess.run([python, "-V"], capture_output=True, check=False).returncode:
         pytest.skip(f"python{version} is not on the PATH")
-    tools = environment(version, *pins, "pytest", "pytest-timeout", "pytest-xdist", "hypothesis", python=python)
+    tools = environment(version, *pins, *TEST_TOOLS, python=python)
     files = [f"tests/test_{name}.py" for name in MAIN_TESTS]
     subprocess.run([tools / "pip", "install", "--quiet", "--force-reinstall", "--no-deps", ROOT], check=True)
     subprocess.run(
         [tools / "pytest", "-q", "--tb=short", "-n", "3", "-o", "pythonpath=tests", *files], cwd=ROOT, check=True
     )
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    ("pins", "names"),
+    [
+        (["torch==2.1.2", "numpy<2"], "codec containers launching horovod xla"),
+        (["torch==2.9.0"], "torch_backend torchrun"),
+        (["torch==2.14.1"], "codec launching torch_backend torch_backend_jobs store torchrun horovod_optimizer"),
+    ],
+    ids=["the oldest", "the oldest for torch.distributed's adapters", "the newest"],
+)
+def test_other_releases_of_torch(pins, names):
+    tools = environment(pins[0].replace("==", "-"), *pins, *TEST_TOOLS)
+    files = [f"tests/test_{name}.py" for name in names.split()]
+    subprocess.run([tools / "pytest", "-q", "--tb=short", "-n", "2", *files], cwd=ROOT, check=True)
