@@ -15,12 +15,14 @@ import pathlib
 import struct
 import sys
 import types
+import typing
 import uuid
 from collections.abc import Mapping, MutableMapping
 
 import numpy as np
 
 Point = collections.namedtuple("Point", "x y")
+Turned = collections.namedtuple("Turned", "y x")
 
 
 class Colour(enum.Enum):
@@ -58,7 +60,7 @@ class Encoding(collections.UserDict):
 
     def __init__(self, data, sequences=1):
         super().__init__(data)
-        self.sequences = sequences
+        self._sequences = sequences
 
 
 class Options(dict):
@@ -89,6 +91,40 @@ class Table(MutableMapping):
 
     def __len__(self):
         return len(self._items)
+
+
+class Ledger(collections.UserDict):
+    def __setitem__(self, key, item):
+        self.data[key] = self.data.get(key, 0) + item
+
+
+class Percent(dict):
+    def __getitem__(self, key):
+        return 100 * super().__getitem__(key)
+
+
+class Spaced(Table):
+    """Its items are not in a dict of its own."""
+
+    def __init__(self, **items):
+        self._space = types.SimpleNamespace(**items)
+
+    _items = property(lambda self: vars(self._space))
+
+
+T = typing.TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Box(typing.Generic[T]):
+    item: T
+    unset: int = dataclasses.field(init=False, repr=False, compare=False)
+
+    def __post_init__(self):
+        object.__setattr__(self, "label", "box")
+
+    def __copy__(self):
+        return self
 
 
 @dataclasses.dataclass

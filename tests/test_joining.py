@@ -277,6 +277,21 @@ def test_the_first_calls_timeout_bounds_its_join(lab, present, given_as):
     assert re.search(r"gave up joining at \S*test_joining.py:\d+ .* \(timeout\)", str(rank.error(TimeoutError)))
 
 
+def test_a_call_that_could_not_join_is_not_skipped_in_silence(lab, flags):
+    def work(rank):
+        if rank == 0:
+            with pytest.raises(meshkit.MeshTimeoutError):
+                meshkit.all_gather("first", timeout=0.2)
+            with pytest.raises(meshkit.JoinError, match=r"only init\(\) tries again. The cause: gave up"):
+                meshkit.all_gather("second")
+            flags.set("gave up")
+            meshkit.init()
+        flags.wait("gave up")
+        return meshkit.all_gather("first")
+
+    assert lab.values(work, 2) == [["first"] * 2] * 2
+
+
 def test_lightnings_child_is_told_why_rank_0_does_not_come(lab):
     variables = {"LOCAL_RANK": 1, "NODE_RANK": 0, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1"}
     child = lab.call(lambda: meshkit.barrier(timeout=1), MASTER_PORT=free_port(), **variables)

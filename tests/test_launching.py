@@ -89,6 +89,19 @@ def test_a_rank_that_ends_before_its_first_call_is_named(lab, leaver, code, flag
     assert lab.living() == []
 
 
+def test_a_ranks_own_children_form_a_job_whatever_became_of_its_siblings(lab):
+    script = f"""
+        import os, pathlib, subprocess, sys, time
+        if os.environ["RANK"] == "0":
+            while not any(pathlib.Path(os.environ["_MESHKIT_RUN_DIRECTORY"]).glob("ends-*")):
+                time.sleep(0.01)
+            command = [sys.executable, "-c", "import meshkit; assert meshkit.all_reduce(1) == 2"]
+            inner = [subprocess.Popen(command, env=dict(os.environ, RANK=r, MASTER_PORT="{free_port()}")) for r in "01"]
+            print([process.wait() for process in inner])
+    """
+    assert lines(run(lab, 2, script)) == ["[0, 0]"]
+
+
 def test_meshkit_run_reports_a_signal_and_a_missing_script(lab):
     launcher = run(lab, 2, "import os, meshkit; meshkit.rank() and os.kill(os.getpid(), 9)")
     assert (launcher.wait(), launcher.stderr) == (137, "meshkit run: rank 1 was killed by signal 9 (Killed)\n")

@@ -217,6 +217,8 @@ def test_scalars_promote_and_containers_match_by_key(pool):
             ([0, torch.tensor(1.5), torch.tensor(2.0)], "sum", torch.tensor(3.5)),
             ([0.5, np.int32(1), np.array(2, "i2")], "sum", np.array(3.5)),
             ([300, np.int8(1), np.int8(1)], "sum", np.int64(302)),
+            ([-1, torch.tensor(1, dtype=torch.uint8), 0], "max", torch.tensor(1)),
+            ([-1, np.uint64(2**63), 0], "max", np.float64(2**63)),
             ([True, True, False], "sum", 2),
             ([np.True_, True, np.True_], "sum", np.int64(3)),
             ([True, False, True], "min", False),

@@ -69,12 +69,24 @@ def test_what_is_left_out_or_wrong_says_so():
             "but the result is": lambda: xm.all_gather(ones, output=torch.ones(4)),
             "at most once on each side": lambda: xm.collective_permute(ones, [[0, 0], [0, 0]]),
             "no backward pass": lambda: xm.all_gather(torch.ones(1, requires_grad=True)).sum().backward(),
+            "have no backward": lambda: xm.all_gather([torch.ones(1, requires_grad=True)])[0].sum().backward(),
             "no root_ordinal 1": lambda: xm.collective_broadcast([ones], 1),
         }.items():
             with pytest.raises(meshkit.MeshError, match=text):
                 call()
     finally:
         meshkit.shutdown()
+
+
+def test_gradients_of_different_parameters_are_never_added(run):
+    def body(rank):
+        weights = [torch.ones(1, requires_grad=True) for _ in range(2)]
+        weights[rank % 2].backward()
+        with pytest.raises(meshkit.MismatchError, match="gradients of the parameters in use"):
+            xm.optimizer_step(torch.optim.SGD(weights, 1))
+        return [weight.item() for weight in weights]
+
+    assert run(2, body) == [[1, 1]] * 2
 
 
 def test_ordinals_rendezvous_and_mesh_reduce(run):

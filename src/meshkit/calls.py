@@ -26,6 +26,7 @@ from meshkit.collectives.messages import Mailbox
 from meshkit.collectives.opening import refuse_call
 from meshkit.collectives.reducing import check_rank
 from meshkit.collectives.team import OutOfStepError, Team
+from meshkit.collectives.trees import leaves
 from meshkit.errors import ConfigError, MeshError, MismatchError, PayloadError, PeerLostError
 from meshkit.links.lane import COLLECTIVE_LANE, MESSAGE_LANE, Lane, Obstacle
 from meshkit.nccl.verbs import GpuVerbs, callers_stream
@@ -211,13 +212,20 @@ class Calls:
         # The frames inside meshkit say nothing about another rank's fault.
         raise error.with_traceback(None) if isinstance(error, MeshError) else error
 
-    def submit(self, verb: str, tag: Any, timeout: Any, algorithm: Callable[..., T], *arguments: Any) -> Future[T]:
-        """Runs a call on the group's own thread, after those submitted before."""
+    def submit(
+        self, verb: str, tag: Any, timeout: Any, algorithm: Callable[..., Any], value: T, term: Any
+    ) -> Future[T]:
+        """Runs an in-place call on the group's own thread, after those submitted before."""
         self.check_open()
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()  # to cancel it would put this rank out of step
         site = stacks.call_site()
-        stream = callers_stream(arguments) if cuda_in_use() else contextlib.nullcontext()
+        buffers: Any = value
+        stream: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        with contextlib.suppress(PayloadError):  # the call meets it again, and tells the other ranks
+            buffers = leaves(value)  # as they are now: the script may well refill its list
+            if cuda_in_use():
+                stream = callers_stream(buffers)
 
         def work() -> None:
             self.record.site = site
@@ -225,14 +233,14 @@ class Calls:
             try:
                 try:
                     with stream:
-                        result = self.run(verb, tag, timeout, algorithm, *arguments)
+                        self.run(verb, tag, timeout, algorithm, buffers, term)
                 finally:
                     self.record.site = None
                     self._set_eagerness(True)
             except BaseException as error:
                 future.set_exception(error)
             else:
-                future.set_result(result)
+                future.set_result(value)
 
         if self._backlog is None:
             self._backlog = queue.SimpleQueue()

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from meshkit.calls import checked_timeout
-from meshkit.errors import ConfigError
+from meshkit.errors import ConfigError, JoinError, MeshError
 from meshkit.group import Group
 from meshkit.joining import join
 from meshkit.launch.detect import Launch
@@ -28,6 +28,8 @@ class _Seat:
     def __init__(self, shares_process: bool) -> None:
         self.lock = threading.RLock()
         self.default: Group | None = None
+        # Why a join on first use failed. To join again unasked would pair this rank's next call with others' first.
+        self.failure: MeshError | None = None
         self._shares_process = shares_process
         self._joined_with: tuple[Settings, Launch] | None = None
         # Stands in while no launcher is in sight. It is never the default, since a launcher may yet appear.
@@ -63,7 +65,7 @@ class _Seat:
     def vacate(self) -> None:
         with self.lock:
             groups = [self.default, self._alone and self._alone[1]]
-            self.default = self._alone = None
+            self.default = self._alone = self.failure = None
         for group in filter(None, groups):
             group.close()
 
@@ -111,7 +113,8 @@ def init(
         if seat.default is not None and seat.default._is_open():
             seat.check_unchanged(wanted)
             return seat.default
-        return seat.adopt(wanted, launch)
+        group, seat.failure = seat.adopt(wanted, launch), None
+        return group
 
 
 def default_group(timeout: object = None) -> Group:
@@ -120,12 +123,20 @@ def default_group(timeout: object = None) -> Group:
     with seat.lock:
         if seat.default:
             return seat.default
+        if seat.failure:
+            raise seat.failure.with_traceback(None)
         settings, launch = seat.current()
         patience = settings.timeout
         if timeout is not None:
             with contextlib.suppress(ConfigError):  # the call itself refuses it, and tells the other ranks
                 patience = checked_timeout(timeout)
-        return seat.adopt(settings, launch, patience)
+        try:
+            return seat.adopt(settings, launch, patience)
+        except (JoinError, KeyboardInterrupt) as error:
+            cause = str(error) or "it was interrupted"
+            message = f"an earlier call could not join, and only init() tries again. The cause: {cause}"
+            seat.failure = JoinError(message, getattr(error, "ranks", ()))
+            raise
 
 
 def has_launcher() -> bool:

@@ -80,8 +80,9 @@ class State(NamedTuple):
     mirrored: list[str] | None
 
 
-def attributes_of(value: Any) -> dict[str, Any]:
+def _attributes_of(value: Any) -> dict[str, Any]:
     attributes = dict(vars(value)) if type(value).__dictoffset__ else {}
+    attributes.pop("__orig_class__", None)  # typing's note on an instance of a generic class
     for name, slot in _slots(type(value)):
         with contextlib.suppress(AttributeError):
             attributes[name] = slot.__get__(value)
@@ -96,7 +97,7 @@ def take_apart(value: Any, lossless: bool) -> State:
     base = _base_of(kind)
     if base is None:
         raise UnsupportedError(f"a {kind.__module__}.{kind.__qualname__}".replace("builtins.", ""))
-    attributes = attributes_of(value)
+    attributes = _attributes_of(value)
     cache = _NATIVE_CACHES.get(kind.__name__)
     if cache in attributes and not lossless:
         attributes[cache] = None

@@ -15,7 +15,7 @@ from meshkit.codec import classes, dtypes, standard, tensors
 from meshkit.codec.blocks import TENSOR, Slot, Spec, allocate
 from meshkit.codec.encode import ARRAY_VIEWS, is_one_block
 from meshkit.codec.memory import Array, fill
-from meshkit.codec.nodes import Node
+from meshkit.codec.nodes import Node, NoSketchError
 from meshkit.errors import PayloadError
 from meshkit.text import describe_exception, printable
 
@@ -54,7 +54,7 @@ def decode(outline: bytes | memoryview, slots: Sequence[Slot], allow_pickle: boo
     except MemoryError:
         raise
     except Exception as error:
-        reason = printable(str(error)) if type(error) is ValueError else describe_exception(error)
+        reason = printable(str(error)) if type(error) in (ValueError, NoSketchError) else describe_exception(error)
         raise PayloadError(reason) from error
 
 
@@ -105,7 +105,7 @@ def _object_array(described: Any, shape: list[int], items: list[Any]) -> Array:
 
 def _whole(array: Any) -> Array:
     if not isinstance(array, np.ndarray):
-        raise ValueError("masked arrays, matrices and record arrays cannot be reduced: pass plain arrays")
+        raise NoSketchError("masked arrays, matrices and record arrays cannot be reduced: pass plain arrays")
     return array
 
 

@@ -7,7 +7,7 @@ import functools
 import math
 import mmap
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,16 @@ def bytes_of(array: Array) -> memoryview:
 def fill(array: Array, data: bytes | memoryview) -> None:
     if array.nbytes:
         array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
+
+
+def may_overlap_itself(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    """True for expanded views and sliding windows, and never for a slice or transposition of a plain array."""
+    extent = itemsize
+    for step, length in sorted((abs(step), n) for step, n in zip(strides, shape, strict=True) if n > 1):
+        if step < extent:
+            return True
+        extent += step * (length - 1)
+    return False
 
 
 def boxes(array: Array, start: int, stop: int) -> Iterator[Array]:

@@ -35,3 +35,7 @@ class Node(enum.IntEnum):
 
 class UnsupportedError(Exception):
     """A value that cannot travel without pickle. The message says what it is."""
+
+
+class NoSketchError(ValueError):
+    """A value that cannot be built around stand-ins for its memory. Every receiver finds the same."""

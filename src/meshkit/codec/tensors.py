@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from meshkit.codec.memory import Array, prefer_huge_pages
-from meshkit.codec.nodes import UnsupportedError
+from meshkit.codec.nodes import NoSketchError, UnsupportedError
 
 _ALSO_IN_NUMPY = {
     dtype.name: dtype
@@ -119,6 +119,12 @@ def write_back(tensor: Any, array: Array) -> None:
     tensor.detach().copy_(over(array, name_of(tensor.dtype)))
 
 
+def mark_changed(tensor: Any) -> None:
+    """Lets autograd refuse a backward pass that needs the old values, as after any operation in place."""
+    if not tensor.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
 def take_apart(value: Any) -> tuple[Any, ...] | None:
     """A name and parts for torch's values other than plain dense tensors; None for what is not torch's."""
     module = sys.modules.get("torch")
@@ -169,6 +175,8 @@ def put_together(name: str, *parts: Any) -> Any:
         case ("parameter", data, requires_grad):
             # In a sketch there is no tensor yet, only its stand-in.
             return module.nn.Parameter(data, requires_grad) if is_tensor(data) else data
+        case ("quantized" | "quantized_by_channel" | "coo" | "compressed", first, *_) if not is_tensor(first):
+            raise NoSketchError("sparse and quantized tensors cannot be reduced: use to_dense() or dequantize()")
         case ("quantized", *rest):
             return module._make_per_tensor_quantized_tensor(*rest)
         case ("quantized_by_channel", *rest):

@@ -1,85 +1,85 @@
-"""Makes a container like a given one, with other children. The given one may be the caller's, and never changes."""
+"""Opens a container into its children, and makes one like it around others.
+
+It works on the state that the codec sees. So a class's own methods never run on a result, and the model, which may
+be the caller's, never changes.
+"""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import functools
-from collections.abc import Mapping, MutableMapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from meshkit.codec import classes
 from meshkit.codec.nodes import UnsupportedError
 
+Children = dict[Any, Any]
 
-def extra_attributes(node: Any) -> dict[str, Any]:
-    """What a mapping holds beside its items, or a dataclass beside its fields. Caches do not count."""
+
+class Branch(NamedTuple):
+    # By key, index or field.
+    children: Children
+    # The attributes that a remade one keeps as they are.
+    extras: dict[str, Any]
+    remake: Callable[[Children], Any]
+
+
+def is_record(node: Any) -> bool:
+    return dataclasses.is_dataclass(node) and not isinstance(node, type)
+
+
+def open_branch(node: Any) -> Branch:
+    """A plain dict, list or tuple stands in for a container that cannot be remade."""
     if type(node) is dict:
-        return {}
-    attributes = classes.attributes_of(node)
+        return Branch(node, {}, dict)
     if isinstance(node, Mapping):
-        known = {name for name, item in attributes.items() if name in node and node[name] is item}
-    else:
-        known = {field.name for field in dataclasses.fields(node)}
-    known.update(_caches(node))
-    return {name: item for name, item in attributes.items() if name not in known and not str(name).startswith("__")}
+        return _open_mapping(node)
+    if not isinstance(node, (list, tuple)):
+        return _open_record(node)
+    kind, children = type(node), dict(enumerate(node))
+    if hasattr(node, "_fields") and (state := _state_of(node)):
+        attributes = state.attributes
+        return Branch(children, attributes, lambda new: classes.rebuild(kind, list(new.values()), attributes, []))
+    # What torch.topk and the like return has `n_fields`.
+    make = list if isinstance(node, list) else kind if hasattr(node, "n_fields") else tuple
+    return Branch(children, {}, lambda new: make(list(new.values())))
 
 
-def _caches(node: Any) -> list[str]:
-    names = (name for name in classes.attributes_of(node) if isinstance(name, str))
-    return [name for name in names if isinstance(getattr(type(node), name, None), functools.cached_property)]
-
-
-def sequence_like(model: Any, items: list[Any]) -> Any:
-    if isinstance(model, list):
-        return items
-    if hasattr(model, "_fields"):
-        return type(model)._make(items)
-    return type(model)(items) if hasattr(model, "n_fields") else tuple(items)  # such as what torch.topk returns
-
-
-def record_like(model: Any, fields: dict[str, Any]) -> Any:
-    result = copy.copy(model)
-    for name, item in fields.items():
-        object.__setattr__(result, name, item)
-    return _without_caches(result)
-
-
-def mapping_like(model: Any, items: dict[Any, Any]) -> Any:
-    """A plain dict stands in for a mapping that cannot be written to or copied."""
-    if type(model) is dict or not isinstance(model, MutableMapping):
-        return items
+def _state_of(node: Any) -> classes.State | None:
+    """Without caches, which would be stale."""
     try:
-        if isinstance(model, dict):
-            _, attributes, mirrored = classes.take_apart(model, lossless=True)
-            return _without_caches(classes.rebuild(type(model), items, attributes, mirrored))
-        result = _unshared(model, {})
+        state = classes.take_apart(node, lossless=False)
     except UnsupportedError:
-        return items
-    for key, item in items.items():
-        result[key] = item
-    return _without_caches(result)
+        return None
+    for name in list(state.attributes):
+        if isinstance(getattr(type(node), name, None), functools.cached_property):
+            del state.attributes[name]
+    return state
 
 
-def _unshared(node: Any, seen: dict[int, Any]) -> Any:
-    """Copies the containers in which a mapping may keep its items, which `copy.copy` would share."""
-    if not isinstance(node, (list, MutableMapping)):
-        return node
-    if id(node) not in seen:
-        seen[id(node)] = node  # what leads back to it is a parent, and no store
-        if isinstance(node, (list, dict)):
-            result = copy.copy(node)
-            for key, item in node.items() if isinstance(node, dict) else enumerate(node):
-                result[key] = _unshared(item, seen)
-        else:
-            attributes = classes.take_apart(node, lossless=True).attributes
-            copies = {name: _unshared(item, seen) for name, item in attributes.items()}
-            result = classes.rebuild(type(node), None, copies, [])
-        seen[id(node)] = result
-    return seen[id(node)]
+def _open_record(node: Any) -> Branch:
+    names = [field.name for field in dataclasses.fields(node)]
+    children = {name: getattr(node, name) for name in names if hasattr(node, name)}
+    if (state := _state_of(node)) is None:
+        return Branch(children, {}, dict)
+    extras = {name: item for name, item in state.attributes.items() if name not in children}
+    return Branch(children, extras, lambda new: classes.rebuild(type(node), None, new | extras, []))
 
 
-def _without_caches(result: Any) -> Any:
-    for name in _caches(result):
-        del vars(result)[name]
-    return result
+def _open_mapping(node: Mapping[Any, Any]) -> Branch:
+    kind = type(node)
+    contents, attributes, mirrored = _state_of(node) or (None, {}, None)
+    if contents is not None:
+        settled = {"default_factory", *(mirrored or ())}
+        extras = {name: item for name, item in attributes.items() if name not in settled}
+        return Branch(contents, extras, lambda new: classes.rebuild(kind, new, attributes, mirrored))
+    # A wrapper, such as a UserDict, can be remade if one of its attributes is the dict of its items.
+    stores = [name for name, item in attributes.items() if isinstance(item, dict) and item.keys() == set(node)]
+    if len(stores) != 1:
+        return Branch(dict(node.items()), {}, dict)
+    store = open_branch(attributes[stores[0]])
+    extras = store.extras | {name: item for name, item in attributes.items() if name not in stores}
+    return Branch(
+        store.children, extras, lambda new: classes.rebuild(kind, None, attributes | {stores[0]: store.remake(new)}, [])
+    )

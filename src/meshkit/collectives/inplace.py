@@ -12,7 +12,7 @@ import numpy as np
 
 from meshkit.codec import tensors
 from meshkit.codec.blocks import TENSOR, Block, as_block
-from meshkit.codec.memory import Array
+from meshkit.codec.memory import Array, may_overlap_itself
 from meshkit.collectives import rings, streams, trees
 from meshkit.collectives.arithmetic import Arithmetic, arithmetic_for
 from meshkit.collectives.gathering import all_gather
@@ -98,8 +98,11 @@ def _collect(team: Team, value: Any, writable: bool) -> tuple[Buffers, int]:
                 + ("Make it a list(...)" if isinstance(leaf, (Iterator, ValuesView)) else _use_other_verb(team))
             )
         array, flags = block.array, block.array.flags
-        if writable and array.size and not (flags.writeable and (flags.c_contiguous or not _repeats(array))):
-            raise PayloadError(f"value{path[:200]} is read-only or an expanded view. {_use_other_verb(team)}")
+        repeats = not flags.c_contiguous and may_overlap_itself(array.shape, array.strides, array.itemsize)
+        if writable and array.size and (repeats or not flags.writeable):
+            raise PayloadError(
+                f"value{path[:200]} is read-only or an expanded view, or overlaps itself. {_use_other_verb(team)}"
+            )
         buffers[path] = block
         size += array.nbytes
     if size > limit:
@@ -108,10 +111,6 @@ def _collect(team: Team, value: Any, writable: bool) -> tuple[Buffers, int]:
             "Raise MESHKIT_MAX_PAYLOAD_SIZE"
         )
     return buffers, size
-
-
-def _repeats(array: Array) -> bool:
-    return any(length > 1 and not step for length, step in zip(array.shape, array.strides, strict=True))
 
 
 def _use_other_verb(team: Team) -> str:
@@ -177,3 +176,5 @@ def _write_back(buffers: Buffers) -> None:
     for block in buffers.values():
         if block.is_copy:
             tensors.write_back(block.origin, block.array)
+        elif block.spec.kind == TENSOR:
+            tensors.mark_changed(block.origin)

@@ -99,7 +99,7 @@ def _promote_to_arrays(values: list[Any]) -> list[Any]:
         elif not hasattr(value, "dtype") and not isinstance(value, int) and dtype.kind in "biu":
             dtype = np.dtype(np.float64)
         elif type(value) is int and dtype.kind in "biu" and not _fits(value, dtype):
-            dtype = np.dtype(np.int64)
+            dtype = np.result_type(dtype, np.int64)
     return [np.array(value, dtype) for value in values]
 
 
@@ -114,6 +114,9 @@ def _promote_to_tensors(values: list[Any]) -> list[Any]:
     for value in values:
         if not tensors.is_tensor(value):
             dtype = torch.result_type(torch.empty((), dtype=dtype, device="cpu"), value)
+        known = tensors.numpy_dtype(tensors.name_of(dtype))
+        if type(value) is int and known is not None and known.kind in "iu" and not _fits(value, known):
+            dtype = torch.promote_types(dtype, torch.int64)
     return [torch.as_tensor(value, dtype=dtype, device="cpu") for value in values]
 
 

@@ -11,13 +11,14 @@ import numpy as np
 from meshkit.codec import tensors
 from meshkit.codec.blocks import Spec, allocate
 from meshkit.codec.memory import Array
+from meshkit.codec.nodes import NoSketchError
 from meshkit.collectives import rings, trees
 from meshkit.collectives.arithmetic import Arithmetic
 from meshkit.collectives.gathering import share_headers
 from meshkit.collectives.opening import open_call
 from meshkit.collectives.ops import Op, as_op
 from meshkit.collectives.parcels import Parcel, Shipment
-from meshkit.collectives.team import Team
+from meshkit.collectives.team import OutOfStepError, Team
 from meshkit.collectives.trees import Parts
 from meshkit.collectives.windows import Strand
 from meshkit.errors import ConfigError, PayloadError
@@ -125,15 +126,29 @@ class _Reduction:
         values = self._envelopes
         if tuple in map(type, values):
             self._parcels = share_headers(self._team, self._shipment, values)
-            values = [parcel.open(sketch=True) for parcel in self._parcels]
+            values = list(map(self._sketch, self._parcels))
         return self._op.merge(dict(enumerate(values)), "", on_arrays)
+
+    def _sketch(self, parcel: Parcel) -> Any:
+        try:
+            return parcel.open(sketch=True)
+        except PayloadError as error:
+            if isinstance(error.__cause__, NoSketchError):
+                raise PayloadError(f"in the value of rank {parcel.sender}, {error.__cause__}", error.ranks) from None
+            if self._is_inline():
+                raise
+            # Other ranks may have what this one lacks, such as a class, and be on the ring already.
+            raise OutOfStepError(error) from None
+
+    def _is_inline(self) -> bool:
+        return all(parcel.blobs is not None for parcel in self._parcels)
 
     def _run(
         self,
         own_rows: Callable[[tuple[int, ...]], slice],
         on_the_ring: Callable[[Arithmetic, list[_Job]], None],
     ) -> None:
-        inline = all(parcel.blobs is not None for parcel in self._parcels)
+        inline = self._is_inline()
         with np.errstate(all="ignore"):  # a rank set to raise on overflow would leave the others mid-ring
             for arithmetic, jobs in self._jobs.items():
                 if not inline and self._team.size > 1:

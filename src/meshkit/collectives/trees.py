@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import collections
-import dataclasses
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from meshkit.codec import tensors
 from meshkit.codec.blocks import TENSOR, Slot, Spec, as_block
+from meshkit.codec.encode import encode
 from meshkit.codec.nodes import MAX_NESTING
-from meshkit.collectives import branches
+from meshkit.collectives.branches import Branch, is_record, open_branch
 from meshkit.collectives.opening import odd_ones
 from meshkit.errors import MismatchError, PayloadError
 from meshkit.text import indented, name_ranks, printable, ranks_by
+
+_LARGEST_LABEL = 16 << 20
 
 # Each rank's node at one place in the values.
 Parts = dict[int, Any]
@@ -39,7 +42,10 @@ def describe(node: Any) -> str:
         keys = ", ".join(sorted(map(repr, node)))
         return f"a {type(node).__name__} with the keys {printable(keys, 300) or '(none)'}"
     if isinstance(node, (list, tuple)):
-        return f"a {type(node).__name__} of {len(node)}"
+        fields = getattr(node, "_fields", None)
+        return f"a {type(node).__name__} of {printable(', '.join(fields), 300) if fields else len(node)}"
+    if tensors.is_tensor(node) and node.layout is not tensors.torch().strided:
+        return f"a {tensors.name_of(node.layout)} tensor"
     return "None" if node is None else f"a value of type {printable(type(node).__name__, 100)}"
 
 
@@ -54,75 +60,89 @@ def mismatch(parts: Parts, path: str, advice: str = "") -> MismatchError:
     return disagreement({rank: describe(node) for rank, node in parts.items()}, path, advice)
 
 
-def _is_record(node: Any) -> bool:
-    return dataclasses.is_dataclass(node) and not isinstance(node, type)
-
-
 def is_branch(node: Any) -> bool:
-    return isinstance(node, (list, tuple, Mapping)) or _is_record(node)
+    return isinstance(node, (list, tuple, Mapping)) or is_record(node)
 
 
-def leaves(value: Any) -> dict[str, Any]:
+class Leaves(dict[str, Any]):
     """What is in the lists, tuples and mappings of a value, by path, in an order that no dict's own affects."""
-    found: dict[str, Any] = {}
+
+
+def leaves(value: Any) -> Leaves:
+    if type(value) is Leaves:
+        return value
+    found = Leaves()
     _add_leaves(value, "", 0, found)
     return found
 
 
-def _add_leaves(node: Any, path: str, depth: int, found: dict[str, Any]) -> None:
+def _add_leaves(node: Any, path: str, depth: int, found: Leaves) -> None:
     if isinstance(node, (list, tuple)):
-        children = list(enumerate(node))
+        children: Iterable[tuple[Any, Any]] = enumerate(node)
     elif type(node) is not np.ndarray and isinstance(node, Mapping):
-        children = sorted(node.items(), key=lambda item: repr(item[0]))
+        by_text = {ascii(key): child for key, child in node.items()}
+        if len(by_text) < len(node):
+            raise PayloadError(
+                f"some keys of value{path[:200]} print alike, so the ranks cannot match them. "
+                "Use names as keys, or pass a list"
+            )
+        children = sorted(by_text.items())
     else:
         found[path] = node
         return
     if depth >= MAX_NESTING:
         raise PayloadError(f"the value is nested more than {MAX_NESTING} deep, or contains itself")
     for key, child in children:
-        _add_leaves(child, f"{path}[{key!a}]", depth + 1, found)
+        _add_leaves(child, f"{path}[{key}]", depth + 1, found)
+
+
+def _family(node: Any) -> str | None:
+    """Branches of one family can be combined."""
+    if isinstance(node, Mapping):
+        return "mapping"
+    if isinstance(node, (list, tuple)):
+        return "sequence"
+    return f"dataclass {type(node).__qualname__}" if is_record(node) else None
 
 
 def descend(parts: Parts, path: str, visit: Visit) -> Any:
     """Visits the children of branches that must be alike, and returns a branch like the first of the results."""
     nodes = list(parts.values())
-    first = nodes[0]
-    if isinstance(first, Mapping) and all(isinstance(node, Mapping) for node in nodes):
-        if all(isinstance(node, collections.Counter) for node in nodes):
-            keys = list(dict.fromkeys(key for node in nodes for key in node))
-        elif all(node.keys() == first.keys() for node in nodes):
-            keys = list(first)
-        else:
-            raise mismatch(parts, path)
-        _check_attributes(parts, path)
-        items = {key: visit({rank: node[key] for rank, node in parts.items()}, f"{path}[{key!r}]") for key in keys}
-        return branches.mapping_like(first, items)
-    if isinstance(first, (list, tuple)) and all(isinstance(n, (list, tuple)) and len(n) == len(first) for n in nodes):
-        rows = enumerate(zip(*nodes, strict=True))
-        return branches.sequence_like(
-            first, [visit(dict(zip(parts, row, strict=True)), f"{path}[{i}]") for i, row in rows]
-        )
-    if _is_record(first) and all(type(node).__qualname__ == type(first).__qualname__ for node in nodes):
-        _check_attributes(parts, path)
-        fields = {
-            name: visit({rank: getattr(node, name) for rank, node in parts.items()}, f"{path}.{name}")
-            for name in (field.name for field in dataclasses.fields(first))
-        }
-        return branches.record_like(first, fields)
-    raise mismatch(parts, path)
+    family = _family(nodes[0])
+    if family is None or any(_family(node) != family for node in nodes):
+        raise mismatch(parts, path)
+    if family == "sequence" and len({node._fields for node in nodes if hasattr(node, "_fields")}) > 1:
+        raise mismatch(parts, path, "Named tuples must have the same fields, in the same order")
+    opened = [open_branch(node) for node in nodes]
+    keys = dict.fromkeys(key for branch in opened for key in branch.children)
+    if any(len(branch.children) < len(keys) for branch in opened) and not all(isinstance(n, Counter) for n in nodes):
+        raise mismatch(parts, path)
+    _check_extras(opened, path, family == "mapping")
+    step = "{}.{}" if family.startswith("dataclass") else "{}[{!r}]"
+    children = [(rank, branch.children) for rank, branch in zip(parts, opened, strict=True)]
+    return opened[0].remake(
+        {key: visit({rank: own.get(key, 0) for rank, own in children}, step.format(path, key)) for key in keys}
+    )
 
 
-def _check_attributes(parts: Parts, path: str) -> None:
-    """Only keys and fields are combined. Whatever else an object holds would be one rank's, beside everybody's."""
-    extras = {rank: branches.extra_attributes(node) for rank, node in parts.items()}
-    is_mapping = isinstance(next(iter(parts.values())), Mapping)
-    for name in dict.fromkeys(name for attributes in extras.values() for name in attributes):
-        values = [attributes.get(name) for attributes in extras.values()]
-        # A mapping needs some attributes for its own working, so only those that look like data count.
-        scalars = {repr(value) for value in values if np.isscalar(value)}
-        if not is_mapping or len(scalars) > 1 or any(map(spec_of, values)):
+def _check_extras(opened: list[Branch], path: str, is_mapping: bool) -> None:
+    """Only children are combined. Other data would be one rank's, beside everybody's, so only labels may stay."""
+    for name in dict.fromkeys(name for branch in opened for name in branch.extras):
+        values = [branch.extras.get(name) for branch in opened]
+        # Equal counts would be wrong too. But a mapping may need private numbers for its own working.
+        counts = type(values[0]) is not bool and isinstance(values[0], Number) and not (is_mapping and name[:1] == "_")
+        outlines = set(map(_outline_without_arrays, values))
+        if counts or len(outlines) > 1 or None in outlines:
             place = "key" if is_mapping else "field"
             raise PayloadError(
                 f"cannot combine value{printable(f'{path}.{name}', 200)}: it is an attribute, and not a {place}. "
                 f"Make it a {place}, or a property if it follows from the others"
             )
+
+
+def _outline_without_arrays(value: Any) -> bytes | None:
+    try:
+        encoded = encode(value, _LARGEST_LABEL, allow_pickle=False)
+    except PayloadError:
+        return None
+    return None if encoded.blocks or getattr(value, "shape", None) == () else encoded.outline

@@ -7,7 +7,6 @@ import os
 from pathlib import Path
 
 VARIABLE = "_MESHKIT_RUN_DIRECTORY"
-_ENDED = "ended"
 
 
 def run_directory() -> str | None:
@@ -29,7 +28,7 @@ def is_bystander(directory: str, rank: int) -> bool:
 
 def note_end(directory: str, rank: int, how: str) -> None:
     """Tells the ranks that have yet to join. The master knows nothing of a rank that never did."""
-    with contextlib.suppress(OSError), open(Path(directory, _ENDED), "a") as file:
+    with contextlib.suppress(OSError), open(_ends_file(directory, os.getpid()), "a") as file:
         file.write(f"{rank} {how}\n")
 
 
@@ -37,10 +36,15 @@ def first_end() -> tuple[int, str] | None:
     """The first rank whose process has ended, and how."""
     if directory := run_directory():
         with contextlib.suppress(OSError, ValueError):
-            line, _ = Path(directory, _ENDED).read_text().split("\n", 1)
+            line, _ = _ends_file(directory, os.getppid()).read_text().split("\n", 1)
             rank, how = line.split(" ", 1)
             return int(rank), how
     return None
+
+
+def _ends_file(directory: str, launcher: int) -> Path:
+    """By the launcher's pid, because a rank's own children may form a job of their own."""
+    return Path(directory, f"ends-{launcher}")
 
 
 def _bystander_file(directory: str, rank: str) -> Path:

@@ -63,6 +63,8 @@ def _reduction(tensor: Any, op: str, in_place: bool, move: _Mover) -> Finish:
             result.masked_fill_(nans, float("nan"))
         if in_place and is_copy:
             tensor.detach().copy_(result)
+        elif in_place:
+            tensors.mark_changed(tensor)
         return result
 
     return finish
@@ -106,8 +108,10 @@ def reduce_scatter(team: Team, steps: list[Step], tensor: Any, op: str) -> Finis
 def broadcast_(team: Team, steps: list[Step], tensor: Any, root: int) -> Finish:
     memory = _plain(tensor)
     steps.append(Step("Broadcast", memory, memory, (*_as_bytes(memory), root)))
-    copy_back = team.rank != root and memory.data_ptr() != tensor.data_ptr()
-    return lambda: tensor.detach().copy_(memory) if copy_back else None
+    if team.rank == root:
+        return lambda: None
+    is_copy = memory.data_ptr() != tensor.data_ptr()
+    return lambda: tensor.detach().copy_(memory) if is_copy else tensors.mark_changed(tensor)
 
 
 def all_gather(team: Team, steps: list[Step], tensor: Any) -> Finish:

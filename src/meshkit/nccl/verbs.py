@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from meshkit.codec import tensors
+from meshkit.codec.memory import may_overlap_itself
 from meshkit.collectives import gathering, inplace, reducing, trees
 from meshkit.collectives.opening import circulate_offers
 from meshkit.collectives.ops import Op, as_op
@@ -28,9 +29,9 @@ def _on_gpu(leaf: Any) -> bool:
     return tensors.is_tensor(leaf) and leaf.is_cuda
 
 
-def callers_stream(value: Any) -> contextlib.AbstractContextManager[Any]:
-    """For another thread to enter, so that it works on `value` in order with what this thread has queued."""
-    tensor = next(filter(_on_gpu, trees.leaves(value).values()), None)
+def callers_stream(leaves: trees.Leaves) -> contextlib.AbstractContextManager[Any]:
+    """For another thread to enter, so that it works on the tensors in order with what this thread has queued."""
+    tensor = next(filter(_on_gpu, leaves.values()), None)
     if tensor is None:
         return contextlib.nullcontext()
     cuda = tensors.torch().cuda
@@ -185,10 +186,7 @@ def _read_offers(bodies: Sequence[Any]) -> list[Offer | None]:
 
 
 def _can_overwrite(on_gpu: list[Any], op: str | None) -> bool:
-    if any(
-        not tensors.is_dense(t) or any(n > 1 and not s for n, s in zip(t.shape, t.stride(), strict=True))
-        for t in on_gpu
-    ):
+    if any(not tensors.is_dense(t) or may_overlap_itself(t.shape, t.stride(), 1) for t in on_gpu):
         return False
     if op is None:
         return True

@@ -70,15 +70,19 @@ def all_reduce(
     reduce_type: str, inputs: Any, scale: float = 1.0, groups: Groups = None, pin_layout: bool = True, cctx: Any = None
 ) -> Any:
     """One tensor gives a new tensor. A list is changed in place. As in torch_xla, a world of one is not scaled."""
+    return _all_reduce(reduce_type, inputs, scale, groups, "")
+
+
+def _all_reduce(reduce_type: str, inputs: Any, scale: float, groups: Groups, tag: str) -> Any:
     replicas, values = _Replicas.of(groups), _listed(inputs)
     _check_reduction(reduce_type, values, scale)
     if world.world_size() == 1:
         return inputs.clone() if is_tensor(inputs) else inputs
     staged = _staged(values, copy=is_tensor(inputs))
     if op := _elementwise(reduce_type, staged):
-        replicas.group.all_reduce_(staged, op=op)
+        replicas.group.all_reduce_(staged, op=op, tag=tag)
     else:
-        _write(staged, _fold(reduce_type, replicas.group.all_gather(staged, tag=reduce_type)))
+        _write(staged, _fold(reduce_type, replicas.group.all_gather(staged, tag=tag or reduce_type)))
     _scale(staged, scale)
     if is_tensor(inputs):
         return _refusing_backward(staged[0].to(inputs.device), inputs)
@@ -101,7 +105,9 @@ def all_gather(
     _check_alike(gathered, replicas.listed)
     joined = [torch().cat(torch().atleast_1d(column), dim) for column in zip(*gathered, strict=True)]
     answer = _answer(joined, value, output)
-    return _refusing_backward(answer, value) if is_tensor(value) and output is None else answer
+    if output is not None:
+        return answer
+    return _refusing_backward(answer, value) if is_tensor(value) else list(map(_refusing_backward, answer, value))
 
 
 def reduce_scatter(
@@ -183,8 +189,10 @@ def broadcast_master_param(model: Any) -> None:
 
 def reduce_gradients(optimizer: Any, groups: Groups = None, pin_layout: bool = True) -> None:
     """Sums the gradients that exist. As in torch_xla, it divides by the size of the world, also with `groups`."""
-    gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    all_reduce(REDUCE_SUM, gradients, 1 / world.world_size(), groups)
+    gradients = [parameter.grad for group in optimizer.param_groups for parameter in group["params"]]
+    # So that ranks which have used different parameters raise, and do not add up unrelated gradients.
+    tag = f"gradients of the parameters in use (#{zlib.crc32(bytes(g is None for g in gradients)):08x})"
+    _all_reduce(REDUCE_SUM, [g for g in gradients if g is not None], 1 / world.world_size(), groups, tag)
 
 
 def optimizer_step(
