@@ -245,6 +245,56 @@ def test_misuse_is_never_silent(pool):
     on_ranks(pool, 2, rank)
 
 
+def test_parameters_may_freeze_and_thaw_within_a_step(pool):
+    def rank(hvd, torch):
+        always, sometimes = weights = [torch.nn.Parameter(torch.zeros(())) for _ in range(2)]
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(weights, 1))
+        (always + sometimes.requires_grad_(False)).backward()
+        sometimes.requires_grad_().backward()
+        optimizer.step()
+        assert weights == [-1, -1]
+
+        optimizer.zero_grad()
+        (always + sometimes if hvd.rank() else always).backward()
+        sometimes.requires_grad_(False)
+        optimizer.step()
+        assert weights == [-2, -1.5]
+
+    on_ranks(pool, 2, rank)
+
+
+def test_an_earlier_scheduler_still_rules_after_rank_0_resumes(pool):
+    def rank(hvd, torch):
+        plain = torch.optim.SGD([torch.nn.Parameter(torch.zeros(()))], 1)
+        scheduler, optimizer = torch.optim.lr_scheduler.StepLR(plain, 1, 0.5), hvd.DistributedOptimizer(plain)
+        if hvd.rank() == 0:
+            optimizer.load_state_dict(optimizer.state_dict())
+        hvd.broadcast_optimizer_state(optimizer, 0)
+        scheduler.step()
+        assert optimizer.param_groups[0]["lr"] == 0.5
+
+    on_ranks(pool, 2, rank)
+
+
+def test_a_scaler_cannot_decide_by_one_ranks_gradients_for_a_fused_optimizer(pool):
+    def rank(hvd, torch):
+        weight, scaler = torch.nn.Parameter(torch.zeros(1)), torch.amp.GradScaler("cpu")
+        optimizer = hvd.DistributedOptimizer(torch.optim.Adam([weight], 1, fused=True))
+        scaler.scale(weight.sum()).backward()
+        with pytest.raises(ValueError, match="changed after backward"):
+            scaler.step(optimizer)
+        scaler.update()
+
+        optimizer.zero_grad()
+        scaler.scale(weight.sum()).backward()
+        optimizer.synchronize()
+        with optimizer.skip_synchronize():
+            scaler.step(optimizer)
+        assert weight.item() == pytest.approx(-1)
+
+    on_ranks(pool, 2, rank)
+
+
 def test_ranks_that_use_different_parameters_stay_in_step(pool):
     def rank(hvd, torch):
         twins = Twins(hvd, torch)

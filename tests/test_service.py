@@ -298,3 +298,8 @@ def test_calls_appear_by_tag_in_torchs_profiler():
     with torch.profiler.profile() as profile, meshkit.connect() as group:
         group.mesh_reduce("eval_loss", 1.0, sum), group.send(1, 0, tag="hello")
     assert {"meshkit.mesh_reduce('eval_loss')", "meshkit.send('hello')"} <= {event.name for event in profile.events()}
+
+
+def test_doctor_alone_finds_an_interface_that_does_not_exist(lab):
+    doctor = lab.start([BIN / "meshkit", "doctor"], MESHKIT_INTERFACE="absent0")
+    assert (doctor.wait(), "PROBLEM interface='absent0' selects no address" in doctor.stdout) == (1, True)

@@ -1,6 +1,7 @@
 """torch's Store interface, on the master."""
 
 import os
+import resource
 import signal
 import sqlite3
 import time
@@ -10,6 +11,7 @@ from datetime import timedelta
 
 import pytest
 
+from meshkit import ConfigError
 from meshkit.master.store import FILE_NAME, Stores
 from meshkit.v1.master_pb2 import StoreRequest
 
@@ -177,11 +179,35 @@ def test_the_state_directory_has_a_format_and_one_owner(lab, connect):
     assert connect(master).get("key") == b"hi"
     assert "another master uses it" in refusal()
     master.signal(signal.SIGTERM), master.succeed()
+    whole = (lab.directory / FILE_NAME).read_bytes()
+    for page in range(4096, len(whole), 4096):
+        (lab.directory / FILE_NAME).write_bytes(whole[:page] + b"\xff" * 4096 + whole[page + 4096 :])
+        with pytest.raises(ConfigError, match=r"(damaged|malformed); choose another --state-dir"):
+            Stores(lab.directory, 1000, 1000)
+    (lab.directory / FILE_NAME).write_bytes(whole)
     with closing(sqlite3.connect(lab.directory / FILE_NAME)) as database:
         database.execute("PRAGMA user_version = 2")
     assert "has format 2, and this release reads format 1" in refusal()
     (lab.directory / FILE_NAME).write_text("something else entirely" * 100)
     assert "choose another --state-dir" in refusal()
+
+
+def test_a_disk_that_takes_no_more_fails_only_the_stores_and_only_meanwhile(lab, connect):
+    master = lab.master("--state-dir", lab.directory, "--liveness-timeout", 1)
+    kept, expiring = connect(master, "kept"), connect(master, "expiring")
+    kept.set("key", "value")
+    # A limit on the size of files stands in for a full disk. The log stays below it.
+    written = (lab.directory / f"{FILE_NAME}-wal").stat().st_size
+    _, most = resource.prlimit(master.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(master.pid, resource.RLIMIT_FSIZE, (written, most))
+    for change in (lambda: kept.set("key", "other"), lambda: connect(master, "new")):
+        with pytest.raises(RuntimeError, match="the master's storage has failed"):
+            change()
+    expiring.close()
+    until(lambda: "store 'expiring'" in master.stderr)
+    assert kept.get("key") == b"value"
+    resource.prlimit(master.pid, resource.RLIMIT_FSIZE, (most, most))
+    assert (kept.add("count", 1), "Traceback" in master.stderr) == (1, False)
 
 
 def test_the_init_method_gives_each_attempt_fresh_keys(lab):

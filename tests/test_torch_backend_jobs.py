@@ -1,5 +1,6 @@
 """The meshkit backend in fresh processes: joining, losses and exits."""
 
+import gc
 import os
 import signal
 from datetime import timedelta
@@ -8,6 +9,7 @@ import psutil
 import pytest
 
 import meshkit
+from meshkit.addresses import Address, is_free
 
 from harness import BIN, free_port, until
 
@@ -111,3 +113,18 @@ def test_a_timeout_names_the_absent_rank_and_an_exception_reaches_a_subgroup(lab
     waiter, failer = lab.ranks(rank, 2)
     assert "raised ValueError: a bad batch" in str(waiter.error(meshkit.PeerLostError))
     assert (waiter.wait(), failer.wait()) == (1, 1)
+
+
+@pytest.mark.parametrize("backend", ["meshkit", "gloo"])
+def test_a_destroyed_groups_store_is_gone_at_once(lab, backend):
+    """Or the next `init_process_group` of a faster rank would meet rank 0's old one."""
+
+    def rank(number):
+        gc.disable()
+        _, dist = join(backend)
+        meshkit.barrier()
+        dist.destroy_process_group()
+        meshkit.barrier()
+        return is_free(Address("127.0.0.1", int(os.environ["MASTER_PORT"])))
+
+    assert lab.values(rank, 2, GLOO_SOCKET_IFNAME="lo") == [True, True]

@@ -9,7 +9,7 @@ from meshkit.calls import Calls, derive_id
 from meshkit.group import Group, LocalPlace
 from meshkit.launch import rundir
 from meshkit.launch.detect import Launch
-from meshkit.launch.locate import locator_for
+from meshkit.launch.locate import locating
 from meshkit.links.listener import check_network_settings
 from meshkit.settings import DEFAULT_JOIN_TIMEOUT, Settings, duration, read, tidy, unknown_variables
 from meshkit.text import printable, warn
@@ -41,15 +41,16 @@ def join(settings: Settings, launch: Launch, patience: float | None = None, stor
         reach = Limit(read(_XRT_WAIT, wait, duration), _XRT_WAIT)
     rank = -1 if launch.rank is None else launch.rank
     hello = pb.Hello(job=launch.job, rank=rank, world_size=launch.world_size, origin=launch.origin)
-    session = Session(settings, hello, locator_for(settings, launch, store), rundir.note_bystander)
     is_the_launchers_job = launch.one_host and settings.rank is None and settings.world_size is None
-    try:
-        switchboard = await_formation(session, reach, gather, rundir.first_end if is_the_launchers_job else None)
-        calls = Calls(settings, session, _ROOT_GROUP, range(launch.world_size))
-        calls.exchange_cards(gather.seconds)
-    except BaseException as error:
-        session.leave(error)
-        raise
+    with locating(settings, launch, store) as locate:
+        session = Session(settings, hello, locate, rundir.note_bystander)
+        try:
+            switchboard = await_formation(session, reach, gather, rundir.first_end if is_the_launchers_job else None)
+            calls = Calls(settings, session, _ROOT_GROUP, range(launch.world_size))
+            calls.exchange_cards(gather.seconds)
+        except BaseException as error:
+            session.leave(error)
+            raise
     if launch.local_rank is None:
         return Group(calls, True)
     # What the launcher has said must stay true after the join. The hosts' own count fills the gap.

@@ -44,11 +44,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    from meshkit.links.listener import check_network_settings
+
     lines: list[Line] = [(OK, f"meshkit {meshkit.__version__}, Python {sys.version.split()[0]}")]
     speaks = True
     try:
         given = Settings.load({"master": arguments.master})
-        lines += _check_variables(given) + _check_names(given)
+        lines += _check_variables(given)
+        check_network_settings(given)
+        lines += _check_names(given)
         # A master alone is a thing to check, and no sign of a half-set launcher.
         alone = detect(dataclasses.replace(given, master=None)) if given.world_size is None else None
         launch = alone if alone and not alone.detected else detect(given)

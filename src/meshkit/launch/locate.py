@@ -7,6 +7,7 @@ import json
 import os
 import secrets
 import zlib
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -23,7 +24,8 @@ DERIVED_PORTS = range(10000, 29000)
 _NEIGHBOURHOOD = 64
 _STORE_TIMEOUT = timedelta(seconds=60)
 _RANK_0_STARTS_IT = (
-    "Rank 0 starts the master there as it joins: check that rank 0 runs, and on that host. "
+    "Rank 0 starts the master there as it joins, on a port other than MASTER_PORT: "
+    "check that rank 0 runs, and on that host. "
     "Or start `meshkit-master`, and set MESHKIT_MASTER"
 )
 
@@ -36,13 +38,19 @@ def derived_port(torch_port: int | None, name: str = "") -> int:
     return DERIVED_PORTS[index]
 
 
-def locator_for(settings: Settings, launch: Launch, store: Any | None = None) -> Locator:
-    """`store` is a torch store that all ranks share, if the caller has one."""
+@contextlib.contextmanager
+def locating(settings: Settings, launch: Launch, store: Any | None = None) -> Iterator[Locator]:
+    """Spans the join, and the locator outlives it. `store` is a torch store that all ranks share, if there is one."""
     if address := settings.master or launch.served_at:
-        return addresses.served_at(address, settings.token, settings.tls)
-    if store := store or _shared_store(launch):
-        return _Published(settings, launch, store)
-    return _Agreed(settings, launch, launch.embedded_at or _derived_address(settings, launch))
+        yield addresses.served_at(address, settings.token, settings.tls)
+    elif store := store or _shared_store(launch):
+        published = _Published(settings, launch, store)
+        try:
+            yield published
+        finally:  # to keep it would keep its server up, where the script's next process group would meet it
+            published.store = None
+    else:
+        yield _Agreed(settings, launch, launch.embedded_at or _derived_address(settings, launch))
 
 
 def _derived_address(settings: Settings, launch: Launch) -> Address:
@@ -121,7 +129,7 @@ class _Published:
     """
 
     def __init__(self, settings: Settings, launch: Launch, store: Any) -> None:
-        self._settings, self._store, self._key = settings, store, f"meshkit/master/{launch.job}"
+        self._settings, self.store, self._key = settings, store, f"meshkit/master/{launch.job}"
         while hasattr(store, "underlying_store"):
             store = store.underlying_store
         self._name: str | None = launch.host or getattr(store, "host", None)
@@ -133,19 +141,19 @@ class _Published:
     def __call__(self, *, retry: bool, formed: bool) -> Endpoint | None:
         if self._is_host and self._record and (formed or self._published):
             self._host.start_if_free(self._record["port"], self._settings.token or self._record["token"])
-        elif not formed:  # later the store may be gone
+        elif not formed and (store := self.store) is not None:
             # A read that does not wait for the key. Older torch has no `check`.
-            if published := self._store.compare_set(self._key, "", ""):
+            if published := store.compare_set(self._key, "", ""):
                 self._record = json.loads(published)
             if self._is_host and (retry or self._record is None):
-                self._publish()
+                self._publish(store)
         if self._record is None:
             return None
         found = tuple(Address(host, self._record["port"]) for host in self._record["hosts"])
         token = self._settings.token or self._record["token"]
         return Endpoint(found, token, self._host.tls, _RANK_0_STARTS_IT, provisional=not self._published)
 
-    def _publish(self) -> None:
+    def _publish(self, store: Any) -> None:
         token = self._settings.token or secrets.token_urlsafe(24)
         ports = [0] if self._host.local else self._settings.port_range or [0]
         port = next(filter(None, (self._host.start_if_free(port, token) for port in ports)), None)
@@ -158,5 +166,5 @@ class _Published:
             hosts = [*filter(None, [self._name]), *own] or [addresses.loopback_host()]
         # The user's own token is not for the store, which anyone on the network can read.
         self._record = {"hosts": hosts, "port": port, "token": None if self._settings.token else token}
-        self._store.set(self._key, json.dumps(self._record))
+        store.set(self._key, json.dumps(self._record))
         self._published = True

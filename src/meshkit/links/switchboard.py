@@ -257,9 +257,14 @@ class Switchboard:
         """The lower rank of a pair warns, and only of its first such pair."""
         if not self._warned and self.rank < peer and peer in self.cards:
             self._warned = True
+            cure = (
+                "Open a range of ports between the hosts and set MESHKIT_PORT_RANGE, "
+                "or choose a network with MESHKIT_INTERFACE"
+            )
+            if self._settings.tls and not (self.card.accepts_tls and self.cards[peer].accepts_tls):
+                cure = "With TLS, a direct link needs tls_cert and tls_key on both ranks"
             warn(
                 f"rank {self.rank} ({self.describe(self.rank)}; port {self.card.port}) and rank {peer} "
                 f"({self.describe(peer)}; port {self.cards[peer].port}) cannot connect directly, so their data "
-                "goes through the master, which is slower. Open a range of ports between the hosts and set "
-                "MESHKIT_PORT_RANGE, or choose a network with MESHKIT_INTERFACE"
+                f"goes through the master, which is slower. {cure}"
             )

@@ -53,21 +53,27 @@ def _open(directory: str | None) -> sqlite3.Connection:
     elif found != FORMAT:
         database.close()
         raise ConfigError(f"{path} has format {found}, and this release reads format {FORMAT}: upgrade meshkit")
+    if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+        database.close()
+        raise sqlite3.DatabaseError(f"{FILE_NAME} is damaged")
     return database
 
 
 class Stores:
-    """A change and its receipt are one transaction, so a retry is recognised even after a crash."""
+    """A change and its receipt are one transaction, so a retry is recognised even after a crash.
+
+    A method that raises sqlite3.Error, as on a full disk, has changed nothing.
+    """
 
     def __init__(self, directory: str | None, quota: int, total_quota: int) -> None:
         self.quota, self._total_quota = quota, total_quota
         try:
             self._database = _open(directory)
+            self.epochs: dict[str, int] = dict(self._database.execute("SELECT name, epoch FROM stores"))
+            self.size: int = self._database.execute("SELECT coalesce(sum(size), 0) FROM stores").fetchone()[0]
         except (OSError, sqlite3.Error) as error:
             cure = "another master uses it" if "locked" in str(error) else "choose another --state-dir"
             raise ConfigError(f"cannot keep state in {directory}: {error}; {cure}") from None
-        self.epochs: dict[str, int] = dict(self._database.execute("SELECT name, epoch FROM stores"))
-        self.size: int = self._database.execute("SELECT coalesce(sum(size), 0) FROM stores").fetchone()[0]
 
     def create(self, name: str) -> None:
         epoch = secrets.randbits(62) + 1
@@ -99,7 +105,7 @@ class Stores:
             return pb.StoreReply(missing=missing, values=[self._get(epoch, key) or b"" for key in wanted])
         try:
             return self._change_once(request)
-        except (_RefusedError, sqlite3.Error) as error:
+        except _RefusedError as error:
             return pb.StoreReply(error=str(error))
         except (IndexError, ValueError, OverflowError):
             return pb.StoreReply(error="the request is malformed")

@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
+import logging
+import sqlite3
 import time
 from collections.abc import AsyncIterator
 
@@ -14,9 +16,18 @@ from meshkit.master.store import Stores
 from meshkit.text import printable
 from meshkit.v1 import master_pb2 as pb
 
+_log = logging.getLogger("meshkit.master")
+
 _LONGEST_WAIT = 60.0
 # Room in a request for keys, beside values that fill the quota.
 _REQUEST_SLACK = 1 << 20
+
+
+def _storage_failure(error: sqlite3.Error, name: str) -> str:
+    """Jobs that need no store are served all the same."""
+    text = f"the master's storage has failed ({error}): check the disk of its --state-dir"
+    _log.error("store '%s': %s", printable(name, 200), text, extra={"event": "storage_failed", "job": name})
+    return text
 
 
 class StoreService:
@@ -45,7 +56,10 @@ class StoreService:
             if len(epochs) >= self._most_stores:
                 reason = f"the master has {len(epochs)} stores, which is its limit. Raise its --max-jobs"
                 return pb.ToRank(refusal=pb.Refusal(reason=reason))
-            self.stores.create(name)
+            try:
+                self.stores.create(name)
+            except sqlite3.Error as error:
+                return pb.ToRank(refusal=pb.Refusal(reason=_storage_failure(error, name)))
         self._held[connection] = name
         self._holders[name] += 1
         self._unheld_since.pop(name, None)
@@ -63,7 +77,11 @@ class StoreService:
             if now < since + self._grace:
                 break  # they are in order of time
             del self._unheld_since[name]
-            self.stores.free(name)
+            try:
+                self.stores.free(name)
+            except sqlite3.Error as error:
+                _storage_failure(error, name)
+                self._unheld_since[name] = now
 
     async def answer(self, chunks: AsyncIterator[pb.Chunk]) -> pb.StoreReply:
         data = bytearray()
@@ -77,8 +95,11 @@ class StoreService:
             return pb.StoreReply(error="the request is malformed")
         waits = request.verb in (pb.StoreRequest.GET, pb.StoreRequest.WAIT)
         until = time.monotonic() + min(_LONGEST_WAIT, request.seconds)
-        while (reply := self.stores.answer(request)).missing and waits and time.monotonic() < until:
-            await self._key_or_deadline((request.name, reply.missing[0]), until)
+        try:
+            while (reply := self.stores.answer(request)).missing and waits and time.monotonic() < until:
+                await self._key_or_deadline((request.name, reply.missing[0]), until)
+        except sqlite3.Error as error:
+            return pb.StoreReply(error=_storage_failure(error, request.name))
         for key in request.keys if request.verb >= pb.StoreRequest.SET else ():
             for waiter in self._waiters.get((request.name, key), ()):
                 waiter.set()

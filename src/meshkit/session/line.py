@@ -229,7 +229,8 @@ def _sniff(address: Address, target: Address, endpoint: Endpoint, settings: Sett
         connection.sendall(_HTTP2_PREFACE)
         answer = connection.recv(64)
     except TimeoutError:
-        raise SilentListenerError(str(_not_meshkit(address, "it accepts connections and says nothing"))) from None
+        why = "it accepts connections and says nothing (unless it is one, and frozen)"
+        raise SilentListenerError(str(_not_meshkit(address, why))) from None
     except ssl.SSLCertVerificationError as error:
         raise JoinError(
             f"the certificate of the master at {address} is not trusted: {error.verify_message}. "

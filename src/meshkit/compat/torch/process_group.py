@@ -48,7 +48,8 @@ class ProcessGroup(dist.ProcessGroup):
 
     def __init__(self, store: Store, group: Group, timeout: timedelta) -> None:
         super().__init__(group.rank(), group.world_size())  # type: ignore[call-arg]
-        self.group, self._store = group, store
+        self.group = group
+        self._store: Store | None = store
         self._clerk, self._messages = Clerk(group), Messages(group)
         self._name = self._description = ""
         self.set_timeout(timeout)
@@ -224,7 +225,7 @@ class ProcessGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def get_group_store(self) -> Store:
+    def get_group_store(self) -> Store | None:
         return self._store
 
     @property
@@ -254,6 +255,8 @@ class ProcessGroup(dist.ProcessGroup):
             self._messages.drain()
         self._messages.close(error)
         self._clerk.close(error)
+        # Now, and not when the collector comes: on rank 0 it is a server, which the next group's ranks could meet.
+        self._store = None
 
 
 def _fill_each(rooms: Any, values: Any) -> None:

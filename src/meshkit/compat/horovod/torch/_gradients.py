@@ -94,7 +94,7 @@ class _Bucket:
         for view, parameter in zip(self._views, self.parameters, strict=True):
             gradient = parameter.grad
             if gradient is None or gradient.is_sparse:
-                if gradient is not None or parameter.requires_grad:
+                if gradient is not None or parameter.requires_grad or view.any():
                     parameter.grad = torch.empty_like(parameter).copy_(view)
             elif gradient.is_contiguous() and gradient.nbytes == gradient.untyped_storage().nbytes():
                 gradient.set_(view)  # type: ignore[call-overload]
@@ -176,8 +176,8 @@ class GradientReducer:
         return self._passes.get(id(parameter), 0) >= self.passes_per_step
 
     def _is_full(self, bucket: _Bucket) -> bool:
-        # From the end, where the missing one nearly always is.
-        return all(self._is_complete(p) or not p.requires_grad for p in reversed(bucket.parameters))
+        # From the end, where the missing one nearly always is. A frozen one is missing too: it may thaw in this step.
+        return all(map(self._is_complete, reversed(bucket.parameters)))
 
     def _start_next(self) -> None:
         if self._job is not job():  # after shutdown() and init()

@@ -13,6 +13,7 @@ from torch import Tensor
 from meshkit.compat.horovod._arguments import Average, ReduceOp, UsageError, gradient_reduction
 from meshkit.compat.horovod.torch._compression import Compression, Compressor
 from meshkit.compat.horovod.torch._gradients import GradientReducer, Options
+from meshkit.compat.horovod.torch._state import keeping_param_groups
 
 
 class _Distributed(torch.optim.Optimizer):
@@ -86,6 +87,10 @@ class _Distributed(torch.optim.Optimizer):
     # The optimizer's own `step` runs the step hooks. Without this mark, loading a state would add them here too.
     step.hooked = True  # type: ignore[attr-defined]
 
+    def load_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        with keeping_param_groups(self):
+            super().load_state_dict(*arguments, **keywords)
+
     def zero_grad(self, *arguments: Any, **keywords: Any) -> None:
         self._refuse_unreduced_gradients("zero_grad()")
         super().zero_grad(*arguments, **keywords)
@@ -120,6 +125,8 @@ def DistributedOptimizer(
     distributed: Any = object.__new__(type(type(optimizer).__name__, (_Distributed, type(optimizer)), {}))
     # A scheduler leaves a `step` on the instance, which would go around the reduction.
     vars(distributed).update({name: value for name, value in vars(optimizer).items() if name != "step"})
+    # Or a GradScaler would let a fused optimizer skip a step by its own rank's overflow, and nothing would show it.
+    distributed._step_supports_amp_scaling = False
     distributed._names, distributed._reducer = names, GradientReducer(options, 1)
     distributed.set_backward_passes_per_step(backward_passes_per_step)
     distributed._watch_parameters()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -36,9 +37,9 @@ def broadcast_optimizer_state(
 
     Horovod needs `model` to make up empty state for sparse parameters. Here no state is made up.
     """
-    group, tag, param_groups = job().idle_group(), "broadcast_optimizer_state", optimizer.param_groups
+    group, tag = job().idle_group(), "broadcast_optimizer_state"
     # load_state_dict compares only counts, and only on the rank that loads.
-    layout = [[(tuple(p.shape), str(p.dtype)) for p in param_group["params"]] for param_group in param_groups]
+    layout = [[(tuple(p.shape), str(p.dtype)) for p in each["params"]] for each in optimizer.param_groups]
     layouts = group.all_gather(layout, tag=tag)
     if odd := [rank for rank, theirs in enumerate(layouts) if theirs != layouts[0]]:
         raise MismatchError(
@@ -47,11 +48,17 @@ def broadcast_optimizer_state(
         )
     is_root = group.rank() == root_rank
     state = group.broadcast(optimizer.state_dict() if is_root else None, root=root_rank, tag=tag)
-    if is_root:
-        return
-    optimizer.load_state_dict(state)
-    # Loading replaces the groups. A scheduler that was made before DistributedOptimizer still writes to the old ones.
-    for old, new in zip(param_groups, optimizer.param_groups, strict=True):
+    if not is_root:
+        with keeping_param_groups(optimizer):
+            optimizer.load_state_dict(state)
+
+
+@contextlib.contextmanager
+def keeping_param_groups(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Loading a state replaces the groups, but a scheduler from before DistributedOptimizer writes to the old ones."""
+    param_groups = optimizer.param_groups
+    yield
+    for old, new in zip(param_groups, list(map(dict, optimizer.param_groups)), strict=True):
         old.clear()
         old.update(new)
     optimizer.param_groups = param_groups
