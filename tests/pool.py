@@ -48,9 +48,9 @@ def serve(address):
                         restore()
                     restore = use_tiny_sizes() if joining.pop("tiny", False) else None
                     group = meshkit.connect(**joining)
-                answer = (function(group), None)
+                answer = (function(group), None, group._calls.record.error is None)
             except BaseException:
-                answer = (None, traceback.format_exc())
+                answer = (None, traceback.format_exc(), False)
             connection.send_bytes(cloudpickle.dumps(answer))
 
 
@@ -64,7 +64,7 @@ class Pool:
         self._joined_as = None
 
     def run(self, size, function, reuse=False, each=None, **settings):
-        """Calls `function(group)` on every rank of a fresh job, or with `reuse`, of the last one if it is alike.
+        """Calls `function(group)` on every rank of a fresh job, or with `reuse`, of the last if it is alike and whole.
 
         `each` gives some ranks settings of their own.
         """
@@ -79,16 +79,17 @@ class Pool:
             worker.send_bytes(pickle_task((function, joining)))
         answers = []
         for rank, worker in enumerate(self._workers[:size]):
-            failed = any(failure for _, failure in answers)
+            failed = any(failure for _, failure, _ in answers)
             if not worker.poll(1 if failed else DEADLINE):
                 self.close()
-                answers.append((None, f"rank {rank} hangs"))
+                answers.append((None, f"rank {rank} hangs", False))
                 break
             answers.append(cloudpickle.loads(worker.recv_bytes()))
-        failures = [f"---- rank {rank}\n{failure}" for rank, (_, failure) in enumerate(answers) if failure]
+        failures = [f"---- rank {rank}\n{failure}" for rank, (_, failure, _) in enumerate(answers) if failure]
         assert not failures, "\n".join(failures)
-        self._joined_as = (size, settings)
-        return [value for value, _ in answers]
+        if not each and all(whole for _, _, whole in answers):
+            self._joined_as = (size, settings)
+        return [value for value, _, _ in answers]
 
     def close(self):
         for worker in self._workers:
