@@ -169,7 +169,7 @@ def test_tensors_of_every_dtype(pool, length):
         rank = group.rank()
         names = "uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex32 complex64 complex128"
         names += " uint16 uint32 float8_e4m3fn float8_e5m2"
-        for dtype in [getattr(torch, name) for name in names.split() if hasattr(torch, name)]:
+        for dtype in [getattr(torch, name) for name in names.split()]:
 
             def make(factor, dtype=dtype):
                 return ((torch.arange(2 * length) % 2).reshape(2, length) * factor).to(dtype).T

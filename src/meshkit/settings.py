@@ -199,14 +199,13 @@ class Settings:
     @classmethod
     def load(cls, arguments: Mapping[str, object], keeping: Settings | None = None) -> Settings:
         """An argument beats a variable, which beats the default. The arguments of `keeping` still count."""
-        parsers = {f.name: f.metadata["parse"] for f in dataclasses.fields(cls) if f.metadata}
-        for name in arguments.keys() - parsers.keys():
-            close = difflib.get_close_matches(name, parsers, n=1)
-            cure = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(parsers)}"
+        for name in arguments.keys() - _PARSERS.keys():
+            close = difflib.get_close_matches(name, _PARSERS, n=1)
+            cure = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(_PARSERS)}"
             raise ConfigError(f"there is no setting called {name!r}: {cure}")
         values: dict[str, Any] = {}
         sources = {}
-        for name, parse in parsers.items():
+        for name, parse in _PARSERS.items():
             if keeping and keeping.sources.get(name) == name:
                 values[name], sources[name] = getattr(keeping, name), name
                 continue
@@ -218,9 +217,12 @@ class Settings:
         return cls(**values, sources=sources)
 
 
+_PARSERS = {field.name: field.metadata["parse"] for field in dataclasses.fields(Settings) if field.metadata}
+
+
 def unknown_variables() -> dict[str, str | None]:
     """Each MESHKIT_* variable that is no setting, with the one that may be meant."""
-    known = [field.name.upper() for field in dataclasses.fields(Settings) if field.metadata]
+    known = [name.upper() for name in _PARSERS]
     unknown = {}
     for variable in sorted(os.environ):
         name = variable.removeprefix("MESHKIT_")

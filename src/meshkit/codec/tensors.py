@@ -38,6 +38,11 @@ def is_tensor(value: object) -> bool:
     return kind is not None and isinstance(value, kind)
 
 
+def is_sparse(value: Any) -> bool:
+    """Whether it is a tensor of any layout but the strided one."""
+    return is_tensor(value) and value.layout is not sys.modules["torch"].strided
+
+
 def cuda_in_use() -> bool:
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     return cuda is not None and cuda.is_initialized()

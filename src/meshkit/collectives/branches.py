@@ -25,10 +25,6 @@ class Branch(NamedTuple):
     remake: Callable[[Children], Any]
 
 
-def is_record(node: Any) -> bool:
-    return dataclasses.is_dataclass(node) and not isinstance(node, type)
-
-
 def open_branch(node: Any) -> Branch:
     """A plain dict, list or tuple stands in for a container that cannot be remade."""
     if type(node) is dict:

@@ -168,7 +168,7 @@ def gather_rows(team: Team, data: Any, index: Any, total: int | None) -> Any:
         raise PayloadError("index must be a flat list, array or tensor of integers, one for each row")
 
     def check(rows: Any, path: str) -> None:
-        if tensors.is_tensor(rows) and rows.layout is not tensors.torch().strided:
+        if tensors.is_sparse(rows):
             raise PayloadError(f"value{printable(path, 200)} is {trees.describe(rows)}: convert it with to_dense()")
         if len(rows) != len(positions):
             raise PayloadError(f"value{printable(path, 200)} has {len(rows)} rows, and index has {len(positions)}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Number
@@ -13,7 +14,7 @@ from meshkit.codec import tensors
 from meshkit.codec.blocks import TENSOR, Slot, Spec, as_block
 from meshkit.codec.encode import encode
 from meshkit.codec.nodes import MAX_NESTING
-from meshkit.collectives.branches import Branch, is_record, open_branch
+from meshkit.collectives.branches import Branch, open_branch
 from meshkit.collectives.opening import odd_ones
 from meshkit.errors import MismatchError, PayloadError
 from meshkit.text import indented, name_ranks, printable, ranks_by
@@ -44,7 +45,7 @@ def describe(node: Any) -> str:
     if isinstance(node, (list, tuple)):
         fields = getattr(node, "_fields", None)
         return f"a {type(node).__name__} of {printable(', '.join(fields), 300) if fields else len(node)}"
-    if tensors.is_tensor(node) and node.layout is not tensors.torch().strided:
+    if tensors.is_sparse(node):
         return f"a {tensors.name_of(node.layout)} tensor"
     return "None" if node is None else f"a value of type {printable(type(node).__name__, 100)}"
 
@@ -60,8 +61,18 @@ def mismatch(parts: Parts, path: str, advice: str = "") -> MismatchError:
     return disagreement({rank: describe(node) for rank, node in parts.items()}, path, advice)
 
 
+def _family(node: Any) -> str | None:
+    """Branches of one family can be combined. None for a leaf."""
+    if isinstance(node, Mapping):
+        return "mapping"
+    if isinstance(node, (list, tuple)):
+        return "sequence"
+    is_record = dataclasses.is_dataclass(node) and not isinstance(node, type)
+    return f"dataclass {type(node).__qualname__}" if is_record else None
+
+
 def is_branch(node: Any) -> bool:
-    return isinstance(node, (list, tuple, Mapping)) or is_record(node)
+    return _family(node) is not None
 
 
 class Leaves(dict[str, Any]):
@@ -94,15 +105,6 @@ def _add_leaves(node: Any, path: str, depth: int, found: Leaves) -> None:
         raise PayloadError(f"the value is nested more than {MAX_NESTING} deep, or contains itself")
     for key, child in children:
         _add_leaves(child, f"{path}[{key}]", depth + 1, found)
-
-
-def _family(node: Any) -> str | None:
-    """Branches of one family can be combined."""
-    if isinstance(node, Mapping):
-        return "mapping"
-    if isinstance(node, (list, tuple)):
-        return "sequence"
-    return f"dataclass {type(node).__qualname__}" if is_record(node) else None
 
 
 def descend(parts: Parts, path: str, visit: Visit) -> Any:

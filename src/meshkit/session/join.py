@@ -32,7 +32,7 @@ def await_formation(
 
     `first_end` gives a rank whose process the launcher has seen end, and how.
     """
-    started = time.monotonic()
+    started, site = time.monotonic(), stacks.call_site()
     warn_after = session.settings.stall_warning
     gave_up_at = None
     while True:
@@ -48,7 +48,7 @@ def await_formation(
         now = time.monotonic()
         waited, away_since = now - started, session.away_since
         finding = session.take_finding()
-        heading = f"at {stacks.call_site()} after {format_duration(waited)}"
+        heading = f"at {site} after {format_duration(waited)}"
 
         overdue = waited >= gather.seconds
         if overdue or (away_since is not None and now - away_since >= reach.seconds):
