@@ -41,7 +41,8 @@ def await_formation(
             return session.switchboard
         if session.fatal:
             raise session.fatal
-        if end := first_end and first_end():
+        # To leave sooner could leave a master behind that is still starting.
+        if first_end and session.has_searched and (end := first_end()):
             rank, how = end
             session.on_stranded()
             raise JoinError(f"the job cannot form: rank {rank} {how} before it joined. {_JOIN_EARLY}", [rank])

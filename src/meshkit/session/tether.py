@@ -26,6 +26,8 @@ class Tether(abc.ABC):
         # Written by the background thread, which then sets `changed`.
         self.changed = threading.Event()
         self.fatal: MeshError | None = None
+        # True once the first search for the master is over. On rank 0, that search starts it.
+        self.has_searched = False
         self.trouble = "the master has not answered yet"
         self.away_since: float | None = time.monotonic()
         self.message_limit = settings.max_message_size
@@ -96,6 +98,7 @@ class Tether(abc.ABC):
             established, endpoint = self._established, None
             try:
                 endpoint = self._locate(retry=retry, formed=established)
+                self.has_searched = True
                 if endpoint is None:
                     raise UnreachableError("rank 0 has not started the master yet")
                 channel = Channel(endpoint, self.settings)
