@@ -18,7 +18,7 @@ test-heavy: $(VENV)/.dev
 
 # It uses the Python at hand, which must have a CUDA build of torch, and installs nothing.
 test-gpu:
-	$(PYTHON) -m pytest -m gpu tests/test_nccl.py tests/test_horovod_cuda.py
+	$(PYTHON) -m pytest -m gpu tests/integration/test_nccl.py tests/integration/compat/test_horovod_cuda.py
 
 chaos: $(VENV)/.dev
 	$(BIN)/python tests/chaos.py --rounds 500

@@ -1,4 +1,4 @@
-"""Measures the crossovers behind the table in meshkit.collectives.tuning: one all-reduce, by each algorithm."""
+"""Measures the crossovers behind the table in meshkit.algorithms.tuning: one all-reduce, by each algorithm."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 import meshkit
-from meshkit.collectives import tuning
+from meshkit.algorithms import tuning
 from meshkit.text import format_size
 
 from contest import format_time

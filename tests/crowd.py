@@ -32,7 +32,7 @@ class Crowd:
             protocol=protocol.VERSION, job=self._job, rank=rank, world_size=self.size, joiner=random.getrandbits(64),
             host=f"node{rank // 8}", host_id=rank // 8, pid=os.getpid(), liveness_timeout=60, max_message_size=1 << 20,
         )  # fmt: skip
-        card = pb.Card(host=hello.host, host_id=hello.host_id, pid=hello.pid, addresses=["simulated"], port=1)
+        peer_info = pb.PeerInfo(host=hello.host, host_id=hello.host_id, pid=hello.pid, addresses=["simulated"], port=1)
         while True:
             options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
             channel = grpc.aio.insecure_channel(f"ipv4:{self._address}", options)
@@ -43,7 +43,7 @@ class Crowd:
                 while not (message := await stream.read()).HasField("formed"):
                     assert not message.HasField("refusal"), message
                     if message.HasField("listen"):
-                        await stream.write(pb.FromRank(card=card))
+                        await stream.write(pb.FromRank(peer_info=peer_info))
             except (grpc.aio.AioRpcError, asyncio.InvalidStateError):  # as a session does
                 await channel.close()
                 await asyncio.sleep(random.uniform(0.1, 0.5))
@@ -63,7 +63,7 @@ class Crowd:
         async def answer(stream):
             while (message := await stream.read()) != grpc.aio.EOF:
                 if message.HasField("probe"):
-                    await stream.write(pb.FromRank(whereabouts=pb.Whereabouts(stack=["train.py:88 in step"])))
+                    await stream.write(pb.FromRank(rank_state=pb.RankState(stack=["train.py:88 in step"])))
 
         await asyncio.gather(*map(answer, self.streams.values()))
 

@@ -49,7 +49,7 @@ def _nursery(with_torch):
     from harness import clean_environment
 
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    modules = ["pytest", "harness", "meshkit.world", "meshkit.session.session", *["torch"] * with_torch]
+    modules = ["pytest", "harness", "meshkit.world", "meshkit.client.client", *["torch"] * with_torch]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     nursery = subprocess.Popen([sys.executable, __file__, *modules], env=clean_environment(), **pipes)
     atexit.register(nursery.communicate)

@@ -16,8 +16,8 @@ from harness import DEADLINE
 
 def use_tiny_sizes():
     """Every boundary of every algorithm then lies within a few hundred elements."""
-    from meshkit.collectives import tuning
-    from meshkit.links import relay, shm
+    from meshkit.algorithms import tuning
+    from meshkit.transport import relay, shm
 
     tiny = tuning.Tuning(
         inline=96, inline_total=576, segment=128, segments_in_flight=2, window=2048, fuse_below=64, halve_up_to=768

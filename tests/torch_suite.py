@@ -26,7 +26,7 @@ class InPlaceOfGloo(str):
 def load_suite(world_size):
     # The suite decides at import what to skip, by the backend's name. So meshkit gets exactly the tests that Gloo gets.
     os.environ.update(BACKEND="gloo", WORLD_SIZE=world_size, INIT_METHOD="file://", GLOO_SOCKET_IFNAME="lo")
-    for module in ("meshkit.compat.torch", "meshkit.session.session", "meshkit.session.watch", "torch._dynamo"):
+    for module in ("meshkit.compat.torch", "meshkit.client.client", "meshkit.client.watchdog", "torch._dynamo"):
         importlib.import_module(module)
     from torch.testing._internal.distributed import distributed_test as suite
 

@@ -23,9 +23,9 @@ from meshkit.version import __version__
 
 if _typing.TYPE_CHECKING:
     from meshkit.collectives.concat import CONCAT
-    from meshkit.collectives.ops import MAX, MEAN, MIN, PROD, SUM
     from meshkit.group import Group
     from meshkit.launch.spawning import spawn
+    from meshkit.values.ops import MAX, MEAN, MIN, PROD, SUM
     from meshkit.world import (
         all_gather,
         all_reduce,
@@ -100,7 +100,7 @@ __all__ = [
 
 _HOMES = {
     "CONCAT": "collectives.concat",
-    **dict.fromkeys(["SUM", "MEAN", "MIN", "MAX", "PROD"], "collectives.ops"),
+    **dict.fromkeys(["SUM", "MEAN", "MIN", "MAX", "PROD"], "values.ops"),
     "Group": "group",
     "spawn": "launch.spawning",
 }

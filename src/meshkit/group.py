@@ -10,12 +10,13 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
-from meshkit.calls import Calls, derive_id
-from meshkit.collectives import concat, gathering, inplace, reducing, rooted
-from meshkit.collectives.ops import Op
+from meshkit.collectives import allgather as gathering
+from meshkit.collectives import concat, inplace, reducing, rooted
 from meshkit.collectives.team import Team
+from meshkit.communicator import Calls, derive_id
 from meshkit.errors import ConfigError, MeshError, PayloadError
 from meshkit.text import describe_exception
+from meshkit.values.ops import Op
 
 T = TypeVar("T")
 Timeout = float | None
@@ -40,7 +41,9 @@ class Group:
         self._replica_groups: dict[tuple[int, ...], Group] = {}
         calls.arrange()
         own = calls.team.rank
-        here = [rank for rank, card in enumerate(calls.cards) if card.host_id == calls.cards[own].host_id] or [own]
+        here = [
+            rank for rank, peer_info in enumerate(calls.peers) if peer_info.host_id == calls.peers[own].host_id
+        ] or [own]
         self._local = local or LocalPlace(here.index(own), len(here))
 
     def __repr__(self) -> str:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from meshkit.calls import Calls, derive_id
+from meshkit.communicator import Calls, derive_id
 from meshkit.group import Group, LocalPlace
 from meshkit.launch import rundir
 from meshkit.launch.detect import Launch
 from meshkit.launch.locate import locating
-from meshkit.links.listener import check_network_settings
 from meshkit.settings import DEFAULT_JOIN_TIMEOUT, Settings, duration, read, tidy, unknown_variables
 from meshkit.text import printable, warn
+from meshkit.transport.listener import check_network_settings
 from meshkit.v1 import master_pb2 as pb
 
 _ROOT_GROUP = derive_id("job")
@@ -28,8 +28,8 @@ def join(settings: Settings, launch: Launch, patience: float | None = None, stor
         return Group(Calls(settings, None, _ROOT_GROUP, [0]), owns_job=True)
 
     # gRPC is loaded only now.
-    from meshkit.session.join import Limit, await_formation
-    from meshkit.session.session import Session
+    from meshkit.client.client import Client
+    from meshkit.client.join import Limit, await_formation
 
     check_network_settings(settings)
     reach = gather = Limit(settings.join_timeout or DEFAULT_JOIN_TIMEOUT, "join_timeout")
@@ -43,9 +43,9 @@ def join(settings: Settings, launch: Launch, patience: float | None = None, stor
     hello = pb.Hello(job=launch.job, rank=rank, world_size=launch.world_size, origin=launch.origin)
     is_the_launchers_job = launch.one_host and settings.rank is None and settings.world_size is None
     with locating(settings, launch, store) as locate:
-        session = Session(settings, hello, locate, rundir.note_bystander)
+        session = Client(settings, hello, locate, rundir.note_bystander)
         try:
-            switchboard = await_formation(session, reach, gather, rundir.first_end if is_the_launchers_job else None)
+            connections = await_formation(session, reach, gather, rundir.first_end if is_the_launchers_job else None)
             calls = Calls(settings, session, _ROOT_GROUP, range(launch.world_size))
             calls.exchange_cards(gather.seconds)
         except BaseException as error:
@@ -54,6 +54,6 @@ def join(settings: Settings, launch: Launch, patience: float | None = None, stor
     if launch.local_rank is None:
         return Group(calls, True)
     # What the launcher has said must stay true after the join. The hosts' own count fills the gap.
-    here = sum(card.host_id == switchboard.card.host_id for card in switchboard.cards.values())
+    here = sum(peer_info.host_id == connections.peer_info.host_id for peer_info in connections.peers.values())
     local_size = launch.local_world_size or max(here, launch.local_rank + 1)
     return Group(calls, True, LocalPlace(launch.local_rank, local_size))

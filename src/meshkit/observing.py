@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from meshkit.session.record import CallRecord
+from meshkit.client.record import CallRecord
 from meshkit.text import describe_call, format_duration, format_size
 
 T = TypeVar("T")

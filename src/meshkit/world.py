@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from meshkit.calls import checked_timeout
+from meshkit.communicator import checked_timeout
 from meshkit.errors import ConfigError, JoinError, MeshError
 from meshkit.group import Group
 from meshkit.joining import join

@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from meshkit.links.listener import check_network_settings
+    from meshkit.transport.listener import check_network_settings
 
     lines: list[Line] = [(OK, f"meshkit {meshkit.__version__}, Python {sys.version.split()[0]}")]
     speaks = True
@@ -136,7 +136,7 @@ def _describe_launch(launch: Launch) -> list[Line]:
 
 
 def _check_master(given: Settings) -> list[Line]:
-    from meshkit.session.line import fetch_status
+    from meshkit.client.stream import fetch_status
 
     assert given.master is not None
     endpoint: Endpoint | None = addresses.served_at(given.master, given.token, given.tls)(retry=False, formed=False)

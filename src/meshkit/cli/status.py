@@ -54,7 +54,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _look(settings: Settings, arguments: argparse.Namespace) -> str:
-    from meshkit.session.line import fetch_status
+    from meshkit.client.stream import fetch_status
 
     embedded = [] if settings.master else list(_embedded_masters(settings))
     jobs: list[pb.JobStatus] = []

@@ -10,15 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from meshkit.codec import tensors
-from meshkit.codec.blocks import ARRAY, TENSOR, Slot, Spec, allocate
-from meshkit.collectives import trees
-from meshkit.collectives.gathering import all_gather
-from meshkit.collectives.parcels import Parcel
+from meshkit.collectives.allgather import all_gather
+from meshkit.collectives.payloads import Incoming
 from meshkit.collectives.team import Team
-from meshkit.collectives.trees import Parts
 from meshkit.errors import ConfigError, MeshError, MismatchError, PayloadError
 from meshkit.text import name_ranks, printable, warn
+from meshkit.values import pytree, tensors
+from meshkit.values.blocks import ARRAY, TENSOR, Slot, Spec, allocate
+from meshkit.values.pytree import Parts
 
 _WHAT_HAS_ROWS = (
     "Only lists, and arrays and tensors with a first axis, have rows to join: "
@@ -39,7 +38,7 @@ def _is_empty(node: Any) -> bool:
     return _rows(node) == 0 or (isinstance(node, (tuple, Mapping)) and not node)
 
 
-def _join(parts: Parts, path: str, join_arrays: trees.Visit) -> Any:
+def _join(parts: Parts, path: str, join_arrays: pytree.Visit) -> Any:
     filled = {rank: node for rank, node in parts.items() if not _is_empty(node)}
     nodes = list(filled.values())
     if not nodes:  # the one that says most about dtype and shape
@@ -50,11 +49,11 @@ def _join(parts: Parts, path: str, join_arrays: trees.Visit) -> Any:
         return list(itertools.chain.from_iterable(nodes))
     if all(_rows(node) and not isinstance(node, list) for node in nodes):
         return join_arrays(filled, path)
-    if any(trees.is_branch(node) for node in nodes) and not any(isinstance(node, list) for node in nodes):
-        return trees.descend(filled, path, lambda children, at: _join(children, at, join_arrays))
-    if len(set(map(trees.describe, nodes))) > 1:
-        raise trees.mismatch(filled, path)
-    raise PayloadError(f"cannot join value{printable(path, 200)}: it is {trees.describe(nodes[0])}. {_WHAT_HAS_ROWS}")
+    if any(pytree.is_container(node) for node in nodes) and not any(isinstance(node, list) for node in nodes):
+        return pytree.descend(filled, path, lambda children, at: _join(children, at, join_arrays))
+    if len(set(map(pytree.describe, nodes))) > 1:
+        raise pytree.mismatch(filled, path)
+    raise PayloadError(f"cannot join value{printable(path, 200)}: it is {pytree.describe(nodes[0])}. {_WHAT_HAS_ROWS}")
 
 
 def _concatenate(parts: Parts, path: str) -> Any:
@@ -66,9 +65,9 @@ def _concatenate(parts: Parts, path: str) -> Any:
     nodes = list(parts.values())
     if len(set(map(form, nodes))) > 1:
         claims = {
-            rank: trees.describe(node).replace(f"shape ({len(node)},", "shape (n,") for rank, node in parts.items()
+            rank: pytree.describe(node).replace(f"shape ({len(node)},", "shape (n,") for rank, node in parts.items()
         }
-        raise trees.disagreement(claims, path, "Shards may differ only in the length of their first axis")
+        raise pytree.disagreement(claims, path, "Shards may differ only in the length of their first axis")
     if tensors.is_tensor(nodes[0]):
         return tensors.torch().cat(nodes)
     if any(type(node).__name__ == "MaskedArray" for node in nodes):
@@ -98,13 +97,13 @@ class _Placement:
     def __init__(self) -> None:
         self._planned: dict[int, tuple[Any, list[Any]]] = {}  # by id of the first view
 
-    def place_leaves(self, parcels: list[Parcel]) -> None:
+    def place_leaves(self, parcels: list[Incoming]) -> None:
         # What cannot be planned arrives in memory of its own, and joining it then says what is wrong.
         with contextlib.suppress(MeshError):
             if any(parcel.slots for parcel in parcels):
                 _join({parcel.sender: parcel.open(sketch=True) for parcel in parcels}, "", self._plan)
 
-    def place_whole(self, parcels: list[Parcel]) -> None:
+    def place_whole(self, parcels: list[Incoming]) -> None:
         with contextlib.suppress(MeshError):
             if all(len(parcel.slots) == 1 for parcel in parcels):
                 self._plan({parcel.sender: parcel.open(sketch=True) for parcel in parcels}, "")
@@ -169,7 +168,7 @@ def gather_rows(team: Team, data: Any, index: Any, total: int | None) -> Any:
 
     def check(rows: Any, path: str) -> None:
         if tensors.is_sparse(rows):
-            raise PayloadError(f"value{printable(path, 200)} is {trees.describe(rows)}: convert it with to_dense()")
+            raise PayloadError(f"value{printable(path, 200)} is {pytree.describe(rows)}: convert it with to_dense()")
         if len(rows) != len(positions):
             raise PayloadError(f"value{printable(path, 200)} has {len(rows)} rows, and index has {len(positions)}")
 
@@ -209,10 +208,10 @@ def _all_count_from_zero(indices: list[Any]) -> bool:
 def _map_rows(node: Any, path: str, change: Callable[[Any, str], Any]) -> Any:
     if _rows(node) is not None:
         return change(node, path)
-    if trees.is_branch(node):
-        return trees.descend({0: node}, path, lambda child, at: _map_rows(child[0], at, change))
+    if pytree.is_container(node):
+        return pytree.descend({0: node}, path, lambda child, at: _map_rows(child[0], at, change))
     if node is not None:
-        raise PayloadError(f"value{printable(path, 200)} is {trees.describe(node)}. {_WHAT_HAS_ROWS}")
+        raise PayloadError(f"value{printable(path, 200)} is {pytree.describe(node)}. {_WHAT_HAS_ROWS}")
     return None
 
 

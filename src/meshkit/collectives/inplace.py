@@ -10,20 +10,21 @@ from typing import Any, NoReturn
 import msgpack
 import numpy as np
 
-from meshkit.codec import tensors
-from meshkit.codec.blocks import TENSOR, Block, as_block
-from meshkit.codec.memory import Array, may_overlap_itself
-from meshkit.collectives import rings, streams, trees
-from meshkit.collectives.arithmetic import Arithmetic, arithmetic_for
-from meshkit.collectives.gathering import all_gather
+from meshkit.algorithms import reductions as rings
+from meshkit.algorithms import streams
+from meshkit.algorithms.windows import BufferPair
+from meshkit.collectives.allgather import all_gather
 from meshkit.collectives.opening import open_call
-from meshkit.collectives.ops import Op, as_op
 from meshkit.collectives.reducing import check_rank
 from meshkit.collectives.rooted import along_the_ring
 from meshkit.collectives.team import Team, garbled
-from meshkit.collectives.windows import Strand
 from meshkit.errors import PayloadError
 from meshkit.text import format_size
+from meshkit.values import pytree, tensors
+from meshkit.values.arithmetic import Arithmetic, arithmetic_for
+from meshkit.values.blocks import TENSOR, Block, as_block
+from meshkit.values.memory import Array, may_overlap_itself
+from meshkit.values.ops import Op, as_op
 
 Buffers = dict[str, Block]  # by path
 
@@ -31,7 +32,7 @@ Buffers = dict[str, Block]  # by path
 def all_reduce_(team: Team, value: Any, op: Op | str) -> Any:
     name = as_op(op).name
     buffers, size = _collect(team, value, writable=True)
-    strands: dict[Arithmetic, list[Strand]] = {}
+    strands: dict[Arithmetic, list[BufferPair]] = {}
     for path, (spec, array, _, _) in buffers.items():
         arithmetic = arithmetic_for(spec, name, path)
         if arithmetic.dtype != spec.dtype:
@@ -39,11 +40,11 @@ def all_reduce_(team: Team, value: Any, op: Op | str) -> Any:
                 f"the {name} of value{path}, {spec}, has another dtype, so it cannot be written in place. "
                 "Use all_reduce, or convert the value first"
             )
-        strands.setdefault(arithmetic, []).append(Strand(array, array))
+        strands.setdefault(arithmetic, []).append(BufferPair(array, array))
     if len(buffers) > 1:
         _check_disjoint(buffers)
     inline = size <= team.inline_limit
-    blob = _join([strand.source for group in strands.values() for strand in group]) if inline else None
+    blob = _join([pair.source for group in strands.values() for pair in group]) if inline else None
     blobs = _agree(team, "op=" + name, buffers, blob)
     if team.size == 1:
         return value
@@ -89,11 +90,11 @@ def _collect(team: Team, value: Any, writable: bool) -> tuple[Buffers, int]:
     """The value's buffers, and their size."""
     buffers: Buffers = {}
     size, limit = 0, team.settings.max_payload_size
-    for path, leaf in trees.leaves(value).items():
+    for path, leaf in pytree.leaves(value).items():
         block = as_block(leaf)
         if block is None:
             raise PayloadError(
-                f"value{path[:200]} is {trees.describe(leaf)}, and {team.verb} changes only arrays, dense tensors, "
+                f"value{path[:200]} is {pytree.describe(leaf)}, and {team.verb} changes only arrays, dense tensors, "
                 "and lists or dicts of them. "
                 + ("Make it a list(...)" if isinstance(leaf, (Iterator, ValuesView)) else _use_other_verb(team))
             )
@@ -160,7 +161,7 @@ def _raise_mismatch(team: Team, buffers: Buffers) -> NoReturn:
         layouts = all_gather(team, {path: str(block.spec) for path, block in buffers.items()})
     paths = dict.fromkeys(itertools.chain.from_iterable(layouts))
     path = next((path for path in paths if len({layout.get(path) for layout in layouts}) > 1), "")
-    raise trees.disagreement({rank: layout.get(path, "no array there") for rank, layout in enumerate(layouts)}, path)
+    raise pytree.disagreement({rank: layout.get(path, "no array there") for rank, layout in enumerate(layouts)}, path)
 
 
 def _check_blob(blob: object, size: int, sender: int) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 
 from meshkit.collectives import rooted
 from meshkit.collectives.opening import error_from, report_of
-from meshkit.collectives.parcels import Parcel, Shipment, copy_of
+from meshkit.collectives.payloads import Incoming, Outgoing, copy_of
 from meshkit.collectives.team import Team, garbled
 from meshkit.errors import ConfigError, MeshError, PayloadError
-from meshkit.links.lane import Lane
 from meshkit.text import describe_call, describe_exception
+from meshkit.transport.channel import Lane
 
 
 class Mailbox:
@@ -21,14 +21,14 @@ class Mailbox:
     def __init__(self, team: Team) -> None:
         self._team = team
         # Messages that arrived ahead of their `recv`, each with its sender's failure if it is no value.
-        self._early: dict[tuple[int, str], collections.deque[tuple[Parcel, Any]]] = {}
+        self._early: dict[tuple[int, str], collections.deque[tuple[Incoming, Any]]] = {}
 
     def send(self, target: int, tag: str, value: Any) -> None:
         team, failure = self._team, None
         try:
-            shipment = Shipment(team, value, team.tuning.inline)
+            shipment = Outgoing(team, value, team.tuning.inline)
         except Exception as error:  # the receiver is told, so that it does not wait
-            failure, shipment = error, Shipment(team, None, 0)
+            failure, shipment = error, Outgoing(team, None, 0)
         report = report_of(failure) if failure else None
         if target != team.rank:
             rooted.send(team, self.lane, target, (tag, report), shipment)
@@ -59,5 +59,5 @@ class Mailbox:
             raise error_from(report, [source], describe_call("send", tag))
         return parcel.open()
 
-    def _keep(self, tag: str, parcel: Parcel, report: Any) -> None:
+    def _keep(self, tag: str, parcel: Incoming, report: Any) -> None:
         self._early.setdefault((parcel.sender, tag), collections.deque()).append((parcel, report))

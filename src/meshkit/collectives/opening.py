@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from msgpack import unpackb
 
-from meshkit.collectives.executor import exchange
+from meshkit.algorithms.executor import exchange
 from meshkit.collectives.team import OutOfStepError, Team, garbled
 from meshkit.errors import ConfigError, MeshError, MismatchError, PayloadError
 from meshkit.text import describe_call, describe_exception, indented, name_ranks, printable, ranks_by

@@ -8,21 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshkit.codec import tensors
-from meshkit.codec.blocks import Spec, allocate
-from meshkit.codec.memory import Array
-from meshkit.codec.nodes import NoSketchError
-from meshkit.collectives import rings, trees
-from meshkit.collectives.arithmetic import Arithmetic
-from meshkit.collectives.gathering import share_headers
+from meshkit.algorithms import reductions as rings
+from meshkit.algorithms.windows import BufferPair
+from meshkit.collectives.allgather import share_headers
 from meshkit.collectives.opening import open_call
-from meshkit.collectives.ops import Op, as_op
-from meshkit.collectives.parcels import Parcel, Shipment
+from meshkit.collectives.payloads import Incoming, Outgoing
 from meshkit.collectives.team import OutOfStepError, Team
-from meshkit.collectives.trees import Parts
-from meshkit.collectives.windows import Strand
 from meshkit.errors import ConfigError, PayloadError
 from meshkit.text import printable
+from meshkit.values import pytree, tensors
+from meshkit.values.arithmetic import Arithmetic
+from meshkit.values.blocks import Spec, allocate
+from meshkit.values.memory import Array
+from meshkit.values.nodes import NoSketchError
+from meshkit.values.ops import Op, as_op
+from meshkit.values.pytree import Parts
 
 
 def check_rank(team: Team, name: str, rank: Any) -> int:
@@ -56,10 +56,10 @@ def reduce_scatter(team: Team, value: Any, op: Op | str) -> Any:
 
 
 def check_divisible(node: Any, path: str) -> None:
-    if trees.is_branch(node):
-        trees.descend({0: node}, path, lambda child, at: check_divisible(child[0], at))
+    if pytree.is_container(node):
+        pytree.descend({0: node}, path, lambda child, at: check_divisible(child[0], at))
     elif node is not None and not getattr(node, "shape", ()):
-        raise PayloadError(f"cannot split value{printable(path, 200)} along axis 0: it is {trees.describe(node)}")
+        raise PayloadError(f"cannot split value{printable(path, 200)} along axis 0: it is {pytree.describe(node)}")
 
 
 def share_of(rows: int, size: int, rank: int) -> slice:
@@ -77,9 +77,9 @@ class _Job(NamedTuple):
 class _Reduction:
     def __init__(self, team: Team, value: Any, op: Op, terms: str) -> None:
         self._team, self._value, self._op = team, value, op
-        self._shipment = Shipment(team, value, team.inline_limit)
+        self._shipment = Outgoing(team, value, team.inline_limit)
         self._envelopes = open_call(team, terms, self._shipment.envelope)
-        self._parcels: list[Parcel] = []
+        self._parcels: list[Incoming] = []
         # In the order of rank 0's value, and so the same everywhere.
         self._jobs: dict[Arithmetic, list[_Job]] = collections.defaultdict(list)
 
@@ -102,7 +102,7 @@ class _Reduction:
         def on_the_ring(arithmetic: Arithmetic, jobs: list[_Job]) -> None:
             shares = [
                 [
-                    Strand(source[share_of(len(source), team.size, rank)], result if rank == team.rank else None)
+                    BufferPair(source[share_of(len(source), team.size, rank)], result if rank == team.rank else None)
                     for _, source, result in jobs
                 ]
                 for rank in range(team.size)
@@ -129,7 +129,7 @@ class _Reduction:
             values = list(map(self._sketch, self._parcels))
         return self._op.merge(dict(enumerate(values)), "", on_arrays)
 
-    def _sketch(self, parcel: Parcel) -> Any:
+    def _sketch(self, parcel: Incoming) -> Any:
         try:
             return parcel.open(sketch=True)
         except PayloadError as error:
@@ -171,13 +171,13 @@ class _Reduction:
         return _to_devices_of(self._value, result) if self._shipment.encoded.from_device else result
 
 
-def _strands(jobs: list[_Job]) -> list[Strand]:
-    return [Strand(job.source, job.result) for job in jobs]
+def _strands(jobs: list[_Job]) -> list[BufferPair]:
+    return [BufferPair(job.source, job.result) for job in jobs]
 
 
 def _to_devices_of(model: Any, result: Any) -> Any:
     if tensors.is_tensor(model) and tensors.is_tensor(result):
         return result.to(model.device)
-    if not trees.is_branch(result) or (isinstance(result, Mapping) and result.keys() != model.keys()):
+    if not pytree.is_container(result) or (isinstance(result, Mapping) and result.keys() != model.keys()):
         return result
-    return trees.descend({0: result, 1: model}, "", lambda pair, _: _to_devices_of(pair[1], pair[0]))
+    return pytree.descend({0: result, 1: model}, "", lambda pair, _: _to_devices_of(pair[1], pair[0]))

@@ -7,13 +7,13 @@ from typing import Any
 
 from msgpack import unpackb
 
-from meshkit.collectives.executor import Piece, exchange, pump
+from meshkit.algorithms.executor import Piece, exchange, pump
 from meshkit.collectives.opening import ENTRY_OVERHEAD, open_call
-from meshkit.collectives.parcels import Parcel, Shipment, copy_of
+from meshkit.collectives.payloads import Incoming, Outgoing, copy_of
 from meshkit.collectives.reducing import check_rank
 from meshkit.collectives.team import Team, garbled
 from meshkit.errors import PayloadError
-from meshkit.links.lane import Lane
+from meshkit.transport.channel import Lane
 
 
 def along_the_ring(team: Team, root: int, outgoing: Iterable[memoryview], incoming: Iterable[Piece]) -> None:
@@ -26,9 +26,9 @@ def along_the_ring(team: Team, root: int, outgoing: Iterable[memoryview], incomi
 
 def broadcast(team: Team, value: Any, root: int) -> Any:
     root = check_rank(team, "root", root)
-    shipment = Shipment(team, value if team.rank == root else None, team.tuning.inline)
+    shipment = Outgoing(team, value if team.rank == root else None, team.tuning.inline)
     envelope = open_call(team, f"root={root}", shipment.envelope)[root]
-    parcel = Parcel.own(team, shipment) if team.rank == root else Parcel(team, root, envelope)
+    parcel = Incoming.own(team, shipment) if team.rank == root else Incoming(team, root, envelope)
     if parcel.blobs is None:
         along_the_ring(team, root, shipment.pieces(), parcel.pieces(pass_on=team.next != root))
     if team.rank == root:
@@ -40,12 +40,12 @@ def broadcast(team: Team, value: Any, root: int) -> Any:
 
 def gather(team: Team, value: Any, root: int) -> list[Any] | None:
     root = check_rank(team, "root", root)
-    shipment = Shipment(team, value, team.inline_limit)
+    shipment = Outgoing(team, value, team.inline_limit)
     envelopes = open_call(team, f"root={root}", shipment.envelope)
     if team.rank != root:
         _move_rest(team, team.lane, root, shipment, None)
         return None
-    parcels = [copy_of(team, shipment) if r == root else Parcel(team, r, envelopes[r]) for r in range(team.size)]
+    parcels = [copy_of(team, shipment) if r == root else Incoming(team, r, envelopes[r]) for r in range(team.size)]
     for parcel in parcels:
         if parcel.sender != root:
             _move_rest(team, team.lane, root, None, parcel)
@@ -77,24 +77,24 @@ def all_to_all(team: Team, values: Any) -> list[Any]:
     return [parcels[rank].open() for rank in range(team.size)]
 
 
-def _one_for_each(team: Team, values: Any) -> list[Shipment]:
+def _one_for_each(team: Team, values: Any) -> list[Outgoing]:
     has_rows = isinstance(values, Sequence) or len(getattr(values, "shape", ())) > 0
     count = len(values) if has_rows and not isinstance(values, (str, bytes)) else None
     if count != team.size:
         found = f"a {type(values).__name__}" if count is None else f"{count} values"
         raise PayloadError(f"{team.verb} takes a list of {team.size} values, one for each rank, and got {found}")
-    return [Shipment(team, value, team.tuning.inline) for value in values]
+    return [Outgoing(team, value, team.tuning.inline) for value in values]
 
 
 # ---- One value from one rank to another: a frame with a label and the envelope, then the rest ----
 
 
-def send(team: Team, lane: Lane, target: int, label: Any, shipment: Shipment) -> None:
+def send(team: Team, lane: Lane, target: int, label: Any, shipment: Outgoing) -> None:
     exchange(lane, target, team.pack((label, shipment.envelope)), None, 0)
     _move_rest(team, lane, target, shipment, None)
 
 
-def receive(team: Team, lane: Lane, source: int) -> tuple[Any, Parcel]:
+def receive(team: Team, lane: Lane, source: int) -> tuple[Any, Incoming]:
     label, parcel = _unwrap(team, source, exchange(lane, None, b"", source, _limit(team)))
     _move_rest(team, lane, source, None, parcel)
     return label, parcel
@@ -104,15 +104,15 @@ def _limit(team: Team) -> int:
     return team.tuning.inline + ENTRY_OVERHEAD
 
 
-def _unwrap(team: Team, source: int, frame: bytes) -> tuple[Any, Parcel]:
+def _unwrap(team: Team, source: int, frame: bytes) -> tuple[Any, Incoming]:
     try:
         label, envelope = unpackb(frame, use_list=False)
     except (ValueError, TypeError):
         raise garbled(source, "its frame is malformed") from None
-    return label, Parcel(team, source, envelope)
+    return label, Incoming(team, source, envelope)
 
 
-def _move_rest(team: Team, lane: Lane, target: int, shipment: Shipment | None, parcel: Parcel | None) -> None:
+def _move_rest(team: Team, lane: Lane, target: int, shipment: Outgoing | None, parcel: Incoming | None) -> None:
     """Sends and receives what did not fit the envelopes."""
     sends = shipment is not None and bool(shipment.header or shipment.arrays)
     if sends or parcel:

@@ -8,12 +8,12 @@ from typing import Any
 
 import msgpack
 
-from meshkit.codec.encode import Encoded, encode
-from meshkit.collectives import tuning
+from meshkit.algorithms import tuning
 from meshkit.errors import MeshError, PeerLostError
-from meshkit.links.lane import Lane
 from meshkit.protocol import neighbours
 from meshkit.settings import Settings
+from meshkit.transport.channel import Lane
+from meshkit.values.encode import Encoded, encode
 
 
 class OutOfStepError(Exception):

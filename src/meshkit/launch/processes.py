@@ -20,7 +20,7 @@ from meshkit import addresses
 from meshkit.addresses import Address
 from meshkit.launch import rundir
 from meshkit.launch.locate import DERIVED_PORTS, derived_port
-from meshkit.links.cores import usable_cores
+from meshkit.transport.cores import usable_cores
 
 _POLL = 0.01
 # After a failure, the others get this long to raise their own errors, and then to obey SIGTERM.

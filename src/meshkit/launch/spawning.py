@@ -20,8 +20,8 @@ import cloudpickle
 from meshkit import settings
 from meshkit.errors import ConfigError, MeshError, PayloadError
 from meshkit.launch.processes import Failure, LocalRanks
-from meshkit.links.cores import usable_cores
 from meshkit.text import describe_exception
+from meshkit.transport.cores import usable_cores
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 Verdicts are pulled, not broadcast: a rank hears of a departure only when it reports a wait that the
 departure strands. So a job's end costs one message a rank, and a rank that finishes early harms nobody.
 Invariants: a rank leaves the job once and for good; a group has one list of survivors; of several
-departures that strand a wait, the earliest is named.
+departures that pair a wait, the earliest is named.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ class Attempt:
         self._waiting: dict[int, Member] = {}
         self._exits: list[_Exit] = []  # earliest first
         self._left_groups: set[tuple[int, int, int]] = set()
-        self._survivors: dict[int, pb.Regrouping] = {}
+        self._survivors: dict[int, pb.NextView] = {}
         self._inquests: dict[CallKey, _Inquest] = {}
         self._warned_at = -math.inf
 
@@ -95,7 +95,7 @@ class Attempt:
         if not member.departure:
             self._absent[member.rank] = member
             # Behind a NAT or a forwarder, a knock would reach some other machine.
-            if member.source in member.card.addresses:
+            if member.source in member.peer_info.addresses:
                 member.next_knock = now + _FIRST_KNOCK
             else:
                 member.door = Door.SILENT
@@ -115,25 +115,25 @@ class Attempt:
                 self._set_wait(member, message.wait, now)
             case "resumed":
                 self._set_wait(member, None, now)
-            case "inquiry":
-                self._inquire(member, message.inquiry.final, now)
-            case "whereabouts":
-                self._locate(member, message.whereabouts, now)
+            case "stall_query":
+                self._inquire(member, message.stall_query.final, now)
+            case "rank_state":
+                self._locate(member, message.rank_state, now)
             case "departure":
                 departure = message.departure
                 self._check_ranks(one=max([departure.rank, *departure.blamed]))
                 self._hear_of(departure, now)
-            case "regrouping":
-                self._check_ranks(message.regrouping.survivors, message.regrouping.lost)
-                self._survivors.setdefault(message.regrouping.group, message.regrouping)
-                for rank in RankSet(message.regrouping.lost):
+            case "next_view":
+                self._check_ranks(message.next_view.survivors, message.next_view.lost)
+                self._survivors.setdefault(message.next_view.group, message.next_view)
+                for rank in RankSet(message.next_view.lost):
                     self._lose(self.members[rank], "was gone or silent when the others regrouped", now)
 
     def tick(self, now: float) -> None:
         for member in self._absent.values():
             if now >= member.next_knock:
                 member.next_knock = now + _KNOCK_INTERVAL
-                self._effects.append(Knock(self.key, member.rank, member.source, member.card.port))
+                self._effects.append(Knock(self.key, member.rank, member.source, member.peer_info.port))
         for stall in self.stalls().values():
             self._find_losses(stall, now)
             if stall.wait.regroup:
@@ -281,10 +281,10 @@ class Attempt:
             survivors = pack_ranks(rank for rank in stall.waiters if not self.members[rank].departure)
             ends = {rank: self.members[rank].departure for rank in stall.parties}
             lost = pack_ranks(rank for rank, end in ends.items() if end and end.kind == pb.Departure.LOST)
-            self._survivors[group] = pb.Regrouping(group=group, survivors=survivors, lost=lost)
+            self._survivors[group] = pb.NextView(group=group, survivors=survivors, lost=lost)
         for member in stall.waiters.values():
             self._waiting.pop(member.rank, None)
-            self._send(member, pb.ToRank(regrouping=self._survivors[group]))
+            self._send(member, pb.ToRank(next_view=self._survivors[group]))
 
     # ---- Who is missing? ----
 
@@ -302,10 +302,10 @@ class Attempt:
             self._inquests[key] = _Inquest(now, [m for m in others if self.probe(m, key[0], now)])
         self._inquests[key].askers[member.rank] = final
 
-    def _locate(self, member: Member, whereabouts: pb.Whereabouts, now: float) -> None:
-        member.whereabouts, member.located_at = whereabouts, now
+    def _locate(self, member: Member, rank_state: pb.RankState, now: float) -> None:
+        member.rank_state, member.located_at = rank_state, now
         for (channel, number), inquest in self._inquests.items():
-            if channel == whereabouts.channel and whereabouts.entered >= number:
+            if channel == rank_state.channel and rank_state.entered >= number:
                 inquest.arrived.add(member.rank)
 
     def _close_inquests(self, now: float) -> None:

@@ -20,7 +20,7 @@ class Member:
     connection: int | None = None
     # The IP address that its stream came from.
     source: str = ""
-    card: pb.Card = dataclasses.field(default_factory=pb.Card)
+    peer_info: pb.PeerInfo = dataclasses.field(default_factory=pb.PeerInfo)
     registered_at: float = -math.inf
     heard_at: float = -math.inf
     # Minus infinity for a rank that this master has never seen.
@@ -34,7 +34,7 @@ class Member:
     waiting_since: float = 0.0
     reported_at: float = 0.0
     probed_at: float = -math.inf
-    whereabouts: pb.Whereabouts | None = None
+    rank_state: pb.RankState | None = None
     located_at: float = -math.inf
 
     @property

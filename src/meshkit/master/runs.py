@@ -77,7 +77,7 @@ class Run:
             self._quorum_at = None
         else:
             self._quorum_at = now if self._quorum_at is None else self._quorum_at
-            # When only old members are regrouping, there is nobody to wait for.
+            # When only old members are next_view, there is nobody to wait for.
             if len(waiting) >= self._most or all(n.round for n in waiting) or now >= self._quorum_at + self._last_call:
                 running, waiting = self._form(waiting)
         changes, reason = self._changes(running, waiting, now), self._reason(running, waiting)

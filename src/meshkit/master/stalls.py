@@ -104,10 +104,10 @@ def describe_member(member: Member) -> str:
         return "not connected to the master"
     if member.wait:
         return f"waits in {_call_and_site(member.wait)}"
-    if member.whereabouts is None or member.located_at < member.probed_at:
+    if member.rank_state is None or member.located_at < member.probed_at:
         return "does not answer: it holds the GIL in native code, or has just frozen"
-    stack = ", called from ".join(printable(frame, 300) for frame in member.whereabouts.stack[:3])
-    last_call = printable(member.whereabouts.last_call, 200) or "none"
+    stack = ", called from ".join(printable(frame, 300) for frame in member.rank_state.stack[:3])
+    last_call = printable(member.rank_state.last_call, 200) or "none"
     return f"at {stack or 'an unknown line'}; last call: {last_call}"
 
 

@@ -10,8 +10,8 @@ from typing import TypeVar
 from meshkit import protocol
 from meshkit.master.attempt import Attempt, stale
 from meshkit.master.effects import Door, Effect, Note, Send, refuse
-from meshkit.master.gathering import ANY_RANK, Gathering
 from meshkit.master.member import Member
+from meshkit.master.rendezvous import ANY_RANK, Rendezvous
 from meshkit.master.runs import Run
 from meshkit.settings import MAX_WORLD_SIZE, MIN_LIVENESS_TIMEOUT, MIN_MESSAGE_SIZE
 from meshkit.text import printable
@@ -45,7 +45,7 @@ class Master:
         random_bytes: Callable[[int], bytes] = secrets.token_bytes,
     ) -> None:
         self.effects: list[Effect] = []
-        self.gatherings: dict[str, Gathering] = {}
+        self.gatherings: dict[str, Rendezvous] = {}
         self.attempts: dict[bytes, Attempt] = {}
         self.runs: dict[str, Run] = {}
         self.greeting = pb.ToRank(greeting=pb.Greeting(max_message_size=max_message_size))
@@ -53,7 +53,7 @@ class Master:
         self._agents: dict[int, Run] = {}  # by connection
         self._only_job = only_job
         self._random_bytes = random_bytes
-        self._seats: dict[int, tuple[Member, Gathering | Attempt]] = {}  # by connection
+        self._seats: dict[int, tuple[Member, Rendezvous | Attempt]] = {}  # by connection
         # Kept while the attempt runs, for a joiner whose stream broke before it heard.
         self._welcomes: dict[int, pb.ToRank] = {}  # by Hello.joiner
         self._failed_joins: dict[str, _FailedJoin] = {}
@@ -118,13 +118,13 @@ class Master:
         assert member.connection is not None
         self.effects.append(Send(member.connection, self.greeting))
         if hello.HasField("resume"):
-            member.card = hello.resume.card
+            member.peer_info = hello.resume.peer_info
             self._seat(member, self._attempt_to_resume(hello, now), now)
         elif hello.joiner in self._welcomes:
             welcome = self._welcomes[hello.joiner]
             attempt = self.attempts[welcome.formed.attempt]
             member.rank = welcome.formed.rank
-            member.card = attempt.members[member.rank].card
+            member.peer_info = attempt.members[member.rank].peer_info
             self._seat(member, attempt, now)
             self.effects.append(Send(member.connection, welcome))
         else:
@@ -210,7 +210,7 @@ class Master:
             self.dropped(earlier.connection, now)
         if hello.job not in self.gatherings:
             self._check_room()
-        gathering = self.gatherings.setdefault(hello.job, Gathering(hello.job, hello.world_size, self.effects))
+        gathering = self.gatherings.setdefault(hello.job, Rendezvous(hello.job, hello.world_size, self.effects))
         if refusal := gathering.conflict(member):
             self._tell_of_failure(member, self._fail(gathering, refusal, now))
             return
@@ -229,7 +229,7 @@ class Master:
             )
         return None
 
-    def _fail(self, gathering: Gathering, refusal: pb.Refusal, now: float) -> _FailedJoin:
+    def _fail(self, gathering: Rendezvous, refusal: pb.Refusal, now: float) -> _FailedJoin:
         failure = self._failed_joins[gathering.job] = _FailedJoin(now, refusal, set())
         self.effects.append(Note("join_failed", gathering.job, f"join failed: {refusal.reason}"))
         for member in list(gathering.joiners.values()):
@@ -243,21 +243,21 @@ class Master:
         failure.told.add((member.hello.host_id, member.hello.pid))
         self.effects.append(Send(member.connection, pb.ToRank(refusal=failure.refusal)))
 
-    def _receive_from_joiner(self, member: Member, gathering: Gathering, message: pb.FromRank, now: float) -> None:
+    def _receive_from_joiner(self, member: Member, gathering: Rendezvous, message: pb.FromRank, now: float) -> None:
         assert member.connection is not None
-        if message.HasField("card") and gathering.full:
-            gathering.cards[member.hello.joiner] = message.card
+        if message.HasField("peer_info") and gathering.full:
+            gathering.peers[member.hello.joiner] = message.peer_info
             if gathering.ready:
                 self._form(gathering, now)
         # The earliest joiner gives the warnings for all.
-        elif message.inquiry.final or (
-            message.HasField("inquiry") and member is next(iter(gathering.joiners.values()))
+        elif message.stall_query.final or (
+            message.HasField("stall_query") and member is next(iter(gathering.joiners.values()))
         ):
             finding = gathering.finding()
-            finding.final = message.inquiry.final
+            finding.final = message.stall_query.final
             self.effects.append(Send(member.connection, pb.ToRank(finding=finding)))
 
-    def _form(self, gathering: Gathering, now: float) -> None:
+    def _form(self, gathering: Rendezvous, now: float) -> None:
         job, roster = gathering.job, gathering.roster()
         del self.gatherings[job]
         key, secret = self._random_bytes(16), self._random_bytes(32)
@@ -270,14 +270,14 @@ class Master:
         self.effects.append(Note("attempt_formed", job, f"attempt {number} formed, with {len(roster)} ranks"))
         for member in roster:
             assert member.connection is not None
-            cards = [roster[rank].card for rank in protocol.neighbours(member.rank, len(roster))]
+            peers = [roster[rank].peer_info for rank in protocol.neighbours(member.rank, len(roster))]
             formed = pb.Formed(
                 attempt=key,
                 number=number,
                 secret=secret,
                 rank=member.rank,
                 max_message_size=limit,
-                cards=cards,
+                peers=peers,
             )
             self._welcomes[member.hello.joiner] = welcome = pb.ToRank(formed=formed)
             self._seat(member, attempt, now)

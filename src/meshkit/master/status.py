@@ -67,7 +67,7 @@ def _run_status(run: Run) -> pb.JobStatus:
 
 def _lateness(members: list[Member]) -> dict[int, float]:
     """Seconds by which a rank comes after the typical one, in an average call. Whoever comes last waits least."""
-    told = {m.rank: m.whereabouts for m in members if m.whereabouts and m.whereabouts.calls >= _FEWEST_CALLS}
+    told = {m.rank: m.rank_state for m in members if m.rank_state and m.rank_state.calls >= _FEWEST_CALLS}
     if not told:
         return {}
     ((busiest, _),) = collections.Counter(w.group for w in told.values()).most_common(1)
@@ -103,15 +103,15 @@ def state_of(member: Member) -> str:
 
 
 def _rank_status(member: Member, state: str, with_stack: bool, late_by: float) -> pb.RankStatus:
-    whereabouts = member.whereabouts or pb.Whereabouts()
+    rank_state = member.rank_state or pb.RankState()
     return pb.RankStatus(
         rank=member.rank,
         host=printable(member.hello.host, 255),
         pid=member.hello.pid,
         state=state,
-        call=printable(member.wait.call if member.wait else whereabouts.last_call, 200),
-        stack=[printable(frame, 300) for frame in whereabouts.stack[:20]] if with_stack else [],
-        transports=[printable(name, 10) for name in whereabouts.transports[:5]],
+        call=printable(member.wait.call if member.wait else rank_state.last_call, 200),
+        stack=[printable(frame, 300) for frame in rank_state.stack[:20]] if with_stack else [],
+        transports=[printable(name, 10) for name in rank_state.transports[:5]],
         late_by=late_by,
     )
 

@@ -15,11 +15,11 @@ from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_void_p
 from typing import Any, NamedTuple
 
-from meshkit.codec import tensors
 from meshkit.collectives.team import OutOfStepError, Team
 from meshkit.errors import MeshError
 from meshkit.nccl.binding import Library, NcclError
 from meshkit.text import printable, warn
+from meshkit.values import tensors
 
 # A short wait is polled closely. A longer one goes under the watch, which can report it and end it.
 _CLOSE_POLLING, _CLOSE_INTERVAL, _WATCHED_INTERVAL = 0.25, 20e-6, 0.002

@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from meshkit.codec import tensors
 from meshkit.collectives.reducing import share_of
 from meshkit.collectives.team import Team
 from meshkit.nccl.binding import DataType, Reduction
 from meshkit.nccl.communicator import Step
+from meshkit.values import tensors
 
 Finish = Callable[[], Any]
 # Given a contiguous tensor, a reduction and whether the tensor is ours to overwrite: the result's tensor.

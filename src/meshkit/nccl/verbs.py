@@ -8,11 +8,9 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from meshkit.codec import tensors
-from meshkit.codec.memory import may_overlap_itself
-from meshkit.collectives import gathering, inplace, reducing, trees
+from meshkit.collectives import allgather as gathering
+from meshkit.collectives import inplace, reducing
 from meshkit.collectives.opening import circulate_offers
-from meshkit.collectives.ops import Op, as_op
 from meshkit.collectives.reducing import check_rank
 from meshkit.collectives.team import Team, garbled
 from meshkit.errors import ConfigError
@@ -21,6 +19,9 @@ from meshkit.nccl.binding import NcclError, torchs_library
 from meshkit.nccl.communicator import Communicator, Step, explain
 from meshkit.nccl.routing import Detour, Offer
 from meshkit.text import describe_call, indented, warn
+from meshkit.values import pytree, tensors
+from meshkit.values.memory import may_overlap_itself
+from meshkit.values.ops import Op, as_op
 
 Planner = Callable[[list[Step], Any], steps.Finish]
 
@@ -29,7 +30,7 @@ def _on_gpu(leaf: Any) -> bool:
     return tensors.is_tensor(leaf) and leaf.is_cuda
 
 
-def callers_stream(leaves: trees.Leaves) -> contextlib.AbstractContextManager[Any]:
+def callers_stream(leaves: pytree.Leaves) -> contextlib.AbstractContextManager[Any]:
     """For another thread to enter, so that it works on the tensors in order with what this thread has queued."""
     tensor = next(filter(_on_gpu, leaves.values()), None)
     if tensor is None:
@@ -91,7 +92,7 @@ class GpuVerbs:
         self, team: Team, value: Any, op: str | None, plan: Planner, root: int = 0, in_place: bool = False
     ) -> dict[int, Any] | None:
         """Each tensor's result, by its id. None if the call is to go through the host."""
-        leaves = trees.leaves(value)
+        leaves = pytree.leaves(value)
         offer = self._offer(team, leaves, op, root, in_place)
         if offer is None:
             return None
@@ -113,7 +114,7 @@ class GpuVerbs:
             return None
         if size > team.settings.max_payload_size or (in_place and not _can_overwrite(on_gpu, op)):
             return None  # the host's algorithm explains why not
-        layout = [(path, trees.describe(leaf)) for path, leaf in leaves.items()]
+        layout = [(path, pytree.describe(leaf)) for path, leaf in leaves.items()]
         fingerprint = hashlib.sha256(ascii((op, root, layout)).encode()).digest()
         gpu = on_gpu[0].device.index
         return Offer(fingerprint, gpu, self._obstacle(leaves, gpu, op), team.settings.nccl == "on")
@@ -196,6 +197,6 @@ def _can_overwrite(on_gpu: list[Any], op: str | None) -> bool:
 
 
 def _rebuilt(node: Any, results: dict[int, Any]) -> Any:
-    if trees.is_branch(node):
-        return trees.descend({0: node}, "", lambda child, _: _rebuilt(child[0], results))
+    if pytree.is_container(node):
+        return pytree.descend({0: node}, "", lambda child, _: _rebuilt(child[0], results))
     return results[id(node)]

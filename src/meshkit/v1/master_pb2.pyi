@@ -7,35 +7,35 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class FromRank(_message.Message):
-    __slots__ = ("hello", "card", "heartbeat", "wait", "resumed", "inquiry", "whereabouts", "departure", "regrouping", "packet", "hold", "agent")
+    __slots__ = ("hello", "peer_info", "heartbeat", "wait", "resumed", "stall_query", "rank_state", "departure", "next_view", "packet", "hold", "agent")
     HELLO_FIELD_NUMBER: _ClassVar[int]
-    CARD_FIELD_NUMBER: _ClassVar[int]
+    PEER_INFO_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
     RESUMED_FIELD_NUMBER: _ClassVar[int]
-    INQUIRY_FIELD_NUMBER: _ClassVar[int]
-    WHEREABOUTS_FIELD_NUMBER: _ClassVar[int]
+    STALL_QUERY_FIELD_NUMBER: _ClassVar[int]
+    RANK_STATE_FIELD_NUMBER: _ClassVar[int]
     DEPARTURE_FIELD_NUMBER: _ClassVar[int]
-    REGROUPING_FIELD_NUMBER: _ClassVar[int]
+    NEXT_VIEW_FIELD_NUMBER: _ClassVar[int]
     PACKET_FIELD_NUMBER: _ClassVar[int]
     HOLD_FIELD_NUMBER: _ClassVar[int]
     AGENT_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
-    card: Card
+    peer_info: PeerInfo
     heartbeat: Nothing
     wait: Wait
     resumed: Nothing
-    inquiry: Inquiry
-    whereabouts: Whereabouts
+    stall_query: StallQuery
+    rank_state: RankState
     departure: Departure
-    regrouping: Regrouping
+    next_view: NextView
     packet: Packet
     hold: Hold
     agent: Agent
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., card: _Optional[_Union[Card, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., inquiry: _Optional[_Union[Inquiry, _Mapping]] = ..., whereabouts: _Optional[_Union[Whereabouts, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., regrouping: _Optional[_Union[Regrouping, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., agent: _Optional[_Union[Agent, _Mapping]] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., stall_query: _Optional[_Union[StallQuery, _Mapping]] = ..., rank_state: _Optional[_Union[RankState, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., agent: _Optional[_Union[Agent, _Mapping]] = ...) -> None: ...
 
 class ToRank(_message.Message):
-    __slots__ = ("greeting", "refusal", "listen", "formed", "probe", "finding", "departure", "regrouping", "packet", "hold", "roll")
+    __slots__ = ("greeting", "refusal", "listen", "formed", "probe", "finding", "departure", "next_view", "packet", "hold", "roll")
     GREETING_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     LISTEN_FIELD_NUMBER: _ClassVar[int]
@@ -43,7 +43,7 @@ class ToRank(_message.Message):
     PROBE_FIELD_NUMBER: _ClassVar[int]
     FINDING_FIELD_NUMBER: _ClassVar[int]
     DEPARTURE_FIELD_NUMBER: _ClassVar[int]
-    REGROUPING_FIELD_NUMBER: _ClassVar[int]
+    NEXT_VIEW_FIELD_NUMBER: _ClassVar[int]
     PACKET_FIELD_NUMBER: _ClassVar[int]
     HOLD_FIELD_NUMBER: _ClassVar[int]
     ROLL_FIELD_NUMBER: _ClassVar[int]
@@ -54,11 +54,11 @@ class ToRank(_message.Message):
     probe: Probe
     finding: Finding
     departure: Departure
-    regrouping: Regrouping
+    next_view: NextView
     packet: Packet
     hold: Hold
     roll: Roll
-    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., listen: _Optional[_Union[Listen, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., finding: _Optional[_Union[Finding, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., regrouping: _Optional[_Union[Regrouping, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., roll: _Optional[_Union[Roll, _Mapping]] = ...) -> None: ...
+    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., listen: _Optional[_Union[Listen, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., finding: _Optional[_Union[Finding, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., roll: _Optional[_Union[Roll, _Mapping]] = ...) -> None: ...
 
 class Nothing(_message.Message):
     __slots__ = ()
@@ -97,14 +97,14 @@ class Hello(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., origin: _Optional[str] = ..., joiner: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., process_age: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., max_message_size: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ...) -> None: ...
 
 class Resume(_message.Message):
-    __slots__ = ("attempt", "number", "card")
+    __slots__ = ("attempt", "number", "peer_info")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
-    CARD_FIELD_NUMBER: _ClassVar[int]
+    PEER_INFO_FIELD_NUMBER: _ClassVar[int]
     attempt: bytes
     number: int
-    card: Card
-    def __init__(self, attempt: _Optional[bytes] = ..., number: _Optional[int] = ..., card: _Optional[_Union[Card, _Mapping]] = ...) -> None: ...
+    peer_info: PeerInfo
+    def __init__(self, attempt: _Optional[bytes] = ..., number: _Optional[int] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ...) -> None: ...
 
 class Greeting(_message.Message):
     __slots__ = ("max_message_size",)
@@ -126,7 +126,7 @@ class Listen(_message.Message):
     several_hosts: bool
     def __init__(self, several_hosts: bool = ...) -> None: ...
 
-class Card(_message.Message):
+class PeerInfo(_message.Message):
     __slots__ = ("rank", "host", "host_id", "pid", "addresses", "port", "local_name", "cores", "accepts_tls")
     RANK_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -149,20 +149,20 @@ class Card(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., port: _Optional[int] = ..., local_name: _Optional[str] = ..., cores: _Optional[bytes] = ..., accepts_tls: bool = ...) -> None: ...
 
 class Formed(_message.Message):
-    __slots__ = ("attempt", "number", "secret", "rank", "max_message_size", "cards")
+    __slots__ = ("attempt", "number", "secret", "rank", "max_message_size", "peers")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
-    CARDS_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
     attempt: bytes
     number: int
     secret: bytes
     rank: int
     max_message_size: int
-    cards: _containers.RepeatedCompositeFieldContainer[Card]
-    def __init__(self, attempt: _Optional[bytes] = ..., number: _Optional[int] = ..., secret: _Optional[bytes] = ..., rank: _Optional[int] = ..., max_message_size: _Optional[int] = ..., cards: _Optional[_Iterable[_Union[Card, _Mapping]]] = ...) -> None: ...
+    peers: _containers.RepeatedCompositeFieldContainer[PeerInfo]
+    def __init__(self, attempt: _Optional[bytes] = ..., number: _Optional[int] = ..., secret: _Optional[bytes] = ..., rank: _Optional[int] = ..., max_message_size: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[PeerInfo, _Mapping]]] = ...) -> None: ...
 
 class Ranks(_message.Message):
     __slots__ = ("bounds",)
@@ -207,7 +207,7 @@ class Wait(_message.Message):
     seconds: float
     def __init__(self, group: _Optional[int] = ..., members: _Optional[_Union[Ranks, _Mapping]] = ..., channel: _Optional[int] = ..., number: _Optional[int] = ..., parties: _Optional[_Union[Ranks, _Mapping]] = ..., call: _Optional[str] = ..., site: _Optional[str] = ..., closed: _Optional[int] = ..., gone: bool = ..., blocks_rank: bool = ..., entered: _Optional[_Mapping[int, int]] = ..., regroup: bool = ..., seconds: _Optional[float] = ...) -> None: ...
 
-class Inquiry(_message.Message):
+class StallQuery(_message.Message):
     __slots__ = ("final",)
     FINAL_FIELD_NUMBER: _ClassVar[int]
     final: bool
@@ -219,7 +219,7 @@ class Probe(_message.Message):
     channel: int
     def __init__(self, channel: _Optional[int] = ...) -> None: ...
 
-class Whereabouts(_message.Message):
+class RankState(_message.Message):
     __slots__ = ("channel", "entered", "last_call", "stack", "transports", "group", "calls", "waited")
     CHANNEL_FIELD_NUMBER: _ClassVar[int]
     ENTERED_FIELD_NUMBER: _ClassVar[int]
@@ -286,7 +286,7 @@ class Departure(_message.Message):
     cause: str
     def __init__(self, rank: _Optional[int] = ..., group: _Optional[int] = ..., completed: _Optional[_Mapping[int, int]] = ..., kind: _Optional[_Union[Departure.Kind, str]] = ..., blamed: _Optional[_Iterable[int]] = ..., cause: _Optional[str] = ...) -> None: ...
 
-class Regrouping(_message.Message):
+class NextView(_message.Message):
     __slots__ = ("group", "survivors", "lost")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     SURVIVORS_FIELD_NUMBER: _ClassVar[int]

@@ -21,8 +21,8 @@ from meshkit.errors import ConfigError
 from meshkit.group import Group
 from meshkit.joining import join
 from meshkit.launch.detect import Launch, detect
-from meshkit.links.listener import host_id
 from meshkit.settings import Settings
+from meshkit.transport.listener import host_id
 
 _living: list[weakref.ref[ProcessGroup]] = []
 

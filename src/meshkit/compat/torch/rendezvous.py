@@ -12,10 +12,10 @@ from typing import Any
 from torch.distributed.elastic.rendezvous import api
 
 from meshkit import addresses, protocol, settings
+from meshkit.client.reconnecting import ReconnectingClient
+from meshkit.client.stream import Channel, MasterStream
 from meshkit.compat.torch.store import Store
 from meshkit.errors import ConfigError
-from meshkit.session.line import Channel, Line
-from meshkit.session.tether import Tether
 from meshkit.settings import Settings
 from meshkit.text import format_duration, printable, warn
 from meshkit.v1 import master_pb2 as pb
@@ -26,7 +26,7 @@ __all__: list[str] = []
 _NOT_OURS = ("timeout", "rank", "is_host", "read_timeout", "close_timeout", "heartbeat_timeout", "keep_alive_")
 
 
-class _Agent(Tether):
+class _Agent(ReconnectingClient):
     def __init__(self, given: Settings, state: pb.Agent) -> None:
         assert given.master is not None
         super().__init__(given, addresses.served_at(given.master, given.token, given.tls))
@@ -46,7 +46,7 @@ class _Agent(Tether):
         )
         return pb.FromRank(agent=self.state)
 
-    def _handle(self, line: Line, message: pb.ToRank) -> None:
+    def _handle(self, line: MasterStream, message: pb.ToRank) -> None:
         if message.HasField("greeting"):  # the state may have changed since the opening was made
             self.tell()
         elif message.HasField("roll"):

@@ -41,7 +41,7 @@ class Store(_Base):  # type: ignore[misc]
     def __init__(
         self, master: str | None, job: str, *, timeout: timedelta = timedelta(minutes=5), **settings: Any
     ) -> None:
-        from meshkit.session.store import StoreClient
+        from meshkit.client.store import StoreClient
 
         super().__init__()
         given = Settings.load({"master": master, "job": job, **settings})

@@ -13,10 +13,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from meshkit import world
-from meshkit.codec.tensors import is_tensor, torch
 from meshkit.compat.xla import graph
 from meshkit.errors import ConfigError, MismatchError, PayloadError
 from meshkit.group import Group
+from meshkit.values.tensors import is_tensor, torch
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TextIO, TypeVar
 
 from meshkit import world
-from meshkit.codec.tensors import is_tensor, torch
 from meshkit.compat.xla import graph
+from meshkit.values.tensors import is_tensor, torch
 
 T = TypeVar("T")
 

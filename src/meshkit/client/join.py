@@ -1,0 +1,74 @@
+"""Waits for a job to form, and says why while it does not."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from meshkit.client import stacks
+from meshkit.client.client import Client
+from meshkit.errors import JoinError, MeshTimeoutError
+from meshkit.text import format_duration, printable, warn
+from meshkit.transport.connections import ConnectionManager
+
+_ANSWER_TIMEOUT = 1.0
+_JOIN_EARLY = "With meshkit.init() at the top of the script, a rank is watched from the start"
+
+
+class Limit(NamedTuple):
+    seconds: float
+    setting: str
+
+
+class JoinTimeoutError(JoinError, MeshTimeoutError):
+    """Both, so that either `except` clause catches it."""
+
+
+def await_formation(
+    session: Client, reach: Limit, gather: Limit, first_end: Callable[[], tuple[int, str] | None] | None
+) -> ConnectionManager:
+    """`reach` bounds the wait for a master, and `gather` the wait for the other ranks.
+
+    `first_end` gives a rank whose process the launcher has seen end, and how.
+    """
+    started, site = time.monotonic(), stacks.call_site()
+    warn_after = session.settings.stall_warning
+    gave_up_at = None
+    while True:
+        session.changed.clear()
+        if session.connections:
+            return session.connections
+        if session.fatal:
+            raise session.fatal
+        # To leave sooner could leave a master behind that is still starting.
+        if first_end and session.has_searched and (end := first_end()):
+            rank, how = end
+            session.on_stranded()
+            raise JoinError(f"the job cannot form: rank {rank} {how} before it joined. {_JOIN_EARLY}", [rank])
+        now = time.monotonic()
+        waited, away_since = now - started, session.away_since
+        finding = session.take_finding()
+        heading = f"at {site} after {format_duration(waited)}"
+
+        overdue = waited >= gather.seconds
+        if overdue or (away_since is not None and now - away_since >= reach.seconds):
+            if gave_up_at is None:
+                gave_up_at = now
+                session.inquire(final=True)
+            if away_since is not None or (finding and finding.final) or now > gave_up_at + _ANSWER_TIMEOUT:
+                reason = printable(finding.text, 4000) if finding else session.trouble
+                raise JoinTimeoutError(
+                    f"gave up joining {heading} ({(gather if overdue else reach).setting}): {reason}",
+                    finding.missing if finding else (),
+                )
+        elif finding:
+            late = f". A rank joins at its first call, so it may be slow, or have ended without one. {_JOIN_EARLY}"
+            warn(f"still joining {heading}: {printable(finding.text, 4000)}{late}")
+        elif waited >= warn_after:
+            warn_after *= 2
+            if away_since is None:
+                session.inquire(final=False)
+            else:
+                warn(f"still joining {heading}: {session.trouble}")
+        session.changed.wait(0.1)

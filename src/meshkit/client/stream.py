@@ -1,0 +1,265 @@
+"""One gRPC connection to the master, and the diagnosis when there is none to be had."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import socket
+import ssl
+import stat
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from meshkit import addresses, protocol
+from meshkit.addresses import Address, Endpoint
+from meshkit.errors import ConfigError, JoinError
+from meshkit.settings import Settings
+from meshkit.text import printable
+from meshkit.v1 import master_pb2 as pb
+
+with protocol.quiet_grpc():
+    import grpc
+
+_CONNECT_TIMEOUT = 1.2
+_STATUS_TIMEOUT = 10.0
+_ANSWER_TIMEOUT = 4.0
+_HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+_SETTINGS_FRAME = 4
+
+_environment_lock = threading.Lock()
+
+
+class UnreachableError(Exception):
+    """No master answered, but one may yet."""
+
+
+class SilentListenerError(UnreachableError):
+    """Something accepts connections and says nothing: a frozen master, or no master at all."""
+
+
+class Channel:
+    """Raises JoinError if what listens there is certainly of no use, and UnreachableError otherwise."""
+
+    def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
+        options = [
+            *protocol.grpc_options(settings.max_message_size, settings.liveness_timeout),
+            # Shared connections would tie one group's fate, and backoff, to another's.
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.enable_retries", 0),
+        ]
+        self.own_host: str | None = None
+        if settings.use_proxy:
+            self.address = self.dialled = endpoint.addresses[0]
+        else:
+            options += [("grpc.enable_http_proxy", 0), ("grpc.address_http_proxy_enabled_addresses", "")]
+            self.address, self.dialled, self.own_host = _find_listener(endpoint, settings)
+            options.append(("grpc.default_authority", str(self.address)))
+        self.metadata = [(protocol.TOKEN_KEY, endpoint.token.encode())] if endpoint.token else []
+        # Naming the scheme keeps a host called "unix" a host, and an address away from gRPC's resolver.
+        scheme = "dns:///" if settings.use_proxy else "ipv6:" if ":" in self.dialled.host else "ipv4:"
+        target = scheme + str(self.dialled).replace("%", "%25")
+        with _environment_lock, protocol.quiet_grpc():
+            if endpoint.tls:
+                trusted = Path(_trusted_file(settings)).read_bytes()
+                self.grpc = grpc.secure_channel(target, grpc.ssl_channel_credentials(trusted), options)
+            else:
+                self.grpc = grpc.insecure_channel(target, options)
+
+    def explain(self, error: grpc.RpcError) -> Exception:
+        if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+            return JoinError(
+                f"the master at {self.address} refused this process: the token is wrong or missing. "
+                "Set MESHKIT_TOKEN to the content of the master's --token-file"
+            )
+        if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return JoinError(f"the master at {self.address} refused this process: {printable(str(error.details()))}")
+        if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+            return _not_meshkit(self.address, "it is some other gRPC or HTTP/2 service")
+        return UnreachableError(f"the connection to {self.address} failed: {printable(str(error.details()), 300)}")
+
+    def call_store(self, request: pb.StoreRequest, message_limit: int) -> pb.StoreReply:
+        call = self.grpc.stream_stream(f"/{protocol.SERVICE}/Store", pb.Chunk.SerializeToString, pb.Chunk.FromString)
+        try:
+            replies = call(protocol.chunks(request.SerializeToString(), message_limit), metadata=tuple(self.metadata))
+            return pb.StoreReply.FromString(b"".join(chunk.data for chunk in replies))
+        except grpc.RpcError as error:
+            raise self.explain(error) from None
+        except ValueError:  # another thread has just closed the channel
+            raise UnreachableError(f"the connection to {self.address} failed") from None
+
+    def release_in_child(self) -> None:
+        """Swaps a forked child's copy of the connection for /dev/null. gRPC does not tell which socket it is."""
+        wanted = (addresses.as_ip(self.dialled.host), self.dialled.port)
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        for descriptor in map(int, os.listdir("/proc/self/fd" if os.path.isdir("/proc/self") else "/dev/fd")):
+            with contextlib.suppress(OSError):
+                if stat.S_ISSOCK(os.fstat(descriptor).st_mode) and _peer_of(descriptor) == wanted:
+                    os.dup2(nowhere, descriptor, inheritable=False)
+        os.close(nowhere)
+
+
+def fetch_status(endpoint: Endpoint, settings: Settings, with_stacks: bool) -> list[pb.JobStatus]:
+    try:
+        channel = Channel(endpoint, settings)
+        with channel.grpc:
+            method, request = f"/{protocol.SERVICE}/Status", pb.StatusRequest(stacks=with_stacks)
+            call = channel.grpc.unary_stream(method, pb.StatusRequest.SerializeToString, pb.JobStatus.FromString)
+            try:
+                parts = list(call(request, timeout=_STATUS_TIMEOUT, metadata=tuple(channel.metadata)))
+            except grpc.RpcError as error:
+                raise channel.explain(error) from None
+    except UnreachableError as error:
+        raise JoinError(str(error)) from None
+    jobs: list[pb.JobStatus] = []
+    for part in parts:
+        if part.continued and jobs:
+            jobs[-1].ranks.extend(part.ranks)
+        else:
+            jobs.append(part)
+    return jobs
+
+
+def _peer_of(descriptor: int) -> object:
+    # Given the non-blocking type, Python leaves the mode alone, which the parent's copy shares.
+    kind = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
+    connection = socket.socket(socket.AF_INET6, kind, 0, descriptor)
+    try:
+        peer = connection.getpeername()
+    finally:
+        connection.detach()
+    return (addresses.as_ip(str(peer[0])), peer[1]) if isinstance(peer, tuple) else None
+
+
+class MasterStream:
+    """The stream on which a rank attends the master. Any thread may send."""
+
+    def __init__(self, channel: Channel, settings: Settings, opening: pb.FromRank) -> None:
+        self.channel = channel
+        self.ended = threading.Event()
+        # True if the master ended the stream in good order, having read all that was sent.
+        self.acknowledged = False
+        self._heartbeat_interval = settings.liveness_timeout / 8
+        self._outbox: queue.SimpleQueue[pb.FromRank | None] = queue.SimpleQueue()
+        self.send(opening)
+        attend = self.channel.grpc.stream_stream(
+            f"/{protocol.SERVICE}/Attend", pb.FromRank.SerializeToString, pb.ToRank.FromString
+        )
+        self._call = attend(self._outgoing(), metadata=tuple(self.channel.metadata))
+
+    def send(self, message: pb.FromRank) -> None:
+        self._outbox.put(message)
+
+    def finish(self) -> None:
+        self._outbox.put(None)
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+    def incoming(self) -> Iterator[pb.ToRank]:
+        try:
+            yield from self._call
+            self.acknowledged = True
+        except grpc.RpcError as error:
+            raise self.channel.explain(error) from None
+
+    def close(self) -> None:
+        self.finish()
+        self.ended.set()
+        self.channel.grpc.close()
+
+    def _outgoing(self) -> Iterator[pb.FromRank]:
+        while True:
+            try:
+                message = self._outbox.get(timeout=self._heartbeat_interval)
+            except queue.Empty:
+                message = pb.FromRank(heartbeat=pb.Nothing())
+            if message is None:
+                return
+            yield message
+
+
+def _trusted_file(settings: Settings) -> str:
+    trusted = settings.tls_ca or settings.tls_cert
+    assert trusted is not None
+    return trusted
+
+
+def _not_meshkit(address: Address, why: str) -> JoinError:
+    return JoinError(
+        f"what listens on {address} is not a meshkit master: {why}. "
+        "Free that port, or choose another with MESHKIT_MASTER or MASTER_PORT"
+    )
+
+
+def _find_listener(endpoint: Endpoint, settings: Settings) -> tuple[Address, Address, str]:
+    """The first address with an HTTP/2 server: as named, as resolved, and the own address that reaches it."""
+    failures: list[Exception] = []
+    for address in endpoint.addresses:
+        try:
+            resolved = addresses.resolve(address)
+        except (OSError, UnicodeError) as error:
+            failures.append(UnreachableError(f"the name {address.host} does not resolve ({error})"))
+            continue
+        for target in resolved:
+            try:
+                return address, target, _sniff(address, target, endpoint, settings)
+            except (UnreachableError, JoinError) as failure:
+                failures.append(failure)
+    # Whatever answered says more than what did not.
+    raise min(failures, key=lambda failure: type(failure) is UnreachableError)
+
+
+def _sniff(address: Address, target: Address, endpoint: Endpoint, settings: Settings) -> str:
+    """gRPC reports every failure to connect alike, and backs off. A plain socket tells them apart, at once."""
+    try:
+        connection = socket.create_connection(target, _CONNECT_TIMEOUT)
+    except ConnectionRefusedError:
+        raise UnreachableError(f"nothing is listening on {address}. {endpoint.cure}") from None
+    except OSError as error:
+        raise UnreachableError(f"{address} cannot be reached ({error})") from None
+    try:
+        own_host = str(connection.getsockname()[0])
+        if connection.getsockname() == connection.getpeername():  # TCP can connect a socket to itself
+            raise UnreachableError(f"nothing is listening on {address}. {endpoint.cure}")
+        connection.settimeout(_ANSWER_TIMEOUT)
+        if endpoint.tls:
+            connection = _tls_context(settings).wrap_socket(connection, server_hostname=address.host)
+        connection.sendall(_HTTP2_PREFACE)
+        answer = connection.recv(64)
+    except TimeoutError:
+        why = "it accepts connections and says nothing (unless it is one, and frozen)"
+        raise SilentListenerError(str(_not_meshkit(address, why))) from None
+    except ssl.SSLCertVerificationError as error:
+        raise JoinError(
+            f"the certificate of the master at {address} is not trusted: {error.verify_message}. "
+            "Set MESHKIT_TLS_CA to its authority, and dial a name that the certificate lists"
+        ) from None
+    except (ssl.SSLEOFError, ConnectionError):
+        answer = b""
+    except ssl.SSLError:
+        raise JoinError(
+            f"what listens on {address} does not speak TLS. Give the master --tls-cert and --tls-key"
+        ) from None
+    except OSError as error:
+        raise UnreachableError(f"{address} cannot be reached ({error})") from None
+    finally:
+        connection.close()
+    if not answer:  # as a forwarder does while the master behind it is still starting
+        raise UnreachableError(
+            f"{address} closes the connection without a word. If the master uses TLS, set MESHKIT_TLS_CA"
+        )
+    if answer[0] != 0 or answer[3:4] not in (b"", bytes([_SETTINGS_FRAME])):
+        raise _not_meshkit(address, f"it answered {printable(answer.decode('latin-1').splitlines()[0], 40)!r}")
+    return own_host
+
+
+def _tls_context(settings: Settings) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.set_alpn_protocols(["h2"])
+    try:
+        context.load_verify_locations(_trusted_file(settings))
+    except ssl.SSLError:
+        raise ConfigError(f"{_trusted_file(settings)} holds no PEM certificate: check tls_ca") from None
+    return context

@@ -1,0 +1,177 @@
+"""A value in transit. Its *envelope* travels in a frame; what does not fit there follows as pieces.
+
+An envelope is one of:
+    a float, bool, None or 64-bit int    the value itself
+    (treespec, specs, blobs)              all of a small value
+    (treespec, specs, None)               the blocks follow
+    (length, length)                     the treespec and the packed specs follow, and then the blocks
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from meshkit.algorithms import streams
+from meshkit.algorithms.executor import Piece
+from meshkit.collectives.team import OutOfStepError, Team, garbled
+from meshkit.errors import PayloadError
+from meshkit.text import format_size
+from meshkit.values.blocks import BYTES, TEXT, Slot, read_spec
+from meshkit.values.decode import decode
+from meshkit.values.encode import Encoded
+from meshkit.values.memory import Array, fill
+
+_BARE = frozenset([float, bool, type(None)])
+# A header may be this much longer than its value's payload, which does not count the specs.
+_HEADER_SLACK = 64 << 20
+
+
+def is_bare(value: Any) -> bool:
+    return type(value) in _BARE or (type(value) is int and -(1 << 63) <= value < 1 << 64)
+
+
+class Outgoing:
+    """The sender's side."""
+
+    def __init__(self, team: Team, value: Any, inline_limit: int) -> None:
+        self._team = team
+        self.encoded = _NOTHING
+        self.envelope = value
+        self.header: list[Array] = []
+        self.arrays: list[Array] = []  # those that follow
+        if is_bare(value):
+            return
+        self.encoded = encoded = team.encode(value)
+        specs = tuple([block.spec for block in encoded.blocks])
+        overhead = len(msgpack.packb(specs)) if len(specs) > 1 else len(team.pack(specs))
+        if encoded.nbytes + overhead + 5 * len(specs) <= inline_limit:
+            self.envelope = (
+                encoded.treespec,
+                specs,
+                tuple([block.array.tobytes() for block in encoded.blocks]),
+            )
+            return
+        self.arrays = [block.array for block in encoded.blocks]
+        if len(encoded.treespec) + overhead <= inline_limit:
+            self.envelope = (encoded.treespec, specs, None)
+        else:
+            packed_specs = msgpack.packb(specs)
+            self.header = [np.frombuffer(part, np.uint8) for part in (encoded.treespec, packed_specs)]
+            self.envelope = (len(encoded.treespec), len(packed_specs))
+
+    def pieces(self) -> Iterator[memoryview]:
+        yield from streams.outgoing(self.header, self._team.tuning)
+        yield from streams.outgoing(self.arrays, self._team.tuning)
+
+
+_NOTHING = Encoded(b"", [], 0)
+
+
+class Incoming:
+    """A receiver's side."""
+
+    def __init__(self, team: Team, sender: int, envelope: Any) -> None:
+        self._team, self.sender = team, sender
+        self._bare = envelope
+        self.treespec: bytes | memoryview | None = None
+        self.slots: list[Slot] = []
+        self.blobs: Sequence[bytes] | None = ()
+        # Room for a header that follows.
+        self.header: list[Array] = []
+        if type(envelope) is not tuple:
+            return
+        try:
+            if len(envelope) == 2:
+                self._check_size(envelope[0])
+                self._check_size(envelope[1] - _HEADER_SLACK)
+                self.header, self.blobs = [np.empty(length, np.uint8) for length in envelope], None
+            else:
+                treespec, specs, self.blobs = envelope
+                self._read_header(treespec, specs)
+        except (ValueError, TypeError):
+            raise garbled(sender, "its envelope is malformed") from None
+
+    @classmethod
+    def own(cls, team: Team, shipment: Outgoing) -> Incoming:
+        """The sender's private copy, which needs no header to arrive."""
+        if not shipment.header:
+            return cls(team, team.rank, shipment.envelope)
+        encoded = shipment.encoded
+        return cls(team, team.rank, (encoded.treespec, [block.spec for block in encoded.blocks], None))
+
+    def _check_size(self, size: int) -> None:
+        limit = self._team.settings.max_payload_size
+        if size > limit:
+            message = (
+                f"rank {self.sender} announces a value of {format_size(size)}, more than max_payload_size allows "
+                f"on rank {self._team.rank} ({format_size(limit)}). Set the same limit on every rank"
+            )
+            raise OutOfStepError(PayloadError(message, [self.sender]))
+
+    def _read_header(self, treespec: bytes | memoryview, specs: Any) -> None:
+        self.treespec = treespec
+        self.slots = [Slot(read_spec(spec), index) for index, spec in enumerate(specs)]
+        sizes = [slot.spec.nbytes for slot in self.slots]
+        self._check_size(sum(sizes))
+        if self.blobs is not None and [len(blob) for blob in self.blobs] != sizes:
+            raise ValueError
+
+    def header_arrived(self) -> None:
+        if self.header:
+            treespec, specs = self.header
+            self.header = []
+            try:
+                self._read_header(treespec.data, msgpack.unpackb(specs.data, use_list=False))
+            except (ValueError, TypeError):
+                raise garbled(self.sender, "its header is malformed") from None
+
+    def make_room(self) -> list[Array]:
+        """Returns the memory that is still to be filled."""
+        arrays = [slot.make_room() for slot in self.slots]
+        if self.blobs is None:
+            return arrays
+        for array, blob in zip(arrays, self.blobs, strict=True):
+            fill(array, blob)
+        return []
+
+    def make_room_for_copy(self, shipment: Outgoing) -> list[Array | None]:
+        """As `make_room`, on the sender. What cannot be changed needs no copy."""
+        if self.blobs is not None:
+            return list(self.make_room())
+        copies: list[Array | None] = []
+        for slot, block in zip(self.slots, shipment.encoded.blocks, strict=True):
+            if block.spec.kind in (BYTES, TEXT):
+                slot.place(block.origin, None)
+                copies.append(None)
+            else:
+                copies.append(slot.make_room())
+        return copies
+
+    def copy_from(self, shipment: Outgoing) -> None:
+        for copy, array in zip(self.make_room_for_copy(shipment), shipment.arrays, strict=True):
+            if copy is not None:
+                copy[...] = array
+
+    def pieces(self, pass_on: bool) -> Iterator[Piece]:
+        yield from streams.incoming(self.header, self._team.tuning, pass_on)
+        self.header_arrived()
+        yield from streams.incoming(self.make_room(), self._team.tuning, pass_on)
+
+    def open(self, sketch: bool = False) -> Any:
+        if self.treespec is None:
+            return self._bare
+        try:
+            return decode(self.treespec, self.slots, self._team.settings.allow_pickle, sketch)
+        except PayloadError as error:
+            message = f"rank {self._team.rank} cannot rebuild the value from rank {self.sender}: {error}"
+            raise PayloadError(message, [self.sender]) from error.__cause__
+
+
+def copy_of(team: Team, shipment: Outgoing) -> Incoming:
+    parcel = Incoming.own(team, shipment)
+    parcel.copy_from(shipment)
+    return parcel

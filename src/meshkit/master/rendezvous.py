@@ -1,0 +1,107 @@
+"""The joiners of one job's next attempt."""
+
+from __future__ import annotations
+
+from meshkit.master.effects import Effect, Send
+from meshkit.master.member import Member
+from meshkit.text import name_ranks, printable
+from meshkit.v1 import master_pb2 as pb
+
+ANY_RANK = -1
+
+
+def _introduce(member: Member) -> str:
+    return f"({member.process}; {printable(member.hello.origin)})"
+
+
+class Rendezvous:
+    """Collects a full set of ranks, then a peer_info from each.
+
+    Ranks open their ports only once the set is full, because only then is it known
+    whether the job spans several hosts or can stay on loopback.
+    """
+
+    def __init__(self, job: str, world_size: int, effects: list[Effect]) -> None:
+        self.job = job
+        self.world_size = world_size
+        self.joiners: dict[int, Member] = {}  # by Hello.joiner, in order of arrival
+        self.peers: dict[int, pb.PeerInfo] = {}  # likewise
+        self._claimed: dict[int, Member] = {}
+        self._effects = effects
+
+    @property
+    def full(self) -> bool:
+        return len(self.joiners) == self.world_size
+
+    @property
+    def ready(self) -> bool:
+        return self.full and len(self.peers) == self.world_size
+
+    def conflict(self, newcomer: Member) -> pb.Refusal | None:
+        """Why the attempt cannot form with `newcomer` in it, if it cannot."""
+        first = next(iter(self.joiners.values()), None)
+        rival = self._claimed.get(newcomer.rank)
+        if first and newcomer.hello.world_size != self.world_size:
+            reason = (
+                f"the ranks disagree about the world size: rank {first.rank} {_introduce(first)} says "
+                f"{self.world_size}, and rank {newcomer.rank} {_introduce(newcomer)} says "
+                f"{newcomer.hello.world_size}. Give every process the same world size"
+            )
+            ranks = {first.rank, newcomer.rank}
+        elif rival:
+            reason = (
+                f"two processes both claim rank {rival.rank}: {_introduce(rival)} and "
+                f"{_introduce(newcomer)}. Give each its own rank"
+            )
+            ranks = {rival.rank}
+        elif self.full:
+            reason = f"{_introduce(newcomer)} is one process too many for a world of {self.world_size}"
+            ranks = set()
+        else:
+            return None
+        cure = "; if they belong to different jobs, give each job its own MESHKIT_JOB"
+        return pb.Refusal(reason=reason + cure, ranks=sorted(ranks - {ANY_RANK}))
+
+    def add(self, member: Member) -> None:
+        self.joiners[member.hello.joiner] = member
+        if member.rank != ANY_RANK:
+            self._claimed[member.rank] = member
+
+    def remove(self, member: Member) -> None:
+        del self.joiners[member.hello.joiner]
+        self._claimed.pop(member.rank, None)
+        self.peers.clear()
+
+    def ask_for_cards(self) -> None:
+        several_hosts = len({member.hello.host_id for member in self.joiners.values()}) > 1
+        listen = pb.ToRank(listen=pb.Listen(several_hosts=several_hosts))
+        for member in self.joiners.values():
+            assert member.connection is not None
+            self._effects.append(Send(member.connection, listen))
+
+    def roster(self) -> list[Member]:
+        """Every joiner in rank order. Those without a rank get the free ones, a host at a time."""
+        unranked = [member for member in self.joiners.values() if member.rank == ANY_RANK]
+        unranked.sort(key=lambda member: (member.hello.host, member.hello.host_id))
+        for member, rank in zip(unranked, self._unclaimed(), strict=True):
+            member.rank = rank
+        members = sorted(self.joiners.values(), key=lambda member: member.rank)
+        for member in members:
+            member.peer_info = self.peers[member.hello.joiner]
+            member.peer_info.rank = member.rank
+        return members
+
+    def finding(self) -> pb.Finding:
+        text = f"{len(self.joiners)} of {self.world_size} ranks have joined job '{printable(self.job)}'"
+        if self.full:
+            missing = [m.rank for key, m in self.joiners.items() if key not in self.peers and m.rank >= 0]
+            text += f", but {name_ranks(missing) if missing else 'some'} stopped answering"
+        elif len(self._claimed) == len(self.joiners):
+            missing = self._unclaimed()
+            text += f"; waiting for {name_ranks(missing)}"
+        else:
+            missing = []
+        return pb.Finding(text=text, missing=missing[:1024])
+
+    def _unclaimed(self) -> list[int]:
+        return [rank for rank in range(self.world_size) if rank not in self._claimed]

@@ -1,0 +1,150 @@
+"""Proves to both ends of a new connection that they are the ranks that they take each other for.
+
+    dialler -> magic, group, lane, source, target, nonce, proof
+            <- nonce, proof
+            -> transport, proof            (with the shared memory's descriptor, if any)
+
+Each proof is an HMAC, under the attempt's secret, of all that went before. Under TLS it also covers
+the listener's certificate, so that nobody can sit in between whatever certificate they hold.
+A dialler may try several addresses at once; only one connection gets the third message.
+
+A notice is a first message on NOTICE_LANE, followed by a length, the text and a proof. It needs no answer.
+"""
+
+from __future__ import annotations
+
+import hmac
+import os
+import re
+import secrets
+import socket
+import ssl
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+from meshkit.errors import ConfigError
+from meshkit.protocol import VERSION
+from meshkit.settings import MIN_MESSAGE_SIZE
+from meshkit.transport.sockets import track
+
+NOTICE_LANE = 255
+
+_MAGIC = b"meshkit" + bytes([VERSION])
+_HELLO = struct.Struct("<8sQBII16s")
+_LENGTH = struct.Struct("<I")
+_NONCE_SIZE, _PROOF_SIZE = 16, 32
+_SOCKET, _MEMORY = b"s", b"m"
+
+
+class HandshakeError(OSError):
+    """The other end is not the peer."""
+
+
+class Purpose(NamedTuple):
+    group: int
+    lane: int
+    source: int
+    target: int
+
+
+class Identity:
+    """The certificate with which this rank accepts TLS links."""
+
+    def __init__(self, cert_file: str, key_file: str) -> None:
+        self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self.context.minimum_version = ssl.TLSVersion.TLSv1_3
+        self.context.num_tickets = 0  # they would be unread input at the sender
+        try:
+            self.context.load_cert_chain(cert_file, key_file, password="")
+            first = re.findall(f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", Path(cert_file).read_text(), re.DOTALL)[0]
+        except (OSError, IndexError) as error:
+            raise ConfigError(f"tls_cert and tls_key are not a PEM certificate and its key: {error}") from None
+        self.certificate = ssl.PEM_cert_to_DER_cert(first)
+
+
+class _Exchange:
+    def __init__(self, connection: socket.socket, secret: bytes, certificate: bytes) -> None:
+        self.connection = connection
+        self._transcript = hmac.new(secret, certificate, "sha256")
+
+    def _signed(self, message: bytes) -> bytes:
+        self._transcript.update(message)
+        return message + self._transcript.digest()
+
+    def _verified(self, signed: bytes) -> bytes:
+        message = signed[:-_PROOF_SIZE]
+        if not hmac.compare_digest(self._signed(message), signed):
+            raise HandshakeError("wrong proof")
+        return message
+
+    def _read(self, count: int, start: bytes = b"") -> bytes:
+        data = start
+        while len(data) < count:
+            more = self.connection.recv(count - len(data))
+            if not more:
+                raise HandshakeError("closed during the handshake")
+            data += more
+        return data
+
+
+class Dialler(_Exchange):
+    def __init__(self, connection: socket.socket, secret: bytes, purpose: Purpose) -> None:
+        certificate = connection.getpeercert(True) if isinstance(connection, ssl.SSLSocket) else None
+        super().__init__(connection, secret, certificate or b"")
+        self._hello = self._signed(_HELLO.pack(_MAGIC, *purpose, secrets.token_bytes(_NONCE_SIZE)))
+
+    def greet(self) -> None:
+        self.connection.sendall(self._hello)
+        self._verified(self._read(_NONCE_SIZE + _PROOF_SIZE))
+
+    def commit(self, memory: int | None) -> None:
+        if memory is None:
+            self.connection.sendall(self._signed(_SOCKET))
+        else:
+            socket.send_fds(self.connection, [self._signed(_MEMORY)], [memory])
+
+    def leave_notice(self, text: bytes) -> None:
+        self.connection.sendall(self._hello + _LENGTH.pack(len(text)) + self._signed(text))
+
+
+class Answerer(_Exchange):
+    def read_purpose(self, own_rank: int) -> Purpose:
+        hello = self._verified(self._read(_HELLO.size + _PROOF_SIZE))
+        magic, *fields, _ = _HELLO.unpack(hello)
+        purpose = Purpose(*fields)
+        if magic != _MAGIC or purpose.target != own_rank:
+            raise HandshakeError("meant for another rank")
+        return purpose
+
+    def accept(self) -> int | None:
+        """Completes the handshake. Returns the shared memory's descriptor, which the caller must close."""
+        self.connection.sendall(self._signed(secrets.token_bytes(_NONCE_SIZE)))
+        start = b""
+        descriptors: list[int] = []
+        if self.connection.family == socket.AF_UNIX:
+            start, descriptors, _, _ = socket.recv_fds(self.connection, 1, 1)
+        try:
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+            if (self._verified(self._read(1 + _PROOF_SIZE, start)) == _MEMORY) != bool(descriptors):
+                raise HandshakeError("the shared memory did not arrive")
+        except OSError:
+            for descriptor in descriptors:
+                os.close(descriptor)
+            raise
+        return descriptors[0] if descriptors else None
+
+    def read_notice(self) -> bytes:
+        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+        if length > MIN_MESSAGE_SIZE:
+            raise HandshakeError("the notice is too long")
+        return self._verified(self._read(length + _PROOF_SIZE))
+
+
+def wrap_as_client(connection: socket.socket) -> ssl.SSLSocket:
+    """The certificate needs no check against an authority, because the proofs cover it."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    return track(context.wrap_socket(connection, do_handshake_on_connect=False))

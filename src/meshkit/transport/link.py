@@ -1,0 +1,88 @@
+"""What every transport offers. No method blocks.
+
+A link runs one way, from the outlet of the rank that dialled to the inlet of its peer. So no sender
+ever has unread input, and whatever it has written survives its exit.
+
+Bytes travel in *pieces* whose lengths both ends know. Either end may cut a piece at any multiple of
+ALIGN, and nowhere else; shared memory relies on that to keep every element aligned and whole.
+A *frame* is a piece that starts with its own length, for when the receiver cannot know it.
+"""
+
+from __future__ import annotations
+
+import abc
+import struct
+
+ALIGN = 64
+FRAME_HEADER = struct.Struct("<Q")
+
+
+class LinkClosedError(Exception):
+    """The other end is gone, and all that it sent has been read."""
+
+    def __init__(self, peer: int) -> None:
+        self.peer = peer
+
+
+class Link(abc.ABC):
+    transport: str
+    # What `poll` must watch to learn of progress. Negative if the group's bell is rung instead.
+    descriptor = -1
+    events = 0
+    needs_master = False
+
+    def __init__(self, peer: int) -> None:
+        self.peer = peer
+
+    @abc.abstractmethod
+    def ready(self) -> bool:
+        """Whether a transfer would now make progress, or fail."""
+
+    def before_sleep(self) -> bool:
+        """Arranges to be woken. Returns False if the first sleep must be short."""
+        return True
+
+    def after_sleep(self) -> None:  # noqa: B027
+        """Takes note of whatever ended the sleep."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+class SendLink(Link):
+    @abc.abstractmethod
+    def write(self, piece: memoryview) -> int:
+        """Takes some of the piece, and returns how much."""
+
+    def put(self, body: bytes) -> bool:
+        """Sends a whole frame if that can be done in one step. Otherwise it sends nothing."""
+        return False
+
+    def flushed(self) -> bool:
+        """Whether all that was written would survive this process. If not, `ready` waits for that."""
+        return True
+
+
+class ReceiveLink(Link):
+    def __init__(self, peer: int) -> None:
+        super().__init__(peer)
+        self._scratch = memoryview(b"")
+        self._peeked = 0
+
+    @abc.abstractmethod
+    def read_into(self, piece: memoryview) -> int:
+        """Fills some of the piece, and returns how much."""
+
+    def take(self, spins: int) -> bytes | None:
+        """The body of the next frame, if all of it comes within a short spin. Otherwise it reads nothing."""
+        return None
+
+    def peek(self, size: int) -> memoryview | None:
+        """Lends out the start of a piece of `size` bytes, cut at a multiple of ALIGN, until `advance`."""
+        if len(self._scratch) < size:
+            self._scratch = memoryview(bytearray(size))
+        self._peeked += self.read_into(self._scratch[self._peeked : size])
+        return self._scratch[:size] if self._peeked == size else None
+
+    def advance(self, count: int) -> None:
+        self._peeked = 0

@@ -1,0 +1,169 @@
+"""Links for ranks that cannot reach each other: chunks carried by a courier, which may lose them.
+
+Offsets make delivery exact. The receiver takes only the next bytes in order and acknowledges them;
+a sender that hears nothing asks where the receiver stands, and sends the rest again. At most WINDOW
+bytes are unread at any time, which bounds the memory of the courier and of the receiver.
+"""
+
+from __future__ import annotations
+
+import collections
+import struct
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from meshkit.transport.link import ReceiveLink, SendLink
+
+WINDOW = 4 << 20
+_CHUNK = 512 << 10
+_ASK_INTERVAL = 0.5
+
+DATA, RECEIPT, GAP = range(3)
+# Kind, group, lane, and two offsets: where the data starts, or how much was received and read.
+HEADER = struct.Struct("<BQBQQ")
+
+
+class RelayTransport(Protocol):
+    """What the relay needs of a master: in-order delivery of packets, or their loss."""
+
+    @property
+    def max_packet_size(self) -> int: ...
+
+    def send_packet(self, peer: int, packet: bytes) -> None: ...
+
+
+class Route(NamedTuple):
+    courier: RelayTransport
+    group: int
+    lane: int
+    peer: int
+
+    def send(self, kind: int, first: int, second: int = 0, data: bytes = b"") -> None:
+        self.courier.send_packet(self.peer, HEADER.pack(kind, self.group, self.lane, first, second) + data)
+
+
+class RelaySendLink(SendLink):
+    transport = "relay"
+    needs_master = True
+
+    def __init__(self, route: Route, ring_bell: Callable[[], None]) -> None:
+        super().__init__(route.peer)
+        self.answered = threading.Event()
+        self._route, self._ring_bell = route, ring_bell
+        self._lock = threading.Lock()
+        self._unconfirmed: collections.deque[tuple[int, bytes]] = collections.deque()
+        self._written = self._received = self._read = 0
+        self._unsent = bytearray()
+        self._flushing = False
+        self._active_at = time.monotonic()
+        # Gaps reported for chunks sent before the last resend are old news.
+        self._round = 0
+
+    def write(self, piece: memoryview) -> int:
+        """Small pieces wait for each other, until the writer has to wait."""
+        self._flushing = False
+        count = min(len(piece), _CHUNK, self._read + WINDOW - self._written - len(self._unsent))
+        self._unsent += piece[:count]
+        if len(self._unsent) >= _CHUNK or not count:
+            self._send()
+        return count
+
+    def _send(self) -> None:
+        if self._unsent:
+            with self._lock:
+                self._unconfirmed.append((self._written, bytes(self._unsent)))
+                self._transmit(*self._unconfirmed[-1])
+                self._written += len(self._unsent)
+            self._unsent.clear()
+
+    def flushed(self) -> bool:
+        self._send()
+        self._flushing = True
+        return self._received == self._written
+
+    def ready(self) -> bool:
+        return self._received == self._written if self._flushing else self._written < self._read + WINDOW
+
+    def before_sleep(self) -> bool:
+        if time.monotonic() > self._active_at + _ASK_INTERVAL:
+            self.ask()
+        return True
+
+    def ask(self) -> None:
+        """An empty chunk draws a receipt, or the report of a gap."""
+        with self._lock:
+            self._active_at = time.monotonic()
+            self._route.send(DATA, self._written, self._round)
+
+    def on_answer(self, kind: int, received: int, second: int) -> None:
+        with self._lock:
+            self._active_at = time.monotonic()
+            self._received = max(self._received, min(received, self._written))
+            while self._unconfirmed and self._unconfirmed[0][0] + len(self._unconfirmed[0][1]) <= received:
+                self._unconfirmed.popleft()
+            if kind == RECEIPT:
+                self._read = max(self._read, second)
+            elif second == self._round:
+                self._round += 1
+                for offset, data in self._unconfirmed:
+                    self._transmit(offset, data)
+        self.answered.set()
+        self._ring_bell()
+
+    def _transmit(self, offset: int, data: bytes) -> None:
+        step = self._route.courier.max_packet_size - HEADER.size
+        for start in range(0, len(data), step):
+            self._route.send(DATA, offset + start, self._round, data[start : start + step])
+
+    def close(self) -> None:
+        with self._lock:
+            self._unconfirmed.clear()
+
+
+class RelayReceiveLink(ReceiveLink):
+    transport = "relay"
+    needs_master = True
+
+    def __init__(self, route: Route) -> None:
+        super().__init__(route.peer)
+        self._route = route
+        self._chunks: collections.deque[memoryview] = collections.deque()
+        self._received = self._read = self._reported = 0
+
+    def on_data(self, offset: int, sent_in_round: int, data: memoryview) -> None:
+        if offset > self._received:
+            self._route.send(GAP, self._received, sent_in_round)
+            return
+        fresh = data[self._received - offset :]
+        if self._received + len(fresh) > self._read + WINDOW:
+            return
+        self._received += len(fresh)
+        # The receipt goes first, so that it is ahead of the goodbye of a reader that is then done.
+        self._send_receipt()
+        if fresh:
+            self._chunks.append(fresh)
+
+    def ready(self) -> bool:
+        return bool(self._chunks)
+
+    def read_into(self, piece: memoryview) -> int:
+        if not self._chunks:
+            return 0
+        chunk = self._chunks.popleft()
+        count = min(len(chunk), len(piece))
+        piece[:count] = chunk[:count]
+        if count < len(chunk):
+            self._chunks.appendleft(chunk[count:])
+        self._read += count
+        if self._read - self._reported >= WINDOW // 4:
+            self._send_receipt()
+        return count
+
+    def _send_receipt(self) -> None:
+        self._reported = self._read
+        self._route.send(RECEIPT, self._received, self._read)
+
+    def close(self) -> None:
+        self._chunks.clear()

@@ -1,0 +1,106 @@
+"""For each dtype and operation: the dtype to accumulate in, and the dtype of the result."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from meshkit.errors import PayloadError
+from meshkit.values import dtypes, tensors
+from meshkit.values.blocks import TENSOR, Spec
+from meshkit.values.memory import Array
+
+UFUNCS: dict[str, Callable[..., Any]] = {
+    "sum": np.add,
+    "mean": np.add,
+    "min": np.minimum,
+    "max": np.maximum,
+    "prod": np.multiply,
+}
+
+
+class Arithmetic(NamedTuple):
+    op: str
+    accumulator: dtypes.DType
+    # The result's dtype, as a Spec gives it, and its size.
+    dtype: Any
+    itemsize: int
+    # A torch dtype that NumPy lacks, such as bfloat16. Its memory appears as integers, so torch converts it.
+    foreign: str | None
+
+    @property
+    def ufunc(self) -> Callable[..., Any]:
+        return UFUNCS[self.op]
+
+    def result_spec(self, kind: int, shape: tuple[int, ...]) -> Spec:
+        return Spec(kind, self.dtype, self.itemsize, shape)
+
+    def is_direct(self, array: Array) -> bool:
+        """Whether the array's own memory can serve as the accumulator's."""
+        return array.dtype == self.accumulator and not self.foreign and array.flags.c_contiguous
+
+    def widen(self, accumulator: Array, array: Array) -> None:
+        if self.foreign:
+            writable = array if array.flags.writeable else array.copy()
+            tensors.torch().from_numpy(accumulator).copy_(tensors.over(writable, self.foreign))
+        else:
+            np.copyto(accumulator, array, casting="unsafe")
+
+    def narrow(self, array: Array, accumulator: Array) -> None:
+        if self.foreign:
+            tensors.over(array, self.foreign).copy_(tensors.torch().from_numpy(accumulator))
+        else:
+            np.copyto(array, accumulator, casting="unsafe")
+
+    def finish(self, accumulator: Array, count: int) -> None:
+        if self.op == "mean":
+            np.divide(accumulator, count, out=accumulator)
+
+    def fold(self, arrays: Sequence[Array], result: Array) -> None:
+        """Reduces arrays that are all at hand, in their order. `result` must not be one of them."""
+        accumulator, ufunc = self.accumulator, UFUNCS[self.op]
+        if len(arrays) > 1 and arrays[0].dtype == result.dtype == accumulator and not self.foreign:
+            total = ufunc(arrays[0], arrays[1], out=result)
+            for array in arrays[2:]:
+                ufunc(total, array, out=total)
+        else:
+            total, widened = np.empty(result.shape, accumulator), np.empty(result.shape, accumulator)
+            self.widen(total, arrays[0])
+            for array in arrays[1:]:
+                self.widen(widened, array)
+                ufunc(total, widened, out=total)
+        self.finish(total, len(arrays))
+        if total is not result:
+            self.narrow(result, total)
+
+
+def arithmetic_for(spec: Spec, op: str, path: str) -> Arithmetic:
+    try:
+        return _choose(spec.kind, spec.dtype, spec.itemsize, op)
+    except (ValueError, TypeError) as error:
+        raise PayloadError(f"cannot take the {op} of value{path}, {spec}: {error}") from None
+
+
+@functools.lru_cache(maxsize=512)
+def _choose(kind: int, described: Any, itemsize: int, op: str) -> Arithmetic:
+    dtype = tensors.numpy_dtype(described) if kind == TENSOR else dtypes.rebuild_plain(described)
+    name = described if dtype is None else dtype.name
+    if name.startswith("complex") and op in ("min", "max"):
+        raise ValueError("complex numbers have no order")
+    short_float = name.startswith(("float16", "bfloat16", "float8", "complex32"))
+    if short_float:
+        accumulator = np.dtype(np.complex64 if name.startswith("complex") else np.float32)
+        return Arithmetic(op, accumulator, described, itemsize, described if dtype is None else None)
+    if dtype is None or dtype.kind not in "biufc" or dtype.isbuiltin == 2:
+        raise ValueError("it does not hold plain numbers")
+    wider: dtypes.DType
+    if op == "mean" and dtype.kind in "biu":
+        wider = np.dtype(np.float64)
+    elif op in ("sum", "prod") and dtype.kind == "b":
+        wider = np.dtype(np.int64)
+    else:
+        return Arithmetic(op, dtype.newbyteorder("="), described, itemsize, None)
+    return Arithmetic(op, wider, wider.name if kind == TENSOR else wider.str, wider.itemsize, None)

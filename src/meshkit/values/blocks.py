@@ -1,0 +1,142 @@
+"""Blocks are the parts of a value that travel as raw memory: arrays, tensors, and long bytes or text."""
+
+from __future__ import annotations
+
+import io
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from meshkit.text import printable
+from meshkit.values import dtypes, tensors
+from meshkit.values.memory import Array, prefer_huge_pages
+
+ARRAY, TENSOR, BYTES, BYTEARRAY, TEXT = range(5)
+_MOST_DIMENSIONS = 64
+
+
+class Spec(NamedTuple):
+    """All that a receiver needs to make room for a block."""
+
+    kind: int
+    dtype: Any
+    itemsize: int
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return self.itemsize * math.prod(self.shape)
+
+    def __str__(self) -> str:
+        if self.kind == TENSOR:
+            return f"a {printable(str(self.dtype), 50)} tensor of shape {self.shape}"
+        if self.kind != ARRAY:
+            return "text" if self.kind == TEXT else "bytes"
+        try:
+            name = str(dtypes.rebuild(self.dtype))
+        except Exception:
+            name = str(self.dtype)
+        return f"a {printable(name, 200)} array of shape {self.shape}"
+
+
+def read_spec(received: Any) -> Spec:
+    spec = Spec(*received)
+    numbers = (spec.kind, spec.itemsize, *spec.shape)
+    if not all(type(n) is int and n >= 0 for n in numbers) or len(spec.shape) > _MOST_DIMENSIONS:
+        raise ValueError("a block has an impossible size")
+    return spec
+
+
+class Block(NamedTuple):
+    spec: Spec
+    # The memory, which may be strided. A tensor whose dtype NumPy lacks appears as integers.
+    array: Array
+    origin: Any
+    # True if `array` is a copy of the origin's memory, as for a tensor on a GPU.
+    is_copy: bool = False
+
+
+def array_block(array: Array) -> Block:
+    dtype = array.dtype
+    return Block(Spec(ARRAY, dtypes.describe(dtype), dtype.itemsize, array.shape), np.asarray(array), array)
+
+
+def tensor_block(tensor: Any) -> Block:
+    array, is_copy = tensors.memory_of(tensor)
+    return Block(Spec(TENSOR, tensors.name_of(tensor.dtype), array.itemsize, array.shape), array, tensor, is_copy)
+
+
+def bytes_block(data: bytes | bytearray | str) -> Block:
+    kind = TEXT if isinstance(data, str) else BYTES if isinstance(data, bytes) else BYTEARRAY
+    raw = data.encode("utf-8", "surrogatepass") if isinstance(data, str) else data
+    return Block(Spec(kind, None, 1, (len(raw),)), np.frombuffer(raw, np.uint8), data)
+
+
+def as_block(value: Any) -> Block | None:
+    """The block of a plain array or dense tensor. None for anything else."""
+    if type(value) is np.ndarray or type(value) is np.memmap:
+        return None if value.dtype.hasobject else array_block(value)
+    return tensor_block(value) if tensors.is_tensor(value) and tensors.is_dense(value) else None
+
+
+def allocate(spec: Spec) -> Block:
+    """A fresh array or tensor. Raises ValueError if this process cannot make its kind."""
+    if spec.kind == ARRAY:
+        dtype = dtypes.rebuild_plain(spec.dtype)
+        if dtype.itemsize != spec.itemsize:
+            raise ValueError(f"{dtype} has another size on the sender's platform")
+        array = np.ndarray(spec.shape, dtype)
+        return Block(spec, array, array)
+    if spec.kind != TENSOR or tensors.dtype_named(spec.dtype).itemsize != spec.itemsize:
+        raise ValueError("no such block")
+    tensor, array = tensors.empty(spec.dtype, spec.shape)
+    return Block(spec, array, tensor)
+
+
+class Slot:
+    """The place where a block will arrive. In a sketch it stands for the block's value."""
+
+    __slots__ = ("_failure", "_value", "array", "index", "spec")
+
+    def __init__(self, spec: Spec, index: int) -> None:
+        self.spec, self.index = spec, index
+        self.array: Array | None = None
+        self._value: Any = None
+        self._failure: Exception | None = None
+
+    def place(self, value: Any, array: Array | None) -> None:
+        self._value, self.array = value, array
+
+    def make_room(self) -> Array:
+        """The bytes must be taken off the link in any case, so a failure waits until `value`."""
+        if self.array is not None:
+            return self.array
+        spec = self.spec
+        if spec.kind == BYTES:
+            # BytesIO lends out its bytes for writing, and gives them up without a copy.
+            self._value = io.BytesIO(bytes(spec.nbytes))
+            self.array = np.frombuffer(self._value.getbuffer(), np.uint8)
+            prefer_huge_pages(self.array)
+        elif spec.kind in (BYTEARRAY, TEXT):
+            self._value = bytearray(spec.nbytes)
+            self.array = np.frombuffer(self._value, np.uint8)
+        else:
+            try:
+                _, self.array, self._value, _ = allocate(spec)
+            except MemoryError:
+                raise
+            except Exception as error:
+                self._failure, self.array = error, np.empty(spec.nbytes, np.uint8)
+        return self.array
+
+    def value(self) -> Any:
+        """Call once the memory is filled."""
+        if self._failure:
+            raise self._failure
+        self.array = None
+        if isinstance(self._value, io.BytesIO):
+            self._value = self._value.getvalue()
+        elif self.spec.kind == TEXT and isinstance(self._value, bytearray):
+            self._value = self._value.decode("utf-8", "surrogatepass")
+        return self._value

@@ -1,0 +1,117 @@
+"""The standard library's value and container types, each as a way to take it apart and to rebuild it."""
+
+from __future__ import annotations
+
+import array
+import collections
+import datetime
+import decimal
+import fractions
+import ipaddress
+import os
+import pathlib
+import types
+import uuid
+import zoneinfo
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from meshkit.values.nodes import UnsupportedError
+
+
+class Recipe(NamedTuple):
+    take_apart: Callable[[Any], Sequence[Any]]
+    rebuild: Callable[..., Any]
+
+
+def _by_fields(kind: Callable[..., Any], *names: str) -> Recipe:
+    return Recipe(lambda value: [getattr(value, name) for name in names], kind)
+
+
+def _by_text(kind: Callable[[str], Any]) -> Recipe:
+    return Recipe(lambda value: [str(value)], lambda text: kind(_exactly(str, text)))
+
+
+def _by_items(kind: Callable[[Any], Any]) -> Recipe:
+    return Recipe(list, lambda *items: kind(items))
+
+
+def _by_dict(kind: Callable[[Any], Any]) -> Recipe:
+    return Recipe(lambda value: [dict(value.items())], lambda items: kind(_exactly(dict, items)))
+
+
+def _with_fold(kind: Callable[..., Any], *names: str) -> Recipe:
+    fields = _by_fields(kind, "fold", *names, "hour", "minute", "second", "microsecond", "tzinfo")
+    return Recipe(fields.take_apart, lambda fold, *rest: kind(*rest, fold=fold))
+
+
+def _exactly(kind: type, value: Any) -> Any:
+    """Keeps a constructor from a part that would make it allocate without bound, such as a huge range."""
+    if type(value) is not kind:
+        raise ValueError(f"expected {kind.__name__}")
+    return value
+
+
+def _zone_key(zone: zoneinfo.ZoneInfo) -> list[str]:
+    if zone.key is None:
+        raise UnsupportedError("a ZoneInfo that was read from a file")
+    return [zone.key]
+
+
+def _rebuild_memoryview(data: bytes, layout: Any, shape: list[int]) -> memoryview:
+    view = memoryview(bytearray(_exactly(bytes, data)))
+    return view.cast(layout, shape) if data else view
+
+
+def _take_defaultdict_apart(value: collections.defaultdict[Any, Any]) -> list[Any]:
+    if not isinstance(value.default_factory, (type, type(None))):
+        raise UnsupportedError("a defaultdict whose default_factory is not a class, such as int or list")
+    return [value.default_factory, dict(value)]
+
+
+def _rebuild_defaultdict(factory: Any, items: dict[Any, Any]) -> collections.defaultdict[Any, Any]:
+    return collections.defaultdict(factory, _exactly(dict, items))
+
+
+_PATHS: list[Any] = [pathlib.PurePosixPath, pathlib.PureWindowsPath, type(pathlib.Path(os.curdir))]
+_ADDRESSES = [
+    getattr(ipaddress, f"IPv{version}{kind}") for version in (4, 6) for kind in ("Address", "Network", "Interface")
+]
+
+RECIPES: dict[type, Recipe] = {
+    set: _by_items(set),
+    frozenset: _by_items(frozenset),
+    complex: _by_fields(complex, "real", "imag"),
+    range: _by_fields(range, "start", "stop", "step"),
+    slice: _by_fields(slice, "start", "stop", "step"),
+    type(...): Recipe(lambda _: [], lambda: ...),
+    memoryview: Recipe(lambda view: [view.tobytes(), view.format, list(view.shape)], _rebuild_memoryview),
+    array.array: Recipe(
+        lambda value: [value.typecode, value.tobytes()],
+        lambda code, data: array.array(code, _exactly(bytes, data)),
+    ),
+    collections.OrderedDict: _by_dict(collections.OrderedDict),
+    collections.Counter: _by_dict(collections.Counter),
+    collections.defaultdict: Recipe(_take_defaultdict_apart, _rebuild_defaultdict),
+    collections.deque: Recipe(
+        lambda value: [list(value), value.maxlen],
+        lambda items, maxlen: collections.deque(_exactly(list, items), maxlen),
+    ),
+    collections.UserList: Recipe(lambda value: [value.data], lambda items: collections.UserList(_exactly(list, items))),
+    collections.UserString: _by_text(collections.UserString),
+    types.MappingProxyType: _by_dict(types.MappingProxyType),
+    datetime.date: _by_fields(datetime.date, "year", "month", "day"),
+    datetime.time: _with_fold(datetime.time),
+    datetime.datetime: _with_fold(datetime.datetime, "year", "month", "day"),
+    datetime.timedelta: _by_fields(datetime.timedelta, "days", "seconds", "microseconds"),
+    datetime.timezone: Recipe(lambda zone: zone.__getinitargs__(), datetime.timezone),
+    zoneinfo.ZoneInfo: Recipe(_zone_key, zoneinfo.ZoneInfo),
+    decimal.Decimal: _by_text(decimal.Decimal),
+    fractions.Fraction: Recipe(
+        lambda value: [value.numerator, value.denominator],
+        lambda top, bottom: fractions.Fraction(_exactly(int, top), _exactly(int, bottom)),
+    ),
+    uuid.UUID: _by_text(uuid.UUID),
+    **{kind: _by_text(kind) for kind in _PATHS + _ADDRESSES},
+}
+BY_NAME = {kind.__name__: recipe for kind, recipe in RECIPES.items()}

@@ -1,0 +1,193 @@
+"""Everything that touches torch. It is imported only once a tensor has appeared."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from meshkit.values.memory import Array, prefer_huge_pages
+from meshkit.values.nodes import NoSketchError, UnsupportedError
+
+_ALSO_IN_NUMPY = {
+    dtype.name: dtype
+    for dtype in map(np.dtype, "? u1 i1 u2 i2 u4 i4 u8 i8 f2 f4 f8 c8 c16".split())  # noqa: SIM905
+}
+_SPARSE_PARTS = {
+    "sparse_csr": ("crow_indices", "col_indices"),
+    "sparse_bsr": ("crow_indices", "col_indices"),
+    "sparse_csc": ("ccol_indices", "row_indices"),
+    "sparse_bsc": ("ccol_indices", "row_indices"),
+}
+
+
+def torch() -> ModuleType:
+    if "torch" not in sys.modules:
+        try:
+            __import__("torch")
+        except ImportError:
+            raise ValueError("it is a torch tensor, and torch is not installed here") from None
+    return sys.modules["torch"]
+
+
+def is_tensor(value: object) -> bool:
+    kind = getattr(sys.modules.get("torch"), "Tensor", None)
+    return kind is not None and isinstance(value, kind)
+
+
+def is_sparse(value: Any) -> bool:
+    """Whether it is a tensor of any layout but the strided one."""
+    return is_tensor(value) and value.layout is not sys.modules["torch"].strided
+
+
+def cuda_in_use() -> bool:
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda is not None and cuda.is_initialized()
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether it is one strided block of plain numbers. Subclasses such as DTensor mean more than their memory."""
+    module = sys.modules["torch"]
+    plain = type(tensor) is module.Tensor or type(tensor) is module.nn.Parameter
+    return plain and tensor.layout is module.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+
+
+@functools.cache
+def name_of(constant: object) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> Any:
+    dtype = vars(torch()).get(name)
+    if not isinstance(dtype, torch().dtype) or name.startswith("q"):
+        raise ValueError(f"this torch has no dtype {name}")
+    return dtype
+
+
+def numpy_dtype(name: str) -> np.dtype[Any] | None:
+    return _ALSO_IN_NUMPY.get(name)
+
+
+class _Loan:
+    """Lends a tensor's memory to NumPy. `Tensor.numpy()` would forbid the tensor to be resized ever after."""
+
+    __slots__ = ("__array_interface__", "tensor")
+    __array_interface__: dict[str, Any]
+    tensor: Any
+
+
+@functools.cache
+def _type_string(dtype: Any) -> str:
+    """Dtypes that NumPy lacks appear as integers."""
+    return _ALSO_IN_NUMPY.get(name_of(dtype), np.dtype(f"i{min(dtype.itemsize, 8)}")).str
+
+
+def memory_of(tensor: Any) -> tuple[Array, bool]:
+    """A dense tensor as an array, and whether that is a copy."""
+    copied = not tensor.is_cpu or tensor.is_conj() or tensor.is_neg()
+    if copied:
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    address, type_string = tensor.data_ptr(), _type_string(tensor.dtype)
+    if not address or address == tensor.storage_offset() * tensor.element_size():  # there is no storage under it
+        if tensor.numel():
+            raise UnsupportedError("a tensor whose memory has been freed")
+        return np.empty(tensor.shape, type_string), copied
+    strides = None if tensor.is_contiguous() else tuple([step * tensor.element_size() for step in tensor.stride()])
+    loan = _Loan()
+    loan.tensor = tensor
+    loan.__array_interface__ = {
+        "data": (address, False),
+        "shape": tensor.shape,
+        "typestr": type_string,
+        "strides": strides,
+        "version": 3,
+    }
+    return np.asarray(loan), copied
+
+
+def over(array: Array, dtype_name: str) -> Any:
+    """The inverse of `memory_of`."""
+    return torch().from_numpy(array).view(dtype_named(dtype_name))
+
+
+def empty(dtype_name: str, shape: tuple[int, ...]) -> tuple[Any, Array]:
+    tensor = torch().empty(shape, dtype=dtype_named(dtype_name), device="cpu")
+    array, _ = memory_of(tensor)
+    prefer_huge_pages(array)
+    return tensor, array
+
+
+def write_back(tensor: Any, array: Array) -> None:
+    tensor.detach().copy_(over(array, name_of(tensor.dtype)))
+
+
+def mark_changed(tensor: Any) -> None:
+    """Lets autograd refuse a backward pass that needs the old values, as after any operation in place."""
+    if not tensor.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
+def take_apart(value: Any) -> tuple[Any, ...] | None:
+    """A name and parts for torch's values other than plain dense tensors; None for what is not torch's."""
+    module = sys.modules.get("torch")
+    if module is None:
+        return None
+    if isinstance(value, (module.dtype, module.layout)):
+        return ("constant", name_of(value))
+    if isinstance(value, module.device):
+        return ("device", str(value))
+    if isinstance(value, module.Size):
+        return ("size", list(value))
+    if type(value).__module__ == "torch.return_types":
+        return ("returned", type(value).__name__, list(value))
+    if not isinstance(value, module.Tensor):
+        return None
+    if type(value) is module.nn.Parameter:
+        return ("parameter", value.data, value.requires_grad)
+    if type(value) is not module.Tensor:
+        plain = ", whose full_tensor() and to_local() are plain ones" if hasattr(value, "full_tensor") else ""
+        raise UnsupportedError(f"a tensor subclass, {type(value).__name__}{plain}")
+    if value.is_nested or value.is_meta:
+        raise UnsupportedError("a nested or meta tensor")
+    value, layout = value.detach(), name_of(value.layout)
+    if value.is_quantized and name_of(value.dtype) in ("qint8", "quint8", "qint32"):
+        if value.qscheme() == module.per_tensor_affine:
+            return ("quantized", value.int_repr(), value.q_scale(), value.q_zero_point())
+        scales, zeros = value.q_per_channel_scales(), value.q_per_channel_zero_points()
+        return ("quantized_by_channel", value.int_repr(), scales, zeros, value.q_per_channel_axis())
+    if layout == "sparse_coo":
+        return ("coo", value._indices(), value._values(), list(value.shape), value.is_coalesced())
+    if layout in _SPARSE_PARTS:
+        indices = [getattr(value, part)() for part in _SPARSE_PARTS[layout]]
+        return ("compressed", *indices, value.values(), list(value.shape), value.layout)
+    raise UnsupportedError(f"a {layout} tensor of {name_of(value.dtype)}")
+
+
+def put_together(name: str, *parts: Any) -> Any:
+    module = torch()
+    match (name, *parts):
+        case ("constant", constant) if isinstance(vars(module).get(constant), (module.dtype, module.layout)):
+            return vars(module)[constant]
+        case ("device", str(device)):
+            return module.device(device)
+        case ("size", list(sizes)):
+            return module.Size(sizes)
+        case ("returned", str(kind), list(items)) if hasattr(vars(module.return_types).get(kind), "n_fields"):
+            return vars(module.return_types)[kind](items)
+        case ("parameter", data, requires_grad):
+            # In a sketch there is no tensor yet, only its stand-in.
+            return module.nn.Parameter(data, requires_grad) if is_tensor(data) else data
+        case ("quantized" | "quantized_by_channel" | "coo" | "compressed", first, *_) if not is_tensor(first):
+            raise NoSketchError("sparse and quantized tensors cannot be reduced: use to_dense() or dequantize()")
+        case ("quantized", *rest):
+            return module._make_per_tensor_quantized_tensor(*rest)
+        case ("quantized_by_channel", *rest):
+            return module._make_per_channel_quantized_tensor(*rest)
+        case ("coo", indices, values, shape, coalesced):
+            return module.sparse_coo_tensor(indices, values, shape, check_invariants=True, is_coalesced=coalesced)
+        case ("compressed", *rest, layout):
+            return module.sparse_compressed_tensor(*rest, layout=layout, check_invariants=True)
+    raise ValueError("no such torch value")

@@ -1,0 +1,198 @@
+"""Containers of the user's own classes, through the verbs that look inside them."""
+
+import collections
+import itertools
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+import meshkit
+from meshkit.values.encode import encode
+
+from samples import (
+    Batch,
+    Box,
+    Encoding,
+    Ledger,
+    Options,
+    Output,
+    Percent,
+    Point,
+    Spaced,
+    Table,
+    Tally,
+    Turned,
+    assert_same,
+)
+
+MAPPINGS = {
+    "attributes too": lambda array: Output(array),
+    "its own __dict__": lambda array: Options(loss=array),
+    "a wrapper": lambda array: Table(loss=array),
+    "a UserDict": lambda array: Encoding({"loss": array}),
+    "one that adds up": lambda array: Ledger(loss=array),
+    "a defaultdict": lambda array: collections.defaultdict(list, loss=array),
+}
+
+
+@pytest.mark.parametrize("kind", MAPPINGS)
+@pytest.mark.parametrize("rows", [2, 2000])
+def test_mappings_keep_their_class_and_the_callers_is_not_touched(pool, kind, rows):
+    make = MAPPINGS[kind]
+
+    def check(group):
+        rank, ramp = group.rank(), np.arange(2.0 * rows)
+        mine, shard = make(ramp * (rank + 1)), make(ramp[rank::2])
+        for result, wanted in [
+            (group.all_reduce(mine), ramp * 3),
+            (meshkit.SUM([mine, mine]), ramp * 2 * (rank + 1)),
+            (group.reduce_scatter(mine), np.split(ramp * 3, 2)[rank]),
+            (group.mesh_reduce("", mine, meshkit.CONCAT), np.concatenate([ramp, ramp * 2])),
+            (group.gather_rows(shard, range(rank, 2 * rows, 2)), ramp),
+            (group.broadcast(mine, root=1), ramp * 2),
+        ]:
+            assert type(result) is type(mine)
+            assert_same(result["loss"], wanted)
+            assert not hasattr(mine, "loss") or result.loss is result["loss"]
+        assert_same([mine["loss"], shard["loss"]], [ramp * (rank + 1), ramp[rank::2]])
+
+    pool.run(2, check, reuse=True, tiny=True)
+
+
+def test_no_method_of_a_container_runs_on_its_result(pool):
+    def check(group):
+        box, spaced = Box[list](np.ones(2)), Spaced(a=np.ones(2))
+        shares = group.reduce_scatter([box, spaced, collections.ChainMap({}, {"a": np.ones(2)})])
+        assert_same([box.item, spaced["a"]], [np.ones(2)] * 2)
+        assert_same(shares, [Box(np.full(1, 2.0)), {"a": np.full(1, 2.0)}, {"a": np.full(1, 2.0)}])
+        return group.all_reduce(Percent(a=1))["a"]
+
+    assert pool.run(2, check) == [200, 200]
+
+
+def test_a_rank_that_cannot_rebuild_a_value_leaves_nobody_on_the_ring(pool):
+    def check(group):
+        only_here = type("OnlyHere", (dict,), {}) if group.rank() else dict
+        with pytest.raises(meshkit.MeshError, match="OnlyHere is not loaded here") as raised:
+            group.all_reduce(only_here(a=np.ones(100_000)))
+        return type(raised.value), group.shrink().all_reduce(1)
+
+    assert pool.run(2, check) == [(meshkit.PayloadError, 2), (meshkit.PeerLostError, 2)]
+
+
+def test_an_async_call_takes_the_arrays_that_its_list_holds_at_the_time(pool, flags):
+    def check(group):
+        arrays, bucket, futures = [np.ones(2) for _ in range(4)], [], []
+        if group.rank():
+            flags.wait("queued")
+        for array in arrays:
+            bucket.append(array)
+            futures.append(group.all_reduce_(bucket, async_op=True))
+            bucket.clear()
+        flags.set("queued")
+        return all(future.result() is bucket for future in futures), np.sum(arrays)
+
+    assert pool.run(2, check) == [(True, 16)] * 2
+
+
+def test_autograd_notices_a_change_in_place(pool):
+    def check(group):
+        import torch
+
+        for change in (group.all_reduce_, lambda x: group.broadcast_(x, root=0)):
+            weight, x = torch.ones(2, requires_grad=True), torch.ones(2)
+            loss = (weight * x).sum()
+            change(x)
+            if group.rank():
+                with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                    loss.backward()
+        with torch.inference_mode():
+            frozen = torch.ones(2)
+        return group.all_reduce_(frozen).tolist()
+
+    assert pool.run(2, check) == [[2, 2]] * 2
+
+
+def test_sparse_tensors_are_refused_where_they_cannot_go(pool):
+    def check(group):
+        import torch
+
+        sparse = torch.eye(2).to_sparse()
+        for call in (group.all_reduce, lambda value: group.gather_rows(value, [0, 2])):
+            with pytest.raises(meshkit.PayloadError, match="to_dense"):
+                call(sparse)
+        return list(group.mesh_reduce("", sparse, meshkit.CONCAT).shape)
+
+    assert pool.run(2, check) == [[4, 2]] * 2
+
+
+def test_an_item_that_is_an_attribute_too_travels_once():
+    assert len(encode(Output(np.ones(9)), 1 << 20, False).blocks) == 1
+    with meshkit.connect(world_size=1) as group:
+        options = group.broadcast(Options(lr=1))
+    options.lr = 2
+    assert options == {"lr": 2}
+
+
+def test_no_result_holds_one_ranks_attribute_beside_everybodys_fields(pool):
+    def check(group):
+        rank = group.rank()
+        tally = Tally(10 * rank, 10)
+        assert (tally.accuracy, group.all_reduce(tally).accuracy, tally.accuracy) == (rank, 0.5, rank)
+
+        extras = [2, "ab"[rank], [None, 5][rank], {"n": rank}, np.ones(2), np.ones(()), [np.ones(2)]]
+        for extra, fn in itertools.product(extras, (meshkit.SUM, meshkit.CONCAT)):
+            for value in (Batch(np.ones(2), None), Table(a=np.ones(2)), Percent(a=np.ones(2))):
+                value.extra = extra
+                with pytest.raises(meshkit.PayloadError, match=r"value\[0\].extra: it is an attribute, and not a"):
+                    group.mesh_reduce("", (value,), fn)
+        with pytest.raises(meshkit.PayloadError, match="_sequences"):
+            group.all_reduce(Encoding({"a": 1}, rank))
+        with pytest.raises(meshkit.MismatchError, match="a Turned of y, x"):
+            group.all_reduce([Point, Turned][rank](1, 2))
+        return group.all_reduce(1)
+
+    assert pool.run(2, check) == [2, 2]
+
+
+def test_what_torchs_functions_return_keeps_its_names(pool):
+    def check(group):
+        import torch
+
+        best = torch.tensor([[1.0, 5.0 * group.rank()]]).topk(1)
+        joined = group.mesh_reduce("", best, meshkit.CONCAT)
+        return joined.values.tolist(), joined.indices.tolist(), type(group.broadcast(best)) is type(best)
+
+    assert pool.run(2, check) == [([[1], [5]], [[0], [1]], True)] * 2
+
+
+def test_gather_rows_warns_of_indices_that_count_within_each_shard(lab):
+    def work(rank):
+        meshkit.gather_rows(["a", "b"], [[0, 1], [2, 0]][rank])
+        return meshkit.gather_rows([rank] * (2 + rank), range(2 + rank))
+
+    ranks = lab.ranks(work, 2)
+    assert [(rank.value(), rank.stderr.count("every rank's index is 0, 1, 2")) for rank in ranks] == [
+        ([0, 0, 1], 1),
+        ([0, 0, 1], 0),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda group: group.all_reduce_(iter([np.ones(1)])), r"Make it a list\(\.\.\.\)$"),
+        (lambda group: group.broadcast_({"a": np.ones(1)}.values()), r"Make it a list\(\.\.\.\)$"),
+        (lambda group: group.all_reduce_({float("nan"): np.ones(1), float("nan"): np.ones(1)}), "keys .* print alike"),
+        (lambda group: group.all_reduce_(sliding_window_view(np.ones(9), 3, writeable=True)), "overlaps itself"),
+        (lambda group: group.broadcast(collections.defaultdict(lambda: 0)), "default_factory is not a class"),
+        (lambda group: group.all_reduce([np.datetime64(1, "s")]), r"cannot take the sum of value\[0\], a date"),
+        (lambda group: group.gather_rows({1, 2}, [0, 1]), "of type set. Only lists, and arrays and tensors"),
+    ],
+)
+def test_near_misses_are_told_their_cure(call, words):
+    with meshkit.connect(world_size=1) as group, pytest.raises(meshkit.PayloadError) as raised:
+        call(group)
+    raised.match(words)
+    assert str(raised.value).count("cannot") <= 1

@@ -1,0 +1,226 @@
+"""meshkit leaves its host process as it found it."""
+
+import atexit
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import meshkit
+
+from harness import BIN, until
+
+
+def test_importing_starts_nothing_and_loads_nothing(lab):
+    script = lab.script("""
+        import os, sys
+        before = os.listdir("/proc/self/fd"), dict(os.environ)
+        import meshkit
+        assert (os.listdir("/proc/self/fd"), dict(os.environ)) == before
+        assert len(os.listdir("/proc/self/task")) == 1
+        assert not {"torch", "grpc", "numpy"} & set(sys.modules)
+        assert all(getattr(meshkit, name) for name in meshkit.__all__) and dir(meshkit) == sorted(meshkit.__all__)
+        assert not {"torch", "grpc"} & set(sys.modules)
+    """)
+    lab.start([sys.executable, script]).succeed()
+
+
+@pytest.mark.parametrize("fate", ["up", "killed", "frozen"])
+def test_every_way_of_exiting_is_prompt_and_quiet(lab, flags, fate):
+    def work(rank):
+        atexit.register(flags.set, f"left {rank}")  # it runs after meshkit's own; the rest of the exit is Python's
+        meshkit.barrier()
+        flags.set(rank)
+        flags.wait(f"exit {rank}")
+        if rank == 1:
+            sys.exit(3)
+        if rank == 2:
+            raise ValueError("the script's own")
+
+    master = lab.master()
+    ranks = lab.ranks(work, 3, master=master)
+    flags.wait(0, 1, 2)
+    if fate != "up":
+        master.signal(signal.SIGKILL if fate == "killed" else signal.SIGSTOP)
+    for number, code in enumerate([0, 3, 1]):
+        flags.set(f"exit {number}")
+        assert ranks[number].wait(10) == code
+        assert flags.wait(f"left {number}") - ranks[number].ended_at < 1
+    assert ranks[0].stderr == ranks[1].stderr == ""
+    assert ranks[2].stderr.startswith("Traceback") and ranks[2].stderr.endswith("ValueError: the script's own\n")
+
+
+def test_an_exit_waits_for_async_calls(lab):
+    def work(rank):
+        meshkit.barrier()
+        time.sleep(rank)
+        future = meshkit.all_reduce_(np.ones(1_000_000), async_op=True)
+        return rank and future.result()[0]
+
+    assert lab.values(work, 2) == [0, 2]
+
+
+@pytest.mark.parametrize("epochs", [10, pytest.param(100, marks=pytest.mark.heavy)])
+def test_data_loaders_and_subprocesses_while_heartbeats_flow(lab, epochs):
+    def work(rank):
+        import warnings
+
+        from torch.utils.data import DataLoader
+
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        meshkit.init(liveness_timeout=2)
+        for _ in range(epochs):
+            total = sum(DataLoader(range(8), num_workers=4, multiprocessing_context="fork"))
+            assert subprocess.run(["true"], preexec_fn=os.getpid, check=True)
+            assert meshkit.all_reduce(total).item() == 56
+
+    assert [(rank.value(), rank.stderr) for rank in lab.ranks(work, 2)] == [(None, "")] * 2
+
+
+def test_hundreds_of_forks_are_silent_and_harmless(lab):
+    """It needs no torch, so that it also runs with the oldest and the newest grpcio."""
+
+    def work(rank):
+        meshkit.init(liveness_timeout=2)
+        for _ in range(200):
+            os.waitpid(os.fork() or os._exit(0), 0)
+            assert meshkit.all_reduce(1) == 2
+
+    ranks = lab.ranks(work, 2, MESHKIT_TRANSPORT="relay", PYTHONWARNINGS="ignore:This process")
+    assert [(rank.value(), rank.stderr) for rank in ranks] == [(None, "")] * 2
+
+
+def test_a_forked_child_raises_on_any_verb_and_its_exit_says_nothing(lab):
+    script = lab.script("""
+        import os, sys, meshkit
+        group = meshkit.init()
+        send, new_group = lambda: group.send(1, 0), lambda: group.new_group([0, 1])
+        for call in (meshkit.barrier, meshkit.init, meshkit.shrink, send, new_group):
+            if not os.fork():
+                try:
+                    call()
+                except meshkit.MeshError as error:
+                    assert meshkit.world_size() == 2
+                    group.close()
+                    sys.exit(0 if "forked" in str(error) else 1)
+                sys.exit(2)
+            assert os.wait()[1] == 0
+            assert meshkit.all_reduce(1) == 2
+    """)
+    launcher = lab.start([BIN / "meshkit", "run", "-n", 2, script], PYTHONWARNINGS="ignore:This process")
+    assert (launcher.succeed(), launcher.stderr) == ("", "")
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp", "relay"])
+def test_a_forked_child_does_not_hide_its_parents_death(lab, flags, transport):
+    def work(rank):
+        meshkit.barrier()
+        if rank and not os.fork():
+            flags.set("forked")
+            flags.wait("never")
+        flags.wait("never") if rank else meshkit.barrier()
+
+    survivor, victim = lab.ranks(work, 2, MESHKIT_TRANSPORT=transport)
+    flags.wait("forked")
+    killed_at = victim.kill()
+    assert survivor.error(meshkit.PeerLostError).ranks == [1]
+    assert survivor.ended_at - killed_at < 2
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp", "relay"])
+def test_shutdown_and_dropped_groups_leave_no_descriptor_thread_or_mapping(lab, transport):
+    def work(rank):
+        def resources():
+            with open("/proc/self/maps") as maps:
+                mappings = maps.read().count("meshkit-link")
+            return psutil.Process().num_fds(), threading.active_count(), mappings
+
+        def use(group):
+            group.all_reduce_(np.ones(100_000), async_op=True).result()
+            group.send(rank, 1 - rank), group.recv(1 - rank)
+            group.barrier()
+
+        def settles_at(limits):
+            until(
+                lambda: all(n <= limit for n, limit in zip(resources(), limits, strict=True)),
+                f"{resources()} <= {limits}",
+                5,
+            )
+
+        gc.disable()
+        use(meshkit.init()), meshkit.shutdown()  # gRPC keeps a few descriptors from its first use on
+        time.sleep(0.5)
+        before = resources()
+        assert before[1:] == (1, 0)
+        for _ in range(3):
+            use(meshkit.init()), meshkit.shutdown()
+            use(meshkit.connect())
+        settles_at(before)
+        use(meshkit.init())
+        joined = resources()
+        for _ in range(20):
+            use(meshkit.new_group([0, 1]))
+        meshkit.barrier()
+        settles_at(joined)
+        meshkit.barrier()
+
+    lab.values(work, 2, master=lab.master(), MESHKIT_TRANSPORT=transport)
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp", "relay"])
+def test_a_waiting_rank_sleeps(pool, transport):
+    def share_of_a_core(group):
+        group.barrier()
+        started = time.process_time()
+        time.sleep(group.rank())
+        group.barrier()
+        return time.process_time() - started
+
+    assert pool.run(2, share_of_a_core, transport=transport)[0] < 0.2
+
+
+def test_joining_leaves_the_random_generators_alone(lab):
+    def work(rank):
+        import random
+
+        random.seed(1), np.random.seed(1)
+        meshkit.init(port_range="20000-28000")
+        return random.random(), np.random.random()
+
+    assert lab.values(work, 2) == [(0.13436424411240122, 0.417022004702574)] * 2
+
+
+def test_an_interactive_interpreter_survives_errors_and_joins_again(lab):
+    typed = lab.script("""
+        import meshkit
+        meshkit.barrier(str(meshkit.rank()))
+        meshkit.shutdown()
+        print("total", meshkit.all_reduce(1))
+        print("spawned", meshkit.spawn(lambda rank: meshkit.all_reduce(rank), nprocs=2) if meshkit.rank() else [1, 1])
+    """)
+    master = lab.master()
+    shell = ["sh", "-c", f'exec "$0" -qi < {typed}', sys.executable]
+    for process in [lab.start(shell, MESHKIT_MASTER=master.address, RANK=rank, WORLD_SIZE=2) for rank in range(2)]:
+        assert process.succeed() == "total 2\nspawned [1, 1]\n"
+        assert process.stderr.count("Traceback") == process.stderr.count("MismatchError") == 1
+
+
+@pytest.mark.parametrize("calls", [20_000, pytest.param(100_000, marks=pytest.mark.heavy)])
+def test_many_calls_leave_memory_flat(lab, calls):
+    def work(rank):
+        def batch(count):
+            for step in range(count):
+                meshkit.mesh_reduce("fixed", 1.0, sum), meshkit.mesh_reduce(f"step {step}", np.ones(2), meshkit.SUM)
+            return sys.getallocatedblocks(), psutil.Process().memory_info().rss
+
+        (blocks, size), (later_blocks, later_size) = batch(5000), batch(calls)
+        return later_blocks - blocks, later_size - size
+
+    assert all(blocks < 500 and size < 4 << 20 for blocks, size in lab.values(work, 2, deadline=100))

@@ -1,0 +1,297 @@
+"""The master without I/O: seeded random histories against its invariants, and its reports at scale."""
+
+import dataclasses
+import itertools
+import random
+
+import pytest
+
+from meshkit import protocol
+from meshkit.master import status
+from meshkit.master.effects import Door, Knock, Send
+from meshkit.master.state import Master
+from meshkit.protocol import RankSet, pack_ranks
+from meshkit.v1 import master_pb2 as pb
+
+LIVENESS, TICK = 5.0, 0.25
+
+
+@dataclasses.dataclass(eq=False)
+class Rank:
+    """Behaves as a session does, and remembers what it was told."""
+
+    job: str
+    rank: int
+    size: int
+    joiner: int
+    fate: str = "alive"  # or killed, frozen, left, refused
+    was_frozen: bool = False
+    connection: int | None = None
+    formed: pb.Formed | None = None
+    members: tuple = ()
+    group: int = 1
+    wait: pb.Wait | None = None
+    memory: list = dataclasses.field(default_factory=list)
+
+
+class World:
+    def __init__(self, seed=0):
+        self.random = random.Random(seed)
+        self.now = 0.0
+        self.ranks = []
+        self.by_connection = {}
+        self._numbers = itertools.count(1)
+        self.survivors = {}  # attempt, group: the list that was given out
+        self.findings = []
+        self.verdicts = 0
+        self.messages = 0
+        self.restart()
+
+    def restart(self):
+        self.master = Master(1 << 20, random_bytes=self.random.randbytes)
+        for rank in self.by_connection.values():
+            rank.connection = None
+        self.by_connection = {}
+
+    def launch(self, job, size):
+        ranks = [Rank(job, rank, size, next(self._numbers)) for rank in range(size)]
+        self.ranks += ranks
+        return ranks
+
+    def connect(self, rank):
+        rank.connection = next(self._numbers)
+        self.by_connection[rank.connection] = rank
+        hello = pb.Hello(
+            protocol=protocol.VERSION, job=rank.job, rank=rank.rank, world_size=rank.size, joiner=rank.joiner,
+            host=rank.job, pid=rank.joiner, liveness_timeout=LIVENESS, max_message_size=1 << 20,
+        )  # fmt: skip
+        if rank.formed:
+            hello.resume.CopyFrom(
+                pb.Resume(attempt=rank.formed.attempt, number=rank.formed.number, peer_info=self.peer_info(rank))
+            )
+        self.send(rank, hello=hello)
+        for message in rank.memory:
+            self.send(rank, **message)
+        if rank.wait:
+            self.send(rank, wait=rank.wait)
+
+    def peer_info(self, rank):
+        return pb.PeerInfo(host=rank.job, addresses=["there"], port=rank.joiner)
+
+    def disconnect(self, rank):
+        if connection := rank.connection:
+            rank.connection = None
+            del self.by_connection[connection]
+            self.master.dropped(connection, self.now)
+
+    def send(self, rank, **body):
+        if rank.connection:
+            self.messages += 1
+            self.master.receive(rank.connection, "there", pb.FromRank(**body), self.now)
+            self.deliver()
+
+    def start_waiting(self, rank, regroup=False):
+        members = pack_ranks(rank.members)
+        rank.wait = pb.Wait(
+            group=rank.group, members=members, parties=members, channel=rank.group + regroup, number=1, regroup=regroup,
+            call="barrier()", site="train.py:1",
+        )  # fmt: skip
+        self.send(rank, wait=rank.wait)
+
+    def advance(self, seconds):
+        for _ in range(round(seconds / TICK)):
+            self.now += TICK
+            for rank in self.ranks:
+                if rank.fate == "alive":
+                    self.send(rank, heartbeat=pb.Nothing()) if rank.connection else self.connect(rank)
+            self.master.tick(self.now)
+            self.deliver()
+
+    def deliver(self):
+        effects, self.master.effects[:] = list(self.master.effects), []
+        for effect in effects:
+            if isinstance(effect, Knock):
+                rank = next(rank for rank in self.ranks if rank.joiner == effect.port)
+                self.master.knocked(
+                    effect.attempt, effect.rank, Door.OPEN if rank.fate in ("alive", "frozen") else Door.REFUSED
+                )
+            elif isinstance(effect, Send) and (rank := self.by_connection.get(effect.connection)):
+                self.messages += 1
+                self.handle(rank, effect.message)
+
+    def peers(self, rank):
+        return {r.rank: r for r in self.ranks if r.formed and r.formed.attempt == rank.formed.attempt}
+
+    def handle(self, rank, message):
+        match message.WhichOneof("body"):
+            case "listen":
+                self.send(rank, peer_info=self.peer_info(rank))
+            case "formed":
+                assert message.formed.rank == rank.rank
+                assert all(peer_info.host == rank.job for peer_info in message.formed.peers), "jobs never mix"
+                assert [peer_info.rank for peer_info in message.formed.peers] == protocol.neighbours(
+                    rank.rank, rank.size
+                )
+                rank.formed, rank.members = message.formed, tuple(range(rank.size))
+            case "refusal":
+                assert "stale" in message.refusal.reason and rank.was_frozen, message
+                rank.fate = "refused"
+                self.disconnect(rank)
+            case "departure":
+                self.hear_verdict(rank, message.departure)
+            case "next_view":
+                self.regroup(rank, message.next_view)
+            case "probe" if rank.fate == "alive":
+                stack = [f"load.py:{rank.rank % 2} in read"]
+                self.send(rank, rank_state=pb.RankState(channel=message.probe.channel, stack=stack))
+            case "finding":
+                self.findings.append(message.finding.text)
+
+    def hear_verdict(self, rank, departure):
+        self.verdicts += 1
+        assert rank.wait and protocol.strands(departure, rank.wait), "a verdict answers a wait"
+        for number in departure.blamed:
+            blamed = self.peers(rank)[number]
+            assert blamed.fate != "alive" or blamed.was_frozen, "no sound rank is blamed"
+        own = pb.Departure(
+            rank=rank.rank, group=rank.group, kind=departure.kind or pb.Departure.FAILED, blamed=departure.blamed
+        )
+        rank.memory += [{"departure": departure}, {"departure": own}]
+        self.send(rank, departure=own)
+        self.start_waiting(rank, regroup=True)
+
+    def regroup(self, rank, next_view):
+        survivors = tuple(RankSet(next_view.survivors))
+        holders = self.survivors.setdefault((rank.formed.attempt, next_view.group), {})
+        # A list that only the dead remember may be replaced. Ranks that live all get the same one.
+        assert all(
+            theirs == survivors
+            for holder, theirs in holders.items()
+            if holder.fate == "alive" and not holder.was_frozen
+        )
+        holders[rank] = survivors
+        sound = {
+            n
+            for n, peer in self.peers(rank).items()
+            if n in rank.members and peer.fate == "alive" and not peer.was_frozen
+        }
+        assert sound <= set(survivors) <= set(rank.members), "no sound rank is left out"
+        assert rank.rank in survivors, "a rank that was given up stays out"
+        rank.memory.append({"next_view": next_view})
+        rank.members, rank.group, rank.wait = survivors, hash((rank.group, survivors)) % (1 << 60), None
+        self.send(rank, resumed=pb.Nothing())
+
+    def do_something(self):
+        alive = [rank for rank in self.ranks if rank.fate == "alive" and rank.formed]
+        action = self.random.choices(
+            ["launch", "wait", "reset", "kill", "freeze", "thaw", "leave", "restart", "time"],
+            [1, 8, 3, 1, 1, 1, 1, 1, 8],
+        )[0]
+        if action == "launch" or not alive:
+            for rank in self.random.sample(
+                ranks := self.launch(f"job {len(self.ranks)}", self.random.randint(2, 7)), len(ranks)
+            ):
+                self.connect(rank)
+                if self.random.random() < 0.2:
+                    self.disconnect(rank)
+            return
+        rank = self.random.choice(alive)
+        if action == "wait" and not rank.wait:
+            self.start_waiting(rank)
+        elif action in ("reset", "kill", "freeze", "leave"):
+            if action == "leave":
+                self.send(rank, departure=pb.Departure(rank=rank.rank, blamed=[rank.rank], cause="finished"))
+            rank.fate = {"reset": "alive", "kill": "killed", "freeze": "frozen", "leave": "left"}[action]
+            rank.was_frozen = action == "freeze" or rank.was_frozen
+            self.disconnect(rank)
+        elif action == "thaw":
+            for frozen in [rank for rank in self.ranks if rank.fate == "frozen"][:1]:
+                frozen.fate = "alive"
+        elif action == "restart":
+            self.restart()
+        else:
+            self.advance(self.random.choice([TICK, TICK, 1, 2 * LIVENESS]))
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(80), pytest.param(range(80, 1000), marks=[pytest.mark.heavy, pytest.mark.timeout(600)])]
+)
+def test_random_histories_keep_the_invariants_and_leave_nobody_waiting_for_the_dead(seeds):
+    verdicts = regroupings = 0
+    for seed in seeds:
+        print("seed", seed)
+        world = World(seed)
+        for _ in range(80):
+            world.do_something()
+        for _ in range(8):
+            for rank in world.ranks:
+                if rank.fate == "alive" and rank.formed and not rank.wait:
+                    world.start_waiting(rank)
+            world.advance(LIVENESS + 2)
+        for rank in world.ranks:
+            if rank.fate == "alive":
+                assert all(world.peers(rank)[member].fate == "alive" for member in rank.members)
+                assert not (rank.wait and rank.wait.regroup)
+        for rank in world.ranks:
+            rank.fate = "killed"
+            world.disconnect(rank)
+        world.advance(LIVENESS + 2)
+        assert world.master.idle and not world.master._seats and not world.master._welcomes
+        verdicts, regroupings = verdicts + world.verdicts, regroupings + len(world.survivors)
+    assert verdicts > len(seeds) < regroupings
+
+
+def formed_job(size):
+    world = World()
+    ranks = world.launch("job", size)
+    for rank in ranks:
+        world.connect(rank)
+    assert all(rank.formed for rank in ranks)
+    return world, ranks
+
+
+def test_a_jobs_messages_grow_in_step_with_its_size():
+    def messages(size):
+        world, ranks = formed_job(size)
+        for rank in ranks:
+            world.send(rank, departure=pb.Departure(rank=rank.rank))
+        return world.messages
+
+    assert messages(2000) == 10 * messages(200)
+
+
+def test_the_warning_and_the_status_stay_short_at_a_thousand_ranks():
+    world, ranks = formed_job(1000)
+    for rank in ranks[:600]:
+        world.start_waiting(rank)
+    world.advance(30)
+    for rank in ranks[:600]:
+        world.send(rank, stall_query=pb.StallQuery())
+    world.advance(1)
+    (warning,) = world.findings
+    assert warning.startswith("600 of 1000 ranks waited 30 s in barrier() at train.py:1 for ranks 600-999:\n")
+    assert len(warning.splitlines()) == 3 and len(warning) < 500
+    assert "and 192 more (rank 600 is job, pid 601): at load.py:0 in read" in warning
+    parts = list(status.in_parts(*status.report(world.master, True, world.now)))
+    assert sum(len(part.ranks) for part in parts) == 1000
+    assert max(part.ByteSize() for part in parts) < 64 << 10
+
+
+def test_the_earliest_of_two_causes_is_named():
+    world, (waiter, killed, raiser) = formed_job(3)
+    killed.fate = "killed"
+    world.disconnect(killed)
+    world.advance(TICK)
+    raiser.fate = "left"  # as when the death breaks its other library first
+    world.send(raiser, departure=pb.Departure(rank=2, blamed=[2], kind=pb.Departure.FAILED))
+    world.start_waiting(waiter)
+    world.advance(2)
+    assert list(waiter.memory[0]["departure"].blamed) == [1]
+
+
+def test_a_joiner_that_missed_its_welcome_gets_it_again():
+    world, ranks = formed_job(3)
+    welcome, ranks[1].formed = ranks[1].formed, None
+    world.disconnect(ranks[1])
+    world.connect(ranks[1])
+    assert ranks[1].formed == welcome

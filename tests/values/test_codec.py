@@ -1,0 +1,277 @@
+import collections
+import contextlib
+import dataclasses
+import sys
+import time
+import tracemalloc
+import types
+
+import msgpack
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+import meshkit
+from meshkit.values import standard
+from meshkit.values.blocks import Slot, Spec
+from meshkit.values.decode import decode
+from meshkit.values.encode import encode
+from meshkit.values.memory import paired_boxes
+from meshkit.values.nodes import Node
+
+import samples
+from samples import assert_same
+
+
+def round_trip(value, **options):
+    with meshkit.connect(**options) as alone:
+        return alone.all_gather(value)[0]
+
+
+def treespec(node, *parts):
+    return msgpack.packb([msgpack.ExtType(int(node), b""), *parts])
+
+
+@pytest.mark.parametrize("make", [samples.plain_values, samples.numpy_values, samples.torch_values])
+def test_every_kind_of_value_comes_back_as_sent(make):
+    for value in make():
+        assert_same(round_trip(value), value)
+    assert_same(round_trip(make()), make())
+
+
+keys = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text() | st.binary() | st.dates() | st.fractions(),
+    lambda inner: st.tuples(inner, inner) | st.frozensets(inner, max_size=3),
+    max_leaves=4,
+)
+any_array = arrays.arrays(
+    arrays.scalar_dtypes() | arrays.array_dtypes(allow_subarrays=True) | arrays.unicode_string_dtypes(),
+    arrays.array_shapes(min_dims=0, min_side=0, max_side=4),
+)
+leaves = (
+    keys
+    | st.floats()
+    | st.complex_numbers()
+    | st.datetimes(timezones=st.none() | st.timezones())
+    | st.decimals(allow_nan=False)
+    | any_array
+    | any_array.map(lambda array: array.T[::-1] if array.ndim else array[()])
+)
+values = st.recursive(
+    leaves,
+    lambda inner: (
+        st.lists(inner, max_size=4)
+        | st.lists(inner, max_size=4).map(tuple)
+        | st.dictionaries(keys, inner, max_size=4)
+        | st.dictionaries(keys, inner, max_size=4).map(collections.OrderedDict)
+        | st.builds(samples.Point, inner, inner)
+        | st.builds(samples.Batch, inner)
+    ),
+    max_leaves=12,
+)
+
+
+@given(values)
+@settings(max_examples=300)
+def test_any_nested_value_round_trips(value):
+    assert_same(round_trip(value), value)
+
+
+@given(st.data())
+def test_boxes_cover_any_range_of_a_strided_array(data):
+    shape = data.draw(arrays.array_shapes(max_dims=4, max_side=5))
+    array = np.arange(np.prod(shape)).reshape(shape).transpose(data.draw(st.permutations(range(len(shape)))))[::-1]
+    start = data.draw(st.integers(0, array.size))
+    flat = np.full(data.draw(st.integers(0, array.size - start)), -1)
+    for box, part in paired_boxes(array, start, flat):
+        assert np.shares_memory(box, array) or not box.size
+        part[...] = box
+    assert flat.tolist() == array.ravel()[start : start + len(flat)].tolist()
+
+
+def test_memory_is_not_copied_to_be_sent():
+    import torch
+
+    array, tensor = np.zeros((50, 50))[::2], torch.zeros(50, dtype=torch.bfloat16)
+    blocks = encode([array, tensor], 1 << 30, False).blocks
+    assert [block.array.ctypes.data for block in blocks] == [array.ctypes.data, tensor.data_ptr()]
+
+
+def test_sending_leaves_a_tensor_as_it_was_and_its_copy_is_an_ordinary_one():
+    import torch
+
+    tensor = torch.ones(3)
+    copy = round_trip(tensor)
+    assert tensor.resize_(100).shape == copy.resize_(100).shape == (100,)
+    assert not round_trip(torch.ones(3, requires_grad=True) * 2).requires_grad
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantized_and_compressed_tensors():
+    import torch
+
+    grid = torch.arange(6.0).reshape(2, 3)
+    by_channel = torch.quantize_per_channel(grid, torch.tensor([0.1, 0.2]), torch.tensor([0, 1]), 0, torch.qint8)
+    for tensor in (torch.quantize_per_tensor(grid, 0.1, 3, torch.quint8), by_channel):
+        assert torch.equal(round_trip(tensor), tensor)
+    assert_same(round_trip(grid.to_sparse_csr()), grid.to_sparse_csr())
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        ({"a": [0, samples.Opaque(1)]}, "value['a'][1]: it is a samples.Opaque"),
+        (samples.Batch(ids=(len,)), "value.ids[0]"),
+        (collections.OrderedDict(x=object()), "value['x']: it is a object"),
+        ({samples.Frozen(print): 1}, "value.keys()[0].size"),
+        (collections.defaultdict(lambda: 0), "default_factory"),
+        (type("Text", (str,), {})("subclass"), "Text"),
+    ],
+)
+def test_an_unsupported_value_is_named_with_its_path_and_the_cure(value, words):
+    with pytest.raises(meshkit.PayloadError) as caught:
+        round_trip(value)
+    assert words in str(caught.value)
+    assert "allow_pickle" in str(caught.value)
+
+
+def test_pickle_is_by_consent():
+    assert_same(round_trip([samples.Opaque(b"x" * 9000)], allow_pickle=True), [samples.Opaque(b"x" * 9000)])
+    with pytest.raises(meshkit.PayloadError, match="allow_pickle is off"):
+        decode(encode(samples.Opaque(1), 1000, True).treespec, [], allow_pickle=False)
+    with pytest.raises(meshkit.PayloadError, match="even pickle"):
+        round_trip((n for n in "ab"), allow_pickle=True)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda v: [v], lambda v: (v,), lambda v: {"k": v}, samples.Batch, lambda v: samples.Point(v, 0)]
+)
+def test_nesting_is_limited_to_100(wrap):
+    value = 0
+    for _ in range(100):
+        value = wrap(value)
+    assert_same(round_trip(value), value)
+    with pytest.raises(meshkit.PayloadError, match="nested more than 100"):
+        round_trip(wrap(value))
+
+
+def test_a_value_that_contains_itself_is_refused():
+    loop = []
+    loop += [loop, loop]
+    with pytest.raises(meshkit.PayloadError, match="contains itself"):
+        round_trip(loop)
+
+
+def test_a_value_past_the_limit_is_refused_without_being_copied():
+    with pytest.raises(meshkit.PayloadError, match=r"takes 1 TiB.*max_payload_size.*16 GiB"):
+        round_trip(np.broadcast_to(np.uint8(0), (1 << 40,)))
+
+
+def test_no_code_of_a_class_runs_when_it_is_rebuilt():
+    ran = []
+
+    @dataclasses.dataclass
+    class Watched:
+        number: int
+
+        def __new__(cls, *_):
+            ran.append("new")
+            return super().__new__(cls)
+
+        def __setattr__(self, name, value):
+            ran.append("setattr")
+            super().__setattr__(name, value)
+
+        def __setstate__(self, state):
+            ran.append("setstate")
+
+    value = Watched(3)
+    ran.clear()
+    assert round_trip(value) == value
+    assert ran == []
+
+
+def test_a_receiver_imports_nothing_and_builds_only_data_classes(monkeypatch):
+    lazy = types.ModuleType("lazy")
+    lazy.__getattr__ = lambda name: pytest.fail("a lazy module was woken")
+    monkeypatch.setitem(sys.modules, "lazy", lazy)
+    for module, name, words in [
+        ("this", "Anything", "not loaded here"),
+        ("lazy", "Anything", "not loaded here"),
+        ("os", "system", "not loaded here"),
+        ("subprocess", "Popen", "not a data class"),
+    ]:
+        with pytest.raises(meshkit.PayloadError, match=words):
+            decode(treespec(Node.INSTANCE, module, name, None, {}, []), [], allow_pickle=False)
+    assert "this" not in sys.modules
+
+
+def test_received_bytes_never_become_pointers():
+    with pytest.raises(meshkit.PayloadError):
+        decode(treespec(Node.ARRAY_0D, "|O", b"\1" * 8), [], False)
+    slot = Slot(Spec(0, ("fields", (("a", "|O", 0),), 8, False), 8, (1,)), 0)
+    assert slot.make_room().dtype == np.uint8
+    with pytest.raises(meshkit.PayloadError):
+        decode(encode(np.zeros(1), 100, False).treespec, [slot], False)
+
+
+def decode_within_bounds(data):
+    tracemalloc.start()
+    started = time.process_time()
+    with contextlib.suppress(meshkit.PayloadError):
+        decode(data, [], allow_pickle=False)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 << 20
+    assert time.process_time() - started < 5
+
+
+_SEEDS = [encode(value, 1 << 20, False).treespec[:400] for value in samples.plain_values() + samples.numpy_values()]
+words = st.sampled_from([*standard.BY_NAME, "|O", "<f8", "|V999999999", "<U99999999", "fields", "subarray", "samples"])
+hostile_trees = st.recursive(
+    words | st.sampled_from([0, 1, -1, 2**31, 2**62, None, b"", b"12345678", 1.5]),
+    lambda inner: st.builds(
+        lambda head, rest: [*head, *rest],
+        st.sampled_from([[], *([msgpack.ExtType(int(node), b"")] for node in Node if node > 1)])
+        | st.sampled_from([[msgpack.ExtType(int(Node.STANDARD), b""), name] for name in standard.BY_NAME]),
+        st.lists(inner, max_size=4),
+    ),
+    max_leaves=12,
+)
+
+
+@pytest.mark.filterwarnings("ignore")
+@given(
+    st.sampled_from(_SEEDS), st.lists(st.tuples(st.integers(0, 400), st.binary(max_size=4)), max_size=3), hostile_trees
+)
+@settings(max_examples=1500)
+def test_the_decoder_survives_damaged_and_invented_treespecs(seed, damage, tree):
+    damaged = bytearray(seed)
+    for position, patch in damage:
+        damaged[position % len(seed) : position % len(seed) + len(patch)] = patch
+    decode_within_bounds(bytes(damaged))
+    decode_within_bounds(msgpack.packb(tree))
+
+
+HUGE_RANGE = [msgpack.ExtType(int(Node.STANDARD), b""), "range", 0, 10**9, 1]
+EMPTY_ARRAY = [msgpack.ExtType(int(Node.OBJECT_ARRAY), b""), "|O", [0], []]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        treespec(Node.OBJECT_ARRAY, "|O", HUGE_RANGE, []),
+        treespec(Node.MASKED_ARRAY, EMPTY_ARRAY, HUGE_RANGE, 0),
+        treespec(Node.MASKED_ARRAY, EMPTY_ARRAY, False, HUGE_RANGE),
+        treespec(Node.NUMPY_DTYPE, ["subarray", "<f8", HUGE_RANGE]),
+        treespec(Node.STANDARD, "memoryview", 10**10, "B", [1]),
+        treespec(Node.OBJECT_ARRAY, "|O", [1], [HUGE_RANGE]),
+        b"\xdd\xff\xff\xff\xff",
+        b"\x91" * 100_000,
+    ],
+    ids=range(8),
+)
+def test_a_short_treespec_cannot_ask_for_much_memory(data):
+    decode_within_bounds(data)
