@@ -29,7 +29,7 @@ class Crowd:
 
     async def _join(self, rank):
         hello = pb.Hello(
-            protocol=protocol.VERSION, job=self._job, rank=rank, world_size=self.size, joiner=random.getrandbits(64),
+            protocol=1, job=self._job, rank=rank, world_size=self.size, joiner=random.getrandbits(64),
             host=f"node{rank // 8}", host_id=rank // 8, pid=os.getpid(), liveness_timeout=60, max_message_size=1 << 20,
         )  # fmt: skip
         peer_info = pb.PeerInfo(host=hello.host, host_id=hello.host_id, pid=hello.pid, addresses=["simulated"], port=1)
@@ -55,7 +55,7 @@ class Crowd:
     async def wait_in_a_barrier(self, ranks):
         everyone = pack_ranks(range(self.size))
         wait = pb.Wait(
-            group=1, members=everyone, parties=everyone, channel=1, number=1, call="barrier()", site="a.py:1"
+            group=1, members=everyone, parties=everyone, sequence=1, number=1, call="barrier()", site="a.py:1"
         )
         await asyncio.gather(*(self.streams[rank].write(pb.FromRank(wait=wait)) for rank in ranks))
 

@@ -122,6 +122,7 @@ def _install_stand_in(torch):
         Stream=Stream,
         stream=on_stream,
         current_stream=current_stream,
+        set_device=lambda gpu: None,
         device=lambda gpu: contextlib.nullcontext(),
         get_device_properties=lambda gpu: types.SimpleNamespace(uuid=f"GPU-{gpu}"),
     )

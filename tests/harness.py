@@ -240,4 +240,4 @@ def hold_the_gil(seconds):
 
 
 def transports(group):
-    return {link.transport for link in group._calls.team.lane.outlets.values()}
+    return {link.transport for link in group._communicator._collectives.channel.senders.values()}

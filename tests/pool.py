@@ -48,7 +48,7 @@ def serve(address):
                         restore()
                     restore = use_tiny_sizes() if joining.pop("tiny", False) else None
                     group = meshkit.connect(**joining)
-                answer = (function(group), None, group._calls.record.error is None)
+                answer = (function(group), None, group._communicator.state.error is None)
             except BaseException:
                 answer = (None, traceback.format_exc(), False)
             connection.send_bytes(cloudpickle.dumps(answer))

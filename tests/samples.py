@@ -19,6 +19,7 @@ import typing
 import uuid
 from collections.abc import Mapping, MutableMapping
 
+import msgpack
 import numpy as np
 
 Point = collections.namedtuple("Point", "x y")
@@ -259,3 +260,8 @@ def assert_same(got, sent):
         assert isinstance(sent, Opaque) or repr(got) == repr(sent)
     if isinstance(sent, (Batch, Output, Encoding, collections.OrderedDict)):
         assert_same(vars(got), vars(sent))
+
+
+def frame(*entries):
+    body = msgpack.packb(entries)
+    return (struct.pack("<Q", len(body)) + body).ljust(64, b"\0")

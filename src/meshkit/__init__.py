@@ -10,6 +10,7 @@ from __future__ import annotations
 import importlib as _importlib
 import typing as _typing
 
+from meshkit import forks as _forks  # noqa: F401 (it notes which process this is)
 from meshkit.errors import (
     ConfigError,
     JoinError,
@@ -22,9 +23,9 @@ from meshkit.errors import (
 from meshkit.version import __version__
 
 if _typing.TYPE_CHECKING:
-    from meshkit.collectives.concat import CONCAT
     from meshkit.group import Group
     from meshkit.launch.spawning import spawn
+    from meshkit.values.concat import CONCAT
     from meshkit.values.ops import MAX, MEAN, MIN, PROD, SUM
     from meshkit.world import (
         all_gather,
@@ -38,6 +39,8 @@ if _typing.TYPE_CHECKING:
         gather,
         gather_rows,
         init,
+        irecv,
+        isend,
         local_rank,
         local_world_size,
         mesh_reduce,
@@ -81,6 +84,8 @@ __all__ = [
     "gather",
     "gather_rows",
     "init",
+    "irecv",
+    "isend",
     "local_rank",
     "local_world_size",
     "mesh_reduce",
@@ -99,7 +104,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "CONCAT": "collectives.concat",
+    "CONCAT": "values.concat",
     **dict.fromkeys(["SUM", "MEAN", "MIN", "MAX", "PROD"], "values.ops"),
     "Group": "group",
     "spawn": "launch.spawning",

@@ -1,40 +1,36 @@
-"""Runs the calls of one group: one at a time, numbered, and with the same outcome for each kind of failure.
-
-- A failure before the opening round is told to the peers in that round. The group stays usable.
-- So it does after an error that all ranks reach at the same point: a bad value, dtype or shape.
-- Anything else leaves the ranks out of step, and breaks the group.
-"""
+"""Makes the calls of one group: gives each its arguments, its deadline and its links, and hands it to the queue."""
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
+import functools
 import math
 import numbers
-import queue
-import threading
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from meshkit.client import stacks
-from meshkit.client.record import SHRINK, CallRecord
-from meshkit.collectives.allgather import all_gather
+from meshkit import exits, interrupts
+from meshkit.algorithms import tuning
+from meshkit.collectives.backend import HOST, Backend
 from meshkit.collectives.messages import Mailbox
 from meshkit.collectives.opening import refuse_call
-from meshkit.collectives.reducing import check_rank
-from meshkit.collectives.team import OutOfStepError, Team
-from meshkit.errors import ConfigError, MeshError, MismatchError, PayloadError, PeerLostError
-from meshkit.nccl.verbs import GpuVerbs, callers_stream
-from meshkit.observing import Progress, traced
-from meshkit.protocol import RankSet
+from meshkit.collectives.rooted import check_rank
+from meshkit.collectives.view_change import change_view
+from meshkit.core.call import ANY_SOURCE, RECEIVE, SEND, TASK, VIEW_CHANGE, Call, Scope, Steps
+from meshkit.core.state import GroupState
+from meshkit.core.topology import Topology
+from meshkit.core.view import View, derive_id
+from meshkit.core.waiting import WaitPolicy
+from meshkit.core.watching import WaitReporter
+from meshkit.core.work_queue import WorkQueue
+from meshkit.errors import ConfigError, MeshError, PayloadError
+from meshkit.nccl.verbs import NcclVerbs, callers_stream
+from meshkit.observing import traced
 from meshkit.settings import Settings, duration, read
-from meshkit.text import describe_call, describe_exception
-from meshkit.transport.channel import COLLECTIVE_LANE, MESSAGE_LANE, Lane, Obstacle
-from meshkit.v1 import master_pb2 as pb
+from meshkit.text import describe_exception
+from meshkit.transport.channel import COLLECTIVE_CHANNEL, MESSAGE_CHANNEL, Channel, GroupLinks, NoPeers
 from meshkit.values.pytree import leaves
 from meshkit.values.tensors import cuda_in_use
 
@@ -42,14 +38,9 @@ if TYPE_CHECKING:
     from meshkit.client.client import Client
 
 T = TypeVar("T")
+Verb = Callable[..., Steps[T]]
 
 MAX_TAG_SIZE = 1024
-_IN_STEP = (PayloadError, MismatchError, ConfigError)
-
-
-def derive_id(*parts: object) -> int:
-    """An id that every rank can work out for itself."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") or 1
 
 
 def _checked_tag(tag: object) -> str:
@@ -72,274 +63,189 @@ def checked_timeout(timeout: object) -> float:
     return float(seconds)
 
 
-class Calls:
-    """`members` are counted in the job. Without a session, the group is a world of one."""
+def _failing(error: Exception) -> Steps[NoReturn]:
+    raise error
+    yield
 
-    def __init__(self, settings: Settings, session: Client | None, group: int, members: Sequence[int]) -> None:
-        self.settings, self.session, self.group, self.members = settings, session, group, members
-        self.peers: list[pb.PeerInfo] = []
-        self._channel = derive_id(group, "collectives")
-        self._lock = threading.Lock()
-        self._may_spin = False
-        self._lanes: list[Lane] = []
-        self._backlog: queue.SimpleQueue[Callable[[], None] | None] | None = None
-        self._worker: threading.Thread | None = None
 
-        rank, record = 0, CallRecord(group)
-        if session and session.connections:
-            from meshkit.client.watchdog import GroupWatch
+class Communicator:
+    """Without a client, the group is a world of one."""
 
-            connections = session.connections
-            rank = members.index(connections.rank)
-            record = watch = GroupWatch(session, connections, group, members)
-            hub = connections.hub(group)
-            self._lanes = [Lane(connections, hub, n, members, watch) for n in (COLLECTIVE_LANE, MESSAGE_LANE)]
-        self.record, record.collective_channel = record, self._channel
-        for lane in self._lanes if settings.progress else ():
-            lane.meter = Progress(record, rank)
-        self.team = Team(rank, len(members), settings, lambda: record.site or stacks.call_site())
-        self._mailbox = Mailbox(self.team)
-        self._gpu = gpu = GpuVerbs()
-        team = weakref.proxy(self.team)
-        self.team.on_offers = lambda offers: gpu.on_others_offers(team, offers)
-        if self._lanes:
-            self.team.lane, self._mailbox.lane = self._lanes
-        # A group that is dropped gives up its links.
-        weakref.finalize(self, record.close).atexit = False
-
-    # ---- Setting up ----
-
-    def exchange_cards(self, timeout: float) -> None:
-        """The job's first collective. It has a channel of its own, so that the script's calls count from 1."""
-        assert self.session and self.session.connections
-        connections = self.session.connections
-        channel, self._channel = self._channel, derive_id(self.group, "peers")
-        with self.team.own_business():
-            peers = self.run("init", "", timeout, all_gather, connections.peer_info.SerializeToString())
-        connections.peers.update((rank, pb.PeerInfo.FromString(peer_info)) for rank, peer_info in enumerate(peers))
-        self._channel, self.team.number = channel, 0
+    def __init__(self, settings: Settings, client: Client | None, view: View) -> None:
+        self.settings, self.client, self.view = settings, client, view
+        self._mailbox, self._nccl = Mailbox(), NcclVerbs()
+        self._nccl_backend = self._nccl.backend()
+        self.state, reporter = client.watch(view) if client else _unwatched(view)
+        try:
+            self.queue = WorkQueue(self.state, reporter, WaitPolicy(), refuse_call)
+        except OSError as error:
+            interrupts.reraise_interrupt(error)
+            cause = f"cannot make a group: {describe_exception(error)}"
+            self.state.give_up(failure := MeshError(f"{self.state.name([self.state.own])} {cause}"), cause)
+            raise failure from None
+        links = client.attach(self.queue) if client else GroupLinks(view.id)
+        connector = client.connections if client and client.connections else NoPeers()
+        self._channels = [Channel(connector, links, n, view.members) for n in (COLLECTIVE_CHANNEL, MESSAGE_CHANNEL)]
+        self.arrange()
 
     def arrange(self) -> None:
-        if self.session and self.session.connections:
-            connections = self.session.connections
-            self.peers = [connections.peers[rank] for rank in self.members]
-            hosts = [peer_info.host_id for peer_info in self.peers]
-            self.team.arrange(hosts, all(peer_info.local_name for peer_info in self.peers))
-            self._may_spin = connections.has_a_core_for_each_rank()
-            self._set_eagerness(True)
-
-    def _set_eagerness(self, eager: bool) -> None:
-        for lane in self._lanes:
-            lane.set_eagerness(poll=eager, spin=eager and self._may_spin)
+        """Takes note of where the members are. In a job's first group, that is known only after its first call."""
+        connections, members = self.client and self.client.connections, self.view.members
+        hosts, shared_memory = members, False
+        if connections and len(connections.peers) > max(members):
+            hosts = [connections.peers[member].host_id for member in members]
+            shared_memory = all(connections.peers[member].local_name for member in members)
+            self.queue.policy.set(polls=True, spins=connections.has_a_core_for_each_rank())
+        self.topology = Topology(members.index(self.state.own), hosts)
+        sizes = tuning.choose(self.topology.host_count, shared_memory)
+        self._collectives, self._messages = (
+            Scope(self.queue, self.topology, sizes, self.settings, channel, self._nccl.on_others_offers)
+            for channel in self._channels
+        )
 
     # ---- Collectives ----
 
-    def run(self, verb: str, tag: Any, timeout: Any, algorithm: Callable[..., T], *arguments: Any) -> T:
-        record, team = self.record, self.team
-        self._enter()
-        try:
-            if record.error:
-                self._raise_broken()
-            number = team.number = team.number + 1
-            team.verb, team.opened = verb, False
-            limit = self.settings.timeout
+    def collective(self, verb: str, tag: Any, timeout: Any) -> Call:
+        """A call that still needs its steps. If its arguments are wrong, it has those that tell the peers."""
+        call = Call(self._collectives, self.state.collectives, verb, tag)
+        if (
+            timeout is not None
+            or type(tag) is not str
+            or len(tag) > MAX_TAG_SIZE
+            or not tag.isascii()
+            or self.settings.timeout < math.inf
+        ):
             try:
-                try:
-                    if type(tag) is not str or len(tag) > MAX_TAG_SIZE or not tag.isascii():
-                        tag = _checked_tag(tag)
-                    if timeout is not None:
-                        limit = checked_timeout(timeout)
-                finally:
-                    started = time.monotonic() if limit < math.inf else 0.0
-                    record.call = (self._channel, number, verb, tag, limit, started, None)
-                    team.tag = tag if self.settings.check_tags else ""
-                result = traced(algorithm, verb, tag)(team, *arguments)
-            except Exception as error:
-                if team.opened:
-                    raise
-                refuse_call(team, error)
-            record.completed[self._channel] = number
-            return result
-        except BaseException as error:
-            self._fail(error)
-        finally:
-            self._lock.release()
+                self._set_deadline(call, timeout)
+                call.tag = _checked_tag(tag)
+            except ConfigError as error:
+                interrupts.reraise_interrupt(error)
+                call.refused = error
+        return call
 
-    def for_devices(self, algorithm: Callable[..., T]) -> Callable[..., T]:
-        """The algorithm, or once this process uses CUDA, its namesake that knows of NCCL."""
-        return getattr(self._gpu, algorithm.__name__) if cuda_in_use() else algorithm
+    def run(self, call: Call, steps: Steps[T]) -> T:
+        call.steps = traced(call, steps) if call.refused is None else _failing(call.refused)
+        result: T = self.queue.run(call)
+        return result
 
-    def _enter(self) -> None:
-        session, thread = self.session, threading.get_ident()
-        if self.record.queued and threading.current_thread() is not self._worker:
-            self.record.await_async_calls()
-        if session:
-            session.active = self.record
-            if thread != session.thread:
-                session.shared_by_threads = True
-        if not self._lock.acquire(False):
-            self.check_open()
-            raise MeshError(
-                "two threads are using this group at once, so the order of their calls is chance. "
-                "Give each thread a group of its own, from new_group() or connect()"
-            )
+    def backend_for(self, call: Call, value: Any) -> Backend:
+        if not cuda_in_use():
+            return HOST
+        call.capture_context = functools.partial(callers_stream, value)
+        return self._nccl_backend
 
-    def check_open(self) -> None:
-        if self.record.ended:
-            self._raise_broken()
-
-    def _raise_broken(self) -> NoReturn:
-        error = self.record.error
-        assert error is not None
-        if self.record.ended:
-            raise MeshError(str(error))
-        raise type(error)(f"this group is broken, and only shrink() can follow. The cause: {error}", error.ranks)
-
-    def _fail(self, error: BaseException) -> NoReturn:
-        record = self.record
-        if record.error is None and record.call is not None:
-            channel, number, verb, tag = record.call[:4]
-            call = describe_call(verb, tag)
-            if isinstance(error, _IN_STEP) or (isinstance(error, OutOfStepError) and error.known_to_all):
-                record.completed[channel] = number
-            if isinstance(error, OutOfStepError):
-                record.give_up(error.error, f"gave up in {call}: {describe_exception(error.error)}")
-            elif not isinstance(error, _IN_STEP):
-                cause = f"was interrupted in {call} by {describe_exception(error)}"
-                record.give_up(MeshError(f"this rank {cause}"), cause)
-        if isinstance(error, OutOfStepError):
-            raise error.error from None
-        # The frames inside meshkit say nothing about another rank's fault.
-        raise error.with_traceback(None) if isinstance(error, MeshError) else error
-
-    def submit(
-        self, verb: str, tag: Any, timeout: Any, algorithm: Callable[..., Any], value: T, term: Any
-    ) -> Future[T]:
-        """Runs an in-place call on the group's own thread, after those submitted before."""
-        self.check_open()
-        future: Future[T] = Future()
-        future.set_running_or_notify_cancel()  # to cancel it would put this rank out of step
-        site = stacks.call_site()
+    def start_in_place(self, call: Call, verb: Verb[Any], value: T, term: Any, owner: object) -> Future[T]:
         buffers: Any = value
-        stream: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-        with contextlib.suppress(PayloadError):  # the call meets it again, and tells the other ranks
+        with interrupts.suppress(PayloadError):  # the call meets it again, and tells the other ranks
             buffers = leaves(value)  # as they are now: the script may well refill its list
-            if cuda_in_use():
-                stream = callers_stream(buffers)
 
-        def work() -> None:
-            self.record.site = site
-            self._set_eagerness(False)
-            try:
-                try:
-                    with stream:
-                        self.run(verb, tag, timeout, algorithm, buffers, term)
-                finally:
-                    self.record.site = None
-                    self._set_eagerness(True)
-            except BaseException as error:
-                future.set_exception(error)
-            else:
-                future.set_result(value)
+        def steps() -> Steps[T]:
+            yield from verb(call, buffers, term)
+            return value
 
-        if self._backlog is None:
-            self._backlog = queue.SimpleQueue()
-            self._worker = threading.Thread(target=_work_off, args=(self._backlog,), name="meshkit-async", daemon=True)
-            self._worker.start()
-            weakref.finalize(self, self._backlog.put, None).atexit = False
-        self.record.queued = future
-        self._backlog.put(work)
-        return future
+        return self._submit(call, steps() if call.refused is None else _failing(call.refused), owner)
+
+    def start_task(self, function: Callable[[], T], timeout: float | None, value: Any, owner: object) -> Future[T]:
+        """`value` holds the tensors that the function works on."""
+        call = self.collective("an async call", "", timeout)
+        call.kind = TASK
+        self.backend_for(call, value)
+
+        def steps() -> Steps[T]:
+            return function()
+            yield
+
+        return self._submit(call, steps(), owner)
+
+    def _submit(self, call: Call, steps: Steps[T], owner: object) -> Future[T]:
+        self.check_open()
+        call.steps = steps if call.kind is TASK else traced(call, steps)
+        if self.client is None:
+            exits.register(self, uses_grpc=False)
+        return self.queue.submit(call, owner)
+
+    def _set_deadline(self, call: Call, timeout: Any) -> None:
+        # The time that a task has waited for its turn counts against its calls.
+        task = self.queue.on_worker()
+        started = (
+            task.deadline - task.timeout if task and task.kind is TASK and task.timeout < math.inf else time.monotonic()
+        )
+        call.timeout = self.settings.timeout
+        try:
+            call.timeout = call.timeout if timeout is None else checked_timeout(timeout)
+        finally:
+            call.deadline = started + call.timeout
 
     # ---- Messages ----
 
     def send(self, value: Any, target: Any, tag: Any, timeout: Any) -> None:
-        target, tag = check_rank(self.team, "dst", target), _checked_tag(tag)
-        self._run_message(
-            "send",
-            tag,
-            self._deadline(timeout),
-            self.team.rank,
-            target,
-            self._mailbox.send,
-            target,
-            tag,
-            value,
-        )
+        call = self._send_call("send", target, tag, timeout)
+        self.run(call, self._mailbox.send(call, value))
 
-    def recv(self, source: Any, tag: Any, timeout: Any) -> Any:
-        source, tag = check_rank(self.team, "src", source), _checked_tag(tag)
-        deadline = self._deadline(timeout)
-        if self.record.error:
-            self._raise_broken()
-        while not self._mailbox.holds(source, tag):
-            self._run_message("recv", tag, deadline, source, self.team.rank, self._mailbox.fetch, source)
-        return self._mailbox.take(source, tag)
+    def start_send(self, value: Any, target: Any, tag: Any, timeout: Any, owner: object) -> Future[None]:
+        call = self._send_call("isend", target, tag, timeout)
+        return self._submit(call, self._mailbox.send(call, self._mailbox.seal(call, value)), owner)
+
+    def receive(self, source: Any, tag: Any, timeout: Any) -> Any:
+        call = self.receive_call("recv", [source], tag, timeout)
+        return self.run(call, self._mailbox.receive(call))
+
+    def start_receive(self, call: Call, owner: object, then: Callable[[int, Any], Any] | None = None) -> Future[Any]:
+        """`then` is given the source and the value, and its result is the call's."""
+        return self._submit(call, self._mailbox.receive(call, then), owner)
+
+    def _send_call(self, verb: str, target: Any, tag: Any, timeout: Any) -> Call:
+        target = check_rank(self.topology.size, "dst", target)
+        call = Call(self._messages, self.state.messages(self.topology.rank, target), verb, _checked_tag(tag))
+        call.kind, call.peers = SEND, [target]
+        if timeout is not None or self.settings.timeout < math.inf:
+            self._set_deadline(call, timeout)
+        return call
+
+    def receive_call(self, verb: str, sources: Sequence[Any], tag: Any, timeout: Any) -> Call:
+        sources = [check_rank(self.topology.size, "src", source) for source in sources]
+        sequence = self.state.messages(sources[0], self.topology.rank) if len(sources) == 1 else ANY_SOURCE
+        call = Call(self._messages, sequence, verb, _checked_tag(tag))
+        call.kind, call.peers, call.may_expire = RECEIVE, sources, True
+        if timeout is not None or self.settings.timeout < math.inf:
+            self._set_deadline(call, timeout)
+            call.polls = timeout is not None and call.timeout < math.inf
+        return call
 
     def message_transport(self, target: int) -> str:
-        return self._mailbox.lane.outlet(target).transport
-
-    def _deadline(self, timeout: Any) -> tuple[float, float]:
-        return self.settings.timeout if timeout is None else checked_timeout(timeout), time.monotonic()
-
-    def _run_message(
-        self,
-        verb: str,
-        tag: str,
-        deadline: tuple[float, float],
-        source: int,
-        target: int,
-        move: Callable[..., None],
-        *arguments: Any,
-    ) -> None:
-        """Each message from `source` to `target` is a call on a channel that only those two share."""
-        self._enter()
-        try:
-            if self.record.error:
-                self._raise_broken()
-            channel = (self._channel + 1 + source * self.team.size + target) % (1 << 64)
-            number = self.record.completed.get(channel, 0) + 1
-            other = self.members[source if verb == "recv" else target]
-            self.record.call = (channel, number, verb, tag, *deadline, other)
-            traced(move, verb, tag)(*arguments)
-            self.record.completed[channel] = number
-        except BaseException as error:
-            self._fail(error)
-        finally:
-            self._lock.release()
+        return self._messages.channel.senders[target].transport
 
     # ---- Ending ----
 
-    def agree_on_survivors(self, tag: Any, timeout: Any) -> Sequence[int]:
-        """Breaks the group, if it is whole, and waits until every live member has asked the same."""
-        session, record = self.session, self.record
-        tag, deadline = _checked_tag(tag), self._deadline(timeout)
-        self._enter()
-        try:
-            self.check_open()
-            record.give_up(MeshError("this group has been shrunk"), "has called shrink()")
-            if session is None:
-                return self.members
-            record.call = (derive_id(self.group, SHRINK), 1, SHRINK, tag, *deadline, None)
-            own = self.members[self.team.rank]
-            self.team.lane.sleep_until(lambda: self.group in session.regroupings, own, Obstacle.RELAYED)
-            survivors = list(RankSet(session.regroupings[self.group].survivors))
-            if own not in survivors:
-                raise PeerLostError("the other ranks have regrouped without this one", [self.team.rank])
-            return survivors
-        finally:
-            self._lock.release()
+    def agree_on_next_view(self, tag: Any, timeout: Any) -> View:
+        call = Call(self._collectives, derive_id(self.view.id, "next view"), "shrink", _checked_tag(tag))
+        call.kind = VIEW_CHANGE
+        self._set_deadline(call, timeout)
+        return self.run(call, change_view(call, self.client.membership.next_views if self.client else None))
 
-    def close(self) -> None:
-        self.record.close()
-        self._gpu.close()
-        for lane in self._lanes:
-            lane.forget()
-        if self._backlog:
-            self._backlog.put(None)
+    def check_open(self) -> None:
+        if self.state.closed and (refusal := self.state.refusal()):
+            raise refusal
+
+    def close(self, wait: bool = True) -> None:
+        """Calls that are left fail. `wait` is for the worker to end."""
+        self.state.close()
+        self.queue.stop(wait)
+        self._nccl.close()
+        for channel in self._channels:
+            channel.forget()
+
+    # ---- A world of one has no client to do this for it ----
+
+    def leave_at_exit(self, error: BaseException | None, how: str) -> None:
+        if error is None:
+            self.queue.drain()
+        self.close()
+
+    def disown(self) -> None:
+        self.queue.disown(MeshError(exits.FORKED))
 
 
-def _work_off(backlog: queue.SimpleQueue[Callable[[], None] | None]) -> None:
-    while work := backlog.get():
-        work()
-        del work  # it would keep its group alive
+def _unwatched(view: View) -> tuple[GroupState, WaitReporter]:
+    state = GroupState(view, view.members[0], lambda member: "alone")
+    return state, WaitReporter(state)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import collections
 import operator
-import sys
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
-from meshkit.collectives import allgather as gathering
-from meshkit.collectives import concat, inplace, reducing, rooted
-from meshkit.collectives.team import Team
-from meshkit.communicator import Calls, derive_id
+from meshkit.collectives import allgather, concat, reducing, rooted
+from meshkit.communicator import Communicator
+from meshkit.core.call import Call, Steps
 from meshkit.errors import ConfigError, MeshError, PayloadError
-from meshkit.text import describe_exception
+from meshkit.text import describe_ending
+from meshkit.unwinding import as_failure, failure_under_way
 from meshkit.values.ops import Op
 
 T = TypeVar("T")
@@ -34,28 +34,27 @@ class Group:
     name ends in `_`. `timeout` is in seconds; without one, live ranks are waited for.
     """
 
-    def __init__(self, calls: Calls, owns_job: bool, local: LocalPlace | None = None) -> None:
-        self._calls, self._run, self._for_devices = calls, calls.run, calls.for_devices
-        self._owns_job = owns_job
+    def __init__(self, communicator: Communicator, owns_job: bool, local: LocalPlace | None = None) -> None:
+        self._communicator, self._owns_job = communicator, owns_job
+        self._call, self._run, self._backend = communicator.collective, communicator.run, communicator.backend_for
         self._subgroups_made: collections.Counter[tuple[int, ...]] = collections.Counter()
         self._replica_groups: dict[tuple[int, ...], Group] = {}
-        calls.arrange()
-        own = calls.team.rank
-        here = [
-            rank for rank, peer_info in enumerate(calls.peers) if peer_info.host_id == calls.peers[own].host_id
-        ] or [own]
-        self._local = local or LocalPlace(here.index(own), len(here))
+        here = communicator.topology.local_ranks()
+        self._local = local or LocalPlace(here.index(communicator.topology.rank), len(here))
+        # A group that is dropped gives up its links.
+        self._finalizer = weakref.finalize(self, communicator.close, wait=False)
+        self._finalizer.atexit = False
 
     def __repr__(self) -> str:
         return f"<meshkit.Group: rank {self.rank()} of {self.world_size()}>"
 
     def rank(self) -> int:
         """This process's number within the group."""
-        return self._calls.team.rank
+        return self._communicator.topology.rank
 
     def world_size(self) -> int:
         """The number of members."""
-        return self._calls.team.size
+        return self._communicator.topology.size
 
     def local_rank(self) -> int:
         """This process's number among the members on its host."""
@@ -80,14 +79,15 @@ class Group:
 
         With SUM, MEAN, MIN, MAX, PROD or CONCAT as `fn`, that list is never built.
         """
-        result: T
+        call = self._call("mesh_reduce", tag, timeout)
         if fn is None:
             fn = reduce_fn
+        result: T
         if type(fn) is Op:
-            result = self._run("mesh_reduce", tag, timeout, reducing.mesh_reduce, data, fn)
+            result = self._run(call, reducing.mesh_reduce(call, data, fn))
         else:
-            finish, values = self._run("mesh_reduce", tag, timeout, concat.gather_for, data, fn)
-            result = finish(values)
+            steps, finish = concat.gather_for(call, data, fn)
+            result = finish(self._run(call, steps))
         return result
 
     def gather_rows(
@@ -97,7 +97,8 @@ class Group:
 
         With `total`, the indices must cover exactly 0 to `total - 1`.
         """
-        return self._run("gather_rows", tag, timeout, concat.gather_rows, data, index, total)
+        call = self._call("gather_rows", tag, timeout)
+        return self._run(call, concat.gather_rows(call, data, index, total))
 
     def rendezvous(
         self,
@@ -113,53 +114,71 @@ class Group:
             if ranks not in self._replica_groups:
                 self._replica_groups[ranks] = self._subgroup(ranks, "replicas")
             group = self._replica_groups[ranks]
-        return group._run("rendezvous", tag, timeout, _gather_bytes, payload)
+        call = group._call("rendezvous", tag, timeout)
+        return group._run(call, _gather_bytes(call, payload))
 
     def barrier(self, tag: str = "", *, timeout: Timeout = None) -> None:
         """Returns once every member has called it."""
-        self._run("barrier", tag, timeout, gathering.barrier)
+        call = self._call("barrier", tag, timeout)
+        self._run(call, allgather.barrier(call))
 
     def all_gather(self, x: Any, *, tag: str = "", timeout: Timeout = None) -> list[Any]:
         """Returns every member's value, in rank order. Tensors are on the CPU, unless `x` itself is a CUDA tensor."""
-        return self._run("all_gather", tag, timeout, self._for_devices(gathering.all_gather), x)
+        call = self._call("all_gather", tag, timeout)
+        return self._run(call, self._backend(call, x).all_gather(call, x))
 
     def gather(self, x: Any, *, root: int = 0, tag: str = "", timeout: Timeout = None) -> list[Any] | None:
         """Returns every member's value on the root, and None elsewhere."""
-        return self._run("gather", tag, timeout, rooted.gather, x, root)
+        call = self._call("gather", tag, timeout)
+        return self._run(call, rooted.gather(call, x, root))
 
     def broadcast(self, x: Any, *, root: int = 0, tag: str = "", timeout: Timeout = None) -> Any:
         """Returns a copy of the root's value. The others' `x` is ignored."""
-        return self._run("broadcast", tag, timeout, rooted.broadcast, x, root)
+        call = self._call("broadcast", tag, timeout)
+        return self._run(call, rooted.broadcast(call, x, root))
 
     def scatter(self, xs: Sequence[Any] | None, *, root: int = 0, tag: str = "", timeout: Timeout = None) -> Any:
         """Returns the root's `xs[rank]`. The others' `xs` is ignored."""
-        return self._run("scatter", tag, timeout, rooted.scatter, xs, root)
+        call = self._call("scatter", tag, timeout)
+        return self._run(call, rooted.scatter(call, xs, root))
 
     def all_to_all(self, xs: Sequence[Any], *, tag: str = "", timeout: Timeout = None) -> list[Any]:
         """Sends `xs[r]` to rank r, and returns what each rank sent here."""
-        return self._run("all_to_all", tag, timeout, rooted.all_to_all, xs)
+        call = self._call("all_to_all", tag, timeout)
+        return self._run(call, rooted.all_to_all(call, xs))
 
     def send(self, x: Any, dst: int, *, tag: str = "", timeout: Timeout = None) -> None:
         """Sends a value to one member. It may block until that member receives."""
-        self._calls.send(x, dst, tag, timeout)
+        self._communicator.send(x, dst, tag, timeout)
 
     def recv(self, src: int, *, tag: str = "", timeout: Timeout = None) -> Any:
-        """Returns the next value that `src` sent with this tag."""
-        return self._calls.recv(src, tag, timeout)
+        """Returns the next value that `src` sent with this tag. If it times out, the group stays usable."""
+        return self._communicator.receive(src, tag, timeout)
+
+    def isend(self, x: Any, dst: int, *, tag: str = "", timeout: Timeout = None) -> Future[None]:
+        """Starts `send`. The arrays and tensors in `x` must not change until the Future is done."""
+        return self._communicator.start_send(x, dst, tag, timeout, self)
+
+    def irecv(self, src: int, *, tag: str = "", timeout: Timeout = None) -> Future[Any]:
+        """Starts `recv`, and returns a Future of the value."""
+        return self._communicator.start_receive(self._communicator.receive_call("irecv", [src], tag, timeout), self)
 
     # ---- Elementwise ----
 
     def all_reduce(self, x: Any, *, op: Op | str = "sum", tag: str = "", timeout: Timeout = None) -> Any:
         """Returns the elementwise reduction of numbers, arrays, tensors, or nested containers of them."""
-        return self._run("all_reduce", tag, timeout, self._for_devices(reducing.all_reduce), x, op)
+        call = self._call("all_reduce", tag, timeout)
+        return self._run(call, self._backend(call, x).all_reduce(call, x, op))
 
     def reduce(self, x: Any, *, root: int = 0, op: Op | str = "sum", tag: str = "", timeout: Timeout = None) -> Any:
         """As `all_reduce` on the root. Returns None elsewhere."""
-        return self._run("reduce", tag, timeout, self._for_devices(reducing.reduce), x, op, root)
+        call = self._call("reduce", tag, timeout)
+        return self._run(call, self._backend(call, x).reduce(call, x, op, root))
 
     def reduce_scatter(self, x: Any, *, op: Op | str = "sum", tag: str = "", timeout: Timeout = None) -> Any:
         """Returns this rank's share of the reduction along axis 0, split as `np.array_split` does."""
-        return self._run("reduce_scatter", tag, timeout, self._for_devices(reducing.reduce_scatter), x, op)
+        call = self._call("reduce_scatter", tag, timeout)
+        return self._run(call, self._backend(call, x).reduce_scatter(call, x, op))
 
     # ---- In place ----
 
@@ -181,9 +200,11 @@ class Group:
         self, x: Any, *, op: Op | str = "sum", tag: str = "", timeout: Timeout = None, async_op: bool = False
     ) -> Any:
         """Reduces an array, a tensor, or a list or dict of them, in place. Returns `x`, or a Future of it."""
-        return (self._calls.submit if async_op else self._run)(
-            "all_reduce_", tag, timeout, self._for_devices(inplace.all_reduce_), x, op
-        )
+        call = self._call("all_reduce_", tag, timeout)
+        verb = self._backend(call, x).all_reduce_
+        if async_op:
+            return self._communicator.start_in_place(call, verb, x, op, self)
+        return self._run(call, verb(call, x, op))
 
     @overload
     def broadcast_(
@@ -197,9 +218,11 @@ class Group:
         self, x: Any, *, root: int = 0, tag: str = "", timeout: Timeout = None, async_op: bool = False
     ) -> Any:
         """Overwrites an array, a tensor, or a list or dict of them, with the root's. Returns `x`, or a Future."""
-        return (self._calls.submit if async_op else self._run)(
-            "broadcast_", tag, timeout, self._for_devices(inplace.broadcast_), x, root
-        )
+        call = self._call("broadcast_", tag, timeout)
+        verb = self._backend(call, x).broadcast_
+        if async_op:
+            return self._communicator.start_in_place(call, verb, x, root, self)
+        return self._run(call, verb(call, x, root))
 
     # ---- Other groups ----
 
@@ -214,25 +237,15 @@ class Group:
 
         It takes this group's place. Survivors may differ by one completed call.
         """
-        calls = self._calls
-        survivors = calls.agree_on_survivors(tag, timeout)
-        successor = Calls(calls.settings, calls.session, derive_id(calls.group, "shrink", survivors), survivors)
-        calls.close()
+        old = self._communicator
+        successor = Communicator(old.settings, old.client, old.agree_on_next_view(tag, timeout))
+        old.close()
         # Whichever of the two is closed, the job is left: this one may be the subject of a `with`.
         return Group(successor, self._owns_job)
 
     def close(self) -> None:
         """Frees the group. For one from `init` or `connect`, this rank leaves the job. Repeatable."""
-        error = sys.exc_info()[1]  # in a `finally`, the peers learn what ended this rank
-        if error is None:
-            self._calls.record.await_async_calls()
-        if self._owns_job and self._calls.session:
-            self._calls.session.leave(error)
-        elif error is not None:
-            self._calls.record.give_up(MeshError("this group is closing"), f"raised {describe_exception(error)}")
-        for group in self._replica_groups.values():
-            group.close()
-        self._calls.close()
+        self._close(failure_under_way())
 
     def __enter__(self) -> Group:
         return self
@@ -240,10 +253,24 @@ class Group:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self.close()
+        self._close(as_failure(error))
+
+    def _close(self, error: BaseException | None) -> None:
+        """The peers learn of the error that ends this rank's part. Without one, async calls are finished first."""
+        communicator = self._communicator
+        if self._owns_job and communicator.client:
+            communicator.client.leave(error)
+        elif error is None:
+            communicator.queue.drain()
+        else:
+            communicator.state.give_up(MeshError("this group is closing"), describe_ending(error))
+        for group in self._replica_groups.values():
+            group._close(error)
+        communicator.close()
+        self._finalizer.detach()
 
     def _is_open(self) -> bool:
-        return not self._calls.record.ended
+        return not self._communicator.state.closed
 
     def _checked_members(self, ranks: Iterable[int], name: str) -> tuple[int, ...]:
         try:
@@ -259,15 +286,14 @@ class Group:
         return members
 
     def _subgroup(self, ranks: tuple[int, ...], purpose: object) -> Group:
-        calls = self._calls
-        calls.check_open()
-        members = [calls.members[rank] for rank in ranks]
-        return Group(Calls(calls.settings, calls.session, derive_id(calls.group, ranks, purpose), members), False)
+        parent = self._communicator
+        parent.check_open()
+        return Group(Communicator(parent.settings, parent.client, parent.view.subgroup(ranks, purpose)), False)
 
 
-def _gather_bytes(team: Team, payload: object) -> list[bytes]:
+def _gather_bytes(call: Call, payload: object) -> Steps[list[bytes]]:
     if isinstance(payload, str):
         payload = payload.encode()
     if not isinstance(payload, (bytes, bytearray, memoryview)):
         raise PayloadError(f"the payload must be bytes, not {type(payload).__name__}. all_gather takes any value")
-    return gathering.all_gather(team, bytes(payload))
+    return (yield from allgather.all_gather(call, bytes(payload)))

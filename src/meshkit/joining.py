@@ -5,17 +5,19 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from meshkit.communicator import Calls, derive_id
+from meshkit import forks
+from meshkit.collectives.allgather import share_facts
+from meshkit.communicator import Communicator
+from meshkit.core.view import View, derive_id
+from meshkit.errors import MeshError
 from meshkit.group import Group, LocalPlace
 from meshkit.launch import rundir
 from meshkit.launch.detect import Launch
 from meshkit.launch.locate import locating
 from meshkit.settings import DEFAULT_JOIN_TIMEOUT, Settings, duration, read, tidy, unknown_variables
 from meshkit.text import printable, warn
-from meshkit.transport.listener import check_network_settings
 from meshkit.v1 import master_pb2 as pb
 
-_ROOT_GROUP = derive_id("job")
 _XRT_WAIT = "XRT_MESH_CONNECT_WAIT"
 
 
@@ -25,11 +27,18 @@ def join(settings: Settings, launch: Launch, patience: float | None = None, stor
         if meant:
             warn(f"{printable(name, 100)} is no setting, and has no effect: did you mean {meant}?")
     if launch.world_size == 1:
-        return Group(Calls(settings, None, _ROOT_GROUP, [0]), owns_job=True)
+        return Group(Communicator(settings, None, View.first(1)), owns_job=True)
+    if settings.sources.get("rank") != "rank" and forks.is_parents_identity(launch.origin):
+        raise MeshError(
+            f"this process was forked from the one that is {launch.origin}, and cannot take its place. Call meshkit in "
+            "the parent. If the parent leaves the rank to this process, say so with init(rank=...)"
+        )
 
     # gRPC is loaded only now.
     from meshkit.client.client import Client
+    from meshkit.client.hello import check_peers
     from meshkit.client.join import Limit, await_formation
+    from meshkit.transport.listener import check_network_settings
 
     check_network_settings(settings)
     reach = gather = Limit(settings.join_timeout or DEFAULT_JOIN_TIMEOUT, "join_timeout")
@@ -43,17 +52,29 @@ def join(settings: Settings, launch: Launch, patience: float | None = None, stor
     hello = pb.Hello(job=launch.job, rank=rank, world_size=launch.world_size, origin=launch.origin)
     is_the_launchers_job = launch.one_host and settings.rank is None and settings.world_size is None
     with locating(settings, launch, store) as locate:
-        session = Client(settings, hello, locate, rundir.note_bystander)
+        client = Client(settings, hello, locate, rundir.note_bystander)
         try:
-            connections = await_formation(session, reach, gather, rundir.first_end if is_the_launchers_job else None)
-            calls = Calls(settings, session, _ROOT_GROUP, range(launch.world_size))
-            calls.exchange_cards(gather.seconds)
+            client.start()
+            connections = await_formation(client, reach, gather, rundir.first_end if is_the_launchers_job else None)
+            check_peers(connections.rank, connections.peers.values())
+            communicator = Communicator(settings, client, View.first(launch.world_size))
+            connections.peers.update(enumerate(_exchange_peer_info(communicator, connections.own, gather.seconds)))
+            communicator.arrange()
+            return Group(communicator, True, _local_place(launch, len(communicator.topology.local_ranks())))
         except BaseException as error:
-            session.leave(error)
+            client.leave(error)
             raise
+
+
+def _exchange_peer_info(communicator: Communicator, own: pb.PeerInfo, timeout: float) -> list[pb.PeerInfo]:
+    """The job's first collective. It has a sequence of its own, so that the script's calls count from 1."""
+    call = communicator.collective("init", "", timeout)
+    call.sequence = derive_id(communicator.view.id, "init")
+    return list(map(pb.PeerInfo.FromString, communicator.run(call, share_facts(call, own.SerializeToString()))))
+
+
+def _local_place(launch: Launch, ranks_here: int) -> LocalPlace | None:
+    """What the launcher has said must stay true after the join. The hosts' own count fills the gap."""
     if launch.local_rank is None:
-        return Group(calls, True)
-    # What the launcher has said must stay true after the join. The hosts' own count fills the gap.
-    here = sum(peer_info.host_id == connections.peer_info.host_id for peer_info in connections.peers.values())
-    local_size = launch.local_world_size or max(here, launch.local_rank + 1)
-    return Group(calls, True, LocalPlace(launch.local_rank, local_size))
+        return None
+    return LocalPlace(launch.local_rank, launch.local_world_size or max(ranks_here, launch.local_rank + 1))

@@ -10,14 +10,18 @@ from collections.abc import Iterable, Iterator
 from meshkit.text import runs
 from meshkit.v1 import master_pb2 as pb
 
-# Covers the messages, the links' handshake and frames, and the codec.
-VERSION = 1
+# Between a rank and the master, which use the newest that both speak. 2 added a rank's further waits.
+CONTROL_VERSIONS = range(1, 3)
+# Between ranks: the handshake, the frames and the codec. 2 added the call's number ahead of bulk data.
+DATA_VERSION = 2
 SERVICE = "meshkit.v1.Master"
 TOKEN_KEY = "meshkit-token-bin"
 DEFAULT_JOB = "default"
 # Starts the name of the abstract Unix socket by which an embedded master is found on its host.
 BEACON_PREFIX = "meshkit-master-"
 WHOLE_JOB = 0  # as a group id
+# Keeps a message's table of sequences under the smallest message limit.
+MOST_SEQUENCES = 2000
 
 
 class RankSet:
@@ -45,6 +49,12 @@ def pack_ranks(ranks: Iterable[int]) -> pb.Ranks:
     return pb.Ranks(bounds=[bound for run in runs(ranks) for bound in (run.start, run.stop)])
 
 
+def common_version(oldest: int, newest: int) -> int | None:
+    """The control protocol to use with a peer that speaks those versions."""
+    version = min(max(oldest, newest), CONTROL_VERSIONS[-1])
+    return version if version >= max(oldest, CONTROL_VERSIONS[0]) else None
+
+
 def neighbours(rank: int, size: int) -> list[int]:
     """The ranks that `rank` sends to in an opening round: those at distances 1, 2, 4, ..."""
     return [(rank + (1 << step)) % size for step in range((size - 1).bit_length())]
@@ -58,7 +68,7 @@ def strands(departure: pb.Departure, wait: pb.Wait) -> bool:
         return True
     # A rank that merely finished breaks only the calls that it was to take part in.
     affected = wait.parties if departure.kind == pb.Departure.FINISHED else wait.members
-    return departure.rank in RankSet(affected) and departure.completed.get(wait.channel, 0) < wait.number
+    return departure.rank in RankSet(affected) and departure.completed.get(wait.sequence, 0) < wait.number
 
 
 def chunks(data: bytes, message_limit: int) -> Iterator[pb.Chunk]:

@@ -6,6 +6,8 @@ import logging
 from collections.abc import Hashable, Iterable
 from typing import TypeVar
 
+from meshkit.interrupts import reraise_interrupt
+
 Key = TypeVar("Key", bound=Hashable)
 
 _MOST_RUNS = 8
@@ -27,9 +29,17 @@ def printable_lines(text: str) -> str:
 def describe_exception(error: BaseException) -> str:
     try:
         message = str(error)
-    except Exception:
+    except Exception as failure:
+        reraise_interrupt(failure)
         message = ""
     return printable(f"{type(error).__name__}: {message}" if message else type(error).__name__)
+
+
+def describe_ending(error: BaseException) -> str:
+    """Completes a sentence about the rank that the exception has ended."""
+    if isinstance(error, SystemExit):
+        return f"exited with {printable(repr(error.code))}"
+    return f"raised {describe_exception(error)}"
 
 
 def describe_call(verb: str, tag: object) -> str:
@@ -62,6 +72,12 @@ def ranks_by(pairs: Iterable[tuple[int, Key]]) -> dict[Key, list[int]]:
     for rank, key in pairs:
         groups.setdefault(key, []).append(rank)
     return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
+
+
+def odd_ones(groups: list[list[int]]) -> list[int]:
+    """The ranks outside the largest group, which comes first. If no group is largest, all of them."""
+    tie = len(groups) > 1 and len(groups[0]) == len(groups[1])
+    return [rank for ranks in groups[0 if tie else 1 :] for rank in ranks]
 
 
 def indented(lines: list[str]) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import sys
@@ -10,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from meshkit import forks, interrupts
 from meshkit.communicator import checked_timeout
 from meshkit.errors import ConfigError, JoinError, MeshError
 from meshkit.group import Group
@@ -17,6 +17,7 @@ from meshkit.joining import join
 from meshkit.launch.detect import Launch
 from meshkit.launch.ordinals import detect_with_ordinals, thread_ordinal
 from meshkit.settings import Settings
+from meshkit.text import describe_exception
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -30,16 +31,28 @@ class _Seat:
         self.default: Group | None = None
         # Why a join on first use failed. To join again unasked would pair this rank's next call with others' first.
         self.failure: MeshError | None = None
-        self._shares_process = shares_process
+        self._shares_process, self._is_joining = shares_process, False
         self._joined_with: tuple[Settings, Launch] | None = None
         # Stands in while no launcher is in sight. It is never the default, since a launcher may yet appear.
         self._alone: tuple[Settings, Group] | None = None
 
     def adopt(self, settings: Settings, launch: Launch, patience: float | None = None) -> Group:
+        if self._is_joining:  # the lock keeps other threads out
+            raise MeshError(
+                "a signal handler has interrupted this rank as it joins, and no call can be made before that"
+            )
         if launch.detected:
-            self.default, self._joined_with, self._alone = join(settings, launch, patience), (settings, launch), None
+            try:
+                self._is_joining = True
+                self.default, self._joined_with, self._alone = (
+                    join(settings, launch, patience),
+                    (settings, launch),
+                    None,
+                )
+            finally:
+                self._is_joining = False
             if self._shares_process:  # to poll would hold the GIL, which the awaited rank needs
-                self.default._calls._set_eagerness(False)
+                self.default._communicator.queue.policy.set(polls=False, spins=False)
             return self.default
         self.default = None
         if self._alone is None or self._alone[0] != settings or not self._alone[1]._is_open():
@@ -128,14 +141,15 @@ def default_group(timeout: object = None) -> Group:
         settings, launch = seat.current()
         patience = settings.timeout
         if timeout is not None:
-            with contextlib.suppress(ConfigError):  # the call itself refuses it, and tells the other ranks
+            with interrupts.suppress(ConfigError):  # the call itself refuses it, and tells the other ranks
                 patience = checked_timeout(timeout)
         try:
             return seat.adopt(settings, launch, patience)
-        except (JoinError, KeyboardInterrupt) as error:
-            cause = str(error) or "it was interrupted"
-            message = f"an earlier call could not join, and only init() tries again. The cause: {cause}"
-            seat.failure = JoinError(message, getattr(error, "ranks", ()))
+        except BaseException as error:
+            if isinstance(error, JoinError) or interrupts.is_interrupt(error):
+                cause = error if isinstance(error, JoinError) else f"it was interrupted by {describe_exception(error)}"
+                message = f"an earlier call could not join, and only init() tries again. The cause: {cause}"
+                seat.failure = JoinError(message, getattr(error, "ranks", ()))
             raise
 
 
@@ -161,7 +175,11 @@ def shrink(*, tag: str = "", timeout: float | None = None) -> Group:
 def _query(name: str) -> int:
     """The launcher's answer needs no join."""
     seat = _seat()
-    known: int | None = None if seat.default else getattr(seat.current()[1], name)
+    known: int | None = None
+    if seat.default is None:
+        launch = seat.current()[1]
+        forks.hold_identity(launch.origin)
+        known = getattr(launch, name)
     return int(getattr(default_group(), name)()) if known is None else known
 
 
@@ -208,6 +226,8 @@ scatter = _on_default(Group.scatter)
 all_to_all = _on_default(Group.all_to_all)
 send = _on_default(Group.send)
 recv = _on_default(Group.recv)
+isend = _on_default(Group.isend)
+irecv = _on_default(Group.irecv)
 all_reduce = _on_default(Group.all_reduce)
 reduce = _on_default(Group.reduce)
 reduce_scatter = _on_default(Group.reduce_scatter)

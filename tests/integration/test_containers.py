@@ -76,9 +76,9 @@ def test_a_rank_that_cannot_rebuild_a_value_leaves_nobody_on_the_ring(pool):
         only_here = type("OnlyHere", (dict,), {}) if group.rank() else dict
         with pytest.raises(meshkit.MeshError, match="OnlyHere is not loaded here") as raised:
             group.all_reduce(only_here(a=np.ones(100_000)))
-        return type(raised.value), group.shrink().all_reduce(1)
+        return type(raised.value), group.all_reduce(1)
 
-    assert pool.run(2, check) == [(meshkit.PayloadError, 2), (meshkit.PeerLostError, 2)]
+    assert pool.run(2, check) == [(meshkit.PayloadError, 2)] * 2
 
 
 def test_an_async_call_takes_the_arrays_that_its_list_holds_at_the_time(pool, flags):

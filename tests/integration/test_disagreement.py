@@ -215,7 +215,7 @@ def test_two_threads_on_one_group_are_refused(pool):
             return group.barrier()
         waiter = threading.Thread(target=group.barrier)
         waiter.start()
-        while not group._calls._lock.locked():
+        while not group._communicator.queue._caller:
             time.sleep(0.001)
         assert "two threads" in str(failure_of(group.barrier))
         group.new_group([0, 1]).barrier()

@@ -137,11 +137,10 @@ def test_rank_0_may_exit_while_another_still_reads(lab, flags, transport, closes
 def test_no_run_ends_in_an_error_without_a_shutdown_call(lab, runs):
     def work(rank):
         if rank == 3:
-            from meshkit.transport.channel import Lane
+            from meshkit.algorithms.executor import Executor
 
-            inlet = Lane.inlet
-            meshkit.init()
-            Lane.inlet = lambda lane, peer: time.sleep(0.1) or inlet(lane, peer)
+            run = Executor.run
+            Executor.run = lambda *arguments: time.sleep(0.1) or run(*arguments)
         return int(meshkit.mesh_reduce("last", np.full(10_000, rank), np.concatenate).sum())
 
     for run in range(runs):

@@ -258,13 +258,13 @@ def test_a_job_outlives_another_on_the_same_port(lab, flags):
 def test_another_protocol_version_is_refused_with_both_versions(lab):
     def work(rank):
         from meshkit import protocol
-        from meshkit.client import client as session
+        from meshkit.client import hello
 
-        protocol.VERSION, session.__version__ = 99, "9.9.9"
+        protocol.CONTROL_VERSIONS, hello.__version__ = range(99, 101), "9.9.9"
         meshkit.init()
 
     message = str(lab.ranks(work, 2, master=lab.master(), only=[1])[0].error(meshkit.JoinError))
-    assert f"meshkit 9.9.9 (protocol 99), and the master runs {meshkit.__version__} (protocol 1)" in message
+    assert f"meshkit 9.9.9 (protocol 99), and the master runs {meshkit.__version__} (protocol 2)" in message
 
 
 @pytest.mark.parametrize("present", [0, 1])

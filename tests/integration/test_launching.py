@@ -193,7 +193,7 @@ def test_torchrun_restarts_past_the_old_attempts_keys(lab):
         attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
         total = meshkit.all_reduce(attempt + 1)
         if attempt == 0:  # the next attempt finds the address of a master that is gone
-            port = meshkit.init()._calls.session._line.channel.address.port
+            port = meshkit.init()._communicator.client._stream.connection.address.port
             for held in psutil.net_connections("tcp") if meshkit.rank() == 0 else ():
                 if held.laddr.port == port and held.status == psutil.CONN_LISTEN:
                     os.kill(held.pid, 9)

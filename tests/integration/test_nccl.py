@@ -79,7 +79,7 @@ def test_every_verb_dtype_and_op_means_what_it_means_on_the_cpu(lab, either, siz
         assert odd.cpu().tolist() == [1] * len(odd)
         same = torch.ones(3).to("cuda:0")
         assert "share memory" in str(failure_of(lambda: group.all_reduce_([same, same]), meshkit.PayloadError))
-        return group._calls._gpu._communicator is not None
+        return group._communicator._nccl._communicator is not None
 
     ranks = lab.ranks(work, size, **either)
     assert [(rank.value(500), rank.stderr) for rank in ranks] == [(True, "")] * size
@@ -123,13 +123,13 @@ def test_two_ranks_on_one_gpu_are_diagnosed(lab, either):
 
 def test_a_rank_killed_at_work_is_named_and_the_survivors_shrink(lab, either):
     def work(rank):
-        from meshkit.nccl.communicator import Communicator
+        from meshkit.nccl.communicator import NcclCommunicator
 
         torch = gpus.attach()
         meshkit.init(nccl="on")
         assert meshkit.all_reduce(torch.ones(1000).to("cuda:0")).cpu()[0] == 3
         if rank == 1:  # after the opening round, so that the others' kernels wait for it
-            Communicator.run = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            NcclCommunicator.run = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         error = failure_of(lambda: meshkit.all_reduce_(torch.ones(1000).to("cuda:0")), meshkit.PeerLostError)
         meshkit.shrink()
         return error.ranks, meshkit.all_reduce(torch.ones(1000).to("cuda:0")).cpu()[0].item()

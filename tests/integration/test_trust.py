@@ -4,30 +4,20 @@ import contextlib
 import random
 import socket
 import struct
-import threading
-import tracemalloc
 
 import grpc
-import msgpack
 import numpy as np
 import psutil
 import pytest
 import trustme
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import meshkit
 from meshkit import protocol
-from meshkit.collectives import allgather as gathering
-from meshkit.collectives import inplace, reducing, rooted
-from meshkit.collectives.team import OutOfStepError, Team
 from meshkit.launch.locate import derived_port
-from meshkit.settings import Settings
-from meshkit.transport.handshake import Answerer, Dialler, HandshakeError, Purpose
-from meshkit.transport.link import LinkClosedError, ReceiveLink, SendLink
 from meshkit.v1 import master_pb2 as pb
 
 from harness import BIN, free_port, peak_memory
+from samples import frame
 
 
 def steady(flags):
@@ -118,26 +108,6 @@ def test_stray_bytes_on_any_port_disturb_nothing(lab, flags):
     assert "Traceback" not in master.stderr
 
 
-@pytest.mark.parametrize(
-    ("secret", "target", "certificate"), [(b"old attempt", 1, b""), (b"secret", 2, b""), (b"secret", 1, b"another")]
-)
-def test_the_handshake_rejects_another_attempt_rank_or_certificate(secret, target, certificate):
-    near, far = socket.socketpair()
-
-    def dial():
-        with near, contextlib.suppress(OSError):
-            Dialler(near, secret, Purpose(7, 0, 0, target)).greet()
-
-    threading.Thread(target=dial).start()
-    with far, pytest.raises(HandshakeError):
-        Answerer(far, b"secret", certificate).read_purpose(own_rank=1)
-
-
-def frame(*entries):
-    body = msgpack.packb(entries)
-    return (struct.pack("<Q", len(body)) + body).ljust(64, b"\0")
-
-
 SIGNATURE = (1, "all_gather", "", "")
 BAD_BYTES = {
     "absurd frame length": (
@@ -147,6 +117,10 @@ BAD_BYTES = {
     "absurd array": (frame((SIGNATURE, (b"", [(0, "<f8", 8, (1 << 57,))], None))), "more than max_payload_size"),
     "absurd header": (frame((SIGNATURE, (1 << 60, 1))), "more than max_payload_size"),
     "negative shape": (frame((SIGNATURE, (b"", [(0, "<f8", 8, (-1,))], None))), "envelope is malformed"),
+    "data of another call": (
+        frame((SIGNATURE, (b"", [(0, "<f8", 8, (8,))], None))) + bytes(64),
+        "not the data of call 1",
+    ),
     "no entry": (frame("nonsense"), "frame is malformed"),
     "truncated": (struct.pack("<Q", 5000).ljust(128, b"\0"), "is gone"),
 }
@@ -161,7 +135,7 @@ def test_a_peer_that_breaks_the_protocol_is_named_and_nothing_large_is_allocated
         group = meshkit.init()
         if rank == 1:
             flags.wait("joined")
-            group._calls.team.lane.outlet(0).write(memoryview(data))
+            group._communicator._collectives.channel.sender(0).write(memoryview(data))
             if case != "truncated":
                 flags.wait("done")
             psutil.Process().kill()
@@ -174,76 +148,3 @@ def test_a_peer_that_breaks_the_protocol_is_named_and_nothing_large_is_allocated
 
     error, peak = lab.ranks(work, 2, MESHKIT_TRANSPORT=transport)[0].value()
     assert (error.ranks, words in str(error), peak < 150 << 20) == ([1], True, True), str(error)
-
-
-class Tape(ReceiveLink, SendLink):
-    """Stands for a peer: plays some bytes, a few at a time, and swallows what it is sent."""
-
-    spins, meter = 0, None
-
-    def __init__(self, data, step):
-        super().__init__(1)
-        self._data, self._step = memoryview(data), step
-        self.outlets = self.inlets = {1: self}
-
-    def read_into(self, piece):
-        count = min(len(piece), len(self._data), self._step)
-        if not count:
-            raise LinkClosedError(1)
-        piece[:count], self._data = self._data[:count], self._data[count:]
-        return count
-
-    def write(self, piece):
-        return len(piece)
-
-    def await_verdict(self, peer):
-        raise meshkit.PeerLostError("the tape has ended", [peer])
-
-    def outlet(self, *_):
-        return self
-
-    ready = close = inlet = wait = wait_for_frame = outlet
-
-
-VERBS = {
-    "all_gather": ("", lambda team: gathering.all_gather(team, np.ones(3))),
-    "all_reduce": ("op=sum", lambda team: reducing.all_reduce(team, np.ones(3), "sum")),
-    "all_reduce_": ("op=sum", lambda team: inplace.all_reduce_(team, np.ones(3), "sum")),
-    "broadcast": ("root=1", lambda team: rooted.broadcast(team, None, 1)),
-    "all_to_all": ("", lambda team: rooted.all_to_all(team, [0, 1])),
-}
-ONE_BLOCK = msgpack.packb(msgpack.ExtType(0, bytes(4)))
-LAYOUT = msgpack.packb([("", (0, "<f8", 8, (3,)))])
-atoms = st.sampled_from(
-    [None, True, 0, 1, 3, 8, 24, -1, 2**40, 1.5, "", "<f8", "|O", b"", bytes(24), ONE_BLOCK, LAYOUT]
-)
-junk = st.recursive(atoms, lambda inner: st.lists(inner, max_size=4), max_leaves=8)
-specs = st.tuples(st.integers(0, 5) | junk, st.just("<f8") | junk, st.just(8) | junk, st.just([3]) | junk)
-envelopes = junk | st.tuples(st.just(ONE_BLOCK) | junk, st.lists(specs, max_size=2), st.just([bytes(24)]) | junk)
-envelopes |= st.tuples(st.just(LAYOUT), junk)
-
-
-@pytest.mark.filterwarnings("ignore")
-@given(
-    st.sampled_from(list(VERBS)),
-    envelopes,
-    st.none() | st.tuples(junk, junk, junk, junk),
-    st.binary(max_size=200),
-    st.data(),
-)
-@settings(max_examples=800)
-def test_the_frame_parser_raises_only_meshkits_errors(verb, envelope, odd_signature, rest, data):
-    terms, call = VERBS[verb]
-    played = bytearray(frame((odd_signature or (1, verb, "", terms), envelope)))
-    played += data.draw(st.sampled_from([b"", frame(None, envelope), frame(((0, "", None, None), envelope))])) + rest
-    for position in data.draw(st.lists(st.integers(0, len(played) - 1), max_size=2)):
-        played[position] = data.draw(st.integers(0, 255))
-    team = Team(0, 2, Settings(max_payload_size=1 << 20), lambda: "here")
-    team.number, team.verb, team.lane = 1, verb, Tape(played, data.draw(st.sampled_from([1, 7, 1000])))
-    tracemalloc.start()
-    try:
-        with contextlib.suppress(meshkit.MeshError, OutOfStepError):
-            call(team)
-        assert tracemalloc.get_traced_memory()[1] < 80 << 20
-    finally:
-        tracemalloc.stop()

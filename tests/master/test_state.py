@@ -8,7 +8,7 @@ import pytest
 
 from meshkit import protocol
 from meshkit.master import status
-from meshkit.master.effects import Door, Knock, Send
+from meshkit.master.effects import PortState, ProbePort, Send
 from meshkit.master.state import Master
 from meshkit.protocol import RankSet, pack_ranks
 from meshkit.v1 import master_pb2 as pb
@@ -62,7 +62,7 @@ class World:
         rank.connection = next(self._numbers)
         self.by_connection[rank.connection] = rank
         hello = pb.Hello(
-            protocol=protocol.VERSION, job=rank.job, rank=rank.rank, world_size=rank.size, joiner=rank.joiner,
+            protocol=1, job=rank.job, rank=rank.rank, world_size=rank.size, joiner=rank.joiner,
             host=rank.job, pid=rank.joiner, liveness_timeout=LIVENESS, max_message_size=1 << 20,
         )  # fmt: skip
         if rank.formed:
@@ -93,8 +93,8 @@ class World:
     def start_waiting(self, rank, regroup=False):
         members = pack_ranks(rank.members)
         rank.wait = pb.Wait(
-            group=rank.group, members=members, parties=members, channel=rank.group + regroup, number=1, regroup=regroup,
-            call="barrier()", site="train.py:1",
+            group=rank.group, members=members, parties=members, sequence=rank.group + regroup, number=1,
+            changes_view=regroup, call="barrier()", site="train.py:1",
         )  # fmt: skip
         self.send(rank, wait=rank.wait)
 
@@ -110,10 +110,12 @@ class World:
     def deliver(self):
         effects, self.master.effects[:] = list(self.master.effects), []
         for effect in effects:
-            if isinstance(effect, Knock):
+            if isinstance(effect, ProbePort):
                 rank = next(rank for rank in self.ranks if rank.joiner == effect.port)
-                self.master.knocked(
-                    effect.attempt, effect.rank, Door.OPEN if rank.fate in ("alive", "frozen") else Door.REFUSED
+                self.master.port_probed(
+                    effect.attempt,
+                    effect.rank,
+                    PortState.OPEN if rank.fate in ("alive", "frozen") else PortState.REFUSED,
                 )
             elif isinstance(effect, Send) and (rank := self.by_connection.get(effect.connection)):
                 self.messages += 1
@@ -143,9 +145,9 @@ class World:
                 self.regroup(rank, message.next_view)
             case "probe" if rank.fate == "alive":
                 stack = [f"load.py:{rank.rank % 2} in read"]
-                self.send(rank, rank_state=pb.RankState(channel=message.probe.channel, stack=stack))
-            case "finding":
-                self.findings.append(message.finding.text)
+                self.send(rank, rank_state=pb.RankState(sequence=message.probe.sequence, stack=stack))
+            case "stall_report":
+                self.findings.append(message.stall_report.text)
 
     def hear_verdict(self, rank, departure):
         self.verdicts += 1
@@ -231,7 +233,7 @@ def test_random_histories_keep_the_invariants_and_leave_nobody_waiting_for_the_d
         for rank in world.ranks:
             if rank.fate == "alive":
                 assert all(world.peers(rank)[member].fate == "alive" for member in rank.members)
-                assert not (rank.wait and rank.wait.regroup)
+                assert not (rank.wait and rank.wait.changes_view)
         for rank in world.ranks:
             rank.fate = "killed"
             world.disconnect(rank)

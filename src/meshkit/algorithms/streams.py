@@ -65,21 +65,21 @@ def outgoing(arrays: Sequence[Array], tuning: Tuning, copies: Sequence[Array | N
                 yield part_memory
 
 
-def incoming(arrays: Sequence[Array], tuning: Tuning, pass_on: bool) -> Iterator[Piece]:
+def incoming(arrays: Sequence[Array], tuning: Tuning, forward: Sequence[int]) -> Iterator[Piece]:
     for run in _runs(arrays, tuning):
         if isinstance(run, list):
             batch = memoryview(bytearray(sum(arrays[index].nbytes for index in run)))
-            yield batch, None, pass_on
+            yield batch, None, forward
             for index in run:
                 fill(arrays[index], batch[: arrays[index].nbytes])
                 batch = batch[arrays[index].nbytes :]
         elif arrays[run].flags.c_contiguous:
             memory = bytes_of(arrays[run])
-            step = tuning.segment if pass_on else len(memory)
+            step = tuning.segment if forward else len(memory)
             for start in range(0, len(memory), step):
-                yield memory[start : start + step], None, pass_on
+                yield memory[start : start + step], None, forward
         else:
             for start, stage in _stages(arrays[run], tuning):
-                yield bytes_of(stage), None, pass_on
+                yield bytes_of(stage), None, forward
                 for box, part in paired_boxes(arrays[run], start, stage):
                     box[...] = part

@@ -1,6 +1,6 @@
 """Cuts the arrays of a reduction into windows, so that its memory stays bounded and in the cache.
 
-A *pair* is one array and the place for its result. A *window* is the part of the strands that is reduced
+A *buffer pair* is one array and the place for its result. A *window* is the part of the pairs that is reduced
 in one pass. Windows depend on shapes and dtypes alone. Whether a rank works in its arrays' own memory or
 in a staged copy (for strides, widening, or many small arrays) is its own affair.
 """
@@ -25,11 +25,11 @@ class BufferPair(NamedTuple):
 Window = list[tuple[BufferPair, int, int]]  # each with its first and last element
 
 
-def windows(strands: Sequence[BufferPair], capacity: int, fuse_below: int) -> Iterator[Window]:
-    """Large strands are cut into windows of equal size. Small ones are fused."""
+def windows(pairs: Sequence[BufferPair], capacity: int, fuse_below: int) -> Iterator[Window]:
+    """Large pairs are cut into windows of equal size. Small ones are fused."""
     fused: Window = []
     count = 0
-    for pair in strands:
+    for pair in pairs:
         size = pair.source.size
         if size >= min(fuse_below, capacity):
             parts = -(-size // capacity)
@@ -73,7 +73,7 @@ class StagingBuffer:
             self._unstored = (window, out)
         if mine is None:
             mine = out
-            if len(window) > 1 and not arithmetic.foreign:  # fused strands are whole
+            if len(window) > 1 and not arithmetic.foreign:  # fused pairs are whole
                 np.concatenate([pair.source for pair, _, _ in window], axis=None, out=mine, casting="unsafe")
             else:
                 self._copy(window, mine, 0, lambda box, part: arithmetic.widen(part, box))
@@ -81,7 +81,8 @@ class StagingBuffer:
 
     def store(self) -> None:
         if self._unstored:
-            self._copy(*self._unstored, 1, self._arithmetic.narrow)
+            with np.errstate(all="ignore"):  # narrowing may overflow
+                self._copy(*self._unstored, 1, self._arithmetic.narrow)
 
     @staticmethod
     def _copy(window: Window, flat: Array, side: int, copy: Callable[[Array, Array], None]) -> None:

@@ -163,7 +163,7 @@ def _check_links(group: Group) -> list[Line]:
     for sender, transport, latency, rate in sorted(links, key=lambda link: link[3])[:_MOST_LINKS]:
         text = f"rank {sender} -> {(sender + 1) % size}: {transport}, {format_duration(latency)}, {format_size(rate)}/s"
         cure = ". The ranks cannot reach each other: open some ports between them, and set MESHKIT_PORT_RANGE"
-        blocked = transport == "relay" and group._calls.settings.transport != "relay"
+        blocked = transport == "relay" and group._communicator.settings.transport != "relay"
         lines.append((PROBLEM, text + cure) if blocked else (OK, text))
     if len(links) > _MOST_LINKS:
         kinds = ", ".join(
@@ -188,7 +188,7 @@ def _measure(group: Group, peer: int, leads: bool) -> tuple[str, float, float]:
     latency = statistics.median(round_trip(None) for _ in range(_PINGS)) / 2
     bulk = np.ones(_BULK, np.uint8)
     seconds = min(round_trip(bulk) for _ in range(2))
-    return group._calls.message_transport(peer), latency, _BULK / seconds
+    return group._communicator.message_transport(peer), latency, _BULK / seconds
 
 
 def _check_nccl(group: Group) -> list[Line]:

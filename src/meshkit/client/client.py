@@ -1,72 +1,139 @@
-"""One rank's membership of one job."""
+"""One rank's membership of one job: the shell around its state machines, `Membership` and `Watchdog`.
+
+The event loop owns all of it. The stream's thread and the script's threads only post to the loop, and read.
+"""
 
 from __future__ import annotations
 
-import collections
+import asyncio
 import contextlib
+import functools
 import math
-import os
-import secrets
-import socket
+import queue
 import threading
 import time
-import weakref
 from collections.abc import Callable
-from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from meshkit import protocol
+from meshkit import exits, protocol
 from meshkit.addresses import Locator
-from meshkit.client import exits, stacks
+from meshkit.client.effects import Effect, Gossip, ProbePeer, Tell, Verdict, Warn
+from meshkit.client.hello import complete_hello, is_expulsion, process_age
+from meshkit.client.loop import EventLoop
+from meshkit.client.membership import Membership
 from meshkit.client.reconnecting import ReconnectingClient
-from meshkit.client.record import CallRecord
-from meshkit.client.stream import Channel, MasterStream
+from meshkit.client.stream import MasterConnection, MasterStream
+from meshkit.client.watchdog import TICK, Watchdog
+from meshkit.core import stacks, threads
+from meshkit.core.state import NAMES_ITS_RANKS, GroupState, Wait
+from meshkit.core.view import View
+from meshkit.core.watching import WaitReporter
+from meshkit.core.work_queue import WorkQueue
+from meshkit.errors import JoinError, MeshError
 from meshkit.settings import Settings
-from meshkit.text import describe_exception, printable
+from meshkit.text import describe_call, describe_exception, warn
+from meshkit.transport.channel import GroupLinks
 from meshkit.transport.connections import ConnectionManager
-from meshkit.transport.listener import Listener, host_id
+from meshkit.transport.listener import Listener
+from meshkit.transport.nonblocking import Tasks
 from meshkit.v1 import master_pb2 as pb
-from meshkit.version import __version__
 
-_GOSSIP_TIMEOUT = 0.15
+_GOODBYE_TIMEOUT, _GOSSIP_TIMEOUT, _LEAVE_TIMEOUT = 0.4, 0.15, 2.0
 _PACKET_OVERHEAD = 64
-# Keeps a message's table of channels under the smallest message limit.
-MOST_CHANNELS = 2000
+# At exit an async call is waited for this many times `liveness_timeout`. Its peer may be slow, or never come.
+_EXIT_PATIENCE = 10
+# Of a core. A process that uses less is not computing.
+_IDLE_SHARE = 0.1
 
 
 class Client(ReconnectingClient):
     def __init__(self, settings: Settings, hello: pb.Hello, locate: Locator, on_stranded: Callable[[], None]) -> None:
-        """Starts to join. `hello` gives the job, rank, world size and origin.
+        """`hello` gives the job, rank, world size and origin.
 
         `on_stranded` is called when a call fails through another rank's fault.
         """
-        self.on_stranded = on_stranded
         super().__init__(settings, locate)
-        self.records: weakref.WeakSet[CallRecord] = weakref.WeakSet()
-        # The group that made the latest call, and the threads that have made any.
-        self.active: CallRecord | None = None
-        self.thread = threading.get_ident()
-        self.shared_by_threads = False
-
-        # Written by the background thread, which then sets `changed` and rings the groups' bells.
+        self.on_stranded = on_stranded
+        # For the thread that joins. It gets the master's reports, and None for any other news.
+        self.join_news: queue.SimpleQueue[pb.StallReport | None] = queue.SimpleQueue()
         self.connections: ConnectionManager | None = None
-        self.finding: pb.Finding | None = None
-        self.departures: list[pb.Departure] = []
-        self.regroupings: dict[int, pb.NextView] = {}
-
-        self.reported: pb.Wait | None = None
-        self.reported_at = -math.inf
-        self._own_departures: collections.deque[pb.Departure] = collections.deque(maxlen=64)
-        self._hello = _complete(hello, settings)
+        self._effects: list[Effect] = []
+        self.membership = Membership(self._effects, time.monotonic())
+        self._watchdog = Watchdog(self.membership, settings, self._is_local, self._effects)
+        self._hello, self._thread = complete_hello(hello, settings), threading.get_ident()
+        # By group. The thread that makes a group adds its queue, so that an exit cannot miss it.
+        self._queues: dict[int, WorkQueue] = {}
+        # The stream whose greeting the loop has seen. Nothing is sent on a newer one before what must be repeated.
+        self._stream: MasterStream | None = None
+        self._stream_ended = asyncio.Event()
         self._listener: Listener | None = None
+        self._loop, self._tasks = EventLoop(self._on_failure), Tasks()
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_blocked, self._clocks = False, (time.monotonic(), time.process_time())
+        # Why the rank has left.
+        self._ending: MeshError | None = None
+        self._leaving: asyncio.Task[None] | None = None
+
+    # ---- For the script's threads ----
+
+    def start(self) -> None:
+        self._loop.start()
         self._start()
 
-    @property
-    def job(self) -> str:
-        return self._hello.job
+    def watch(self, view: View) -> tuple[GroupState, WaitReporter]:
+        assert self.connections is not None
+        state = GroupState(view, self.membership.rank, self.connections.describe, self._announce)
+        return state, WaitReporter(state, functools.partial(self._loop.post, self._on_waits, view.id))
 
-    # ---- To the master ----
+    def attach(self, work: WorkQueue) -> GroupLinks:
+        assert self.connections is not None
+        links = self.connections.links_of(work.state.view.id)
+        links.wake, self._queues[links.group] = work.wakeup.wake, work
+        if self._ending:
+            work.state.end(self._ending)
+        self._loop.post(self._on_news)
+        return links
+
+    def ask_who_is_missing(self, final: bool) -> None:
+        self.send(pb.FromRank(stall_query=pb.StallQuery(final=final)))
+
+    def leave(self, error: BaseException | None, how: str = "finished", patience: float = math.inf) -> None:
+        """Says goodbye and frees everything. `error` is the exception that ends this rank, if any."""
+        if self._disowned:
+            return
+        queues = list(self._queues.values())
+        try:
+            for work in queues if error is None else ():
+                work.drain(patience)
+        except BaseException as interrupt:
+            error = interrupt
+            raise
+        finally:
+            self._end(MeshError("this group has been shut down"), error, how)
+            for work in queues:
+                work.stop(wait=True)
+            self._loop.join(_LEAVE_TIMEOUT)
+
+    def leave_at_exit(self, error: BaseException | None, how: str) -> None:
+        self.leave(error, how, _EXIT_PATIENCE * self.settings.liveness_timeout)
+
+    def disown(self) -> None:
+        super().disown()
+        self._ending = MeshError(exits.FORKED)
+        for work in self._queues.values():
+            work.disown(self._ending)
+
+    def _end(self, reason: MeshError, error: BaseException | None, how: str) -> None:
+        self._ending = self._ending or reason
+        for work in list(self._queues.values()):
+            work.state.end(self._ending)
+        self._loop.post(self._on_leave, error, how)
+
+    def _announce(self, departure: pb.Departure) -> None:
+        self._loop.post(self._on_own_departure, departure)
+
+    # ---- For the relay ----
 
     @property
     def max_packet_size(self) -> int:
@@ -75,190 +142,228 @@ class Client(ReconnectingClient):
     def send_packet(self, peer: int, packet: bytes) -> None:
         self.send(pb.FromRank(packet=pb.Packet(peer=peer, payload=packet)))
 
-    def report(self, wait: pb.Wait | None) -> None:
-        self.reported, self.reported_at = wait, time.monotonic()
-        self.send(pb.FromRank(wait=wait) if wait else pb.FromRank(resumed=pb.Nothing()))
-
-    def inquire(self, final: bool) -> None:
-        self.send(pb.FromRank(stall_query=pb.StallQuery(final=final)))
-
-    def take_finding(self) -> pb.Finding | None:
-        finding, self.finding = self.finding, None
-        return finding
-
-    def leave_group(self, departure: pb.Departure) -> None:
-        if self._over.is_set():
-            return
-        self._own_departures.append(departure)
-        self.send(pb.FromRank(departure=departure))
-        if self.away_since is not None and departure.kind != pb.Departure.FINISHED:
-            self._gossip(departure)
-
-    def leave(self, error: BaseException | None) -> None:
-        """Says goodbye and frees everything. `error` is the exception that ends this rank, if any."""
-        if self._over.is_set():
-            return
-        if error is None:
-            for record in list(self.records):
-                record.await_async_calls()
-        goodbye = self._goodbye(self.connections.rank, error) if self.connections and not self.fatal else None
-        if not self._hang_up(pb.FromRank(departure=goodbye) if goodbye else None) and goodbye:
-            failures = [d for d in self._own_departures if d.kind != pb.Departure.FINISHED]
-            for departure in [*failures[:1], goodbye]:
-                until = time.monotonic() + _GOSSIP_TIMEOUT
-                for thread in self._gossip(departure):
-                    thread.join(max(0, until - time.monotonic()))
-        for record in list(self.records):
-            record.end("this group has been shut down")
-        if self.connections:
-            self.connections.close()
-        elif self._listener:
-            self._listener.close()
-
-    def disown(self) -> None:
-        super().disown()
-        for record in list(self.records):
-            record.end(exits.FORKED)
-
-    def _goodbye(self, rank: int, error: BaseException | None) -> pb.Departure:
-        goodbye = pb.Departure(rank=rank, blamed=[rank], kind=pb.Departure.FINISHED, cause="finished")
-        if isinstance(error, SystemExit):
-            if error.code:
-                goodbye.kind, goodbye.cause = (
-                    pb.Departure.FAILED,
-                    f"exited with {printable(repr(error.code))}",
-                )
-        elif error is not None:
-            goodbye.kind, goodbye.cause = pb.Departure.FAILED, f"raised {describe_exception(error)}"
-        # A slower rank may still be in the last call of a group that this one has closed.
-        tables = [
-            *(record.completed for record in list(self.records)),
-            *(d.completed for d in list(self._own_departures)),
-        ]
-        counts = [item for table in tables for item in list(table.items())]
-        goodbye.completed.update(dict(counts[:MOST_CHANNELS]))
-        return goodbye
-
-    # ---- Without a master, departures spread from neighbour to neighbour ----
-
-    def _gossip(self, departure: pb.Departure) -> list[threading.Thread]:
-        assert self.connections is not None
-        rank, size = self.connections.rank, self._hello.world_size
-        ahead = protocol.neighbours(rank, size)
-        behind = [(2 * rank - peer) % size for peer in ahead]
-        return self.connections.post_notice(ahead + behind, departure.SerializeToString())
-
-    def _on_notice(self, text: bytes) -> None:
-        with contextlib.suppress(DecodeError):
-            departure = pb.Departure.FromString(text)
-            known = any(d.group == departure.group and d.kind != pb.Departure.FINISHED for d in self.departures)
-            if departure not in self.departures:
-                self.departures.append(departure)
-                self.send(pb.FromRank(departure=departure))
-                self._announce_change()
-                if not known and departure.kind != pb.Departure.FINISHED:
-                    self._gossip(departure)
-
-    # ---- The background thread ----
+    # ---- For the stream's thread ----
 
     @property
     def _established(self) -> bool:
         return self.connections is not None
 
-    def _opening(self, channel: Channel) -> pb.FromRank:
+    def _opening(self, connection: MasterConnection) -> pb.FromRank:
         opening = pb.FromRank(hello=self._hello)
-        opening.hello.process_age = _process_age()
+        opening.hello.process_age = process_age()
         return opening
 
-    def _handle(self, line: MasterStream, message: pb.ToRank) -> None:
+    def _is_final(self, refusal: pb.Refusal) -> bool:
+        return not self._established or is_expulsion(refusal)
+
+    def _handle(self, stream: MasterStream, message: pb.ToRank) -> None:
+        self._loop.post(self._on_message, stream, message)
+
+    def _on_outage(self) -> None:
+        self._loop.post(self._on_disconnect, self.trouble)
+
+    # ---- On the event loop ----
+
+    def _on_message(self, stream: MasterStream, message: pb.ToRank) -> None:
         match message.WhichOneof("body"):
             case "packet":
-                if self.connections:
+                if self.connections and not self._leaving:
                     self.connections.on_packet(message.packet.peer, message.packet.payload)
                 return
             case "probe":
-                line.send(pb.FromRank(rank_state=self._whereabouts(message.probe.channel)))
+                stream.send(pb.FromRank(rank_state=self._rank_state(message.probe.sequence)))
                 return
             case "greeting":
-                self._repeat_state(line)
-            case "listen":
-                line.send(pb.FromRank(peer_info=self._listen(message.listen.several_hosts, line).peer_info))
-            case "formed":
+                self._stream = stream
+                self.membership.connected(message.greeting.protocol or 1)
+                self._watchdog.connected()
+            case "listen" if not self._leaving:
+                stream.send(pb.FromRank(peer_info=self._listen(message.listen.several_hosts, stream).peer_info))
+            case "formed" if not (self.connections or self._leaving):
                 self._take_seat(message.formed)
-            case "finding":
-                self.finding = message.finding
+            case "stall_report" if not self.connections:
+                self.join_news.put(message.stall_report)
+            case "stall_report":
+                self._watchdog.on_stall_report(message.stall_report)
             case "departure":
-                self.departures.append(message.departure)
+                self.membership.on_verdict(message.departure)
             case "next_view":
-                self.regroupings.setdefault(message.next_view.group, message.next_view)
-        self._announce_change()
+                self.membership.on_next_view(message.next_view)
+        self._on_news()
 
-    def _announce_change(self) -> None:
-        super()._announce_change()
-        if self.connections:
-            self.connections.ring_all()
+    def _on_disconnect(self, trouble: str) -> None:
+        self._stream, self.membership.expelled = None, self.fatal
+        self.membership.disconnected(trouble, time.monotonic())
+        self._stream_ended.set()
+        self._on_news()
 
-    def _listen(self, several_hosts: bool, line: MasterStream) -> Listener:
+    def _on_notice(self, text: bytes) -> None:
+        with contextlib.suppress(DecodeError):
+            self.membership.on_gossip(pb.Departure.FromString(text))
+            self._on_news()
+
+    def _on_waits(self, group: int, waits: list[Wait]) -> None:
+        self._watchdog.set_waits(group, waits if group in self._queues else [])
+        self._is_blocked = False
+        self._settle()
+
+    def _on_own_departure(self, departure: pb.Departure) -> None:
+        assert self.connections is not None
+        if self._leaving:
+            return
+        self.membership.leave_group(departure)
+        if departure.kind == pb.Departure.FINISHED:
+            self._queues.pop(departure.group, None)
+            self._watchdog.set_waits(departure.group, [])
+            self.connections.close_group(departure.group)
+        elif work := self._queues.get(departure.group):
+            work.wakeup.wake()
+        self._settle()
+        if not self._queues:  # the script has dropped its last group
+            self._end(MeshError("this group has been shut down"), None, "finished")
+
+    def _on_news(self) -> None:
+        if not self.connections:
+            self.join_news.put(None)
+            return
+        membership = self.membership
+        for group, work in list(self._queues.items()):
+            concerns = (
+                d.group in (protocol.WHOLE_JOB, group) and d.rank in work.state.view.members
+                for d in membership.departures
+            )
+            if not work.reporter.threatened and (membership.expelled or any(concerns)):
+                work.reporter.threatened = True
+            if work.reporter.threatened or group in membership.next_views:
+                work.wakeup.wake()
+        self._settle()
+
+    def _on_timer(self) -> None:
+        (then, used), self._clocks = self._clocks, (time.monotonic(), time.process_time())
+        is_idle = self._clocks[1] - used < _IDLE_SHARE * (self._clocks[0] - then)
+        self._is_blocked = all(work.is_stuck() for work in list(self._queues.values())) and threads.all_waiting(is_idle)
+        self._timer = None
+        self._settle()
+
+    def _on_failure(self, error: BaseException) -> None:
+        """Nothing that this thread has half done can be trusted, so the rank leaves, and says why."""
+        if self.connections is None:
+            self.fatal = error if isinstance(error, MeshError) else JoinError(describe_exception(error))
+            self.join_news.put(None)
+        elif not self._leaving:
+            rank, cause = self.membership.rank, f"meshkit's background thread failed: {describe_exception(error)}"
+            self._end(
+                MeshError(f"on rank {rank} ({self.connections.describe(rank)}), {cause}", [rank]), MeshError(cause), ""
+            )
+
+    def _settle(self) -> None:
+        """Lets the watchdog act on what has changed, and carries out the effects."""
+        if self._leaving:
+            return
+        self._watchdog.tick(time.monotonic(), self._entered() if self._is_blocked else None)
+        effects, self._effects[:] = list(self._effects), []
+        for effect in effects:
+            match effect:
+                case Tell(message) if self._stream:
+                    self._stream.send(message)
+                case Gossip(departure):
+                    self._tasks.start(self._gossip(departure))
+                case ProbePeer(peer, timeout):
+                    self._tasks.start(self._probe(peer, timeout))
+                case Warn(text):
+                    warn(text)
+                case Verdict(wait, departure):
+                    if departure.kind not in NAMES_ITS_RANKS:
+                        self.on_stranded()
+                    wait.call.scope.queue.reporter.verdicts.append((wait, departure))
+                    wait.call.scope.queue.wakeup.wake()
+        if self._timer is None and self._watchdog.waits:
+            self._clocks = (time.monotonic(), time.process_time())
+            self._timer = self._loop.call_later(TICK, self._on_timer)
+
+    async def _probe(self, peer: int, timeout: float) -> None:
+        assert self.connections is not None
+        self._watchdog.on_probe(peer, await self.connections.probe(peer, timeout), time.monotonic())
+        self._settle()
+
+    async def _gossip(self, departure: pb.Departure, timeout: float = 0.5) -> None:
+        assert self.connections is not None
+        rank, size = self.membership.rank, self._hello.world_size
+        ahead = protocol.neighbours(rank, size)
+        behind = [(2 * rank - peer) % size for peer in ahead]
+        await self.connections.post_notice(ahead + behind, departure.SerializeToString(), timeout)
+
+    def _is_local(self, peer: int) -> bool:
+        return self.connections is not None and self.connections.is_local(peer)
+
+    def _listen(self, several_hosts: bool, stream: MasterStream) -> Listener:
         if self._listener is None or self._listener.several_hosts != several_hosts:
             if self._listener:
                 self._listener.close()
-            self._listener = Listener(self.settings, several_hosts, line.channel.own_host)
+            self._listener = Listener(self.settings, several_hosts, stream.connection.own_host)
         return self._listener
 
     def _take_seat(self, formed: pb.Formed) -> None:
         assert self._listener is not None
         self.message_limit = min(self.message_limit, formed.max_message_size)
-        self._hello.rank = formed.rank
-        self._hello.resume.CopyFrom(
-            pb.Resume(attempt=formed.attempt, number=formed.number, peer_info=self._listener.peer_info)
+        resume = pb.Resume(attempt=formed.attempt, number=formed.number, peer_info=self._listener.peer_info)
+        hello = pb.FromRank(hello=self._hello).hello  # a copy, since the stream's thread reads it
+        hello.rank = self.membership.rank = formed.rank
+        hello.resume.CopyFrom(resume)
+        self._hello = hello
+        self.connections = ConnectionManager(
+            self._listener, formed, self.settings, self, self._loop.post, self._on_notice
         )
-        self.connections = ConnectionManager(self._listener, formed, self.settings, self, self._on_notice)
+        self.join_news.put(None)
 
-    def _repeat_state(self, line: MasterStream) -> None:
-        """All that a restarted master must know is what its ranks remember. First causes go first."""
-        for departure in [*self.departures, *self._own_departures]:
-            line.send(pb.FromRank(departure=departure))
-        for next_view in list(self.regroupings.values()):
-            line.send(pb.FromRank(next_view=next_view))
-        self.reported = None  # so that a waiting rank reports again
+    def _entered(self) -> dict[int, int]:
+        awaited = ({wait.sequence: wait.number} for wait in self._watchdog.waits)
+        return self.membership.with_closed_groups(
+            [*(work.state.entered() for work in list(self._queues.values())), *awaited]
+        )
 
-    def entered(self) -> dict[int, int]:
-        return {channel: n for record in list(self.records) for channel, n in record.entered().items()}
-
-    def _whereabouts(self, channel: int) -> pb.RankState:
-        calls = {record: record.completed.get(record.collective_channel, 0) for record in list(self.records)}
-        busiest = max(calls, key=calls.__getitem__, default=CallRecord(0))
-        return pb.RankState(
-            group=busiest.group,
-            calls=calls.get(busiest, 0),
-            waited=busiest.waited,
+    def _rank_state(self, sequence: int) -> pb.RankState:
+        state = pb.RankState(
+            sequence=sequence,
+            entered=self._entered().get(sequence, 0),
             transports=self.connections.transports() if self.connections else [],
-            channel=channel,
-            entered=self.entered().get(channel, 0),
-            last_call=self.active.last_call() if self.active else "",
-            stack=stacks.stack_of(self.thread) or stacks.stack_of(threading.main_thread().ident or 0),
+            stack=stacks.stack_of(self._thread) or stacks.stack_of(threading.main_thread().ident or 0),
         )
+        if groups := [work.state for work in list(self._queues.values())]:
+            busiest = max(groups, key=lambda group: group.completed.get(group.collectives, 0))
+            state.group, state.waited = busiest.view.id, busiest.waited
+            state.calls = busiest.completed.get(busiest.collectives, 0)
+            _, verb, tag = max(group.last_call for group in groups)
+            state.last_call = describe_call(verb, tag) if verb else ""
+        return state
 
+    def _on_leave(self, error: BaseException | None, how: str) -> None:
+        self._leaving = self._leaving or asyncio.ensure_future(self._leave(error, how))
 
-def _complete(hello: pb.Hello, settings: Settings) -> pb.Hello:
-    hello.MergeFrom(
-        pb.Hello(
-            protocol=protocol.VERSION,
-            version=__version__,
-            joiner=secrets.randbits(64),
-            host=socket.gethostname(),
-            host_id=host_id(),
-            pid=os.getpid(),
-            liveness_timeout=settings.liveness_timeout,
-            max_message_size=settings.max_message_size,
-        )
-    )
-    return hello
+    async def _leave(self, error: BaseException | None, how: str) -> None:
+        try:
+            for work in list(self._queues.values()):
+                work.wakeup.wake()
+            if self.connections and not self.fatal:
+                completed = [work.state.completed.copy() for work in list(self._queues.values())]
+                await self._say_goodbye(self.membership.goodbye(completed, error, how))
+        finally:
+            await self._tasks.cancel()
+            if self.connections:
+                await self.connections.close()
+            elif self._listener:
+                self._listener.close()
+            self._hang_up(None)
+            self._loop.stop()
 
-
-def _process_age() -> float:
-    try:
-        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
-        return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-    except (OSError, AttributeError):
-        return 0.0
+    async def _say_goodbye(self, goodbye: pb.Departure) -> None:
+        self._over.set()
+        if stream := self._stream:
+            self._stream_ended.clear()
+            stream.send(pb.FromRank(departure=goodbye))
+            stream.finish()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._stream_ended.wait(), _GOODBYE_TIMEOUT)
+        if not (stream and stream.acknowledged):
+            for departure in [*self.membership.first_own_failure(), goodbye]:
+                await self._gossip(departure, _GOSSIP_TIMEOUT)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import queue
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from meshkit.client import stacks
+from meshkit import interrupts
 from meshkit.client.client import Client
+from meshkit.core import stacks
 from meshkit.errors import JoinError, MeshTimeoutError
 from meshkit.text import format_duration, printable, warn
 from meshkit.transport.connections import ConnectionManager
@@ -26,49 +28,49 @@ class JoinTimeoutError(JoinError, MeshTimeoutError):
 
 
 def await_formation(
-    session: Client, reach: Limit, gather: Limit, first_end: Callable[[], tuple[int, str] | None] | None
+    client: Client, reach: Limit, gather: Limit, first_end: Callable[[], tuple[int, str] | None] | None
 ) -> ConnectionManager:
     """`reach` bounds the wait for a master, and `gather` the wait for the other ranks.
 
     `first_end` gives a rank whose process the launcher has seen end, and how.
     """
     started, site = time.monotonic(), stacks.call_site()
-    warn_after = session.settings.stall_warning
-    gave_up_at = None
+    warn_after = client.settings.stall_warning
+    gave_up_at = report = None
     while True:
-        session.changed.clear()
-        if session.connections:
-            return session.connections
-        if session.fatal:
-            raise session.fatal
+        if client.connections:
+            return client.connections
+        if client.fatal:
+            raise client.fatal
         # To leave sooner could leave a master behind that is still starting.
-        if first_end and session.has_searched and (end := first_end()):
+        if first_end and client.has_searched and (end := first_end()):
             rank, how = end
-            session.on_stranded()
+            client.on_stranded()
             raise JoinError(f"the job cannot form: rank {rank} {how} before it joined. {_JOIN_EARLY}", [rank])
         now = time.monotonic()
-        waited, away_since = now - started, session.away_since
-        finding = session.take_finding()
+        waited, away_since = now - started, client.away_since
         heading = f"at {site} after {format_duration(waited)}"
 
         overdue = waited >= gather.seconds
         if overdue or (away_since is not None and now - away_since >= reach.seconds):
             if gave_up_at is None:
                 gave_up_at = now
-                session.inquire(final=True)
-            if away_since is not None or (finding and finding.final) or now > gave_up_at + _ANSWER_TIMEOUT:
-                reason = printable(finding.text, 4000) if finding else session.trouble
+                client.ask_who_is_missing(final=True)
+            if away_since is not None or (report and report.final) or now > gave_up_at + _ANSWER_TIMEOUT:
+                reason = printable(report.text, 4000) if report else client.trouble
                 raise JoinTimeoutError(
                     f"gave up joining {heading} ({(gather if overdue else reach).setting}): {reason}",
-                    finding.missing if finding else (),
+                    report.missing if report else (),
                 )
-        elif finding:
+        elif report:
             late = f". A rank joins at its first call, so it may be slow, or have ended without one. {_JOIN_EARLY}"
-            warn(f"still joining {heading}: {printable(finding.text, 4000)}{late}")
+            warn(f"still joining {heading}: {printable(report.text, 4000)}{late}")
         elif waited >= warn_after:
             warn_after *= 2
             if away_since is None:
-                session.inquire(final=False)
+                client.ask_who_is_missing(final=False)
             else:
-                warn(f"still joining {heading}: {session.trouble}")
-        session.changed.wait(0.1)
+                warn(f"still joining {heading}: {client.trouble}")
+        report = None
+        with interrupts.suppress(queue.Empty):
+            report = client.join_news.get(timeout=0.1)

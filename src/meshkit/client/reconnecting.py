@@ -7,9 +7,9 @@ import random
 import threading
 import time
 
+from meshkit import exits
 from meshkit.addresses import Locator
-from meshkit.client import exits
-from meshkit.client.stream import Channel, MasterStream, SilentListenerError, UnreachableError
+from meshkit.client.stream import MasterConnection, MasterStream, SilentListenerError, UnreachableError
 from meshkit.errors import JoinError, MeshError
 from meshkit.settings import Settings
 from meshkit.text import describe_exception, printable
@@ -32,10 +32,10 @@ class ReconnectingClient(abc.ABC):
         self.away_since: float | None = time.monotonic()
         self.message_limit = settings.max_message_size
         self._locate = locate
-        self._line: MasterStream | None = None
+        self._stream_in_use: MasterStream | None = None
         self._over = threading.Event()
         self._disowned = False
-        self._runner = threading.Thread(target=self._run, name="meshkit-session", daemon=True)
+        self._runner = threading.Thread(target=self._run, name="meshkit-stream", daemon=True)
 
     @property
     @abc.abstractmethod
@@ -43,19 +43,27 @@ class ReconnectingClient(abc.ABC):
         """Until then a wrong answer at the master's address is final. Afterwards it is one more outage."""
 
     @abc.abstractmethod
-    def _opening(self, channel: Channel) -> pb.FromRank:
+    def _opening(self, connection: MasterConnection) -> pb.FromRank:
         """The first message on each new stream."""
 
     @abc.abstractmethod
-    def _handle(self, line: MasterStream, message: pb.ToRank) -> None: ...
+    def _handle(self, stream: MasterStream, message: pb.ToRank) -> None: ...
 
     def send(self, message: pb.FromRank) -> None:
         """Lost if the master is away. What must not be lost is sent again on the next stream."""
-        line = self._line
-        if line and not self._disowned:
-            line.send(message)
+        stream = self._stream_in_use
+        if stream and not self._disowned:
+            stream.send(message)
 
-    def leave(self, error: BaseException | None) -> None:
+    def _is_final(self, refusal: pb.Refusal) -> bool:
+        """Otherwise the refusal is one more outage."""
+        return True
+
+    def _on_outage(self) -> None:
+        """A stream has ended, or none could be opened. `trouble` says why."""
+        self.changed.set()
+
+    def leave_at_exit(self, error: BaseException | None, how: str) -> None:
         self._hang_up(None)
 
     def disown(self) -> None:
@@ -63,33 +71,26 @@ class ReconnectingClient(abc.ABC):
         self._disowned, self.fatal = True, MeshError(exits.FORKED)
         self._over = threading.Event()
         self._over.set()
-        if self._line:
-            self._line.channel.release_in_child()
+        if self._stream_in_use:
+            self._stream_in_use.connection.release_in_child()
 
     def _start(self) -> None:
         exits.register(self)
         self._runner.start()
 
-    def _hang_up(self, last_words: pb.FromRank | None) -> bool:
-        """Returns whether the master got the last words."""
-        if self._over.is_set():
-            return False
-        line = self._line
+    def _hang_up(self, last_words: pb.FromRank | None) -> None:
+        stream = self._stream_in_use
         self._over.set()
         exits.unregister(self)
-        if line is None:
-            return False
+        if stream is None or self._disowned:
+            return
         if last_words and self.away_since is None:
-            line.send(last_words)
-            line.finish()
-            line.ended.wait(_GOODBYE_TIMEOUT)
-        line.cancel()
+            stream.send(last_words)
+            stream.finish()
+            stream.ended.wait(_GOODBYE_TIMEOUT)
+        stream.cancel()
         if threading.current_thread() is not self._runner:
             self._runner.join(_THREAD_TIMEOUT)
-        return line.acknowledged
-
-    def _announce_change(self) -> None:
-        self.changed.set()
 
     def _run(self) -> None:
         jitter = random.Random()
@@ -101,8 +102,8 @@ class ReconnectingClient(abc.ABC):
                 self.has_searched = True
                 if endpoint is None:
                     raise UnreachableError("rank 0 has not started the master yet")
-                channel = Channel(endpoint, self.settings)
-                self._attend(MasterStream(channel, self.settings, self._opening(channel)))
+                connection = MasterConnection(endpoint, self.settings)
+                self._attend(MasterStream(connection, self.settings, self._opening(connection)))
             except (UnreachableError, JoinError) as error:
                 silences = silences + 1 if isinstance(error, SilentListenerError) else 0
                 final = isinstance(error, JoinError) or silences > 1
@@ -116,23 +117,26 @@ class ReconnectingClient(abc.ABC):
             retry = self.away_since is not None
             if not retry:
                 self.away_since, pause = time.monotonic(), _FIRST_RETRY
-            self._announce_change()
+            self._on_outage()
             self._over.wait(pause * jitter.uniform(0.5, 1))
             pause = min(2 * pause, _LONGEST_RETRY)
 
-    def _attend(self, line: MasterStream) -> None:
-        self._line = line
+    def _attend(self, stream: MasterStream) -> None:
+        self._stream_in_use = stream
         try:
             if self._over.is_set():
                 return
-            for message in line.incoming():
+            for message in stream.incoming():
                 if message.HasField("greeting"):
                     self.message_limit = min(self.message_limit, message.greeting.max_message_size)
                     self.away_since = None
                 elif message.HasField("refusal"):
-                    self.fatal = JoinError(printable(message.refusal.reason, 4000), message.refusal.ranks)
-                self._handle(line, message)
-            raise UnreachableError(f"the master at {line.channel.address} has stopped")
+                    reason = printable(message.refusal.reason, 4000)
+                    if self._is_final(message.refusal):
+                        self.fatal = JoinError(reason, message.refusal.ranks)
+                    raise UnreachableError(reason)
+                self._handle(stream, message)
+            raise UnreachableError(f"the master at {stream.connection.address} has stopped")
         finally:
-            self._line = None
-            line.close()
+            self._stream_in_use = None
+            stream.close()

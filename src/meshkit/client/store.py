@@ -9,7 +9,7 @@ import time
 
 from meshkit.addresses import Locator
 from meshkit.client.reconnecting import ReconnectingClient
-from meshkit.client.stream import Channel, MasterStream, UnreachableError
+from meshkit.client.stream import MasterConnection, MasterStream, UnreachableError
 from meshkit.errors import MeshError, MeshTimeoutError, PayloadError
 from meshkit.settings import Settings
 from meshkit.text import format_duration, format_size, printable, warn
@@ -41,18 +41,20 @@ class StoreClient(ReconnectingClient):
     def _established(self) -> bool:
         return bool(self._hold.epoch)
 
-    def _opening(self, channel: Channel) -> pb.FromRank:
+    def _opening(self, connection: MasterConnection) -> pb.FromRank:
         # Given an epoch, the master refuses rather than make an empty store in place of a lost one.
         return pb.FromRank(hold=pb.Hold(name=self._name, epoch=self._hold.epoch if self._history is None else 0))
 
-    def _handle(self, line: MasterStream, message: pb.ToRank) -> None:
+    def _handle(self, stream: MasterStream, message: pb.ToRank) -> None:
         if message.HasField("hold"):
             if message.hold.epoch != self._rewritten_for:
                 for change in list(self._history or ()):
                     change.epoch = message.hold.epoch
-                    line.channel.call_store(change, self.message_limit)
-            self._rewritten_for, self._hold, self._holding = message.hold.epoch, message.hold, line
-        self._announce_change()
+                    stream.connection.call_store(change, self.message_limit)
+            self._rewritten_for, self._hold, self._holding = message.hold.epoch, message.hold, stream
+
+    def close(self) -> None:
+        self._hang_up(None)
 
     def call(self, request: pb.StoreRequest, timeout: float) -> pb.StoreReply:
         """`timeout` bounds the wait for keys, and for a master that is away."""
@@ -90,8 +92,8 @@ class StoreClient(ReconnectingClient):
                 time.sleep(_RETRY)
 
     def _try(self, request: pb.StoreRequest) -> pb.StoreReply | None:
-        line = self._holding
-        if line is None or line is not self._line:
+        stream = self._holding
+        if stream is None or stream is not self._stream_in_use:
             return None
         request.epoch = self._hold.epoch
         if (size := sum(map(len, request.values))) > self._hold.quota:
@@ -100,6 +102,6 @@ class StoreClient(ReconnectingClient):
                 "Send it with a collective, or raise the master's --store-quota"
             )
         with contextlib.suppress(UnreachableError):
-            reply = line.channel.call_store(request, self.message_limit)
+            reply = stream.connection.call_store(request, self.message_limit)
             return None if reply.lost else reply  # the next stream's answer tells which
         return None

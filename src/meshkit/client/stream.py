@@ -39,7 +39,7 @@ class SilentListenerError(UnreachableError):
     """Something accepts connections and says nothing: a frozen master, or no master at all."""
 
 
-class Channel:
+class MasterConnection:
     """Raises JoinError if what listens there is certainly of no use, and UnreachableError otherwise."""
 
     def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
@@ -102,14 +102,14 @@ class Channel:
 
 def fetch_status(endpoint: Endpoint, settings: Settings, with_stacks: bool) -> list[pb.JobStatus]:
     try:
-        channel = Channel(endpoint, settings)
-        with channel.grpc:
+        connection = MasterConnection(endpoint, settings)
+        with connection.grpc:
             method, request = f"/{protocol.SERVICE}/Status", pb.StatusRequest(stacks=with_stacks)
-            call = channel.grpc.unary_stream(method, pb.StatusRequest.SerializeToString, pb.JobStatus.FromString)
+            call = connection.grpc.unary_stream(method, pb.StatusRequest.SerializeToString, pb.JobStatus.FromString)
             try:
-                parts = list(call(request, timeout=_STATUS_TIMEOUT, metadata=tuple(channel.metadata)))
+                parts = list(call(request, timeout=_STATUS_TIMEOUT, metadata=tuple(connection.metadata)))
             except grpc.RpcError as error:
-                raise channel.explain(error) from None
+                raise connection.explain(error) from None
     except UnreachableError as error:
         raise JoinError(str(error)) from None
     jobs: list[pb.JobStatus] = []
@@ -135,18 +135,18 @@ def _peer_of(descriptor: int) -> object:
 class MasterStream:
     """The stream on which a rank attends the master. Any thread may send."""
 
-    def __init__(self, channel: Channel, settings: Settings, opening: pb.FromRank) -> None:
-        self.channel = channel
+    def __init__(self, connection: MasterConnection, settings: Settings, opening: pb.FromRank) -> None:
+        self.connection = connection
         self.ended = threading.Event()
         # True if the master ended the stream in good order, having read all that was sent.
         self.acknowledged = False
         self._heartbeat_interval = settings.liveness_timeout / 8
         self._outbox: queue.SimpleQueue[pb.FromRank | None] = queue.SimpleQueue()
         self.send(opening)
-        attend = self.channel.grpc.stream_stream(
+        attend = self.connection.grpc.stream_stream(
             f"/{protocol.SERVICE}/Attend", pb.FromRank.SerializeToString, pb.ToRank.FromString
         )
-        self._call = attend(self._outgoing(), metadata=tuple(self.channel.metadata))
+        self._call = attend(self._outgoing(), metadata=tuple(self.connection.metadata))
 
     def send(self, message: pb.FromRank) -> None:
         self._outbox.put(message)
@@ -162,12 +162,12 @@ class MasterStream:
             yield from self._call
             self.acknowledged = True
         except grpc.RpcError as error:
-            raise self.channel.explain(error) from None
+            raise self.connection.explain(error) from None
 
     def close(self) -> None:
         self.finish()
         self.ended.set()
-        self.channel.grpc.close()
+        self.connection.grpc.close()
 
     def _outgoing(self) -> Iterator[pb.FromRank]:
         while True:

@@ -1,252 +1,233 @@
-"""Watches over the waits of one group: reports them, warns of them, and ends those that cannot succeed."""
+"""Watches over a rank's waits: reports them, warns of them, and ends those that cannot succeed. It does no I/O."""
 
 from __future__ import annotations
 
 import math
-import threading
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from meshkit import protocol
-from meshkit.client import stacks
-from meshkit.client.client import MOST_CHANNELS, Client
-from meshkit.client.record import SHRINK, CallRecord
-from meshkit.errors import MeshError, MeshTimeoutError, MismatchError, PeerLostError
-from meshkit.text import describe_call, format_duration, name_ranks, printable, printable_lines, warn
-from meshkit.transport.channel import Obstacle
-from meshkit.transport.connections import ConnectionManager
+from meshkit.client.effects import Effect, ProbePeer, Tell, Verdict, Warn
+from meshkit.client.membership import Membership
+from meshkit.core.call import VIEW_CHANGE
+from meshkit.core.state import Wait
+from meshkit.core.watching import REPORT_AFTER
+from meshkit.protocol import MOST_SEQUENCES, pack_ranks, strands
+from meshkit.settings import Settings
+from meshkit.text import format_duration, printable_lines
+from meshkit.transport.link import Path
 from meshkit.v1 import master_pb2 as pb
 
-# The master hears nothing of a shorter wait.
-_REPORT_AFTER = 0.5
-_CHECK_INTERVAL = 0.25
+TICK = 0.25
 _ANSWER_TIMEOUT = 1.0
 # Without a master, the time in which a leaver's own account of its leaving arrives.
 _GOSSIP_TIME = 0.4
 _RECONNECT_TIME = 2.0
-# The master holds one wait for each rank. Threads that wait at once take turns of this length.
-_TURN = 1.5
-
-_ERRORS: dict[int, type[MeshError]] = {
-    pb.Departure.TIMED_OUT: MeshTimeoutError,
-    pb.Departure.DEADLOCKED: MismatchError,
-}
-_NAMES_ITS_RANKS = (pb.Departure.TIMED_OUT, pb.Departure.DEADLOCKED, pb.Departure.DISCONNECTED)
+# A message holds so many waits, and under protocol 1 just one. Where there are more, they take turns of this length.
+_MOST_WAITS, _TURN = 32, 1.5
 
 
-class GroupWatch(CallRecord):
-    """`members` are the group's ranks counted in the job, as are all ranks here except errors' `.ranks`."""
+class _Watch:
+    """What is known of one wait."""
 
-    def __init__(self, session: Client, connections: ConnectionManager, group: int, members: Sequence[int]) -> None:
-        super().__init__(group)
-        self._session, self._switchboard, self._members = session, connections, members
-        self._wait: pb.Wait | None = None
-        self._warn_after = self._knock_after = self._gave_up_at = 0.0
-        self._peer_alive: bool | None = None
-        session.records.add(self)
-
-    # ---- For the group ----
-
-    def give_up(self, error: MeshError, cause: str) -> None:
-        self._depart(error, pb.Departure.FAILED, [self._switchboard.rank], cause)
-
-    def close(self) -> None:
-        if not self.ended:
-            super().close()
-            self._session.leave_group(
-                self._departure(pb.Departure.FINISHED, [self._switchboard.rank], "closed the group")
-            )
-            self._session.records.discard(self)
-            self._switchboard.close_hub(self.group)
-            if not self._session.records:  # the script has dropped its last group
-                self._session.leave(None)
-
-    # ---- For the lanes ----
-
-    def check(self, seconds: float, peer: int, obstacle: Obstacle) -> float:
-        session = self._session
-        assert self.call is not None
-        _, _, verb, _, timeout, started, _ = self.call
-        if self.ended:
-            raise MeshError(str(self.error))
-        remaining = started + timeout - time.monotonic() if timeout < math.inf else math.inf
-        urgent = obstacle is Obstacle.CLOSED or verb == SHRINK or session.departures or session.fatal
-        if seconds < _REPORT_AFTER and remaining > 0 and not urgent:
-            return min(_REPORT_AFTER - seconds, remaining)
-
-        wait = self._describe_wait(seconds, peer, obstacle)
-        if session.fatal:
-            error = PeerLostError(
-                f"{wait.call} cannot complete: {session.fatal}", self._counted_here(session.fatal.ranks)
-            )
-            self.error = self.error or error
-            raise error
-        if not wait.regroup:
-            for departure in session.departures:
-                if protocol.strands(departure, wait):
-                    raise self._verdict(departure.kind, departure.blamed, departure.cause, departure)
-        away_since = session.away_since
-        if away_since is not None:
-            self._check_without_master(seconds, peer, obstacle, time.monotonic() - away_since)
-        elif seconds >= _REPORT_AFTER or remaining <= 0 or obstacle is Obstacle.CLOSED or wait.regroup:
-            self._report(wait, seconds)
-        self._warn_or_time_out(wait, seconds, peer, remaining <= 0)
-        return min(_CHECK_INTERVAL, remaining) if remaining > 0 else _CHECK_INTERVAL
-
-    def resumed(self) -> None:
-        if self._wait is not None:
-            if self._session.reported is self._wait:
-                self._session.report(None)
-            self._wait = None
-
-    # ---- The parts of a check ----
-
-    def _describe_wait(self, seconds: float, peer: int, obstacle: Obstacle) -> pb.Wait:
-        if self._wait is None:
-            self._wait = self._new_wait()
-            self._warn_after = self._session.settings.stall_warning
-            self._knock_after = self._gave_up_at = 0.0
-            self._peer_alive = None
-            self._session.finding = None
-        closed = obstacle is Obstacle.CLOSED
-        blind = obstacle is Obstacle.UNOPENED and self._session.away_since is not None
-        if (closed or blind) and self._peer_alive is not False and seconds >= self._knock_after:
-            self._knock_after = seconds + _CHECK_INTERVAL
-            self._peer_alive = self._switchboard.knock(peer)
-        gone = self._peer_alive is False
-        if closed and (not self._wait.HasField("closed") or self._wait.gone != gone):
-            self._wait.closed, self._wait.gone = peer, gone
-            if self._session.reported is self._wait:
-                self._session.reported = None
-        return self._wait
-
-    def _new_wait(self) -> pb.Wait:
-        assert self.call is not None
-        channel, number, verb, tag, _, _, other = self.call
-        session, members = self._session, protocol.pack_ranks(self._members)
-        entered = session.entered()
-        alone = not session.shared_by_threads and all(
-            thread.daemon or thread is threading.current_thread() for thread in threading.enumerate()
+    def __init__(self, wait: Wait, warn_after: float) -> None:
+        self.wait, self.warn_after = wait, warn_after
+        self.message = pb.Wait(
+            group=wait.group.view.id,
+            members=pack_ranks(wait.members),
+            sequence=wait.sequence,
+            number=wait.number,
+            parties=pack_ranks(wait.parties),
+            call=str(wait.stuck),
+            site=str(wait.stuck.site),
+            changes_view=wait.stuck.kind is VIEW_CHANGE,
         )
-        blocks_rank = alone and len(entered) <= MOST_CHANNELS
-        return pb.Wait(
-            group=self.group,
-            members=members,
-            channel=channel,
-            number=number,
-            parties=members if other is None else protocol.pack_ranks([self._switchboard.rank, other]),
-            call=describe_call(verb, tag),
-            site=self.site or stacks.call_site(),
-            blocks_rank=blocks_rank,
-            entered=entered if blocks_rank else None,
-            regroup=verb == SHRINK,
+        self.is_judged = False
+        self.gave_up_at: float | None = None
+        self.final_report: pb.StallReport | None = None
+        self.aim_at(wait)
+
+    def aim_at(self, wait: Wait) -> None:
+        # What probes of the peer's port have found; when its host last answered one, and how many it has not since.
+        self.peer_alive: bool | None = None
+        self.answered_at, self.silences = wait.since, 0
+        self.next_probe = -math.inf
+
+
+class Watchdog:
+    def __init__(
+        self, membership: Membership, settings: Settings, is_local: Callable[[int], bool], effects: list[Effect]
+    ) -> None:
+        self._membership, self._settings, self._is_local, self._effects = membership, settings, is_local, effects
+        self._groups: dict[int, list[_Watch]] = {}
+        # What the master at hand has been told. None if that is nothing, not even that there is no wait.
+        self._reported: pb.FromRank | None = None
+
+    @property
+    def waits(self) -> list[Wait]:
+        return [watch.wait for watch in self._watches()]
+
+    def _watches(self) -> list[_Watch]:
+        return [watch for watches in self._groups.values() for watch in watches]
+
+    # ---- Events. A tick should follow each. ----
+
+    def set_waits(self, group: int, waits: Sequence[Wait]) -> None:
+        def identity(wait: Wait) -> object:
+            return wait.call, wait.sequence, wait.number, wait.overdue, wait.since
+
+        known = {identity(watch.wait): watch for watch in self._groups.pop(group, ())}
+        for wait in waits:
+            watch = known.get(identity(wait)) or _Watch(wait, self._settings.stall_warning)
+            if (watch.wait.peer, watch.wait.path) != (wait.peer, wait.path):
+                watch.aim_at(wait)
+            watch.wait = wait
+            self._groups.setdefault(group, []).append(watch)
+
+    def connected(self) -> None:
+        self._reported = None
+
+    def on_stall_report(self, report: pb.StallReport) -> None:
+        sequence = report.sequence or (self._reported.wait.sequence if self._reported else 0)
+        watches = [watch for watch in self._watches() if watch.wait.sequence == sequence]
+        if watches and not report.final:
+            self._effects.append(Warn(printable_lines(report.text)))
+        for watch in watches:
+            if report.final and watch.gave_up_at is not None:
+                watch.final_report = report
+
+    def on_probe(self, peer: int, alive: bool | None, now: float) -> None:
+        for watch in self._watches():
+            if watch.wait.peer == peer and watch.next_probe == math.inf:
+                watch.peer_alive, watch.silences = alive, watch.silences + 1 if alive is None else 0
+                watch.answered_at = watch.answered_at if alive is None else now
+                watch.next_probe = now + (self._settings.liveness_timeout / 8 if watch.wait.sending and alive else TICK)
+
+    def tick(self, now: float, entered: Mapping[int, int] | None) -> None:
+        """`entered` counts the calls that this rank has made, if it can make no more until one of its waits ends."""
+        for watch in self._watches():
+            if not watch.is_judged:
+                self._probe(watch, now)
+                self._judge(watch, now)
+        open_watches = [watch for watch in self._watches() if not watch.is_judged]
+        reported = self._report(open_watches, now, entered if len(open_watches) == len(self._watches()) else None)
+        for watch in open_watches:
+            self._warn_or_time_out(watch, watch.wait.sequence in reported, now)
+
+    # ---- The parts of a tick ----
+
+    def _probe(self, watch: _Watch, now: float) -> None:
+        wait, timeout = watch.wait, TICK
+        if wait.sending and not self._is_local(wait.peer):
+            # While data is unacknowledged TCP sends no keepalives, and takes a quarter of an hour to give up.
+            wanted, timeout = now >= wait.since + REPORT_AFTER, self._settings.liveness_timeout / 4
+        else:
+            blind = wait.path is Path.UNOPENED and self._membership.away_since is not None
+            wanted = (wait.path is Path.CLOSED or blind) and watch.peer_alive is not False
+        if wanted and now >= watch.next_probe:
+            watch.next_probe = math.inf
+            self._effects.append(ProbePeer(wait.peer, timeout))
+        watch.message.ClearField("closed")
+        watch.message.gone = wait.path is Path.CLOSED and watch.peer_alive is False
+        if wait.path is Path.CLOSED or self._host_is_silent(watch, now):
+            watch.message.closed = wait.peer
+
+    def _host_is_silent(self, watch: _Watch, now: float) -> bool:
+        return (
+            watch.wait.sending
+            and watch.silences > 1
+            and now >= watch.answered_at + 0.75 * self._settings.liveness_timeout
         )
 
-    def _report(self, wait: pb.Wait, seconds: float) -> None:
-        session = self._session
-        if session.reported is None or (
-            session.reported is not wait and time.monotonic() > session.reported_at + _TURN
-        ):
-            wait.seconds = seconds
-            session.report(wait)
+    def _judge(self, watch: _Watch, now: float) -> None:
+        membership = self._membership
+        if expelled := membership.expelled:
+            self._end(watch, pb.Departure.DISCONNECTED, expelled.ranks, str(expelled))
+            return
+        for departure in () if watch.message.changes_view else membership.departures:
+            if strands(departure, watch.message):
+                self._pronounce(watch, departure)
+                return
+        if membership.away_since is not None:
+            self._judge_without_master(watch, now, now - membership.away_since)
 
-    def _check_without_master(self, seconds: float, peer: int, obstacle: Obstacle, away: float) -> None:
-        session = self._session
-        same_host = (
-            peer in (peers := self._switchboard.peers) and peers[peer].host_id == self._switchboard.peer_info.host_id
-        )
+    def _judge_without_master(self, watch: _Watch, now: float, away: float) -> None:
+        wait, trouble = watch.wait, self._membership.trouble
+        seconds, own, name = now - wait.since, self._membership.rank, wait.group.name
+        is_unreachable = watch.silences or watch.peer_alive is False
+        needs_master = wait.path is Path.RELAYED or (wait.path is Path.UNOPENED and is_unreachable)
         # From another host, a refusal may be a firewall's, unless there was a link until now.
-        if self._peer_alive is False and (obstacle is Obstacle.CLOSED or same_host):
+        if watch.peer_alive is False and (wait.path is Path.CLOSED or self._is_local(wait.peer)):
             if seconds >= _GOSSIP_TIME:
                 cause = "is gone: its process has ended, and the master is not there to say why"
-                raise self._verdict(pb.Departure.LOST, [peer], cause)
-        elif obstacle is Obstacle.CLOSED:
-            if min(seconds, away) >= _RECONNECT_TIME:
-                own = self._switchboard.rank
-                cause = (
-                    f"{self._name([own])} has lost both the master and {self._name([peer])}, "
-                    f"so one of the two ranks is cut off: {session.trouble}"
-                )
-                raise self._verdict(pb.Departure.DISCONNECTED, [own, peer], cause)
-        elif obstacle is not Obstacle.DIRECT and not self._peer_alive and away >= session.settings.liveness_timeout:
-            cause = f"it needs the master, which has been lost for {format_duration(away)}: {session.trouble}"
-            raise self._verdict(pb.Departure.DISCONNECTED, [], cause)
+                self._end(watch, pb.Departure.LOST, [wait.peer], cause)
+        elif watch.message.HasField("closed"):
+            if min(seconds, away) >= _RECONNECT_TIME or self._host_is_silent(watch, now):
+                cause = f"{name([own])} has lost both the master and {name([wait.peer])}"
+                cause += f", so one of the two ranks is cut off: {trouble}"
+                self._end(watch, pb.Departure.DISCONNECTED, [own, wait.peer], cause)
+        elif needs_master and away >= self._settings.liveness_timeout:
+            cause = f"it needs the master, which has been lost for {format_duration(away)}: {trouble}"
+            self._end(watch, pb.Departure.DISCONNECTED, [], cause)
 
-    def _warn_or_time_out(self, wait: pb.Wait, seconds: float, peer: int, overdue: bool) -> None:
-        assert self.call is not None
-        session, now = self._session, time.monotonic()
-        finding = session.take_finding() if session.reported is wait else None
-        away = session.away_since is not None
-        unaided = (
-            f"rank {self._switchboard.rank} waited {format_duration(seconds)} in {wait.call} at {wait.site} for data "
-            f"from {self._name([peer])}, which may itself be waiting. The master cannot say who is missing"
-            + (f": {session.trouble}" if away else "")
-        )
-        if overdue:
-            if not self._gave_up_at:
-                self._gave_up_at = now
-                session.inquire(final=True)
-            if away or (finding and finding.final) or now > self._gave_up_at + _ANSWER_TIMEOUT:
-                cause = f"the timeout of {self.call[4]:g} s has passed. {finding.text if finding else unaided}"
-                raise self._verdict(pb.Departure.TIMED_OUT, finding.missing if finding else [], cause)
-        elif finding:
-            warn(printable_lines(finding.text))
-        elif seconds >= self._warn_after and (away or session.reported is wait):
-            self._warn_after = 2 * max(seconds, self._warn_after)
+    def _report(self, watches: list[_Watch], now: float, entered: Mapping[int, int] | None) -> set[int]:
+        """Tells the master what has changed. Returns the sequences in which it knows this rank to wait."""
+        if self._membership.away_since is not None:
+            return set()
+        ripe: dict[int, _Watch] = {}
+        for watch in sorted(watches, key=lambda watch: not watch.wait.overdue):
+            is_urgent = watch.wait.overdue or watch.message.HasField("closed") or watch.message.changes_view
+            if is_urgent or now >= watch.wait.since + REPORT_AFTER:
+                ripe.setdefault(watch.wait.sequence, watch)
+        chosen, room = list(ripe.values()), _MOST_WAITS if self._membership.protocol > 1 else 1
+        if len(chosen) > room:
+            first = 0 if chosen[0].wait.overdue else int(now / _TURN) * room % len(chosen)
+            chosen = (chosen[first:] + chosen)[:room]
+        report = pb.FromRank(wait=chosen[0].message) if chosen else pb.FromRank(resumed=pb.Nothing())
+        for watch in chosen[1:]:
+            report.wait.others.append(watch.message)
+        covers_all = len(chosen) == len({watch.wait.sequence for watch in watches})
+        if chosen and covers_all and entered is not None and len(entered) <= MOST_SEQUENCES:
+            report.wait.blocks_rank = True
+            report.wait.entered.update(entered)
+        if report != self._reported:
+            self._reported, timed = report, pb.FromRank()
+            timed.CopyFrom(report)
+            for watch, message in zip(chosen, [timed.wait, *timed.wait.others], strict=False):
+                message.seconds = now - watch.wait.since
+            self._effects.append(Tell(timed))
+        return {watch.wait.sequence for watch in chosen}
+
+    def _warn_or_time_out(self, watch: _Watch, is_reported: bool, now: float) -> None:
+        wait, away = watch.wait, self._membership.away_since is not None
+        if wait.overdue:
+            if watch.gave_up_at is None:
+                watch.gave_up_at = now
+                self._ask(wait, final=True)
+            if away or watch.final_report or now > watch.gave_up_at + _ANSWER_TIMEOUT:
+                report = watch.final_report or pb.StallReport(text=self._unaided(watch, now))
+                cause = f"the timeout of {wait.call.timeout:g} s has passed. {report.text}"
+                self._end(watch, pb.Departure.TIMED_OUT, report.missing, cause)
+        elif now >= wait.since + watch.warn_after and (away or is_reported):
+            watch.warn_after = 2 * (now - wait.since)
             if away:
-                warn(unaided)
+                self._effects.append(Warn(self._unaided(watch, now)))
             else:
-                session.inquire(final=False)
+                self._ask(wait, final=False)
 
-    # ---- Ending a wait ----
+    def _ask(self, wait: Wait, final: bool) -> None:
+        self._effects.append(Tell(pb.FromRank(stall_query=pb.StallQuery(final=final, sequence=wait.sequence))))
 
-    def _verdict(
-        self,
-        kind: pb.Departure.Kind,
-        blamed: Sequence[int],
-        cause: str,
-        departure: pb.Departure | None = None,
-    ) -> MeshError:
-        """Breaks the group, and returns the error to raise."""
-        assert self.call is not None
-        channel, number, verb, tag, _, _, other = self.call
-        if kind == pb.Departure.FINISHED and departure is not None:
-            what = "call" if other is None else "message"
-            cause += f" after {what} {departure.completed.get(channel, 0)}, and this is {what} {number}"
-            kind = pb.Departure.FAILED
-        text = printable_lines(cause) if kind in _NAMES_ITS_RANKS else f"{self._name(blamed)} {printable(cause, 2000)}"
-        error = _ERRORS.get(kind, PeerLostError)(
-            f"{describe_call(verb, tag)} cannot complete: {text}", self._counted_here(blamed)
-        )
-        self._depart(error, kind, blamed, cause)
-        if kind not in _NAMES_ITS_RANKS:
-            self._session.on_stranded()
-        return error
-
-    def _depart(self, error: MeshError, kind: pb.Departure.Kind, blamed: Sequence[int], cause: str) -> None:
-        if self.error is None:
-            self.error = error
-            self._session.leave_group(self._departure(kind, blamed, cause))
-
-    def _departure(self, kind: pb.Departure.Kind, blamed: Sequence[int], cause: str) -> pb.Departure:
-        completed = dict(list(self.completed.items())[:MOST_CHANNELS])
-        return pb.Departure(
-            rank=self._switchboard.rank,
-            group=self.group,
-            completed=completed,
-            kind=kind,
-            blamed=blamed,
-            cause=cause,
+    def _unaided(self, watch: _Watch, now: float) -> str:
+        wait, membership = watch.wait, self._membership
+        return (
+            f"rank {membership.rank} waited {format_duration(now - wait.since)} in {watch.message.call} at "
+            f"{watch.message.site} {'to send to' if wait.sending else 'for data from'} {wait.group.name([wait.peer])}, "
+            "which may itself be waiting. The master cannot say who is missing"
+            + ("" if membership.away_since is None else f": {membership.trouble}")
         )
 
-    def _counted_here(self, ranks: Sequence[int]) -> list[int]:
-        return [self._members.index(rank) for rank in ranks if rank in self._members]
+    def _end(self, watch: _Watch, kind: pb.Departure.Kind, blamed: Sequence[int], cause: str) -> None:
+        self._pronounce(watch, pb.Departure(rank=self._membership.rank, kind=kind, blamed=blamed, cause=cause))
 
-    def _name(self, ranks: Sequence[int]) -> str:
-        if len(ranks) != 1:
-            return name_ranks(ranks)
-        rank, process = ranks[0], self._switchboard.describe(ranks[0])
-        here = self._counted_here(ranks)
-        if here and here[0] != rank:
-            return f"rank {here[0]} of this group (rank {rank} of the job; {process})"
-        return f"rank {rank} ({process})"
+    def _pronounce(self, watch: _Watch, departure: pb.Departure) -> None:
+        watch.is_judged = True
+        self._effects.append(Verdict(watch.wait, departure))

@@ -2,64 +2,83 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from meshkit.algorithms import streams
-from meshkit.algorithms.executor import pump
+from meshkit.algorithms import schedules, streams
+from meshkit.algorithms.executor import Executor
 from meshkit.collectives.opening import open_call
 from meshkit.collectives.payloads import Incoming, Outgoing, is_bare
-from meshkit.collectives.team import Team
+from meshkit.core.call import Call, Steps
+from meshkit.settings import Settings
 from meshkit.values.memory import Array
 
 
-def barrier(team: Team) -> None:
-    open_call(team, "", None)
+def barrier(call: Call) -> Steps[Any]:
+    return open_call(call, "", None)
 
 
 def all_gather(
-    team: Team, value: Any, terms: str = "", place: Callable[[list[Incoming]], None] | None = None
-) -> list[Any]:
-    """`place` may choose where blocks arrive. That is each receiver's own affair, unseen by the others."""
-    shipment = None if type(value) is float or is_bare(value) else Outgoing(team, value, team.inline_limit)
-    envelopes = open_call(team, terms, shipment.envelope if shipment else value)
+    call: Call, value: Any, terms: str = "", place: Callable[[list[Incoming]], None] | None = None, last: bool = True
+) -> Steps[list[Any]]:
+    """`place` may choose where blocks arrive. That is each receiver's own affair, unseen by the others.
+
+    `last` says that the call has nothing to move after this.
+    """
+    own = None if type(value) is float or is_bare(value) else Outgoing(call, value)
+    envelopes = yield from open_call(call, terms, own.envelope if own else value)
     if tuple not in map(type, envelopes):
+        if last:
+            call.complete()
         return envelopes
-    shipment = shipment or Outgoing(team, value, team.inline_limit)
-    parcels = share_headers(team, shipment, envelopes)
-    if place and any(parcel.blobs is None for parcel in parcels):
-        place(parcels)
-    _share_blocks(team, shipment, parcels)
-    return [parcel.open() for parcel in parcels]
+    own, executor = own or Outgoing(call, value), Executor(call)
+    payloads = yield from share_headers(call, executor, own, envelopes)
+    if place and [payload for payload in payloads if payload.blobs is None]:
+        place(payloads)
+    yield from _share_blocks(call, executor, own, payloads)
+    if last:
+        call.complete()
+    return [payload.open() for payload in payloads]
 
 
-def share_headers(team: Team, shipment: Outgoing, envelopes: Sequence[Any]) -> list[Incoming]:
+def share_facts(call: Call, value: Any) -> Steps[list[Any]]:
+    """For what meshkit itself has to exchange in the course of a call. The user's limits do not apply to that."""
+    scope, call.scope = call.scope, call.scope._replace(settings=Settings(check_tags=call.scope.settings.check_tags))
+    facts = yield from all_gather(call, value, last=False)
+    call.scope = scope
+    return facts
+
+
+def share_headers(call: Call, executor: Executor, own: Outgoing, envelopes: Sequence[Any]) -> Steps[list[Incoming]]:
     """Afterwards every rank can sketch every rank's value."""
-    parcels = [
-        Incoming.own(team, shipment) if rank == team.rank else Incoming(team, rank, envelope)
+    payloads = [
+        Incoming.own(call, own) if rank == call.topology.rank else Incoming(call, rank, envelope)
         for rank, envelope in enumerate(envelopes)
     ]
-    if shipment.header or any(parcel.header for parcel in parcels):
-        _round_the_ring(team, streams.outgoing(shipment.header, team.tuning), [p.header for p in parcels])
-        for parcel in parcels:
-            parcel.header_arrived()
-    return parcels
+    rooms = [payload.header for payload in payloads]
+    if own.header or any(rooms):
+        yield from _round_the_ring(call, executor, streams.outgoing(own.header, call.scope.tuning), rooms)
+        for payload in payloads:
+            payload.header_arrived()
+    return payloads
 
 
-def _share_blocks(team: Team, shipment: Outgoing, parcels: list[Incoming]) -> None:
-    own = parcels[team.rank]
-    if team.size == 1:
-        own.copy_from(shipment)
+def _share_blocks(call: Call, executor: Executor, own: Outgoing, payloads: list[Incoming]) -> Steps[None]:
+    copy = payloads[call.topology.rank]
+    if call.topology.size == 1:
+        copy.copy_from(own)
         return
-    copies = own.make_room_for_copy(shipment)
-    rooms = [[] if parcel is own else parcel.make_room() for parcel in parcels]
+    copies = copy.make_room_for_copy(own)
+    rooms = [[] if payload is copy else payload.make_room() for payload in payloads]
     if copies or any(rooms):
-        _round_the_ring(team, streams.outgoing(shipment.arrays, team.tuning, copies), rooms)
+        yield from _round_the_ring(call, executor, streams.outgoing(own.arrays, call.scope.tuning, copies), rooms)
 
 
-def _round_the_ring(team: Team, own: Iterator[memoryview], rooms: Sequence[Sequence[Array]]) -> None:
-    if team.size > 1:
-        senders = [team.ring[team.position - step] for step in range(1, team.size)]
-        pieces = (streams.incoming(rooms[sender], team.tuning, sender != team.next) for sender in senders)
-        pump(team.lane, team.next, own, team.previous, itertools.chain.from_iterable(pieces))
+def _round_the_ring(
+    call: Call, executor: Executor, own: Iterator[memoryview], rooms: Sequence[Sequence[Array]]
+) -> Steps[None]:
+    return executor.run(
+        schedules.ring_all_gather(call.topology),
+        lambda step: own,
+        lambda step: streams.incoming(rooms[step.chunks.start], call.scope.tuning, step.forward),
+    )

@@ -10,14 +10,14 @@ from typing import Any, NoReturn
 import msgpack
 import numpy as np
 
-from meshkit.algorithms import reductions as rings
-from meshkit.algorithms import streams
+from meshkit.algorithms import schedules, streams
+from meshkit.algorithms.executor import Executor, garbled
+from meshkit.algorithms.reductions import Reducer
 from meshkit.algorithms.windows import BufferPair
-from meshkit.collectives.allgather import all_gather
+from meshkit.collectives.allgather import share_facts
 from meshkit.collectives.opening import open_call
-from meshkit.collectives.reducing import check_rank
-from meshkit.collectives.rooted import along_the_ring
-from meshkit.collectives.team import Team, garbled
+from meshkit.collectives.rooted import check_rank
+from meshkit.core.call import Call, Steps
 from meshkit.errors import PayloadError
 from meshkit.text import format_size
 from meshkit.values import pytree, tensors
@@ -25,14 +25,15 @@ from meshkit.values.arithmetic import Arithmetic, arithmetic_for
 from meshkit.values.blocks import TENSOR, Block, as_block
 from meshkit.values.memory import Array, may_overlap_itself
 from meshkit.values.ops import Op, as_op
+from meshkit.values.packing import packer
 
 Buffers = dict[str, Block]  # by path
 
 
-def all_reduce_(team: Team, value: Any, op: Op | str) -> Any:
+def all_reduce_(call: Call, value: Any, op: Op | str) -> Steps[Any]:
     name = as_op(op).name
-    buffers, size = _collect(team, value, writable=True)
-    strands: dict[Arithmetic, list[BufferPair]] = {}
+    buffers, size = _collect(call, value, writable=True)
+    pairs: dict[Arithmetic, list[BufferPair]] = {}
     for path, (spec, array, _, _) in buffers.items():
         arithmetic = arithmetic_for(spec, name, path)
         if arithmetic.dtype != spec.dtype:
@@ -40,43 +41,51 @@ def all_reduce_(team: Team, value: Any, op: Op | str) -> Any:
                 f"the {name} of value{path}, {spec}, has another dtype, so it cannot be written in place. "
                 "Use all_reduce, or convert the value first"
             )
-        strands.setdefault(arithmetic, []).append(BufferPair(array, array))
+        pairs.setdefault(arithmetic, []).append(BufferPair(array, array))
     if len(buffers) > 1:
         _check_disjoint(buffers)
-    inline = size <= team.inline_limit
-    blob = _join([pair.source for group in strands.values() for pair in group]) if inline else None
-    blobs = _agree(team, "op=" + name, buffers, blob)
-    if team.size == 1:
+    inline = size <= call.scope.tuning.inline_limit(call.topology.size)
+    blob = _join([pair.source for group in pairs.values() for pair in group]) if inline else None
+    blobs = yield from _agree(call, "op=" + name, buffers, blob)
+    if call.topology.size == 1:
         return value
-    for rank in range(team.size if inline else 0):
-        _check_blob(blobs[rank], size, rank)
-    offset = 0
-    with np.errstate(all="ignore"):
-        for arithmetic, group in strands.items():
-            if not inline:
-                rings.all_reduce(team, arithmetic, group)
-                continue
-            for array, _ in group:
-                arithmetic.fold([np.ndarray(array.shape, array.dtype, blob, offset) for blob in blobs], array)
-                offset += array.nbytes
+    if inline:
+        for rank, blob in enumerate(blobs):
+            _check_blob(blob, size, rank)
+        call.complete()
+        offset = 0
+        with np.errstate(all="ignore"):
+            for arithmetic, group in pairs.items():
+                for array, _ in group:
+                    arithmetic.reduce([np.ndarray(array.shape, array.dtype, blob, offset) for blob in blobs], array)
+                    offset += array.nbytes
+    else:
+        executor = Executor(call)
+        for arithmetic, group in pairs.items():
+            yield from Reducer(call, executor, arithmetic).all_reduce(group)
+        call.complete()
     _write_back(buffers)
     return value
 
 
-def broadcast_(team: Team, value: Any, root: int) -> Any:
-    root = check_rank(team, "root", root)
-    is_root = team.rank == root
-    buffers, size = _collect(team, value, writable=not is_root)
+def broadcast_(call: Call, value: Any, root: int) -> Steps[Any]:
+    root = check_rank(call.topology.size, "root", root)
+    is_root = call.topology.rank == root
+    buffers, size = _collect(call, value, writable=not is_root)
     arrays = [block.array for block in buffers.values()]
-    inline = size <= team.tuning.inline
-    blobs = _agree(team, f"root={root}", buffers, _join(arrays) if inline and is_root else None)
+    inline = size <= call.scope.tuning.inline
+    blobs = yield from _agree(call, f"root={root}", buffers, _join(arrays) if inline and is_root else None)
     if not inline:
-        pass_on = team.next != root
-        along_the_ring(
-            team, root, streams.outgoing(arrays, team.tuning), streams.incoming(arrays, team.tuning, pass_on)
+        tuning = call.scope.tuning
+        yield from Executor(call).run(
+            schedules.pipeline_broadcast(call.topology, root),
+            lambda step: streams.outgoing(arrays, tuning),
+            lambda step: streams.incoming(arrays, tuning, step.forward),
         )
     elif not is_root:
         _check_blob(blobs[root], size, root)
+    call.complete()
+    if inline and not is_root:
         offset = 0
         for array in arrays:
             array[...] = np.ndarray(array.shape, array.dtype, blobs[root], offset)
@@ -86,23 +95,23 @@ def broadcast_(team: Team, value: Any, root: int) -> Any:
     return value
 
 
-def _collect(team: Team, value: Any, writable: bool) -> tuple[Buffers, int]:
+def _collect(call: Call, value: Any, writable: bool) -> tuple[Buffers, int]:
     """The value's buffers, and their size."""
     buffers: Buffers = {}
-    size, limit = 0, team.settings.max_payload_size
+    size, limit = 0, call.scope.settings.max_payload_size
     for path, leaf in pytree.leaves(value).items():
         block = as_block(leaf)
         if block is None:
             raise PayloadError(
-                f"value{path[:200]} is {pytree.describe(leaf)}, and {team.verb} changes only arrays, dense tensors, "
+                f"value{path[:200]} is {pytree.describe(leaf)}, and {call.verb} changes only arrays, dense tensors, "
                 "and lists or dicts of them. "
-                + ("Make it a list(...)" if isinstance(leaf, (Iterator, ValuesView)) else _use_other_verb(team))
+                + ("Make it a list(...)" if isinstance(leaf, (Iterator, ValuesView)) else _use_other_verb(call))
             )
         array, flags = block.array, block.array.flags
         repeats = not flags.c_contiguous and may_overlap_itself(array.shape, array.strides, array.itemsize)
         if writable and array.size and (repeats or not flags.writeable):
             raise PayloadError(
-                f"value{path[:200]} is read-only or an expanded view, or overlaps itself. {_use_other_verb(team)}"
+                f"value{path[:200]} is read-only or an expanded view, or overlaps itself. {_use_other_verb(call)}"
             )
         buffers[path] = block
         size += array.nbytes
@@ -114,8 +123,8 @@ def _collect(team: Team, value: Any, writable: bool) -> tuple[Buffers, int]:
     return buffers, size
 
 
-def _use_other_verb(team: Team) -> str:
-    return f"Use {team.verb.rstrip('_')}, which returns a new value"
+def _use_other_verb(call: Call) -> str:
+    return f"Use {call.verb.rstrip('_')}, which returns a new value"
 
 
 def _extent(block: Block) -> tuple[int, int]:
@@ -142,23 +151,23 @@ def _check_disjoint(buffers: Buffers) -> None:
         reaching.append((end, path))
 
 
-def _agree(team: Team, terms: str, buffers: Buffers, blob: bytes | None) -> list[Any]:
+def _agree(call: Call, terms: str, buffers: Buffers, blob: bytes | None) -> Steps[list[Any]]:
     """The opening round. Returns every rank's blob, unchecked."""
-    layout = (team.pack if len(buffers) == 1 else msgpack.packb)([(path, b.spec) for path, b in buffers.items()])
+    layout = (packer.pack if len(buffers) == 1 else msgpack.packb)([(path, b.spec) for path, b in buffers.items()])
     fingerprint = layout if len(layout) <= 32 else hashlib.sha256(layout).digest()
     blobs = []
-    for rank, body in enumerate(open_call(team, terms, (fingerprint, blob))):
+    for rank, body in enumerate((yield from open_call(call, terms, (fingerprint, blob)))):
         if type(body) is not tuple or len(body) != 2:
             raise garbled(rank, "its entry is malformed")
         if body[0] != fingerprint:
-            _raise_mismatch(team, buffers)
+            yield from _raise_mismatch(call, buffers)
         blobs.append(body[1])
     return blobs
 
 
-def _raise_mismatch(team: Team, buffers: Buffers) -> NoReturn:
-    with team.own_business():
-        layouts = all_gather(team, {path: str(block.spec) for path, block in buffers.items()})
+def _raise_mismatch(call: Call, buffers: Buffers) -> Steps[NoReturn]:
+    layouts = yield from share_facts(call, {path: str(block.spec) for path, block in buffers.items()})
+    call.complete()
     paths = dict.fromkeys(itertools.chain.from_iterable(layouts))
     path = next((path for path in paths if len({layout.get(path) for layout in layouts}) > 1), "")
     raise pytree.disagreement({rank: layout.get(path, "no array there") for rank, layout in enumerate(layouts)}, path)

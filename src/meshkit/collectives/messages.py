@@ -1,63 +1,137 @@
-"""`send` and `recv`: messages matched by source and tag, in order, on links apart from the collectives'."""
+"""Sends and receives: messages matched by source and tag, in order, on links apart from the collectives'."""
 
 from __future__ import annotations
 
 import collections
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+from meshkit import interrupts
+from meshkit.algorithms.executor import garbled
+from meshkit.algorithms.frames import exchange
+from meshkit.algorithms.schedules import Receive, Round, Send
 from meshkit.collectives import rooted
 from meshkit.collectives.opening import error_from, report_of
 from meshkit.collectives.payloads import Incoming, Outgoing, copy_of
-from meshkit.collectives.team import Team, garbled
-from meshkit.errors import ConfigError, MeshError, PayloadError
+from meshkit.core.call import RECEIVE, Call, Steps
+from meshkit.errors import ConfigError, MeshError, PayloadError, PeerLostError
 from meshkit.text import describe_call, describe_exception
-from meshkit.transport.channel import Lane
+from meshkit.transport.link import Path, Until, Waitable
+
+_WHOLE = range(1)
+
+
+class Letter(NamedTuple):
+    """A value that is ready to be sent, or why it is not. Then the receiver is told, so that it does not wait."""
+
+    payload: Outgoing
+    failure: Exception | None = None
 
 
 class Mailbox:
-    # Absent in a group of one.
-    lane: Lane
+    """Whoever has the group's turn reads from it. Any thread may post this rank's messages to itself."""
 
-    def __init__(self, team: Team) -> None:
-        self._team = team
-        # Messages that arrived ahead of their `recv`, each with its sender's failure if it is no value.
-        self._early: dict[tuple[int, str], collections.deque[tuple[Incoming, Any]]] = {}
+    def __init__(self) -> None:
+        # By source and tag: the messages that are off their link, each with its sender's failure if it is no value.
+        self._arrived: dict[tuple[int, str], collections.deque[tuple[Incoming, Any]]] = {}
+        self._own: list[tuple[str, Incoming]] = []
+        # By source. These belong to no receive, so that one can time out, or be for another tag, without harm.
+        self._reading: dict[int, Steps[None]] = {}
 
-    def send(self, target: int, tag: str, value: Any) -> None:
-        team, failure = self._team, None
+    def seal(self, call: Call, value: Any) -> Letter:
+        """Takes the value as it is now, but for the memory of its arrays. One for this rank itself has then arrived."""
         try:
-            shipment = Outgoing(team, value, team.tuning.inline)
-        except Exception as error:  # the receiver is told, so that it does not wait
-            failure, shipment = error, Outgoing(team, None, 0)
-        report = report_of(failure) if failure else None
-        if target != team.rank:
-            rooted.send(team, self.lane, target, (tag, report), shipment)
-        elif failure is None:
-            self._keep(tag, copy_of(team, shipment), None)
+            payload = Outgoing(call, value, call.scope.tuning.inline)
+        except Exception as error:
+            interrupts.reraise_interrupt(error)
+            return Letter(Outgoing(call, None), error)
+        if call.peers[0] == call.topology.rank:
+            self._own.append((call.tag, copy_of(call, payload)))
+        return Letter(payload)
+
+    def send(self, call: Call, value: Any) -> Steps[None]:
+        payload, failure = value if type(value) is Letter else self.seal(call, value)
+        (target,) = call.peers
+        if target != call.topology.rank:
+            while not call.begin():
+                yield ()
+            label = (call.tag, report_of(failure) if failure else None)
+            yield from exchange(call, target, rooted.envelope_frame(call, label, payload), None, 0)
+            if payload.has_rest:
+                yield from rooted.move_rest(call, (Round((Send(target, _WHOLE, True),)),), {target: payload}, {})
+            call.complete()
         if failure:
             reason = failure if isinstance(failure, MeshError) else describe_exception(failure)
-            raise PayloadError(f"{describe_call('send', tag)} failed: {reason}", [team.rank]) from None
+            raise PayloadError(f"{call} failed: {reason}", [call.topology.rank]) from None
 
-    def holds(self, source: int, tag: str) -> bool:
-        return (source, tag) in self._early
+    def receive(self, call: Call, then: Callable[[int, Any], Any] | None = None) -> Steps[Any]:
+        while not call.begin():
+            yield ()
+        rank, members = call.topology.rank, call.scope.channel.members
+        sources = call.peers  # of which those that have finished may drop out
 
-    def fetch(self, source: int) -> None:
-        """Takes the next message from `source` off its link, whatever its tag."""
-        if source == self._team.rank:
-            raise ConfigError("this rank has sent itself no such message, so recv would wait for ever")
-        label, parcel = rooted.receive(self._team, self.lane, source)
+        def has_news() -> bool:
+            return self._holds(rank, sources, call.tag) or (call.awaited and list(sources) == [rank])
+
+        while (found := self._take(rank, sources, call.tag)) is None:
+            others = [source for source in call.peers if source != rank]
+            if not others and (len(sources) > 1 or call.awaited):
+                call.complete()
+                raise _hopeless(call, sources)
+            waits = [self._read(call, source) for source in others]
+            if None not in waits:
+                # A read that only offers itself to the worker makes this call do the same.
+                links = [link for wait in waits for link in wait or ()]
+                yield [*links, Until(has_news, members[rank], Path.DIRECT)] if all(waits) else ()
+        call.complete()
+        payload, report = found
+        if report is not None:
+            raise error_from(report, [payload.sender], describe_call("send", call.tag))
+        return then(payload.sender, payload.open()) if then else payload.open()
+
+    def _holds(self, rank: int, sources: Sequence[int], tag: str) -> bool:
+        for source in sources:
+            if (source, tag) in self._arrived or (source == rank and tag in [own for own, _ in self._own]):
+                return True
+        return False
+
+    def _take(self, rank: int, sources: Sequence[int], tag: str) -> tuple[Incoming, Any] | None:
+        for source in sources:
+            if waiting := self._arrived.get((source, tag)):
+                if len(waiting) == 1:
+                    del self._arrived[source, tag]
+                return waiting.popleft()
+            if source == rank and tag in (tags := [own for own, _ in self._own]):
+                return self._own.pop(tags.index(tag))[1], None
+        return None
+
+    def _read(self, call: Call, source: int) -> Sequence[Waitable] | None:
+        """Takes the next message from `source` off its link, whatever its tag. Until it has, says what it waits for."""
+        if source not in self._reading:
+            self._reading[source] = self._fetch(call, source)
+        links = next(self._reading[source], None)
+        if links is None:
+            del self._reading[source]
+        return links
+
+    def _fetch(self, receive: Call, source: int) -> Steps[None]:
+        state = receive.scope.queue.state
+        call = Call(receive.scope, state.messages(source, receive.topology.rank), receive.verb, receive.tag)
+        call.kind, call.spins, call.number = RECEIVE, receive.spins, state.completed.get(call.sequence, 0) + 1
+        frame = yield from exchange(call, None, b"", source, rooted.frame_limit(call))
+        label, payload = rooted.read_envelope_frame(call, source, frame)
         if type(label) is not tuple or len(label) != 2 or type(label[0]) is not str:
             raise garbled(source, "its message has no tag")
-        self._keep(label[0], parcel, label[1])
+        if payload.blobs is None:
+            yield from rooted.move_rest(call, (Round(receives=(Receive(source, _WHOLE),)),), {}, {source: payload})
+        state.complete(call)
+        self._arrived.setdefault((source, label[0]), collections.deque()).append((payload, label[1]))
 
-    def take(self, source: int, tag: str) -> Any:
-        waiting = self._early[source, tag]
-        parcel, report = waiting.popleft()
-        if not waiting:
-            del self._early[source, tag]
-        if report is not None:
-            raise error_from(report, [source], describe_call("send", tag))
-        return parcel.open()
 
-    def _keep(self, tag: str, parcel: Incoming, report: Any) -> None:
-        self._early.setdefault((parcel.sender, tag), collections.deque()).append((parcel, report))
+def _hopeless(call: Call, sources: Sequence[int]) -> MeshError:
+    if len(sources) > 1:
+        others = [rank for rank in sources if rank != call.topology.rank]
+        return PeerLostError(f"{call} from any source cannot complete: every other rank has finished", others)
+    return ConfigError(
+        "this rank has sent itself no such message, so it would wait for ever: make the isend before the irecv"
+    )

@@ -16,14 +16,15 @@ import msgpack
 import numpy as np
 
 from meshkit.algorithms import streams
-from meshkit.algorithms.executor import Piece
-from meshkit.collectives.team import OutOfStepError, Team, garbled
+from meshkit.algorithms.executor import Piece, garbled
+from meshkit.core.call import Call
 from meshkit.errors import PayloadError
 from meshkit.text import format_size
 from meshkit.values.blocks import BYTES, TEXT, Slot, read_spec
 from meshkit.values.decode import decode
-from meshkit.values.encode import Encoded
+from meshkit.values.encode import Encoded, encode
 from meshkit.values.memory import Array, fill
+from meshkit.values.packing import packer
 
 _BARE = frozenset([float, bool, type(None)])
 # A header may be this much longer than its value's payload, which does not count the specs.
@@ -37,17 +38,21 @@ def is_bare(value: Any) -> bool:
 class Outgoing:
     """The sender's side."""
 
-    def __init__(self, team: Team, value: Any, inline_limit: int) -> None:
-        self._team = team
+    def __init__(self, call: Call, value: Any, inline_limit: int | None = None) -> None:
+        """Without a limit, the envelope is for the opening round, in which every rank has one."""
+        self._tuning = tuning = call.scope.tuning
         self.encoded = _NOTHING
         self.envelope = value
         self.header: list[Array] = []
         self.arrays: list[Array] = []  # those that follow
         if is_bare(value):
             return
-        self.encoded = encoded = team.encode(value)
+        if inline_limit is None:
+            inline_limit = tuning.inline_limit(call.topology.size)
+        settings = call.scope.settings
+        self.encoded = encoded = encode(value, settings.max_payload_size, settings.allow_pickle)
         specs = tuple([block.spec for block in encoded.blocks])
-        overhead = len(msgpack.packb(specs)) if len(specs) > 1 else len(team.pack(specs))
+        overhead = len(msgpack.packb(specs) if len(specs) > 1 else packer.pack(specs))
         if encoded.nbytes + overhead + 5 * len(specs) <= inline_limit:
             self.envelope = (
                 encoded.treespec,
@@ -63,9 +68,13 @@ class Outgoing:
             self.header = [np.frombuffer(part, np.uint8) for part in (encoded.treespec, packed_specs)]
             self.envelope = (len(encoded.treespec), len(packed_specs))
 
+    @property
+    def has_rest(self) -> bool:
+        return type(self.envelope) is tuple and (len(self.envelope) == 2 or self.envelope[2] is None)
+
     def pieces(self) -> Iterator[memoryview]:
-        yield from streams.outgoing(self.header, self._team.tuning)
-        yield from streams.outgoing(self.arrays, self._team.tuning)
+        yield from streams.outgoing(self.header, self._tuning)
+        yield from streams.outgoing(self.arrays, self._tuning)
 
 
 _NOTHING = Encoded(b"", [], 0)
@@ -74,8 +83,8 @@ _NOTHING = Encoded(b"", [], 0)
 class Incoming:
     """A receiver's side."""
 
-    def __init__(self, team: Team, sender: int, envelope: Any) -> None:
-        self._team, self.sender = team, sender
+    def __init__(self, call: Call, sender: int, envelope: Any) -> None:
+        self._scope, self.sender = call.scope, sender
         self._bare = envelope
         self.treespec: bytes | memoryview | None = None
         self.slots: list[Slot] = []
@@ -96,21 +105,21 @@ class Incoming:
             raise garbled(sender, "its envelope is malformed") from None
 
     @classmethod
-    def own(cls, team: Team, shipment: Outgoing) -> Incoming:
+    def own(cls, call: Call, own: Outgoing) -> Incoming:
         """The sender's private copy, which needs no header to arrive."""
-        if not shipment.header:
-            return cls(team, team.rank, shipment.envelope)
-        encoded = shipment.encoded
-        return cls(team, team.rank, (encoded.treespec, [block.spec for block in encoded.blocks], None))
+        if not own.header:
+            return cls(call, call.topology.rank, own.envelope)
+        encoded = own.encoded
+        return cls(call, call.topology.rank, (encoded.treespec, [block.spec for block in encoded.blocks], None))
 
     def _check_size(self, size: int) -> None:
-        limit = self._team.settings.max_payload_size
+        limit = self._scope.settings.max_payload_size
         if size > limit:
             message = (
                 f"rank {self.sender} announces a value of {format_size(size)}, more than max_payload_size allows "
-                f"on rank {self._team.rank} ({format_size(limit)}). Set the same limit on every rank"
+                f"on rank {self._scope.topology.rank} ({format_size(limit)}). Set the same limit on every rank"
             )
-            raise OutOfStepError(PayloadError(message, [self.sender]))
+            raise PayloadError(message, [self.sender])
 
     def _read_header(self, treespec: bytes | memoryview, specs: Any) -> None:
         self.treespec = treespec
@@ -130,20 +139,15 @@ class Incoming:
                 raise garbled(self.sender, "its header is malformed") from None
 
     def make_room(self) -> list[Array]:
-        """Returns the memory that is still to be filled."""
-        arrays = [slot.make_room() for slot in self.slots]
-        if self.blobs is None:
-            return arrays
-        for array, blob in zip(arrays, self.blobs, strict=True):
-            fill(array, blob)
-        return []
+        """Returns the memory that is still to be filled. A value that came whole gets its own as it is opened."""
+        return [slot.make_room() for slot in self.slots] if self.blobs is None else []
 
-    def make_room_for_copy(self, shipment: Outgoing) -> list[Array | None]:
+    def make_room_for_copy(self, own: Outgoing) -> list[Array | None]:
         """As `make_room`, on the sender. What cannot be changed needs no copy."""
         if self.blobs is not None:
-            return list(self.make_room())
+            return []
         copies: list[Array | None] = []
-        for slot, block in zip(self.slots, shipment.encoded.blocks, strict=True):
+        for slot, block in zip(self.slots, own.encoded.blocks, strict=True):
             if block.spec.kind in (BYTES, TEXT):
                 slot.place(block.origin, None)
                 copies.append(None)
@@ -151,27 +155,30 @@ class Incoming:
                 copies.append(slot.make_room())
         return copies
 
-    def copy_from(self, shipment: Outgoing) -> None:
-        for copy, array in zip(self.make_room_for_copy(shipment), shipment.arrays, strict=True):
+    def copy_from(self, own: Outgoing) -> None:
+        for copy, array in zip(self.make_room_for_copy(own), own.arrays, strict=True):
             if copy is not None:
                 copy[...] = array
 
-    def pieces(self, pass_on: bool) -> Iterator[Piece]:
-        yield from streams.incoming(self.header, self._team.tuning, pass_on)
+    def pieces(self, forward: Sequence[int]) -> Iterator[Piece]:
+        yield from streams.incoming(self.header, self._scope.tuning, forward)
         self.header_arrived()
-        yield from streams.incoming(self.make_room(), self._team.tuning, pass_on)
+        yield from streams.incoming(self.make_room(), self._scope.tuning, forward)
 
     def open(self, sketch: bool = False) -> Any:
         if self.treespec is None:
             return self._bare
+        if self.blobs and not sketch:
+            for slot, blob in zip(self.slots, self.blobs, strict=True):
+                fill(slot.make_room(), blob)
         try:
-            return decode(self.treespec, self.slots, self._team.settings.allow_pickle, sketch)
+            return decode(self.treespec, self.slots, self._scope.settings.allow_pickle, sketch)
         except PayloadError as error:
-            message = f"rank {self._team.rank} cannot rebuild the value from rank {self.sender}: {error}"
+            message = f"rank {self._scope.topology.rank} cannot rebuild the value from rank {self.sender}: {error}"
             raise PayloadError(message, [self.sender]) from error.__cause__
 
 
-def copy_of(team: Team, shipment: Outgoing) -> Incoming:
-    parcel = Incoming.own(team, shipment)
-    parcel.copy_from(shipment)
-    return parcel
+def copy_of(call: Call, own: Outgoing) -> Incoming:
+    payload = Incoming.own(call, own)
+    payload.copy_from(own)
+    return payload

@@ -3,56 +3,55 @@
 from __future__ import annotations
 
 import collections
+import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import msgpack
 import numpy as np
 
-from meshkit.algorithms import reductions as rings
+from meshkit import interrupts
+from meshkit.algorithms.executor import Executor
+from meshkit.algorithms.reductions import Reducer
 from meshkit.algorithms.windows import BufferPair
 from meshkit.collectives.allgather import share_headers
-from meshkit.collectives.opening import open_call
+from meshkit.collectives.opening import open_call, vote
 from meshkit.collectives.payloads import Incoming, Outgoing
-from meshkit.collectives.team import OutOfStepError, Team
-from meshkit.errors import ConfigError, PayloadError
+from meshkit.collectives.rooted import check_rank
+from meshkit.core.call import Call, Steps
+from meshkit.errors import PayloadError
 from meshkit.text import printable
 from meshkit.values import pytree, tensors
-from meshkit.values.arithmetic import Arithmetic
-from meshkit.values.blocks import Spec, allocate
+from meshkit.values.arithmetic import Arithmetic, arithmetic_for
+from meshkit.values.blocks import ARRAY, TENSOR, Spec, allocate
+from meshkit.values.encode import is_one_block
 from meshkit.values.memory import Array
 from meshkit.values.nodes import NoSketchError
 from meshkit.values.ops import Op, as_op
 from meshkit.values.pytree import Parts
 
 
-def check_rank(team: Team, name: str, rank: Any) -> int:
-    if isinstance(rank, bool) or not isinstance(rank, (int, np.integer)) or not 0 <= rank < team.size:
-        raise ConfigError(f"{name} must be a rank of this group, from 0 to {team.size - 1}, not {rank!r:.100}")
-    return int(rank)
+def mesh_reduce(call: Call, value: Any, op: Op) -> Steps[Any]:
+    return _Reduction(call, value, op).to_all()
 
 
-def mesh_reduce(team: Team, value: Any, op: Op) -> Any:
-    return _Reduction(team, value, op, f"op={op.name}").to_all()
+def all_reduce(call: Call, value: Any, op: Op | str) -> Steps[Any]:
+    reduction = _Reduction(call, value, as_op(op))
+    return reduction.on_own_devices((yield from reduction.to_all()))
 
 
-def all_reduce(team: Team, value: Any, op: Op | str) -> Any:
-    op = as_op(op)
-    reduction = _Reduction(team, value, op, f"op={op.name}")
-    return reduction.on_own_devices(reduction.to_all())
+def reduce(call: Call, value: Any, op: Op | str, root: int) -> Steps[Any]:
+    op, root = as_op(op), check_rank(call.topology.size, "root", root)
+    reduction = _Reduction(call, value, op)
+    result = yield from reduction.to_root(root)
+    return reduction.on_own_devices(result) if call.topology.rank == root else None
 
 
-def reduce(team: Team, value: Any, op: Op | str, root: int) -> Any:
-    op, root = as_op(op), check_rank(team, "root", root)
-    reduction = _Reduction(team, value, op, f"op={op.name}, root={root}")
-    result = reduction.to_root(root)
-    return reduction.on_own_devices(result) if team.rank == root else None
-
-
-def reduce_scatter(team: Team, value: Any, op: Op | str) -> Any:
+def reduce_scatter(call: Call, value: Any, op: Op | str) -> Steps[Any]:
     op = as_op(op)
     check_divisible(value, "")
-    reduction = _Reduction(team, value, op, f"op={op.name}")
-    return reduction.on_own_devices(reduction.in_shares())
+    reduction = _Reduction(call, value, op)
+    return reduction.on_own_devices((yield from reduction.in_shares()))
 
 
 def check_divisible(node: Any, path: str) -> None:
@@ -74,104 +73,131 @@ class _Job(NamedTuple):
     result: Array | None
 
 
+Shape = tuple[int, ...]
+
+
 class _Reduction:
-    def __init__(self, team: Team, value: Any, op: Op, terms: str) -> None:
-        self._team, self._value, self._op = team, value, op
-        self._shipment = Outgoing(team, value, team.inline_limit)
-        self._envelopes = open_call(team, terms, self._shipment.envelope)
-        self._parcels: list[Incoming] = []
+    def __init__(self, call: Call, value: Any, op: Op) -> None:
+        self._call, self._value, self._op = call, value, op
+        self._payloads: list[Incoming] = []
         # In the order of rank 0's value, and so the same everywhere.
         self._jobs: dict[Arithmetic, list[_Job]] = collections.defaultdict(list)
 
-    def to_all(self) -> Any:
-        result = self._plan(lambda shape: shape)
-        self._run(lambda shape: slice(None), lambda a, jobs: rings.all_reduce(self._team, a, _strands(jobs)))
-        return result
+    def to_all(self) -> Steps[Any]:
+        return self._run("", lambda shape: slice(None), lambda reducer, jobs: reducer.all_reduce(_pairs(jobs)))
 
-    def to_root(self, root: int) -> Any:
-        result = self._plan(lambda shape: shape if self._team.rank == root else None)
-        self._run(lambda shape: slice(None), lambda a, jobs: rings.reduce(self._team, a, _strands(jobs), root))
-        return result
+    def to_root(self, root: int) -> Steps[Any]:
+        rows = slice(None) if self._call.topology.rank == root else None
+        return self._run(f", root={root}", lambda shape: rows, lambda reducer, jobs: reducer.reduce(_pairs(jobs), root))
 
-    def in_shares(self) -> Any:
-        team = self._team
+    def in_shares(self) -> Steps[Any]:
+        own, size = self._call.topology.rank, self._call.topology.size
 
-        def own_rows(shape: tuple[int, ...]) -> slice:
-            return share_of(shape[0], team.size, team.rank)
-
-        def on_the_ring(arithmetic: Arithmetic, jobs: list[_Job]) -> None:
-            shares = [
+        def move(reducer: Reducer, jobs: list[_Job]) -> Steps[None]:
+            return reducer.reduce_scatter(
                 [
-                    BufferPair(source[share_of(len(source), team.size, rank)], result if rank == team.rank else None)
-                    for _, source, result in jobs
+                    [
+                        BufferPair(source[share_of(len(source), size, rank)], result if rank == own else None)
+                        for _, source, result in jobs
+                    ]
+                    for rank in range(size)
                 ]
-                for rank in range(team.size)
-            ]
-            rings.reduce_scatter(team, arithmetic, shares)
+            )
 
-        result = self._plan(lambda shape: (len(range(shape[0])[own_rows(shape)]), *shape[1:]))
-        self._run(own_rows, on_the_ring)
-        return result
-
-    def _plan(self, result_shape: Callable[[tuple[int, ...]], tuple[int, ...] | None]) -> Any:
-        """Checks that the values agree, and returns the result, whose arrays are not filled yet."""
-
-        def on_arrays(slots: Parts, spec: Spec, arithmetic: Arithmetic, path: str) -> Any:
-            shape = result_shape(spec.shape)
-            result = None if shape is None else allocate(arithmetic.result_spec(spec.kind, shape))
-            source = self._shipment.encoded.blocks[slots[self._team.rank].index].array
-            self._jobs[arithmetic].append(_Job(slots, source, result.array if result else None))
-            return result.origin if result else None
-
-        values = self._envelopes
-        if tuple in map(type, values):
-            self._parcels = share_headers(self._team, self._shipment, values)
-            values = list(map(self._sketch, self._parcels))
-        return self._op.merge(dict(enumerate(values)), "", on_arrays)
-
-    def _sketch(self, parcel: Incoming) -> Any:
-        try:
-            return parcel.open(sketch=True)
-        except PayloadError as error:
-            if isinstance(error.__cause__, NoSketchError):
-                raise PayloadError(f"in the value of rank {parcel.sender}, {error.__cause__}", error.ranks) from None
-            if self._is_inline():
-                raise
-            # Other ranks may have what this one lacks, such as a class, and be on the ring already.
-            raise OutOfStepError(error) from None
-
-    def _is_inline(self) -> bool:
-        return all(parcel.blobs is not None for parcel in self._parcels)
+        return self._run("", lambda shape: share_of(shape[0], size, own), move)
 
     def _run(
         self,
-        own_rows: Callable[[tuple[int, ...]], slice],
-        on_the_ring: Callable[[Arithmetic, list[_Job]], None],
-    ) -> None:
-        inline = self._is_inline()
-        with np.errstate(all="ignore"):  # a rank set to raise on overflow would leave the others mid-ring
+        terms: str,
+        own_rows: Callable[[Shape], slice | None],
+        move: Callable[[Reducer, list[_Job]], Steps[None]],
+    ) -> Steps[Any]:
+        """`own_rows` gives the part of an array's result that this rank is to have."""
+        call = self._call
+        self._own = Outgoing(call, self._value)
+        envelopes = yield from open_call(call, f"op={self._op.name}{terms}", self._own.envelope)
+        if tuple not in map(type, envelopes):
+            call.complete()
+            return self._plan(envelopes, own_rows)
+        executor = Executor(call)
+        self._payloads = yield from share_headers(call, executor, self._own, envelopes)
+        if call.topology.size == 1 or None not in [payload.blobs for payload in self._payloads]:
+            call.complete()
+            result = self._plan(list(map(_sketch, self._payloads)), own_rows)
+            self._reduce_here(own_rows)
+            return result
+        result = yield from self._agree_on_plan(envelopes, own_rows)
+        for arithmetic, jobs in self._jobs.items():
+            yield from move(Reducer(call, executor, arithmetic), jobs)
+        call.complete()
+        return result
+
+    def _agree_on_plan(self, envelopes: list[Any], own_rows: Callable[[Shape], slice | None]) -> Steps[Any]:
+        """A plan depends on more than the envelopes: on a rank's classes, their methods, and its libraries."""
+        # Ranks that all hold the same kind of bare array have nothing to differ in.
+        if envelopes.count(envelopes[0]) == len(envelopes) and self._holds_one_array_of_numbers():
+            return self._plan(list(map(_sketch, self._payloads)), own_rows)
+        result = failure = None
+        try:
+            result = self._plan(list(map(_sketch, self._payloads)), own_rows)
+        except Exception as error:
+            interrupts.reraise_interrupt(error)
+            failure = error
+        blocks = [[(slots[0].index, slots[0].spec) for slots, _, _ in jobs] for jobs in self._jobs.values()]
+        yield from vote(self._call, hashlib.sha256(msgpack.packb(blocks)).digest(), failure)
+        return result
+
+    def _holds_one_array_of_numbers(self) -> bool:
+        treespec, blocks, _, _ = self._own.encoded
+        if is_one_block(treespec) and blocks[0].spec.kind in (ARRAY, TENSOR) and not self._own.header:
+            with interrupts.suppress(PayloadError):
+                return bool(arithmetic_for(blocks[0].spec, self._op.name, ""))
+        return False
+
+    def _plan(self, values: list[Any], own_rows: Callable[[Shape], slice | None]) -> Any:
+        """Checks that the values agree, and returns the result, whose arrays are not filled yet."""
+
+        def on_arrays(slots: Parts, spec: Spec, arithmetic: Arithmetic, path: str) -> Any:
+            result, rows = None, own_rows(spec.shape)
+            if rows is not None:
+                shape = (len(range(spec.shape[0])[rows]), *spec.shape[1:])
+                result = allocate(arithmetic.result_spec(spec.kind, shape))
+            source = self._own.encoded.blocks[slots[self._call.topology.rank].index].array
+            self._jobs[arithmetic].append(_Job(slots, source, result.array if result else None))
+            return result.origin if result else None
+
+        return self._op.merge(dict(enumerate(values)), "", on_arrays)
+
+    def _reduce_here(self, own_rows: Callable[[Shape], slice | None]) -> None:
+        with np.errstate(all="ignore"):
             for arithmetic, jobs in self._jobs.items():
-                if not inline and self._team.size > 1:
-                    on_the_ring(arithmetic, jobs)
-                    continue
                 for slots, source, result in jobs:
                     if result is not None and result.size:
                         arrays = [self._inline_array(rank, slot.index, source) for rank, slot in slots.items()]
-                        arithmetic.fold([array[own_rows(source.shape)] for array in arrays], result)
+                        arithmetic.reduce([array[own_rows(source.shape)] for array in arrays], result)
 
     def _inline_array(self, rank: int, index: int, own: Array) -> Array:
-        blobs = self._parcels[rank].blobs
+        blobs = self._payloads[rank].blobs
         return (
             own
-            if blobs is None or rank == self._team.rank
+            if blobs is None or rank == self._call.topology.rank
             else np.frombuffer(blobs[index], own.dtype).reshape(own.shape)
         )
 
     def on_own_devices(self, result: Any) -> Any:
-        return _to_devices_of(self._value, result) if self._shipment.encoded.from_device else result
+        return _to_devices_of(self._value, result) if self._own.encoded.from_device else result
 
 
-def _strands(jobs: list[_Job]) -> list[BufferPair]:
+def _sketch(payload: Incoming) -> Any:
+    try:
+        return payload.open(sketch=True)
+    except PayloadError as error:
+        if isinstance(error.__cause__, NoSketchError):
+            raise PayloadError(f"in the value of rank {payload.sender}, {error.__cause__}", error.ranks) from None
+        raise
+
+
+def _pairs(jobs: list[_Job]) -> list[BufferPair]:
     return [BufferPair(job.source, job.result) for job in jobs]
 
 

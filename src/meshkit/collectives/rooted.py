@@ -2,120 +2,134 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from msgpack import unpackb
 
-from meshkit.algorithms.executor import Piece, exchange, pump
+from meshkit.algorithms import schedules
+from meshkit.algorithms.executor import Executor, garbled
+from meshkit.algorithms.frames import exchange
+from meshkit.algorithms.schedules import Schedule
 from meshkit.collectives.opening import ENTRY_OVERHEAD, open_call
 from meshkit.collectives.payloads import Incoming, Outgoing, copy_of
-from meshkit.collectives.reducing import check_rank
-from meshkit.collectives.team import Team, garbled
-from meshkit.errors import PayloadError
-from meshkit.transport.channel import Lane
+from meshkit.core.call import Call, Steps
+from meshkit.errors import ConfigError, PayloadError
+from meshkit.values.packing import packer
 
 
-def along_the_ring(team: Team, root: int, outgoing: Iterable[memoryview], incoming: Iterable[Piece]) -> None:
-    """A pipeline from the root: each rank but the last sends the value once."""
-    if team.rank != root:
-        pump(team.lane, None if team.next == root else team.next, (), team.previous, incoming)
-    elif team.size > 1:
-        pump(team.lane, team.next, outgoing, None, ())
+def check_rank(size: int, name: str, rank: Any) -> int:
+    if isinstance(rank, bool) or not isinstance(rank, (int, np.integer)) or not 0 <= rank < size:
+        raise ConfigError(f"{name} must be a rank of this group, from 0 to {size - 1}, not {rank!r:.100}")
+    return int(rank)
 
 
-def broadcast(team: Team, value: Any, root: int) -> Any:
-    root = check_rank(team, "root", root)
-    shipment = Outgoing(team, value if team.rank == root else None, team.tuning.inline)
-    envelope = open_call(team, f"root={root}", shipment.envelope)[root]
-    parcel = Incoming.own(team, shipment) if team.rank == root else Incoming(team, root, envelope)
-    if parcel.blobs is None:
-        along_the_ring(team, root, shipment.pieces(), parcel.pieces(pass_on=team.next != root))
-    if team.rank == root:
-        parcel.copy_from(shipment)
-    elif parcel.blobs is not None:
-        parcel.make_room()
-    return parcel.open()
+def broadcast(call: Call, value: Any, root: int) -> Steps[Any]:
+    root = check_rank(call.topology.size, "root", root)
+    is_root = call.topology.rank == root
+    own = Outgoing(call, value if is_root else None, call.scope.tuning.inline)
+    envelope = (yield from open_call(call, f"root={root}", own.envelope))[root]
+    payload = Incoming.own(call, own) if is_root else Incoming(call, root, envelope)
+    if payload.blobs is None:
+        schedule = schedules.pipeline_broadcast(call.topology, root)
+        yield from Executor(call).run(schedule, lambda step: own.pieces(), lambda step: payload.pieces(step.forward))
+    call.complete()
+    if is_root:
+        payload.copy_from(own)
+    return payload.open()
 
 
-def gather(team: Team, value: Any, root: int) -> list[Any] | None:
-    root = check_rank(team, "root", root)
-    shipment = Outgoing(team, value, team.inline_limit)
-    envelopes = open_call(team, f"root={root}", shipment.envelope)
-    if team.rank != root:
-        _move_rest(team, team.lane, root, shipment, None)
+def gather(call: Call, value: Any, root: int) -> Steps[list[Any] | None]:
+    root, own = check_rank(call.topology.size, "root", root), Outgoing(call, value)
+    envelopes = yield from open_call(call, f"root={root}", own.envelope)
+    schedule = schedules.direct_gather(call.topology, root)
+    if call.topology.rank != root:
+        yield from move_rest(call, schedule, {root: own}, {})
         return None
-    parcels = [copy_of(team, shipment) if r == root else Incoming(team, r, envelopes[r]) for r in range(team.size)]
-    for parcel in parcels:
-        if parcel.sender != root:
-            _move_rest(team, team.lane, root, None, parcel)
-    return [parcel.open() for parcel in parcels]
+    others = {rank: Incoming(call, rank, envelope) for rank, envelope in enumerate(envelopes) if rank != root}
+    yield from move_rest(call, schedule, {}, others)
+    call.complete()
+    return [(others.get(rank) or copy_of(call, own)).open() for rank in range(call.topology.size)]
 
 
-def scatter(team: Team, values: Any, root: int) -> Any:
-    root = check_rank(team, "root", root)
-    shipments = _one_for_each(team, values) if team.rank == root else []
-    open_call(team, f"root={root}", None)
-    if team.rank != root:
-        return receive(team, team.lane, root)[1].open()
-    for rank, shipment in enumerate(shipments):
-        if rank != root:
-            send(team, team.lane, rank, None, shipment)
-    return copy_of(team, shipments[root]).open()
+def scatter(call: Call, values: Any, root: int) -> Steps[Any]:
+    root = check_rank(call.topology.size, "root", root)
+    outgoing = _one_for_each(call, values) if call.topology.rank == root else {}
+    yield from open_call(call, f"root={root}", None)
+    incoming = yield from _deliver(call, schedules.direct_scatter(call.topology, root), outgoing)
+    return incoming[root].open()
 
 
-def all_to_all(team: Team, values: Any) -> list[Any]:
-    """At step s each rank sends to the rank s above it, so that no rank is sent to by two at once."""
-    shipments = _one_for_each(team, values)
-    open_call(team, "", None)
-    parcels = {team.rank: copy_of(team, shipments[team.rank])}
-    for step in range(1, team.size):
-        target, source = (team.rank + step) % team.size, (team.rank - step) % team.size
-        frame = exchange(team.lane, target, team.pack((None, shipments[target].envelope)), source, _limit(team))
-        _, parcels[source] = _unwrap(team, source, frame)
-        _move_rest(team, team.lane, target, shipments[target], parcels[source])
-    return [parcels[rank].open() for rank in range(team.size)]
+def all_to_all(call: Call, values: Any) -> Steps[list[Any]]:
+    outgoing = _one_for_each(call, values)
+    yield from open_call(call, "", None)
+    incoming = yield from _deliver(call, schedules.pairwise_all_to_all(call.topology), outgoing)
+    return [incoming[rank].open() for rank in range(call.topology.size)]
 
 
-def _one_for_each(team: Team, values: Any) -> list[Outgoing]:
+def _one_for_each(call: Call, values: Any) -> dict[int, Outgoing]:
+    size = call.topology.size
     has_rows = isinstance(values, Sequence) or len(getattr(values, "shape", ())) > 0
     count = len(values) if has_rows and not isinstance(values, (str, bytes)) else None
-    if count != team.size:
+    if count != size:
         found = f"a {type(values).__name__}" if count is None else f"{count} values"
-        raise PayloadError(f"{team.verb} takes a list of {team.size} values, one for each rank, and got {found}")
-    return [Outgoing(team, value, team.tuning.inline) for value in values]
+        raise PayloadError(f"{call.verb} takes a list of {size} values, one for each rank, and got {found}")
+    return {rank: Outgoing(call, value, call.scope.tuning.inline) for rank, value in enumerate(values)}
 
 
-# ---- One value from one rank to another: a frame with a label and the envelope, then the rest ----
+# ---- One value from one rank to another: a frame with the number, a label and the envelope, and then the rest ----
 
 
-def send(team: Team, lane: Lane, target: int, label: Any, shipment: Outgoing) -> None:
-    exchange(lane, target, team.pack((label, shipment.envelope)), None, 0)
-    _move_rest(team, lane, target, shipment, None)
+def _deliver(call: Call, schedule: Schedule, outgoing: Mapping[int, Outgoing]) -> Steps[dict[int, Incoming]]:
+    """Completes the call, and returns what has come from each rank, this one too."""
+    incoming, rank = {}, call.topology.rank
+    for stage in schedule:
+        for send in stage.sends[1:]:  # so that all are dialled at once
+            call.scope.channel.sender(send.peer)
+        for send in stage.sends[:-1]:
+            yield from exchange(call, send.peer, envelope_frame(call, None, outgoing[send.peer]), None, 0)
+        target = stage.sends[-1].peer if stage.sends else None
+        source = stage.receives[0].peer if stage.receives else None
+        own = b"" if target is None else envelope_frame(call, None, outgoing[target])
+        frame = yield from exchange(call, target, own, source, frame_limit(call))
+        if source is not None:
+            _, incoming[source] = read_envelope_frame(call, source, frame)
+        yield from move_rest(call, (stage,), outgoing, incoming)
+    call.complete()
+    if rank in outgoing:
+        incoming[rank] = copy_of(call, outgoing[rank])
+    return incoming
 
 
-def receive(team: Team, lane: Lane, source: int) -> tuple[Any, Incoming]:
-    label, parcel = _unwrap(team, source, exchange(lane, None, b"", source, _limit(team)))
-    _move_rest(team, lane, source, None, parcel)
-    return label, parcel
+def envelope_frame(call: Call, label: Any, payload: Outgoing) -> bytes:
+    return packer.pack((call.number, label, payload.envelope))
 
 
-def _limit(team: Team) -> int:
-    return team.tuning.inline + ENTRY_OVERHEAD
+def frame_limit(call: Call) -> int:
+    return call.scope.tuning.inline + ENTRY_OVERHEAD
 
 
-def _unwrap(team: Team, source: int, frame: bytes) -> tuple[Any, Incoming]:
+def read_envelope_frame(call: Call, source: int, frame: bytes) -> tuple[Any, Incoming]:
     try:
-        label, envelope = unpackb(frame, use_list=False)
+        number, label, envelope = unpackb(frame, use_list=False)
     except (ValueError, TypeError):
         raise garbled(source, "its frame is malformed") from None
-    return label, Incoming(team, source, envelope)
+    if number != call.number:
+        raise garbled(source, f"its frame is not that of call {call.number}")
+    return label, Incoming(call, source, envelope)
 
 
-def _move_rest(team: Team, lane: Lane, target: int, shipment: Outgoing | None, parcel: Incoming | None) -> None:
+def move_rest(
+    call: Call, schedule: Schedule, outgoing: Mapping[int, Outgoing], incoming: Mapping[int, Incoming]
+) -> Steps[None]:
     """Sends and receives what did not fit the envelopes."""
-    sends = shipment is not None and bool(shipment.header or shipment.arrays)
-    if sends or parcel:
-        outgoing = shipment.pieces() if shipment else ()
-        incoming = parcel.pieces(pass_on=False) if parcel else ()
-        pump(lane, target if sends else None, outgoing, parcel.sender if parcel else None, incoming)
+    for sends, receives, _ in schedule:
+        large_sends = tuple([step for step in sends if outgoing[step.peer].has_rest])
+        large_receives = tuple([step for step in receives if incoming[step.peer].blobs is None])
+        if large_sends or large_receives:
+            yield from Executor(call).run(
+                (schedules.Round(large_sends, large_receives),),
+                lambda step: outgoing[step.peer].pieces(),
+                lambda step: incoming[step.peer].pieces(()),
+            )

@@ -6,6 +6,8 @@ import contextlib
 import os
 from pathlib import Path
 
+from meshkit import interrupts
+
 VARIABLE = "_MESHKIT_RUN_DIRECTORY"
 
 
@@ -35,7 +37,7 @@ def note_end(directory: str, rank: int, how: str) -> None:
 def first_end() -> tuple[int, str] | None:
     """The first rank whose process has ended, and how."""
     if directory := run_directory():
-        with contextlib.suppress(OSError, ValueError):
+        with interrupts.suppress(OSError, ValueError):
             line, _ = _ends_file(directory, os.getppid()).read_text().split("\n", 1)
             rank, how = line.split(" ", 1)
             return int(rank), how

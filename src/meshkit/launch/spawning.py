@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from meshkit import settings
+from meshkit import exits, settings
 from meshkit.errors import ConfigError, MeshError, PayloadError
 from meshkit.launch.processes import Failure, LocalRanks
 from meshkit.text import describe_exception
@@ -101,6 +101,8 @@ def run_rank(directory: str) -> None:
         Path(directory, f"traceback-{rank}").write_text(traceback.format_exc(), errors="backslashreplace")
         with contextlib.suppress(Exception):
             Path(directory, f"exception-{rank}").write_bytes(cloudpickle.dumps(error))
-        # The parent prints it. The goodbye to the other ranks looks for it here.
-        sys.last_value = error
-        sys.exit(1)
+        exits.note_ending(error)
+        sys.exit(1)  # the parent prints it
+    except SystemExit as error:
+        exits.note_ending(error)
+        raise

@@ -16,7 +16,13 @@ class Send(NamedTuple):
     message: pb.ToRank
 
 
-class Knock(NamedTuple):
+class Close(NamedTuple):
+    """Ends a stream without a word, which its rank takes for an outage."""
+
+    connection: int
+
+
+class ProbePort(NamedTuple):
     """Tries the port of a rank whose stream has ended, to learn whether its process still exists."""
 
     attempt: bytes
@@ -25,9 +31,7 @@ class Knock(NamedTuple):
     port: int
 
 
-class Door(enum.Enum):
-    """What a knock found."""
-
+class PortState(enum.Enum):
     OPEN = enum.auto()
     REFUSED = enum.auto()
     SILENT = enum.auto()
@@ -41,8 +45,8 @@ class Note(NamedTuple):
     text: str
 
 
-Effect = Send | Knock | Note
+Effect = Send | Close | ProbePort | Note
 
 
-def refuse(connection: int, reason: str, ranks: Iterable[int] = ()) -> Send:
-    return Send(connection, pb.ToRank(refusal=pb.Refusal(reason=reason, ranks=ranks)))
+def refuse(connection: int, reason: str, ranks: Iterable[int] = (), expelled: bool = False) -> Send:
+    return Send(connection, pb.ToRank(refusal=pb.Refusal(reason=reason, ranks=ranks, expelled=expelled)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from meshkit.master.effects import Door
+from meshkit.master.effects import PortState
 from meshkit.text import format_duration, printable
 from meshkit.v1 import master_pb2 as pb
 
@@ -13,7 +13,7 @@ from meshkit.v1 import master_pb2 as pb
 RECONNECT_GRACE = 1.0
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Member:
     rank: int
     hello: pb.Hello = dataclasses.field(default_factory=pb.Hello)
@@ -25,11 +25,14 @@ class Member:
     heard_at: float = -math.inf
     # Minus infinity for a rank that this master has never seen.
     dropped_at: float = -math.inf
-    door: Door | None = None
-    next_knock: float = math.inf
+    port_state: PortState | None = None
+    next_port_probe: float = math.inf
+    # A rank that registers again first repeats what it knows. Until it has, that knowledge may be missing here.
+    caught_up: bool = False
     # Set once, for good, when it leaves the job.
     departure: pb.Departure | None = None
 
+    # Its first wait, which holds any others.
     wait: pb.Wait | None = None
     waiting_since: float = 0.0
     reported_at: float = 0.0
@@ -45,13 +48,13 @@ class Member:
 
     def seems_dead(self, liveness_timeout: float) -> bool:
         """Whether its stream ended as a process's end does, and not after a long silence."""
-        if self.door is Door.SILENT:  # a firewall may hide its port
+        if self.port_state is PortState.SILENT:  # a firewall may hide its port
             return self.dropped_at - self.heard_at < liveness_timeout / 2
-        return self.door is Door.REFUSED
+        return self.port_state is PortState.REFUSED
 
     def lost_at(self, liveness_timeout: float, witness_since: float) -> float:
         """When this absent rank counts as lost, to a witness that has been connected since the given time."""
-        if self.door is not Door.REFUSED and witness_since > self.dropped_at:
+        if self.port_state is not PortState.REFUSED and witness_since > self.dropped_at:
             # The witness was away too, so the fault may have been the master's own.
             return witness_since + liveness_timeout
         if self.seems_dead(liveness_timeout):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from meshkit.master.effects import Effect, Send
 from meshkit.master.member import Member
 from meshkit.text import name_ranks, printable
@@ -14,8 +16,12 @@ def _introduce(member: Member) -> str:
     return f"({member.process}; {printable(member.hello.origin)})"
 
 
+def _data_protocol(member: Member) -> int:
+    return member.hello.data_protocol or 1
+
+
 class Rendezvous:
-    """Collects a full set of ranks, then a peer_info from each.
+    """Collects a full set of ranks, then the addresses of each.
 
     Ranks open their ports only once the set is full, because only then is it known
     whether the job spans several hosts or can stay on loopback.
@@ -48,6 +54,13 @@ class Rendezvous:
                 f"{newcomer.hello.world_size}. Give every process the same world size"
             )
             ranks = {first.rank, newcomer.rank}
+        elif first and _data_protocol(newcomer) != _data_protocol(first):
+            reason = (
+                f"rank {first.rank} {_introduce(first)} runs meshkit {printable(first.hello.version, 50)}, and rank "
+                f"{newcomer.rank} {_introduce(newcomer)} runs {printable(newcomer.hello.version, 50)}. "
+                "These cannot talk to each other: give all ranks the same release"
+            )
+            ranks = {first.rank, newcomer.rank}
         elif rival:
             reason = (
                 f"two processes both claim rank {rival.rank}: {_introduce(rival)} and "
@@ -72,7 +85,7 @@ class Rendezvous:
         self._claimed.pop(member.rank, None)
         self.peers.clear()
 
-    def ask_for_cards(self) -> None:
+    def ask_for_peer_info(self) -> None:
         several_hosts = len({member.hello.host_id for member in self.joiners.values()}) > 1
         listen = pb.ToRank(listen=pb.Listen(several_hosts=several_hosts))
         for member in self.joiners.values():
@@ -91,17 +104,20 @@ class Rendezvous:
             member.peer_info.rank = member.rank
         return members
 
-    def finding(self) -> pb.Finding:
+    def stall_report(self, gave_up: Collection[int] = ()) -> pb.StallReport:
+        """The ranks that `gave_up` waiting did come, and so are not at fault."""
         text = f"{len(self.joiners)} of {self.world_size} ranks have joined job '{printable(self.job)}'"
         if self.full:
             missing = [m.rank for key, m in self.joiners.items() if key not in self.peers and m.rank >= 0]
             text += f", but {name_ranks(missing) if missing else 'some'} stopped answering"
         elif len(self._claimed) == len(self.joiners):
-            missing = self._unclaimed()
-            text += f"; waiting for {name_ranks(missing)}"
+            left = {rank for rank in self._unclaimed() if rank in gave_up}
+            missing = [rank for rank in self._unclaimed() if rank not in left]
+            text += f"; {name_ranks(left)} gave up waiting" if left else ""
+            text += f"; waiting for {name_ranks(missing)}" if missing else ""
         else:
             missing = []
-        return pb.Finding(text=text, missing=missing[:1024])
+        return pb.StallReport(text=text, missing=missing[:1024])
 
     def _unclaimed(self) -> list[int]:
         return [rank for rank in range(self.world_size) if rank not in self._claimed]

@@ -23,7 +23,7 @@ from meshkit import addresses, protocol
 from meshkit.addresses import Address
 from meshkit.errors import ConfigError
 from meshkit.master import status
-from meshkit.master.effects import Door, Knock, Note, Send
+from meshkit.master.effects import Close, Note, PortState, ProbePort, Send
 from meshkit.master.state import DEFAULT_MAX_JOBS, Master
 from meshkit.master.store import Stores
 from meshkit.master.store_service import StoreService
@@ -34,7 +34,7 @@ from meshkit.v1 import master_pb2 as pb
 _log = logging.getLogger("meshkit.master")
 
 _TICK = 0.05
-_KNOCK_TIMEOUT = 0.5
+_PORT_PROBE_TIMEOUT = 0.5
 _PROBE_TIMEOUT = 0.4
 # Relayed bytes beyond this are dropped; their senders send them again.
 _RELAY_BACKLOG = 48 << 20
@@ -231,7 +231,7 @@ class Server:
                 if self.store_service.holds(connection):
                     continue  # a heartbeat
                 if message.HasField("hold") and self.config.only_job is None:
-                    outbox.put_nowait(self.master.greeting)
+                    outbox.put_nowait(self.master.greeting())
                     outbox.put_nowait(self.store_service.hold(connection, message.hold))
                     continue
                 self.master.receive(connection, source, message, self.clock())
@@ -269,24 +269,26 @@ class Server:
                         self._relay_backlog += size
                         self.relayed_bytes += size
                         self._outboxes[connection].put_nowait(message)
-                case Knock():
-                    self._start(self._knock(effect))
+                case Close(connection) if connection in self._outboxes:
+                    self._outboxes[connection].put_nowait(None)
+                case ProbePort():
+                    self._start(self._probe_port(effect))
                 case Note(event, job, text):
                     self.events[event] += 1
                     _log.info("job '%s': %s", printable(job), text, extra={"event": event, "job": job})
         self.master.effects.clear()
 
-    async def _knock(self, knock: Knock) -> None:
+    async def _probe_port(self, probe: ProbePort) -> None:
         try:
-            _, writer = await asyncio.wait_for(asyncio.open_connection(knock.host, knock.port), _KNOCK_TIMEOUT)
+            _, writer = await asyncio.wait_for(asyncio.open_connection(probe.host, probe.port), _PORT_PROBE_TIMEOUT)
         except ConnectionRefusedError:
-            door = Door.REFUSED
+            port_state = PortState.REFUSED
         except (OSError, OverflowError, asyncio.TimeoutError):
-            door = Door.SILENT
+            port_state = PortState.SILENT
         else:
             writer.close()
-            door = Door.OPEN
-        self.master.knocked(knock.attempt, knock.rank, door)
+            port_state = PortState.OPEN
+        self.master.port_probed(probe.attempt, probe.rank, port_state)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

@@ -1,115 +1,117 @@
-"""Reads the ranks' waits: which calls are stalled, for whom, and whether the waits form a cycle."""
+"""The ranks' waits, grouped by call, and whether they form a cycle."""
 
 from __future__ import annotations
 
+import collections
 import graphlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container
+from typing import NamedTuple
 
+from meshkit.master.departures import Exit
 from meshkit.master.member import Member
 from meshkit.protocol import RankSet
-from meshkit.text import format_duration, indented, name_ranks, printable, printable_lines, ranks_by
 from meshkit.v1 import master_pb2 as pb
 
-CallKey = tuple[int, int]  # channel, number
+CallKey = tuple[int, int]  # sequence, number
+
+
+class Waiter(NamedTuple):
+    member: Member
+    wait: pb.Wait
+    since: float
 
 
 class Stall:
     """One call, with the ranks that wait in it."""
 
     def __init__(self, wait: pb.Wait) -> None:
-        self.wait = wait
+        self.wait, self.key = wait, (wait.sequence, wait.number)
         self.parties = RankSet(wait.parties)
         self.members = RankSet(wait.members)
-        self.waiters: dict[int, Member] = {}
+        self.waiters: dict[int, Waiter] = {}
+        # The earliest departure that strands the call.
+        self.cause: Exit | None = None
 
     @property
-    def longest_waiter(self) -> Member:
-        return min(self.waiters.values(), key=lambda member: member.waiting_since)
+    def longest_waiter(self) -> Waiter:
+        return min(self.waiters.values(), key=lambda waiter: waiter.since)
 
     def others(self) -> list[int]:
         return [rank for rank in self.parties if rank not in self.waiters]
 
+    def missing(self, members: list[Member], arrived: Container[int] = ()) -> list[Member]:
+        """The parties that neither wait in the call, nor have `arrived` in it, nor have completed it."""
 
-def find_stalls(waiters: Iterable[Member]) -> dict[CallKey, Stall]:
-    stalls: dict[CallKey, Stall] = {}
-    for member in waiters:
-        assert member.wait is not None
-        key = (member.wait.channel, member.wait.number)
-        if key not in stalls:
-            stalls[key] = Stall(member.wait)
-        stalls[key].waiters[member.rank] = member
-    return stalls
+        def completed(member: Member) -> bool:
+            return bool(member.departure and member.departure.completed.get(self.wait.sequence, 0) >= self.wait.number)
+
+        return [members[rank] for rank in self.others() if rank not in arrived and not completed(members[rank])]
 
 
-def find_deadlock(stalls: Mapping[CallKey, Stall]) -> list[Stall]:
-    """Calls of which each needs a rank that is stuck in the next, or an empty list."""
-    stuck = {
-        member.rank: (key, member.wait)
-        for key, stall in stalls.items()
-        for member in stall.waiters.values()
-        if member.wait and member.wait.blocks_rank
-    }
-    needs: dict[CallKey, set[CallKey]] = {}
-    for (channel, number), stall in stalls.items():
-        candidates = stall.parties if len(stall.parties) < len(stuck) else stuck
-        needs[channel, number] = {
-            stuck[rank][0]
-            for rank in candidates
-            if rank in stuck and rank in stall.parties and stuck[rank][1].entered.get(channel, 0) < number
+class Stalls(dict[CallKey, Stall]):
+    """Holds the waits that have had no verdict yet. No stall is without a waiter."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_rank: dict[int, dict[int, Stall]] = {}  # then by sequence
+        # The ranks that can do nothing until one of their waits ends.
+        self.blocked: dict[int, Member] = {}
+
+    def replace(self, member: Member, waits: list[pb.Wait], now: float) -> list[Stall]:
+        """Takes a rank's waits in place of its earlier ones. Returns the stalls that are new."""
+        for stall in list(self.by_rank.get(member.rank, {}).values()):
+            self.release(stall, member.rank)
+        new = []
+        for wait in {wait.sequence: wait for wait in waits}.values():
+            if (key := (wait.sequence, wait.number)) not in self:
+                new.append(self.setdefault(key, Stall(wait)))
+            self[key].waiters[member.rank] = Waiter(member, wait, now - wait.seconds)
+            self.by_rank.setdefault(member.rank, {})[wait.sequence] = self[key]
+        if waits and waits[0].blocks_rank:
+            self.blocked[member.rank] = member
+        return new
+
+    def release(self, stall: Stall, rank: int) -> None:
+        del stall.waiters[rank], self.by_rank[rank][stall.key[0]]
+        self.blocked.pop(rank, None)
+        if not stall.waiters:
+            del self[stall.key]
+        if not self.by_rank[rank]:
+            del self.by_rank[rank]
+
+    def find_cycle(self, reported_by: float) -> list[Stall]:
+        """The calls of some ranks that wait for each other, among those that were blocked by that time.
+
+        A blocked rank is stuck unless one of its calls may complete, and a call may unless it needs a stuck rank.
+        """
+        stuck = {rank: m.wait for rank, m in self.blocked.items() if m.wait and m.reported_at <= reported_by}
+        needs: dict[Stall, set[int]] = {}
+        needed_by = collections.defaultdict(list)
+        for stall in {stall for rank in stuck for stall in self.by_rank[rank].values()}:
+            sequence, number = stall.key
+            needs[stall] = {
+                rank
+                for rank in (stall.parties if len(stall.parties) < len(stuck) else stuck)
+                if rank in stuck and rank in stall.parties and stuck[rank].entered.get(sequence, 0) < number
+            }
+            if stall.cause:  # it will end, with a verdict of its own
+                needs[stall].clear()
+            for rank in needs[stall]:
+                needed_by[rank].append(stall)
+        may_complete = [stall for stall, ranks in needs.items() if not ranks]
+        while may_complete:
+            for rank in may_complete.pop().waiters:
+                for stall in needed_by.pop(rank, ()):
+                    needs[stall].remove(rank)
+                    if not needs[stall]:
+                        may_complete.append(stall)
+        graph = {
+            stall.key: sorted({other.key for rank in ranks for other in self.by_rank[rank].values()})
+            for stall, ranks in sorted(needs.items(), key=lambda item: item[0].key)
         }
-    try:
-        graphlib.TopologicalSorter(needs).prepare()
-    except graphlib.CycleError as cycle:
-        return [stalls[key] for key in cycle.args[1][1:]]
-    return []
-
-
-def describe_deadlock(cycle: Sequence[Stall]) -> str:
-    lines = sorted(f"{name_ranks(stall.waiters)}: {_call_and_site(stall.wait)}" for stall in cycle)
-    return (
-        "the ranks wait for each other in different calls, so none can go on. "
-        "Make these calls in the same order, with the same members, on every rank:" + indented(lines)
-    )
-
-
-def describe_stall(stall: Stall, missing: Sequence[Member], now: float) -> str:
-    first = stall.longest_waiter
-    assert first.wait is not None
-    waited = f"{format_duration(now - first.waiting_since)} in {_call_and_site(first.wait)}"
-    if not missing:
-        return f"every rank has arrived, but no data has moved for {waited}: the network may have stalled"
-    lines = []
-    for where, ranks in ranks_by((member.rank, describe_member(member)) for member in missing).items():
-        example = next(member for member in missing if member.rank == ranks[0])
-        process = example.process if len(ranks) == 1 else f"rank {example.rank} is {example.process}"
-        lines.append(f"{name_ranks(ranks)} ({process}): {where}")
-    present = len(stall.parties) - len(missing)
-    return (
-        f"{present} of {len(stall.parties)} ranks waited {waited} "
-        f"for {name_ranks(member.rank for member in missing)}:{indented(lines)}"
-    )
-
-
-def describe_departure(departure: pb.Departure, members: Sequence[Member]) -> str:
-    if departure.kind in (pb.Departure.FAILED, pb.Departure.LOST):
-        member = members[next(iter(departure.blamed), departure.rank)]
-        return f"rank {member.rank} ({member.process}) {printable(departure.cause)}"
-    return printable_lines(departure.cause[:4000])
-
-
-def describe_member(member: Member) -> str:
-    if member.departure:
-        return printable(member.departure.cause)
-    if member.connection is None:
-        return "not connected to the master"
-    if member.wait:
-        return f"waits in {_call_and_site(member.wait)}"
-    if member.rank_state is None or member.located_at < member.probed_at:
-        return "does not answer: it holds the GIL in native code, or has just frozen"
-    stack = ", called from ".join(printable(frame, 300) for frame in member.rank_state.stack[:3])
-    last_call = printable(member.rank_state.last_call, 200) or "none"
-    return f"at {stack or 'an unknown line'}; last call: {last_call}"
-
-
-def _call_and_site(wait: pb.Wait) -> str:
-    return f"{printable(wait.call, 200)} at {printable(wait.site, 300)}"
+        try:
+            graphlib.TopologicalSorter(graph).prepare()
+        except graphlib.CycleError as cycle:
+            ranks = {rank for key in cycle.args[1] for rank in self[key].waiters if rank in needed_by}
+            return list({stall: None for rank in sorted(ranks) for stall in self.by_rank[rank].values()})
+        return []

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from meshkit import protocol
-from meshkit.master.attempt import Attempt, stale
-from meshkit.master.effects import Door, Effect, Note, Send, refuse
+from meshkit.master.attempt import Attempt
+from meshkit.master.effects import Close, Effect, Note, PortState, Send, refuse
 from meshkit.master.member import Member
 from meshkit.master.rendezvous import ANY_RANK, Rendezvous
 from meshkit.master.runs import Run
+from meshkit.master.wording import stale
 from meshkit.settings import MAX_WORLD_SIZE, MIN_LIVENESS_TIMEOUT, MIN_MESSAGE_SIZE
 from meshkit.text import printable
 from meshkit.v1 import master_pb2 as pb
@@ -34,6 +35,10 @@ class _FailedJoin:
     told: set[tuple[int, int]]  # host id, pid
 
 
+class _ExpelledError(ValueError):
+    pass
+
+
 class Master:
     """After each event, the shell carries out and clears `effects`."""
 
@@ -45,10 +50,9 @@ class Master:
         random_bytes: Callable[[int], bytes] = secrets.token_bytes,
     ) -> None:
         self.effects: list[Effect] = []
-        self.gatherings: dict[str, Rendezvous] = {}
+        self.rendezvous: dict[str, Rendezvous] = {}
         self.attempts: dict[bytes, Attempt] = {}
         self.runs: dict[str, Run] = {}
-        self.greeting = pb.ToRank(greeting=pb.Greeting(max_message_size=max_message_size))
         self._max_message_size, self._max_jobs = max_message_size, max_jobs
         self._agents: dict[int, Run] = {}  # by connection
         self._only_job = only_job
@@ -58,11 +62,16 @@ class Master:
         self._welcomes: dict[int, pb.ToRank] = {}  # by Hello.joiner
         self._failed_joins: dict[str, _FailedJoin] = {}
         self._latest: dict[str, tuple[bytes, int]] = {}  # job: the last attempt formed here, and its number
+        # job: for each rank whose join has timed out since the last attempt formed, when
+        self._gave_up: dict[str, dict[int, float]] = {}
         self._expelled: dict[tuple[bytes, int], str] = {}  # attempt, rank: cause
 
     @property
     def idle(self) -> bool:
-        return not (self.gatherings or self.attempts or self._failed_joins)
+        return not (self.rendezvous or self.attempts or self._failed_joins)
+
+    def greeting(self, version: int = 1) -> pb.ToRank:
+        return pb.ToRank(greeting=pb.Greeting(max_message_size=self._max_message_size, protocol=version))
 
     def receive(self, connection: int, source: str, message: pb.FromRank, now: float) -> None:
         """`source` is the IP address that the stream comes from."""
@@ -79,7 +88,12 @@ class Master:
             else:
                 self._receive_from_joiner(member, place, message, now)
         except ValueError as error:
-            self.effects.append(refuse(connection, f"the master refused this process: {error}"))
+            reason, expelled = f"the master refused this process: {error}", isinstance(error, _ExpelledError)
+            # A rank of protocol 1 would end its job for any refusal.
+            if message.hello.HasField("resume") and not (expelled or message.hello.newest_protocol):
+                self.effects.append(Close(connection))
+            else:
+                self.effects.append(refuse(connection, reason, [message.hello.rank] * expelled, expelled))
             self.dropped(connection, now)
 
     def dropped(self, connection: int, now: float) -> None:
@@ -93,11 +107,11 @@ class Master:
         else:
             place.remove(member)
             if not place.joiners:
-                del self.gatherings[place.job]
+                del self.rendezvous[place.job]
 
-    def knocked(self, attempt: bytes, rank: int, door: Door) -> None:
+    def port_probed(self, attempt: bytes, rank: int, port_state: PortState) -> None:
         if attempt in self.attempts:
-            self.attempts[attempt].knocked(rank, door)
+            self.attempts[attempt].port_probed(rank, port_state)
 
     def tick(self, now: float) -> None:
         for attempt in list(self.attempts.values()):
@@ -114,13 +128,16 @@ class Master:
 
     def _greet(self, member: Member, now: float) -> None:
         hello = member.hello
-        self._check(hello)
+        greeting = self.greeting(self._check(hello))
         assert member.connection is not None
-        self.effects.append(Send(member.connection, self.greeting))
         if hello.HasField("resume"):
             member.peer_info = hello.resume.peer_info
             self._seat(member, self._attempt_to_resume(hello, now), now)
-        elif hello.joiner in self._welcomes:
+            self.effects.append(Send(member.connection, greeting))
+            return
+        self.effects.append(Send(member.connection, greeting))
+        member.caught_up = True
+        if hello.joiner in self._welcomes:
             welcome = self._welcomes[hello.joiner]
             attempt = self.attempts[welcome.formed.attempt]
             member.rank = welcome.formed.rank
@@ -135,24 +152,27 @@ class Master:
         if not message.HasField("agent"):
             return
         if connection not in self._agents:
-            if agent.protocol != protocol.VERSION or self._only_job or not 0 < agent.min_nodes <= agent.max_nodes:
-                raise ValueError(f"torchrun needs a meshkit-master of its own release, and this is {__version__}")
+            is_known = agent.protocol in protocol.CONTROL_VERSIONS
+            if not is_known or self._only_job or not 0 < agent.min_nodes <= agent.max_nodes:
+                raise ValueError(f"torchrun needs a meshkit-master no older than itself, and this is {__version__}")
             if agent.run not in self.runs:
                 self._check_room()
                 self.runs[agent.run] = Run(agent, now, self.effects, self._random_bytes)
             self._agents[connection] = self.runs[agent.run]
-            self.effects.append(Send(connection, self.greeting))
+            self.effects.append(Send(connection, self.greeting()))
         self._agents[connection].report(connection, agent, now)
 
     def _check_room(self) -> None:
-        if len(self.gatherings) + len(self.attempts) + len(self.runs) >= self._max_jobs:
+        if len(self.rendezvous) + len(self.attempts) + len(self.runs) >= self._max_jobs:
             raise ValueError(f"it has {self._max_jobs} jobs, which is its limit. Try later, or raise its --max-jobs")
 
-    def _check(self, hello: pb.Hello) -> None:
-        if hello.protocol != protocol.VERSION:
+    def _check(self, hello: pb.Hello) -> int:
+        """Returns the control protocol to use."""
+        version = protocol.common_version(hello.protocol, hello.newest_protocol)
+        if version is None:
             raise ValueError(
                 f"it runs meshkit {printable(hello.version, 50)} (protocol {hello.protocol}), and the master "
-                f"runs {__version__} (protocol {protocol.VERSION}). Install the same release everywhere"
+                f"runs {__version__} (protocol {protocol.CONTROL_VERSIONS[-1]}). Upgrade the master"
             )
         if self._only_job not in (None, hello.job):
             raise ValueError("it is the embedded master of another job. Give this job a MASTER_PORT of its own")
@@ -161,14 +181,15 @@ class Master:
             raise ValueError(f"there is no rank {hello.rank} in a world of {hello.world_size}")
         if not (hello.liveness_timeout >= MIN_LIVENESS_TIMEOUT and hello.max_message_size >= MIN_MESSAGE_SIZE):
             raise ValueError("its liveness timeout or message limit is too small")
+        return version
 
     def _attempt_to_resume(self, hello: pb.Hello, now: float) -> Attempt:
         key = hello.resume.attempt
         if (key, hello.rank) in self._expelled:
-            raise ValueError(stale(hello.rank, self._expelled[key, hello.rank]))
+            raise _ExpelledError(stale(hello.rank, self._expelled[key, hello.rank]))
         if key not in self.attempts:
             if self._latest.get(hello.job, (key,))[0] != key:
-                raise ValueError(stale(hello.rank, "was away while the job started anew"))
+                raise ValueError(f"job '{printable(hello.job)}' has started anew since this rank was last here")
             self.attempts[key] = Attempt(
                 hello.job,
                 key,
@@ -189,7 +210,7 @@ class Master:
         assert member.connection is not None
         before = attempt.members[member.rank]
         if before.departure:
-            raise ValueError(stale(member.rank, before.departure.cause))
+            raise _ExpelledError(stale(member.rank, before.departure.cause))
         if before.connection is not None:  # a stream whose end has not been noticed yet
             del self._seats[before.connection]
             self.effects.append(refuse(before.connection, "the rank has opened a newer stream"))
@@ -204,22 +225,23 @@ class Master:
         if failure and process not in failure.told and now - hello.process_age < failure.at:
             self._tell_of_failure(member, failure)
             return
-        earlier = self.gatherings[hello.job].joiners.get(hello.joiner) if hello.job in self.gatherings else None
+        earlier = self.rendezvous[hello.job].joiners.get(hello.joiner) if hello.job in self.rendezvous else None
         if earlier and earlier.connection is not None:
             self.effects.append(refuse(earlier.connection, "the rank has opened a newer stream"))
             self.dropped(earlier.connection, now)
-        if hello.job not in self.gatherings:
+        if hello.job not in self.rendezvous:
             self._check_room()
-        gathering = self.gatherings.setdefault(hello.job, Rendezvous(hello.job, hello.world_size, self.effects))
-        if refusal := gathering.conflict(member):
-            self._tell_of_failure(member, self._fail(gathering, refusal, now))
+        rendezvous = self.rendezvous.setdefault(hello.job, Rendezvous(hello.job, hello.world_size, self.effects))
+        if refusal := rendezvous.conflict(member):
+            self._tell_of_failure(member, self._fail(rendezvous, refusal, now))
             return
-        gathering.add(member)
-        self._seats[member.connection] = (member, gathering)
-        if gathering.full and (refusal := self._name_taken(hello.job)):
-            self._fail(gathering, refusal, now)
-        elif gathering.full:
-            gathering.ask_for_cards()
+        member.registered_at = now
+        rendezvous.add(member)
+        self._seats[member.connection] = (member, rendezvous)
+        if rendezvous.full and (refusal := self._name_taken(hello.job)):
+            self._fail(rendezvous, refusal, now)
+        elif rendezvous.full:
+            rendezvous.ask_for_peer_info()
 
     def _name_taken(self, job: str) -> pb.Refusal | None:
         if job == protocol.DEFAULT_JOB and any(a.job == job and a.intact for a in self.attempts.values()):
@@ -229,10 +251,10 @@ class Master:
             )
         return None
 
-    def _fail(self, gathering: Rendezvous, refusal: pb.Refusal, now: float) -> _FailedJoin:
-        failure = self._failed_joins[gathering.job] = _FailedJoin(now, refusal, set())
-        self.effects.append(Note("join_failed", gathering.job, f"join failed: {refusal.reason}"))
-        for member in list(gathering.joiners.values()):
+    def _fail(self, rendezvous: Rendezvous, refusal: pb.Refusal, now: float) -> _FailedJoin:
+        failure = self._failed_joins[rendezvous.job] = _FailedJoin(now, refusal, set())
+        self.effects.append(Note("join_failed", rendezvous.job, f"join failed: {refusal.reason}"))
+        for member in list(rendezvous.joiners.values()):
             assert member.connection is not None
             self._tell_of_failure(member, failure)
             self.dropped(member.connection, now)
@@ -243,23 +265,29 @@ class Master:
         failure.told.add((member.hello.host_id, member.hello.pid))
         self.effects.append(Send(member.connection, pb.ToRank(refusal=failure.refusal)))
 
-    def _receive_from_joiner(self, member: Member, gathering: Rendezvous, message: pb.FromRank, now: float) -> None:
+    def _receive_from_joiner(self, member: Member, rendezvous: Rendezvous, message: pb.FromRank, now: float) -> None:
         assert member.connection is not None
-        if message.HasField("peer_info") and gathering.full:
-            gathering.peers[member.hello.joiner] = message.peer_info
-            if gathering.ready:
-                self._form(gathering, now)
+        if message.HasField("peer_info") and rendezvous.full:
+            rendezvous.peers[member.hello.joiner] = message.peer_info
+            if rendezvous.ready:
+                self._form(rendezvous, now)
         # The earliest joiner gives the warnings for all.
         elif message.stall_query.final or (
-            message.HasField("stall_query") and member is next(iter(gathering.joiners.values()))
+            message.HasField("stall_query") and member is next(iter(rendezvous.joiners.values()))
         ):
-            finding = gathering.finding()
-            finding.final = message.stall_query.final
-            self.effects.append(Send(member.connection, pb.ToRank(finding=finding)))
+            # Whoever gave up before this process began belongs to an earlier launch.
+            gave_up, began_at = self._gave_up.get(rendezvous.job, {}), member.registered_at - member.hello.process_age
+            report = rendezvous.stall_report({rank for rank, at in gave_up.items() if at >= began_at})
+            report.final = message.stall_query.final
+            self.effects.append(Send(member.connection, pb.ToRank(stall_report=report)))
+            if report.final:
+                gave_up[member.rank] = now
+                _remember(self._gave_up, rendezvous.job, gave_up)
 
-    def _form(self, gathering: Rendezvous, now: float) -> None:
-        job, roster = gathering.job, gathering.roster()
-        del self.gatherings[job]
+    def _form(self, rendezvous: Rendezvous, now: float) -> None:
+        job, roster = rendezvous.job, rendezvous.roster()
+        del self.rendezvous[job]
+        self._gave_up.pop(job, None)
         key, secret = self._random_bytes(16), self._random_bytes(32)
         number = self._latest.get(job, (b"", 0))[1] + 1
         _remember(self._latest, job, (key, number))

@@ -6,7 +6,7 @@ import collections
 import statistics
 from collections.abc import Iterator
 
-from meshkit.master import stalls
+from meshkit.master import wording
 from meshkit.master.attempt import Attempt
 from meshkit.master.member import Member
 from meshkit.master.runs import Run
@@ -29,14 +29,14 @@ def probe_everyone(master: Master, now: float) -> list[Member]:
 
 def report(master: Master, with_stacks: bool, now: float) -> list[pb.JobStatus]:
     jobs = [_run_status(run) for run in master.runs.values()]
-    for gathering in master.gatherings.values():
-        ranks = [_rank_status(member, "joining", False, 0) for member in gathering.joiners.values()]
-        conclusions = [gathering.finding().text]
+    for rendezvous in master.rendezvous.values():
+        ranks = [_rank_status(member, "joining", False, 0) for member in rendezvous.joiners.values()]
+        conclusions = [rendezvous.stall_report().text]
         jobs.append(
             pb.JobStatus(
-                job=gathering.job,
+                job=rendezvous.job,
                 stage="joining",
-                world_size=gathering.world_size,
+                world_size=rendezvous.world_size,
                 conclusions=conclusions,
                 ranks=ranks,
             )
@@ -44,8 +44,8 @@ def report(master: Master, with_stacks: bool, now: float) -> list[pb.JobStatus]:
     for attempt in master.attempts.values():
         lateness = _lateness(attempt.members)
         ranks = [_rank_status(m, state_of(m), with_stacks, lateness.get(m.rank, 0)) for m in attempt.members]
-        for stall in attempt.stalls().values():
-            for member in attempt.missing_from(stall, set()):
+        for stall in attempt.stalls.values():
+            for member in stall.missing(attempt.members):
                 ranks[member.rank].awaited = member.wait is None
         jobs.append(
             pb.JobStatus(
@@ -77,11 +77,11 @@ def _lateness(members: list[Member]) -> dict[int, float]:
 
 
 def _conclusions(attempt: Attempt, lateness: dict[int, float], now: float) -> list[str]:
-    failure = attempt.first_failure()
-    conclusions = [f"first failure: {stalls.describe_departure(failure, attempt.members)}"] if failure else []
-    longest = sorted(attempt.stalls().values(), key=lambda stall: stall.longest_waiter.waiting_since)
+    failure = attempt.departures.first_failure()
+    conclusions = [f"first failure: {wording.describe_departure(failure, attempt.members)}"] if failure else []
+    longest = sorted(attempt.stalls.values(), key=lambda stall: stall.longest_waiter.since)
     for stall in longest[:_MOST_CONCLUSIONS]:
-        conclusions.append(stalls.describe_stall(stall, attempt.missing_from(stall, set()), now))
+        conclusions.append(wording.describe_stall(stall, stall.missing(attempt.members), now))
     if not longest:
         conclusions.append("no rank is stuck in a call")
     if lateness:

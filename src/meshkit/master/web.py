@@ -44,7 +44,7 @@ class _Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         server, master = self._server, self._server.master
         jobs = GaugeMetricFamily("meshkit_jobs", "Jobs, by stage.", labels=["stage"])
-        for stage, found in (("joining", master.gatherings), ("running", master.attempts), ("torchrun", master.runs)):
+        for stage, found in (("joining", master.rendezvous), ("running", master.attempts), ("torchrun", master.runs)):
             jobs.add_metric([stage], len(found))
         yield jobs
         members = [member for attempt in master.attempts.values() for member in attempt.members]

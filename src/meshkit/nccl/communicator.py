@@ -1,6 +1,6 @@
 """One NCCL communicator, and the watchdog over every wait for it.
 
-Nothing here blocks inside NCCL or CUDA. The calling thread polls, under the group's watch like any other
+Nothing here blocks inside NCCL or CUDA. A call polls, under the watchdog like any other
 wait, and aborts the communicator if the wait ends badly. A call returns only once its work is done on the
 GPU: were it to return earlier, an abort would leave garbage in a tensor that the script already trusts.
 """
@@ -8,27 +8,31 @@ GPU: were it to return earlier, an abort would leave garbage in a tensor that th
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_void_p
 from typing import Any, NamedTuple
 
-from meshkit.collectives.team import OutOfStepError, Team
+from meshkit import interrupts
+from meshkit.core.call import Call, Steps
 from meshkit.errors import MeshError
 from meshkit.nccl.binding import Library, NcclError
 from meshkit.text import printable, warn
+from meshkit.transport.link import Path, Until
 from meshkit.values import tensors
 
-# A short wait is polled closely. A longer one goes under the watch, which can report it and end it.
+# A short wait is polled closely. A longer one is not worth a core.
 _CLOSE_POLLING, _CLOSE_INTERVAL, _WATCHED_INTERVAL = 0.25, 20e-6, 0.002
 # NCCL often sees a peer's death first, as an error of its own. The verdict names the real cause.
 _VERDICT_TIME = 2.0
 _ABORT_TIME = 5.0
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     """One NCCL call. The tensors are contiguous, and stay alive until it is done."""
 
     name: str
@@ -38,54 +42,68 @@ class Step(NamedTuple):
     arguments: tuple[int, ...]
 
 
-class Communicator:
-    def __init__(self, team: Team, library: Library, gpu: int, unique_id: bytes) -> None:
-        self.gpu = gpu
-        self._team, self._library = team, library
+class NcclCommunicator:
+    def __init__(self, library: Library, gpu: int) -> None:
+        self.gpu, self._library = gpu, library
         self.close: Callable[[], object] = lambda: None
-        with self._guarded():
-            self._handle = library.start_communicator(unique_id, team.rank, team.size)
-            self.close = finalizer = weakref.finalize(self, _abort, library, self._handle)
-            finalizer.atexit = False
-            self._wait(lambda: library.is_idle(self._handle))
 
-    def run(self, steps: Sequence[Step]) -> None:
-        """Runs the steps as one NCCL group, on torch's current stream, and waits for them."""
-        library, handle, cuda = self._library, self._handle, tensors.torch().cuda
-        with self._guarded():
-            stream = cuda.current_stream(self.gpu)
-            library.call("GroupStart")
-            try:
-                for name, send, receive, arguments in steps:
-                    library.call(name, send.data_ptr(), receive.data_ptr(), *arguments, handle, stream.cuda_stream)
-            finally:
-                library.call("GroupEnd")
-            # Until NCCL is idle its kernels may not be on the stream yet, and the event would come before them.
-            self._wait(lambda: library.is_idle(handle))
-            done = stream.record_event()
-            self._wait(lambda: library.is_idle(handle) and done.query())
-
-    def _wait(self, done: Callable[[], bool]) -> None:
-        until = time.monotonic() + _CLOSE_POLLING
-        while not done():
-            if time.monotonic() > until:
-                self._team.lane.poll_until(done, self._team.previous, _WATCHED_INTERVAL)
-                return
-            time.sleep(_CLOSE_INTERVAL)
-
-    @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
-        try:
+    def start(self, call: Call, unique_id: bytes) -> Steps[None]:
+        def steps() -> Steps[None]:
+            library, topology = self._library, call.topology
             with tensors.torch().cuda.device(self.gpu):
-                yield
+                self._handle = library.start_communicator(unique_id, topology.rank, topology.size)
+                self.close = finalizer = weakref.finalize(self, _abort, library, self._handle)
+                finalizer.atexit = False
+            yield from _wait(call, lambda: library.is_idle(self._handle))
+
+        return self._guarded(call, steps())
+
+    def run(self, call: Call, operations: Sequence[Operation]) -> Steps[None]:
+        """Runs the operations as one NCCL group, on torch's current stream, and waits for them."""
+
+        def steps() -> Steps[None]:
+            library, handle, cuda = self._library, self._handle, tensors.torch().cuda
+            with cuda.device(self.gpu):
+                stream = cuda.current_stream(self.gpu)
+                library.call("GroupStart")
+                try:
+                    for name, send, receive, arguments in operations:
+                        library.call(name, send.data_ptr(), receive.data_ptr(), *arguments, handle, stream.cuda_stream)
+                finally:
+                    library.call("GroupEnd")
+            # Until NCCL is idle its kernels may not be on the stream yet, and the event would come before them.
+            yield from _wait(call, lambda: library.is_idle(handle))
+            done = stream.record_event()
+            yield from _wait(call, lambda: library.is_idle(handle) and done.query())
+
+        return self._guarded(call, steps())
+
+    def _guarded(self, call: Call, steps: Steps[None]) -> Steps[None]:
+        try:
+            yield from steps
+            return
         except NcclError as error:
             self.close()
-            until = time.monotonic() + _VERDICT_TIME
-            self._team.lane.poll_until(lambda: time.monotonic() > until, self._team.previous, 0.1)
-            raise OutOfStepError(explain(error, self._team.rank)) from None
+            failure = explain(error, call.topology.rank)
         except BaseException:
             self.close()
             raise
+        until = time.monotonic() + _VERDICT_TIME
+        yield from _wait(call, lambda: time.monotonic() > until)
+        raise failure
+
+
+def _wait(call: Call, done: Callable[[], bool]) -> Steps[None]:
+    def has_news(until: float) -> bool:
+        with interrupts.suppress(NcclError):  # the loop below meets it again
+            return done() or time.monotonic() > until
+        return True
+
+    peer = call.scope.channel.members[call.topology.previous]
+    until, interval = time.monotonic() + _CLOSE_POLLING, _CLOSE_INTERVAL
+    while not done():
+        yield (Until(functools.partial(has_news, until), peer, Path.DIRECT, interval),)
+        until, interval = math.inf, _WATCHED_INTERVAL
 
 
 def explain(error: NcclError, rank: int) -> MeshError:

@@ -1,74 +1,34 @@
-"""Opens and accepts the links of one rank, for all of its groups. Ranks here are counted in the job."""
+"""Opens and accepts the links of one rank, for all of its groups. Ranks here are members' ids.
+
+All but `links_of`, `dial` and the reading of attributes happens on the client's event loop.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterable
 
+from meshkit.errors import MeshError
 from meshkit.settings import Settings
-from meshkit.text import printable, warn
+from meshkit.text import describe_exception, printable, warn
 from meshkit.transport import dialling, relay, shm
+from meshkit.transport.channel import DeadLink, GroupLinks, LinkKey
 from meshkit.transport.cores import one_each
-from meshkit.transport.handshake import NOTICE_LANE, Answerer, Dialler, Purpose
-from meshkit.transport.link import Link, LinkClosedError, ReceiveLink, SendLink
+from meshkit.transport.handshake import NOTICE_CHANNEL, Answerer, Dialler, Purpose
+from meshkit.transport.link import ReceiveLink, SendLink
 from meshkit.transport.listener import Listener
-from meshkit.transport.sockets import Wakeup
+from meshkit.transport.nonblocking import Tasks, finish_tls
 from meshkit.transport.stream import StreamReceiveLink, StreamSendLink, keep_alive
 from meshkit.v1 import master_pb2 as pb
 
 _NOTICE_TIMEOUT = 0.5
 # For this long, further links to a peer that could not be reached go straight to the relay.
 _BLOCKED_MEMORY = 300.0
-
-LinkKey = tuple[int, int]  # lane, peer
-
-
-class GroupLinks:
-    """The links of one group. Other threads add to it, and ring its bell."""
-
-    def __init__(self, group: int) -> None:
-        self.group = group
-        self.bell = Wakeup()
-        self.outlets: dict[LinkKey, SendLink | OSError] = {}
-        self.inlets: dict[LinkKey, ReceiveLink] = {}
-        self.relay_outlets: dict[LinkKey, relay.RelaySendLink] = {}
-        self.relay_inlets: dict[LinkKey, relay.RelayReceiveLink] = {}
-        self.races: list[dialling.Race] = []
-        self.closed = False
-
-    def added(self) -> None:
-        if self.closed:
-            self.close()
-        self.bell.ring()
-
-    def close(self) -> None:
-        self.closed = True
-        self.bell.ring()
-        for race in list(self.races):
-            race.abandon()
-        for links in (self.outlets, self.inlets):
-            for link in list(links.values()):
-                if isinstance(link, Link):
-                    link.close()
-            links.clear()
-        self.bell.close()
-
-
-class _DeadSendLink(SendLink):
-    transport = "none"
-
-    def ready(self) -> bool:
-        return True
-
-    def write(self, piece: memoryview) -> int:
-        raise LinkClosedError(self.peer)
-
-    def close(self) -> None:
-        pass
+_MOST_CLOSED_GROUPS = 4096
 
 
 class ConnectionManager:
@@ -77,185 +37,197 @@ class ConnectionManager:
         listener: Listener,
         formed: pb.Formed,
         settings: Settings,
-        courier: relay.RelayTransport,
+        master: relay.RelayTransport,
+        post: Callable[..., None],
         on_notice: Callable[[bytes], None],
     ) -> None:
+        """`post` has the event loop call a function."""
         self.rank = formed.rank
-        self.peer_info = listener.peer_info
-        self.peer_info.rank = formed.rank
-        self.peers = {peer_info.rank: peer_info for peer_info in [*formed.peers, self.peer_info]}
+        self.own = listener.peer_info
+        self.own.rank = formed.rank
+        self.peers = {peer.rank: peer for peer in [*formed.peers, self.own]}
+        self.accept_failure: MeshError | None = None
         self._listener, self._secret, self._settings = listener, formed.secret, settings
-        self._courier, self._on_notice = courier, on_notice
-        self._hubs: dict[int, GroupLinks] = {}
+        self._master, self._post, self._on_notice = master, post, on_notice
+        self._groups: dict[int, GroupLinks] = {}
+        self._closed_groups: dict[int, None] = {}  # oldest first
+        # By group: the dials under way, and the relay's ends, also of links that are not in use.
+        self._dials: dict[int, list[asyncio.Task[None]]] = {}
+        self._relay_senders: dict[int, dict[LinkKey, relay.RelaySendLink]] = {}
         self._blocked_until: dict[int, float] = {}
         self._warned = settings.transport == "relay"
-        listener.serve(self._answer)
+        self._tasks = Tasks()
+        listener.serve(self._tasks, self._answer, self._on_accept_trouble)
 
-    def hub(self, group: int) -> GroupLinks:
+    def links_of(self, group: int) -> GroupLinks:
         """Made on first mention, since a peer may dial before this rank has made the group."""
-        hub = self._hubs.get(group)
-        if hub is None:
-            fresh = GroupLinks(group)
-            hub = self._hubs.setdefault(group, fresh)
-            if hub is not fresh:
-                fresh.close()
-        return hub
+        return self._groups.get(group) or self._groups.setdefault(group, GroupLinks(group))
 
-    def close_hub(self, group: int) -> None:
-        if hub := self._hubs.pop(group, None):
-            hub.close()
+    def close_group(self, group: int) -> None:
+        self._closed_groups[group] = None
+        if len(self._closed_groups) > _MOST_CLOSED_GROUPS:
+            del self._closed_groups[next(iter(self._closed_groups))]
+        self._relay_senders.pop(group, None)
+        for dial in self._dials.pop(group, ()):
+            dial.cancel()
+        if links := self._groups.pop(group, None):
+            for table in (links.senders, links.receivers):
+                while table:
+                    table.popitem()[1].close()
 
-    def ring_all(self) -> None:
-        for hub in list(self._hubs.values()):
-            hub.bell.ring()
-
-    def close(self) -> None:
+    async def close(self) -> None:
+        await self._tasks.cancel()
         self._listener.close()
-        for group in list(self._hubs):
-            self.close_hub(group)
+        for group in list(self._groups):
+            self.close_group(group)
 
     def describe(self, rank: int) -> str:
-        peer_info = self.peers.get(rank)
-        return f"{printable(peer_info.host, 255)}, pid {peer_info.pid}" if peer_info else "host unknown"
+        peer = self.peers.get(rank)
+        return f"{printable(peer.host, 255)}, pid {peer.pid}" if peer else "host unknown"
+
+    def is_local(self, rank: int) -> bool:
+        return rank in self.peers and self.peers[rank].host_id == self.own.host_id
 
     def has_a_core_for_each_rank(self) -> bool:
-        return one_each(
-            [peer_info.cores for peer_info in self.peers.values() if peer_info.host_id == self.peer_info.host_id]
-        )
+        return one_each([peer.cores for peer in self.peers.values() if peer.host_id == self.own.host_id])
 
     def transports(self) -> list[str]:
-        outlets = [outlet for hub in list(self._hubs.values()) for outlet in list(hub.outlets.values())]
-        return sorted({outlet.transport for outlet in outlets if isinstance(outlet, SendLink)})
+        return sorted(
+            {link.transport for links in list(self._groups.values()) for link in links.senders.values()} - {"none"}
+        )
 
-    def knock(self, peer: int) -> bool | None:
+    async def probe(self, peer: int, timeout: float) -> bool | None:
         """Whether the peer's process exists, or None if that cannot be told."""
-        return dialling.knock(self._doors(peer)) if peer in self.peers else None
+        return await dialling.probe(self._addresses(peer), timeout) if peer in self.peers else None
 
-    def post_notice(self, peers: Iterable[int], text: bytes) -> list[threading.Thread]:
-        """Tells peers something without the master, on threads that the caller may wait for."""
+    async def post_notice(self, peers: Iterable[int], text: bytes, timeout: float = _NOTICE_TIMEOUT) -> None:
+        """Tells peers something without the master."""
 
-        def post(peer: int, door: dialling.Door) -> None:
-            with (
-                contextlib.suppress(OSError),
-                dialling.secure(dialling.connect(door, _NOTICE_TIMEOUT), self.peers[peer]) as connection,
-            ):
-                dialling.finish_tls(connection)
-                Dialler(connection, self._secret, Purpose(0, NOTICE_LANE, self.rank, peer)).leave_notice(text)
+        async def post(peer: int, address: dialling.PeerAddress) -> None:
+            with contextlib.suppress(OSError):
+                opened = await dialling.open_secured(address, self.peers[peer], self._settings.liveness_timeout)
+                with opened:
+                    await Dialler(opened, self._secret, Purpose(0, NOTICE_CHANNEL, self.rank, peer)).leave_notice(text)
 
-        threads = []
-        for peer in set(peers) & self.peers.keys() - {self.rank}:
-            for door in self._doors(peer):
-                thread = threading.Thread(target=post, args=(peer, door), name="meshkit-notice", daemon=True)
-                try:
-                    thread.start()
-                    threads.append(thread)
-                except RuntimeError:  # some Pythons start no thread at exit
-                    post(peer, door)
-        return threads
+        known = set(peers) & self.peers.keys() - {self.rank}
+        posts = asyncio.gather(*(post(peer, address) for peer in known for address in self._addresses(peer)))
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(posts, timeout)
 
-    # ---- Outlets ----
+    def _failure(self, action: str, error: BaseException) -> MeshError:
+        cure = ". Close what the script has leaked, or raise `ulimit -n`" if "open files" in str(error) else ""
+        return MeshError(
+            f"rank {self.rank} ({self.describe(self.rank)}) cannot {action}: {describe_exception(error)}{cure}"
+        )
 
-    def open_outlet(self, hub: GroupLinks, lane: int, peer: int) -> None:
-        """Returns at once. The outlet appears in the hub, or the error if this process is at fault."""
+    # ---- Links to peers ----
 
-        def run() -> None:
+    def dial(self, links: GroupLinks, key: LinkKey) -> None:
+        async def open_link() -> None:
             try:
-                hub.outlets[lane, peer] = self._dial(hub, lane, peer)
-            except OSError as error:
-                hub.outlets[lane, peer] = error
-            hub.added()
+                link = await self._dial(links.group, *key)
+            except Exception as error:
+                link = DeadLink(key[1], self._failure(f"open a link to rank {key[1]}", error))
+            links.senders[key] = link
+            links.wake()
 
-        threading.Thread(target=run, name="meshkit-dial", daemon=True).start()
+        def start() -> None:
+            if links.group not in self._closed_groups:
+                self._dials.setdefault(links.group, []).append(self._tasks.start(open_link()))
 
-    def _doors(self, peer: int) -> list[dialling.Door]:
-        return dialling.doors_of(self.peers[peer], self.peer_info, self._settings)
+        self._post(start)
 
-    def _dial(self, hub: GroupLinks, lane: int, peer: int) -> SendLink:
-        fallback = relay.RelaySendLink(relay.Route(self._courier, hub.group, lane, peer), hub.bell.ring)
-        hub.relay_outlets[lane, peer] = fallback
+    def _addresses(self, peer: int) -> list[dialling.PeerAddress]:
+        return dialling.addresses_of(self.peers[peer], self.own, self._settings)
+
+    async def _dial(self, group: int, channel: int, peer: int) -> SendLink:
+        fallback = relay.RelaySendLink(relay.Route(self._master, group, channel, peer))
+        self._relay_senders.setdefault(group, {})[channel, peer] = fallback
         if self._settings.transport == "relay" or time.monotonic() < self._blocked_until.get(peer, 0):
             return fallback
 
         def peer_is_responsive() -> bool:
             fallback.ask()
-            return fallback.answered.is_set()
+            return fallback.answered
 
-        doors = self._doors(peer)
-        purpose = Purpose(hub.group, lane, self.rank, peer)
-        race = dialling.Race(self.peers[peer], self._secret, purpose, self._settings.liveness_timeout)
-        hub.races.append(race)
+        def introduce(connection: socket.socket) -> Dialler:
+            return Dialler(connection, self._secret, Purpose(group, channel, self.rank, peer))
+
         try:
-            return self._commit(race.run(doors, peer_is_responsive), peer)
+            liveness = self._settings.liveness_timeout
+            dialler = await dialling.race(
+                self._addresses(peer), self.peers[peer], introduce, liveness, peer_is_responsive
+            )
+            return await _commit(dialler, peer)
         except OSError as error:
-            if self.peers[peer].host_id != self.peer_info.host_id:
+            if dialling.is_own_fault(error):
+                raise
+            if not self.is_local(peer):
                 self._blocked_until[peer] = time.monotonic() + _BLOCKED_MEMORY
                 return fallback
             if isinstance(error, ConnectionError) or error.errno is None:
-                return _DeadSendLink(peer)
+                return DeadLink(peer)
             raise
-        finally:
-            hub.races.remove(race)
 
-    def _commit(self, dialler: Dialler, peer: int) -> SendLink:
-        connection, memory = dialler.connection, None
-        if connection.family == socket.AF_UNIX and shm.AVAILABLE:
-            with contextlib.suppress(OSError):  # the socket alone will do
-                memory = shm.create_memory()
-        try:
-            dialler.commit(memory)
-            return StreamSendLink(peer, connection) if memory is None else shm.ShmSendLink(peer, connection, memory)
-        except OSError:
-            connection.close()
-            raise
-        finally:
-            if memory is not None:
-                os.close(memory)
+    # ---- Links from peers ----
 
-    # ---- Inlets ----
+    def _on_accept_trouble(self, error: OSError | None) -> None:
+        self.accept_failure = self._failure("accept a link", error) if error else None
+        for links in list(self._groups.values()):
+            links.wake()
 
-    def _answer(self, connection: socket.socket) -> None:
-        connection.settimeout(None)
-        certificate = b""
-        if connection.family != socket.AF_UNIX:
-            keep_alive(connection, self._settings.liveness_timeout)
-            dialling.finish_tls(connection)
-            certificate = self._listener.identity.certificate if self._listener.identity else b""
-        answerer = Answerer(connection, self._secret, certificate)
-        group, lane, peer, _ = answerer.read_purpose(self.rank)
-        if lane == NOTICE_LANE:
-            self._on_notice(answerer.read_notice())
-            connection.close()
-            return
-        memory = answerer.accept()
-        try:
-            inlet = (
-                StreamReceiveLink(peer, connection) if memory is None else shm.ShmReceiveLink(peer, connection, memory)
-            )
-        finally:
-            if memory is not None:
-                os.close(memory)
-        hub = self.hub(group)
-        hub.inlets[lane, peer] = inlet
-        hub.added()
+    async def _answer(self, connection: socket.socket) -> None:
+        with contextlib.ExitStack() as unless_kept, contextlib.suppress(OSError):
+            unless_kept.callback(self._listener.forget, connection)
+            unless_kept.enter_context(connection)
+            certificate = b""
+            if connection.family != socket.AF_UNIX:
+                keep_alive(connection, self._settings.liveness_timeout)
+                await finish_tls(connection)
+                certificate = self._listener.identity.certificate if self._listener.identity else b""
+            answerer = Answerer(connection, self._secret, certificate)
+            group, channel, peer, _ = await answerer.read_purpose(self.rank)
+            self._listener.forget(connection)
+            if channel == NOTICE_CHANNEL:
+                self._on_notice(await answerer.read_notice())
+                return
+            try:
+                link = await _accept(answerer, peer)
+            except Exception as error:
+                if not dialling.is_own_fault(error):
+                    raise
+                # The connection stays open, or its peer would blame the network before this rank could say why.
+                link = DeadLink(peer, self._failure(f"accept a link from rank {peer}", error), connection.close)
+            if group not in self._closed_groups:
+                unless_kept.pop_all()
+                links = self.links_of(group)
+                links.receivers[channel, peer] = link
+                links.wake()
 
     def on_packet(self, peer: int, packet: bytes) -> None:
         if len(packet) < relay.HEADER.size:
             return
-        kind, group, lane, first, second = relay.HEADER.unpack_from(packet)
-        key = (lane, peer)
-        if kind != relay.DATA:
-            if group in self._hubs and (outlet := self.hub(group).relay_outlets.get(key)):
-                outlet.on_answer(kind, first, second)
-                if first:
-                    self._warn_of_relay(peer)
+        kind, group, channel, first, second = relay.HEADER.unpack_from(packet)
+        key, data = (channel, peer), memoryview(packet)[relay.HEADER.size :]
+        route = relay.Route(self._master, group, channel, peer)
+        if group in self._closed_groups:
+            if kind == relay.DATA:  # the receipt for what this rank did read may have been lost
+                route.send(relay.RECEIPT, first + len(data))
             return
-        hub = self.hub(group)
-        inlet = hub.relay_inlets.setdefault(key, relay.RelayReceiveLink(relay.Route(self._courier, group, lane, peer)))
-        inlet.on_data(first, second, memoryview(packet)[relay.HEADER.size :])
-        if len(packet) > relay.HEADER.size:  # an empty chunk only asks whether this rank answers
+        links = self.links_of(group)
+        if kind != relay.DATA:
+            if sender := self._relay_senders.get(group, {}).get(key):
+                sender.on_answer(kind, first, second)
+        else:
+            receiver = links.receivers.get(key)
+            if not isinstance(receiver, relay.RelayReceiveLink):
+                receiver = relay.RelayReceiveLink(route)
+            receiver.on_data(first, second, data)
+            if data:  # an empty chunk only asks whether this rank answers
+                links.receivers.setdefault(key, receiver)
+        if first or data:
             self._warn_of_relay(peer)
-            hub.inlets.setdefault(key, inlet)
-            hub.added()
+        links.wake()
 
     def _warn_of_relay(self, peer: int) -> None:
         """The lower rank of a pair warns, and only of its first such pair."""
@@ -265,10 +237,34 @@ class ConnectionManager:
                 "Open a range of ports between the hosts and set MESHKIT_PORT_RANGE, "
                 "or choose a network with MESHKIT_INTERFACE"
             )
-            if self._settings.tls and not (self.peer_info.accepts_tls and self.peers[peer].accepts_tls):
+            if self._settings.tls and not (self.own.accepts_tls and self.peers[peer].accepts_tls):
                 cure = "With TLS, a direct link needs tls_cert and tls_key on both ranks"
             warn(
-                f"rank {self.rank} ({self.describe(self.rank)}; port {self.peer_info.port}) and rank {peer} "
+                f"rank {self.rank} ({self.describe(self.rank)}; port {self.own.port}) and rank {peer} "
                 f"({self.describe(peer)}; port {self.peers[peer].port}) cannot connect directly, so their data "
                 f"goes through the master, which is slower. {cure}"
             )
+
+
+async def _commit(dialler: Dialler, peer: int) -> SendLink:
+    connection = dialler.connection
+    with contextlib.ExitStack() as afterwards, contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(connection)
+        link: SendLink | None = None
+        memory = None
+        if connection.family == socket.AF_UNIX and shm.AVAILABLE:
+            with contextlib.suppress(OSError):  # the socket alone will do
+                afterwards.callback(os.close, memory := shm.create_memory())
+                link = shm.ShmSendLink(peer, connection, memory)
+        await dialler.commit(memory if link else None)
+        on_failure.pop_all()
+    return link or StreamSendLink(peer, connection)
+
+
+async def _accept(answerer: Answerer, peer: int) -> ReceiveLink:
+    if (memory := await answerer.accept()) is None:
+        return StreamReceiveLink(peer, answerer.connection)
+    try:
+        return shm.ShmReceiveLink(peer, answerer.connection, memory)
+    finally:
+        os.close(memory)

@@ -1,37 +1,41 @@
-"""Finds a way to a peer among the addresses on its peer_info."""
+"""Finds a way to a peer among its addresses."""
 
 from __future__ import annotations
 
-import contextlib
-import queue
+import asyncio
+import errno
+import os
 import socket
-import ssl
-import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 from meshkit import addresses
 from meshkit.settings import Settings
 from meshkit.transport import handshake
-from meshkit.transport.sockets import hang_up, track
+from meshkit.transport.nonblocking import finish_tls, until_writable
+from meshkit.transport.sockets import track
 from meshkit.transport.stream import keep_alive
 from meshkit.v1 import master_pb2 as pb
-
-T = TypeVar("T")
 
 # Long enough for a lost SYN to be sent twice more.
 _CONNECT_TIMEOUT = 3.5
 _HEAD_START = 0.05
 # How long a peer that answers through the master may leave a connection unanswered.
 _PATIENCE = 3.0
-_KNOCK_TIMEOUT = 0.25
+# A crowded listener drops a dialler that is slow to speak, as one is while its script holds the GIL.
+_TRIES = 3
+_EXHAUSTION = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 
 # An abstract Unix socket's name, or an IP address and port.
-Door = str | tuple[str, int]
+PeerAddress = str | tuple[str, int]
 
 
-def doors_of(peer: pb.PeerInfo, own: pb.PeerInfo, settings: Settings) -> list[Door]:
+def is_own_fault(error: BaseException) -> bool:
+    """Whether this process has run out of something, which says nothing of the peer or the network."""
+    return not isinstance(error, OSError) or error.errno in _EXHAUSTION
+
+
+def addresses_of(peer: pb.PeerInfo, own: pb.PeerInfo, settings: Settings) -> list[PeerAddress]:
     """Where to try, best first."""
     hosts = list(peer.addresses)
     if peer.host_id == own.host_id:
@@ -44,116 +48,108 @@ def doors_of(peer: pb.PeerInfo, own: pb.PeerInfo, settings: Settings) -> list[Do
     return [(host, peer.port) for host in hosts if host not in own.addresses and not addresses.is_loopback(host)]
 
 
-def connect(door: Door, timeout: float | None) -> socket.socket:
-    family = socket.AF_UNIX if isinstance(door, str) else addresses.family_of(door[0])
-    connection = track(socket.socket(family))
+async def connect(address: PeerAddress, timeout: float | None) -> socket.socket:
+    connection = track(socket.socket(socket.AF_UNIX if isinstance(address, str) else addresses.family_of(address[0])))
     try:
-        connection.settimeout(timeout)
-        connection.connect(door)
-    except OSError:
+        connection.setblocking(False)
+        # A Unix socket whose backlog is full asks to be tried again.
+        while (code := connection.connect_ex(address)) == errno.EAGAIN:
+            await asyncio.sleep(_HEAD_START)
+        if code == errno.EINPROGRESS:
+            writable = asyncio.ensure_future(until_writable(connection))
+            try:
+                await asyncio.wait([writable], timeout=timeout)
+            finally:
+                writable.cancel()
+                await asyncio.wait([writable])
+            code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) or _unless_connected(connection)
+        if code:
+            raise OSError(code, os.strerror(code))
+    except BaseException:
         connection.close()
         raise
     return connection
 
 
-def knock(doors: list[Door]) -> bool | None:
+def _unless_connected(connection: socket.socket) -> int:
+    """Asks the socket and not the timer, which also runs out while the script holds the GIL."""
+    try:
+        connection.getpeername()
+    except OSError:
+        return errno.ETIMEDOUT
+    return 0
+
+
+async def probe(candidates: list[PeerAddress], timeout: float) -> bool | None:
     """Whether the peer's process still listens, or None if the network does not tell."""
-    alive = None
-    for door in doors:
+
+    async def try_once(address: PeerAddress) -> bool | None:
         try:
-            connect(door, _KNOCK_TIMEOUT).close()
-        except ConnectionRefusedError:
-            alive = False
-        except OSError:
-            pass
-        else:
-            return True
-    return alive
-
-
-def secure(connection: socket.socket, peer: pb.PeerInfo) -> socket.socket:
-    """Wraps a connection if the peer expects that. `finish_tls` does the part that waits for the peer."""
-    wanted = peer.accepts_tls and connection.family != socket.AF_UNIX
-    return handshake.wrap_as_client(connection) if wanted else connection
-
-
-def finish_tls(connection: socket.socket) -> None:
-    if isinstance(connection, ssl.SSLSocket):
-        connection.do_handshake()
-
-
-class Race:
-    """Tries all doors at once. The first to prove itself the peer wins."""
-
-    def __init__(self, peer: pb.PeerInfo, secret: bytes, purpose: handshake.Purpose, liveness_timeout: float) -> None:
-        self._peer, self._secret, self._purpose = peer, secret, purpose
-        self._liveness_timeout = liveness_timeout
-        self._results: queue.SimpleQueue[handshake.Dialler | OSError] = queue.SimpleQueue()
-        self._lock = threading.Lock()
-        self._connections: list[socket.socket] = []
-        self._over = threading.Event()
-
-    def run(self, doors: list[Door], peer_is_responsive: Callable[[], bool]) -> handshake.Dialler:
-        """Raises the last door's error if none leads to the peer.
-
-        A door that opens and stays silent is a peer that holds the GIL, or a middlebox that swallows
-        what it gets. It is the latter if the peer meanwhile answers by another route.
-        """
-        for index, door in enumerate(doors):
-            threading.Thread(target=self._try, args=(door, index), name="meshkit-dial", daemon=True).start()
-        error = OSError("it has no address that this host can use")
-        running, give_up_at, winner = len(doors), None, None
-        try:
-            while running:
-                try:
-                    result = self._results.get(timeout=1)
-                except queue.Empty:
-                    if give_up_at is None and isinstance(doors[0], tuple) and peer_is_responsive():
-                        give_up_at = time.monotonic() + _PATIENCE
-                    if give_up_at is not None and time.monotonic() > give_up_at:
-                        raise TimeoutError("no answer") from None
-                    continue
-                if isinstance(result, handshake.Dialler):
-                    winner = result.connection
-                    return result
-                error, running = result, running - 1
-            raise error
-        finally:
-            self.abandon(keep=winner)
-
-    def abandon(self, keep: socket.socket | None = None) -> None:
-        with self._lock:
-            self._over.set()
-            losers, self._connections = [c for c in self._connections if c is not keep], []
-        for connection in losers:
-            hang_up(connection)
-        with contextlib.suppress(queue.Empty):
-            while keep is not None:
-                if isinstance(late := self._results.get_nowait(), handshake.Dialler):
-                    late.connection.close()
-
-    def _try(self, door: Door, index: int) -> None:
-        connection = None
-        try:
-            if self._over.wait(index * _HEAD_START):
-                raise TimeoutError("abandoned")
-            connection = connect(door, None if isinstance(door, str) else _CONNECT_TIMEOUT)
-            connection.settimeout(None)
-            if isinstance(door, tuple):
-                keep_alive(connection, self._liveness_timeout)
-            connection = secure(connection, self._peer)
-            self._unless_over(self._connections.append, connection)
-            finish_tls(connection)
-            dialler = handshake.Dialler(connection, self._secret, self._purpose)
-            dialler.greet()
-            self._unless_over(self._results.put, dialler)
+            (await connect(address, timeout)).close()
         except OSError as error:
-            if connection:
-                connection.close()
-            self._results.put(error)
+            return False if isinstance(error, ConnectionRefusedError) else None
+        return True
 
-    def _unless_over(self, keep: Callable[[T], None], item: T) -> None:
-        with self._lock:
-            if self._over.is_set():
-                raise TimeoutError("abandoned")
-            keep(item)
+    found = await asyncio.gather(*map(try_once, candidates))
+    return True if True in found else False if False in found else None
+
+
+async def open_secured(address: PeerAddress, peer: pb.PeerInfo, liveness_timeout: float) -> socket.socket:
+    """A connection, under TLS if the peer expects that."""
+    connection = await connect(address, _CONNECT_TIMEOUT)
+    try:
+        if isinstance(address, tuple):
+            keep_alive(connection, liveness_timeout)
+            if peer.accepts_tls:
+                connection = handshake.wrap_as_client(connection)
+                await finish_tls(connection)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+async def race(
+    candidates: list[PeerAddress],
+    peer: pb.PeerInfo,
+    introduce: Callable[[socket.socket], handshake.Dialler],
+    liveness_timeout: float,
+    peer_is_responsive: Callable[[], bool],
+) -> handshake.Dialler:
+    """Tries all addresses at once. The first to prove itself the peer wins; if none does, one's error is raised.
+
+    An address that connects and stays silent is a peer that holds the GIL, or a middlebox that swallows
+    what it gets. It is the latter if the peer meanwhile answers by another route.
+    """
+
+    async def greet(address: PeerAddress, delay: float, tries: int = _TRIES) -> handshake.Dialler:
+        await asyncio.sleep(delay)
+        dialler = introduce(await open_secured(address, peer, liveness_timeout))
+        try:
+            await dialler.greet()
+        except BaseException as error:
+            dialler.connection.close()
+            if tries == 1 or not isinstance(error, ConnectionError):
+                raise
+            return await greet(address, 0, tries - 1)
+        return dialler
+
+    entrants = [asyncio.ensure_future(greet(address, n * _HEAD_START)) for n, address in enumerate(candidates)]
+    running, give_up_at, winner = set(entrants), None, None
+    errors: list[BaseException] = []
+    try:
+        while running:
+            done, running = await asyncio.wait(running, timeout=1, return_when=asyncio.FIRST_COMPLETED)
+            for entrant in done:
+                if (error := entrant.exception()) is None:
+                    return (winner := entrant.result())
+                errors.append(error)
+            if not done and give_up_at is None and isinstance(candidates[0], tuple) and peer_is_responsive():
+                give_up_at = time.monotonic() + _PATIENCE
+            elif not done and give_up_at is not None and time.monotonic() > give_up_at:
+                raise TimeoutError("no answer")
+        raise max(errors, key=is_own_fault, default=OSError("it has no address that this host can use"))
+    finally:
+        for entrant in entrants:
+            if not (entrant.cancel() or entrant.exception()) and entrant.result() is not winner:
+                entrant.result().connection.close()

@@ -1,6 +1,6 @@
 """Proves to both ends of a new connection that they are the ranks that they take each other for.
 
-    dialler -> magic, group, lane, source, target, nonce, proof
+    dialler -> magic, group, channel, source, target, nonce, proof
             <- nonce, proof
             -> transport, proof            (with the shared memory's descriptor, if any)
 
@@ -8,11 +8,12 @@ Each proof is an HMAC, under the attempt's secret, of all that went before. Unde
 the listener's certificate, so that nobody can sit in between whatever certificate they hold.
 A dialler may try several addresses at once; only one connection gets the third message.
 
-A notice is a first message on NOTICE_LANE, followed by a length, the text and a proof. It needs no answer.
+A notice is a first message on NOTICE_CHANNEL, followed by a length, the text and a proof. It needs no answer.
 """
 
 from __future__ import annotations
 
+import errno
 import hmac
 import os
 import re
@@ -24,13 +25,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from meshkit.errors import ConfigError
-from meshkit.protocol import VERSION
+from meshkit.protocol import DATA_VERSION
 from meshkit.settings import MIN_MESSAGE_SIZE
+from meshkit.transport.nonblocking import send_all, when_ready
 from meshkit.transport.sockets import track
 
-NOTICE_LANE = 255
+NOTICE_CHANNEL = 255
 
-_MAGIC = b"meshkit" + bytes([VERSION])
+_MAGIC = b"meshkit" + bytes([DATA_VERSION])
 _HELLO = struct.Struct("<8sQBII16s")
 _LENGTH = struct.Struct("<I")
 _NONCE_SIZE, _PROOF_SIZE = 16, 32
@@ -43,7 +45,7 @@ class HandshakeError(OSError):
 
 class Purpose(NamedTuple):
     group: int
-    lane: int
+    channel: int
     source: int
     target: int
 
@@ -78,12 +80,12 @@ class _Exchange:
             raise HandshakeError("wrong proof")
         return message
 
-    def _read(self, count: int, start: bytes = b"") -> bytes:
+    async def _read(self, count: int, start: bytes = b"") -> bytes:
         data = start
         while len(data) < count:
-            more = self.connection.recv(count - len(data))
+            more = await when_ready(self.connection, self.connection.recv, count - len(data))
             if not more:
-                raise HandshakeError("closed during the handshake")
+                raise ConnectionResetError("closed during the handshake")
             data += more
         return data
 
@@ -94,52 +96,55 @@ class Dialler(_Exchange):
         super().__init__(connection, secret, certificate or b"")
         self._hello = self._signed(_HELLO.pack(_MAGIC, *purpose, secrets.token_bytes(_NONCE_SIZE)))
 
-    def greet(self) -> None:
-        self.connection.sendall(self._hello)
-        self._verified(self._read(_NONCE_SIZE + _PROOF_SIZE))
+    async def greet(self) -> None:
+        await send_all(self.connection, self._hello)
+        self._verified(await self._read(_NONCE_SIZE + _PROOF_SIZE))
 
-    def commit(self, memory: int | None) -> None:
+    async def commit(self, memory: int | None) -> None:
         if memory is None:
-            self.connection.sendall(self._signed(_SOCKET))
+            await send_all(self.connection, self._signed(_SOCKET))
         else:
             socket.send_fds(self.connection, [self._signed(_MEMORY)], [memory])
 
-    def leave_notice(self, text: bytes) -> None:
-        self.connection.sendall(self._hello + _LENGTH.pack(len(text)) + self._signed(text))
+    async def leave_notice(self, text: bytes) -> None:
+        await send_all(self.connection, self._hello + _LENGTH.pack(len(text)) + self._signed(text))
 
 
 class Answerer(_Exchange):
-    def read_purpose(self, own_rank: int) -> Purpose:
-        hello = self._verified(self._read(_HELLO.size + _PROOF_SIZE))
+    async def read_purpose(self, own_rank: int) -> Purpose:
+        hello = self._verified(await self._read(_HELLO.size + _PROOF_SIZE))
         magic, *fields, _ = _HELLO.unpack(hello)
         purpose = Purpose(*fields)
         if magic != _MAGIC or purpose.target != own_rank:
             raise HandshakeError("meant for another rank")
         return purpose
 
-    def accept(self) -> int | None:
+    async def accept(self) -> int | None:
         """Completes the handshake. Returns the shared memory's descriptor, which the caller must close."""
-        self.connection.sendall(self._signed(secrets.token_bytes(_NONCE_SIZE)))
+        await send_all(self.connection, self._signed(secrets.token_bytes(_NONCE_SIZE)))
         start = b""
         descriptors: list[int] = []
+        flags = 0
         if self.connection.family == socket.AF_UNIX:
-            start, descriptors, _, _ = socket.recv_fds(self.connection, 1, 1)
+            start, descriptors, flags, _ = await when_ready(self.connection, socket.recv_fds, self.connection, 1, 1)
+        if flags & socket.MSG_CTRUNC:  # the kernel had no room for the descriptor, and has dropped it
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         try:
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
-            if (self._verified(self._read(1 + _PROOF_SIZE, start)) == _MEMORY) != bool(descriptors):
+            if (self._verified(await self._read(1 + _PROOF_SIZE, start)) == _MEMORY) != bool(descriptors):
                 raise HandshakeError("the shared memory did not arrive")
-        except OSError:
+        except BaseException:
             for descriptor in descriptors:
                 os.close(descriptor)
             raise
         return descriptors[0] if descriptors else None
 
-    def read_notice(self) -> bytes:
-        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+    async def read_notice(self) -> bytes:
+        (length,) = _LENGTH.unpack(await self._read(_LENGTH.size))
         if length > MIN_MESSAGE_SIZE:
             raise HandshakeError("the notice is too long")
-        return self._verified(self._read(length + _PROOF_SIZE))
+        return self._verified(await self._read(length + _PROOF_SIZE))
 
 
 def wrap_as_client(connection: socket.socket) -> ssl.SSLSocket:

@@ -1,7 +1,7 @@
 """What every transport offers. No method blocks.
 
-A link runs one way, from the outlet of the rank that dialled to the inlet of its peer. So no sender
-ever has unread input, and whatever it has written survives its exit.
+A link runs one way, from the rank that dialled to its peer. So no sender ever has unread input, and whatever
+it has written survives its exit.
 
 Bytes travel in *pieces* whose lengths both ends know. Either end may cut a piece at any multiple of
 ALIGN, and nowhere else; shared memory relies on that to keep every element aligned and whole.
@@ -11,7 +11,10 @@ A *frame* is a piece that starts with its own length, for when the receiver cann
 from __future__ import annotations
 
 import abc
+import enum
+import math
 import struct
+from collections.abc import Callable
 
 ALIGN = 64
 FRAME_HEADER = struct.Struct("<Q")
@@ -20,30 +23,59 @@ FRAME_HEADER = struct.Struct("<Q")
 class LinkClosedError(Exception):
     """The other end is gone, and all that it sent has been read."""
 
-    def __init__(self, peer: int) -> None:
-        self.peer = peer
+
+class Path(enum.IntEnum):
+    """What stands between a waiting rank and its peer, from the least telling to the most."""
+
+    DIRECT = enum.auto()
+    RELAYED = enum.auto()
+    UNOPENED = enum.auto()
+    CLOSED = enum.auto()
 
 
-class Link(abc.ABC):
-    transport: str
-    # What `poll` must watch to learn of progress. Negative if the group's bell is rung instead.
+class Waitable(abc.ABC):
+    """What a call can wait for. `peer` is the member on whom that depends."""
+
+    path = Path.DIRECT
+    # What `poll` must watch to learn of progress. Negative if the group's wakeup tells of it, or nothing does.
     descriptor = -1
     events = 0
-    needs_master = False
+    # Whether to look again and again for a moment before sleeping.
+    worth_polling = False
 
     def __init__(self, peer: int) -> None:
         self.peer = peer
 
     @abc.abstractmethod
     def ready(self) -> bool:
-        """Whether a transfer would now make progress, or fail."""
+        """Whether the call would now make progress, or fail. It changes nothing."""
 
-    def before_sleep(self) -> bool:
-        """Arranges to be woken. Returns False if the first sleep must be short."""
-        return True
+    def before_sleep(self) -> float:
+        """Arranges to be woken. Returns how long the sleep may last."""
+        return math.inf
 
     def after_sleep(self) -> None:  # noqa: B027
         """Takes note of whatever ended the sleep."""
+
+
+class Until(Waitable):
+    """A condition. With an `interval`, one whose coming wakes nobody."""
+
+    def __init__(self, holds: Callable[[], object], peer: int, path: Path, interval: float = math.inf) -> None:
+        super().__init__(peer)
+        self._holds, self.path, self._interval = holds, path, interval
+        self.worth_polling = interval < math.inf
+
+    def ready(self) -> bool:
+        return bool(self._holds())
+
+    def before_sleep(self) -> float:
+        return self._interval
+
+
+class Link(Waitable):
+    transport: str
+    worth_polling = True
 
     @abc.abstractmethod
     def close(self) -> None: ...

@@ -1,31 +1,38 @@
-"""A rank's open doors: one TCP port and, on Linux, one abstract Unix socket."""
+"""Where a rank accepts links: one TCP port and, on Linux, one abstract Unix socket."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import errno
 import hashlib
 import os
 import random
 import secrets
-import select
 import socket
 import sys
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from pathlib import Path
+from typing import Any
 
 from meshkit import addresses
 from meshkit.errors import ConfigError
+from meshkit.protocol import DATA_VERSION
 from meshkit.settings import Settings
 from meshkit.transport.cores import core_mask
 from meshkit.transport.handshake import Identity
-from meshkit.transport.sockets import Wakeup, hang_up, track
+from meshkit.transport.nonblocking import Tasks, until_readable
+from meshkit.transport.sockets import track
 from meshkit.v1 import master_pb2 as pb
+from meshkit.version import __version__
 
-# Beyond this many unfinished handshakes the oldest is dropped, so that strays cannot crowd out peers.
-_MOST_STRANGERS = 128
+# The system cuts it to its own limit. Python's SOMAXCONN may be an older system's.
+_BACKLOG = 65535
+# A stranger has connected, and not yet proved itself. Beyond this many, newcomers wait in the backlog, and the
+# oldest is dropped once it has had its time. So neither strays nor a crowd of peers can keep a peer out.
+_MOST_STRANGERS, _STRANGERS_TIME = 256, 1.0
+_RETRY = 0.05
 
 
 def host_id() -> int:
@@ -73,78 +80,79 @@ class Listener:
             # The address that reaches the master is the likeliest to reach the peers.
             own = sorted(addresses.own_addresses(), key=lambda host: host != route_to_master)
             advertised = [*own[:16], loopback]
-        self._doors = _listen_on_one_port(hosts, settings.port_range)
+        self._sockets = _listen_on_one_port(hosts, settings.port_range)
         self.peer_info = pb.PeerInfo(
             host=socket.gethostname(),
             host_id=host_id(),
             pid=os.getpid(),
             addresses=advertised,
-            port=self._doors[0].getsockname()[1],
+            port=self._sockets[0].getsockname()[1],
             cores=core_mask(),
             accepts_tls=self.identity is not None,
+            data_protocol=DATA_VERSION,
+            version=__version__,
         )
         if sys.platform == "linux" and settings.transport == "auto":
             self.peer_info.local_name = f"meshkit-{secrets.token_hex(8)}"
             local = track(socket.socket(socket.AF_UNIX))
             local.bind(f"\0{self.peer_info.local_name}")
-            local.listen(socket.SOMAXCONN)
-            self._doors.append(local)
-        self._bell = Wakeup()
-        self._strangers: dict[socket.socket, None] = {}  # oldest first
-        self._thread: threading.Thread | None = None
+            local.listen(_BACKLOG)
+            self._sockets.append(local)
+        self._strangers: dict[socket.socket, tuple[float, asyncio.Task[None]]] = {}  # oldest first
 
-    def serve(self, answer: Callable[[socket.socket], None]) -> None:
-        """Gives each connection to `answer`, on a thread of its own. It owns the socket unless it raises."""
-        self._thread = threading.Thread(target=self._accept, args=(answer,), name="meshkit-accept", daemon=True)
-        self._thread.start()
+    def serve(
+        self,
+        tasks: Tasks,
+        answer: Callable[[socket.socket], Coroutine[Any, Any, None]],
+        on_trouble: Callable[[OSError | None], None],
+    ) -> None:
+        """`answer` owns each connection. `on_trouble` hears when accepting keeps failing, and when it works again."""
+
+        async def accept(listening: socket.socket) -> None:
+            failing_since = None
+            while True:
+                while len(self._strangers) >= _MOST_STRANGERS and not self._drop_oldest():
+                    await asyncio.sleep(_RETRY)
+                try:
+                    await until_readable(listening)  # without a free descriptor, `accept` fails even if nobody is there
+                    connection = track(listening.accept()[0])
+                except (BlockingIOError, ConnectionError):
+                    continue
+                except OSError as error:  # out of descriptors or memory, perhaps only for a moment
+                    failing_since = failing_since or time.monotonic()
+                    if not self._drop_oldest() and time.monotonic() > failing_since + _STRANGERS_TIME:
+                        on_trouble(error)
+                    await asyncio.sleep(_RETRY)
+                    continue
+                if failing_since:
+                    on_trouble(failing_since := None)
+                connection.setblocking(False)
+                if self.identity and connection.family != socket.AF_UNIX:
+                    with contextlib.suppress(OSError):  # it has been reset already, as `answer` will find
+                        secure = self.identity.context.wrap_socket
+                        connection = track(secure(connection, server_side=True, do_handshake_on_connect=False))
+                self._strangers[connection] = (time.monotonic(), tasks.start(answer(connection)))
+                await asyncio.sleep(0)
+
+        for listening in self._sockets:
+            listening.setblocking(False)
+            tasks.start(accept(listening))
+
+    def forget(self, connection: socket.socket) -> None:
+        """The connection has proved itself, or has been closed."""
+        self._strangers.pop(connection, None)
+
+    def _drop_oldest(self) -> bool:
+        for connection, (since, task) in self._strangers.items():
+            if time.monotonic() > since + _STRANGERS_TIME:
+                self.forget(connection)
+                return task.cancel()
+            break
+        return False
 
     def close(self) -> None:
-        self._bell.ring()
-        if self._thread:
-            self._thread.join(1)
-        for stranger in list(self._strangers):
-            hang_up(stranger)
-        for door in self._doors:
-            door.close()
-        self._bell.close()
-
-    def _accept(self, answer: Callable[[socket.socket], None]) -> None:
-        doors = {door.fileno(): door for door in self._doors}
-        poll = select.poll()
-        for descriptor in [self._bell.descriptor, *doors]:
-            poll.register(descriptor, select.POLLIN)
-        for door in self._doors:
-            door.setblocking(False)
-        while True:
-            for descriptor, events in poll.poll():
-                if descriptor not in doors or events & select.POLLNVAL:
-                    return
-                try:
-                    self._welcome(track(doors[descriptor].accept()[0]), answer)
-                except (BlockingIOError, ConnectionError):
-                    pass
-                except (OSError, RuntimeError):  # out of descriptors or threads, for now
-                    time.sleep(0.1)
-
-    def _welcome(self, connection: socket.socket, answer: Callable[[socket.socket], None]) -> None:
-        if self.identity and connection.family != socket.AF_UNIX:
-            context = self.identity.context
-            connection = track(context.wrap_socket(connection, server_side=True, do_handshake_on_connect=False))
-        if len(self._strangers) >= _MOST_STRANGERS:
-            for oldest in list(self._strangers)[:1]:
-                self._strangers.pop(oldest, None)
-                hang_up(oldest)
-
-        def run() -> None:
-            try:
-                answer(connection)
-            except OSError:
-                connection.close()
-            finally:
-                self._strangers.pop(connection, None)
-
-        self._strangers[connection] = None
-        threading.Thread(target=run, name="meshkit-handshake", daemon=True).start()
+        for listening in self._sockets:
+            listening.close()
 
 
 def _listen_on_one_port(hosts: list[str], port_range: range | None) -> list[socket.socket]:
@@ -152,22 +160,22 @@ def _listen_on_one_port(hosts: list[str], port_range: range | None) -> list[sock
     ports = random.Random().sample(port_range, len(port_range)) if port_range else [0] * 8
     for port in ports:
         with contextlib.ExitStack() as opened:
-            doors = []
+            sockets = []
             try:
                 for host in hosts:
-                    door = socket.create_server(
+                    listening = socket.create_server(
                         (host, port),
                         family=addresses.family_of(host),
-                        backlog=socket.SOMAXCONN,
+                        backlog=_BACKLOG,
                         dualstack_ipv6=host == "::",
                     )
-                    doors.append(track(opened.enter_context(door)))
-                    port = door.getsockname()[1]
+                    sockets.append(track(opened.enter_context(listening)))
+                    port = listening.getsockname()[1]
             except OSError as error:
                 if error.errno == errno.EADDRINUSE:
                     continue
-                raise ConfigError(f"cannot listen on {hosts[len(doors)]}: {error.strerror}") from None
+                raise ConfigError(f"cannot listen on {hosts[len(sockets)]}: {error.strerror}") from None
             opened.pop_all()
-            return doors
+            return sockets
     where = f"port_range {port_range[0]}-{port_range[-1]}" if port_range else "the system's ephemeral range"
     raise ConfigError(f"no port is free in {where}: each rank on {socket.gethostname()} needs one. Widen it")

@@ -1,27 +1,25 @@
-"""Links for ranks that cannot reach each other: chunks carried by a courier, which may lose them.
+"""Links for ranks that cannot reach each other: chunks carried by the master, which may lose them.
 
 Offsets make delivery exact. The receiver takes only the next bytes in order and acknowledges them;
 a sender that hears nothing asks where the receiver stands, and sends the rest again. At most WINDOW
-bytes are unread at any time, which bounds the memory of the courier and of the receiver.
+bytes are unread at any time, which bounds the memory of the master and of the receiver.
 """
 
 from __future__ import annotations
 
 import collections
 import struct
-import threading
 import time
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from meshkit.transport.link import ReceiveLink, SendLink
+from meshkit.transport.link import Path, ReceiveLink, SendLink
 
 WINDOW = 4 << 20
 _CHUNK = 512 << 10
 _ASK_INTERVAL = 0.5
 
 DATA, RECEIPT, GAP = range(3)
-# Kind, group, lane, and two offsets: where the data starts, or how much was received and read.
+# Kind, group, channel, and two offsets: where the data starts, or how much was received and read.
 HEADER = struct.Struct("<BQBQQ")
 
 
@@ -35,35 +33,35 @@ class RelayTransport(Protocol):
 
 
 class Route(NamedTuple):
-    courier: RelayTransport
+    transport: RelayTransport
     group: int
-    lane: int
+    channel: int
     peer: int
 
     def send(self, kind: int, first: int, second: int = 0, data: bytes = b"") -> None:
-        self.courier.send_packet(self.peer, HEADER.pack(kind, self.group, self.lane, first, second) + data)
+        self.transport.send_packet(self.peer, HEADER.pack(kind, self.group, self.channel, first, second) + data)
 
 
 class RelaySendLink(SendLink):
-    transport = "relay"
-    needs_master = True
+    """The event loop only queues the receiver's answers. Whoever writes reads them."""
 
-    def __init__(self, route: Route, ring_bell: Callable[[], None]) -> None:
+    transport, path, worth_polling = "relay", Path.RELAYED, False
+
+    def __init__(self, route: Route) -> None:
         super().__init__(route.peer)
-        self.answered = threading.Event()
-        self._route, self._ring_bell = route, ring_bell
-        self._lock = threading.Lock()
+        self.answered = False
+        self._answers: collections.deque[tuple[int, int, int]] = collections.deque()
+        self._route = route
         self._unconfirmed: collections.deque[tuple[int, bytes]] = collections.deque()
         self._written = self._received = self._read = 0
         self._unsent = bytearray()
-        self._flushing = False
         self._active_at = time.monotonic()
         # Gaps reported for chunks sent before the last resend are old news.
         self._round = 0
 
     def write(self, piece: memoryview) -> int:
         """Small pieces wait for each other, until the writer has to wait."""
-        self._flushing = False
+        self._read_answers()
         count = min(len(piece), _CHUNK, self._read + WINDOW - self._written - len(self._unsent))
         self._unsent += piece[:count]
         if len(self._unsent) >= _CHUNK or not count:
@@ -72,34 +70,38 @@ class RelaySendLink(SendLink):
 
     def _send(self) -> None:
         if self._unsent:
-            with self._lock:
-                self._unconfirmed.append((self._written, bytes(self._unsent)))
-                self._transmit(*self._unconfirmed[-1])
-                self._written += len(self._unsent)
+            self._unconfirmed.append((self._written, bytes(self._unsent)))
+            self._transmit(*self._unconfirmed[-1])
+            self._written += len(self._unsent)
             self._unsent.clear()
 
     def flushed(self) -> bool:
+        self._read_answers()
         self._send()
-        self._flushing = True
         return self._received == self._written
 
     def ready(self) -> bool:
-        return self._received == self._written if self._flushing else self._written < self._read + WINDOW
+        return bool(self._answers)
 
-    def before_sleep(self) -> bool:
+    def before_sleep(self) -> float:
         if time.monotonic() > self._active_at + _ASK_INTERVAL:
             self.ask()
-        return True
+        return _ASK_INTERVAL
 
     def ask(self) -> None:
         """An empty chunk draws a receipt, or the report of a gap."""
-        with self._lock:
-            self._active_at = time.monotonic()
-            self._route.send(DATA, self._written, self._round)
+        self._active_at = time.monotonic()
+        self._route.send(DATA, self._written, self._round)
 
     def on_answer(self, kind: int, received: int, second: int) -> None:
-        with self._lock:
-            self._active_at = time.monotonic()
+        self._active_at, self.answered = time.monotonic(), True
+        # One that says nothing new is no progress, and must not end a wait.
+        if kind == GAP or received > self._received or second > self._read:
+            self._answers.append((kind, received, second))
+
+    def _read_answers(self) -> None:
+        while self._answers:
+            kind, received, second = self._answers.popleft()
             self._received = max(self._received, min(received, self._written))
             while self._unconfirmed and self._unconfirmed[0][0] + len(self._unconfirmed[0][1]) <= received:
                 self._unconfirmed.popleft()
@@ -109,22 +111,18 @@ class RelaySendLink(SendLink):
                 self._round += 1
                 for offset, data in self._unconfirmed:
                     self._transmit(offset, data)
-        self.answered.set()
-        self._ring_bell()
 
     def _transmit(self, offset: int, data: bytes) -> None:
-        step = self._route.courier.max_packet_size - HEADER.size
+        step = self._route.transport.max_packet_size - HEADER.size
         for start in range(0, len(data), step):
             self._route.send(DATA, offset + start, self._round, data[start : start + step])
 
     def close(self) -> None:
-        with self._lock:
-            self._unconfirmed.clear()
+        self._unconfirmed = collections.deque()
 
 
 class RelayReceiveLink(ReceiveLink):
-    transport = "relay"
-    needs_master = True
+    transport, path, worth_polling = "relay", Path.RELAYED, False
 
     def __init__(self, route: Route) -> None:
         super().__init__(route.peer)
@@ -166,4 +164,4 @@ class RelayReceiveLink(ReceiveLink):
         self._route.send(RECEIPT, self._received, self._read)
 
     def close(self) -> None:
-        self._chunks.clear()
+        self._chunks = collections.deque()

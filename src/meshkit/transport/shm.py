@@ -7,7 +7,7 @@ a counter after it, which is sound only where stores keep their order: on x86-64
 
 from __future__ import annotations
 
-import contextlib
+import math
 import mmap
 import os
 import platform
@@ -16,6 +16,7 @@ import socket
 import sys
 
 from meshkit.transport.link import ALIGN, Link, LinkClosedError, ReceiveLink, SendLink
+from meshkit.transport.sockets import drain_wake_bytes, send_wake_byte
 
 AVAILABLE = sys.platform == "linux" and platform.machine() == "x86_64" and sys.maxsize > 2**32
 CAPACITY = 1 << 20
@@ -26,6 +27,7 @@ STRIDE = 512 << 10
 _WRITTEN, _READ, _READER_ASLEEP, _WRITER_ASLEEP = 0, 16, 32, 48
 _DATA = 4096
 _PAD = ALIGN - 1
+_SHORT_SLEEP = 0.004
 
 
 def create_memory() -> int:
@@ -55,27 +57,21 @@ class _Ring(Link):
         self._socket = connection
         self.descriptor, self.events = connection.fileno(), select.POLLIN
 
-    def before_sleep(self) -> bool:
+    def before_sleep(self) -> float:
         # A peer's load of this flag can overtake its store of the counter, so the first wake-up
         # after raising the flag may be missed. Later ones cannot.
         was_raised = bool(self._words[self._asleep])
         self._words[self._asleep] = 1
-        return was_raised
+        return math.inf if was_raised else _SHORT_SLEEP
 
     def after_sleep(self) -> None:
-        try:
-            self._ended |= not self._socket.recv(4096)
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._ended = True
+        self._ended |= not drain_wake_bytes(self._socket)
         if self.ready():
             self._words[self._asleep] = 0
 
     def _wake(self, flag: int) -> None:
         self._words[flag] = 0
-        with contextlib.suppress(OSError):
-            self._socket.send(b"!", socket.MSG_NOSIGNAL)
+        send_wake_byte(self._socket)
 
     def close(self) -> None:
         self._socket.close()
@@ -97,7 +93,7 @@ class ShmSendLink(_Ring, SendLink):
         count = min(len(piece), STRIDE, words[_READ] + self._capacity - position, self._capacity - offset)
         if count <= 0:
             if self._ended:
-                raise LinkClosedError(self.peer)
+                raise LinkClosedError
             return 0
         offset += _DATA
         self._bytes[offset : offset + count] = piece[:count]
@@ -134,7 +130,7 @@ class ShmReceiveLink(_Ring, ReceiveLink):
         count = min(size, self._words[_WRITTEN] - self._position, self._capacity - offset)
         if count <= 0:
             if self._ended:
-                raise LinkClosedError(self.peer)
+                raise LinkClosedError
             return None
         return self._bytes[_DATA + offset : _DATA + offset + count]
 

@@ -1,11 +1,12 @@
-"""Keeps track of our sockets, so that a forked child can let go of them."""
+"""Keeps track of our sockets, so that a forked child can let go of them, and wakes a thread that polls one."""
 
 from __future__ import annotations
 
-import contextlib
 import socket
 import weakref
 from typing import TypeVar
+
+from meshkit.interrupts import reraise_interrupt
 
 S = TypeVar("S", bound=socket.socket)
 
@@ -23,29 +24,37 @@ def release_in_child() -> None:
         connection.close()
 
 
-def hang_up(connection: socket.socket) -> None:
-    """Wakes the thread that is blocked on a socket. That thread closes it."""
-    with contextlib.suppress(OSError):
-        socket.socket.shutdown(connection, socket.SHUT_RDWR)
+def send_wake_byte(connection: socket.socket) -> None:
+    try:
+        connection.send(b"!", getattr(socket, "MSG_NOSIGNAL", 0))
+    except OSError as error:  # it has been woken already, or is gone
+        reraise_interrupt(error)
+
+
+def drain_wake_bytes(connection: socket.socket) -> bool:
+    """Returns whether the other end is still there."""
+    try:
+        return bool(connection.recv(4096))
+    except OSError as error:
+        reraise_interrupt(error)
+        return isinstance(error, BlockingIOError)
 
 
 class Wakeup:
     """Lets any thread wake the one that polls `descriptor`."""
 
     def __init__(self) -> None:
-        self._ear, self._rope = map(track, socket.socketpair())
-        self._ear.setblocking(False)
-        self._rope.setblocking(False)
-        self.descriptor = self._ear.fileno()
+        self._reader, self._writer = map(track, socket.socketpair())
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+        self.descriptor = self._reader.fileno()
 
-    def ring(self) -> None:
-        with contextlib.suppress(OSError):
-            self._rope.send(b"!")
+    def wake(self) -> None:
+        send_wake_byte(self._writer)
 
-    def silence(self) -> None:
-        with contextlib.suppress(OSError):
-            self._ear.recv(4096)
+    def drain(self) -> None:
+        drain_wake_bytes(self._reader)
 
     def close(self) -> None:
-        self._ear.close()
-        self._rope.close()
+        self._writer.close()
+        self._reader.close()

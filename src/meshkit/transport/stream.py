@@ -8,6 +8,7 @@ import socket
 import ssl
 import sys
 
+from meshkit.interrupts import reraise_interrupt
 from meshkit.transport.link import ALIGN, FRAME_HEADER, Link, LinkClosedError, ReceiveLink, SendLink
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -31,6 +32,13 @@ def keep_alive(connection: socket.socket, liveness_timeout: float) -> None:
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
+def _nothing_moved(error: OSError) -> int:
+    reraise_interrupt(error)
+    if isinstance(error, _WOULD_BLOCK):
+        return 0
+    raise LinkClosedError from None
+
+
 class _Stream(Link):
     def __init__(self, peer: int, connection: socket.socket) -> None:
         super().__init__(peer)
@@ -41,11 +49,11 @@ class _Stream(Link):
             self.transport = "tls"
         else:
             self.transport = "unix" if connection.family == socket.AF_UNIX else "tcp"
-        self._poll = select.poll()
-        self._poll.register(connection, self.events)
 
     def ready(self) -> bool:
-        return bool(self._poll.poll(0))
+        poll = select.poll()  # not kept, since one object cannot serve two threads
+        poll.register(self.descriptor, self.events)
+        return bool(poll.poll(0))
 
     def close(self) -> None:
         self._socket.close()
@@ -57,10 +65,8 @@ class StreamSendLink(_Stream, SendLink):
     def write(self, piece: memoryview) -> int:
         try:
             return self._socket.send(piece[:_STRIDE])
-        except _WOULD_BLOCK:
-            return 0
-        except OSError:
-            raise LinkClosedError(self.peer) from None
+        except OSError as error:
+            return _nothing_moved(error)
 
 
 class StreamReceiveLink(_Stream, ReceiveLink):
@@ -74,7 +80,8 @@ class StreamReceiveLink(_Stream, ReceiveLink):
             return None
         try:
             start = self._socket.recv(_SMALL_FRAME, socket.MSG_PEEK)
-        except OSError:
+        except OSError as error:
+            reraise_interrupt(error)
             return None
         if len(start) < ALIGN:
             return None
@@ -84,10 +91,8 @@ class StreamReceiveLink(_Stream, ReceiveLink):
     def read_into(self, piece: memoryview) -> int:
         try:
             count = self._socket.recv_into(piece[:_STRIDE])
-        except _WOULD_BLOCK:
-            return 0
-        except OSError:
-            count = 0
+        except OSError as error:
+            return _nothing_moved(error)
         if not count:
-            raise LinkClosedError(self.peer)
+            raise LinkClosedError
         return count

@@ -35,13 +35,13 @@ class FromRank(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., stall_query: _Optional[_Union[StallQuery, _Mapping]] = ..., rank_state: _Optional[_Union[RankState, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., agent: _Optional[_Union[Agent, _Mapping]] = ...) -> None: ...
 
 class ToRank(_message.Message):
-    __slots__ = ("greeting", "refusal", "listen", "formed", "probe", "finding", "departure", "next_view", "packet", "hold", "roll")
+    __slots__ = ("greeting", "refusal", "listen", "formed", "probe", "stall_report", "departure", "next_view", "packet", "hold", "roll")
     GREETING_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     LISTEN_FIELD_NUMBER: _ClassVar[int]
     FORMED_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
-    FINDING_FIELD_NUMBER: _ClassVar[int]
+    STALL_REPORT_FIELD_NUMBER: _ClassVar[int]
     DEPARTURE_FIELD_NUMBER: _ClassVar[int]
     NEXT_VIEW_FIELD_NUMBER: _ClassVar[int]
     PACKET_FIELD_NUMBER: _ClassVar[int]
@@ -52,20 +52,20 @@ class ToRank(_message.Message):
     listen: Listen
     formed: Formed
     probe: Probe
-    finding: Finding
+    stall_report: StallReport
     departure: Departure
     next_view: NextView
     packet: Packet
     hold: Hold
     roll: Roll
-    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., listen: _Optional[_Union[Listen, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., finding: _Optional[_Union[Finding, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., roll: _Optional[_Union[Roll, _Mapping]] = ...) -> None: ...
+    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., listen: _Optional[_Union[Listen, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., stall_report: _Optional[_Union[StallReport, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., roll: _Optional[_Union[Roll, _Mapping]] = ...) -> None: ...
 
 class Nothing(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "version", "job", "rank", "world_size", "origin", "joiner", "host", "host_id", "pid", "process_age", "liveness_timeout", "max_message_size", "resume")
+    __slots__ = ("protocol", "version", "job", "rank", "world_size", "origin", "joiner", "host", "host_id", "pid", "process_age", "liveness_timeout", "max_message_size", "resume", "newest_protocol", "data_protocol")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
@@ -80,6 +80,8 @@ class Hello(_message.Message):
     LIVENESS_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
+    NEWEST_PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    DATA_PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     job: str
@@ -94,7 +96,9 @@ class Hello(_message.Message):
     liveness_timeout: float
     max_message_size: int
     resume: Resume
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., origin: _Optional[str] = ..., joiner: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., process_age: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., max_message_size: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ...) -> None: ...
+    newest_protocol: int
+    data_protocol: int
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., origin: _Optional[str] = ..., joiner: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., process_age: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., max_message_size: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., newest_protocol: _Optional[int] = ..., data_protocol: _Optional[int] = ...) -> None: ...
 
 class Resume(_message.Message):
     __slots__ = ("attempt", "number", "peer_info")
@@ -107,18 +111,22 @@ class Resume(_message.Message):
     def __init__(self, attempt: _Optional[bytes] = ..., number: _Optional[int] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ...) -> None: ...
 
 class Greeting(_message.Message):
-    __slots__ = ("max_message_size",)
+    __slots__ = ("max_message_size", "protocol")
     MAX_MESSAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     max_message_size: int
-    def __init__(self, max_message_size: _Optional[int] = ...) -> None: ...
+    protocol: int
+    def __init__(self, max_message_size: _Optional[int] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class Refusal(_message.Message):
-    __slots__ = ("reason", "ranks")
+    __slots__ = ("reason", "ranks", "expelled")
     REASON_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    EXPELLED_FIELD_NUMBER: _ClassVar[int]
     reason: str
     ranks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, reason: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+    expelled: bool
+    def __init__(self, reason: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., expelled: bool = ...) -> None: ...
 
 class Listen(_message.Message):
     __slots__ = ("several_hosts",)
@@ -127,7 +135,7 @@ class Listen(_message.Message):
     def __init__(self, several_hosts: bool = ...) -> None: ...
 
 class PeerInfo(_message.Message):
-    __slots__ = ("rank", "host", "host_id", "pid", "addresses", "port", "local_name", "cores", "accepts_tls")
+    __slots__ = ("rank", "host", "host_id", "pid", "addresses", "port", "local_name", "cores", "accepts_tls", "data_protocol", "version")
     RANK_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     HOST_ID_FIELD_NUMBER: _ClassVar[int]
@@ -137,6 +145,8 @@ class PeerInfo(_message.Message):
     LOCAL_NAME_FIELD_NUMBER: _ClassVar[int]
     CORES_FIELD_NUMBER: _ClassVar[int]
     ACCEPTS_TLS_FIELD_NUMBER: _ClassVar[int]
+    DATA_PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     rank: int
     host: str
     host_id: int
@@ -146,7 +156,9 @@ class PeerInfo(_message.Message):
     local_name: str
     cores: bytes
     accepts_tls: bool
-    def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., port: _Optional[int] = ..., local_name: _Optional[str] = ..., cores: _Optional[bytes] = ..., accepts_tls: bool = ...) -> None: ...
+    data_protocol: int
+    version: str
+    def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., port: _Optional[int] = ..., local_name: _Optional[str] = ..., cores: _Optional[bytes] = ..., accepts_tls: bool = ..., data_protocol: _Optional[int] = ..., version: _Optional[str] = ...) -> None: ...
 
 class Formed(_message.Message):
     __slots__ = ("attempt", "number", "secret", "rank", "max_message_size", "peers")
@@ -171,7 +183,7 @@ class Ranks(_message.Message):
     def __init__(self, bounds: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Wait(_message.Message):
-    __slots__ = ("group", "members", "channel", "number", "parties", "call", "site", "closed", "gone", "blocks_rank", "entered", "regroup", "seconds")
+    __slots__ = ("group", "members", "sequence", "number", "parties", "call", "site", "closed", "gone", "blocks_rank", "entered", "changes_view", "seconds", "others")
     class EnteredEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -181,7 +193,7 @@ class Wait(_message.Message):
         def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     GROUP_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
-    CHANNEL_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     PARTIES_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
@@ -190,11 +202,12 @@ class Wait(_message.Message):
     GONE_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_RANK_FIELD_NUMBER: _ClassVar[int]
     ENTERED_FIELD_NUMBER: _ClassVar[int]
-    REGROUP_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_VIEW_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
+    OTHERS_FIELD_NUMBER: _ClassVar[int]
     group: int
     members: Ranks
-    channel: int
+    sequence: int
     number: int
     parties: Ranks
     call: str
@@ -203,25 +216,28 @@ class Wait(_message.Message):
     gone: bool
     blocks_rank: bool
     entered: _containers.ScalarMap[int, int]
-    regroup: bool
+    changes_view: bool
     seconds: float
-    def __init__(self, group: _Optional[int] = ..., members: _Optional[_Union[Ranks, _Mapping]] = ..., channel: _Optional[int] = ..., number: _Optional[int] = ..., parties: _Optional[_Union[Ranks, _Mapping]] = ..., call: _Optional[str] = ..., site: _Optional[str] = ..., closed: _Optional[int] = ..., gone: bool = ..., blocks_rank: bool = ..., entered: _Optional[_Mapping[int, int]] = ..., regroup: bool = ..., seconds: _Optional[float] = ...) -> None: ...
+    others: _containers.RepeatedCompositeFieldContainer[Wait]
+    def __init__(self, group: _Optional[int] = ..., members: _Optional[_Union[Ranks, _Mapping]] = ..., sequence: _Optional[int] = ..., number: _Optional[int] = ..., parties: _Optional[_Union[Ranks, _Mapping]] = ..., call: _Optional[str] = ..., site: _Optional[str] = ..., closed: _Optional[int] = ..., gone: bool = ..., blocks_rank: bool = ..., entered: _Optional[_Mapping[int, int]] = ..., changes_view: bool = ..., seconds: _Optional[float] = ..., others: _Optional[_Iterable[_Union[Wait, _Mapping]]] = ...) -> None: ...
 
 class StallQuery(_message.Message):
-    __slots__ = ("final",)
+    __slots__ = ("final", "sequence")
     FINAL_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     final: bool
-    def __init__(self, final: bool = ...) -> None: ...
+    sequence: int
+    def __init__(self, final: bool = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class Probe(_message.Message):
-    __slots__ = ("channel",)
-    CHANNEL_FIELD_NUMBER: _ClassVar[int]
-    channel: int
-    def __init__(self, channel: _Optional[int] = ...) -> None: ...
+    __slots__ = ("sequence",)
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    def __init__(self, sequence: _Optional[int] = ...) -> None: ...
 
 class RankState(_message.Message):
-    __slots__ = ("channel", "entered", "last_call", "stack", "transports", "group", "calls", "waited")
-    CHANNEL_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("sequence", "entered", "last_call", "stack", "transports", "group", "calls", "waited")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     ENTERED_FIELD_NUMBER: _ClassVar[int]
     LAST_CALL_FIELD_NUMBER: _ClassVar[int]
     STACK_FIELD_NUMBER: _ClassVar[int]
@@ -229,7 +245,7 @@ class RankState(_message.Message):
     GROUP_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
     WAITED_FIELD_NUMBER: _ClassVar[int]
-    channel: int
+    sequence: int
     entered: int
     last_call: str
     stack: _containers.RepeatedScalarFieldContainer[str]
@@ -237,17 +253,19 @@ class RankState(_message.Message):
     group: int
     calls: int
     waited: float
-    def __init__(self, channel: _Optional[int] = ..., entered: _Optional[int] = ..., last_call: _Optional[str] = ..., stack: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., group: _Optional[int] = ..., calls: _Optional[int] = ..., waited: _Optional[float] = ...) -> None: ...
+    def __init__(self, sequence: _Optional[int] = ..., entered: _Optional[int] = ..., last_call: _Optional[str] = ..., stack: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., group: _Optional[int] = ..., calls: _Optional[int] = ..., waited: _Optional[float] = ...) -> None: ...
 
-class Finding(_message.Message):
-    __slots__ = ("text", "missing", "final")
+class StallReport(_message.Message):
+    __slots__ = ("text", "missing", "final", "sequence")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
     FINAL_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     text: str
     missing: _containers.RepeatedScalarFieldContainer[int]
     final: bool
-    def __init__(self, text: _Optional[str] = ..., missing: _Optional[_Iterable[int]] = ..., final: bool = ...) -> None: ...
+    sequence: int
+    def __init__(self, text: _Optional[str] = ..., missing: _Optional[_Iterable[int]] = ..., final: bool = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class Departure(_message.Message):
     __slots__ = ("rank", "group", "completed", "kind", "blamed", "cause")

@@ -57,9 +57,10 @@ class Arithmetic(NamedTuple):
 
     def finish(self, accumulator: Array, count: int) -> None:
         if self.op == "mean":
-            np.divide(accumulator, count, out=accumulator)
+            with np.errstate(all="ignore"):
+                np.divide(accumulator, count, out=accumulator)
 
-    def fold(self, arrays: Sequence[Array], result: Array) -> None:
+    def reduce(self, arrays: Sequence[Array], result: Array) -> None:
         """Reduces arrays that are all at hand, in their order. `result` must not be one of them."""
         accumulator, ufunc = self.accumulator, UFUNCS[self.op]
         if len(arrays) > 1 and arrays[0].dtype == result.dtype == accumulator and not self.foreign:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from meshkit.interrupts import reraise_interrupt
 from meshkit.text import printable
 from meshkit.values import dtypes, tensors
 from meshkit.values.memory import Array, prefer_huge_pages
@@ -35,7 +36,8 @@ class Spec(NamedTuple):
             return "text" if self.kind == TEXT else "bytes"
         try:
             name = str(dtypes.rebuild(self.dtype))
-        except Exception:
+        except Exception as error:
+            reraise_interrupt(error)
             name = str(self.dtype)
         return f"a {printable(name, 200)} array of shape {self.shape}"
 
@@ -127,6 +129,7 @@ class Slot:
             except MemoryError:
                 raise
             except Exception as error:
+                reraise_interrupt(error)
                 self._failure, self.array = error, np.empty(spec.nbytes, np.uint8)
         return self.array
 

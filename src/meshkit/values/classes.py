@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import collections
-import contextlib
 import dataclasses
 import enum
 import sys
@@ -17,6 +16,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from meshkit import interrupts
 from meshkit.values.nodes import UnsupportedError
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -84,7 +84,7 @@ def _attributes_of(value: Any) -> dict[str, Any]:
     attributes = dict(vars(value)) if type(value).__dictoffset__ else {}
     attributes.pop("__orig_class__", None)  # typing's note on an instance of a generic class
     for name, slot in _slots(type(value)):
-        with contextlib.suppress(AttributeError):
+        with interrupts.suppress(AttributeError):
             attributes[name] = slot.__get__(value)
     return attributes
 

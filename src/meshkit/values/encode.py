@@ -32,11 +32,12 @@ class Encoded(NamedTuple):
     from_device: bool = False
 
 
-def encode(value: Any, max_size: int, allow_pickle: bool) -> Encoded:
+def encode(value: Any, max_size: int, allow_pickle: bool, canonical: bool = False) -> Encoded:
+    """A `canonical` treespec is only for comparing. The order within sets and dicts does not affect it."""
     if type(value) is np.ndarray and value.ndim and not value.dtype.hasobject and value.dtype.names is None:
         encoded = Encoded(_ONE_BLOCK, [blocks.array_block(value)], value.nbytes)
     else:
-        encoded = _Encoder(allow_pickle).encode(value)
+        encoded = (_CanonicalEncoder if canonical else _Encoder)(allow_pickle).encode(value)
     if encoded.nbytes > max_size:
         raise PayloadError(
             f"the value takes {format_size(encoded.nbytes)}, more than max_payload_size allows "
@@ -59,6 +60,10 @@ def _pack_big_int(number: object) -> Any:
     return msgpack.ExtType(int(Node.BIG_INT), number.to_bytes(number.bit_length() // 8 + 1, "little", signed=True))
 
 
+def _packed(node: Any) -> bytes:
+    return bytes(msgpack.packb(node, default=_pack_big_int, unicode_errors="surrogatepass"))
+
+
 class _Encoder:
     def __init__(self, allow_pickle: bool) -> None:
         self._allow_pickle = allow_pickle
@@ -68,7 +73,7 @@ class _Encoder:
     def encode(self, value: Any) -> Encoded:
         try:
             tree = self._walk(value, 0)
-            treespec = msgpack.packb(tree, default=_pack_big_int, unicode_errors="surrogatepass")
+            treespec = _packed(tree)
         except _RefusalError as refusal:
             path = printable("".join(reversed(refusal.path)), 200)
             raise PayloadError(f"cannot send value{path}: {refusal.reason}") from None
@@ -200,5 +205,15 @@ class _Encoder:
             raise _RefusalError(f"even pickle cannot take it ({describe_exception(error)})") from None
 
 
-def is_one_block(treespec: bytes) -> bool:
+class _CanonicalEncoder(_Encoder):
+    def _walk(self, value: Any, depth: int) -> Any:
+        if type(value) in (set, frozenset):
+            return [_MARKERS[Node.STANDARD], *sorted(map(_packed, self._items(list(value), depth)))]
+        return super()._walk(value, depth)
+
+    def _dict(self, mapping: dict[Any, Any], depth: int, step: str = "") -> Any:
+        return [_MARKERS[Node.DICT], *sorted(map(_packed, self._items(list(mapping.items()), depth)))]
+
+
+def is_one_block(treespec: object) -> bool:
     return bool(treespec == _ONE_BLOCK)

@@ -24,12 +24,14 @@ ArrayVisit = Callable[[Parts, Spec, Arithmetic, str], Any]
 class Op:
     """An elementwise operation. As `fn` or `op` it reduces on the ring; called on a list, it reduces that."""
 
+    __module__ = "meshkit"  # where a pickle finds it
+
     def __init__(self, name: str, combine: Callable[[Any, Any], Any]) -> None:
         self.name = name
         self._combine = combine
 
     def __call__(self, values: Sequence[Any]) -> Any:
-        return self.merge(dict(enumerate(values)), "", _fold_here)
+        return self.merge(dict(enumerate(values)), "", _reduce_here)
 
     def __repr__(self) -> str:
         return f"meshkit.{self.name.upper()}"
@@ -85,7 +87,7 @@ class Op:
         if spec is None:
             raise TypeError("these numbers have no common dtype")
         arithmetic = arithmetic_for(spec, self.name, printable(path, 200))
-        result = _fold_here(dict(enumerate(promoted)), spec, arithmetic, path)
+        result = _reduce_here(dict(enumerate(promoted)), spec, arithmetic, path)
         return result if as_tensor or any(isinstance(value, np.ndarray) for value in values) else result[()]
 
 
@@ -119,11 +121,11 @@ def _promote_to_tensors(values: list[Any]) -> list[Any]:
     return [torch.as_tensor(value, dtype=dtype, device="cpu") for value in values]
 
 
-def _fold_here(parts: Parts, spec: Spec, arithmetic: Arithmetic, path: str) -> Any:
+def _reduce_here(parts: Parts, spec: Spec, arithmetic: Arithmetic, path: str) -> Any:
     blocks = [block for block in map(as_block, parts.values()) if block]
     result = allocate(arithmetic.result_spec(spec.kind, spec.shape))
     with np.errstate(all="ignore"):
-        arithmetic.fold([block.array for block in blocks], result.array)
+        arithmetic.reduce([block.array for block in blocks], result.array)
     return result.origin
 
 

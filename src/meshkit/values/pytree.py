@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from meshkit.collectives.opening import odd_ones
+from meshkit import interrupts
 from meshkit.errors import MismatchError, PayloadError
-from meshkit.text import indented, name_ranks, printable, ranks_by
+from meshkit.text import indented, name_ranks, odd_ones, printable, ranks_by
 from meshkit.values import tensors
 from meshkit.values.blocks import TENSOR, Slot, Spec, as_block
 from meshkit.values.containers import Container, open_container
@@ -146,7 +146,8 @@ def _check_extras(opened: list[Container], path: str, is_mapping: bool) -> None:
 
 def _treespec_without_arrays(value: Any) -> bytes | None:
     try:
-        encoded = encode(value, _LARGEST_LABEL, allow_pickle=False)
-    except PayloadError:
+        encoded = encode(value, _LARGEST_LABEL, allow_pickle=False, canonical=True)
+    except PayloadError as error:
+        interrupts.reraise_interrupt(error)
         return None
     return None if encoded.blocks or getattr(value, "shape", None) == () else encoded.treespec

@@ -17,7 +17,7 @@ def on_ranks(pool, size, function):
 
         import meshkit.compat.horovod.torch as hvd
 
-        meshkit.init(str(group._calls.settings.master), rank=group.rank(), world_size=size, job=job)
+        meshkit.init(str(group._communicator.settings.master), rank=group.rank(), world_size=size, job=job)
         with contextlib.ExitStack() as stack:
             stack.callback(meshkit.shutdown)
             hvd.init()

@@ -398,7 +398,7 @@ def test_an_optimizer_outlives_shutdown_and_init(pool):
     def rank(hvd, torch):
         twins = Twins(hvd, torch)
         twins.train()
-        settings = meshkit.init()._calls.settings
+        settings = meshkit.init()._communicator.settings
         hvd.shutdown()
         meshkit.init(str(settings.master), rank=settings.rank, world_size=2, job=settings.job)
         hvd.init()

@@ -44,7 +44,7 @@ def run(pool, tmp_path):
             import meshkit.compat.torch  # noqa: F401
 
             use_current_names()
-            master = str(group._calls.settings.master)
+            master = str(group._communicator.settings.master)
             with mock.patch.dict(os.environ, MESHKIT_MASTER=master, GLOO_SOCKET_IFNAME="lo", **variables):
                 dist.init_process_group("meshkit", f"file://{file}", timedelta(seconds=40), size, group.rank())
                 try:
@@ -264,11 +264,11 @@ def test_the_master_of_the_init_method_serves_the_backend_too(pool):
     def body(group):
         import meshkit.compat.torch  # noqa: F401
 
-        master, value = group._calls.settings.master, torch.ones(1)
+        master, value = group._communicator.settings.master, torch.ones(1)
         dist.init_process_group("meshkit", f"meshkit://{master}?job=by-url", world_size=2, rank=group.rank())
         try:
             dist.all_reduce(value)
-            return value.item(), dist.group.WORLD.group._calls.settings.master == master
+            return value.item(), dist.group.WORLD.group._communicator.settings.master == master
         finally:
             dist.destroy_process_group()
 
@@ -323,8 +323,8 @@ def test_any_source_passes_over_other_tags_and_ranks_that_have_finished(run, fla
             flags.wait("watched")
             dist.send(value + 2, 0, tag=7)
         else:
-            work, session = dist.irecv(value, tag=7), dist.group.WORLD.group._calls.session
-            until(lambda: session.departures, "the news that rank 1 has finished")
+            work, client = dist.irecv(value, tag=7), dist.group.WORLD.group._communicator.client
+            until(lambda: client.membership.departures, "the news that rank 1 has finished")
             flags.set("watched")
             work.wait()
             heard = [(work._source_rank(), value.item()), (dist.recv(value, tag=5), value.item())]

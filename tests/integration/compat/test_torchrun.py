@@ -96,7 +96,7 @@ class Agents:
 
     def tell(self, node, **changes):
         state = self.states.setdefault(
-            node, pb.Agent(protocol=protocol.VERSION, node=node, waiting=True, **self._template)
+            node, pb.Agent(protocol=protocol.CONTROL_VERSIONS[0], node=node, waiting=True, **self._template)
         )
         for name, value in changes.items():
             setattr(state, name, value)

@@ -27,7 +27,7 @@ def run(pool):
                 "XRT_SHARD_ORDINAL": rank,
                 "XRT_SHARD_LOCAL_ORDINAL": rank % 2,
                 "XRT_SHARD_WORLD_SIZE": size,
-                "MESHKIT_MASTER": group._calls.settings.master,
+                "MESHKIT_MASTER": group._communicator.settings.master,
                 "MESHKIT_JOB": group.broadcast(os.urandom(8).hex()),
             }
             with mock.patch.dict(os.environ, {name: str(value) for name, value in variables.items()}):

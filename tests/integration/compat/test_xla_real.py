@@ -249,7 +249,7 @@ def test_lightning(start):
 
             def on_train_end(self):
                 weights = xm.mesh_reduce("weights", self.layer.weight.detach().cpu().numpy(), np.unique)
-                calls = meshkit.init()._calls.team.number
+                calls = sum(meshkit.init()._communicator.state.completed.values())
                 report(self.trainer.callback_metrics["rank"].item(), len(weights), calls > 2)
 
             def configure_optimizers(self):

@@ -5,16 +5,22 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import meshkit
 from meshkit.compat.horovod._arguments import PROCESS_SETS, UsageError, tag_of
-from meshkit.compat.horovod._job import Job
 
 T = TypeVar("T")
 
 # A warning is enough for these: they change no result, and a cluster may set them for every job.
 _TUNING_VARIABLES = ("HOROVOD_AUTOTUNE", "HOROVOD_CYCLE_TIME", "HOROVOD_FUSION_THRESHOLD", "HOROVOD_TIMELINE")
+
+
+class Job(NamedTuple):
+    group: meshkit.Group
+    # Every rank's.
+    local_ranks: list[int]
+
 
 _job: Job | None = None
 
@@ -34,7 +40,7 @@ def init(comm: object = None, process_sets: Sequence[object] | None = None) -> N
         warnings.warn(f"meshkit has no counterpart to {unread}, and runs without it", stacklevel=2)
     group = meshkit.init()
     if _job is None or _job.group is not group:
-        _job = Job(group)
+        _job = Job(group, group.all_gather(group.local_rank(), tag="hvd.init"))
 
 
 def shutdown() -> None:
@@ -42,7 +48,6 @@ def shutdown() -> None:
     global _job
     ending, _job = _job, None
     if ending:
-        ending.finish()
         meshkit.shutdown()
 
 
@@ -94,15 +99,15 @@ def absent(verbose: bool = False) -> bool:
 
 def barrier() -> None:
     """Returns once every rank has called it."""
-    job().idle_group().barrier()
+    job().group.barrier()
 
 
 def broadcast_object(obj: T, root_rank: int = 0, name: str | None = None) -> T:
     """Returns a copy of the root's object."""
-    received: T = job().idle_group().broadcast(obj, root=root_rank, tag=tag_of(name))
+    received: T = job().group.broadcast(obj, root=root_rank, tag=tag_of(name))
     return received
 
 
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
     """Returns every rank's object, in rank order."""
-    return job().idle_group().all_gather(obj, tag=tag_of(name))
+    return job().group.all_gather(obj, tag=tag_of(name))

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -14,10 +13,10 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
-from meshkit.compat.torch import internals, tensors
-from meshkit.compat.torch.messages import Messages
+from meshkit import internal
+from meshkit.compat.torch import tensors
 from meshkit.compat.torch.reductions import Reduction
-from meshkit.compat.torch.work import Clerk, Work
+from meshkit.compat.torch.work import Work
 from meshkit.errors import ConfigError, MeshError
 from meshkit.group import Group
 
@@ -50,7 +49,7 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(group.rank(), group.world_size())  # type: ignore[call-arg]
         self.group = group
         self._store: Store | None = store
-        self._clerk, self._messages = Clerk(group), Messages(group)
+        internal.act_as_process_group(group)
         self._name = self._description = ""
         self.set_timeout(timeout)
 
@@ -191,20 +190,40 @@ class ProcessGroup(dist.ProcessGroup):
     alltoall_base = all_to_all_single
 
     def _start(self, terms: _Terms, results: list[torch.Tensor], action: Callable[[], object]) -> Work:
-        work = Work(results)
-        self._clerk.run(lambda: work.perform(action), internals.script_line(), terms.blocking)
-        return work
+        # A future's callback may wait for this call in C++, as PowerSGD does, where the worker could not go on with it.
+        if terms.blocking or internal.is_worker(self.group):
+            action()
+            return Work(results)
+        return Work(results, internal.start(self.group, action, terms.timeout))
 
     # ---- Messages ----
 
     def send(self, values: Any, dstRank: int, tag: int) -> Work:
-        return self._messages.send(tensors.only(values), dstRank, tag, self._timeout)
+        value = tensors.only(values)
+        return Work([value], self.group.isend(value, self._checked(dstRank), tag=_tag(tag), timeout=self._timeout))
 
-    def recv(self, values: Any, srcRank: int, tag: int) -> Work:
-        return self._messages.receive(tensors.only(values), srcRank, tag, self._timeout)
+    def recv(self, values: Any, srcRank: int | None, tag: int) -> Work:
+        room = tensors.only(values)
+
+        def fill(source: int, value: torch.Tensor) -> int:
+            tensors.fill(room, value, source)
+            return source
+
+        source = None if srcRank is None else self._checked(srcRank)
+        work = Work([room], internal.start_receive(self.group, source, _tag(tag), self._timeout, fill))
+        if source == self.rank():  # it is there, or is refused now
+            work.wait()
+        return work
 
     def recv_anysource(self, values: Any, tag: int) -> Work:
-        return self._messages.receive(tensors.only(values), None, tag, self._timeout)
+        if self.size() == 1:
+            raise ConfigError("there is no other rank to receive from")
+        return self.recv(values, None, tag)
+
+    def _checked(self, peer: int) -> int:
+        if not 0 <= peer < self.size():
+            raise ConfigError(f"there is no rank {peer} in this group of {self.size()}")
+        return peer
 
     # ---- What torch otherwise keeps in a C++ backend, which a Python group cannot have ----
 
@@ -238,25 +257,22 @@ class ProcessGroup(dist.ProcessGroup):
         return self
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._timeout = min(timeout.total_seconds(), internals.configured_timeout(self.group))
+        self._timeout = min(timeout.total_seconds(), internal.default_timeout(self.group))
 
     # ---- Ending ----
 
     def shutdown(self) -> None:
-        self.end(sys.exc_info()[1])  # in a `finally`, the peers learn what ended this rank
-
-    def abort(self) -> None:
-        self.end(MeshError("the process group was aborted"))
-
-    def end(self, error: BaseException | None) -> None:
-        """Without an error, it first completes the calls that were started."""
-        if error is None:
-            self._clerk.drain()
-            self._messages.drain()
-        self._messages.close(error)
-        self._clerk.close(error)
+        self.group.close()
         # Now, and not when the collector comes: on rank 0 it is a server, which the next group's ranks could meet.
         self._store = None
+
+    def abort(self) -> None:
+        internal.abort(self.group, MeshError("the process group was aborted"))
+        self._store = None
+
+
+def _tag(tag: int) -> str:
+    return str(tag) if tag else ""
 
 
 def _fill_each(rooms: Any, values: Any) -> None:

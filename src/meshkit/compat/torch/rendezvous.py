@@ -11,9 +11,7 @@ from typing import Any
 
 from torch.distributed.elastic.rendezvous import api
 
-from meshkit import addresses, protocol, settings
-from meshkit.client.reconnecting import ReconnectingClient
-from meshkit.client.stream import Channel, MasterStream
+from meshkit import addresses, internal, protocol, settings
 from meshkit.compat.torch.store import Store
 from meshkit.errors import ConfigError
 from meshkit.settings import Settings
@@ -24,41 +22,6 @@ __all__: list[str] = []
 
 # torchrun adds `timeout` by itself. The others tune c10d's heartbeats, which meshkit's pings replace.
 _NOT_OURS = ("timeout", "rank", "is_host", "read_timeout", "close_timeout", "heartbeat_timeout", "keep_alive_")
-
-
-class _Agent(ReconnectingClient):
-    def __init__(self, given: Settings, state: pb.Agent) -> None:
-        assert given.master is not None
-        super().__init__(given, addresses.served_at(given.master, given.token, given.tls))
-        self.state, self.roll = state, pb.Roll()
-        self.master_host = given.master.host
-        self._given_host = state.host
-        self._start()
-
-    @property
-    def _established(self) -> bool:
-        return self.state.HasField("round")
-
-    def _opening(self, channel: Channel) -> pb.FromRank:
-        self.state.host, self.master_host = (
-            self._given_host or channel.own_host or socket.getfqdn(),
-            channel.dialled.host,
-        )
-        return pb.FromRank(agent=self.state)
-
-    def _handle(self, line: MasterStream, message: pb.ToRank) -> None:
-        if message.HasField("greeting"):  # the state may have changed since the opening was made
-            self.tell()
-        elif message.HasField("roll"):
-            self.roll = message.roll
-        self._announce_change()
-
-    def tell(self) -> None:
-        self.send(pb.FromRank(agent=self.state))
-
-    def close(self) -> None:
-        self.state.closed = True
-        self._hang_up(pb.FromRank(agent=self.state))
 
 
 class _RoundStore(Store):
@@ -94,10 +57,9 @@ class Handler(api.RendezvousHandler):
             raise ConfigError("give the address of a meshkit-master as --rdzv-endpoint=HOST:PORT")
         # The workers inherit it, so that their own meshkit calls use this master too.
         os.environ.setdefault("MESHKIT_MASTER", str(self._settings.master))
-        state = pb.Agent(
-            protocol=protocol.VERSION,
+        self._agent = internal.open_agent(
+            self._settings,
             run=_run_name(parameters),
-            node=secrets.randbits(64),
             min_nodes=parameters.min_nodes,
             max_nodes=parameters.max_nodes,
             last_call=last_call,
@@ -105,7 +67,6 @@ class Handler(api.RendezvousHandler):
             port=_free_port(),
             waiting=True,
         )
-        self._agent = _Agent(self._settings, state)
         self._store: Store | None = None
 
     def get_backend(self) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 import meshkit
-from meshkit.addresses import served_at
+from meshkit import internal
 from meshkit.errors import ConfigError, MeshError
 from meshkit.settings import Settings
 from meshkit.v1.master_pb2 import StoreReply, StoreRequest
@@ -41,15 +41,14 @@ class Store(_Base):  # type: ignore[misc]
     def __init__(
         self, master: str | None, job: str, *, timeout: timedelta = timedelta(minutes=5), **settings: Any
     ) -> None:
-        from meshkit.client.store import StoreClient
-
         super().__init__()
         given = Settings.load({"master": master, "job": job, **settings})
         if given.master is None or given.job is None:
             raise ConfigError("a Store needs a master, as HOST:PORT or in MESHKIT_MASTER, and a job name")
         self.set_timeout(timeout)
-        self._client = StoreClient(given, served_at(given.master, given.token, given.tls), given.job, self._rewrites)
-        self.close = finalizer = weakref.finalize(self, self._client.leave, None)
+        self._settings = given
+        self._client = internal.open_store(given, given.job, self._rewrites)
+        self.close = finalizer = weakref.finalize(self, self._client.close)
         finalizer.atexit = False
         try:
             self.check([])

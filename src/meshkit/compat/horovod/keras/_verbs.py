@@ -64,7 +64,7 @@ def reduce(tensors: Mapping[Any, Any], reduction: Reduction, compression: Any, t
 
     def call(arrays: list[Any]) -> list[Any]:
         named = dict(zip(tensors, _scaled(arrays, reduction.prescale), strict=True))
-        reduced = job().idle_group().all_reduce(named, op=reduction.op.value, tag=tag)
+        reduced = job().group.all_reduce(named, op=reduction.op.value, tag=tag)
         return _scaled([reduced[key] for key in tensors], reduction.postscale)
 
     compressed = [compression.compress(tensor) for tensor in tensors.values()]
@@ -97,7 +97,7 @@ def allgather(value: Any, name: str | None = None) -> Any:
     """Joins every rank's value on the first axis, whose length may differ."""
 
     def call(arrays: list[Any]) -> list[Any]:
-        return [job().idle_group().mesh_reduce(tag_of(name), np.atleast_1d(arrays[0]), meshkit.CONCAT)]
+        return [job().group.mesh_reduce(tag_of(name), np.atleast_1d(arrays[0]), meshkit.CONCAT)]
 
     tensor = tf.convert_to_tensor(value)
     shape = None if tensor.shape.rank is None else [None, *tensor.shape[1:]]
@@ -108,7 +108,7 @@ def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
     """Returns a tensor with the root's value. Every rank gives one of the same shape and dtype."""
 
     def call(arrays: list[Any]) -> list[Any]:
-        return [job().idle_group().broadcast_(arrays[0].copy(), root=root_rank, tag=tag_of(name))]
+        return [job().group.broadcast_(arrays[0].copy(), root=root_rank, tag=tag_of(name))]
 
     tensor = tf.convert_to_tensor(value)
     return tf.ensure_shape(_on_arrays(call, [tensor])[0], tensor.shape)
@@ -116,7 +116,7 @@ def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
 
 def broadcast_variables(variables: list[Any], root_rank: int, tag: str) -> None:
     def call(arrays: list[Any]) -> list[Any]:
-        return job().idle_group().broadcast_([array.copy() for array in arrays], root=root_rank, tag=tag)
+        return job().group.broadcast_([array.copy() for array in arrays], root=root_rank, tag=tag)
 
     values = _on_arrays(call, [tf.convert_to_tensor(variable) for variable in variables])
     for variable, value in zip(variables, values, strict=True):

@@ -83,7 +83,7 @@ class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         logs = {} if logs is None else logs
         own = {name: np.asarray(value, np.float64) for name, value in logs.items()}
-        averages = _basics.job().idle_group().all_reduce(own, op="mean", tag="metrics")
+        averages = _basics.job().group.all_reduce(own, op="mean", tag="metrics")
         logs.update({name: value if value.ndim else float(value) for name, value in averages.items()})
 
 

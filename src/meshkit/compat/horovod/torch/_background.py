@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from meshkit import Group
+from meshkit import Group, internal
 from meshkit.compat.horovod._arguments import Average, ReduceOp, reduction_of, tag_of
 from meshkit.compat.horovod._basics import job, size
 from meshkit.compat.horovod.torch import _verbs
@@ -50,21 +48,9 @@ def synchronize(handle: Handle) -> Any:
     return handle.result()
 
 
-def _start(call: Callable[[Group], Any]) -> Handle:
-    # CUDA's current stream belongs to a thread, and the inputs may still be in the making on the caller's.
-    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
-
-    def on_the_callers_stream(group: Group) -> Any:
-        with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
-            return call(group)
-
-    return Handle(job().start(on_the_callers_stream))
-
-
-def _start_in_place(verb: Callable[..., Any], tensors: list[Tensor], **keywords: Any) -> Handle:
-    if job().has_backlog():
-        return _start(lambda group: verb(group, tensors, **keywords))
-    return Handle(verb(job().group, tensors, **keywords, async_op=True))
+def _start(inputs: Tensors, call: Callable[[Group], Any]) -> Handle:
+    group = job().group
+    return Handle(internal.start(group, lambda: call(group), tensors=inputs))
 
 
 def grouped_allreduce_async_(
@@ -84,7 +70,7 @@ def grouped_allreduce_async_(
         return results
 
     operation = _verbs.before_reducing(buffers, reduction)
-    return _start_in_place(Group.all_reduce_, buffers, op=operation, tag=tag_of(name)).then(finish)
+    return Handle(job().group.all_reduce_(buffers, op=operation, tag=tag_of(name), async_op=True), finish)
 
 
 def grouped_allreduce_async(
@@ -125,8 +111,8 @@ def allreduce_async(
 
 def broadcast_async_(tensor: Tensor, root_rank: int, name: str | None = None) -> Handle:
     """Starts `broadcast_`."""
-    handle = _start_in_place(Group.broadcast_, _verbs.detached([tensor]), root=root_rank, tag=tag_of(name))
-    return handle.then(lambda _: tensor)
+    future = job().group.broadcast_(_verbs.detached([tensor]), root=root_rank, tag=tag_of(name), async_op=True)
+    return Handle(future, lambda _: tensor)
 
 
 def broadcast_async(tensor: Tensor, root_rank: int, name: str | None = None) -> Handle:
@@ -137,7 +123,7 @@ def broadcast_async(tensor: Tensor, root_rank: int, name: str | None = None) -> 
 def grouped_allgather_async(tensors: Tensors, name: str | None = None) -> Handle:
     """Starts `grouped_allgather`."""
     inputs = _verbs.detached(tensors)
-    return _start(lambda group: [whole for whole, _ in _verbs.gather(group, inputs, tag_of(name))])
+    return _start(inputs, lambda group: [whole for whole, _ in _verbs.gather(group, inputs, tag_of(name))])
 
 
 def allgather_async(tensor: Tensor, name: str | None = None) -> Handle:
@@ -148,7 +134,7 @@ def allgather_async(tensor: Tensor, name: str | None = None) -> Handle:
 def alltoall_async(tensor: Tensor, splits: _verbs.Splits = None, name: str | None = None) -> Handle:
     """Starts `alltoall`. The result is always the pair of the tensor and the number of rows from each rank."""
     [rows] = _verbs.detached([tensor])
-    handle = _start(lambda group: _verbs.exchange(group, rows, splits, tag_of(name)))
+    handle = _start([rows], lambda group: _verbs.exchange(group, rows, splits, tag_of(name)))
     return handle.then(lambda joined: (joined[0], _verbs.like_splits(joined[1], splits)))
 
 
@@ -162,7 +148,7 @@ def grouped_reducescatter_async(
 ) -> Handle:
     """Starts `grouped_reducescatter`."""
     reduction, inputs = reduction_of(None, op, prescale_factor, postscale_factor), _verbs.detached(tensors)
-    return _start(lambda group: _verbs.reduce_scatter(group, inputs, reduction, tag_of(name)))
+    return _start(inputs, lambda group: _verbs.reduce_scatter(group, inputs, reduction, tag_of(name)))
 
 
 def reducescatter_async(

@@ -59,7 +59,7 @@ def grouped_allreduce(
     reduction = reduction_of(average, op, prescale_factor, postscale_factor)
 
     def forward(inputs: list[Tensor]) -> Tensors:
-        return _verbs.reduce_(job().idle_group(), _verbs.copies(inputs), reduction, tag_of(name))
+        return _verbs.reduce_(job().group, _verbs.copies(inputs), reduction, tag_of(name))
 
     def backward(gradients: list[Tensor]) -> Tensors:
         _check_linear(reduction)
@@ -91,7 +91,7 @@ def grouped_allreduce_(
 ) -> list[Tensor]:
     """`grouped_allreduce` in place."""
     reduction = reduction_of(average, op, prescale_factor, postscale_factor)
-    _verbs.reduce_(job().idle_group(), _verbs.detached(tensors), reduction, tag_of(name))
+    _verbs.reduce_(job().group, _verbs.detached(tensors), reduction, tag_of(name))
     return list(tensors)
 
 
@@ -112,7 +112,7 @@ def grouped_allgather(tensors: Tensors, name: str | None = None) -> list[Tensor]
     own_rows: list[slice | int] = []
 
     def forward(inputs: list[Tensor]) -> Tensors:
-        gathered = _verbs.gather(job().idle_group(), inputs, tag_of(name))
+        gathered = _verbs.gather(job().group, inputs, tag_of(name))
         for tensor, (_, lengths) in zip(inputs, gathered, strict=True):
             start = sum(lengths[: rank()])
             own_rows.append(slice(start, start + len(tensor)) if tensor.ndim else start)
@@ -145,7 +145,7 @@ def broadcast(tensor: Tensor, root_rank: int, name: str | None = None) -> Tensor
 
 def broadcast_(tensor: Tensor, root_rank: int, name: str | None = None) -> Tensor:
     """`broadcast` in place."""
-    job().idle_group().broadcast_(_verbs.detached([tensor]), root=root_rank, tag=tag_of(name))
+    job().group.broadcast_(_verbs.detached([tensor]), root=root_rank, tag=tag_of(name))
     return tensor
 
 
@@ -157,7 +157,7 @@ def alltoall(tensor: Tensor, splits: _verbs.Splits = None, name: str | None = No
     received: list[int] = []
 
     def forward(inputs: list[Tensor]) -> Tensors:
-        whole, received[:] = _verbs.exchange(job().idle_group(), inputs[0], splits, tag_of(name))
+        whole, received[:] = _verbs.exchange(job().group, inputs[0], splits, tag_of(name))
         return [whole]
 
     def backward(gradients: list[Tensor]) -> Tensors:
@@ -180,7 +180,7 @@ def grouped_reducescatter(
     reduction = reduction_of(None, op, prescale_factor, postscale_factor)
 
     def forward(inputs: list[Tensor]) -> Tensors:
-        return _verbs.reduce_scatter(job().idle_group(), inputs, reduction, tag_of(name))
+        return _verbs.reduce_scatter(job().group, inputs, reduction, tag_of(name))
 
     def backward(gradients: list[Tensor]) -> Tensors:
         _check_linear(reduction)

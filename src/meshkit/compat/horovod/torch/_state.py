@@ -27,7 +27,7 @@ def broadcast_parameters(params: Mapping[str, Tensor] | Iterable[Tensor | tuple[
         if name in buffers:
             raise UsageError(f"two parameters are named {name!r}. Give each a name of its own")
         buffers[name] = tensor.detach()
-    job().idle_group().broadcast_(buffers, root=root_rank, tag="broadcast_parameters")
+    job().group.broadcast_(buffers, root=root_rank, tag="broadcast_parameters")
 
 
 def broadcast_optimizer_state(
@@ -37,7 +37,7 @@ def broadcast_optimizer_state(
 
     Horovod needs `model` to make up empty state for sparse parameters. Here no state is made up.
     """
-    group, tag = job().idle_group(), "broadcast_optimizer_state"
+    group, tag = job().group, "broadcast_optimizer_state"
     # load_state_dict compares only counts, and only on the rank that loads.
     layout = [[(tuple(p.shape), str(p.dtype)) for p in each["params"]] for each in optimizer.param_groups]
     layouts = group.all_gather(layout, tag=tag)

@@ -1,6 +1,6 @@
 """Turns a verb on CUDA tensors into NCCL calls that mean what the verb means on the CPU.
 
-Each planner appends its calls to `steps`, and returns a function that gives the result once they are done.
+Each planner appends its calls to `plan`, and returns a function that gives the result once they are done.
 """
 
 from __future__ import annotations
@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from meshkit.collectives.reducing import share_of
-from meshkit.collectives.team import Team
+from meshkit.core.call import Call
 from meshkit.nccl.binding import DataType, Reduction
-from meshkit.nccl.communicator import Step
+from meshkit.nccl.communicator import Operation
 from meshkit.values import tensors
 
 Finish = Callable[[], Any]
@@ -70,52 +70,52 @@ def _reduction(tensor: Any, op: str, in_place: bool, move: _Mover) -> Finish:
     return finish
 
 
-def all_reduce(team: Team, steps: list[Step], tensor: Any, op: str, in_place: bool = False) -> Finish:
+def all_reduce(call: Call, plan: list[Operation], tensor: Any, op: str, in_place: bool = False) -> Finish:
     def move(source: Any, reduction: Reduction, ours: bool) -> Any:
         result = source if ours else source.new_empty(source.shape)
-        steps.append(Step("AllReduce", source, result, (*_counted(source), reduction)))
+        plan.append(Operation("AllReduce", source, result, (*_counted(source), reduction)))
         return result
 
     return _reduction(tensor, op, in_place, move)
 
 
-def reduce(team: Team, steps: list[Step], tensor: Any, op: str, root: int) -> Finish:
+def reduce(call: Call, plan: list[Operation], tensor: Any, op: str, root: int) -> Finish:
     def move(source: Any, reduction: Reduction, ours: bool) -> Any:
         # Off the root, NCCL writes nothing.
-        result = source if ours or team.rank != root else source.new_empty(source.shape)
-        steps.append(Step("Reduce", source, result, (*_counted(source), reduction, root)))
+        result = source if ours or call.topology.rank != root else source.new_empty(source.shape)
+        plan.append(Operation("Reduce", source, result, (*_counted(source), reduction, root)))
         return result
 
     finish = _reduction(tensor, op, False, move)
-    return finish if team.rank == root else lambda: None
+    return finish if call.topology.rank == root else lambda: None
 
 
-def reduce_scatter(team: Team, steps: list[Step], tensor: Any, op: str) -> Finish:
+def reduce_scatter(call: Call, plan: list[Operation], tensor: Any, op: str) -> Finish:
     def move(source: Any, reduction: Reduction, ours: bool) -> Any:
-        shares = [source[share_of(len(source), team.size, rank)] for rank in range(team.size)]
-        result = source.new_empty(shares[team.rank].shape)
-        if len(source) % team.size == 0:
-            steps.append(Step("ReduceScatter", source, result, (*_counted(result), reduction)))
+        shares = [source[share_of(len(source), call.topology.size, rank)] for rank in range(call.topology.size)]
+        result = source.new_empty(shares[call.topology.rank].shape)
+        if len(source) % call.topology.size == 0:
+            plan.append(Operation("ReduceScatter", source, result, (*_counted(result), reduction)))
         else:  # NCCL's own call wants equal shares
             for rank, share in enumerate(shares):
-                target = result if rank == team.rank else share
-                steps.append(Step("Reduce", share, target, (*_counted(share), reduction, rank)))
+                target = result if rank == call.topology.rank else share
+                plan.append(Operation("Reduce", share, target, (*_counted(share), reduction, rank)))
         return result
 
     return _reduction(tensor, op, False, move)
 
 
-def broadcast_(team: Team, steps: list[Step], tensor: Any, root: int) -> Finish:
+def broadcast_(call: Call, plan: list[Operation], tensor: Any, root: int) -> Finish:
     memory = _plain(tensor)
-    steps.append(Step("Broadcast", memory, memory, (*_as_bytes(memory), root)))
-    if team.rank == root:
+    plan.append(Operation("Broadcast", memory, memory, (*_as_bytes(memory), root)))
+    if call.topology.rank == root:
         return lambda: None
     is_copy = memory.data_ptr() != tensor.data_ptr()
     return lambda: tensor.detach().copy_(memory) if is_copy else tensors.mark_changed(tensor)
 
 
-def all_gather(team: Team, steps: list[Step], tensor: Any) -> Finish:
+def all_gather(call: Call, plan: list[Operation], tensor: Any) -> Finish:
     source = _plain(tensor)
-    result = source.new_empty((team.size, *source.shape))
-    steps.append(Step("AllGather", source, result, _as_bytes(source)))
+    result = source.new_empty((call.topology.size, *source.shape))
+    plan.append(Operation("AllGather", source, result, _as_bytes(source)))
     return lambda: list(result.unbind())

@@ -1,0 +1,195 @@
+"""The algorithms, as pure functions from a topology to one rank's steps.
+
+The data is divided into *chunks*. A rank has an *input* and a *result*, which may be the same memory. A schedule
+is a list of rounds, which a rank works through in order. Within a round:
+
+- All peers are served at once, and each link carries its steps in order.
+- What a step receives may be *forwarded*, a piece at a time, after the round's own sends. So a long chain
+  is a pipeline within one round. No peer is forwarded to from two sources, whose order would be chance.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from meshkit.core.topology import Topology
+from meshkit.protocol import neighbours
+
+
+class Send(NamedTuple):
+    peer: int
+    chunks: range
+    from_input: bool
+
+
+class Receive(NamedTuple):
+    """Overwrites the result."""
+
+    peer: int
+    chunks: range
+    forward: tuple[int, ...] = ()
+
+
+class Reduce(NamedTuple):
+    """Combines what arrives with the input, or with the result so far, into the result."""
+
+    peer: int
+    chunks: range
+    from_input: bool
+    # No contribution is missing after this one.
+    final: bool
+    forward: tuple[int, ...] = ()
+
+
+class Round(NamedTuple):
+    sends: tuple[Send, ...] = ()
+    receives: tuple[Receive | Reduce, ...] = ()
+    # From the input to the result, before the rest.
+    copies: tuple[range, ...] = ()
+
+
+Schedule = tuple[Round, ...]
+
+_cached = functools.lru_cache(maxsize=64)
+
+
+def _one(chunk: int) -> range:
+    return range(chunk, chunk + 1)
+
+
+# ---- Round the ring. Chunk r is rank r's. ----
+
+
+@_cached
+def ring_all_gather(topology: Topology) -> Schedule:
+    """P - 1 steps, in which each link carries every chunk but one."""
+    if topology.size == 1:
+        return ()
+    return (Round((Send(topology.next, _one(topology.rank), True),), _spreading(topology)),)
+
+
+def _spreading(topology: Topology) -> tuple[Receive, ...]:
+    owners = map(topology.behind, range(1, topology.size))
+    return tuple(Receive(topology.previous, _one(owner), _onward(topology, owner)) for owner in owners)
+
+
+def _onward(topology: Topology, origin: int) -> tuple[int, ...]:
+    return () if topology.next == origin else (topology.next,)
+
+
+@_cached
+def ring_reduce_scatter(topology: Topology) -> Schedule:
+    """A chunk starts just after its owner, and gathers a contribution at each of P - 1 steps on its way there."""
+    if topology.size == 1:
+        return ()
+    passing = [
+        Reduce(topology.previous, _one(topology.behind(n)), True, False, (topology.next,))
+        for n in range(2, topology.size)
+    ]
+    own = Reduce(topology.previous, _one(topology.rank), True, True)
+    return (Round((Send(topology.next, _one(topology.previous), True),), (*passing, own)),)
+
+
+@_cached
+def ring_all_reduce(topology: Topology) -> Schedule:
+    """Each finished chunk goes round once more. A rank sends 2 (P - 1) / P of the data, all to one neighbour."""
+    return tuple(
+        Round(sends, (*passing, own._replace(forward=(topology.next,)), *_spreading(topology)))
+        for sends, (*passing, own), _ in ring_reduce_scatter(topology)
+    )
+
+
+# ---- Along the ring, from or to a root. There is one chunk, and each rank sends it at most once. ----
+
+
+@_cached
+def pipeline_broadcast(topology: Topology, root: int) -> Schedule:
+    if topology.rank != root:
+        return (Round(receives=(Receive(topology.previous, _one(0), _onward(topology, root)),)),)
+    return (Round((Send(topology.next, _one(0), True),)),) if topology.size > 1 else ()
+
+
+@_cached
+def pipeline_reduce(topology: Topology, root: int) -> Schedule:
+    if topology.previous == root:
+        return (Round((Send(topology.next, _one(0), True),)),) if topology.size > 1 else ()
+    is_root = topology.rank == root
+    return (Round(receives=(Reduce(topology.previous, _one(0), True, is_root, () if is_root else (topology.next,)),)),)
+
+
+# ---- In ceil(log2 P) steps, for any P, between ranks at distances 1, 2, 4, ... ----
+
+
+def doubling_steps(rank: int, size: int) -> list[tuple[int, int, int]]:
+    """Bruck's all-gather. At each step: whom to send to, whom to hear from, and how many chunks.
+
+    A rank sends its own chunk and those just below it, and so holds twice as many afterwards.
+    """
+    return [
+        (ahead, (2 * rank - ahead) % size, min(1 << step, size - (1 << step)))
+        for step, ahead in enumerate(neighbours(rank, size))
+    ]
+
+
+def _runs(first: int, count: int, size: int) -> list[range]:
+    """So many chunks from the first on, which may wrap round."""
+    first %= size
+    return [run for run in (range(first, min(first + count, size)), range(first + count - size)) if run]
+
+
+@_cached
+def doubling_all_gather(topology: Topology) -> Schedule:
+    """Each rank's chunk is in its result already."""
+    rank, size = topology.rank, topology.size
+    return tuple(
+        Round(
+            tuple(Send(target, run, False) for run in _runs(rank - count + 1, count, size)),
+            tuple(Receive(source, run) for run in _runs(source - count + 1, count, size)),
+        )
+        for target, source, count in doubling_steps(rank, size)
+    )
+
+
+@_cached
+def halving_all_reduce(topology: Topology) -> Schedule:
+    """The ring's bytes in 2 ceil(log2 P) steps.
+
+    Rank r ends the first half with chunk r. At distance d it hands on the chunks from r + d up, and adds to
+    those from r up.
+    """
+    rank, size = topology.rank, topology.size
+    rounds: list[Round] = []
+    for step, (target, source, count) in reversed(list(enumerate(doubling_steps(rank, size)))):
+        first = not rounds
+        sends = tuple(Send(target, run, first) for run in _runs(target, count, size))
+        reduces = tuple(Reduce(source, run, first, step == 0) for run in _runs(rank, count, size))
+        # The chunks that the first step neither hands on nor adds to.
+        rest = _runs(rank + count, (1 << step) - count, size) if first else []
+        rounds.append(Round(sends, reduces, tuple(rest)))
+    return (*rounds, *doubling_all_gather(topology))
+
+
+# ---- Straight to whoever wants it. An input's chunk r is for rank r, and a result's is from rank r. ----
+
+
+@_cached
+def direct_gather(topology: Topology, root: int) -> Schedule:
+    if topology.rank != root:
+        return (Round((Send(root, _one(root), True),)),)
+    return (Round(receives=tuple(Receive(rank, _one(rank)) for rank in range(topology.size) if rank != root)),)
+
+
+@_cached
+def direct_scatter(topology: Topology, root: int) -> Schedule:
+    if topology.rank != root:
+        return (Round(receives=(Receive(root, _one(root)),)),)
+    return (Round(tuple(Send(rank, _one(rank), True) for rank in range(topology.size) if rank != root)),)
+
+
+@_cached
+def pairwise_all_to_all(topology: Topology) -> Schedule:
+    """In round s each rank sends to the rank s above it, so that no rank is sent to by two at once."""
+    rank, size = topology.rank, topology.size
+    pairs = [((rank + step) % size, (rank - step) % size) for step in range(1, size)]
+    return tuple(Round((Send(to, _one(to), True),), (Receive(source, _one(source)),)) for to, source in pairs)

@@ -1,0 +1,29 @@
+"""The verbs that a device's own library may serve better than the links do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from meshkit.collectives import allgather, inplace, reducing
+from meshkit.core.call import Call, Steps
+from meshkit.values.ops import Op
+
+
+class Backend(NamedTuple):
+    all_gather: Callable[[Call, Any], Steps[list[Any]]]
+    all_reduce: Callable[[Call, Any, Op | str], Steps[Any]]
+    all_reduce_: Callable[[Call, Any, Op | str], Steps[Any]]
+    broadcast_: Callable[[Call, Any, int], Steps[Any]]
+    reduce: Callable[[Call, Any, Op | str, int], Steps[Any]]
+    reduce_scatter: Callable[[Call, Any, Op | str], Steps[Any]]
+
+
+HOST = Backend(
+    allgather.all_gather,
+    reducing.all_reduce,
+    inplace.all_reduce_,
+    inplace.broadcast_,
+    reducing.reduce,
+    reducing.reduce_scatter,
+)

@@ -1,0 +1,138 @@
+"""A call: everything about one use of a verb, from the script's line to its outcome.
+
+A verb's logic is a generator, its *steps*. It moves what it can without blocking, and yields what it waits for.
+So a call that is waiting can be taken up by any thread, and one thread can drive many. Nothing that belongs to a
+thread, such as `np.errstate` or a CUDA device guard, may therefore span a `yield`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import math
+from collections.abc import Callable, Generator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from meshkit.core import stacks
+from meshkit.text import describe_call
+from meshkit.transport.link import Waitable
+
+if TYPE_CHECKING:
+    from meshkit.algorithms.tuning import Tuning
+    from meshkit.core.future import CallFuture, Latch
+    from meshkit.core.topology import Topology
+    from meshkit.core.work_queue import WorkQueue
+    from meshkit.settings import Settings
+    from meshkit.transport.channel import Channel
+
+T = TypeVar("T")
+
+# To yield nothing to wait for is to offer the rest of the call to the group's worker.
+Steps = Generator[Sequence[Waitable], None, T]
+Context = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+class Kind(enum.Enum):
+    COLLECTIVE = enum.auto()
+    SEND = enum.auto()
+    RECEIVE = enum.auto()
+    # An adapter's function. It takes its place among the collectives, and makes calls of its own.
+    TASK = enum.auto()
+    VIEW_CHANGE = enum.auto()
+
+
+class Phase(enum.Enum):
+    # It has no number, and no peer knows of it.
+    PREPARING = enum.auto()
+    OPEN = enum.auto()
+    # It has moved all that its peers expect of it. What remains is this rank's own affair.
+    COMPLETE = enum.auto()
+
+
+# Looking a member up in its enum takes as long as a small function does.
+PREPARING, OPEN, COMPLETE = Phase
+COLLECTIVE, SEND, RECEIVE, TASK, VIEW_CHANGE = Kind
+
+# In place of a sequence, for a receive that takes a message from any of several.
+ANY_SOURCE = 0
+
+
+class Scope(NamedTuple):
+    """What the calls on one channel of a group share."""
+
+    queue: WorkQueue
+    topology: Topology
+    tuning: Tuning
+    settings: Settings
+    channel: Channel
+    # Hears the others' offers, in a call in which this rank made none.
+    on_offers: Callable[[Call, Sequence[Any]], None]
+
+
+class Call:
+    """What stands here as a default is what a small blocking collective never needs to set."""
+
+    kind = COLLECTIVE
+    phase = PREPARING
+    number = 0
+    # Whether its peers still expect an opening round of it.
+    can_refuse = True
+    steps: Steps[Any]
+    # What the steps last yielded, and since when they have made no progress.
+    blocked_on: Sequence[Waitable] = ()
+    since: float | None = None
+    timeout = deadline = math.inf
+    site: stacks.Site | None = None
+    # A message's other end: one rank, or for a receive from any source, those that may still send.
+    peers: Sequence[int] = ()
+    # Whether it can time out without harm, as a receive can; and whether the script may be using that to poll.
+    may_expire = polls = False
+    # What is wrong with its tag or its timeout.
+    refused: Exception | None = None
+    # Is told the size of whatever moves in pieces.
+    meter: Callable[[int], None] | None = None
+
+    # Whether its caller's own thread drives it, and if so, whether that is now waiting and touches nothing.
+    inline = True
+    parked = False
+    # How often to look for a frame before waiting.
+    spins = 0
+    # What the worker must enter to act as the caller's thread would, and how that thread gets it.
+    context: Context = contextlib.nullcontext
+    capture_context: Callable[[], Context] | None = None
+    # The worker has put it into a backlog; and is now inside its steps or its future's callbacks.
+    admitted = on_stack = False
+    # A thread waits for it, or has.
+    awaited = True
+    # The call that its thread was in, if a signal handler has made this one.
+    outer: Call | None = None
+
+    done = False
+    result: Any = None
+    error: BaseException | None = None
+    latch: Latch
+    future: CallFuture[Any] | None = None
+
+    def __init__(self, scope: Scope, sequence: int, verb: str, tag: Any) -> None:
+        self.scope, self.sequence, self.verb, self.tag = scope, sequence, verb, tag
+        self.topology = scope.topology
+
+    def __str__(self) -> str:
+        return describe_call(self.verb, self.tag)
+
+    def where(self) -> str:
+        """The script's line. Until the call leaves its caller's thread, that thread's stack has it."""
+        self.site = self.site or stacks.call_site()
+        return str(self.site)
+
+    def begin(self) -> bool:
+        """Gives the call its number and the group's links. If they are taken, the steps must yield and ask again."""
+        return self.scope.queue.begin(self)
+
+    def reopen(self) -> None:
+        """Says that all ranks are to go through the opening round again, in which a failure can thus still be told."""
+        self.can_refuse = True
+
+    def complete(self) -> None:
+        """Says that the call is over for the links on every rank, so that nothing raised later breaks the group."""
+        self.scope.queue.complete(self)

@@ -1,0 +1,35 @@
+"""A group is a numbered view: some of the job's members, in order."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+
+def derive_id(*parts: object) -> int:
+    """An id that every rank can work out for itself."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") or 1
+
+
+class View(NamedTuple):
+    # Names the group to the master and to the peers.
+    id: int
+    # How often the members have changed.
+    number: int
+    # Their ids, by rank. A member's id is its rank in the job's first view, and never changes.
+    members: Sequence[int]
+
+    @classmethod
+    def first(cls, size: int) -> View:
+        return cls(derive_id("job"), 0, range(size))
+
+    def next(self, members: Iterable[int]) -> View:
+        members = tuple(members)
+        return View(derive_id(self.id, self.number + 1, members), self.number + 1, members)
+
+    def subgroup(self, ranks: tuple[int, ...], purpose: object) -> View:
+        return View(derive_id(self.id, ranks, purpose), self.number, [self.members[rank] for rank in ranks])
+
+    def ranks_of(self, members: Iterable[int]) -> list[int]:
+        return [self.members.index(member) for member in members if member in self.members]

@@ -1,0 +1,79 @@
+"""Tells the client's watchdog which of a group's calls are stuck, and holds the verdicts that it gives."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Callable, Iterable
+
+from meshkit.core.call import RECEIVE, VIEW_CHANGE, Call
+from meshkit.core.state import GroupState, Wait
+from meshkit.transport.link import Path, SendLink
+from meshkit.v1 import master_pb2 as pb
+
+# Nobody hears of a shorter wait, unless there is reason to think that it cannot end.
+REPORT_AFTER = 0.5
+_LONGEST_SLEEP = 0.25
+
+
+class WaitReporter:
+    """The thread that has the group's turn reports. The client adds verdicts, sets `threatened`, and reads the rest."""
+
+    def __init__(self, state: GroupState, publish: Callable[[list[Wait]], None] = lambda waits: None) -> None:
+        self._state, self._publish = state, publish
+        self.verdicts: collections.deque[tuple[Wait, pb.Departure]] = collections.deque()
+        self.published: list[Wait] = []
+        # Whether those are all that the group has under way.
+        self.is_stuck = False
+        # A member has left, so that even a new wait may be hopeless.
+        self.threatened = False
+
+    def report(self, blocked: Iterable[Call], overdue: Iterable[tuple[Call, Call]], now: float) -> float:
+        """Returns when to report again. `overdue` pairs each call past its deadline with the one that holds it up."""
+        waits, pause = [], math.inf
+        for call in blocked:
+            call.since = since = call.since or now
+            closed = Path.CLOSED in [waitable.path for waitable in call.blocked_on]
+            if now >= since + REPORT_AFTER or closed or self.threatened or call.kind is VIEW_CHANGE:
+                waits += self._waits_of(call, call, since)
+            else:
+                pause = min(pause, since + REPORT_AFTER - now)
+        for call, stuck in overdue:
+            found = self._waits_of(call, stuck, call.deadline - call.timeout)
+            waits += [wait._replace(overdue=True) for wait in found[:1]]
+        self._replace(waits)
+        self.is_stuck = pause == math.inf
+        return min(pause, _LONGEST_SLEEP)
+
+    def withdraw(self, call: Call) -> None:
+        """The call makes progress, which does not move a deadline, or it is done."""
+        self.is_stuck = False
+        self._replace([w for w in self.published if w.stuck is not call or (w.overdue and not call.done)])
+
+    def withdraw_all(self) -> None:
+        self.is_stuck = False
+        self._replace([])
+
+    def _replace(self, waits: list[Wait]) -> None:
+        if waits != self.published:
+            self._publish(waits)
+            self.published = waits
+
+    def _waits_of(self, call: Call, stuck: Call, since: float) -> list[Wait]:
+        state, members = self._state, self._state.view.members
+        call.where(), stuck.where()
+        # Of equals the first, and steps name what they receive on ahead of what they send on.
+        awaited = sorted(stuck.blocked_on, key=lambda waitable: -waitable.path)
+        if stuck.kind is not RECEIVE:
+            sending = [link for link in awaited if isinstance(link, SendLink) and link.path is Path.DIRECT]
+            return [
+                Wait(state, call, stuck, stuck.sequence, stuck.number, since, link.peer, link.path, link in sending)
+                for link in (sending if awaited and awaited[0].path is Path.DIRECT and sending else awaited)[:1]
+            ]
+        waits, paths = [], {waitable.peer: waitable.path for waitable in reversed(awaited)}
+        for rank in stuck.peers:
+            if (peer := members[rank]) != state.own:
+                sequence = state.messages(rank, stuck.topology.rank)
+                number = state.completed.get(sequence, 0) + 1
+                waits.append(Wait(state, call, stuck, sequence, number, since, peer, paths.get(peer, Path.DIRECT)))
+        return waits

@@ -1,0 +1,312 @@
+"""Decides which thread drives each of a group's calls, and in what order.
+
+A blocking call runs on its caller's thread if nothing is ahead of it. The worker takes every other, and also takes
+a call over when something else needs the links, or when a signal handler may.
+
+A handler can run at nearly any point of this file, raise there, or make calls of its own. So no lock is held, and
+`_abandon` can tidy up from any point.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from _thread import get_ident
+from typing import Any
+
+from meshkit import interrupts
+from meshkit.core import stacks
+from meshkit.core.call import OPEN, RECEIVE, SEND, TASK, VIEW_CHANGE, Call, Steps
+from meshkit.core.driver import Driver, Refusal
+from meshkit.core.future import CallFuture, Latch
+from meshkit.core.state import GroupState
+from meshkit.core.threads import current
+from meshkit.core.waiting import Sleep, WaitPolicy, any_ready
+from meshkit.core.watching import WaitReporter
+from meshkit.core.worker import Turn, Worker
+from meshkit.errors import MeshError
+from meshkit.text import format_duration, warn
+from meshkit.transport.sockets import Wakeup
+
+# For the worker to let go of a call's buffers, or to end. One that is inside torch at exit aborts the process.
+_STOP_TIME = 2.0
+# A handler that shuts down gives the call that it has interrupted this long, since the peers are likely in it.
+_HANDLERS_PATIENCE = 2.0
+
+
+class WorkQueue:
+    def __init__(self, state: GroupState, reporter: WaitReporter, policy: WaitPolicy, refuse: Refusal) -> None:
+        self.state, self.reporter, self.policy = state, reporter, policy
+        # Whether blocking calls from several threads take turns, where they are otherwise refused.
+        self.shared_by_threads = False
+        self.wakeup = Wakeup()
+        self._turn: Turn = {}
+        self._caller: dict[None, tuple[int, Call]] = {}  # at most one: the thread that is in a blocking call
+        self._driver = Driver(state, reporter, refuse)
+        self.unread = self._driver.unread
+        self._worker = worker = Worker(state, self._driver, reporter, policy, self._turn, self.wakeup)
+        self._inbox, self._backlogs = worker.inbox, worker.backlogs
+
+    def on_worker(self) -> Call | None:
+        """The call whose task or callback this thread is in, if it is the worker."""
+        return self._worker.inside if get_ident() == self._worker.ident else None
+
+    def is_stuck(self) -> bool:
+        """Whether all that it has under way has been reported as waiting."""
+        return not self._inbox and (self.reporter.is_stuck or not (self._turn or self._backlogs))
+
+    # ---- For a call's steps ----
+
+    def begin(self, call: Call) -> bool:
+        if call.inline and (self._turn.setdefault(None, call) is not call or self._inbox or self._backlogs):
+            return False
+        self.state.open(call)
+        return True
+
+    def complete(self, call: Call) -> None:
+        self.state.complete(call)
+        if call.inline:
+            self._release(call)
+
+    # ---- For callers ----
+
+    def run(self, call: Call) -> Any:
+        """Returns the call's result, or raises its error."""
+        thread = get_ident()
+        try:
+            outer = call.outer = current.get(thread)
+            current[thread] = call
+            caller = self._caller.setdefault(None, (thread, call))
+            if outer or caller[1] is not call or self._inbox or self._backlogs:
+                self._run_beside_others(call, caller)
+            else:
+                self._run_inline(call)
+            self._leave(thread, call)
+        except BaseException as error:
+            self._abandon(thread, call, error)
+            raise
+        if call.error is None:
+            return call.result
+        self.unread.mark_read(call)
+        raise call.error
+
+    def submit(self, call: Call, owner: object) -> CallFuture[Any]:
+        future = call.future = CallFuture[Any](call, owner)
+        call.awaited = False
+        try:
+            self._hand_over(call)
+        except BaseException as error:
+            self.state.interrupt(call, error)
+            self._worker.wake()
+            raise
+        return future
+
+    def wait(self, call: Call, timeout: float) -> bool:
+        """Returns whether a call that the worker has is done."""
+        if call.latch.is_set:
+            return True
+        if not self._worker.is_started:  # in a forked child
+            raise self.state.refusal() or AssertionError
+        if not call.awaited and timeout:
+            call.awaited = True
+            if call.kind is RECEIVE:
+                self._worker.wake()
+        thread = get_ident()
+        if thread == self._worker.ident:
+            self._worker.drive(lambda: call.latch.is_set, time.monotonic() + timeout)
+            return call.latch.is_set
+        outer = current.get(thread)
+        if outer is not call and (error := _make_way(outer)):
+            raise error
+        try:
+            current[thread] = call if timeout == math.inf else None
+            return call.latch.wait(timeout)
+        finally:
+            current[thread] = outer
+
+    def drain(self, patience: float = math.inf) -> None:
+        """Waits for the async calls, but for no receive, which may never be answered."""
+        interrupted = current.get(get_ident())
+        if self.on_worker() or _make_way(interrupted):
+            return
+        if interrupted:
+            patience = min(patience, _HANDLERS_PATIENCE)
+        for call in self._worker.pending():
+            if call.kind is not RECEIVE and (call.future or call is interrupted) and not self.wait(call, patience):
+                cause = f"left while its {call} at {call.where()} had waited {format_duration(patience)}"
+                self.state.give_up(MeshError(f"this rank {cause}"), cause)
+                if call is not interrupted:
+                    warn(f"{self.state.name([self.state.own])} {cause}. Wait for an async call before the script ends")
+                return
+
+    def stop(self, wait: bool) -> None:
+        """For a group that has been closed. Calls that are left fail."""
+        self.wakeup.wake()
+        self._worker.stop()
+        if wait:
+            self._worker.join(_STOP_TIME)
+        self.wakeup.close()
+        self.unread.report()
+
+    def disown(self, error: MeshError) -> None:
+        """In a forked child, which has no worker, and must not speak for its parent."""
+        self.state.end(error)
+        self.unread.clear()
+        self._inbox.clear()
+        self._backlogs.clear()
+        self._worker.is_started = False
+
+    # ---- Blocking calls ----
+
+    def _run_beside_others(self, call: Call, caller: tuple[int, Call]) -> None:
+        thread, other = caller
+        if inside := self.on_worker():
+            call.outer, call.site = call.outer or inside, inside.site
+            self._hand_over(call)
+            self.wait(call, math.inf)
+            return
+        if thread not in (get_ident(), self._worker.ident) and not self.shared_by_threads:
+            call.error = self.state.refusal() if self.state.closed else _clash(call, thread, other)
+        else:
+            call.error = _make_way(call.outer) or self._await_earlier_collectives(call)
+        if call.error:
+            call.done = True
+        else:
+            self._run_inline(call)
+
+    def _await_earlier_collectives(self, call: Call) -> BaseException | None:
+        """They may be writing what the call is to send. An empty task stands in line for it, with its deadline."""
+        if not self._worker.may_have_collectives():
+            return None
+        task = Call(call.scope, call.sequence, call.verb, call.tag)
+        task.kind, task.steps, task.may_expire, task.polls = TASK, _nothing(), call.may_expire, call.polls
+        task.timeout, task.deadline = call.timeout, call.deadline
+        self._hand_over(task)
+        self.wait(task, math.inf)
+        return None if call.kind is VIEW_CHANGE else task.error
+
+    def _run_inline(self, call: Call) -> None:
+        driver = self._driver
+        call.spins = self.policy.spins
+        if self.state.error or self.unread or call.kind is SEND:
+            driver.check(call)
+            if not call.done:
+                driver.answer_for_unread(call)
+        if not call.done:
+            driver.advance(call)
+        if not call.done or self._turn:
+            self._carry_on(call)
+
+    def _carry_on(self, call: Call) -> None:
+        """After its first steps, which are all that a prompt call takes."""
+        while not call.done and call.inline:
+            if call.phase is not OPEN or self._inbox or (not call.blocked_on and self._worker_is_safer()):
+                self._hand_over(call)
+            elif not call.blocked_on or self._wait_inline(call):
+                self._driver.advance(call)
+        if call.inline:
+            self._release(call)
+        else:
+            self.wait(call, math.inf)
+
+    def _worker_is_safer(self) -> bool:
+        """While bulk data moves, a handler's own call can follow it only if another thread moves it."""
+        if not interrupts.handler_may_call():
+            return False
+        with interrupts.suppress(RuntimeError):
+            self._worker.start()
+        return self._worker.is_started
+
+    def _wait_inline(self, call: Call) -> bool:
+        """Returns whether the call can go on. While it is parked, a handler may give it to the worker."""
+        call.parked = True
+        ready = call.since is None and self.policy.poll(call.blocked_on)
+        call.parked = False
+        now = time.monotonic()
+        if not call.inline or (ready and now < call.deadline):
+            return call.inline
+        pause = self.reporter.report([call], [(call, call)] if now >= call.deadline else [], now)
+        if not (ready or self.state.closed or self.reporter.verdicts):
+            sleep = Sleep(
+                call.blocked_on, self.wakeup, min(pause, call.deadline - now) if now < call.deadline else pause
+            )
+            call.parked = True
+            sleep.block()
+            call.parked = False
+            if not call.inline:
+                return False
+            sleep.finish()
+        self._driver.apply_verdicts()
+        if not call.done:
+            self._driver.check(call)
+        return not call.done and any_ready(call.blocked_on)
+
+    def _hand_over(self, call: Call) -> None:
+        worker = self._worker
+        call.site = call.site or stacks.call_site()
+        if call.capture_context:
+            call.context = call.capture_context()
+        if call.future is None:
+            call.latch = Latch()
+        call.inline, call.parked, call.spins = False, False, 0
+        if not self.state.closed:
+            worker.start()
+            worker.submit(call)
+            self._release(call)
+            worker.wake()
+        if self.state.closed and not call.latch.wait(_STOP_TIME if worker.has(call) else 0):
+            call.error, call.done = self.state.refusal(), True  # the worker has stopped
+            call.future.resolve() if call.future else call.latch.set()
+
+    def _release(self, call: Call) -> None:
+        if self._turn.get(None) is call:
+            if self.reporter.published:
+                self.reporter.withdraw_all()
+            del self._turn[None]
+            if self._inbox:
+                self._worker.wake()
+
+    def _leave(self, thread: int, call: Call) -> None:
+        caller = self._caller.get(None)
+        if caller and caller[1] is call:
+            del self._caller[None]
+        if current.get(thread) is call:
+            current[thread] = None if thread == self._worker.ident else call.outer
+
+    def _abandon(self, thread: int, call: Call, error: BaseException) -> None:
+        self._leave(thread, call)
+        if not call.done:
+            self.state.interrupt(call, error)
+        self._release(call)
+        self._worker.wake()
+        if not self._worker.has(call):
+            call.steps.close()
+        elif thread != self._worker.ident:
+            call.latch.wait(_STOP_TIME)
+
+
+def _nothing() -> Steps[None]:
+    yield from ()
+
+
+def _make_way(interrupted: Call | None) -> MeshError | None:
+    """For a signal handler that is about to wait. Has the worker finish the call that the handler has interrupted."""
+    if interrupted is None or interrupted.scope.queue._turn.get(None) is not interrupted:
+        return None
+    if interrupted.parked:
+        interrupted.scope.queue._hand_over(interrupted)
+        return None
+    return MeshError(
+        f"a signal handler has interrupted {interrupted} in the moment of moving its data, and no other call can "
+        "be made until that one goes on. Have the handler set a flag, and make the call after it"
+    )
+
+
+def _clash(call: Call, thread: int, other: Call) -> MeshError:
+    name = next((each.name for each in threading.enumerate() if each.ident == thread), thread)
+    return MeshError(
+        f"two threads are using this group at once, so the order of their calls is chance: {call} in "
+        f"{threading.current_thread().name!r}, and {other} in {name!r}. "
+        "Give each thread a group of its own, from new_group() or connect()"
+    )

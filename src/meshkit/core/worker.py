@@ -1,0 +1,222 @@
+"""A group's worker: the thread that drives the calls for which the caller's own thread does not serve.
+
+Calls wait in backlogs: one for collectives, one for the sends to each rank, and one for the receives of each
+source and tag. The first call of every backlog is under way, so no backlog holds up another.
+"""
+
+from __future__ import annotations
+
+import _thread
+import collections
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Hashable
+from threading import get_ident
+
+from meshkit.core.call import OPEN, RECEIVE, SEND, Call
+from meshkit.core.driver import Driver
+from meshkit.core.future import Latch
+from meshkit.core.state import GroupState
+from meshkit.core.threads import WORKER_NAME
+from meshkit.core.waiting import Sleep, WaitPolicy, any_ready
+from meshkit.core.watching import WaitReporter
+from meshkit.errors import MeshError
+from meshkit.text import describe_exception
+from meshkit.transport.sockets import Wakeup
+
+_COLLECTIVES = "collectives"
+# Holds at most one entry: who may touch the group's links. `setdefault` takes it and names the taker in one step,
+# so that no exception can come in between, as it can with a lock.
+Turn = dict[None, object]
+
+
+class Worker:
+    """Any thread may `submit`. The backlogs are the worker's own, and others only look."""
+
+    def __init__(
+        self, state: GroupState, driver: Driver, reporter: WaitReporter, policy: WaitPolicy, turn: Turn, wakeup: Wakeup
+    ) -> None:
+        self._state, self._driver, self._reporter = state, driver, reporter
+        self._policy, self._turn, self._wakeup = policy, turn, wakeup
+        self.inbox: collections.deque[Call] = collections.deque()
+        self.backlogs: dict[Hashable, collections.deque[Call]] = {}
+        self.is_started, self._ended = False, Latch()
+        self.ident: int | None = None
+        # The innermost call whose steps or callbacks it is in.
+        self.inside: Call | None = None
+        self._summons: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._threads: dict[None, threading.Thread] = {}
+        # No deadline comes sooner.
+        self._next_deadline = math.inf
+
+    def start(self) -> None:
+        """Raises RuntimeError where no thread can be had."""
+        if not self.is_started:
+            # `Thread.start` waits on an event, whose lock a signal handler's exception can upset.
+            _thread.start_new_thread(self._launch, ())
+            self.is_started = True
+
+    def _launch(self) -> None:
+        # A start that was interrupted is made again.
+        thread = threading.Thread(target=self._serve, name=WORKER_NAME, daemon=True)
+        if self._threads.setdefault(None, thread) is thread:
+            try:
+                thread.start()
+            except RuntimeError:
+                self._serve()
+
+    def join(self, timeout: float) -> None:
+        if self.is_started and get_ident() != self.ident and self._ended.wait(timeout) and self._threads[None].ident:
+            self._threads[None].join(timeout)
+
+    def submit(self, call: Call) -> None:
+        if get_ident() == self.ident:
+            self._admit(call, nested=True)
+        else:
+            self.inbox.append(call)
+
+    def wake(self) -> None:
+        if get_ident() != self.ident:
+            if self._turn:
+                self._wakeup.wake()
+            if self._summons.empty():
+                self._summons.put(True)
+
+    def stop(self) -> None:
+        self._summons.put(False)
+
+    def may_have_collectives(self) -> bool:
+        return bool(self.inbox) or _COLLECTIVES in self.backlogs
+
+    def has(self, call: Call) -> bool:
+        return call in list(self.inbox) or call.admitted
+
+    def pending(self) -> list[Call]:
+        waiting = list(self.inbox)  # first, since calls move from here to the backlogs
+        return [call for backlog in list(self.backlogs.values()) for call in list(backlog)] + waiting
+
+    def _serve(self) -> None:
+        self.ident, goes_on = get_ident(), True
+        while goes_on:
+            goes_on = self._summons.get()
+            while (self.inbox or self.backlogs) and self._turn.setdefault(None, self) is self:
+                try:
+                    self.drive(lambda: not (self.inbox or self.backlogs))
+                except BaseException as error:  # the calls then fail as on any broken group
+                    self._give_up(error)
+                finally:
+                    del self._turn[None]
+        self.ident = None
+        self._ended.set()
+
+    def _give_up(self, error: BaseException) -> None:
+        cause = f"failed in a background thread: {describe_exception(error)}"
+        state = self._state
+        state.give_up(MeshError(f"{state.name([state.own])} {cause}", state.view.ranks_of([state.own])), cause)
+        calls, self.inside = self.pending(), None
+        self.backlogs.clear()
+        for call in calls:
+            if call in self.inbox:
+                self.inbox.remove(call)
+            if not call.latch.is_set:
+                call.error, call.done = state.refusal(), True
+                self._resolve(call)
+
+    def drive(self, until: Callable[[], bool], deadline: float = math.inf) -> None:
+        """It is entered again when a task or a callback waits for a call."""
+        while not until() and time.monotonic() < deadline:
+            while self.inbox:
+                self._admit(self.inbox[0])
+                self.inbox.popleft()
+            if self._reporter.verdicts:
+                self._driver.apply_verdicts()
+                self._retire_all()
+            for key, backlog in list(self.backlogs.items()):
+                if backlog and not backlog[0].on_stack:
+                    self._step(key, backlog[0])
+            if not until():
+                self._wait(deadline)
+
+    def _admit(self, call: Call, nested: bool = False) -> None:
+        key = _key_of(call)
+        backlog = self.backlogs.get(key) or collections.deque()
+        if call.phase is OPEN:  # its caller's thread began it, before all that is here
+            backlog.appendleft(call)
+        else:
+            # What a task or a callback asks for comes right after its own call, and so alike on all ranks.
+            ahead_of = [n for n, other in enumerate(backlog) if other.on_stack] if nested else []
+            backlog.insert(ahead_of[0] if ahead_of else len(backlog), call)
+        self.backlogs[key], call.admitted, self._reporter.is_stuck = backlog, True, False
+        self._next_deadline = min(self._next_deadline, call.deadline)
+
+    def _step(self, key: Hashable, call: Call) -> None:
+        if not call.done:
+            self._driver.check(call)
+        if not call.done and (not call.blocked_on or any_ready(call.blocked_on)):
+            self._within(call, lambda: self._driver.advance(call))
+        if call.done:
+            self._retire(key, call)
+
+    def _within(self, call: Call, action: Callable[[], None]) -> None:
+        outer, self.inside, call.on_stack = self.inside, call, True
+        with call.context():
+            action()
+        self.inside, call.on_stack = outer, False
+
+    def _retire_all(self) -> None:
+        for key, backlog in list(self.backlogs.items()):
+            for call in list(backlog):
+                if call.done and not call.on_stack and not call.latch.is_set:
+                    self._retire(key, call)
+
+    def _retire(self, key: Hashable, call: Call) -> None:
+        self._reporter.withdraw(call)
+        # The call keeps its place while its callbacks run.
+        self._within(call, lambda: self._resolve(call))
+        self._remove(key, call)
+
+    def _resolve(self, call: Call) -> None:
+        if call.future is None:
+            call.latch.set()
+            return
+        if call.error and not self._state.closed:
+            self._driver.unread[call] = None
+        call.future.resolve()
+
+    def _remove(self, key: Hashable, call: Call) -> None:
+        self.backlogs[key].remove(call)
+        if not self.backlogs[key]:
+            del self.backlogs[key]
+
+    def _wait(self, until: float) -> None:
+        heads = [backlog[0] for backlog in self.backlogs.values() if not backlog[0].on_stack]
+        blocked = [call for call in heads if call.blocked_on]
+        waitables = [waitable for call in blocked for waitable in call.blocked_on]
+        now = time.monotonic()
+        pause = self._reporter.report(blocked, self._overdue(now), now)
+        if len(blocked) < len(heads) or self.inbox or self._reporter.verdicts:
+            self._reporter.is_stuck = False
+            return
+        if any(self._state.refusal(call) for call in heads if self._state.error):
+            return
+        if any(call.future is None and call.outer is None for call in heads) and self._policy.poll(waitables):
+            return
+        upcoming = min(until, self._next_deadline if self._next_deadline > now else math.inf)
+        sleep = Sleep(waitables, self._wakeup, min(pause, upcoming - now))
+        sleep.block()
+        sleep.finish()
+
+    def _overdue(self, now: float) -> list[tuple[Call, Call]]:
+        if now < self._next_deadline:
+            return []
+        waiting = [(call, backlog[0]) for backlog in self.backlogs.values() for call in backlog if not call.on_stack]
+        self._next_deadline = min((call.deadline for call, _ in waiting), default=math.inf)
+        return [(call, head) for call, head in waiting if call.deadline <= now and not head.on_stack]
+
+
+def _key_of(call: Call) -> Hashable:
+    if call.kind is RECEIVE:
+        return call.sequence, call.tag
+    return call.sequence if call.kind is SEND else _COLLECTIVES

@@ -1,0 +1,39 @@
+"""A forked process has its parent's variables, but is not the rank that they describe."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+
+_FORKED_WITHOUT_EXEC = 0x40  # among Linux's flags of a process
+
+# The process that last held these variables as its own: at first, the one that imported meshkit.
+_holder, _variables = os.getpid(), dict(os.environ)
+
+
+def is_parents_identity(origin: str) -> bool:
+    """`origin` names the variables that give this process a rank. If it has set them itself, it may have the rank."""
+    inherited = _variables if os.getpid() != _holder else _inherited_at_import()
+    names = re.findall(r"\b([A-Z][A-Z_]+)=", origin)
+    return bool(names) and all(name in inherited and inherited[name] == os.environ.get(name) for name in names)
+
+
+def hold_identity(origin: str) -> None:
+    """Notes that this process takes itself for that rank."""
+    global _holder, _variables
+    if (os.getpid(), origin) not in _held and not is_parents_identity(origin):
+        _holder, _variables = os.getpid(), dict(os.environ)
+        _held.add((_holder, origin))
+
+
+_held: set[tuple[int, str]] = set()
+
+
+def _inherited_at_import() -> dict[str, str]:
+    """For a child that imports meshkit only after the fork, the variables with which its ancestor was started."""
+    with contextlib.suppress(FileNotFoundError, PermissionError), open("/proc/self/stat") as stat:
+        if int(stat.read().rpartition(")")[2].split()[6]) & _FORKED_WITHOUT_EXEC:
+            with open("/proc/self/environ", errors="surrogateescape") as started_with:
+                return dict(entry.partition("=")[::2] for entry in started_with.read().split("\0"))
+    return {}

@@ -1,0 +1,125 @@
+"""All that the torch and Horovod adapters need beyond the public verbs. They import nothing else of the core."""
+
+from __future__ import annotations
+
+import dataclasses
+import secrets
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from meshkit.addresses import served_at
+from meshkit.core.future import CallFuture
+from meshkit.core.stacks import look_past
+from meshkit.group import Group
+from meshkit.joining import join
+from meshkit.launch.detect import Launch, detect
+from meshkit.settings import Settings
+
+if TYPE_CHECKING:
+    from meshkit.client.agent import Agent
+    from meshkit.client.store import StoreClient
+
+__all__ = [
+    "abort",
+    "act_as_process_group",
+    "default_timeout",
+    "is_worker",
+    "join_through_store",
+    "look_past",
+    "open_agent",
+    "open_store",
+    "start",
+    "start_receive",
+    "wait",
+]
+
+T = TypeVar("T")
+
+
+# ---- The work queue ----
+
+
+def start(group: Group, function: Callable[[], T], timeout: float | None = None, tensors: Any = None) -> Future[T]:
+    """Has the group's worker call `function`, in order with the group's collectives. It may call the blocking verbs.
+
+    `timeout` covers the wait for its turn. For `tensors` on a GPU, the worker uses the caller's stream.
+    """
+    return group._communicator.start_task(function, timeout, tensors, group)
+
+
+def start_receive(
+    group: Group, source: int | None, tag: str, timeout: float, then: Callable[[int, Any], T]
+) -> Future[T]:
+    """`irecv`, from any rank if `source` is None. The result is `then(source, value)`."""
+    communicator = group._communicator
+    call = communicator.receive_call("recv", range(group.world_size()) if source is None else [source], tag, timeout)
+    call.polls = False  # this timeout is the group's, for a job that hangs
+    return communicator.start_receive(call, group, then)
+
+
+def wait(future: Future[Any], seconds: float) -> bool:
+    """Returns whether the call is done."""
+    assert isinstance(future, CallFuture)
+    return future.wait(seconds)
+
+
+def is_worker(group: Group) -> bool:
+    """Whether this thread is the group's worker, and so in a task or in a future's callback."""
+    return group._communicator.queue.on_worker() is not None
+
+
+# ---- Groups ----
+
+
+def act_as_process_group(group: Group) -> None:
+    """As in torch, any thread may call at any time, and a message concerns only its two ends."""
+    group._communicator.queue.shared_by_threads = group._communicator.state.independent_messages = True
+
+
+def default_timeout(group: Group) -> float:
+    return group._communicator.settings.timeout
+
+
+def abort(group: Group, error: BaseException) -> None:
+    """Closes the group without waiting for its calls, and tells the other members why."""
+    group._close(error)
+
+
+def join_through_store(store: Any, host: str | None, settings: Settings) -> Group:
+    """A job of its own for the ranks that share one of torch's stores. `host` serves that, if it is a server."""
+    # The first proposal stands. One left by an attempt before a restart serves as well, since all ranks read the same.
+    name = store.compare_set("meshkit/job", "", secrets.token_hex(6)).decode()
+    launch = dataclasses.replace(detect(settings), job=f"{settings.job or 'torch'}-{name}", origin="init_process_group")
+    return join(settings, launch if settings.master else _placed(launch, store, host), store=store)
+
+
+def _placed(launch: Launch, store: Any, host: str | None) -> Launch:
+    """Adds what the store knows about hosts, so that the master of a one-host job listens on loopback only."""
+    from meshkit.transport.listener import host_id
+
+    if host is not None:
+        return dataclasses.replace(launch, host=host)
+    if launch.local_world_size is None:
+        own = str(host_id())
+        store.set(f"meshkit/host/{launch.rank}", own)
+        if all(store.get(f"meshkit/host/{rank}").decode() == own for rank in range(launch.world_size)):
+            return dataclasses.replace(launch, local_world_size=launch.world_size)
+    return launch
+
+
+# ---- The master's other services. These load gRPC. ----
+
+
+def open_store(settings: Settings, name: str, rewrite: bool) -> StoreClient:
+    from meshkit.client.store import StoreClient
+
+    assert settings.master is not None
+    return StoreClient(settings, served_at(settings.master, settings.token, settings.tls), name, rewrite)
+
+
+def open_agent(settings: Settings, **state: Any) -> Agent:
+    """`state` has the fields of the message `Agent`."""
+    from meshkit.client.agent import Agent
+
+    return Agent(settings, state)

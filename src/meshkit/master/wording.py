@@ -1,0 +1,65 @@
+"""How the master describes stalls, cycles, departures and ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from meshkit.master.member import Member
+from meshkit.master.stalls import Stall
+from meshkit.text import format_duration, indented, name_ranks, printable, printable_lines, ranks_by
+from meshkit.v1 import master_pb2 as pb
+
+
+def describe_deadlock(cycle: Sequence[Stall]) -> str:
+    lines = sorted(f"{name_ranks(stall.waiters)}: {_call_and_site(stall.wait)}" for stall in cycle)
+    return (
+        "the ranks wait for each other in different calls, so none can go on. "
+        "Make these calls in the same order, with the same members, on every rank:" + indented(lines)
+    )
+
+
+def describe_stall(stall: Stall, missing: Sequence[Member], now: float) -> str:
+    first = stall.longest_waiter
+    waited = f"{format_duration(now - first.since)} in {_call_and_site(first.wait)}"
+    if not missing:
+        return f"every rank has arrived, but no data has moved for {waited}: the network may have stalled"
+    lines = []
+    for where, ranks in ranks_by((member.rank, describe_member(member)) for member in missing).items():
+        example = next(member for member in missing if member.rank == ranks[0])
+        process = example.process if len(ranks) == 1 else f"rank {example.rank} is {example.process}"
+        lines.append(f"{name_ranks(ranks)} ({process}): {where}")
+    present = len(stall.parties) - len(missing)
+    return (
+        f"{present} of {len(stall.parties)} ranks waited {waited} "
+        f"for {name_ranks(member.rank for member in missing)}:{indented(lines)}"
+    )
+
+
+def describe_departure(departure: pb.Departure, members: Sequence[Member]) -> str:
+    if departure.kind in (pb.Departure.FAILED, pb.Departure.LOST):
+        member = members[next(iter(departure.blamed), departure.rank)]
+        return f"rank {member.rank} ({member.process}) {printable(departure.cause)}"
+    return printable_lines(departure.cause[:4000])
+
+
+def describe_member(member: Member) -> str:
+    if member.departure:
+        return printable(member.departure.cause)
+    if member.connection is None:
+        return "not connected to the master"
+    if member.wait:
+        return f"waits in {_call_and_site(member.wait)}"
+    if member.rank_state is None or member.located_at < member.probed_at:
+        return "does not answer: it holds the GIL in native code, or has just frozen"
+    stack = ", called from ".join(printable(frame, 300) for frame in member.rank_state.stack[:3])
+    last_call = printable(member.rank_state.last_call, 200) or "none"
+    return f"at {stack or 'an unknown line'}; last call: {last_call}"
+
+
+def _call_and_site(wait: pb.Wait) -> str:
+    return f"{printable(wait.call, 200)} at {printable(wait.site, 300)}"
+
+
+def stale(rank: int, cause: str) -> str:
+    """A rank that meets a master of protocol 1 knows its expulsion by the first words."""
+    return f"rank {rank} is stale: the job gave it up, because it {printable(cause)}. Restart this process"

@@ -1,0 +1,15 @@
+"""Packs small plain data. To make a packer takes longer than a small call does, so each thread keeps one."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import msgpack
+
+
+class _Packer(threading.local):
+    def __init__(self) -> None:
+        self.pack: Callable[[Any], bytes] = msgpack.Packer().pack
+
+
+packer = _Packer()

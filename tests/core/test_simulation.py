@@ -1,0 +1,46 @@
+"""The short form of `make simulate`, and proof that it finds the faults that it is there for."""
+
+import pytest
+
+from meshkit.client.effects import Tell
+from meshkit.client.membership import Membership
+from meshkit.master import attempt, member
+
+import simulation
+
+
+def test_seeded_histories_end_with_right_results_right_culprits_and_one_list_of_survivors():
+    tally, failures = simulation.play(range(250))
+    assert failures == []
+    assert min(tally[event] for event in ("kill", "freeze", "restarts", "views", "PeerLostError")) > 30
+    assert tally["MeshTimeoutError"] and tally["MismatchError"]
+
+
+def first_failure():
+    return next((failure for seed in range(1000) for failure in simulation.play([seed])[1]), "none")
+
+
+@pytest.fixture
+def departures_before_views(monkeypatch):
+    """As ranks of protocol 1 repeat what they know."""
+    connected = Membership.connected
+
+    def in_the_old_order(membership, protocol):
+        connected(membership, protocol)
+        membership._effects.sort(key=lambda effect: isinstance(effect, Tell) and effect.message.HasField("next_view"))
+
+    monkeypatch.setattr(Membership, "connected", in_the_old_order)
+
+
+def test_the_master_gives_one_list_to_ranks_that_repeat_their_departures_first(departures_before_views):
+    assert simulation.play(range(100))[1] == []
+
+
+def test_it_finds_the_second_list_of_a_master_that_does_not_wait_for_them(departures_before_views, monkeypatch):
+    monkeypatch.setattr(member.Member, "caught_up", property(lambda _: True, lambda *_: None))
+    assert "SECOND LIST OF SURVIVORS" in first_failure()
+
+
+def test_it_finds_the_hang_of_a_master_that_loses_nobody(monkeypatch):
+    monkeypatch.setattr(attempt.Attempt, "_find_losses", lambda *_: None)
+    assert "HANG" in first_failure()

@@ -1,0 +1,102 @@
+"""What fails in the background becomes an error that names the rank and the cause."""
+
+import contextlib
+import os
+import resource
+
+import numpy as np
+import pytest
+
+import meshkit
+
+from harness import until
+
+
+@contextlib.contextmanager
+def descriptors_left(spare):
+    limits, files = resource.getrlimit(resource.RLIMIT_NOFILE), []
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    with contextlib.suppress(OSError):
+        while True:
+            files.append(os.open(os.devnull, os.O_RDONLY))
+    for _ in range(spare):
+        os.close(files.pop())
+    try:
+        yield
+    finally:
+        for file in files:
+            os.close(file)
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.parametrize(
+    ("verb", "spare"), [("recv", 0), ("recv", 1), ("recv", 2), ("send", 0), ("new_group", 0)], ids=str
+)
+def test_a_rank_without_descriptors_is_named_with_the_cause(pool, verb, spare):
+    def check(world):
+        group, is_short = world.new_group([0, 1]), world.rank() == 1
+        group.barrier()
+        with (
+            descriptors_left(spare) if is_short else contextlib.nullcontext(),
+            pytest.raises(meshkit.MeshError) as raised,
+        ):
+            world.barrier()
+            if verb == "new_group":
+                group = world.new_group([0, 1])
+            elif is_short == (verb == "recv"):
+                group.recv(1 - world.rank())
+            else:
+                group.send(1, 1 - world.rank())
+            group.barrier()
+        world.barrier()
+        return str(raised.value)
+
+    for message in pool.run(2, check):
+        assert "rank 1 (" in message and "Too many open files" in message
+
+
+@pytest.mark.parametrize("place", ["accepting", "the watchdog", "the worker"])
+def test_a_bug_in_a_background_thread_is_an_error_on_every_rank(lab, place):
+    def work(rank):
+        from meshkit.client import watchdog
+        from meshkit.core import worker
+        from meshkit.transport import shm
+
+        def fail(*_):
+            raise MemoryError("planted")
+
+        meshkit.barrier()
+        if rank == 1:
+            owner, name = {
+                "accepting": (shm, "ShmReceiveLink"),
+                "the watchdog": (watchdog.Watchdog, "set_waits"),
+                "the worker": (worker.Worker, "_wait"),
+            }[place]
+            setattr(owner, name, fail)
+            meshkit.barrier()
+            meshkit.irecv(0).result()
+        meshkit.barrier()
+        if place == "accepting":
+            meshkit.send(1, 1)
+        meshkit.barrier()
+
+    for rank in lab.ranks(work, 2):
+        message = str(rank.error(meshkit.MeshError, 20))
+        assert "rank 1 (" in message and "MemoryError: planted" in message
+
+
+@pytest.mark.parametrize("transport", ["auto", "relay"])
+def test_a_late_dial_does_not_revive_a_closed_group(pool, transport):
+    def check(world):
+        group, connections = world.new_group([0, 1]), world._communicator.client.connections
+        if world.rank() == 1:
+            group.close()
+            until(lambda: group._communicator.view.id in connections._closed_groups)
+        world.barrier()
+        if world.rank() == 0:
+            with pytest.raises(meshkit.PeerLostError, match="closed the group"):
+                group.send(np.ones(2_000_000), 1)
+        world.barrier()
+        return group._communicator.view.id in connections._groups
+
+    assert pool.run(2, check, transport=transport) == [True, False]

@@ -1,0 +1,244 @@
+"""A script's signal handlers may raise, make calls, or shut down, wherever a call is."""
+
+import collections
+import errno
+import functools
+import os
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import meshkit
+
+from harness import until
+from injection import Injector
+from samples import Point
+
+
+class Alarm(BlockingIOError, ValueError, TypeError, KeyError, ArithmeticError, meshkit.PayloadError):
+    """Of the classes that meshkit catches, as many as one class can be."""
+
+
+def ones():
+    return np.ones(300)  # with tiny sizes, several segments
+
+
+def twice(array):
+    assert array.tolist() == [2] * 300
+
+
+def message(group):
+    return group.send(ones(), 1) if group.rank() == 0 else twice(2 * group.recv(0))
+
+
+def reply(group):
+    return group.send(ones(), 0) if group.rank() == 1 else twice(2 * group.recv(1))
+
+
+VERBS = {
+    "a number": lambda group: twice(ones() * group.mesh_reduce("loss", 1.0, sum)),
+    "in place": lambda group: twice(group.all_reduce_(ones())),
+    "a reduction of a container": lambda group: twice(group.all_reduce(Point(1, ones())).y),
+    "a gather": lambda group: twice(2 * group.mesh_reduce("rows", {"a": np.ones(150)}, meshkit.CONCAT)["a"]),
+    "from a root": lambda group: twice(2 * group.broadcast(ones(), root=1)),
+    "all to all": lambda group: twice(sum(group.all_to_all([ones(), ones()]))),
+    "async": lambda group: twice(group.all_reduce_(ones(), async_op=True).result()),
+    "send": message,
+    "recv": reply,
+    "irecv": lambda group: reply(group) if group.rank() else twice(2 * group.irecv(1).result()),
+}
+
+
+def at_every_point(world, verb, calls, on_rank_0):
+    """In a fresh group for each point, rank 1 makes the call `calls` times. Returns each group's fate."""
+
+    def fate(group, make_calls):
+        with group:
+            try:
+                make_calls()
+                assert group.all_gather(group.rank(), tag="after", timeout=30) == [0, 1]
+            except meshkit.MeshError as error:
+                assert "was interrupted in" in str(error), error
+                return "broken"
+        return "usable"
+
+    def follow(group, delay):
+        return fate(group, lambda: [time.sleep(delay), *(verb(group) for _ in range(calls))])
+
+    if world.rank() == 1:
+        with ThreadPoolExecutor(64) as threads:  # so that rank 0 need not wait for each verdict
+            fates = []
+            while (delay := world.recv(0)) is not None:
+                fates.append(threads.submit(follow, world.new_group([0, 1]), delay))
+        return [each.result() for each in fates]
+    injector, fates = Injector(), []
+    for delay in (0, 0.004):  # a late peer takes a call through its waits
+        while True:
+            world.send(delay, 1)
+            group = world.new_group([0, 1])
+            fates.append(fate(group, functools.partial(on_rank_0, group, injector)))
+            if injector.point is None:
+                break
+    world.send(None, 1)
+    return fates
+
+
+def cases(*quick):
+    """The names, each on every transport, and with and without a handler for SIGTERM, which changes a call's course."""
+    every = [(name, transport, False) for name in VERBS for transport in ("auto", "tcp", "relay")]
+    every += [(name, "auto", True) for name in VERBS]
+    return [pytest.param(*case, marks=[] if case in quick else pytest.mark.heavy) for case in every]
+
+
+def with_handler(has_handler, function):
+    before = signal.signal(signal.SIGTERM, print if has_handler else signal.SIG_DFL)
+    try:
+        return function()
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+needs_3_11 = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the points are found in 3.11's bytecode")
+
+
+@needs_3_11
+@pytest.mark.parametrize(
+    ("name", "transport", "has_handler"),
+    cases(("a number", "tcp", False), ("in place", "auto", True), ("async", "auto", False)),
+)
+def test_an_exception_at_any_point_arrives_as_itself_and_all_ranks_agree_on_the_group(
+    pool, name, transport, has_handler
+):
+    def check(world):
+        from integration.test_signals import VERBS
+
+        def interrupted(group, injector):
+            alarm, communicator = Alarm(errno.EAGAIN, "my watchdog"), group._communicator
+
+            def handler():
+                raise alarm
+
+            injector.handler, caught = handler, None
+            try:
+                with injector:
+                    VERBS[name](group)
+            except BaseException as error:
+                caught = error
+            assert caught is (alarm if injector.point else None), (injector.point, caught)
+            for call in communicator.queue._worker.pending():
+                assert call.latch.wait(30)
+            if not communicator.state.last_call[0]:  # it came before the call had begun
+                VERBS[name](group)
+
+        return with_handler(has_handler, lambda: at_every_point(world, VERBS[name], 1, interrupted))
+
+    first, second = pool.run(2, check, tiny=True, transport=transport)
+    assert first == second
+    assert min(collections.Counter(first)[fate] for fate in ("usable", "broken")) > 5
+
+
+@needs_3_11
+@pytest.mark.parametrize(("name", "transport", "has_handler"), cases(("in place", "auto", True)))
+def test_a_call_from_a_handler_at_any_point_works_or_says_why_not(pool, name, transport, has_handler):
+    def check(world):
+        from integration.test_signals import VERBS
+
+        outcomes = []
+
+        def nested(group, injector):
+            def handler():
+                try:
+                    outcomes.append(VERBS[name](group))
+                except meshkit.MeshError as error:
+                    outcomes.append(str(error))
+
+            injector.handler, before = handler, len(outcomes)
+            with injector:
+                VERBS[name](group)
+            if outcomes[before:] != [None]:
+                VERBS[name](group)
+
+        return with_handler(has_handler, lambda: at_every_point(world, VERBS[name], 2, nested)), outcomes
+
+    (first, outcomes), (second, _) = pool.run(2, check, tiny=True, transport=transport)
+    assert set(first) == set(second) == {"usable"}
+    assert None in outcomes
+    assert all("a signal handler has interrupted" in outcome for outcome in filter(None, outcomes))
+
+
+@pytest.mark.parametrize("on_other_group", [False, True])
+def test_a_handler_saves_with_a_collective_while_its_rank_waits_or_moves_data(lab, flags, on_other_group):
+    def work(rank):
+        saved, group = [], meshkit.new_group([0, 1]) if on_other_group else meshkit.init()
+        signal.signal(signal.SIGTERM, lambda *_: saved.append(group.all_gather(rank, tag="checkpoint")))
+        queue, main = meshkit.init()._communicator.queue, threading.main_thread().ident
+
+        def signal_when(condition):
+            threading.Thread(target=lambda: until(condition) and signal.pthread_kill(main, signal.SIGTERM)).start()
+
+        for array in (np.ones(3), np.ones(1_000_000)):
+            if rank == 0:
+                signal_when(lambda: queue.reporter.published and not flags.set(f"signalled {len(saved)}"))
+            else:
+                flags.wait(f"signalled {len(saved)}")
+            assert (meshkit.all_reduce_(array) == 2).all()
+            if rank == 1:  # as on Gloo, whose ranks run their handlers once the call is over
+                signal.raise_signal(signal.SIGTERM)
+
+        from meshkit.algorithms import executor
+
+        def reduce_and_signal(*arguments, reduce=executor._reduce):
+            executor._reduce = reduce
+            signal.pthread_kill(main, signal.SIGTERM)
+            return reduce(*arguments)
+
+        executor._reduce = reduce_and_signal
+        assert (meshkit.all_reduce_(np.ones(4_000_000)) == 2).all()
+        return until(lambda: len(saved) == 3 and saved)
+
+    assert lab.values(work, 2) == [[[0, 1]] * 3] * 2
+
+
+def test_a_handler_may_shut_down_in_mid_call(lab, flags):
+    def work(rank):
+        def preempted(*_):
+            meshkit.shutdown()
+            flags.set("saved")
+
+        signal.signal(signal.SIGTERM, preempted)
+        meshkit.barrier()
+        flags.set(rank)
+        if rank == 1:
+            flags.wait("saved")
+        meshkit.all_reduce(np.ones(100_000))
+
+    first, second = lab.ranks(work, 2, MESHKIT_STALL_WARNING=0.5)
+    until(lambda: "waited" in first.stderr)
+    first.signal(signal.SIGTERM)
+    assert "left while its all_reduce()" in str(second.error(meshkit.PeerLostError))
+    assert "shut down" in str(first.error(meshkit.MeshError))
+
+
+def test_a_handler_may_raise_or_call_while_its_rank_joins(lab):
+    def work(rank):
+        import meshkit.client.client
+
+        def on_alarm(signum, frame):
+            del signum, frame
+            with pytest.raises(meshkit.MeshError, match="interrupted this rank as it joins"):
+                meshkit.barrier()
+            raise TimeoutError(errno.ETIME, os.strerror(errno.ETIME))
+
+        signal.signal(signal.SIGALRM, on_alarm)
+        signal.setitimer(signal.ITIMER_REAL, 0.5)
+        with pytest.raises(TimeoutError, match="Timer expired"):
+            meshkit.barrier()
+        meshkit.barrier()
+
+    (rank,) = lab.ranks(work, 2, only=[1])
+    assert "The cause: it was interrupted by TimeoutError" in str(rank.error(meshkit.JoinError))
