@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PROTOC := grpcio-tools==1.62.3
 PROTO_OUT ?= src
 
-.PHONY: demo test test-heavy test-gpu chaos bench lint protos check-protos
+.PHONY: demo test test-unit test-heavy test-gpu simulate chaos bench lint protos check-protos
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/passage_ranking.py
@@ -13,12 +13,18 @@ demo: $(VENV)/.runtime
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 3 --dist worksteal
 
+test-unit: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --ignore tests/integration
+
 test-heavy: $(VENV)/.dev
 	$(BIN)/pytest -m heavy
 
 # It uses the Python at hand, which must have a CUDA build of torch, and installs nothing.
 test-gpu:
 	$(PYTHON) -m pytest -m gpu tests/integration/test_nccl.py tests/integration/compat/test_horovod_cuda.py
+
+simulate: $(VENV)/.dev
+	$(BIN)/python tests/simulation.py --histories 100000
 
 chaos: $(VENV)/.dev
 	$(BIN)/python tests/chaos.py --rounds 500

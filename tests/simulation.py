@@ -153,7 +153,7 @@ class Rank:
         call, state = self.group.call(RECEIVE, sequence, "recv", [source]), self.group.state
 
         def steps():
-            call.begin()
+            self.group.begin(call)
             number = state.completed.get(sequence, 0) + 1
             value = yield from self._await(state.view, sequence, number, state.view.members[source])
             state.completed[sequence] = number
@@ -163,7 +163,7 @@ class Rank:
         return call
 
     def _post(self, call, value, targets, sources):
-        call.begin()
+        self.group.begin(call)
         world, view, values = self.world, self.group.state.view, []
         for target in targets:
             delay = world.random.choice([0, 0, 0, 0, TICK, 1]) if world.is_stormy and target != self.id else 0

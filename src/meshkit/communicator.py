@@ -15,7 +15,7 @@ from meshkit import exits, interrupts
 from meshkit.algorithms import tuning
 from meshkit.collectives.backend import HOST, Backend
 from meshkit.collectives.messages import Mailbox
-from meshkit.collectives.opening import refuse_call
+from meshkit.collectives.opening import ENTRY_OVERHEAD, refuse_call
 from meshkit.collectives.rooted import check_rank
 from meshkit.collectives.view_change import change_view
 from meshkit.core.call import ANY_SOURCE, RECEIVE, SEND, TASK, VIEW_CHANGE, Call, Scope, Steps
@@ -27,7 +27,6 @@ from meshkit.core.watching import WaitReporter
 from meshkit.core.work_queue import WorkQueue
 from meshkit.errors import ConfigError, MeshError, PayloadError
 from meshkit.nccl.verbs import NcclVerbs, callers_stream
-from meshkit.observing import traced
 from meshkit.settings import Settings, duration, read
 from meshkit.text import describe_exception
 from meshkit.transport.channel import COLLECTIVE_CHANNEL, MESSAGE_CHANNEL, Channel, GroupLinks, NoPeers
@@ -41,11 +40,14 @@ T = TypeVar("T")
 Verb = Callable[..., Steps[T]]
 
 MAX_TAG_SIZE = 1024
+ANY_RANK = object()
 
 
 def _checked_tag(tag: object) -> str:
     if tag is None:
         return ""
+    if type(tag) is str and len(tag) <= MAX_TAG_SIZE and tag.isascii():
+        return tag
     if not isinstance(tag, str):
         raise ConfigError(f"the tag must be a string, not {type(tag).__name__}")
     encoded = tag.encode("utf-8", "backslashreplace")
@@ -98,8 +100,9 @@ class Communicator:
             self.queue.policy.set(polls=True, spins=connections.has_a_core_for_each_rank())
         self.topology = Topology(members.index(self.state.own), hosts)
         sizes = tuning.choose(self.topology.host_count, shared_memory)
+        largest_frame = sizes.inline_total + len(members) * ENTRY_OVERHEAD
         self._collectives, self._messages = (
-            Scope(self.queue, self.topology, sizes, self.settings, channel, self._nccl.on_others_offers)
+            Scope(self.queue, self.topology, sizes, self.settings, channel, largest_frame, self._nccl.on_others_offers)
             for channel in self._channels
         )
 
@@ -120,13 +123,8 @@ class Communicator:
                 call.tag = _checked_tag(tag)
             except ConfigError as error:
                 interrupts.reraise_interrupt(error)
-                call.refused = error
+                call.steps = _failing(error)
         return call
-
-    def run(self, call: Call, steps: Steps[T]) -> T:
-        call.steps = traced(call, steps) if call.refused is None else _failing(call.refused)
-        result: T = self.queue.run(call)
-        return result
 
     def backend_for(self, call: Call, value: Any) -> Backend:
         if not cuda_in_use():
@@ -143,7 +141,7 @@ class Communicator:
             yield from verb(call, buffers, term)
             return value
 
-        return self._submit(call, steps() if call.refused is None else _failing(call.refused), owner)
+        return self._submit(call, steps(), owner)
 
     def start_task(self, function: Callable[[], T], timeout: float | None, value: Any, owner: object) -> Future[T]:
         """`value` holds the tensors that the function works on."""
@@ -159,10 +157,9 @@ class Communicator:
 
     def _submit(self, call: Call, steps: Steps[T], owner: object) -> Future[T]:
         self.check_open()
-        call.steps = steps if call.kind is TASK else traced(call, steps)
         if self.client is None:
             exits.register(self, uses_grpc=False)
-        return self.queue.submit(call, owner)
+        return self.queue.submit(call, steps, owner)
 
     def _set_deadline(self, call: Call, timeout: Any) -> None:
         # The time that a task has waited for its turn counts against its calls.
@@ -180,15 +177,15 @@ class Communicator:
 
     def send(self, value: Any, target: Any, tag: Any, timeout: Any) -> None:
         call = self._send_call("send", target, tag, timeout)
-        self.run(call, self._mailbox.send(call, value))
+        self.queue.run(call, self._mailbox.send(call, value))
 
     def start_send(self, value: Any, target: Any, tag: Any, timeout: Any, owner: object) -> Future[None]:
         call = self._send_call("isend", target, tag, timeout)
         return self._submit(call, self._mailbox.send(call, self._mailbox.seal(call, value)), owner)
 
     def receive(self, source: Any, tag: Any, timeout: Any) -> Any:
-        call = self.receive_call("recv", [source], tag, timeout)
-        return self.run(call, self._mailbox.receive(call))
+        call = self.receive_call("recv", source, tag, timeout)
+        return self.queue.run(call, self._mailbox.receive(call))
 
     def start_receive(self, call: Call, owner: object, then: Callable[[int, Any], Any] | None = None) -> Future[Any]:
         """`then` is given the source and the value, and its result is the call's."""
@@ -196,20 +193,24 @@ class Communicator:
 
     def _send_call(self, verb: str, target: Any, tag: Any, timeout: Any) -> Call:
         target = check_rank(self.topology.size, "dst", target)
-        call = Call(self._messages, self.state.messages(self.topology.rank, target), verb, _checked_tag(tag))
-        call.kind, call.peers = SEND, [target]
+        call = Call(self._messages, self.state.messages(self.topology.rank, target), verb, _checked_tag(tag), SEND)
+        call.peers = (target,)
         if timeout is not None or self.settings.timeout < math.inf:
             self._set_deadline(call, timeout)
         return call
 
-    def receive_call(self, verb: str, sources: Sequence[Any], tag: Any, timeout: Any) -> Call:
-        sources = [check_rank(self.topology.size, "src", source) for source in sources]
-        sequence = self.state.messages(sources[0], self.topology.rank) if len(sources) == 1 else ANY_SOURCE
-        call = Call(self._messages, sequence, verb, _checked_tag(tag))
-        call.kind, call.peers, call.may_expire = RECEIVE, sources, True
+    def receive_call(self, verb: str, source: Any, tag: Any, timeout: Any) -> Call:
+        """`source` may be ANY_RANK."""
+        sources: Sequence[int] = range(self.topology.size)
+        sequence = ANY_SOURCE
+        if source is not ANY_RANK:
+            sources = (check_rank(self.topology.size, "src", source),)
+            sequence = self.state.messages(sources[0], self.topology.rank)
+        call = Call(self._messages, sequence, verb, _checked_tag(tag), RECEIVE)
+        call.peers = sources
         if timeout is not None or self.settings.timeout < math.inf:
             self._set_deadline(call, timeout)
-            call.polls = timeout is not None and call.timeout < math.inf
+            call.may_expire, call.polls = True, timeout is not None and call.timeout < math.inf
         return call
 
     def message_transport(self, target: int) -> str:
@@ -221,7 +222,7 @@ class Communicator:
         call = Call(self._collectives, derive_id(self.view.id, "next view"), "shrink", _checked_tag(tag))
         call.kind = VIEW_CHANGE
         self._set_deadline(call, timeout)
-        return self.run(call, change_view(call, self.client.membership.next_views if self.client else None))
+        return self.queue.run(call, change_view(call, self.client.membership.next_views if self.client else None))
 
     def check_open(self) -> None:
         if self.state.closed and (refusal := self.state.refusal()):
@@ -232,6 +233,7 @@ class Communicator:
         self.state.close()
         self.queue.stop(wait)
         self._nccl.close()
+        self._mailbox.close()
         for channel in self._channels:
             channel.forget()
 

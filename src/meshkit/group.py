@@ -36,7 +36,7 @@ class Group:
 
     def __init__(self, communicator: Communicator, owns_job: bool, local: LocalPlace | None = None) -> None:
         self._communicator, self._owns_job = communicator, owns_job
-        self._call, self._run, self._backend = communicator.collective, communicator.run, communicator.backend_for
+        self._call, self._run, self._backend = communicator.collective, communicator.queue.run, communicator.backend_for
         self._subgroups_made: collections.Counter[tuple[int, ...]] = collections.Counter()
         self._replica_groups: dict[tuple[int, ...], Group] = {}
         here = communicator.topology.local_ranks()
@@ -161,7 +161,7 @@ class Group:
 
     def irecv(self, src: int, *, tag: str = "", timeout: Timeout = None) -> Future[Any]:
         """Starts `recv`, and returns a Future of the value."""
-        return self._communicator.start_receive(self._communicator.receive_call("irecv", [src], tag, timeout), self)
+        return self._communicator.start_receive(self._communicator.receive_call("irecv", src, tag, timeout), self)
 
     # ---- Elementwise ----
 

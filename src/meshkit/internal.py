@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from meshkit.addresses import served_at
+from meshkit.communicator import ANY_RANK
 from meshkit.core.future import CallFuture
 from meshkit.core.stacks import look_past
 from meshkit.group import Group
@@ -53,7 +54,7 @@ def start_receive(
 ) -> Future[T]:
     """`irecv`, from any rank if `source` is None. The result is `then(source, value)`."""
     communicator = group._communicator
-    call = communicator.receive_call("recv", range(group.world_size()) if source is None else [source], tag, timeout)
+    call = communicator.receive_call("recv", ANY_RANK if source is None else source, tag, timeout)
     call.polls = False  # this timeout is the group's, for a job that hangs
     return communicator.start_receive(call, group, then)
 

@@ -18,15 +18,8 @@ from typing import Any
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 # How schedulers and people announce that a job's time is up.
-_NOTICES = [
-    signal.SIGTERM,
-    signal.SIGINT,
-    signal.SIGHUP,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGALRM,
-    signal.SIGXCPU,
-]
+_NOTICES = [int(getattr(signal, f"SIG{name}")) for name in ("INT", "TERM", "HUP", "USR1", "USR2", "ALRM", "XCPU")]
+_PYTHONS_OWN = (signal.default_int_handler, *[int(signal.SIG_DFL)] * (len(_NOTICES) - 1))
 
 
 def is_interrupt(error: BaseException) -> bool:
@@ -69,7 +62,7 @@ class suppress(contextlib.suppress):
 
 def handler_may_call() -> bool:
     """Whether this thread runs a handler of the script's own for a signal on which jobs save their state."""
-    for handler in map(_signal.getsignal, _NOTICES):
-        if callable(handler) and handler is not signal.default_int_handler:
-            return threading.current_thread() is threading.main_thread()
-    return False
+    if tuple(map(_signal.getsignal, _NOTICES)) == _PYTHONS_OWN:
+        return False
+    handlers = [handler for handler in map(_signal.getsignal, _NOTICES) if handler is not signal.default_int_handler]
+    return any(map(callable, handlers)) and threading.get_ident() == threading.main_thread().ident

@@ -70,7 +70,7 @@ def _exchange_peer_info(communicator: Communicator, own: pb.PeerInfo, timeout: f
     """The job's first collective. It has a sequence of its own, so that the script's calls count from 1."""
     call = communicator.collective("init", "", timeout)
     call.sequence = derive_id(communicator.view.id, "init")
-    return list(map(pb.PeerInfo.FromString, communicator.run(call, share_facts(call, own.SerializeToString()))))
+    return list(map(pb.PeerInfo.FromString, communicator.queue.run(call, share_facts(call, own.SerializeToString()))))
 
 
 def _local_place(launch: Launch, ranks_here: int) -> LocalPlace | None:

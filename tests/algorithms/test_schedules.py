@@ -1,6 +1,7 @@
 """Every schedule, run on symbols over links that hold nothing: each contribution counts once, and none deadlocks."""
 
 import collections
+import operator
 import random
 
 import pytest
@@ -10,6 +11,7 @@ from meshkit.algorithms.schedules import Reduce, Round, Send
 from meshkit.core.topology import Topology
 
 SIZES = range(1, 65)
+parts = operator.attrgetter("sends", "receives", "copies")
 
 
 def contribution(rank, chunk):
@@ -38,7 +40,7 @@ class Rank:
     def next_round(self):
         """Returns the peers that it may now have something for, or from."""
         while self._rounds and not any(self.sends.values()) and not any(self.receives.values()):
-            sends, receives, copies = self._rounds.popleft()
+            sends, receives, copies = parts(self._rounds.popleft())
             self.result.update({chunk: self.read(chunk, True) for chunks in copies for chunk in chunks})
             self.sends, self.receives = (collections.defaultdict(collections.deque) for _ in range(2))
             forwarded_from, written_by = {}, {}
@@ -157,11 +159,11 @@ def test_the_checker_finds_a_deadlock_and_a_contribution_that_counts_twice():
     topologies = [Topology(rank, [0, 0]) for rank in range(2)]
 
     def send_first(topology):
-        ((sends, receives, _),) = schedules.ring_all_gather(topology)
+        sends, receives, _ = parts(*schedules.ring_all_gather(topology))
         return Round(sends), Round(receives=receives)
 
     def twice(topology):
-        ((sends, (own,), _),) = schedules.ring_reduce_scatter(topology)
+        sends, (own,), _ = parts(*schedules.ring_reduce_scatter(topology))
         return Round(sends, (own._replace(final=False),)), Round(sends, (own._replace(from_input=False),))
 
     with pytest.raises(AssertionError, match="a deadlock"):

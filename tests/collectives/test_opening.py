@@ -1,6 +1,8 @@
 """The verbs against bytes that no peer would send."""
 
 import contextlib
+import dataclasses
+import hashlib
 import tracemalloc
 
 import msgpack
@@ -47,13 +49,14 @@ class Tape(ReceiveLink, SendLink):
 
 VERBS = {
     "all_gather": ("", lambda call: allgather.all_gather(call, np.ones(3))),
+    "barrier": ("", allgather.barrier),
     "all_reduce": ("op=sum", lambda call: reducing.all_reduce(call, np.ones(3), "sum")),
     "all_reduce_": ("op=sum", lambda call: inplace.all_reduce_(call, np.ones(3), "sum")),
     "broadcast": ("root=1", lambda call: rooted.broadcast(call, None, 1)),
     "all_to_all": ("", lambda call: rooted.all_to_all(call, [0, 1])),
 }
 ONE_BLOCK = msgpack.packb(msgpack.ExtType(0, bytes(4)))
-LAYOUT = msgpack.packb([("", (0, "<f8", 8, (3,)))])
+LAYOUT = hashlib.sha256(msgpack.packb([("", (0, "<f8", 8, (3,)))])).digest()
 atoms = st.sampled_from(
     [None, True, 0, 1, 3, 8, 24, -1, 2**40, 1.5, "", "<f8", "|O", b"", bytes(24), ONE_BLOCK, LAYOUT]
 )
@@ -74,13 +77,13 @@ envelopes |= st.tuples(st.just(LAYOUT), junk)
 @settings(max_examples=800)
 def test_the_frame_parser_raises_only_meshkits_errors(verb, envelope, odd_signature, rest, data):
     terms, steps_of = VERBS[verb]
-    played = bytearray(frame((odd_signature or (1, verb, "", terms), envelope)))
-    played += data.draw(st.sampled_from([b"", frame(1, None, envelope), frame(((0, "", None, None), envelope))])) + rest
+    played = bytearray(frame(odd_signature or (1, verb, "", terms), envelope))
+    played += data.draw(st.sampled_from([b"", frame(1, None, envelope), frame((1, verb, None, None), envelope)])) + rest
     for position in data.draw(st.lists(st.integers(0, len(played) - 1), max_size=2)):
         played[position] = data.draw(st.integers(0, 255))
     communicator = Communicator(Settings(max_payload_size=1 << 20), None, View.first(2))
     call = communicator.collective(verb, "", None)
-    call.scope = call.scope._replace(channel=Tape(played, data.draw(st.sampled_from([1, 7, 1000]))))
+    call.scope = dataclasses.replace(call.scope, channel=Tape(played, data.draw(st.sampled_from([1, 7, 1000]))))
     tracemalloc.start()
     try:
         with contextlib.suppress(meshkit.MeshError):

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import collections
-import itertools
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
-from meshkit.algorithms.schedules import Receive, Reduce, Schedule, Send
+from meshkit import interrupts
+from meshkit.algorithms.schedules import Schedule, Send
 from meshkit.core.call import Call, Steps
+from meshkit.core.observing import Progress
 from meshkit.errors import PeerLostError
-from meshkit.observing import Progress
 from meshkit.transport.channel import Channel
 from meshkit.transport.link import ALIGN, LinkClosedError, Path, ReceiveLink, Until, Waitable
 from meshkit.values.memory import Array
@@ -25,6 +24,8 @@ Piece = tuple[memoryview, Reduction | None, Sequence[int]]
 
 # Goes ahead of a call's bulk data on each link, so that no rank can take another call's bytes for its own.
 _CALL_NUMBER = struct.Struct(f"<4sQ{ALIGN - 12}x")
+_UNOPENED = Path.UNOPENED
+_NO_PIECES: Iterator[memoryview] = iter(())
 
 
 def garbled(peer: int, what: str) -> PeerLostError:
@@ -39,20 +40,23 @@ def await_verdict(channel: Channel, peer: int) -> Steps[NoReturn]:
 
 
 class _Sender:
-    """Sends its own pieces, and then those that it is given to forward."""
+    """Sends its own pieces, and then those that it is given to forward. A `prefix` goes ahead of the first."""
 
-    def __init__(self, channel: Channel, peer: int, pieces: Iterable[memoryview], prefix: bytes) -> None:
-        self.peer, self._channel, self._own, self.prefix = peer, channel, iter(pieces), prefix
-        self.forwarded: collections.deque[memoryview] = collections.deque()
+    __slots__ = ("_channel", "_own", "forwarded", "link", "peer", "piece", "prefix")
+
+    def __init__(self, channel: Channel, peer: int, pieces: Iterator[memoryview], prefix: bytes = b"") -> None:
+        self.peer, self._channel, self._own, self.prefix = peer, channel, pieces, prefix
+        self.forwarded: list[memoryview] = []
         self.piece: memoryview | None = None
         # Also without a piece to send, what was written before must be flushed.
         self.link = channel.senders.get(peer)
 
     def move(self) -> int:
-        piece = self.piece or next(self._own, None) or (self.forwarded.popleft() if self.forwarded else None)
+        piece = self.piece or next(self._own, None) or (self.forwarded.pop(0) if self.forwarded else None)
         if piece is None:
             return 0
-        self.link = link = self._channel.senders.get(self.peer) or self._channel.sender(self.peer)
+        if (link := self.link) is None or link.path is _UNOPENED:
+            self.link = link = self._channel.sender(self.peer)
         if self.prefix:
             self.prefix = self.prefix[link.write(memoryview(self.prefix)) :]
         count = 0 if self.prefix else link.write(piece)
@@ -61,15 +65,29 @@ class _Sender:
 
 
 class _Receiver:
-    def __init__(self, channel: Channel, peer: int, pieces: Iterable[Piece], senders: Mapping[int, _Sender]) -> None:
-        self.peer, self._channel, self._pieces, self._senders = peer, channel, iter(pieces), senders
-        self.piece, self._filled = next(self._pieces, None), 0
-        self.link: ReceiveLink | None = None
+    """Expects a `prefix` ahead of its first piece."""
+
+    __slots__ = ("_channel", "_filled", "_pieces", "_senders", "link", "peer", "piece", "prefix")
+
+    def __init__(
+        self, channel: Channel, peer: int, pieces: Iterator[Piece], senders: Mapping[int, _Sender], prefix: bytes = b""
+    ) -> None:
+        self.peer, self._channel, self._pieces, self._senders, self.prefix = peer, channel, pieces, senders, prefix
+        self.piece, self._filled = next(pieces, None), 0
+        self.link = channel.receivers.get(peer)
 
     def move(self) -> int:
         if self.piece is None:
             return 0
-        self.link = link = self._channel.receivers.get(self.peer) or self._channel.receiver(self.peer)
+        if (link := self.link) is None or link.path is _UNOPENED:
+            self.link = link = self._channel.receiver(self.peer)
+        if self.prefix:
+            if (arrived := link.peek(ALIGN)) is None:
+                return 0
+            if arrived.tobytes() != self.prefix:
+                raise garbled(self.peer, f"what it sent is not the data of call {_CALL_NUMBER.unpack(self.prefix)[1]}")
+            link.advance(ALIGN)
+            self.prefix = b""
         (memory, reduction, forward), filled = self.piece, self._filled
         if reduction is None:
             count = link.read_into(memory[filled:] if filled else memory)
@@ -92,50 +110,55 @@ def _reduce(link: ReceiveLink, reduction: Reduction, filled: int, size: int) -> 
     if count != size:
         part = slice(filled // out.itemsize, (filled + count) // out.itemsize)
         mine, out = mine[part], out[part]
-    with np.errstate(all="ignore"):  # a rank set to raise on overflow would leave the others in mid-call
-        ufunc(mine, np.frombuffer(arrived, out.dtype), out=out)
+    ufunc(mine, np.frombuffer(arrived, out.dtype), out=out)
     link.advance(count)
     return count
 
 
-def transfer(
-    call: Call,
-    outgoing: Mapping[int, Iterable[memoryview]],
-    incoming: Mapping[int, Iterable[Piece]],
-    prefixes: dict[int, bytes] | None = None,
-) -> Steps[None]:
-    """No piece is empty. A peer that is forwarded to must be in `outgoing`. Its prefix goes ahead of its first piece.
+def _progress(call: Call, senders: Collection[_Sender], receivers: list[_Receiver], may_poll: bool) -> Steps[None]:
+    """No piece is empty.
 
-    An iterable is advanced only when its last piece is done, and an incoming one before that piece is
-    forwarded. So a generator may reuse memory, or finish a piece off, after each `yield`.
+    An iterator of pieces is advanced only when its last is done, and an incoming one before that is forwarded.
+    So a generator may reuse memory, or finish a piece off, after each `yield`.
     """
-    if call.scope.settings.progress and not call.meter:
+    scope = call.scope
+    if scope.settings.progress and not call.meter:
         call.meter = Progress(call)
-    channel, state, meter = call.scope.channel, call.scope.queue.state, call.meter
-    prefixes = {} if prefixes is None else prefixes
-    senders = {peer: _Sender(channel, peer, pieces, prefixes.get(peer, b"")) for peer, pieces in outgoing.items()}
-    receivers = [_Receiver(channel, peer, pieces, senders) for peer, pieces in incoming.items()]
-    flows: list[_Sender | _Receiver] = [*senders.values(), *receivers]
-    while flows:
-        if state.error and (refusal := state.refusal()):
-            raise refusal
-        moved = 0
-        try:
+    state, meter = scope.queue.state, call.meter
+    flows: tuple[_Sender | _Receiver, ...] = (*senders, *receivers)
+    try:
+        while not (state.error and (refusal := state.refusal())):
+            moved = 0
             for flow in flows:
                 moved += flow.move()
-        except LinkClosedError:
-            break
-        if not moved:
-            awaited: list[Waitable] = [r.link for r in receivers if r.link and r.piece]
-            awaited += [s.link for s in senders.values() if s.link and (s.piece or not s.link.flushed())]
+            if moved:
+                if meter:
+                    meter(moved)
+                continue
+            awaited: list[Waitable] = []
+            for receiver in receivers:
+                if receiver.piece and receiver.link:
+                    awaited.append(receiver.link)
+            for sender in senders:
+                if sender.link and (sender.piece or not sender.link.flushed()):
+                    awaited.append(sender.link)
             if not awaited:
-                prefixes.update({peer: sender.prefix for peer, sender in senders.items()})
                 return
-            yield awaited
-        elif meter:
-            meter(moved)
-    if flows:
-        yield from await_verdict(channel, flow.peer)
+            if not (may_poll and call.inline and scope.queue.policy.poll(awaited)):
+                yield awaited
+        raise refusal
+    except LinkClosedError:
+        pass
+    yield from await_verdict(scope.channel, flow.peer)
+
+
+def transfer(
+    call: Call, target: int | None, rest: list[memoryview], source: int | None, pieces: Iterator[Piece]
+) -> Steps[None]:
+    """For frames, which have no number ahead of them. Either end may be None."""
+    channel = call.scope.channel
+    senders = [] if target is None else [_Sender(channel, target, iter(rest))]
+    return _progress(call, senders, [] if source is None else [_Receiver(channel, source, pieces, {})], may_poll=False)
 
 
 class Executor:
@@ -143,52 +166,35 @@ class Executor:
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._number = _CALL_NUMBER.pack(b"bulk", call.number)
-        # By peer: what is still to be sent of the number; and whose has been checked.
-        self._prefixes: dict[int, bytes] = {}
-        self._checked: set[int] = set()
-        self._has_begun = False
+        # By peer, where it is no longer all of the call's number: what is still to be sent of that, or to arrive.
+        self._unsent: dict[int, bytes] = {}
+        self._unseen: dict[int, bytes] = {}
 
     def run(
         self,
         schedule: Schedule,
-        outgoing: Callable[[Send], Iterable[memoryview]],
-        incoming: Callable[[Any], Iterable[Piece]],
+        outgoing: Callable[[list[Send]], Iterator[memoryview]],
+        incoming: Callable[[list[Any]], Iterator[Piece]],
         copy: Callable[[range], None] = lambda chunks: None,
     ) -> Steps[None]:
-        """The functions give the memory of a step. Each is called only when the step's turn on its link has come."""
-        if not self._has_begun:
-            self._has_begun = True
+        """The functions give the pieces for a round's steps with one peer."""
+        call, unsent, unseen = self._call, self._unsent, self._unseen
+        # While bulk data moves, a handler's own call can follow it only if another thread moves it.
+        if not (unsent or unseen) and call.inline and interrupts.handler_may_call():
             yield ()
-        for sends, receives, copies in schedule:
-            for chunks in copies:
+        channel, number = call.scope.channel, _CALL_NUMBER.pack(b"bulk", call.number)
+        for stage in schedule:
+            for chunks in stage.copies:
                 copy(chunks)
-            targets: dict[int, list[Send]] = {}
-            sources: dict[int, list[Receive | Reduce]] = {}
-            for send in sends:
-                targets.setdefault(send.peer, []).append(send)
-            for receive in receives:
-                sources.setdefault(receive.peer, []).append(receive)
-                for peer in receive.forward:
-                    targets.setdefault(peer, [])
-            for peer in targets:
-                self._prefixes.setdefault(peer, self._number)
-            yield from transfer(
-                self._call,
-                {peer: itertools.chain.from_iterable(map(outgoing, steps)) for peer, steps in targets.items()},
-                {
-                    peer: self._after_number(peer, itertools.chain.from_iterable(map(incoming, steps)))
-                    for peer, steps in sources.items()
-                },
-                self._prefixes,
-            )
-
-    def _after_number(self, peer: int, pieces: Iterator[Piece]) -> Iterator[Piece]:
-        if peer not in self._checked and (first := next(pieces, None)):
-            self._checked.add(peer)
-            number = bytearray(ALIGN)
-            yield memoryview(number), None, ()
-            if number != self._number:
-                raise garbled(peer, f"what it sent is not the data of call {self._call.number}")
-            yield first
-        yield from pieces
+            senders, receivers = {}, []
+            for peer, sends in stage.targets.items():
+                senders[peer] = _Sender(
+                    channel, peer, outgoing(sends) if sends else _NO_PIECES, unsent.get(peer, number)
+                )
+            for peer, steps in stage.sources.items():
+                receivers.append(_Receiver(channel, peer, incoming(steps), senders, unseen.get(peer, number)))
+            yield from _progress(call, senders.values(), receivers, may_poll=True)
+            for sender in senders.values():
+                unsent[sender.peer] = sender.prefix
+            for receiver in receivers:
+                unseen[receiver.peer] = receiver.prefix

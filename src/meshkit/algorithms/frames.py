@@ -7,12 +7,16 @@ from collections.abc import Iterator
 
 from meshkit.algorithms.executor import Piece, garbled, transfer
 from meshkit.core.call import COLLECTIVE, Call, Steps
-from meshkit.transport.link import ALIGN, FRAME_HEADER, LinkClosedError
+from meshkit.transport.link import ALIGN, FRAME_HEADER, LinkClosedError, ReceiveLink
 
 
-def exchange(call: Call, target: int | None, body: bytes, source: int | None, limit: int) -> Steps[bytes]:
-    """Sends one frame and receives one, of at most `limit` bytes. Either end may be None."""
-    channel, rest = call.scope.channel, {}
+def exchange(call: Call, target: int | None, body: bytes, source: int | None, limit: int) -> bytes | Steps[bytes]:
+    """Sends one frame and receives one, of at most `limit` bytes. Either end may be None.
+
+    Returns the frame if that takes no waiting, as it mostly does, and otherwise the steps that do.
+    """
+    scope = call.scope
+    channel = scope.channel
     if target is not None and not (sender := channel.senders.get(target) or channel.sender(target)).put(body):
         frame = memoryview((FRAME_HEADER.pack(len(body)) + body).ljust(ALIGN, b"\0"))
         try:  # noqa: SIM105
@@ -20,23 +24,30 @@ def exchange(call: Call, target: int | None, body: bytes, source: int | None, li
         except LinkClosedError:  # the transfer meets it again
             pass
         if frame or not sender.flushed():
-            rest = {target: [frame] if frame else []}
-    if not rest:
-        if source is None:
-            return b""
-        receiver = channel.receivers.get(source) or channel.receiver(source)
-        received = receiver.take(call.spins)
-        if received is None:
-            # Frames open calls, so this is the time by which others came later. Only a wait pays for the clock.
-            started = time.perf_counter()
-            yield (receiver,)
-            if call.kind is COLLECTIVE:
-                call.scope.queue.state.waited += time.perf_counter() - started
-            received = receiver.take(0)
-        if received is not None:
-            return received
+            return _in_pieces(call, target, [frame] if frame else [], source, limit)
+    if source is None:
+        return b""
+    receiver = channel.receivers.get(source) or channel.receiver(source)
+    return receiver.take(scope.queue.policy.spins if call.inline else 0) or _await_frame(call, receiver, source, limit)
+
+
+def exchanged(call: Call, target: int | None, body: bytes, source: int | None, limit: int) -> Steps[bytes]:
+    frame = exchange(call, target, body, source, limit)
+    return frame if isinstance(frame, bytes) else (yield from frame)
+
+
+def _await_frame(call: Call, receiver: ReceiveLink, source: int, limit: int) -> Steps[bytes]:
+    # Frames open calls, so this is the time by which others came later. Only a wait pays for the clock.
+    started = time.perf_counter()
+    yield (receiver,)
+    if call.kind is COLLECTIVE:
+        call.scope.queue.state.waited += time.perf_counter() - started
+    return receiver.take(0) or (yield from _in_pieces(call, None, [], source, limit))
+
+
+def _in_pieces(call: Call, target: int | None, rest: list[memoryview], source: int | None, limit: int) -> Steps[bytes]:
     frames: list[bytes] = []
-    yield from transfer(call, rest, {} if source is None else {source: _read_frame(frames, source, limit)})
+    yield from transfer(call, target, rest, source, iter(()) if source is None else _read_frame(frames, source, limit))
     return frames[0] if frames else b""
 
 
@@ -44,7 +55,7 @@ def _read_frame(frames: list[bytes], source: int, limit: int) -> Iterator[Piece]
     frame = bytearray(ALIGN)
     yield memoryview(frame), None, ()
     (size,) = FRAME_HEADER.unpack_from(frame)
-    if size > limit:
+    if not 0 < size <= limit:
         raise garbled(source, f"it announced a frame of {size:,} bytes, where at most {limit:,} can be")
     end = FRAME_HEADER.size + size
     if end > ALIGN:

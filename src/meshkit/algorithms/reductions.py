@@ -6,7 +6,7 @@ A *chunk* is one rank's share of a window, and a *segment* is one transfer.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -40,18 +40,15 @@ class Reducer:
 
     def all_reduce(self, pairs: Sequence[BufferPair]) -> Steps[None]:
         topology, staging = self._topology, StagingBuffer(self._arithmetic)
-        for window in windows(pairs, self._chunk * topology.size, self._fuse_below):
-            mine, out = staging.load(window)
-            halving = self._tuning.prefers_halving(topology.size, out.nbytes)
+        for span in staging.spans(pairs, self._chunk * topology.size, self._fuse_below):
+            halving = self._tuning.prefers_halving(topology.size, span[1].nbytes)
             schedule = (schedules.halving_all_reduce if halving else schedules.ring_all_reduce)(topology)
-            yield from self._run(schedule, _evenly(mine, out, topology.size))
-            staging.store()
+            yield from self._run(schedule, [span], topology.size)
 
     def reduce(self, pairs: Sequence[BufferPair], root: int) -> Steps[None]:
         schedule, staging = schedules.pipeline_reduce(self._topology, root), StagingBuffer(self._arithmetic)
-        for window in windows(pairs, self._chunk * 2, self._fuse_below):
-            yield from self._run(schedule, _evenly(*staging.load(window), 1))
-            staging.store()
+        for span in staging.spans(pairs, self._chunk * 2, self._fuse_below):
+            yield from self._run(schedule, [span], 1)
 
     def reduce_scatter(self, shares: Sequence[Sequence[BufferPair]]) -> Steps[None]:
         """`shares` has, for each rank, the arrays whose results are to end up there."""
@@ -59,40 +56,56 @@ class Reducer:
         stagings = [StagingBuffer(self._arithmetic) for _ in shares]
         for parts in itertools.zip_longest(*[windows(share, self._chunk, self._fuse_below) for share in shares]):
             spans = [staging.load(part or []) for staging, part in zip(stagings, parts, strict=True)]
-            yield from self._run(schedule, lambda chunks, spans=spans: spans[chunks.start])  # type: ignore[misc]
+            yield from self._run(schedule, spans, 1)
             stagings[self._topology.rank].store()
 
-    def _run(self, schedule: Schedule, span_of: Callable[[range], Span]) -> Steps[None]:
-        arithmetic, segment = self._arithmetic, self._segment
+    def _run(self, schedule: Schedule, spans: Sequence[Span], chunks_in_each: int) -> Steps[None]:
+        """The spans are cut evenly into so many chunks each, and no step's chunks lie in two of them."""
+        segment, itemsize, ufunc = self._segment, self._arithmetic.accumulator.itemsize, self._arithmetic.ufunc
+        last = self._arithmetic.last_step(self._topology.size)
+        memories = [(mine, out, out.view(_BYTE).data) for mine, out in spans]
 
-        def outgoing(step: Send) -> list[memoryview]:
-            array = span_of(step.chunks)[0 if step.from_input else 1]
-            return [array.view(_BYTE).data] if len(array) else []
+        def locate(chunks: range) -> tuple[Array, Array, memoryview, int, int]:
+            mine, out, memory = memories[chunks.start // chunks_in_each]
+            first, length = chunks.start % chunks_in_each, len(out)
+            return mine, out, memory, length * first // chunks_in_each, length * (first + len(chunks)) // chunks_in_each
 
-        def incoming(step: Receive | Reduce) -> Iterator[Piece]:
-            mine, out = span_of(step.chunks)
-            for start in range(0, len(out), segment):
-                part = out[start : start + segment]
-                if isinstance(step, Receive):
-                    yield part.view(_BYTE).data, None, step.forward
-                    continue
-                own = mine[start : start + segment] if step.from_input and mine is not out else part
-                yield part.view(_BYTE).data, (arithmetic.ufunc, own, part), step.forward
-                if step.final:
-                    arithmetic.finish(part, self._topology.size)
+        def outgoing(steps: list[Send]) -> Iterator[memoryview]:
+            pieces = []
+            for step in steps:
+                mine, out, memory, start, stop = locate(step.chunks)
+                if stop > start:
+                    source = mine.view(_BYTE).data if step.from_input and mine is not out else memory
+                    pieces.append(source[start * itemsize : stop * itemsize])
+            return iter(pieces)
+
+        def incoming(steps: list[Receive | Reduce]) -> Iterator[Piece]:
+            pieces: list[Piece] = []
+            for step in steps:
+                mine, out, memory, start, end = locate(step.chunks)
+                while start < end:
+                    stop, reduction = start + segment if start + segment < end else end, None
+                    if type(step) is Reduce:
+                        part = out[start:stop]
+                        own = mine[start:stop] if step.from_input and mine is not out else part
+                        reduction = (last if step.final else ufunc, own, part)
+                    pieces.append((memory[start * itemsize : stop * itemsize], reduction, step.forward))
+                    start = stop
+            return iter(pieces)
 
         def copy(chunks: range) -> None:
-            mine, out = span_of(chunks)
+            mine, out, _, start, stop = locate(chunks)
             if mine is not out:
-                out[...] = mine
+                out[start:stop] = mine[start:stop]
 
         return self._executor.run(schedule, outgoing, incoming, copy)
 
 
-def _evenly(mine: Array, out: Array, count: int) -> Callable[[range], Span]:
-    def span_of(chunks: range) -> Span:
-        part = slice(len(out) * chunks.start // count, len(out) * chunks.stop // count)
-        result = out[part]
-        return result if mine is out else mine[part], result
-
-    return span_of
+def quietly(steps: Steps[None]) -> Steps[None]:
+    """For every reduction's steps. A rank that is set to raise on overflow would leave the others in mid-call."""
+    while True:
+        with np.errstate(all="ignore"):
+            awaited = next(steps, None)
+        if awaited is None:
+            return
+        yield awaited

@@ -11,10 +11,10 @@ is a list of rounds, which a rank works through in order. Within a round:
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from meshkit.core.topology import Topology
-from meshkit.protocol import neighbours
 
 
 class Send(NamedTuple):
@@ -42,11 +42,19 @@ class Reduce(NamedTuple):
     forward: tuple[int, ...] = ()
 
 
-class Round(NamedTuple):
-    sends: tuple[Send, ...] = ()
-    receives: tuple[Receive | Reduce, ...] = ()
-    # From the input to the result, before the rest.
-    copies: tuple[range, ...] = ()
+class Round:
+    def __init__(
+        self, sends: Sequence[Send] = (), receives: Sequence[Receive | Reduce] = (), copies: Sequence[range] = ()
+    ) -> None:
+        """`copies` go from the input to the result, before the rest."""
+        self.sends, self.receives, self.copies = sends, receives, copies
+        # The steps by peer. One that is only forwarded to has none.
+        self.targets: dict[int, list[Send]] = {peer: [] for step in receives for peer in step.forward}
+        self.sources: dict[int, list[Receive | Reduce]] = {}
+        for send in sends:
+            self.targets.setdefault(send.peer, []).append(send)
+        for receive in receives:
+            self.sources.setdefault(receive.peer, []).append(receive)
 
 
 Schedule = tuple[Round, ...]
@@ -94,10 +102,11 @@ def ring_reduce_scatter(topology: Topology) -> Schedule:
 @_cached
 def ring_all_reduce(topology: Topology) -> Schedule:
     """Each finished chunk goes round once more. A rank sends 2 (P - 1) / P of the data, all to one neighbour."""
-    return tuple(
-        Round(sends, (*passing, own._replace(forward=(topology.next,)), *_spreading(topology)))
-        for sends, (*passing, own), _ in ring_reduce_scatter(topology)
-    )
+    if topology.size == 1:
+        return ()
+    (first_half,) = ring_reduce_scatter(topology)
+    *passing, own = first_half.receives
+    return (Round(first_half.sends, (*passing, own._replace(forward=(topology.next,)), *_spreading(topology))),)
 
 
 # ---- Along the ring, from or to a root. There is one chunk, and each rank sends it at most once. ----
@@ -121,17 +130,6 @@ def pipeline_reduce(topology: Topology, root: int) -> Schedule:
 # ---- In ceil(log2 P) steps, for any P, between ranks at distances 1, 2, 4, ... ----
 
 
-def doubling_steps(rank: int, size: int) -> list[tuple[int, int, int]]:
-    """Bruck's all-gather. At each step: whom to send to, whom to hear from, and how many chunks.
-
-    A rank sends its own chunk and those just below it, and so holds twice as many afterwards.
-    """
-    return [
-        (ahead, (2 * rank - ahead) % size, min(1 << step, size - (1 << step)))
-        for step, ahead in enumerate(neighbours(rank, size))
-    ]
-
-
 def _runs(first: int, count: int, size: int) -> list[range]:
     """So many chunks from the first on, which may wrap round."""
     first %= size
@@ -140,14 +138,17 @@ def _runs(first: int, count: int, size: int) -> list[range]:
 
 @_cached
 def doubling_all_gather(topology: Topology) -> Schedule:
-    """Each rank's chunk is in its result already."""
+    """Bruck's, and the opening round's. A rank sends its own chunk and those just below, and so doubles them.
+
+    Its own is in its result already.
+    """
     rank, size = topology.rank, topology.size
     return tuple(
         Round(
             tuple(Send(target, run, False) for run in _runs(rank - count + 1, count, size)),
             tuple(Receive(source, run) for run in _runs(source - count + 1, count, size)),
         )
-        for target, source, count in doubling_steps(rank, size)
+        for target, source, count in topology.doubling_steps
     )
 
 
@@ -160,7 +161,7 @@ def halving_all_reduce(topology: Topology) -> Schedule:
     """
     rank, size = topology.rank, topology.size
     rounds: list[Round] = []
-    for step, (target, source, count) in reversed(list(enumerate(doubling_steps(rank, size)))):
+    for step, (target, source, count) in reversed(list(enumerate(topology.doubling_steps))):
         first = not rounds
         sends = tuple(Send(target, run, first) for run in _runs(target, count, size))
         reduces = tuple(Reduce(source, run, first, step == 0) for run in _runs(rank, count, size))

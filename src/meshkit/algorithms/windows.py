@@ -53,6 +53,19 @@ class StagingBuffer:
         self._buffer: Array | None = None
         self._unstored: tuple[Window, Array] | None = None
 
+    def spans(self, pairs: Sequence[BufferPair], capacity: int, fuse_below: int) -> Iterator[tuple[Array, Array]]:
+        """Loads each window in turn, and stores it when the next is asked for."""
+        source, result = pairs[0]
+        if len(pairs) == 1 and result is source and self._arithmetic.is_direct(source):  # a gradient bucket, say
+            flat, parts = source.ravel(), -(-source.size // capacity)
+            for part in range(parts):
+                span = flat[len(flat) * part // parts : len(flat) * (part + 1) // parts]
+                yield span, span
+            return
+        for window in windows(pairs, capacity, fuse_below):
+            yield self.load(window)
+            self.store()
+
     def load(self, window: Window) -> tuple[Array, Array]:
         """This rank's values, and where the result goes. They may be the same memory."""
         arithmetic, mine, out = self._arithmetic, None, None
@@ -81,8 +94,7 @@ class StagingBuffer:
 
     def store(self) -> None:
         if self._unstored:
-            with np.errstate(all="ignore"):  # narrowing may overflow
-                self._copy(*self._unstored, 1, self._arithmetic.narrow)
+            self._copy(*self._unstored, 1, self._arithmetic.narrow)
 
     @staticmethod
     def _copy(window: Window, flat: Array, side: int, copy: Callable[[Array, Array], None]) -> None:

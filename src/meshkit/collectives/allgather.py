@@ -2,51 +2,63 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from meshkit.algorithms import schedules, streams
 from meshkit.algorithms.executor import Executor
-from meshkit.collectives.opening import open_call
+from meshkit.collectives.opening import open_briefly, open_call
 from meshkit.collectives.payloads import Incoming, Outgoing, is_bare
 from meshkit.core.call import Call, Steps
 from meshkit.settings import Settings
 from meshkit.values.memory import Array
 
+Placer = Callable[[list[Incoming]], None]
+
 
 def barrier(call: Call) -> Steps[Any]:
+    return open_briefly(call, "", 0.0, _full_barrier)
+
+
+def _full_barrier(call: Call, _: float) -> Steps[Any]:
     return open_call(call, "", None)
 
 
-def all_gather(
-    call: Call, value: Any, terms: str = "", place: Callable[[list[Incoming]], None] | None = None, last: bool = True
-) -> Steps[list[Any]]:
-    """`place` may choose where blocks arrive. That is each receiver's own affair, unseen by the others.
-
-    `last` says that the call has nothing to move after this.
-    """
-    own = None if type(value) is float or is_bare(value) else Outgoing(call, value)
-    envelopes = yield from open_call(call, terms, own.envelope if own else value)
-    if tuple not in map(type, envelopes):
-        if last:
-            call.complete()
-        return envelopes
-    own, executor = own or Outgoing(call, value), Executor(call)
-    payloads = yield from share_headers(call, executor, own, envelopes)
-    if place and [payload for payload in payloads if payload.blobs is None]:
-        place(payloads)
-    yield from _share_blocks(call, executor, own, payloads)
-    if last:
-        call.complete()
-    return [payload.open() for payload in payloads]
+def all_gather(call: Call, value: Any, terms: str = "", place: Placer | None = None) -> Steps[list[Any]]:
+    """`place` may choose where blocks arrive. That is each receiver's own affair, unseen by the others."""
+    if type(value) is float and not terms:
+        return open_briefly(call, terms, value, gather_in_full)
+    return gather_in_full(call, value, terms, place)
 
 
 def share_facts(call: Call, value: Any) -> Steps[list[Any]]:
     """For what meshkit itself has to exchange in the course of a call. The user's limits do not apply to that."""
-    scope, call.scope = call.scope, call.scope._replace(settings=Settings(check_tags=call.scope.settings.check_tags))
-    facts = yield from all_gather(call, value, last=False)
+    scope = call.scope
+    call.scope = dataclasses.replace(scope, settings=Settings(check_tags=scope.settings.check_tags))
+    facts = yield from gather_in_full(call, value, last=False)
     call.scope = scope
     return facts
+
+
+def gather_in_full(
+    call: Call, value: Any, terms: str = "", place: Placer | None = None, last: bool = True
+) -> Steps[list[Any]]:
+    """`last` says that the call has nothing to move after this."""
+    own = None if is_bare(value) else Outgoing(call, value)
+    envelopes = yield from open_call(call, terms, own.envelope if own else value)
+    if tuple not in map(type, envelopes):
+        return envelopes
+    own, executor = own or Outgoing(call, value), Executor(call)
+    payloads = yield from share_headers(call, executor, own, envelopes)
+    if None in [payload.blobs for payload in payloads]:
+        if place:
+            place(payloads)
+        yield from _share_blocks(call, executor, own, payloads)
+    if last:
+        call.complete()
+    return [payload.open() for payload in payloads]
 
 
 def share_headers(call: Call, executor: Executor, own: Outgoing, envelopes: Sequence[Any]) -> Steps[list[Incoming]]:
@@ -79,6 +91,8 @@ def _round_the_ring(
 ) -> Steps[None]:
     return executor.run(
         schedules.ring_all_gather(call.topology),
-        lambda step: own,
-        lambda step: streams.incoming(rooms[step.chunks.start], call.scope.tuning, step.forward),
+        lambda sends: own,
+        lambda steps: itertools.chain.from_iterable(
+            [streams.incoming(rooms[step.chunks.start], call.scope.tuning, step.forward) for step in steps]
+        ),
     )

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from meshkit import interrupts
-from meshkit.collectives.allgather import all_gather
-from meshkit.collectives.opening import refuse_call
+from meshkit.collectives.allgather import all_gather, gather_in_full
+from meshkit.collectives.opening import open_briefly, refuse_call
 from meshkit.collectives.payloads import Incoming
 from meshkit.core.call import Call, Steps
 from meshkit.errors import ConfigError, MismatchError, PayloadError
@@ -36,7 +36,7 @@ class _Placement:
 
     def place_whole(self, payloads: list[Incoming]) -> None:
         with interrupts.suppress(Exception):
-            if all(len(payload.slots) == 1 for payload in payloads):
+            if {len(payload.slots) for payload in payloads} == {1}:
                 self._plan({payload.sender: payload.open(sketch=True) for payload in payloads}, "")
 
     def _plan(self, parts: Parts, path: str) -> None:
@@ -68,10 +68,12 @@ class _Placement:
 
 def gather_for(call: Call, data: Any, fn: Any) -> tuple[Steps[list[Any]], Callable[[list[Any]], Any]]:
     """The steps that gather the values for `fn`; and `fn`, or a function that gives its result for less."""
+    if type(data) is float and callable(fn):
+        return open_briefly(call, "", data, gather_in_full), fn
     if fn is CONCAT:
         placement = _Placement()
         return all_gather(call, data, "", placement.place_leaves), placement.join
-    if type(data) is not float and _only_concatenates(fn, data):
+    if _only_concatenates(fn, data):
         placement = _Placement()
         steps = all_gather(call, data, "", placement.place_whole)
         return steps, lambda values: fn(values) if (whole := placement.joined(values)) is None else whole

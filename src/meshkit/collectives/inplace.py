@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Iterator, ValuesView
@@ -12,7 +13,7 @@ import numpy as np
 
 from meshkit.algorithms import schedules, streams
 from meshkit.algorithms.executor import Executor, garbled
-from meshkit.algorithms.reductions import Reducer
+from meshkit.algorithms.reductions import Reducer, quietly
 from meshkit.algorithms.windows import BufferPair
 from meshkit.collectives.allgather import share_facts
 from meshkit.collectives.opening import open_call
@@ -22,65 +23,82 @@ from meshkit.errors import PayloadError
 from meshkit.text import format_size
 from meshkit.values import pytree, tensors
 from meshkit.values.arithmetic import Arithmetic, arithmetic_for
-from meshkit.values.blocks import TENSOR, Block, as_block
+from meshkit.values.blocks import TENSOR, Block, Spec, as_block
 from meshkit.values.memory import Array, may_overlap_itself
 from meshkit.values.ops import Op, as_op
-from meshkit.values.packing import packer
 
 Buffers = dict[str, Block]  # by path
+Layout = tuple[tuple[str, Spec], ...]
+# A training loop repeats a few.
+_LAYOUTS_KEPT = 64
 
 
 def all_reduce_(call: Call, value: Any, op: Op | str) -> Steps[Any]:
-    name = as_op(op).name
-    buffers, size = _collect(call, value, writable=True)
-    pairs: dict[Arithmetic, list[BufferPair]] = {}
-    for path, (spec, array, _, _) in buffers.items():
-        arithmetic = arithmetic_for(spec, name, path)
-        if arithmetic.dtype != spec.dtype:
-            raise PayloadError(
-                f"the {name} of value{path}, {spec}, has another dtype, so it cannot be written in place. "
-                "Use all_reduce, or convert the value first"
-            )
-        pairs.setdefault(arithmetic, []).append(BufferPair(array, array))
+    name, topology = as_op(op).name, call.topology
+    buffers, layout, size = _collect(call, value, writable=True)
+    groups = _by_arithmetic(layout, name)
     if len(buffers) > 1:
         _check_disjoint(buffers)
-    inline = size <= call.scope.tuning.inline_limit(call.topology.size)
-    blob = _join([pair.source for group in pairs.values() for pair in group]) if inline else None
-    blobs = yield from _agree(call, "op=" + name, buffers, blob)
-    if call.topology.size == 1:
+    inline = size <= call.scope.tuning.inline_limit(topology.size)
+    blob = b"".join([buffers[path].array.tobytes() for _, paths in groups for path in paths]) if inline else None
+    fingerprint = _fingerprint(layout)
+    blobs = _blobs_in((yield from open_call(call, "op=" + name, (fingerprint, blob))), fingerprint)
+    if blobs is None:
+        yield from _raise_mismatch(call, buffers)
+    elif topology.size == 1:
         return value
-    if inline:
+    elif inline:
         for rank, blob in enumerate(blobs):
             _check_blob(blob, size, rank)
         call.complete()
         offset = 0
         with np.errstate(all="ignore"):
-            for arithmetic, group in pairs.items():
-                for array, _ in group:
-                    arithmetic.reduce([np.ndarray(array.shape, array.dtype, blob, offset) for blob in blobs], array)
+            for arithmetic, paths in groups:
+                for path in paths:
+                    array = buffers[path].array
+                    arithmetic.reduce([_like(array, blob, offset) for blob in blobs], array)
                     offset += array.nbytes
     else:
         executor = Executor(call)
-        for arithmetic, group in pairs.items():
-            yield from Reducer(call, executor, arithmetic).all_reduce(group)
+        for arithmetic, paths in groups:
+            pairs = [BufferPair(array := buffers[path].array, array) for path in paths]
+            yield from quietly(Reducer(call, executor, arithmetic).all_reduce(pairs))
         call.complete()
     _write_back(buffers)
     return value
 
 
+@functools.lru_cache(maxsize=_LAYOUTS_KEPT)
+def _by_arithmetic(layout: Layout, op: str) -> list[tuple[Arithmetic, list[str]]]:
+    groups: dict[Arithmetic, list[str]] = {}
+    for path, spec in layout:
+        arithmetic = arithmetic_for(spec, op, path)
+        if arithmetic.dtype != spec.dtype:
+            raise PayloadError(
+                f"the {op} of value{path}, {spec}, has another dtype, so it cannot be written in place. "
+                "Use all_reduce, or convert the value first"
+            )
+        groups.setdefault(arithmetic, []).append(path)
+    return list(groups.items())
+
+
 def broadcast_(call: Call, value: Any, root: int) -> Steps[Any]:
     root = check_rank(call.topology.size, "root", root)
     is_root = call.topology.rank == root
-    buffers, size = _collect(call, value, writable=not is_root)
+    buffers, layout, size = _collect(call, value, writable=not is_root)
     arrays = [block.array for block in buffers.values()]
     inline = size <= call.scope.tuning.inline
-    blobs = yield from _agree(call, f"root={root}", buffers, _join(arrays) if inline and is_root else None)
+    blob = b"".join([array.tobytes() for array in arrays]) if inline and is_root else None
+    fingerprint = _fingerprint(layout)
+    blobs = _blobs_in((yield from open_call(call, f"root={root}", (fingerprint, blob))), fingerprint)
+    if blobs is None:
+        return (yield from _raise_mismatch(call, buffers))
     if not inline:
         tuning = call.scope.tuning
         yield from Executor(call).run(
             schedules.pipeline_broadcast(call.topology, root),
-            lambda step: streams.outgoing(arrays, tuning),
-            lambda step: streams.incoming(arrays, tuning, step.forward),
+            lambda sends: streams.outgoing(arrays, tuning),
+            lambda steps: streams.incoming(arrays, tuning, steps[0].forward),
         )
     elif not is_root:
         _check_blob(blobs[root], size, root)
@@ -88,18 +106,19 @@ def broadcast_(call: Call, value: Any, root: int) -> Steps[Any]:
     if inline and not is_root:
         offset = 0
         for array in arrays:
-            array[...] = np.ndarray(array.shape, array.dtype, blobs[root], offset)
+            array[...] = _like(array, blobs[root], offset)
             offset += array.nbytes
     if not is_root:
         _write_back(buffers)
     return value
 
 
-def _collect(call: Call, value: Any, writable: bool) -> tuple[Buffers, int]:
-    """The value's buffers, and their size."""
+def _collect(call: Call, value: Any, writable: bool) -> tuple[Buffers, Layout, int]:
+    """The value's buffers, their layout and their size."""
     buffers: Buffers = {}
+    layout = []
     size, limit = 0, call.scope.settings.max_payload_size
-    for path, leaf in pytree.leaves(value).items():
+    for path, leaf in (("", value),) if type(value) is np.ndarray else pytree.leaves(value).items():
         block = as_block(leaf)
         if block is None:
             raise PayloadError(
@@ -114,13 +133,14 @@ def _collect(call: Call, value: Any, writable: bool) -> tuple[Buffers, int]:
                 f"value{path[:200]} is read-only or an expanded view, or overlaps itself. {_use_other_verb(call)}"
             )
         buffers[path] = block
+        layout.append((path, block.spec))
         size += array.nbytes
     if size > limit:
         raise PayloadError(
             f"the value takes {format_size(size)}, more than max_payload_size allows ({format_size(limit)}). "
             "Raise MESHKIT_MAX_PAYLOAD_SIZE"
         )
-    return buffers, size
+    return buffers, tuple(layout), size
 
 
 def _use_other_verb(call: Call) -> str:
@@ -151,16 +171,19 @@ def _check_disjoint(buffers: Buffers) -> None:
         reaching.append((end, path))
 
 
-def _agree(call: Call, terms: str, buffers: Buffers, blob: bytes | None) -> Steps[list[Any]]:
-    """The opening round. Returns every rank's blob, unchecked."""
-    layout = (packer.pack if len(buffers) == 1 else msgpack.packb)([(path, b.spec) for path, b in buffers.items()])
-    fingerprint = layout if len(layout) <= 32 else hashlib.sha256(layout).digest()
-    blobs = []
-    for rank, body in enumerate((yield from open_call(call, terms, (fingerprint, blob)))):
+@functools.lru_cache(maxsize=_LAYOUTS_KEPT)
+def _fingerprint(layout: Layout) -> bytes:
+    return hashlib.sha256(msgpack.packb(layout)).digest()
+
+
+def _blobs_in(bodies: list[Any], fingerprint: bytes) -> list[Any] | None:
+    """Every rank's blob, unchecked. None if the layouts differ."""
+    blobs: list[Any] = []
+    for body in bodies:
         if type(body) is not tuple or len(body) != 2:
-            raise garbled(rank, "its entry is malformed")
+            raise garbled(len(blobs), "its entry is malformed")
         if body[0] != fingerprint:
-            yield from _raise_mismatch(call, buffers)
+            return None
         blobs.append(body[1])
     return blobs
 
@@ -178,8 +201,10 @@ def _check_blob(blob: object, size: int, sender: int) -> None:
         raise garbled(sender, "its data has the wrong size")
 
 
-def _join(arrays: list[Array]) -> bytes:
-    return b"".join([array.tobytes() for array in arrays])
+def _like(array: Array, blob: bytes, offset: int) -> Array:
+    if array.ndim == 1 and array.nbytes:  # several times faster
+        return np.frombuffer(blob, array.dtype, len(array), offset)
+    return np.ndarray(array.shape, array.dtype, blob, offset)
 
 
 def _write_back(buffers: Buffers) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 from meshkit import interrupts
@@ -19,6 +20,7 @@ from meshkit.text import describe_call, describe_exception
 from meshkit.transport.link import Path, Until, Waitable
 
 _WHOLE = range(1)
+_Reader = Generator[Sequence[Waitable] | None, None, None]
 
 
 class Letter(NamedTuple):
@@ -36,7 +38,7 @@ class Mailbox:
         self._arrived: dict[tuple[int, str], collections.deque[tuple[Incoming, Any]]] = {}
         self._own: list[tuple[str, Incoming]] = []
         # By source. These belong to no receive, so that one can time out, or be for another tag, without harm.
-        self._reading: dict[int, Steps[None]] = {}
+        self._readers: dict[int, tuple[Call, _Reader]] = {}
 
     def seal(self, call: Call, value: Any) -> Letter:
         """Takes the value as it is now, but for the memory of its arrays. One for this rank itself has then arrived."""
@@ -53,41 +55,48 @@ class Mailbox:
         payload, failure = value if type(value) is Letter else self.seal(call, value)
         (target,) = call.peers
         if target != call.topology.rank:
-            while not call.begin():
+            while not call.scope.queue.begin(call):
                 yield ()
             label = (call.tag, report_of(failure) if failure else None)
-            yield from exchange(call, target, rooted.envelope_frame(call, label, payload), None, 0)
+            sending = exchange(call, target, rooted.envelope_frame(call, label, payload), None, 0)
+            if not isinstance(sending, bytes):
+                yield from sending
             if payload.has_rest:
                 yield from rooted.move_rest(call, (Round((Send(target, _WHOLE, True),)),), {target: payload}, {})
-            call.complete()
         if failure:
+            call.complete()
             reason = failure if isinstance(failure, MeshError) else describe_exception(failure)
             raise PayloadError(f"{call} failed: {reason}", [call.topology.rank]) from None
 
     def receive(self, call: Call, then: Callable[[int, Any], Any] | None = None) -> Steps[Any]:
-        while not call.begin():
+        while not call.scope.queue.begin(call):
             yield ()
-        rank, members = call.topology.rank, call.scope.channel.members
-        sources = call.peers  # of which those that have finished may drop out
-
-        def has_news() -> bool:
-            return self._holds(rank, sources, call.tag) or (call.awaited and list(sources) == [rank])
-
-        while (found := self._take(rank, sources, call.tag)) is None:
-            others = [source for source in call.peers if source != rank]
-            if not others and (len(sources) > 1 or call.awaited):
+        rank, sources, tag = call.topology.rank, call.peers, call.tag  # those that finish drop out of `call.peers`
+        while not (found := (self._arrived or self._own) and self._take(rank, sources, tag)):
+            waits = []
+            for source in call.peers:
+                if source != rank:
+                    reading, reader = self._readers.get(source) or self._start_reader(call, source)
+                    reading.inline, reading.verb, reading.tag = call.inline, call.verb, tag
+                    waits.append(next(reader))
+            if not waits and (len(sources) > 1 or call.awaited):
                 call.complete()
                 raise _hopeless(call, sources)
-            waits = [self._read(call, source) for source in others]
             if None not in waits:
-                # A read that only offers itself to the worker makes this call do the same.
-                links = [link for wait in waits for link in wait or ()]
-                yield [*links, Until(has_news, members[rank], Path.DIRECT)] if all(waits) else ()
-        call.complete()
+                news = Until(
+                    functools.partial(self._has_news, call, sources), call.scope.channel.members[rank], Path.DIRECT
+                )
+                # A reader that only offers itself to the worker makes this call do the same.
+                yield [*(link for wait in waits for link in wait or ()), news] if all(waits) else ()
         payload, report = found
+        call.complete()
         if report is not None:
-            raise error_from(report, [payload.sender], describe_call("send", call.tag))
+            raise error_from(report, [payload.sender], describe_call("send", tag))
         return then(payload.sender, payload.open()) if then else payload.open()
+
+    def _has_news(self, call: Call, sources: Sequence[int]) -> bool:
+        rank = call.topology.rank
+        return self._holds(rank, sources, call.tag) or (call.awaited and list(sources) == [rank])
 
     def _holds(self, rank: int, sources: Sequence[int], tag: str) -> bool:
         for source in sources:
@@ -105,27 +114,35 @@ class Mailbox:
                 return self._own.pop(tags.index(tag))[1], None
         return None
 
-    def _read(self, call: Call, source: int) -> Sequence[Waitable] | None:
-        """Takes the next message from `source` off its link, whatever its tag. Until it has, says what it waits for."""
-        if source not in self._reading:
-            self._reading[source] = self._fetch(call, source)
-        links = next(self._reading[source], None)
-        if links is None:
-            del self._reading[source]
-        return links
+    def _start_reader(self, call: Call, source: int) -> tuple[Call, _Reader]:
+        reading = Call(call.scope, call.scope.queue.state.messages(source, call.topology.rank), "", "", RECEIVE)
+        return self._readers.setdefault(source, (reading, self._read(reading, source)))
 
-    def _fetch(self, receive: Call, source: int) -> Steps[None]:
-        state = receive.scope.queue.state
-        call = Call(receive.scope, state.messages(source, receive.topology.rank), receive.verb, receive.tag)
-        call.kind, call.spins, call.number = RECEIVE, receive.spins, state.completed.get(call.sequence, 0) + 1
-        frame = yield from exchange(call, None, b"", source, rooted.frame_limit(call))
-        label, payload = rooted.read_envelope_frame(call, source, frame)
-        if type(label) is not tuple or len(label) != 2 or type(label[0]) is not str:
-            raise garbled(source, "its message has no tag")
-        if payload.blobs is None:
-            yield from rooted.move_rest(call, (Round(receives=(Receive(source, _WHOLE),)),), {}, {source: payload})
-        state.complete(call)
-        self._arrived.setdefault((source, label[0]), collections.deque()).append((payload, label[1]))
+    def _read(self, call: Call, source: int) -> _Reader:
+        """Takes messages off their link, whatever their tags. It yields what it waits for, and None after each."""
+        state, limit = call.scope.queue.state, rooted.frame_limit(call)
+        while True:
+            call.number += 1
+            frame = exchange(call, None, b"", source, limit)
+            if not isinstance(frame, bytes):
+                frame = yield from frame
+            label, payload = rooted.read_envelope_frame(call, source, frame)
+            if type(label) is not tuple or len(label) != 2 or type(label[0]) is not str:
+                raise garbled(source, "its message has no tag")
+            if payload.blobs is None:
+                yield from rooted.move_rest(call, (Round(receives=(Receive(source, _WHOLE),)),), {}, {source: payload})
+                call.meter = None
+            state.complete(call)
+            if waiting := self._arrived.get(key := (source, label[0])):
+                waiting.append((payload, label[1]))
+            else:
+                self._arrived[key] = collections.deque([(payload, label[1])])
+            del payload, frame  # the receiver may want the memory back
+            yield None
+
+    def close(self) -> None:
+        """Lets go of the links."""
+        self._readers = {}
 
 
 def _hopeless(call: Call, sources: Sequence[int]) -> MeshError:

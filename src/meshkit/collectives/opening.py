@@ -7,15 +7,16 @@ depend on the verb, ranks that disagree still complete it, and all of them see t
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NoReturn
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
 
 from msgpack import unpackb
 
 from meshkit import errors
 from meshkit.algorithms.executor import garbled
 from meshkit.algorithms.frames import exchange
-from meshkit.algorithms.schedules import doubling_steps
 from meshkit.core.call import PREPARING, Call, Steps
 from meshkit.errors import MeshError, MismatchError, PayloadError
 from meshkit.text import describe_call, describe_exception, indented, name_ranks, odd_ones, printable, ranks_by
@@ -26,10 +27,56 @@ ENTRY_OVERHEAD = 16 << 10
 _OFFER = "offer"  # in place of the terms
 _TOLD_AS_THEY_ARE = {kind.__name__: kind for kind in (errors.ConfigError, MismatchError, errors.MeshTimeoutError)}
 
+# No msgpack starts with this byte, and every brief frame does. Alone it says that some ranks' frames were brief, and
+# not all alike. Every rank hears from every other, so all learn that, and then all go through the full round.
+_VOID = b"\xc1"
+_pack_count, _pack_float = struct.Struct("<Q").pack, struct.Struct("<d").pack
+
+T = TypeVar("T")
 Signature = tuple[int, str, str | None, str | None]  # number, verb, tag, terms
 Entry = tuple[Signature, Any]
 
-_steps_of = functools.lru_cache(maxsize=256)(doubling_steps)
+
+def open_briefly(
+    call: Call, terms: str, number: float, otherwise: Callable[[Call, Any], Steps[T]]
+) -> Steps[T | list[float]]:
+    """The round for a call in which every rank may well have one float, as in most. Returns those, in rank order.
+
+    A brief frame has the signature once, and then the floats. Nothing in it need be unpacked to be checked.
+    If any rank's call is another, all learn that, and this rank's goes on with `otherwise(call, number)`.
+    """
+    scope = call.scope
+    while not scope.queue.begin(call):
+        yield ()
+    call.can_refuse = False
+    topology = scope.topology
+    signature = _brief_signature(call.verb, call.tag if scope.settings.check_tags else "", terms) + _pack_count(
+        call.number
+    )
+    held, length = _pack_float(number), len(signature)
+    for target, source, count in topology.doubling_steps:
+        sent = signature + held[: 8 * count] if held else _VOID
+        frame = exchange(call, target, sent, source, scope.largest_frame)
+        if not isinstance(frame, bytes):
+            frame = yield from frame
+        held = held + frame[length:] if held and len(frame) == len(sent) and frame.startswith(signature) else b""
+    if held:
+        return list(_in_rank_order(topology.rank, topology.size)(held))
+    return (yield from otherwise(call, number))
+
+
+@functools.lru_cache(maxsize=256)
+def _brief_signature(verb: str, tag: str, terms: str) -> bytes:
+    return _VOID + packer.pack((verb, tag, terms))
+
+
+@functools.cache
+def _in_rank_order(rank: int, size: int) -> Callable[[bytes], Sequence[float]]:
+    unpack = struct.Struct(f"<{size}d").unpack
+    if size == 1 or (size, rank) == (2, 0):
+        return unpack
+    reorder = operator.itemgetter(*[(rank - other) % size for other in range(size)])
+    return lambda held: reorder(unpack(held))
 
 
 def open_call(call: Call, terms: str | None, body: Any, checked: bool = True) -> Steps[list[Any]]:
@@ -37,41 +84,41 @@ def open_call(call: Call, terms: str | None, body: Any, checked: bool = True) ->
 
     Unless `checked`, it returns the whole entries, whatever they say. A rank that cannot make the call has no terms.
     """
-    while call.phase is PREPARING and not call.begin():
+    scope = call.scope
+    while call.phase is PREPARING and not scope.queue.begin(call):
         yield ()
     call.can_refuse = False
-    scope, rank, size = call.scope, call.topology.rank, call.topology.size
+    topology = scope.topology
     # A rank that failed gives no tag, since the tag may be what was wrong.
-    signature = (
-        call.number,
-        call.verb,
-        None if terms is None else call.tag if scope.settings.check_tags else "",
-        terms,
-    )
-    held: tuple[Entry, ...] = ((signature, body),)
-    for target, source, count in _steps_of(rank, size):
-        frame = yield from exchange(
-            call, target, packer.pack(held[:count]), source, scope.tuning.inline_total + size * ENTRY_OVERHEAD
-        )
+    tag = None if terms is None else call.tag if scope.settings.check_tags else ""
+    signature = (call.number, call.verb, tag, terms)
+    # The signatures and bodies in turn, of this rank and of those just below it. Empty once the round is void.
+    held: tuple[Any, ...] = (signature, body)
+    for target, source, count in topology.doubling_steps:
+        frame = exchange(call, target, packer.pack(held[: 2 * count]) if held else _VOID, source, scope.largest_frame)
+        if not isinstance(frame, bytes):
+            frame = yield from frame
         try:
-            arrived = unpackb(frame, use_list=False)
-            for (_, _, _, _), _ in arrived:
-                count -= 1
-            held += arrived
+            arrived = None if frame[0] == _VOID[0] else unpackb(frame, use_list=False)
         except (ValueError, TypeError):
             raise garbled(source, "its frame is malformed") from None
-        if count:
+        if arrived is not None and (type(arrived) is not tuple or len(arrived) != 2 * count):
             raise garbled(source, "its frame is malformed")
-    entries = held[rank::-1] + held[:rank:-1]
+        held = held + arrived if held and arrived else ()
+    if not held:
+        return (yield from open_call(call, terms, body, checked))
+    last = 2 * topology.rank + 1
+    if checked and held[::2].count(signature) == topology.size:
+        return [*held[last::-2], *held[:last:-2]]
+    entries = list(zip(held[::2], held[1::2], strict=True))
+    entries = entries[topology.rank :: -1] + entries[: topology.rank : -1]
+    for rank, (theirs, _) in enumerate(entries):
+        if type(theirs) is not tuple or len(theirs) != len(signature):
+            raise garbled(rank, "its frame is malformed")
     if not checked:
-        return list(entries)
-    bodies = []
-    for theirs, their_body in entries:
-        if theirs != signature:
-            scope.on_offers(call, (yield from _offers_in(call, entries)))
-            return (yield from open_call(call, terms, body))
-        bodies.append(their_body)
-    return bodies
+        return entries
+    scope.on_offers(call, (yield from _offers_in(call, entries)))
+    return (yield from open_call(call, terms, body))
 
 
 def circulate_offers(call: Call, offer: Any) -> Steps[list[Any]]:
@@ -118,6 +165,8 @@ def report_of(error: Exception) -> tuple[str, str]:
 
 
 def error_from(report: Any, ranks: Sequence[int], call: str) -> MeshError:
+    if type(report) is not tuple or len(report) != 2:
+        return garbled(ranks[0], "its report of a failure is malformed")
     kind, text = report
     return _TOLD_AS_THEY_ARE.get(str(kind), PayloadError)(
         f"{call} failed on {name_ranks(ranks)}: {printable(str(text), 4000)}", ranks

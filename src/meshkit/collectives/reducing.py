@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -12,10 +13,10 @@ import numpy as np
 
 from meshkit import interrupts
 from meshkit.algorithms.executor import Executor
-from meshkit.algorithms.reductions import Reducer
+from meshkit.algorithms.reductions import Reducer, quietly
 from meshkit.algorithms.windows import BufferPair
 from meshkit.collectives.allgather import share_headers
-from meshkit.collectives.opening import open_call, vote
+from meshkit.collectives.opening import open_briefly, open_call, vote
 from meshkit.collectives.payloads import Incoming, Outgoing
 from meshkit.collectives.rooted import check_rank
 from meshkit.core.call import Call, Steps
@@ -23,7 +24,7 @@ from meshkit.errors import PayloadError
 from meshkit.text import printable
 from meshkit.values import pytree, tensors
 from meshkit.values.arithmetic import Arithmetic, arithmetic_for
-from meshkit.values.blocks import ARRAY, TENSOR, Spec, allocate
+from meshkit.values.blocks import ARRAY, TENSOR, Slot, Spec, allocate
 from meshkit.values.encode import is_one_block
 from meshkit.values.memory import Array
 from meshkit.values.nodes import NoSketchError
@@ -32,10 +33,20 @@ from meshkit.values.pytree import Parts
 
 
 def mesh_reduce(call: Call, value: Any, op: Op) -> Steps[Any]:
-    return _Reduction(call, value, op).to_all()
+    return _of_a_float(call, value, op) if type(value) is float else _Reduction(call, value, op).to_all()
+
+
+def _of_a_float(call: Call, value: float, op: Op) -> Steps[Any]:
+    def in_full(call: Call, value: float) -> Steps[tuple[Any]]:
+        return ((yield from _Reduction(call, value, op).to_all()),)
+
+    outcome = yield from open_briefly(call, f"op={op.name}", value, in_full)
+    return op.of_numbers(outcome) if isinstance(outcome, list) else outcome[0]
 
 
 def all_reduce(call: Call, value: Any, op: Op | str) -> Steps[Any]:
+    if type(value) is float:
+        return (yield from _of_a_float(call, value, as_op(op)))
     reduction = _Reduction(call, value, as_op(op))
     return reduction.on_own_devices((yield from reduction.to_all()))
 
@@ -120,23 +131,25 @@ class _Reduction:
             call.complete()
             return self._plan(envelopes, own_rows)
         executor = Executor(call)
-        self._payloads = yield from share_headers(call, executor, self._own, envelopes)
-        if call.topology.size == 1 or None not in [payload.blobs for payload in self._payloads]:
-            call.complete()
-            result = self._plan(list(map(_sketch, self._payloads)), own_rows)
-            self._reduce_here(own_rows)
-            return result
-        result = yield from self._agree_on_plan(envelopes, own_rows)
+        # Ranks that all hold the same kind of large, bare array have nothing to differ in.
+        if envelopes.count(envelopes[0]) == len(envelopes) > 1 and (arithmetic := self._arithmetic_of_one_array()):
+            slot = Slot(self._own.encoded.blocks[0].spec, 0)
+            result = self._plan_array(own_rows, {call.topology.rank: slot}, slot.spec, arithmetic, "")
+        else:
+            self._payloads = yield from share_headers(call, executor, self._own, envelopes)
+            if call.topology.size == 1 or None not in [payload.blobs for payload in self._payloads]:
+                call.complete()
+                result = self._plan(list(map(_sketch, self._payloads)), own_rows)
+                self._reduce_here(own_rows)
+                return result
+            result = yield from self._agree_on_plan(own_rows)
         for arithmetic, jobs in self._jobs.items():
-            yield from move(Reducer(call, executor, arithmetic), jobs)
+            yield from quietly(move(Reducer(call, executor, arithmetic), jobs))
         call.complete()
         return result
 
-    def _agree_on_plan(self, envelopes: list[Any], own_rows: Callable[[Shape], slice | None]) -> Steps[Any]:
+    def _agree_on_plan(self, own_rows: Callable[[Shape], slice | None]) -> Steps[Any]:
         """A plan depends on more than the envelopes: on a rank's classes, their methods, and its libraries."""
-        # Ranks that all hold the same kind of bare array have nothing to differ in.
-        if envelopes.count(envelopes[0]) == len(envelopes) and self._holds_one_array_of_numbers():
-            return self._plan(list(map(_sketch, self._payloads)), own_rows)
         result = failure = None
         try:
             result = self._plan(list(map(_sketch, self._payloads)), own_rows)
@@ -147,26 +160,33 @@ class _Reduction:
         yield from vote(self._call, hashlib.sha256(msgpack.packb(blocks)).digest(), failure)
         return result
 
-    def _holds_one_array_of_numbers(self) -> bool:
+    def _arithmetic_of_one_array(self) -> Arithmetic | None:
         treespec, blocks, _, _ = self._own.encoded
-        if is_one_block(treespec) and blocks[0].spec.kind in (ARRAY, TENSOR) and not self._own.header:
-            with interrupts.suppress(PayloadError):
-                return bool(arithmetic_for(blocks[0].spec, self._op.name, ""))
-        return False
+        if (
+            not (self._own.arrays and is_one_block(treespec))
+            or self._own.header
+            or blocks[0].spec.kind not in (ARRAY, TENSOR)
+        ):
+            return None
+        try:
+            return arithmetic_for(blocks[0].spec, self._op.name, "")
+        except PayloadError as error:  # the vote then finds that all have failed
+            interrupts.reraise_interrupt(error)
+            return None
 
     def _plan(self, values: list[Any], own_rows: Callable[[Shape], slice | None]) -> Any:
         """Checks that the values agree, and returns the result, whose arrays are not filled yet."""
+        return self._op.merge(dict(enumerate(values)), "", functools.partial(self._plan_array, own_rows))
 
-        def on_arrays(slots: Parts, spec: Spec, arithmetic: Arithmetic, path: str) -> Any:
-            result, rows = None, own_rows(spec.shape)
-            if rows is not None:
-                shape = (len(range(spec.shape[0])[rows]), *spec.shape[1:])
-                result = allocate(arithmetic.result_spec(spec.kind, shape))
-            source = self._own.encoded.blocks[slots[self._call.topology.rank].index].array
-            self._jobs[arithmetic].append(_Job(slots, source, result.array if result else None))
-            return result.origin if result else None
-
-        return self._op.merge(dict(enumerate(values)), "", on_arrays)
+    def _plan_array(
+        self, own_rows: Callable[[Shape], slice | None], slots: Parts, spec: Spec, arithmetic: Arithmetic, path: str
+    ) -> Any:
+        result, rows = None, own_rows(spec.shape)
+        if rows is not None:
+            result = allocate(arithmetic.result_spec(spec.kind, (len(range(spec.shape[0])[rows]), *spec.shape[1:])))
+        source = self._own.encoded.blocks[slots[self._call.topology.rank].index].array
+        self._jobs[arithmetic].append(_Job(slots, source, result.array if result else None))
+        return result.origin if result else None
 
     def _reduce_here(self, own_rows: Callable[[Shape], slice | None]) -> None:
         with np.errstate(all="ignore"):

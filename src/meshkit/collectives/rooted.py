@@ -10,7 +10,7 @@ from msgpack import unpackb
 
 from meshkit.algorithms import schedules
 from meshkit.algorithms.executor import Executor, garbled
-from meshkit.algorithms.frames import exchange
+from meshkit.algorithms.frames import exchanged
 from meshkit.algorithms.schedules import Schedule
 from meshkit.collectives.opening import ENTRY_OVERHEAD, open_call
 from meshkit.collectives.payloads import Incoming, Outgoing, copy_of
@@ -20,6 +20,8 @@ from meshkit.values.packing import packer
 
 
 def check_rank(size: int, name: str, rank: Any) -> int:
+    if type(rank) is int and 0 <= rank < size:
+        return rank
     if isinstance(rank, bool) or not isinstance(rank, (int, np.integer)) or not 0 <= rank < size:
         raise ConfigError(f"{name} must be a rank of this group, from 0 to {size - 1}, not {rank!r:.100}")
     return int(rank)
@@ -30,10 +32,14 @@ def broadcast(call: Call, value: Any, root: int) -> Steps[Any]:
     is_root = call.topology.rank == root
     own = Outgoing(call, value if is_root else None, call.scope.tuning.inline)
     envelope = (yield from open_call(call, f"root={root}", own.envelope))[root]
+    if type(envelope) is not tuple:
+        return envelope
     payload = Incoming.own(call, own) if is_root else Incoming(call, root, envelope)
     if payload.blobs is None:
         schedule = schedules.pipeline_broadcast(call.topology, root)
-        yield from Executor(call).run(schedule, lambda step: own.pieces(), lambda step: payload.pieces(step.forward))
+        yield from Executor(call).run(
+            schedule, lambda sends: own.pieces(), lambda steps: payload.pieces(steps[0].forward)
+        )
     call.complete()
     if is_root:
         payload.copy_from(own)
@@ -88,11 +94,11 @@ def _deliver(call: Call, schedule: Schedule, outgoing: Mapping[int, Outgoing]) -
         for send in stage.sends[1:]:  # so that all are dialled at once
             call.scope.channel.sender(send.peer)
         for send in stage.sends[:-1]:
-            yield from exchange(call, send.peer, envelope_frame(call, None, outgoing[send.peer]), None, 0)
+            yield from exchanged(call, send.peer, envelope_frame(call, None, outgoing[send.peer]), None, 0)
         target = stage.sends[-1].peer if stage.sends else None
         source = stage.receives[0].peer if stage.receives else None
         own = b"" if target is None else envelope_frame(call, None, outgoing[target])
-        frame = yield from exchange(call, target, own, source, frame_limit(call))
+        frame = yield from exchanged(call, target, own, source, frame_limit(call))
         if source is not None:
             _, incoming[source] = read_envelope_frame(call, source, frame)
         yield from move_rest(call, (stage,), outgoing, incoming)
@@ -124,12 +130,12 @@ def move_rest(
     call: Call, schedule: Schedule, outgoing: Mapping[int, Outgoing], incoming: Mapping[int, Incoming]
 ) -> Steps[None]:
     """Sends and receives what did not fit the envelopes."""
-    for sends, receives, _ in schedule:
-        large_sends = tuple([step for step in sends if outgoing[step.peer].has_rest])
-        large_receives = tuple([step for step in receives if incoming[step.peer].blobs is None])
+    for stage in schedule:
+        large_sends = [step for step in stage.sends if outgoing[step.peer].has_rest]
+        large_receives = [step for step in stage.receives if incoming[step.peer].blobs is None]
         if large_sends or large_receives:
             yield from Executor(call).run(
                 (schedules.Round(large_sends, large_receives),),
-                lambda step: outgoing[step.peer].pieces(),
-                lambda step: incoming[step.peer].pieces(()),
+                lambda steps: outgoing[steps[0].peer].pieces(),
+                lambda steps: incoming[steps[0].peer].pieces(()),
             )

@@ -22,7 +22,7 @@ def change_view(call: Call, decided: Mapping[int, pb.NextView] | None) -> Steps[
     state.give_up(MeshError("this group has been shrunk"), "has called shrink()")
     if decided is None:
         return view.next(view.members)
-    while not call.begin():
+    while not call.scope.queue.begin(call):
         yield ()
     while view.id not in decided:
         yield (Until(lambda: view.id in decided, state.own, Path.RELAYED),)

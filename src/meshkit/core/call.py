@@ -8,10 +8,11 @@ thread, such as `np.errstate` or a CUDA device guard, may therefore span a `yiel
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import enum
 import math
 from collections.abc import Callable, Generator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from meshkit.core import stacks
 from meshkit.text import describe_call
@@ -57,7 +58,15 @@ COLLECTIVE, SEND, RECEIVE, TASK, VIEW_CHANGE = Kind
 ANY_SOURCE = 0
 
 
-class Scope(NamedTuple):
+def no_steps() -> Steps[None]:
+    yield from ()
+
+
+NO_STEPS = no_steps()
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Scope:
     """What the calls on one channel of a group share."""
 
     queue: WorkQueue
@@ -65,38 +74,28 @@ class Scope(NamedTuple):
     tuning: Tuning
     settings: Settings
     channel: Channel
+    # More than a frame of the opening round can take.
+    largest_frame: int
     # Hears the others' offers, in a call in which this rank made none.
     on_offers: Callable[[Call, Sequence[Any]], None]
 
 
 class Call:
-    """What stands here as a default is what a small blocking collective never needs to set."""
+    """What a prompt call touches is set in `__init__`. The rest has defaults here, which cost it nothing."""
 
-    kind = COLLECTIVE
-    phase = PREPARING
-    number = 0
-    # Whether its peers still expect an opening round of it.
-    can_refuse = True
-    steps: Steps[Any]
-    # What the steps last yielded, and since when they have made no progress.
+    # What the steps last yielded.
     blocked_on: Sequence[Waitable] = ()
-    since: float | None = None
     timeout = deadline = math.inf
     site: stacks.Site | None = None
     # A message's other end: one rank, or for a receive from any source, those that may still send.
     peers: Sequence[int] = ()
     # Whether it can time out without harm, as a receive can; and whether the script may be using that to poll.
     may_expire = polls = False
-    # What is wrong with its tag or its timeout.
-    refused: Exception | None = None
     # Is told the size of whatever moves in pieces.
     meter: Callable[[int], None] | None = None
 
-    # Whether its caller's own thread drives it, and if so, whether that is now waiting and touches nothing.
-    inline = True
+    # Its caller's thread is waiting in it, and touches nothing.
     parked = False
-    # How often to look for a frame before waiting.
-    spins = 0
     # What the worker must enter to act as the caller's thread would, and how that thread gets it.
     context: Context = contextlib.nullcontext
     capture_context: Callable[[], Context] | None = None
@@ -104,18 +103,31 @@ class Call:
     admitted = on_stack = False
     # A thread waits for it, or has.
     awaited = True
-    # The call that its thread was in, if a signal handler has made this one.
-    outer: Call | None = None
-
-    done = False
-    result: Any = None
-    error: BaseException | None = None
     latch: Latch
     future: CallFuture[Any] | None = None
 
-    def __init__(self, scope: Scope, sequence: int, verb: str, tag: Any) -> None:
-        self.scope, self.sequence, self.verb, self.tag = scope, sequence, verb, tag
+    def __init__(self, scope: Scope, sequence: int, verb: str, tag: Any, kind: Kind = COLLECTIVE) -> None:
+        self.scope = scope
         self.topology = scope.topology
+        self.sequence = sequence
+        self.verb = verb
+        self.tag = tag
+        self.kind = kind
+        self.phase = PREPARING
+        self.number = 0
+        # Whether its peers still expect an opening round of it.
+        self.can_refuse = True
+        # Its steps. If its tag or its timeout is wrong, they are those that fail for that.
+        self.steps: Steps[Any] = NO_STEPS
+        # Since when they have made no progress.
+        self.since: float | None = None
+        # Whether its caller's own thread drives it; and the call that this thread was in, as under a signal handler.
+        self.inline = True
+        self.outer: Call | None = None
+        self.thread = 0
+        self.done = False
+        self.result: Any = None
+        self.error: BaseException | None = None
 
     def __str__(self) -> str:
         return describe_call(self.verb, self.tag)
@@ -124,10 +136,6 @@ class Call:
         """The script's line. Until the call leaves its caller's thread, that thread's stack has it."""
         self.site = self.site or stacks.call_site()
         return str(self.site)
-
-    def begin(self) -> bool:
-        """Gives the call its number and the group's links. If they are taken, the steps must yield and ask again."""
-        return self.scope.queue.begin(self)
 
     def reopen(self) -> None:
         """Says that all ranks are to go through the opening round again, in which a failure can thus still be told."""

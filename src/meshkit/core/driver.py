@@ -40,8 +40,9 @@ class Driver:
             self.fail(call, error)
             return
         if call.phase is OPEN:
-            call.complete()
-        call.blocked_on, call.done = (), True
+            self._state.complete(call)
+        call.blocked_on = ()
+        call.done = True
 
     def fail(self, call: Call, error: Exception) -> None:
         if call.kind is COLLECTIVE and call.can_refuse and not self._state.error:

@@ -95,7 +95,7 @@ class GroupState:
 
     def messages(self, source: int, target: int) -> int:
         """The sequence of the messages between two ranks of the group."""
-        return (self.collectives + 1 + source * len(self.view.members) + target) % (1 << 64)
+        return self.collectives ^ (1 + source * len(self.view.members) + target)
 
     def entered(self) -> dict[int, int]:
         return {**self.completed, **self.opened}
@@ -114,7 +114,8 @@ class GroupState:
     # ---- A call's course ----
 
     def open(self, call: Call) -> None:
-        call.phase, self.last_call = OPEN, (next(_all_calls), call.verb, call.tag)
+        call.phase = OPEN
+        self.last_call = (next(_all_calls), call.verb, call.tag)
         if call.kind is not RECEIVE:  # messages are counted as they come off the link, whichever receive they are for
             call.number = self.opened[call.sequence] = self.completed.get(call.sequence, 0) + 1
 

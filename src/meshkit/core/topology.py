@@ -1,8 +1,10 @@
-"""Which ranks of a group share a host, and the ring that follows from it."""
+"""Which ranks of a group share a host, and who talks to whom on a ring and in doubling steps."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+
+from meshkit.protocol import neighbours
 
 
 class Topology:
@@ -18,6 +20,11 @@ class Topology:
         self.ring = sorted(range(self.size), key=lambda other: first_rank_on[hosts[other]])
         self._position = self.ring.index(rank)
         self.next, self.previous = self.behind(-1), self.behind(1)
+        # The opening round: at each step, whom to send to, whom to hear from, and for how many ranks.
+        self.doubling_steps = [
+            (ahead, (2 * rank - ahead) % self.size, min(1 << step, self.size - (1 << step)))
+            for step, ahead in enumerate(neighbours(rank, self.size))
+        ]
 
     def behind(self, steps: int) -> int:
         """The rank so many steps back along the ring."""

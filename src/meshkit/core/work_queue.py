@@ -13,13 +13,15 @@ import math
 import threading
 import time
 from _thread import get_ident
-from typing import Any
+from sys import modules as _modules
+from typing import TypeVar
 
 from meshkit import interrupts
 from meshkit.core import stacks
-from meshkit.core.call import OPEN, RECEIVE, SEND, TASK, VIEW_CHANGE, Call, Steps
+from meshkit.core.call import NO_STEPS, OPEN, RECEIVE, TASK, VIEW_CHANGE, Call, Steps, no_steps
 from meshkit.core.driver import Driver, Refusal
 from meshkit.core.future import CallFuture, Latch
+from meshkit.core.observing import PROFILER, traced
 from meshkit.core.state import GroupState
 from meshkit.core.threads import current
 from meshkit.core.waiting import Sleep, WaitPolicy, any_ready
@@ -28,6 +30,8 @@ from meshkit.core.worker import Turn, Worker
 from meshkit.errors import MeshError
 from meshkit.text import format_duration, warn
 from meshkit.transport.sockets import Wakeup
+
+T = TypeVar("T")
 
 # For the worker to let go of a call's buffers, or to end. One that is inside torch at exit aborts the process.
 _STOP_TIME = 2.0
@@ -42,7 +46,7 @@ class WorkQueue:
         self.shared_by_threads = False
         self.wakeup = Wakeup()
         self._turn: Turn = {}
-        self._caller: dict[None, tuple[int, Call]] = {}  # at most one: the thread that is in a blocking call
+        self._caller: dict[None, Call] = {}  # at most one: the blocking call that a thread is in
         self._driver = Driver(state, reporter, refuse)
         self.unread = self._driver.unread
         self._worker = worker = Worker(state, self._driver, reporter, policy, self._turn, self.wakeup)
@@ -59,6 +63,7 @@ class WorkQueue:
     # ---- For a call's steps ----
 
     def begin(self, call: Call) -> bool:
+        """Gives the call its number and the group's links. If they are taken, the steps must yield and ask again."""
         if call.inline and (self._turn.setdefault(None, call) is not call or self._inbox or self._backlogs):
             return False
         self.state.open(call)
@@ -66,33 +71,44 @@ class WorkQueue:
 
     def complete(self, call: Call) -> None:
         self.state.complete(call)
-        if call.inline:
-            self._release(call)
+        self._release(call)
 
     # ---- For callers ----
 
-    def run(self, call: Call) -> Any:
+    def run(self, call: Call, steps: Steps[T]) -> T:
         """Returns the call's result, or raises its error."""
         thread = get_ident()
         try:
+            if call.steps is NO_STEPS:
+                call.steps = traced(call, steps) if PROFILER in _modules else steps
             outer = call.outer = current.get(thread)
+            call.thread = thread
             current[thread] = call
-            caller = self._caller.setdefault(None, (thread, call))
-            if outer or caller[1] is not call or self._inbox or self._backlogs:
+            caller = self._caller.setdefault(None, call)
+            if outer or caller is not call or self._inbox or self._backlogs or self.state.error or self.unread:
                 self._run_beside_others(call, caller)
+                self._leave(thread, call)
             else:
-                self._run_inline(call)
-            self._leave(thread, call)
+                self._driver.advance(call)
+                if call.done:
+                    self._release(call)
+                else:
+                    self._carry_on(call)
+                del self._caller[None]
+                current[thread] = None
         except BaseException as error:
             self._abandon(thread, call, error)
             raise
         if call.error is None:
-            return call.result
+            return call.result  # type: ignore[no-any-return]
         self.unread.mark_read(call)
         raise call.error
 
-    def submit(self, call: Call, owner: object) -> CallFuture[Any]:
-        future = call.future = CallFuture[Any](call, owner)
+    def submit(self, call: Call, steps: Steps[T], owner: object) -> CallFuture[T]:
+        if call.steps is NO_STEPS:
+            call.steps = steps if call.kind is TASK else traced(call, steps)
+        future: CallFuture[T]
+        future = call.future = CallFuture(call, owner)
         call.awaited = False
         try:
             self._hand_over(call)
@@ -159,49 +175,37 @@ class WorkQueue:
 
     # ---- Blocking calls ----
 
-    def _run_beside_others(self, call: Call, caller: tuple[int, Call]) -> None:
-        thread, other = caller
+    def _run_beside_others(self, call: Call, other: Call) -> None:
         if inside := self.on_worker():
             call.outer, call.site = call.outer or inside, inside.site
             self._hand_over(call)
             self.wait(call, math.inf)
             return
-        if thread not in (get_ident(), self._worker.ident) and not self.shared_by_threads:
-            call.error = self.state.refusal() if self.state.closed else _clash(call, thread, other)
+        if other.thread not in (call.thread, self._worker.ident) and not self.shared_by_threads:
+            call.error = self.state.refusal() if self.state.closed else _clash(call, other)
         else:
             call.error = _make_way(call.outer) or self._await_earlier_collectives(call)
-        if call.error:
-            call.done = True
-        else:
-            self._run_inline(call)
+        call.done = call.error is not None
+        for step in (self._driver.check, self._driver.answer_for_unread, self._driver.advance):
+            if not call.done:
+                step(call)
+        self._carry_on(call)
 
     def _await_earlier_collectives(self, call: Call) -> BaseException | None:
         """They may be writing what the call is to send. An empty task stands in line for it, with its deadline."""
         if not self._worker.may_have_collectives():
             return None
         task = Call(call.scope, call.sequence, call.verb, call.tag)
-        task.kind, task.steps, task.may_expire, task.polls = TASK, _nothing(), call.may_expire, call.polls
+        task.kind, task.steps, task.may_expire, task.polls = TASK, no_steps(), call.may_expire, call.polls
         task.timeout, task.deadline = call.timeout, call.deadline
         self._hand_over(task)
         self.wait(task, math.inf)
         return None if call.kind is VIEW_CHANGE else task.error
 
-    def _run_inline(self, call: Call) -> None:
-        driver = self._driver
-        call.spins = self.policy.spins
-        if self.state.error or self.unread or call.kind is SEND:
-            driver.check(call)
-            if not call.done:
-                driver.answer_for_unread(call)
-        if not call.done:
-            driver.advance(call)
-        if not call.done or self._turn:
-            self._carry_on(call)
-
     def _carry_on(self, call: Call) -> None:
         """After its first steps, which are all that a prompt call takes."""
         while not call.done and call.inline:
-            if call.phase is not OPEN or self._inbox or (not call.blocked_on and self._worker_is_safer()):
+            if call.phase is not OPEN or self._inbox or (not call.blocked_on and self._can_start_worker()):
                 self._hand_over(call)
             elif not call.blocked_on or self._wait_inline(call):
                 self._driver.advance(call)
@@ -210,10 +214,7 @@ class WorkQueue:
         else:
             self.wait(call, math.inf)
 
-    def _worker_is_safer(self) -> bool:
-        """While bulk data moves, a handler's own call can follow it only if another thread moves it."""
-        if not interrupts.handler_may_call():
-            return False
+    def _can_start_worker(self) -> bool:
         with interrupts.suppress(RuntimeError):
             self._worker.start()
         return self._worker.is_started
@@ -249,7 +250,7 @@ class WorkQueue:
             call.context = call.capture_context()
         if call.future is None:
             call.latch = Latch()
-        call.inline, call.parked, call.spins = False, False, 0
+        call.inline = call.parked = False
         if not self.state.closed:
             worker.start()
             worker.submit(call)
@@ -268,8 +269,7 @@ class WorkQueue:
                 self._worker.wake()
 
     def _leave(self, thread: int, call: Call) -> None:
-        caller = self._caller.get(None)
-        if caller and caller[1] is call:
+        if self._caller.get(None) is call:
             del self._caller[None]
         if current.get(thread) is call:
             current[thread] = None if thread == self._worker.ident else call.outer
@@ -286,10 +286,6 @@ class WorkQueue:
             call.latch.wait(_STOP_TIME)
 
 
-def _nothing() -> Steps[None]:
-    yield from ()
-
-
 def _make_way(interrupted: Call | None) -> MeshError | None:
     """For a signal handler that is about to wait. Has the worker finish the call that the handler has interrupted."""
     if interrupted is None or interrupted.scope.queue._turn.get(None) is not interrupted:
@@ -303,8 +299,8 @@ def _make_way(interrupted: Call | None) -> MeshError | None:
     )
 
 
-def _clash(call: Call, thread: int, other: Call) -> MeshError:
-    name = next((each.name for each in threading.enumerate() if each.ident == thread), thread)
+def _clash(call: Call, other: Call) -> MeshError:
+    name = next((each.name for each in threading.enumerate() if each.ident == other.thread), other.thread)
     return MeshError(
         f"two threads are using this group at once, so the order of their calls is chance: {call} in "
         f"{threading.current_thread().name!r}, and {other} in {name!r}. "

@@ -26,7 +26,8 @@ STRIDE = 512 << 10
 # Indices of 8-byte words in the header, each on a cache line of its own.
 _WRITTEN, _READ, _READER_ASLEEP, _WRITER_ASLEEP = 0, 16, 32, 48
 _DATA = 4096
-_PAD = ALIGN - 1
+# For rounding a piece, or a frame with its header, up to a multiple of ALIGN.
+_PAD, _FRAME_PAD, _WHOLE = ALIGN - 1, ALIGN + 7, -ALIGN
 _SHORT_SLEEP = 0.004
 
 
@@ -97,14 +98,14 @@ class ShmSendLink(_Ring, SendLink):
             return 0
         offset += _DATA
         self._bytes[offset : offset + count] = piece[:count]
-        words[_WRITTEN] = self._position = position + (count + _PAD & ~_PAD)
+        words[_WRITTEN] = self._position = position + (count + _PAD & _WHOLE)
         if words[_READER_ASLEEP]:
             self._wake(_READER_ASLEEP)
         return count
 
     def put(self, body: bytes) -> bool:
         words, position, size = self._words, self._position, len(body)
-        end = position + (size + 8 + _PAD & ~_PAD)
+        end = position + (size + _FRAME_PAD & _WHOLE)
         offset = position % self._capacity
         if end > self._free_until:
             self._free_until = min(words[_READ], position - offset) + self._capacity
@@ -136,7 +137,7 @@ class ShmReceiveLink(_Ring, ReceiveLink):
 
     def advance(self, count: int) -> None:
         words = self._words
-        words[_READ] = self._position = self._position + (count + _PAD & ~_PAD)
+        words[_READ] = self._position = self._position + (count + _PAD & _WHOLE)
         if words[_WRITER_ASLEEP]:
             self._wake(_WRITER_ASLEEP)
 
@@ -157,9 +158,9 @@ class ShmReceiveLink(_Ring, ReceiveLink):
             spins -= 1
         offset = position % self._capacity + _DATA + 8
         size = words[(offset >> 3) - 1]
-        end = position + (size + 8 + _PAD & ~_PAD)
+        end = position + (size + _FRAME_PAD & _WHOLE)
         body = self._map[offset : offset + size]
-        if end > words[_WRITTEN] or len(body) != size:  # still on its way, or wrapped
+        if end > words[_WRITTEN] or len(body) != size or not size:  # still on its way, or wrapped
             return None
         words[_READ] = self._position = end
         if words[_WRITER_ASLEEP]:

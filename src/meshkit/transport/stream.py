@@ -86,7 +86,8 @@ class StreamReceiveLink(_Stream, ReceiveLink):
         if len(start) < ALIGN:
             return None
         end = FRAME_HEADER.size + int(FRAME_HEADER.unpack_from(start)[0])
-        return self._socket.recv(max(end, ALIGN))[FRAME_HEADER.size : end] if end <= len(start) else None
+        is_whole = FRAME_HEADER.size < end <= len(start)
+        return self._socket.recv(max(end, ALIGN))[FRAME_HEADER.size : end] if is_whole else None
 
     def read_into(self, piece: memoryview) -> int:
         try:

@@ -57,8 +57,13 @@ class Arithmetic(NamedTuple):
 
     def finish(self, accumulator: Array, count: int) -> None:
         if self.op == "mean":
-            with np.errstate(all="ignore"):
-                np.divide(accumulator, count, out=accumulator)
+            np.divide(accumulator, count, out=accumulator)
+
+    def last_step(self, count: int) -> Callable[..., Any]:
+        """In place of the ufunc, for the step that adds the last of so many contributions."""
+        if self.op != "mean":
+            return UFUNCS[self.op]
+        return lambda mine, arrived, out: self.finish(np.add(mine, arrived, out=out), count)
 
     def reduce(self, arrays: Sequence[Array], result: Array) -> None:
         """Reduces arrays that are all at hand, in their order. `result` must not be one of them."""

@@ -45,7 +45,7 @@ class Spec(NamedTuple):
 def read_spec(received: Any) -> Spec:
     spec = Spec(*received)
     numbers = (spec.kind, spec.itemsize, *spec.shape)
-    if not all(type(n) is int and n >= 0 for n in numbers) or len(spec.shape) > _MOST_DIMENSIONS:
+    if set(map(type, numbers)) != {int} or min(numbers) < 0 or len(spec.shape) > _MOST_DIMENSIONS:
         raise ValueError("a block has an impossible size")
     return spec
 

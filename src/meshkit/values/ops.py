@@ -19,6 +19,7 @@ from meshkit.values.pytree import Parts
 
 # Gets the ranks' arrays or their stand-ins, which agree in `Spec`, and returns what the result holds there.
 ArrayVisit = Callable[[Parts, Spec, Arithmetic, str], Any]
+_PLAIN_NUMBERS = frozenset([float, int, bool])
 
 
 class Op:
@@ -41,7 +42,7 @@ class Op:
 
     def merge(self, parts: Parts, path: str, on_arrays: ArrayVisit) -> Any:
         nodes = list(parts.values())
-        if all(type(node) in (float, int, bool) for node in nodes):
+        if _PLAIN_NUMBERS.issuperset(map(type, nodes)):
             return self._of_scalars(nodes, path, typed=False)
         if pytree.is_container(nodes[0]):
             return pytree.descend(parts, path, lambda children, at: self.merge(children, at, on_arrays))
@@ -66,17 +67,17 @@ class Op:
 
     def _of_scalars(self, nodes: list[Any], path: str, typed: bool) -> Any:
         try:
-            return self._of_typed_scalars(nodes, path) if typed else self._of_numbers(nodes)
+            return self._of_typed_scalars(nodes, path) if typed else self.of_numbers(nodes)
         except PayloadError:
             raise
         except (TypeError, ValueError, ArithmeticError, RuntimeError) as error:
             reason = describe_exception(error)
             raise PayloadError(f"cannot take the {self.name} of value{printable(path, 200)}: {reason}") from None
 
-    def _of_numbers(self, values: list[Any]) -> Any:
+    def of_numbers(self, values: list[Any]) -> Any:
         first = int(values[0]) if type(values[0]) is bool and self.name not in ("min", "max") else values[0]
         total = functools.reduce(self._combine, values[1:], first)
-        if self.name in ("min", "max") and any(type(value) is float for value in values):
+        if self.name in ("min", "max") and float in map(type, values):
             return float(total)
         return total / len(values) if self.name == "mean" else total
 

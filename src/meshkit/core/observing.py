@@ -11,12 +11,13 @@ from meshkit.text import format_duration, format_size
 
 T = TypeVar("T")
 
+PROFILER = "torch.autograd.profiler"
 _PROGRESS_INTERVAL = 2.0
 
 
 def traced(call: Call, steps: Steps[T]) -> Steps[T]:
     """While torch's profiler records, the steps appear in its trace as the call."""
-    profiler = sys.modules.get("torch.autograd.profiler")
+    profiler = sys.modules.get(PROFILER)
     if profiler is None or not getattr(profiler, "_is_profiler_enabled", False):
         return steps
 
