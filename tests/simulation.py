@@ -198,7 +198,7 @@ class Rank:
                 if not call.done and (not call.blocked_on or any_ready(call.blocked_on)):
                     driver.advance(call)
                 if not call.done:
-                    self.group.reporter.threatened = bool(self.membership.departures)
+                    self.group.reporter.threatened = self.membership.threatens(self.group.state.view)
                     self.group.reporter.report([call], [(call, call)] if now >= call.deadline else [], now)
                     break
                 self.group.reporter.withdraw_all()

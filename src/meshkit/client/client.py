@@ -70,6 +70,8 @@ class Client(ReconnectingClient):
         self._listener: Listener | None = None
         self._loop, self._tasks = EventLoop(self._on_failure), Tasks()
         self._timer: asyncio.TimerHandle | None = None
+        self._settling: asyncio.TimerHandle | None = None
+        self._has_news = False
         self._is_blocked, self._clocks = False, (time.monotonic(), time.process_time())
         # Why the rank has left.
         self._ending: MeshError | None = None
@@ -177,6 +179,7 @@ class Client(ReconnectingClient):
                 self._stream = stream
                 self.membership.connected(message.greeting.protocol or 1)
                 self._watchdog.connected()
+                self._carry_out_effects()
             case "listen" if not self._leaving:
                 stream.send(pb.FromRank(peer_info=self._listen(message.listen.several_hosts, stream).peer_info))
             case "formed" if not (self.connections or self._leaving):
@@ -200,12 +203,13 @@ class Client(ReconnectingClient):
     def _on_notice(self, text: bytes) -> None:
         with contextlib.suppress(DecodeError):
             self.membership.on_gossip(pb.Departure.FromString(text))
+            self._carry_out_effects()
             self._on_news()
 
     def _on_waits(self, group: int, waits: list[Wait]) -> None:
         self._watchdog.set_waits(group, waits if group in self._queues else [])
         self._is_blocked = False
-        self._settle()
+        self._settle_soon()
 
     def _on_own_departure(self, departure: pb.Departure) -> None:
         assert self.connections is not None
@@ -218,7 +222,8 @@ class Client(ReconnectingClient):
             self.connections.close_group(departure.group)
         elif work := self._queues.get(departure.group):
             work.wakeup.wake()
-        self._settle()
+        self._carry_out_effects()
+        self._settle_soon()
         if not self._queues:  # the script has dropped its last group
             self._end(MeshError("this group has been shut down"), None, "finished")
 
@@ -226,24 +231,15 @@ class Client(ReconnectingClient):
         if not self.connections:
             self.join_news.put(None)
             return
-        membership = self.membership
-        for group, work in list(self._queues.items()):
-            concerns = (
-                d.group in (protocol.WHOLE_JOB, group) and d.rank in work.state.view.members
-                for d in membership.departures
-            )
-            if not work.reporter.threatened and (membership.expelled or any(concerns)):
-                work.reporter.threatened = True
-            if work.reporter.threatened or group in membership.next_views:
-                work.wakeup.wake()
-        self._settle()
+        self._has_news = True
+        self._settle_soon()
 
     def _on_timer(self) -> None:
         (then, used), self._clocks = self._clocks, (time.monotonic(), time.process_time())
         is_idle = self._clocks[1] - used < _IDLE_SHARE * (self._clocks[0] - then)
         self._is_blocked = all(work.is_stuck() for work in list(self._queues.values())) and threads.all_waiting(is_idle)
         self._timer = None
-        self._settle()
+        self._settle_soon()
 
     def _on_failure(self, error: BaseException) -> None:
         """Nothing that this thread has half done can be trusted, so the rank leaves, and says why."""
@@ -256,11 +252,29 @@ class Client(ReconnectingClient):
                 MeshError(f"on rank {rank} ({self.connections.describe(rank)}), {cause}", [rank]), MeshError(cause), ""
             )
 
+    def _settle_soon(self) -> None:
+        """Once for all the events that are at hand."""
+        self._settling = self._settling or self._loop.call_later(0, self._settle)
+
     def _settle(self) -> None:
-        """Lets the watchdog act on what has changed, and carries out the effects."""
+        """Lets the groups and the watchdog act on what has changed."""
+        self._settling, membership = None, self.membership
         if self._leaving:
             return
+        for group, work in list(self._queues.items()) if self._has_news else ():
+            if not work.reporter.threatened and membership.threatens(work.state.view):
+                work.reporter.threatened = True
+                work.wakeup.wake()
+            elif group in membership.next_views:
+                work.wakeup.wake()
+        self._has_news = False
         self._watchdog.tick(time.monotonic(), self._entered() if self._is_blocked else None)
+        self._carry_out_effects()
+        if self._timer is None and self._watchdog.waits:
+            self._clocks = (time.monotonic(), time.process_time())
+            self._timer = self._loop.call_later(TICK, self._on_timer)
+
+    def _carry_out_effects(self) -> None:
         effects, self._effects[:] = list(self._effects), []
         for effect in effects:
             match effect:
@@ -277,14 +291,11 @@ class Client(ReconnectingClient):
                         self.on_stranded()
                     wait.call.scope.queue.reporter.verdicts.append((wait, departure))
                     wait.call.scope.queue.wakeup.wake()
-        if self._timer is None and self._watchdog.waits:
-            self._clocks = (time.monotonic(), time.process_time())
-            self._timer = self._loop.call_later(TICK, self._on_timer)
 
     async def _probe(self, peer: int, timeout: float) -> None:
         assert self.connections is not None
         self._watchdog.on_probe(peer, await self.connections.probe(peer, timeout), time.monotonic())
-        self._settle()
+        self._settle_soon()
 
     async def _gossip(self, departure: pb.Departure, timeout: float = 0.5) -> None:
         assert self.connections is not None

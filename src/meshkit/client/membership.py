@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Iterable, Mapping
 
 from meshkit.client.effects import Effect, Gossip, Tell
+from meshkit.core.view import View
 from meshkit.errors import MeshError
 from meshkit.protocol import MOST_SEQUENCES, WHOLE_JOB
 from meshkit.text import describe_ending
@@ -59,9 +60,16 @@ class Membership:
 
     def leave_group(self, departure: pb.Departure) -> None:
         self._own_departures.append(departure)
+        if departure.kind == pb.Departure.FINISHED:  # its own failure there repeats the first cause
+            self.departures = [heard for heard in self.departures if heard.group != departure.group]
         self._effects.append(Tell(pb.FromRank(departure=departure)))
         if self.away_since is not None and departure.kind != pb.Departure.FINISHED:
             self._effects.append(Gossip(departure))
+
+    def threatens(self, view: View) -> bool:
+        """Whether even a new wait in the group may be hopeless."""
+        left = [departure.rank for departure in self.departures if departure.group in (WHOLE_JOB, view.id)]
+        return bool(self.expelled or view.ranks_of(left))
 
     def with_closed_groups(self, tables: Iterable[Mapping[int, int]]) -> dict[int, int]:
         """Counts of calls by sequence. A slower rank may still be in the last call of a closed group."""

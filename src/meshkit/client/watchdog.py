@@ -58,6 +58,7 @@ class Watchdog:
     ) -> None:
         self._membership, self._settings, self._is_local, self._effects = membership, settings, is_local, effects
         self._groups: dict[int, list[_Watch]] = {}
+        self._probing: set[int] = set()
         # What the master at hand has been told. None if that is nothing, not even that there is no wait.
         self._reported: pb.FromRank | None = None
 
@@ -95,6 +96,7 @@ class Watchdog:
                 watch.final_report = report
 
     def on_probe(self, peer: int, alive: bool | None, now: float) -> None:
+        self._probing.discard(peer)
         for watch in self._watches():
             if watch.wait.peer == peer and watch.next_probe == math.inf:
                 watch.peer_alive, watch.silences = alive, watch.silences + 1 if alive is None else 0
@@ -124,7 +126,9 @@ class Watchdog:
             wanted = (wait.path is Path.CLOSED or blind) and watch.peer_alive is not False
         if wanted and now >= watch.next_probe:
             watch.next_probe = math.inf
-            self._effects.append(ProbePeer(wait.peer, timeout))
+            if wait.peer not in self._probing:
+                self._probing.add(wait.peer)
+                self._effects.append(ProbePeer(wait.peer, timeout))
         watch.message.ClearField("closed")
         watch.message.gone = wait.path is Path.CLOSED and watch.peer_alive is False
         if wait.path is Path.CLOSED or self._host_is_silent(watch, now):
