@@ -63,7 +63,7 @@ class Pool:
         self._jobs = itertools.count()
         self._joined_as = None
 
-    def run(self, size, function, reuse=False, each=None, **settings):
+    def run(self, size, function, reuse=False, each=None, deadline=DEADLINE, **settings):
         """Calls `function(group)` on every rank of a fresh job, or with `reuse`, of the last if it is alike and whole.
 
         `each` gives some ranks settings of their own.
@@ -80,7 +80,7 @@ class Pool:
         answers = []
         for rank, worker in enumerate(self._workers[:size]):
             failed = any(failure for _, failure, _ in answers)
-            if not worker.poll(1 if failed else DEADLINE):
+            if not worker.poll(1 if failed else deadline):
                 self.close()
                 answers.append((None, f"rank {rank} hangs", False))
                 break

@@ -262,6 +262,11 @@ def assert_same(got, sent):
         assert_same(vars(got), vars(sent))
 
 
+@dataclasses.dataclass
+class Labelled:
+    hits: np.ndarray
+
+
 def frame(*entries):
     body = msgpack.packb(entries)
     return (struct.pack("<Q", len(body)) + body).ljust(64, b"\0")

@@ -77,7 +77,7 @@ class Communicator:
         self.settings, self.client, self.view = settings, client, view
         self._mailbox, self._nccl = Mailbox(), NcclVerbs()
         self._nccl_backend = self._nccl.backend()
-        self.state, reporter = client.watch(view) if client else _unwatched(view)
+        self.state, reporter = client.open_group(view) if client else _open_alone(view)
         try:
             self.queue = WorkQueue(self.state, reporter, WaitPolicy(), refuse_call)
         except OSError as error:
@@ -248,6 +248,6 @@ class Communicator:
         self.queue.disown(MeshError(exits.FORKED))
 
 
-def _unwatched(view: View) -> tuple[GroupState, WaitReporter]:
+def _open_alone(view: View) -> tuple[GroupState, WaitReporter]:
     state = GroupState(view, view.members[0], lambda member: "alone")
     return state, WaitReporter(state)

@@ -14,6 +14,7 @@ from samples import (
     Batch,
     Box,
     Encoding,
+    Labelled,
     Ledger,
     Options,
     Output,
@@ -79,6 +80,17 @@ def test_a_rank_that_cannot_rebuild_a_value_leaves_nobody_on_the_ring(pool):
         return type(raised.value), group.all_reduce(1)
 
     assert pool.run(2, check) == [(meshkit.PayloadError, 2)] * 2
+
+
+def test_sets_and_dicts_among_the_attributes_are_equal_in_any_order(pool):
+    def check(group):
+        colliding = [0, 8, 16][:: 1 - 2 * group.rank()]
+        labelled = Labelled(np.ones(20_000))
+        labelled.names, labelled.codes = set(colliding), dict.fromkeys(colliding, "label")
+        return list(labelled.names), group.all_reduce(labelled).hits[0]
+
+    (first_order, first), (second_order, second) = pool.run(2, check)
+    assert (first_order != second_order, first, second) == (True, 2, 2)
 
 
 def test_an_async_call_takes_the_arrays_that_its_list_holds_at_the_time(pool, flags):

@@ -47,6 +47,18 @@ def test_different_verbs(pool):
         assert "rank 1: broadcast_()" in str(error)
 
 
+@pytest.mark.parametrize("size", [2, 5])
+def test_a_float_may_meet_any_other_value_on_any_rank(pool, size):
+    def check(group):
+        for odd_rank in range(size):
+            for odd, fn in [(2, meshkit.SUM), (np.float64(2), meshkit.MEAN), (np.ones(20_000), list), (None, list)]:
+                values = [odd if rank == odd_rank else rank + 0.5 for rank in range(size)]
+                samples.assert_same(group.mesh_reduce("", values[group.rank()], fn), fn(values))
+        return group.all_gather(group.rank() + 0.5)
+
+    assert pool.run(size, check) == [[rank + 0.5 for rank in range(size)]] * size
+
+
 def test_tags_can_be_left_unchecked(pool):
     assert pool.run(2, lambda group: group.mesh_reduce(f"rank {group.rank()}", 1, sum), check_tags=False) == [2, 2]
 

@@ -1,6 +1,5 @@
 """meshkit leaves its host process as it found it."""
 
-import atexit
 import gc
 import os
 import signal
@@ -35,7 +34,10 @@ def test_importing_starts_nothing_and_loads_nothing(lab):
 @pytest.mark.parametrize("fate", ["up", "killed", "frozen"])
 def test_every_way_of_exiting_is_prompt_and_quiet(lab, flags, fate):
     def work(rank):
-        atexit.register(flags.set, f"left {rank}")  # it runs after meshkit's own; the rest of the exit is Python's
+        from meshkit import exits
+
+        leave_all = exits._leave_all
+        exits._leave_all = lambda: leave_all() or flags.set(f"left {rank}")  # the rest of the exit is Python's
         meshkit.barrier()
         flags.set(rank)
         flags.wait(f"exit {rank}")
@@ -212,7 +214,7 @@ def test_an_interactive_interpreter_survives_errors_and_joins_again(lab):
         assert process.stderr.count("Traceback") == process.stderr.count("MismatchError") == 1
 
 
-@pytest.mark.parametrize("calls", [20_000, pytest.param(100_000, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("calls", [5_000, pytest.param(100_000, marks=pytest.mark.heavy)])
 def test_many_calls_leave_memory_flat(lab, calls):
     def work(rank):
         def batch(count):

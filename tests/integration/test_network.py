@@ -228,6 +228,22 @@ def test_a_rank_that_is_cut_off_is_named_within_the_liveness_limit(lab, network,
     ranks[1].error(meshkit.PeerLostError)
 
 
+def test_a_host_that_is_lost_with_the_master_is_noticed_while_data_to_it_is_unacknowledged(lab, network, flags):
+    def work(rank):
+        meshkit.send(None, 0) if rank else meshkit.recv(1)
+        flags.set(rank)
+        flags.wait("cut off" if rank else "never")
+        meshkit.send(np.ones(5_000_000), 0)
+
+    hosts = [network.host(), network.host()]
+    ranks = on(lab, hosts, work, MESHKIT_LIVENESS_TIMEOUT=3)
+    flags.wait(0, 1)
+    hosts[0].cut_off()
+    flags.set("cut off")
+    assert ranks[1].error(meshkit.PeerLostError).ranks == [0, 1]
+    assert ranks[1].ended_at - flags.wait("cut off") < 5
+
+
 def test_a_rank_killed_behind_a_firewall_is_named_within_two_seconds(lab, network, flags):
     head, *hosts = network.host(), network.host(), network.host()
     for host in hosts:

@@ -12,7 +12,8 @@ from harness import BIN, ROOT
 
 DEMO = ROOT / "examples" / "passage_ranking.py"
 TEST_TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis"]
-MAIN_TESTS = ["codec", "containers", "verbs", "disagreement", "joining", "faults", "guest"]
+MAIN_TESTS = ["codec", "containers", "verbs", "disagreement", "joining", "faults", "guest", "async", "exits"]
+MAIN_TESTS += ["signals", "unwinding"]
 OLDEST = [
     f"{name}=={version}.*"
     for name, version in re.findall(r'^    "(\w+)>=([\d.]+)",$', (ROOT / "pyproject.toml").read_text(), re.M)
@@ -41,6 +42,7 @@ def test_an_evaluation_survives_a_loss(lab):
     assert "Traceback" not in job.stderr
 
 
+@pytest.mark.heavy
 @pytest.mark.timeout(600)
 def test_beside_the_oldest_dependencies(lab):
     if sys.version_info >= (3, 12):

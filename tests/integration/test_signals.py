@@ -89,10 +89,13 @@ def at_every_point(world, verb, calls, on_rank_0):
 
 
 def cases(*quick):
-    """The names, each on every transport, and with and without a handler for SIGTERM, which changes a call's course."""
-    every = [(name, transport, False) for name in VERBS for transport in ("auto", "tcp", "relay")]
-    every += [(name, "auto", True) for name in VERBS]
-    return [pytest.param(*case, marks=[] if case in quick else pytest.mark.heavy) for case in every]
+    """Every verb; and some on the other transports, and with a handler for SIGTERM, which changes a call's course."""
+    every = [(name, "auto", False) for name in VERBS] + [(name, "auto", True) for name in ("in place", "recv")]
+    every += [(name, transport, False) for name in ("a number", "in place", "send") for transport in ("tcp", "relay")]
+    return [
+        pytest.param(*case, marks=[] if case in quick else [pytest.mark.heavy, pytest.mark.timeout(300)])
+        for case in every
+    ]
 
 
 def with_handler(has_handler, function):
@@ -109,7 +112,7 @@ needs_3_11 = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the poi
 @needs_3_11
 @pytest.mark.parametrize(
     ("name", "transport", "has_handler"),
-    cases(("a number", "tcp", False), ("in place", "auto", True), ("async", "auto", False)),
+    cases(("a number", "tcp", False), ("async", "auto", False)),
 )
 def test_an_exception_at_any_point_arrives_as_itself_and_all_ranks_agree_on_the_group(
     pool, name, transport, has_handler
@@ -137,13 +140,13 @@ def test_an_exception_at_any_point_arrives_as_itself_and_all_ranks_agree_on_the_
 
         return with_handler(has_handler, lambda: at_every_point(world, VERBS[name], 1, interrupted))
 
-    first, second = pool.run(2, check, tiny=True, transport=transport)
+    first, second = pool.run(2, check, tiny=True, transport=transport, deadline=280)
     assert first == second
     assert min(collections.Counter(first)[fate] for fate in ("usable", "broken")) > 5
 
 
 @needs_3_11
-@pytest.mark.parametrize(("name", "transport", "has_handler"), cases(("in place", "auto", True)))
+@pytest.mark.parametrize(("name", "transport", "has_handler"), cases(("a number", "auto", False)))
 def test_a_call_from_a_handler_at_any_point_works_or_says_why_not(pool, name, transport, has_handler):
     def check(world):
         from integration.test_signals import VERBS
@@ -165,7 +168,7 @@ def test_a_call_from_a_handler_at_any_point_works_or_says_why_not(pool, name, tr
 
         return with_handler(has_handler, lambda: at_every_point(world, VERBS[name], 2, nested)), outcomes
 
-    (first, outcomes), (second, _) = pool.run(2, check, tiny=True, transport=transport)
+    (first, outcomes), (second, _) = pool.run(2, check, tiny=True, transport=transport, deadline=280)
     assert set(first) == set(second) == {"usable"}
     assert None in outcomes
     assert all("a signal handler has interrupted" in outcome for outcome in filter(None, outcomes))

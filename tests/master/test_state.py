@@ -7,7 +7,7 @@ import random
 import pytest
 
 from meshkit import protocol
-from meshkit.master import status
+from meshkit.master import attempt, departures, status
 from meshkit.master.effects import PortState, ProbePort, Send
 from meshkit.master.state import Master
 from meshkit.protocol import RankSet, pack_ranks
@@ -216,7 +216,7 @@ class World:
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(80), pytest.param(range(80, 1000), marks=[pytest.mark.heavy, pytest.mark.timeout(600)])]
+    "seeds", [range(20), pytest.param(range(20, 1000), marks=[pytest.mark.heavy, pytest.mark.timeout(600)])]
 )
 def test_random_histories_keep_the_invariants_and_leave_nobody_waiting_for_the_dead(seeds):
     verdicts = regroupings = 0
@@ -289,6 +289,40 @@ def test_the_earliest_of_two_causes_is_named():
     world.start_waiting(waiter)
     world.advance(2)
     assert list(waiter.memory[0]["departure"].blamed) == [1]
+
+
+def test_a_tick_looks_at_no_departure_unless_something_has_happened(monkeypatch):
+    world, ranks = formed_job(512)
+    for group in range(100, 108):
+        for rank in ranks:
+            world.send(rank, departure=pb.Departure(rank=rank.rank, group=group))
+    looks = []
+    for module in (attempt, departures):
+        monkeypatch.setattr(module, "strands", lambda *pair: looks.append(pair) or protocol.strands(*pair))
+    for rank in ranks[1:]:
+        world.start_waiting(rank)
+    world.advance(1)
+    assert looks == []
+    ranks[0].fate = "left"
+    world.send(ranks[0], departure=pb.Departure(rank=0, blamed=[0]))
+    world.master.tick(world.now)
+    assert (len(world.master.effects), len(looks)) == (511, 1)
+
+
+def test_a_join_that_times_out_blames_only_those_that_never_came():
+    world = World()
+    early, late, crashed, _ = world.launch("job", 4)
+    for rank in (early, late, crashed):
+        world.connect(rank)
+    world.send(early, stall_query=pb.StallQuery(final=True))
+    world.disconnect(early), world.disconnect(crashed)
+    world.send(late, stall_query=pb.StallQuery(final=True))
+    assert world.findings[-1].endswith("; rank 0 gave up waiting; waiting for ranks 2, 3")
+    world.disconnect(late)
+    world.now += 60
+    world.connect(next_launch := world.launch("job", 4)[3])
+    world.send(next_launch, stall_query=pb.StallQuery(final=True))
+    assert world.findings[-1].endswith("job 'job'; waiting for ranks 0-2")
 
 
 def test_a_joiner_that_missed_its_welcome_gets_it_again():

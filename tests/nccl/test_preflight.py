@@ -98,7 +98,7 @@ def test_routing():
 def test_the_constants_are_the_headers():
     header = gpus.from_nvidias_wheel("nccl.h").read_text()
     values = {name.lower(): int(number) for name, number in re.findall(r"\bnccl(\w+)\s*=\s*(\d+)", header)}
-    ours = {**binding.DataType.__members__, **binding.Reduction.__members__}
+    ours = {**binding.DataType.__members__, **binding.RedOp.__members__}
     ours |= {"avg": ours.pop("mean"), "success": binding.SUCCESS, "inprogress": binding.IN_PROGRESS}
     assert {name: values[name] for name in ours} == ours
 

@@ -17,10 +17,10 @@ from meshkit.transport.channel import Channel
 from meshkit.transport.link import ALIGN, LinkClosedError, Path, ReceiveLink, Until, Waitable
 from meshkit.values.memory import Array
 
-# A reduction computes `ufunc(mine, arrived, out=out)` straight from the link.
-Reduction = tuple[Callable[..., Any], Array, Array]
-# A piece to receive: its memory, which for a reduction is that of `out`, and the peers to forward it to.
-Piece = tuple[memoryview, Reduction | None, Sequence[int]]
+# A reduce step computes `ufunc(mine, arrived, out=out)` straight from the link.
+Operands = tuple[Callable[..., Any], Array, Array]
+# A piece to receive: its memory, which for a reduce step is that of `out`, and the peers to forward it to.
+Piece = tuple[memoryview, Operands | None, Sequence[int]]
 
 # Goes ahead of a call's bulk data on each link, so that no rank can take another call's bytes for its own.
 _CALL_NUMBER = struct.Struct(f"<4sQ{ALIGN - 12}x")
@@ -88,11 +88,11 @@ class _Receiver:
                 raise garbled(self.peer, f"what it sent is not the data of call {_CALL_NUMBER.unpack(self.prefix)[1]}")
             link.advance(ALIGN)
             self.prefix = b""
-        (memory, reduction, forward), filled = self.piece, self._filled
-        if reduction is None:
+        (memory, operands, forward), filled = self.piece, self._filled
+        if operands is None:
             count = link.read_into(memory[filled:] if filled else memory)
         else:
-            count = _reduce(link, reduction, filled, len(memory))
+            count = _reduce(link, operands, filled, len(memory))
         self._filled += count
         if self._filled == len(memory):
             self.piece, self._filled = next(self._pieces, None), 0
@@ -101,11 +101,11 @@ class _Receiver:
         return count
 
 
-def _reduce(link: ReceiveLink, reduction: Reduction, filled: int, size: int) -> int:
+def _reduce(link: ReceiveLink, operands: Operands, filled: int, size: int) -> int:
     arrived = link.peek(size - filled)
     if arrived is None:
         return 0
-    ufunc, mine, out = reduction
+    ufunc, mine, out = operands
     count = len(arrived)
     if count != size:
         part = slice(filled // out.itemsize, (filled + count) // out.itemsize)
@@ -183,15 +183,15 @@ class Executor:
         if not (unsent or unseen) and call.inline and interrupts.handler_may_call():
             yield ()
         channel, number = call.scope.channel, _CALL_NUMBER.pack(b"bulk", call.number)
-        for stage in schedule:
-            for chunks in stage.copies:
+        for round_ in schedule:
+            for chunks in round_.copies:
                 copy(chunks)
             senders, receivers = {}, []
-            for peer, sends in stage.targets.items():
+            for peer, sends in round_.targets.items():
                 senders[peer] = _Sender(
                     channel, peer, outgoing(sends) if sends else _NO_PIECES, unsent.get(peer, number)
                 )
-            for peer, steps in stage.sources.items():
+            for peer, steps in round_.sources.items():
                 receivers.append(_Receiver(channel, peer, incoming(steps), senders, unseen.get(peer, number)))
             yield from _progress(call, senders.values(), receivers, may_poll=True)
             for sender in senders.values():

@@ -84,12 +84,12 @@ class Reducer:
             for step in steps:
                 mine, out, memory, start, end = locate(step.chunks)
                 while start < end:
-                    stop, reduction = start + segment if start + segment < end else end, None
+                    stop, operands = start + segment if start + segment < end else end, None
                     if type(step) is Reduce:
                         part = out[start:stop]
                         own = mine[start:stop] if step.from_input and mine is not out else part
-                        reduction = (last if step.final else ufunc, own, part)
-                    pieces.append((memory[start * itemsize : stop * itemsize], reduction, step.forward))
+                        operands = (last if step.final else ufunc, own, part)
+                    pieces.append((memory[start * itemsize : stop * itemsize], operands, step.forward))
                     start = stop
             return iter(pieces)
 

@@ -83,7 +83,7 @@ class Client(ReconnectingClient):
         self._loop.start()
         self._start()
 
-    def watch(self, view: View) -> tuple[GroupState, WaitReporter]:
+    def open_group(self, view: View) -> tuple[GroupState, WaitReporter]:
         assert self.connections is not None
         state = GroupState(view, self.membership.rank, self.connections.describe, self._announce)
         return state, WaitReporter(state, functools.partial(self._loop.post, self._on_waits, view.id))

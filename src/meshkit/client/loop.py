@@ -51,7 +51,7 @@ class EventLoop:
             self._inbox = collections.deque(maxlen=0)
 
     def _report(self, error: BaseException | None) -> None:
-        if error is not None:
+        if isinstance(error, Exception):  # not a task that was cancelled
             self._on_failure(error)
 
     def _read_inbox(self) -> None:

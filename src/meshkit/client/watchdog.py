@@ -25,7 +25,7 @@ _RECONNECT_TIME = 2.0
 _MOST_WAITS, _TURN = 32, 1.5
 
 
-class _Watch:
+class _TrackedWait:
     """What is known of one wait."""
 
     def __init__(self, wait: Wait, warn_after: float) -> None:
@@ -57,17 +57,17 @@ class Watchdog:
         self, membership: Membership, settings: Settings, is_local: Callable[[int], bool], effects: list[Effect]
     ) -> None:
         self._membership, self._settings, self._is_local, self._effects = membership, settings, is_local, effects
-        self._groups: dict[int, list[_Watch]] = {}
+        self._groups: dict[int, list[_TrackedWait]] = {}
         self._probing: set[int] = set()
         # What the master at hand has been told. None if that is nothing, not even that there is no wait.
         self._reported: pb.FromRank | None = None
 
     @property
     def waits(self) -> list[Wait]:
-        return [watch.wait for watch in self._watches()]
+        return [tracked.wait for tracked in self._all_tracked()]
 
-    def _watches(self) -> list[_Watch]:
-        return [watch for watches in self._groups.values() for watch in watches]
+    def _all_tracked(self) -> list[_TrackedWait]:
+        return [tracked for several in self._groups.values() for tracked in several]
 
     # ---- Events. A tick should follow each. ----
 
@@ -75,163 +75,165 @@ class Watchdog:
         def identity(wait: Wait) -> object:
             return wait.call, wait.sequence, wait.number, wait.overdue, wait.since
 
-        known = {identity(watch.wait): watch for watch in self._groups.pop(group, ())}
+        known = {identity(tracked.wait): tracked for tracked in self._groups.pop(group, ())}
         for wait in waits:
-            watch = known.get(identity(wait)) or _Watch(wait, self._settings.stall_warning)
-            if (watch.wait.peer, watch.wait.path) != (wait.peer, wait.path):
-                watch.aim_at(wait)
-            watch.wait = wait
-            self._groups.setdefault(group, []).append(watch)
+            tracked = known.get(identity(wait)) or _TrackedWait(wait, self._settings.stall_warning)
+            if (tracked.wait.peer, tracked.wait.path) != (wait.peer, wait.path):
+                tracked.aim_at(wait)
+            tracked.wait = wait
+            self._groups.setdefault(group, []).append(tracked)
 
     def connected(self) -> None:
         self._reported = None
 
     def on_stall_report(self, report: pb.StallReport) -> None:
         sequence = report.sequence or (self._reported.wait.sequence if self._reported else 0)
-        watches = [watch for watch in self._watches() if watch.wait.sequence == sequence]
-        if watches and not report.final:
+        several = [tracked for tracked in self._all_tracked() if tracked.wait.sequence == sequence]
+        if several and not report.final:
             self._effects.append(Warn(printable_lines(report.text)))
-        for watch in watches:
-            if report.final and watch.gave_up_at is not None:
-                watch.final_report = report
+        for tracked in several:
+            if report.final and tracked.gave_up_at is not None:
+                tracked.final_report = report
 
     def on_probe(self, peer: int, alive: bool | None, now: float) -> None:
         self._probing.discard(peer)
-        for watch in self._watches():
-            if watch.wait.peer == peer and watch.next_probe == math.inf:
-                watch.peer_alive, watch.silences = alive, watch.silences + 1 if alive is None else 0
-                watch.answered_at = watch.answered_at if alive is None else now
-                watch.next_probe = now + (self._settings.liveness_timeout / 8 if watch.wait.sending and alive else TICK)
+        for tracked in self._all_tracked():
+            if tracked.wait.peer == peer and tracked.next_probe == math.inf:
+                tracked.peer_alive, tracked.silences = alive, tracked.silences + 1 if alive is None else 0
+                tracked.answered_at = tracked.answered_at if alive is None else now
+                tracked.next_probe = now + (
+                    self._settings.liveness_timeout / 8 if tracked.wait.sending and alive else TICK
+                )
 
     def tick(self, now: float, entered: Mapping[int, int] | None) -> None:
         """`entered` counts the calls that this rank has made, if it can make no more until one of its waits ends."""
-        for watch in self._watches():
-            if not watch.is_judged:
-                self._probe(watch, now)
-                self._judge(watch, now)
-        open_watches = [watch for watch in self._watches() if not watch.is_judged]
-        reported = self._report(open_watches, now, entered if len(open_watches) == len(self._watches()) else None)
-        for watch in open_watches:
-            self._warn_or_time_out(watch, watch.wait.sequence in reported, now)
+        for tracked in self._all_tracked():
+            if not tracked.is_judged:
+                self._probe(tracked, now)
+                self._judge(tracked, now)
+        undecided = [tracked for tracked in self._all_tracked() if not tracked.is_judged]
+        reported = self._report(undecided, now, entered if len(undecided) == len(self._all_tracked()) else None)
+        for tracked in undecided:
+            self._warn_or_time_out(tracked, tracked.wait.sequence in reported, now)
 
     # ---- The parts of a tick ----
 
-    def _probe(self, watch: _Watch, now: float) -> None:
-        wait, timeout = watch.wait, TICK
+    def _probe(self, tracked: _TrackedWait, now: float) -> None:
+        wait, timeout = tracked.wait, TICK
         if wait.sending and not self._is_local(wait.peer):
             # While data is unacknowledged TCP sends no keepalives, and takes a quarter of an hour to give up.
             wanted, timeout = now >= wait.since + REPORT_AFTER, self._settings.liveness_timeout / 4
         else:
             blind = wait.path is Path.UNOPENED and self._membership.away_since is not None
-            wanted = (wait.path is Path.CLOSED or blind) and watch.peer_alive is not False
-        if wanted and now >= watch.next_probe:
-            watch.next_probe = math.inf
+            wanted = (wait.path is Path.CLOSED or blind) and tracked.peer_alive is not False
+        if wanted and now >= tracked.next_probe:
+            tracked.next_probe = math.inf
             if wait.peer not in self._probing:
                 self._probing.add(wait.peer)
                 self._effects.append(ProbePeer(wait.peer, timeout))
-        watch.message.ClearField("closed")
-        watch.message.gone = wait.path is Path.CLOSED and watch.peer_alive is False
-        if wait.path is Path.CLOSED or self._host_is_silent(watch, now):
-            watch.message.closed = wait.peer
+        tracked.message.ClearField("closed")
+        tracked.message.gone = wait.path is Path.CLOSED and tracked.peer_alive is False
+        if wait.path is Path.CLOSED or self._host_is_silent(tracked, now):
+            tracked.message.closed = wait.peer
 
-    def _host_is_silent(self, watch: _Watch, now: float) -> bool:
+    def _host_is_silent(self, tracked: _TrackedWait, now: float) -> bool:
         return (
-            watch.wait.sending
-            and watch.silences > 1
-            and now >= watch.answered_at + 0.75 * self._settings.liveness_timeout
+            tracked.wait.sending
+            and tracked.silences > 1
+            and now >= tracked.answered_at + 0.75 * self._settings.liveness_timeout
         )
 
-    def _judge(self, watch: _Watch, now: float) -> None:
+    def _judge(self, tracked: _TrackedWait, now: float) -> None:
         membership = self._membership
         if expelled := membership.expelled:
-            self._end(watch, pb.Departure.DISCONNECTED, expelled.ranks, str(expelled))
+            self._end(tracked, pb.Departure.DISCONNECTED, expelled.ranks, str(expelled))
             return
-        for departure in () if watch.message.changes_view else membership.departures:
-            if strands(departure, watch.message):
-                self._pronounce(watch, departure)
+        for departure in () if tracked.message.changes_view else membership.departures:
+            if strands(departure, tracked.message):
+                self._pronounce(tracked, departure)
                 return
         if membership.away_since is not None:
-            self._judge_without_master(watch, now, now - membership.away_since)
+            self._judge_without_master(tracked, now, now - membership.away_since)
 
-    def _judge_without_master(self, watch: _Watch, now: float, away: float) -> None:
-        wait, trouble = watch.wait, self._membership.trouble
+    def _judge_without_master(self, tracked: _TrackedWait, now: float, away: float) -> None:
+        wait, trouble = tracked.wait, self._membership.trouble
         seconds, own, name = now - wait.since, self._membership.rank, wait.group.name
-        is_unreachable = watch.silences or watch.peer_alive is False
+        is_unreachable = tracked.silences or tracked.peer_alive is False
         needs_master = wait.path is Path.RELAYED or (wait.path is Path.UNOPENED and is_unreachable)
         # From another host, a refusal may be a firewall's, unless there was a link until now.
-        if watch.peer_alive is False and (wait.path is Path.CLOSED or self._is_local(wait.peer)):
+        if tracked.peer_alive is False and (wait.path is Path.CLOSED or self._is_local(wait.peer)):
             if seconds >= _GOSSIP_TIME:
                 cause = "is gone: its process has ended, and the master is not there to say why"
-                self._end(watch, pb.Departure.LOST, [wait.peer], cause)
-        elif watch.message.HasField("closed"):
-            if min(seconds, away) >= _RECONNECT_TIME or self._host_is_silent(watch, now):
+                self._end(tracked, pb.Departure.LOST, [wait.peer], cause)
+        elif tracked.message.HasField("closed"):
+            if min(seconds, away) >= _RECONNECT_TIME or self._host_is_silent(tracked, now):
                 cause = f"{name([own])} has lost both the master and {name([wait.peer])}"
                 cause += f", so one of the two ranks is cut off: {trouble}"
-                self._end(watch, pb.Departure.DISCONNECTED, [own, wait.peer], cause)
+                self._end(tracked, pb.Departure.DISCONNECTED, [own, wait.peer], cause)
         elif needs_master and away >= self._settings.liveness_timeout:
             cause = f"it needs the master, which has been lost for {format_duration(away)}: {trouble}"
-            self._end(watch, pb.Departure.DISCONNECTED, [], cause)
+            self._end(tracked, pb.Departure.DISCONNECTED, [], cause)
 
-    def _report(self, watches: list[_Watch], now: float, entered: Mapping[int, int] | None) -> set[int]:
+    def _report(self, several: list[_TrackedWait], now: float, entered: Mapping[int, int] | None) -> set[int]:
         """Tells the master what has changed. Returns the sequences in which it knows this rank to wait."""
         if self._membership.away_since is not None:
             return set()
-        ripe: dict[int, _Watch] = {}
-        for watch in sorted(watches, key=lambda watch: not watch.wait.overdue):
-            is_urgent = watch.wait.overdue or watch.message.HasField("closed") or watch.message.changes_view
-            if is_urgent or now >= watch.wait.since + REPORT_AFTER:
-                ripe.setdefault(watch.wait.sequence, watch)
+        ripe: dict[int, _TrackedWait] = {}
+        for tracked in sorted(several, key=lambda tracked: not tracked.wait.overdue):
+            is_urgent = tracked.wait.overdue or tracked.message.HasField("closed") or tracked.message.changes_view
+            if is_urgent or now >= tracked.wait.since + REPORT_AFTER:
+                ripe.setdefault(tracked.wait.sequence, tracked)
         chosen, room = list(ripe.values()), _MOST_WAITS if self._membership.protocol > 1 else 1
         if len(chosen) > room:
             first = 0 if chosen[0].wait.overdue else int(now / _TURN) * room % len(chosen)
             chosen = (chosen[first:] + chosen)[:room]
         report = pb.FromRank(wait=chosen[0].message) if chosen else pb.FromRank(resumed=pb.Nothing())
-        for watch in chosen[1:]:
-            report.wait.others.append(watch.message)
-        covers_all = len(chosen) == len({watch.wait.sequence for watch in watches})
+        for tracked in chosen[1:]:
+            report.wait.others.append(tracked.message)
+        covers_all = len(chosen) == len({tracked.wait.sequence for tracked in several})
         if chosen and covers_all and entered is not None and len(entered) <= MOST_SEQUENCES:
             report.wait.blocks_rank = True
             report.wait.entered.update(entered)
         if report != self._reported:
             self._reported, timed = report, pb.FromRank()
             timed.CopyFrom(report)
-            for watch, message in zip(chosen, [timed.wait, *timed.wait.others], strict=False):
-                message.seconds = now - watch.wait.since
+            for tracked, message in zip(chosen, [timed.wait, *timed.wait.others], strict=False):
+                message.seconds = now - tracked.wait.since
             self._effects.append(Tell(timed))
-        return {watch.wait.sequence for watch in chosen}
+        return {tracked.wait.sequence for tracked in chosen}
 
-    def _warn_or_time_out(self, watch: _Watch, is_reported: bool, now: float) -> None:
-        wait, away = watch.wait, self._membership.away_since is not None
+    def _warn_or_time_out(self, tracked: _TrackedWait, is_reported: bool, now: float) -> None:
+        wait, away = tracked.wait, self._membership.away_since is not None
         if wait.overdue:
-            if watch.gave_up_at is None:
-                watch.gave_up_at = now
+            if tracked.gave_up_at is None:
+                tracked.gave_up_at = now
                 self._ask(wait, final=True)
-            if away or watch.final_report or now > watch.gave_up_at + _ANSWER_TIMEOUT:
-                report = watch.final_report or pb.StallReport(text=self._unaided(watch, now))
+            if away or tracked.final_report or now > tracked.gave_up_at + _ANSWER_TIMEOUT:
+                report = tracked.final_report or pb.StallReport(text=self._unaided(tracked, now))
                 cause = f"the timeout of {wait.call.timeout:g} s has passed. {report.text}"
-                self._end(watch, pb.Departure.TIMED_OUT, report.missing, cause)
-        elif now >= wait.since + watch.warn_after and (away or is_reported):
-            watch.warn_after = 2 * (now - wait.since)
+                self._end(tracked, pb.Departure.TIMED_OUT, report.missing, cause)
+        elif now >= wait.since + tracked.warn_after and (away or is_reported):
+            tracked.warn_after = 2 * (now - wait.since)
             if away:
-                self._effects.append(Warn(self._unaided(watch, now)))
+                self._effects.append(Warn(self._unaided(tracked, now)))
             else:
                 self._ask(wait, final=False)
 
     def _ask(self, wait: Wait, final: bool) -> None:
         self._effects.append(Tell(pb.FromRank(stall_query=pb.StallQuery(final=final, sequence=wait.sequence))))
 
-    def _unaided(self, watch: _Watch, now: float) -> str:
-        wait, membership = watch.wait, self._membership
+    def _unaided(self, tracked: _TrackedWait, now: float) -> str:
+        wait, membership = tracked.wait, self._membership
         return (
-            f"rank {membership.rank} waited {format_duration(now - wait.since)} in {watch.message.call} at "
-            f"{watch.message.site} {'to send to' if wait.sending else 'for data from'} {wait.group.name([wait.peer])}, "
+            f"rank {membership.rank} waited {format_duration(now - wait.since)} in {tracked.message.call} at "
+            f"{tracked.message.site} {'to send to' if wait.sending else 'for data from'} {wait.group.name([wait.peer])}, "
             "which may itself be waiting. The master cannot say who is missing"
             + ("" if membership.away_since is None else f": {membership.trouble}")
         )
 
-    def _end(self, watch: _Watch, kind: pb.Departure.Kind, blamed: Sequence[int], cause: str) -> None:
-        self._pronounce(watch, pb.Departure(rank=self._membership.rank, kind=kind, blamed=blamed, cause=cause))
+    def _end(self, tracked: _TrackedWait, kind: pb.Departure.Kind, blamed: Sequence[int], cause: str) -> None:
+        self._pronounce(tracked, pb.Departure(rank=self._membership.rank, kind=kind, blamed=blamed, cause=cause))
 
-    def _pronounce(self, watch: _Watch, departure: pb.Departure) -> None:
-        watch.is_judged = True
-        self._effects.append(Verdict(watch.wait, departure))
+    def _pronounce(self, tracked: _TrackedWait, departure: pb.Departure) -> None:
+        tracked.is_judged = True
+        self._effects.append(Verdict(tracked.wait, departure))

@@ -1,1 +1,1 @@
-"""The opening round, the operations and the algorithms. They know links and the codec, and no master."""
+"""The opening round, and each verb's logic. They know values and schedules, and no master."""

@@ -23,7 +23,7 @@ _WHOLE = range(1)
 _Reader = Generator[Sequence[Waitable] | None, None, None]
 
 
-class Letter(NamedTuple):
+class OutgoingMessage(NamedTuple):
     """A value that is ready to be sent, or why it is not. Then the receiver is told, so that it does not wait."""
 
     payload: Outgoing
@@ -40,19 +40,19 @@ class Mailbox:
         # By source. These belong to no receive, so that one can time out, or be for another tag, without harm.
         self._readers: dict[int, tuple[Call, _Reader]] = {}
 
-    def seal(self, call: Call, value: Any) -> Letter:
+    def seal(self, call: Call, value: Any) -> OutgoingMessage:
         """Takes the value as it is now, but for the memory of its arrays. One for this rank itself has then arrived."""
         try:
             payload = Outgoing(call, value, call.scope.tuning.inline)
         except Exception as error:
             interrupts.reraise_interrupt(error)
-            return Letter(Outgoing(call, None), error)
+            return OutgoingMessage(Outgoing(call, None), error)
         if call.peers[0] == call.topology.rank:
             self._own.append((call.tag, copy_of(call, payload)))
-        return Letter(payload)
+        return OutgoingMessage(payload)
 
     def send(self, call: Call, value: Any) -> Steps[None]:
-        payload, failure = value if type(value) is Letter else self.seal(call, value)
+        payload, failure = value if type(value) is OutgoingMessage else self.seal(call, value)
         (target,) = call.peers
         if target != call.topology.rank:
             while not call.scope.queue.begin(call):

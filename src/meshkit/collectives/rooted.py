@@ -90,18 +90,18 @@ def _one_for_each(call: Call, values: Any) -> dict[int, Outgoing]:
 def _deliver(call: Call, schedule: Schedule, outgoing: Mapping[int, Outgoing]) -> Steps[dict[int, Incoming]]:
     """Completes the call, and returns what has come from each rank, this one too."""
     incoming, rank = {}, call.topology.rank
-    for stage in schedule:
-        for send in stage.sends[1:]:  # so that all are dialled at once
+    for round_ in schedule:
+        for send in round_.sends[1:]:  # so that all are dialled at once
             call.scope.channel.sender(send.peer)
-        for send in stage.sends[:-1]:
+        for send in round_.sends[:-1]:
             yield from exchanged(call, send.peer, envelope_frame(call, None, outgoing[send.peer]), None, 0)
-        target = stage.sends[-1].peer if stage.sends else None
-        source = stage.receives[0].peer if stage.receives else None
+        target = round_.sends[-1].peer if round_.sends else None
+        source = round_.receives[0].peer if round_.receives else None
         own = b"" if target is None else envelope_frame(call, None, outgoing[target])
         frame = yield from exchanged(call, target, own, source, frame_limit(call))
         if source is not None:
             _, incoming[source] = read_envelope_frame(call, source, frame)
-        yield from move_rest(call, (stage,), outgoing, incoming)
+        yield from move_rest(call, (round_,), outgoing, incoming)
     call.complete()
     if rank in outgoing:
         incoming[rank] = copy_of(call, outgoing[rank])
@@ -130,9 +130,9 @@ def move_rest(
     call: Call, schedule: Schedule, outgoing: Mapping[int, Outgoing], incoming: Mapping[int, Incoming]
 ) -> Steps[None]:
     """Sends and receives what did not fit the envelopes."""
-    for stage in schedule:
-        large_sends = [step for step in stage.sends if outgoing[step.peer].has_rest]
-        large_receives = [step for step in stage.receives if incoming[step.peer].blobs is None]
+    for round_ in schedule:
+        large_sends = [step for step in round_.sends if outgoing[step.peer].has_rest]
+        large_receives = [step for step in round_.receives if incoming[step.peer].blobs is None]
         if large_sends or large_receives:
             yield from Executor(call).run(
                 (schedules.Round(large_sends, large_receives),),

@@ -28,7 +28,7 @@ class DataType(enum.IntEnum):
     bfloat16 = 9
 
 
-class Reduction(enum.IntEnum):
+class RedOp(enum.IntEnum):
     """Named as meshkit's operations are."""
 
     sum = 0

@@ -10,13 +10,13 @@ from typing import Any
 
 from meshkit.collectives.reducing import share_of
 from meshkit.core.call import Call
-from meshkit.nccl.binding import DataType, Reduction
+from meshkit.nccl.binding import DataType, RedOp
 from meshkit.nccl.communicator import Operation
 from meshkit.values import tensors
 
 Finish = Callable[[], Any]
 # Given a contiguous tensor, a reduction and whether the tensor is ours to overwrite: the result's tensor.
-_Mover = Callable[[Any, Reduction, bool], Any]
+_Mover = Callable[[Any, RedOp, bool], Any]
 
 
 def working_dtype(dtype: Any, op: str) -> Any:
@@ -55,8 +55,8 @@ def _reduction(tensor: Any, op: str, in_place: bool, move: _Mover) -> Finish:
     source = _plain(tensor).to(working_dtype(tensor.dtype, op))
     is_copy = source.data_ptr() != tensor.data_ptr()
     # NCCL's min and max ignore a NaN, where NumPy's pass it on. So the NaNs' places are reduced too.
-    nans = move(source.isnan(), Reduction.max, True) if op in ("min", "max") and source.is_floating_point() else None
-    result = move(source, Reduction[op], in_place or is_copy)
+    nans = move(source.isnan(), RedOp.max, True) if op in ("min", "max") and source.is_floating_point() else None
+    result = move(source, RedOp[op], in_place or is_copy)
 
     def finish() -> Any:
         if nans is not None:
@@ -71,7 +71,7 @@ def _reduction(tensor: Any, op: str, in_place: bool, move: _Mover) -> Finish:
 
 
 def all_reduce(call: Call, plan: list[Operation], tensor: Any, op: str, in_place: bool = False) -> Finish:
-    def move(source: Any, reduction: Reduction, ours: bool) -> Any:
+    def move(source: Any, reduction: RedOp, ours: bool) -> Any:
         result = source if ours else source.new_empty(source.shape)
         plan.append(Operation("AllReduce", source, result, (*_counted(source), reduction)))
         return result
@@ -80,7 +80,7 @@ def all_reduce(call: Call, plan: list[Operation], tensor: Any, op: str, in_place
 
 
 def reduce(call: Call, plan: list[Operation], tensor: Any, op: str, root: int) -> Finish:
-    def move(source: Any, reduction: Reduction, ours: bool) -> Any:
+    def move(source: Any, reduction: RedOp, ours: bool) -> Any:
         # Off the root, NCCL writes nothing.
         result = source if ours or call.topology.rank != root else source.new_empty(source.shape)
         plan.append(Operation("Reduce", source, result, (*_counted(source), reduction, root)))
@@ -91,7 +91,7 @@ def reduce(call: Call, plan: list[Operation], tensor: Any, op: str, root: int) -
 
 
 def reduce_scatter(call: Call, plan: list[Operation], tensor: Any, op: str) -> Finish:
-    def move(source: Any, reduction: Reduction, ours: bool) -> Any:
+    def move(source: Any, reduction: RedOp, ours: bool) -> Any:
         shares = [source[share_of(len(source), call.topology.size, rank)] for rank in range(call.topology.size)]
         result = source.new_empty(shares[call.topology.rank].shape)
         if len(source) % call.topology.size == 0:

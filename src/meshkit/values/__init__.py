@@ -1,1 +1,1 @@
-"""Values to bytes and back: msgpack for the structure, with array and tensor memory outside it, uncopied."""
+"""Pytrees, the operations on them, and the codec: msgpack for the structure, and arrays' memory uncopied."""

@@ -195,6 +195,15 @@ def test_mismatches_raise_on_every_rank_and_leave_the_job_usable(pool):
     assert on_ranks(pool, 3, rank) == [3, 3, 3]
 
 
+def test_a_cycle_of_waits_is_found_behind_a_handle(pool):
+    def rank(hvd, torch):
+        other = meshkit.new_group([0, 1])
+        with pytest.raises(meshkit.MismatchError, match="wait for each other in different calls"):
+            hvd.synchronize(hvd.allgather_async(torch.ones(1))) if hvd.rank() else other.barrier()
+
+    on_ranks(pool, 2, rank)
+
+
 def test_names_in_another_order_raise(pool):
     def rank(hvd, torch):
         handles = [hvd.allreduce_async(torch.ones(1), name=name) for name in ("ab", "ba")[hvd.rank()]]

@@ -1,8 +1,10 @@
 """torch.distributed's calls on the meshkit backend, in the pool's warm processes."""
 
+import contextlib
 import functools
 import operator
 import os
+import signal
 import threading
 from datetime import timedelta
 from unittest import mock
@@ -445,6 +447,40 @@ def test_ddp_ends_with_the_weights_that_gloo_gives(run):
     assert not any(torch.equal(first[name], untrained[name]) for name in first)
     for weights, _ in others:
         same(weights, first)
+
+
+def test_a_cycle_of_waits_is_found_under_ddp(run):
+    def body(rank):
+        model, other = nn.parallel.DistributedDataParallel(nn.Linear(2, 2)), dist.new_group()
+        loss = model(torch.ones(2)).sum()
+        with pytest.raises(RuntimeError, match=r"(?s)wait for each other in different calls.*test_torch_backend.py"):
+            loss.backward() if rank else dist.barrier(other)
+
+    run(2, body)
+
+
+def test_a_handler_may_save_with_a_collective_and_destroy_the_group_in_mid_call(run, flags):
+    def body(rank):
+        group, saved, value = dist.new_group(), torch.ones(1), torch.ones(100_000)
+
+        def preempted(*_):
+            flags.set("signalled")
+            dist.all_reduce(saved)
+            dist.destroy_process_group(group)
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, preempted))
+            if rank == 0:
+                waiting = group.group._communicator.queue.reporter
+                threading.Thread(target=lambda: until(lambda: waiting.published) and signal.alarm(1)).start()
+            else:
+                flags.wait("signalled")
+            dist.all_reduce(value, group=group)
+            if rank == 1:
+                signal.raise_signal(signal.SIGALRM)
+        return value[-1].item(), saved.item()
+
+    assert run(2, body) == [(2, 2)] * 2
 
 
 def test_fsdp2_ends_with_the_weights_of_one_process(run):

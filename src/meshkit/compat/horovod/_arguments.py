@@ -28,13 +28,13 @@ class ReduceOp(enum.Enum):
 Average, Sum, Min, Max, Product, Adasum = ReduceOp
 
 
-class Reduction(NamedTuple):
+class ScaledOp(NamedTuple):
     op: ReduceOp
     prescale: float
     postscale: float
 
 
-def reduction_of(average: bool | None, op: ReduceOp | None, prescale: float, postscale: float) -> Reduction:
+def reduction_of(average: bool | None, op: ReduceOp | None, prescale: float, postscale: float) -> ScaledOp:
     if op is None:
         op = Average if average is None or average else Sum
     elif average is not None:
@@ -43,10 +43,10 @@ def reduction_of(average: bool | None, op: ReduceOp | None, prescale: float, pos
         raise UsageError("meshkit has no Adasum. Use op=hvd.Average, and scale the learning rate by hvd.size()")
     if not isinstance(op, ReduceOp):
         raise UsageError(f"op must be hvd.Average, Sum, Min, Max or Product, not {op!r:.100}")
-    return Reduction(op, prescale, postscale)
+    return ScaledOp(op, prescale, postscale)
 
 
-def gradient_reduction(op: ReduceOp, predivide_factor: float, num_groups: int, groups: object) -> Reduction:
+def gradient_reduction(op: ReduceOp, predivide_factor: float, num_groups: int, groups: object) -> ScaledOp:
     """From the arguments that both `DistributedOptimizer`s take."""
     if num_groups or groups is not None:
         raise UsageError("meshkit groups the gradients by itself: leave out `groups` and `num_groups`")

@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import Store
 
 from meshkit import internal
 from meshkit.compat.torch import tensors
-from meshkit.compat.torch.reductions import Reduction
+from meshkit.compat.torch.reductions import TorchOp
 from meshkit.compat.torch.work import Work
 from meshkit.errors import ConfigError, MeshError
 from meshkit.group import Group
@@ -72,12 +72,12 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allreduce_coalesced(self, values: Any, *args: Any, **kwargs: Any) -> Work:
         terms, values = _Terms(self._timeout, *args, **kwargs), tensors.listed(values)
-        reduction = Reduction(terms.op, values)
+        reduction = TorchOp(terms.op, values)
         return self._start(terms, values, lambda: reduction.to_all(self.group, values, terms.timeout))
 
     def reduce(self, values: Any, *args: Any, **kwargs: Any) -> Work:
         terms, value = _Terms(self._timeout, *args, **kwargs), tensors.only(values)
-        reduction = Reduction(terms.op, [value])
+        reduction = TorchOp(terms.op, [value])
         return self._start(
             terms, [value], lambda: reduction.to_root(self.group, value, value, terms.root, terms.timeout)
         )
@@ -86,7 +86,7 @@ class ProcessGroup(dist.ProcessGroup):
         terms, room = _Terms(self._timeout, *args, **kwargs), tensors.only(outputs)
         parts = tensors.one_for_each(inputs, self.size())
         tensors.check_multiple(parts[self.rank()], room, 1)
-        reduction = Reduction(terms.op, parts)
+        reduction = TorchOp(terms.op, parts)
 
         def reduce() -> None:
             if all(part.numel() == room.numel() for part in parts):
@@ -104,7 +104,7 @@ class ProcessGroup(dist.ProcessGroup):
         terms, rooms, wholes = _Terms(self._timeout, *args, **kwargs), tensors.listed(outputs), tensors.listed(inputs)
         for whole, room in zip(wholes, rooms, strict=True):
             tensors.check_multiple(whole, room, self.size())
-        reduction = Reduction(terms.op, wholes)
+        reduction = TorchOp(terms.op, wholes)
         return self._start(terms, rooms, lambda: reduction.in_shares(self.group, wholes, rooms, terms.timeout))
 
     def allgather(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Work:

@@ -17,7 +17,7 @@ _BITWISE = {"BAND": operator.and_, "BOR": operator.or_, "BXOR": operator.xor}
 _FOR_BOOLS = {"SUM": "max", "BOR": "max", "PRODUCT": "min", "BAND": "min"}
 
 
-class Reduction:
+class TorchOp:
     """One operation on tensors of one dtype. What cannot work is refused here, before the call is queued."""
 
     def __init__(self, op: Any, values: list[torch.Tensor]) -> None:
@@ -41,7 +41,7 @@ class Reduction:
             group.all_reduce_(values[0] if len(values) == 1 else values, op=self._op, timeout=timeout)
             return
         gathered = group.all_gather(values, tag=self._name, timeout=timeout)
-        for value, result in zip(values, self._fold(gathered), strict=True):
+        for value, result in zip(values, self._reduce_here(gathered), strict=True):
             tensors.overwrite(value, result)
 
     def to_root(self, group: Group, value: torch.Tensor, room: torch.Tensor, root: int, timeout: float) -> None:
@@ -49,7 +49,7 @@ class Reduction:
             result = group.reduce(value, root=root, op=self._op, timeout=timeout)
         else:
             gathered = group.gather([value], root=root, tag=self._name, timeout=timeout)
-            result = gathered and self._fold(gathered)[0]
+            result = gathered and self._reduce_here(gathered)[0]
         if result is not None:
             tensors.fill(room, result, root)
 
@@ -59,11 +59,11 @@ class Reduction:
             shares = group.reduce_scatter(flat, op=self._op, timeout=timeout)
         else:
             parts = [[whole.tensor_split(size)[rank] for whole in flat] for rank in range(size)]
-            shares = self._fold(group.all_to_all(parts, tag=self._name, timeout=timeout))
+            shares = self._reduce_here(group.all_to_all(parts, tag=self._name, timeout=timeout))
         for room, share in zip(rooms, shares, strict=True):
             tensors.fill(room, share, group.rank())
 
-    def _fold(self, gathered: list[list[torch.Tensor]]) -> list[torch.Tensor]:
+    def _reduce_here(self, gathered: list[list[torch.Tensor]]) -> list[torch.Tensor]:
         forms = [", ".join(map(tensors.describe, values)) for values in gathered]
         if odd := [rank for rank, form in enumerate(forms) if form != forms[0]]:
             raise MismatchError(f"rank 0 reduces {forms[0]:.200}, but rank {odd[0]} {forms[odd[0]]:.200}", odd)

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 import meshkit
-from meshkit.compat.horovod._arguments import ReduceOp, Reduction, UsageError, reduction_of, tag_of
+from meshkit.compat.horovod._arguments import ReduceOp, ScaledOp, UsageError, reduction_of, tag_of
 from meshkit.compat.horovod._basics import job
 
 if int(keras.__version__.partition(".")[0]) < 3 or keras.backend.backend() != "tensorflow":
@@ -59,7 +59,7 @@ def _on_arrays(call: Callable[[list[Any]], list[Any]], tensors: list[Any]) -> li
     return [tf.cast(output, tensor.dtype) for output, tensor in zip(outputs, tensors, strict=True)]
 
 
-def reduce(tensors: Mapping[Any, Any], reduction: Reduction, compression: Any, tag: str) -> dict[Any, Any]:
+def reduce(tensors: Mapping[Any, Any], reduction: ScaledOp, compression: Any, tag: str) -> dict[Any, Any]:
     """The keys must agree between the ranks, and name a tensor in errors."""
 
     def call(arrays: list[Any]) -> list[Any]:

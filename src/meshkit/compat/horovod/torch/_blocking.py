@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshkit.compat.horovod._arguments import Average, ReduceOp, Reduction, Sum, UsageError, reduction_of, tag_of
+from meshkit.compat.horovod._arguments import Average, ReduceOp, ScaledOp, Sum, UsageError, reduction_of, tag_of
 from meshkit.compat.horovod._basics import job, rank, size
 from meshkit.compat.horovod.torch import _verbs
 from meshkit.compat.horovod.torch._compression import Compression, Compressor
@@ -41,7 +41,7 @@ def _gradient_of(name: str | None) -> str:
     return f"gradient of {name or 'an unnamed call'}"
 
 
-def _check_linear(reduction: Reduction) -> None:
+def _check_linear(reduction: ScaledOp) -> None:
     if reduction.op not in (Average, Sum):
         raise UsageError(f"a reduction with hvd.{reduction.op.name} has no gradient. Detach its input")
 

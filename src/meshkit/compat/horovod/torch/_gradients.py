@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from meshkit import Group
-from meshkit.compat.horovod._arguments import SPARSE_GRADIENTS, Reduction, UsageError
+from meshkit.compat.horovod._arguments import SPARSE_GRADIENTS, ScaledOp, UsageError
 from meshkit.compat.horovod._basics import job, size
 from meshkit.compat.horovod.torch import _verbs
 from meshkit.compat.horovod.torch._compression import Compressor
@@ -27,7 +27,7 @@ _SAMPLE = 1024
 
 
 class Options(NamedTuple):
-    reduction: Reduction
+    reduction: ScaledOp
     compression: Compressor
     sparse_as_dense: bool
 

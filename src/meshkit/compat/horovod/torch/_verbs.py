@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from meshkit import Group, MismatchError, PayloadError
-from meshkit.compat.horovod._arguments import Average, Reduction, UsageError
+from meshkit.compat.horovod._arguments import Average, ScaledOp, UsageError
 
 # A tensor joined from one piece for each rank, and the pieces' lengths.
 Joined = tuple[Tensor, list[int]]
@@ -43,30 +43,30 @@ def _scale(tensors: Sequence[Tensor], factor: float) -> None:
             tensor.mul_(factor)
 
 
-def _divides_afterwards(tensors: Sequence[Tensor], reduction: Reduction) -> bool:
+def _divides_afterwards(tensors: Sequence[Tensor], reduction: ScaledOp) -> bool:
     """Horovod's average of integers is an integer, and meshkit's is not."""
     return reduction.op is Average and any(map(_is_integral, tensors))
 
 
-def before_reducing(tensors: Sequence[Tensor], reduction: Reduction) -> str:
+def before_reducing(tensors: Sequence[Tensor], reduction: ScaledOp) -> str:
     """Scales in place, and returns the operation for meshkit."""
     _scale(tensors, reduction.prescale)
     return "sum" if _divides_afterwards(tensors, reduction) else reduction.op.value
 
 
-def after_reducing(tensors: list[Tensor], reduction: Reduction, size: int) -> list[Tensor]:
+def after_reducing(tensors: list[Tensor], reduction: ScaledOp, size: int) -> list[Tensor]:
     _scale(tensors, reduction.postscale)
     for tensor in tensors if _divides_afterwards(tensors, reduction) else ():
         tensor.div_(size, rounding_mode="trunc" if _is_integral(tensor) else None)
     return tensors
 
 
-def reduce_(group: Group, tensors: list[Tensor], reduction: Reduction, tag: str) -> list[Tensor]:
+def reduce_(group: Group, tensors: list[Tensor], reduction: ScaledOp, tag: str) -> list[Tensor]:
     group.all_reduce_(tensors, op=before_reducing(tensors, reduction), tag=tag)
     return after_reducing(tensors, reduction, group.world_size())
 
 
-def reduce_scatter(group: Group, tensors: list[Tensor], reduction: Reduction, tag: str) -> list[Tensor]:
+def reduce_scatter(group: Group, tensors: list[Tensor], reduction: ScaledOp, tag: str) -> list[Tensor]:
     if reduction.prescale != 1:
         tensors = copies(tensors)
     shares = group.reduce_scatter(tensors, op=before_reducing(tensors, reduction), tag=tag)
