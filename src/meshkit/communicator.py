@@ -181,6 +181,7 @@ class Communicator:
 
     def start_send(self, value: Any, target: Any, tag: Any, timeout: Any, owner: object) -> Future[None]:
         call = self._send_call("isend", target, tag, timeout)
+        self.queue.check_order(call)  # once sealed, a message to this rank itself cannot be refused
         return self._submit(call, self._mailbox.send(call, self._mailbox.seal(call, value)), owner)
 
     def receive(self, source: Any, tag: Any, timeout: Any) -> Any:

@@ -25,6 +25,7 @@ __all__ = [
     "abort",
     "act_as_process_group",
     "default_timeout",
+    "export",
     "is_worker",
     "join_through_store",
     "look_past",
@@ -63,6 +64,12 @@ def wait(future: Future[Any], seconds: float) -> bool:
     """Returns whether the call is done."""
     assert isinstance(future, CallFuture)
     return future.wait(seconds)
+
+
+def export(future: Future[Any]) -> None:
+    """Says that torch's C++ may wait for the call, as DDP's does, so that cycles of waits can be found there."""
+    assert isinstance(future, CallFuture)
+    future.export()
 
 
 def is_worker(group: Group) -> bool:

@@ -22,7 +22,7 @@ def printable(text: str, limit: int = 1000) -> str:
 
 
 def printable_lines(text: str) -> str:
-    """For the master's own reports, in which it has already escaped the line breaks of users' text."""
+    """For meshkit's own reports and errors, in which the line breaks of users' text have already been escaped."""
     return "\n".join(printable(line, 4000) for line in text.split("\n"))
 
 

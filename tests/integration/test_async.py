@@ -1,6 +1,7 @@
 """Calls in the background: messages, failures that nobody reads, timeouts, and cycles of waits."""
 
 import concurrent.futures
+import sys
 import threading
 import time
 
@@ -91,7 +92,7 @@ def test_an_unread_failure_fails_the_next_blocking_call_on_every_rank(pool, read
         future = group.all_reduce_(np.ones(2 + group.rank()), tag="grads", async_op=True)
         if group.rank() in readers:
             future.exception()
-        with pytest.raises(meshkit.MismatchError, match=r"async all_reduce_\('grads'\) at .*test_async.py.*shape"):
+        with pytest.raises(meshkit.MismatchError, match=r"all_reduce_\('grads'\) at .*test_async.py.*\n  rank .*shape"):
             group.barrier()
         group.isend(samples.Opaque(1), group.rank()).add_done_callback(lambda failed: failed.exception())
         concurrent.futures.wait([group.isend(samples.Opaque(1), group.rank())])
@@ -112,6 +113,39 @@ def test_an_unread_failure_is_reported_at_exit(lab, size):
         assert rank.succeed() == ""
         assert rank.stderr.startswith("meshkit: nobody has read the failure of the async all_reduce_() at ")
         assert "has another dtype" in rank.stderr and rank.stderr.count("\n") == 1
+
+
+def test_an_unread_failure_is_not_forgotten_for_a_later_loss(lab):
+    def work(rank):
+        meshkit.barrier()
+        if rank == 1:
+            meshkit.recv(0, tag="die")
+            raise ValueError("a bad batch")
+        concurrent.futures.wait([meshkit.isend(samples.Opaque(1), 0)])
+        standing, read, _ = meshkit.irecv(1, tag="a"), meshkit.irecv(1), meshkit.isend(None, 1, tag="die")
+        concurrent.futures.wait([standing])
+        return type(read.exception())
+
+    first, _ = lab.ranks(work, 2)
+    assert first.value() is meshkit.PeerLostError
+    assert first.stderr.startswith("meshkit: nobody has read the failure of the async isend")
+    assert "later ones" not in first.stderr
+
+
+def test_a_receive_from_a_rank_that_has_finished_fails_alone(lab):
+    def work(rank):
+        meshkit.barrier()
+        if rank == 1:
+            meshkit.send(meshkit.recv(0) + 1, 0)
+        if rank == 0:
+            concurrent.futures.wait([meshkit.irecv(2, tag="stop")])
+            with pytest.raises(meshkit.PeerLostError, match=r"rank 2 .* finished after message 0"):
+                meshkit.recv(2)
+            meshkit.send(1, 1)
+            return meshkit.recv(1)
+
+    ranks = lab.ranks(work, 3)
+    assert [(rank.value(), rank.stderr) for rank in ranks] == [(2, ""), (None, ""), (None, "")]
 
 
 @pytest.mark.parametrize("verb", ["barrier", "async", "send", "recv"])
@@ -156,6 +190,7 @@ def test_a_callback_may_make_calls_of_its_own_and_wait_for_them(pool, flags):
 
 def after_async_calls_and_beside_an_idle_pool(rank):
     meshkit.all_reduce_(np.ones(4), async_op=True).result()
+    threading.Thread(target=threading.Event().wait, daemon=True).start()  # as a library's
     with concurrent.futures.ThreadPoolExecutor(1) as threads:
         threads.submit(meshkit.barrier).result()
         meshkit.recv(1 - rank)
@@ -189,6 +224,34 @@ def at_shutdown(rank):
 def test_a_cycle_of_waits_is_found(lab, work):
     for rank in lab.ranks(work, 2):
         assert "the ranks wait for each other in different calls" in str(rank.error(meshkit.MismatchError, 20))
+
+
+def test_an_exit_that_waits_for_an_async_call_is_found_in_a_cycle(lab):
+    def work(rank):
+        meshkit.barrier()
+        if rank == 0:
+            meshkit.isend(np.ones(2_000_000), 1)
+            sys.exit("loss is NaN")
+        meshkit.barrier()
+
+    first, second = lab.ranks(work, 2)
+    assert "wait for each other in different calls" in str(second.error(meshkit.MismatchError, 20))
+    assert first.wait() == 1
+
+
+def test_a_daemon_thread_of_the_script_may_still_end_a_wait(lab):
+    def work(rank):
+        def produce():
+            time.sleep(2)
+            meshkit.isend("batch", 1)
+
+        meshkit.barrier()
+        if rank == 1:
+            return meshkit.send(meshkit.recv(0), 0)
+        threading.Thread(target=produce, daemon=True).start()
+        return meshkit.recv(1)
+
+    assert lab.values(work, 2) == ["batch", None]
 
 
 def test_a_rank_that_computes_beside_its_async_call_is_in_no_cycle(lab):

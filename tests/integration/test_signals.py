@@ -158,7 +158,7 @@ def test_a_call_from_a_handler_at_any_point_works_or_says_why_not(pool, name, tr
                 try:
                     outcomes.append(VERBS[name](group))
                 except meshkit.MeshError as error:
-                    outcomes.append(str(error))
+                    outcomes.append(None if "has been made" in str(error) else str(error))
 
             injector.handler, before = handler, len(outcomes)
             with injector:
@@ -205,6 +205,57 @@ def test_a_handler_saves_with_a_collective_while_its_rank_waits_or_moves_data(la
         return until(lambda: len(saved) == 3 and saved)
 
     assert lab.values(work, 2) == [[[0, 1]] * 3] * 2
+
+
+@pytest.mark.parametrize("saves", ["at once", "async"])
+@pytest.mark.parametrize("verb", ["all_reduce_", "send"])
+def test_a_handlers_call_stays_behind_one_that_waits_for_async_calls(pool, flags, verb, saves):
+    def check(group):
+        from meshkit.core.threads import current
+
+        loss, step, main, saving = np.ones(1), np.full(1, 1000.0), threading.main_thread().ident, []
+
+        def save(*_):
+            flags.set("signalled")
+            if verb == "send":
+                saving.append(group.send(step, 1) if saves == "at once" else group.isend(step, 1))
+            else:
+                saving.append(group.all_reduce_(step, async_op=saves == "async"))
+
+        def signal_in_line():
+            until(lambda: current.get(main) and current[main].parked)
+            signal.pthread_kill(main, signal.SIGUSR1)
+
+        if group.rank() == 1:
+            flags.wait("signalled")
+            group.all_reduce_(loss)
+            return [(group.recv(0) if verb == "send" else group.all_reduce_(each))[0] for each in (loss, step)]
+        before = signal.signal(signal.SIGUSR1, save)
+        group.all_reduce_(loss, async_op=True)
+        threading.Thread(target=signal_in_line).start()
+        group.send(loss, 1) if verb == "send" else group.all_reduce_(loss)
+        signal.signal(signal.SIGUSR1, before)
+        return saving[0].result() if saves == "async" else None
+
+    assert pool.run(2, check)[1] == ([2, 1000] if verb == "send" else [4, 2000])
+
+
+def test_a_handlers_call_does_not_overtake_one_that_encodes_its_value(pool):
+    def check(group):
+        from meshkit.collectives import payloads
+
+        def encode(*arguments, real=payloads.encode, **keywords):
+            payloads.encode = real
+            for overtake in (group.barrier, lambda: group.all_reduce_(np.ones(1), async_op=True)):
+                with pytest.raises(meshkit.MeshError, match=r"interrupted all_gather\(\) .* has not been made"):
+                    overtake()
+            group.send("no collective", 1 - group.rank())
+            return real(*arguments, **keywords)
+
+        payloads.encode = encode
+        return group.all_gather({"rank": group.rank()}), group.recv(1 - group.rank())
+
+    assert pool.run(2, check) == [([{"rank": 0}, {"rank": 1}], "no collective")] * 2
 
 
 def test_a_handler_may_shut_down_in_mid_call(lab, flags):

@@ -237,7 +237,9 @@ class Client(ReconnectingClient):
     def _on_timer(self) -> None:
         (then, used), self._clocks = self._clocks, (time.monotonic(), time.process_time())
         is_idle = self._clocks[1] - used < _IDLE_SHARE * (self._clocks[0] - then)
-        self._is_blocked = all(work.is_stuck() for work in list(self._queues.values())) and threads.all_waiting(is_idle)
+        queues = list(self._queues.values())
+        torch_waits = is_idle and any(work.has_exported_calls() for work in queues)
+        self._is_blocked = all(work.is_stuck() for work in queues) and threads.all_waiting(torch_waits)
         self._timer = None
         self._settle_soon()
 

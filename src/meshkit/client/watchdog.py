@@ -224,9 +224,10 @@ class Watchdog:
 
     def _unaided(self, tracked: _TrackedWait, now: float) -> str:
         wait, membership = tracked.wait, self._membership
+        purpose = "to send to" if wait.sending else "for data from"
         return (
             f"rank {membership.rank} waited {format_duration(now - wait.since)} in {tracked.message.call} at "
-            f"{tracked.message.site} {'to send to' if wait.sending else 'for data from'} {wait.group.name([wait.peer])}, "
+            f"{tracked.message.site} {purpose} {wait.group.name([wait.peer])}, "
             "which may itself be waiting. The master cannot say who is missing"
             + ("" if membership.away_since is None else f": {membership.trouble}")
         )

@@ -81,6 +81,7 @@ class Mailbox:
                     waits.append(next(reader))
             if not waits and (len(sources) > 1 or call.awaited):
                 call.complete()
+                call.unanswered = len(sources) > 1
                 raise _hopeless(call, sources)
             if None not in waits:
                 news = Until(

@@ -19,7 +19,16 @@ from meshkit.algorithms.executor import garbled
 from meshkit.algorithms.frames import exchange
 from meshkit.core.call import PREPARING, Call, Steps
 from meshkit.errors import MeshError, MismatchError, PayloadError
-from meshkit.text import describe_call, describe_exception, indented, name_ranks, odd_ones, printable, ranks_by
+from meshkit.text import (
+    describe_call,
+    describe_exception,
+    indented,
+    name_ranks,
+    odd_ones,
+    printable,
+    printable_lines,
+    ranks_by,
+)
 from meshkit.values.packing import packer
 
 # More than any entry takes beside its payload: a tag, a failure's text, or a call site.
@@ -161,7 +170,7 @@ def vote(call: Call, plan: bytes, failure: Exception | None) -> Steps[None]:
 def report_of(error: Exception) -> tuple[str, str]:
     """A local failure, for the peers: its class and its text."""
     kind = next((name for name, kind in _TOLD_AS_THEY_ARE.items() if isinstance(error, kind)), "")
-    return kind, printable(str(error), 1000) if isinstance(error, MeshError) else describe_exception(error)
+    return kind, printable_lines(str(error)[:1000]) if isinstance(error, MeshError) else describe_exception(error)
 
 
 def error_from(report: Any, ranks: Sequence[int], call: str) -> MeshError:
@@ -169,7 +178,7 @@ def error_from(report: Any, ranks: Sequence[int], call: str) -> MeshError:
         return garbled(ranks[0], "its report of a failure is malformed")
     kind, text = report
     return _TOLD_AS_THEY_ARE.get(str(kind), PayloadError)(
-        f"{call} failed on {name_ranks(ranks)}: {printable(str(text), 4000)}", ranks
+        f"{call} failed on {name_ranks(ranks)}: {printable_lines(str(text)[:4000])}", ranks
     )
 
 

@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from meshkit.core import stacks
@@ -96,6 +96,8 @@ class Call:
 
     # Its caller's thread is waiting in it, and touches nothing.
     parked = False
+    # While that is for earlier collectives: the empty task that stands in line for it.
+    gate: Call | None = None
     # What the worker must enter to act as the caller's thread would, and how that thread gets it.
     context: Context = contextlib.nullcontext
     capture_context: Callable[[], Context] | None = None
@@ -103,6 +105,10 @@ class Call:
     admitted = on_stack = False
     # A thread waits for it, or has.
     awaited = True
+    # Its future has gone to torch's C++, where a thread may wait for it unseen.
+    exported = False
+    # A receive whose source has finished without sending. That is a failure only to one who waits for it.
+    unanswered = False
     latch: Latch
     future: CallFuture[Any] | None = None
 
@@ -131,6 +137,13 @@ class Call:
 
     def __str__(self) -> str:
         return describe_call(self.verb, self.tag)
+
+    @property
+    def backlog(self) -> Hashable:
+        """Calls with the same backlog must be made in order."""
+        if self.kind is RECEIVE:
+            return self.sequence, self.tag
+        return self.sequence if self.kind is SEND else COLLECTIVE
 
     def where(self) -> str:
         """The script's line. Until the call leaves its caller's thread, that thread's stack has it."""

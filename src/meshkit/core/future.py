@@ -77,7 +77,10 @@ class CallFuture(Future[T]):
         self._owner = None
 
     def wait(self, seconds: float) -> bool:
-        return self._call.scope.queue.wait(self._call, seconds)
+        return self._call.scope.queue.wait(self._call, seconds, polls=seconds < math.inf)
+
+    def export(self) -> None:
+        self._call.exported = True
 
     def _read(self, timeout: float | None) -> None:
         if self.wait(math.inf if timeout is None else timeout) and self._call.error:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import site
 import sys
 import threading
+import traceback
 from types import FrameType
 
 from meshkit.core.call import Call
@@ -24,23 +27,38 @@ _OPAQUE = [
 ]
 
 
-def all_waiting(process_is_idle: bool) -> bool:
+def all_waiting(torch_waits: bool) -> bool:
     """Whether no thread can make a call until one that is under way has ended.
 
-    A daemon thread that has never made one is taken to be about other business, as most are. For the workers,
-    their queues speak.
+    `torch_waits` says that a thread inside torch is waiting for a call. For the workers, their queues speak.
     """
     frames = sys._current_frames()
     del frames[threading.get_ident()]  # a cycle through this frame would keep the others' variables alive
-    callers = {thread.ident for thread in threading.enumerate() if not thread.daemon} | current.copy().keys()
-    callers -= {thread.ident for thread in threading.enumerate() if thread.name == WORKER_NAME}
-    return all(_is_waiting(thread, frames[thread], process_is_idle) for thread in frames if thread in callers)
+    threads = [thread for thread in threading.enumerate() if thread.ident in frames]
+    callers = {thread.ident for thread in threads if _may_call(thread, frames[thread.ident or 0])}
+    callers |= current.copy().keys()
+    callers -= {thread.ident for thread in threads if thread.name == WORKER_NAME}
+    return all(_is_waiting(thread, frames[thread], torch_waits) for thread in frames if thread in callers)
 
 
-def _is_waiting(thread: int, frame: FrameType, process_is_idle: bool) -> bool:
+def _may_call(thread: threading.Thread, frame: FrameType) -> bool:
+    """Libraries keep daemon threads for business of their own, such as progress bars. The script's may do anything."""
+    if not thread.daemon or isinstance(thread, threading.Timer):
+        return True
+    return not all(each.f_code.co_filename.startswith(_libraries()) for each, _ in traceback.walk_stack(frame))
+
+
+@functools.cache
+def _libraries() -> tuple[str, ...]:
+    own = os.path.dirname(os.path.dirname(__file__))
+    folders = [own, os.path.dirname(threading.__file__), *site.getsitepackages(), site.getusersitepackages()]
+    return ("<frozen ", *(folder + os.sep for folder in folders))
+
+
+def _is_waiting(thread: int, frame: FrameType, torch_waits: bool) -> bool:
     if call := current.get(thread):
-        return not (call.done or call.polls) and (call.since is not None or not call.inline)
-    return _is_at(frame, _IDLE) or (process_is_idle and _is_at(frame, _OPAQUE)) or _joins_a_thread(frame)
+        return not (call.done or call.polls) and (call.since is not None or call.gate is not None or not call.inline)
+    return _is_at(frame, _IDLE) or (torch_waits and _is_at(frame, _OPAQUE)) or _joins_a_thread(frame)
 
 
 def _is_at(frame: FrameType, places: list[tuple[str, str]]) -> bool:

@@ -8,15 +8,22 @@ from meshkit.errors import MeshError, PayloadError
 from meshkit.text import describe_exception, warn
 
 
-class UnreadFailures(dict[Call, None]):
+class UnreadFailures(dict[Call, bool]):
+    """Says for each call whether it failed with the group."""
+
     def __init__(self, state: GroupState) -> None:
         super().__init__()
         self._state = state
 
+    def add(self, call: Call) -> None:
+        self[call] = self._state.error is not None
+
     def mark_read(self, call: Call) -> None:
-        self.pop(call, None)
-        if self._state.error:  # then every call fails, and one tells of all
-            self.clear()
+        # A break fails every call, and one of those tells of all.
+        if self.pop(call, self._state.error is not None):
+            for other, with_the_group in self.copy().items():
+                if with_the_group:
+                    self.pop(other, None)
 
     def take(self) -> MeshError | None:
         """One error for all of them, of the first one's class."""

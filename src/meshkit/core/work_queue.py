@@ -18,7 +18,7 @@ from typing import TypeVar
 
 from meshkit import interrupts
 from meshkit.core import stacks
-from meshkit.core.call import NO_STEPS, OPEN, RECEIVE, TASK, VIEW_CHANGE, Call, Steps, no_steps
+from meshkit.core.call import NO_STEPS, OPEN, PREPARING, RECEIVE, SEND, TASK, VIEW_CHANGE, Call, Steps, no_steps
 from meshkit.core.driver import Driver, Refusal
 from meshkit.core.future import CallFuture, Latch
 from meshkit.core.observing import PROFILER, traced
@@ -59,6 +59,9 @@ class WorkQueue:
     def is_stuck(self) -> bool:
         """Whether all that it has under way has been reported as waiting."""
         return not self._inbox and (self.reporter.is_stuck or not (self._turn or self._backlogs))
+
+    def has_exported_calls(self) -> bool:
+        return any(call.exported for call in self._worker.pending())
 
     # ---- For a call's steps ----
 
@@ -107,6 +110,7 @@ class WorkQueue:
     def submit(self, call: Call, steps: Steps[T], owner: object) -> CallFuture[T]:
         if call.steps is NO_STEPS:
             call.steps = steps if call.kind is TASK else traced(call, steps)
+        self.check_order(call)
         future: CallFuture[T]
         future = call.future = CallFuture(call, owner)
         call.awaited = False
@@ -118,8 +122,13 @@ class WorkQueue:
             raise
         return future
 
-    def wait(self, call: Call, timeout: float) -> bool:
-        """Returns whether a call that the worker has is done."""
+    def check_order(self, call: Call) -> None:
+        """For an async call, which a signal handler may be making."""
+        if refusal := _keep_behind(current.get(get_ident()), call):
+            raise refusal
+
+    def wait(self, call: Call, timeout: float, polls: bool = False) -> bool:
+        """Returns whether a call that the worker has is done. `polls` says that the script goes on afterwards."""
         if call.latch.is_set:
             return True
         if not self._worker.is_started:  # in a forked child
@@ -133,10 +142,13 @@ class WorkQueue:
             self._worker.drive(lambda: call.latch.is_set, time.monotonic() + timeout)
             return call.latch.is_set
         outer = current.get(thread)
-        if outer is not call and (error := _make_way(outer)):
-            raise error
+        if outer is not call and (busy := _make_way(outer)):
+            raise MeshError(
+                f"a signal handler has interrupted {busy} while that was busy, so it cannot wait for {call}. "
+                "That call has been made, and goes on once the handler returns: wait for it then"
+            )
         try:
-            current[thread] = call if timeout == math.inf else None
+            current[thread] = None if polls else call
             return call.latch.wait(timeout)
         finally:
             current[thread] = outer
@@ -144,10 +156,10 @@ class WorkQueue:
     def drain(self, patience: float = math.inf) -> None:
         """Waits for the async calls, but for no receive, which may never be answered."""
         interrupted = current.get(get_ident())
-        if self.on_worker() or _make_way(interrupted):
-            return
         if interrupted:
             patience = min(patience, _HANDLERS_PATIENCE)
+        if self.on_worker() or _make_way(interrupted, patience):
+            return
         for call in self._worker.pending():
             if call.kind is not RECEIVE and (call.future or call is interrupted) and not self.wait(call, patience):
                 cause = f"left while its {call} at {call.where()} had waited {format_duration(patience)}"
@@ -184,23 +196,28 @@ class WorkQueue:
         if other.thread not in (call.thread, self._worker.ident) and not self.shared_by_threads:
             call.error = self.state.refusal() if self.state.closed else _clash(call, other)
         else:
-            call.error = _make_way(call.outer) or self._await_earlier_collectives(call)
-        call.done = call.error is not None
+            busy = _make_way(call.outer)
+            call.error = _refusal(busy, call) if busy else _keep_behind(call.outer, call)
+        if call.error:
+            call.done = True
+        elif self._worker.may_have_collectives():
+            self._await_earlier_collectives(call)
         for step in (self._driver.check, self._driver.answer_for_unread, self._driver.advance):
-            if not call.done:
+            if call.inline and not call.done:
                 step(call)
         self._carry_on(call)
 
-    def _await_earlier_collectives(self, call: Call) -> BaseException | None:
+    def _await_earlier_collectives(self, call: Call) -> None:
         """They may be writing what the call is to send. An empty task stands in line for it, with its deadline."""
-        if not self._worker.may_have_collectives():
-            return None
         task = Call(call.scope, call.sequence, call.verb, call.tag)
         task.kind, task.steps, task.may_expire, task.polls = TASK, no_steps(), call.may_expire, call.polls
         task.timeout, task.deadline = call.timeout, call.deadline
         self._hand_over(task)
-        self.wait(task, math.inf)
-        return None if call.kind is VIEW_CHANGE else task.error
+        call.site, call.gate, call.parked = task.site, task, True
+        task.latch.wait()
+        call.gate, call.parked = None, False
+        if task.error and call.inline and call.kind is not VIEW_CHANGE:
+            call.error, call.done = task.error, True
 
     def _carry_on(self, call: Call) -> None:
         """After its first steps, which are all that a prompt call takes."""
@@ -286,16 +303,44 @@ class WorkQueue:
             call.latch.wait(_STOP_TIME)
 
 
-def _make_way(interrupted: Call | None) -> MeshError | None:
-    """For a signal handler that is about to wait. Has the worker finish the call that the handler has interrupted."""
-    if interrupted is None or interrupted.scope.queue._turn.get(None) is not interrupted:
-        return None
-    if interrupted.parked:
-        interrupted.scope.queue._hand_over(interrupted)
-        return None
+def _make_way(interrupted: Call | None, patience: float = math.inf) -> Call | None:
+    """For a signal handler that is about to wait. Has the worker finish the calls that it has interrupted.
+
+    Returns one that keeps its group's links, since it was interrupted in the middle of a step.
+    """
+    while interrupted:
+        if interrupted.parked:
+            _give_to_worker(interrupted, patience)
+        elif interrupted.scope.queue._turn.get(None) is interrupted:
+            return interrupted
+        interrupted = interrupted.outer
+    return None
+
+
+def _keep_behind(interrupted: Call | None, call: Call) -> MeshError | None:
+    """A signal handler's call must not overtake one that the handler has interrupted, and that has no number yet."""
+    queue = call.scope.queue
+    while interrupted:
+        is_ahead = interrupted.phase is not PREPARING or interrupted.done or queue._worker.has(interrupted)
+        if not is_ahead and interrupted.scope.queue is queue and interrupted.backlog == call.backlog:
+            if not interrupted.parked:
+                return _refusal(interrupted, call)
+            _give_to_worker(interrupted, math.inf)
+        interrupted = interrupted.outer
+    return None
+
+
+def _give_to_worker(parked: Call, patience: float) -> None:
+    # Only a send would not wait there for the collectives that it is behind.
+    if parked.gate and parked.kind is SEND and not parked.gate.latch.wait(patience):
+        return
+    parked.scope.queue._hand_over(parked)
+
+
+def _refusal(interrupted: Call, call: Call) -> MeshError:
     return MeshError(
-        f"a signal handler has interrupted {interrupted} in the moment of moving its data, and no other call can "
-        "be made until that one goes on. Have the handler set a flag, and make the call after it"
+        f"a signal handler has interrupted {interrupted} while that was busy, and {call} cannot go ahead of it, so "
+        "it has not been made. Have the handler set a flag, and make the call after it"
     )
 
 

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Hashable
 from threading import get_ident
 
-from meshkit.core.call import OPEN, RECEIVE, SEND, Call
+from meshkit.core.call import COLLECTIVE, OPEN, Call
 from meshkit.core.driver import Driver
 from meshkit.core.future import Latch
 from meshkit.core.state import GroupState
@@ -26,7 +26,6 @@ from meshkit.errors import MeshError
 from meshkit.text import describe_exception
 from meshkit.transport.sockets import Wakeup
 
-_COLLECTIVES = "collectives"
 # Holds at most one entry: who may touch the group's links. `setdefault` takes it and names the taker in one step,
 # so that no exception can come in between, as it can with a lock.
 Turn = dict[None, object]
@@ -88,7 +87,7 @@ class Worker:
         self._summons.put(False)
 
     def may_have_collectives(self) -> bool:
-        return bool(self.inbox) or _COLLECTIVES in self.backlogs
+        return bool(self.inbox) or COLLECTIVE in self.backlogs
 
     def has(self, call: Call) -> bool:
         return call in list(self.inbox) or call.admitted
@@ -140,7 +139,7 @@ class Worker:
                 self._wait(deadline)
 
     def _admit(self, call: Call, nested: bool = False) -> None:
-        key = _key_of(call)
+        key = call.backlog
         backlog = self.backlogs.get(key) or collections.deque()
         if call.phase is OPEN:  # its caller's thread began it, before all that is here
             backlog.appendleft(call)
@@ -181,8 +180,8 @@ class Worker:
         if call.future is None:
             call.latch.set()
             return
-        if call.error and not self._state.closed:
-            self._driver.unread[call] = None
+        if call.error and not (self._state.closed or call.unanswered):
+            self._driver.unread.add(call)
         call.future.resolve()
 
     def _remove(self, key: Hashable, call: Call) -> None:
@@ -214,9 +213,3 @@ class Worker:
         waiting = [(call, backlog[0]) for backlog in self.backlogs.values() for call in backlog if not call.on_stack]
         self._next_deadline = min((call.deadline for call, _ in waiting), default=math.inf)
         return [(call, head) for call, head in waiting if call.deadline <= now and not head.on_stack]
-
-
-def _key_of(call: Call) -> Hashable:
-    if call.kind is RECEIVE:
-        return call.sequence, call.tag
-    return call.sequence if call.kind is SEND else _COLLECTIVES

@@ -6,6 +6,7 @@ import operator
 import os
 import signal
 import threading
+import time
 from datetime import timedelta
 from unittest import mock
 
@@ -457,6 +458,23 @@ def test_a_cycle_of_waits_is_found_under_ddp(run):
             loss.backward() if rank else dist.barrier(other)
 
     run(2, body)
+
+
+def test_a_backward_pass_that_waits_for_something_else_is_in_no_cycle(run):
+    def body(rank):
+        value = torch.zeros(1)
+        if rank == 1:
+            dist.recv(value, 0)
+            dist.send(value + 1, 0)
+            return None
+        prefetch, weight = dist.irecv(value, 1), torch.ones(1, requires_grad=True)
+        weight.register_hook(functools.partial(next, map(time.sleep, [2])))  # in no frame of Python's, as in Gloo
+        (2 * weight).sum().backward()
+        dist.send(torch.ones(1), 1)
+        prefetch.wait()
+        return value.item()
+
+    assert run(2, body) == [2, None]
 
 
 def test_a_handler_may_save_with_a_collective_and_destroy_the_group_in_mid_call(run, flags):

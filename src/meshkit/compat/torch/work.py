@@ -34,6 +34,7 @@ class Work(dist.Work):
         future, tensors = self._future, self._tensors
         chained = trigger.then(lambda _: _outcome(future, tensors))
         if future:
+            internal.export(future)
             future.add_done_callback(lambda _: trigger.set_result(None))
         else:
             trigger.set_result(None)
