@@ -56,7 +56,8 @@ def start_receive(
     """`irecv`, from any rank if `source` is None. The result is `then(source, value)`."""
     communicator = group._communicator
     call = communicator.receive_call("recv", ANY_RANK if source is None else source, tag, timeout)
-    call.polls = False  # this timeout is the group's, for a job that hangs
+    # This timeout is the group's, for a job that hangs. As on Gloo, a receive may stand for as long as nobody waits.
+    call.polls, call.timed_from_wait = False, True
     return communicator.start_receive(call, group, then)
 
 

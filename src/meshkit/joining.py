@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import Any
 
-from meshkit import forks
+from meshkit import forks, interrupts
 from meshkit.collectives.allgather import share_facts
 from meshkit.communicator import Communicator
 from meshkit.core.view import View, derive_id
@@ -19,6 +20,7 @@ from meshkit.text import printable, warn
 from meshkit.v1 import master_pb2 as pb
 
 _XRT_WAIT = "XRT_MESH_CONNECT_WAIT"
+_FEWEST_DESCRIPTORS = 12
 
 
 def join(settings: Settings, launch: Launch, patience: float | None = None, store: Any | None = None) -> Group:
@@ -34,6 +36,7 @@ def join(settings: Settings, launch: Launch, patience: float | None = None, stor
             "the parent. If the parent leaves the rank to this process, say so with init(rank=...)"
         )
 
+    _check_descriptors()
     # gRPC is loaded only now.
     from meshkit.client.client import Client
     from meshkit.client.hello import check_peers
@@ -64,6 +67,19 @@ def join(settings: Settings, launch: Launch, patience: float | None = None, stor
         except BaseException as error:
             client.leave(error)
             raise
+
+
+def _check_descriptors() -> None:
+    """gRPC aborts the process if it runs out of them as it starts."""
+    try:
+        with contextlib.ExitStack() as held:
+            for _ in range(_FEWEST_DESCRIPTORS):
+                held.enter_context(open(os.devnull))
+    except OSError as error:
+        interrupts.reraise_interrupt(error)
+        raise MeshError(
+            f"this rank cannot join: {error.strerror}. Close what the script has leaked, or raise `ulimit -n`"
+        ) from None
 
 
 def _exchange_peer_info(communicator: Communicator, own: pb.PeerInfo, timeout: float) -> list[pb.PeerInfo]:

@@ -132,7 +132,7 @@ def test_an_unread_failure_is_not_forgotten_for_a_later_loss(lab):
     assert "later ones" not in first.stderr
 
 
-def test_a_receive_from_a_rank_that_has_finished_fails_alone(lab):
+def test_a_message_with_a_rank_that_has_finished_fails_alone(lab):
     def work(rank):
         meshkit.barrier()
         if rank == 1:
@@ -141,6 +141,9 @@ def test_a_receive_from_a_rank_that_has_finished_fails_alone(lab):
             concurrent.futures.wait([meshkit.irecv(2, tag="stop")])
             with pytest.raises(meshkit.PeerLostError, match=r"rank 2 .* finished after message 0"):
                 meshkit.recv(2)
+            for _ in range(2):
+                with pytest.raises(meshkit.PeerLostError, match=r"send\(\) cannot complete: rank 2 .* finished"):
+                    meshkit.send("stop", 2)
             meshkit.send(1, 1)
             return meshkit.recv(1)
 

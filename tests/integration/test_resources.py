@@ -100,3 +100,12 @@ def test_a_late_dial_does_not_revive_a_closed_group(pool, transport):
         return group._communicator.view.id in connections._groups
 
     assert pool.run(2, check, transport=transport) == [True, False]
+
+
+def test_a_rank_without_descriptors_for_grpc_says_so_and_is_not_aborted(lab):
+    def work(rank):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 4, 1024))
+        meshkit.init()
+
+    (rank,) = lab.ranks(work, 2, only=[1])
+    assert "cannot join: Too many open files" in str(rank.error(meshkit.MeshError))

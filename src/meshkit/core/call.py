@@ -91,6 +91,8 @@ class Call:
     peers: Sequence[int] = ()
     # Whether it can time out without harm, as a receive can; and whether the script may be using that to poll.
     may_expire = polls = False
+    # Its timeout counts only from when it is awaited.
+    timed_from_wait = False
     # Is told the size of whatever moves in pieces.
     meter: Callable[[int], None] | None = None
 
@@ -149,6 +151,10 @@ class Call:
         """The script's line. Until the call leaves its caller's thread, that thread's stack has it."""
         self.site = self.site or stacks.call_site()
         return str(self.site)
+
+    def restart_clock(self, now: float) -> None:
+        if self.timed_from_wait and not (self.awaited or self.exported):
+            self.deadline = now + self.timeout
 
     def reopen(self) -> None:
         """Says that all ranks are to go through the opening round again, in which a failure can thus still be told."""

@@ -12,8 +12,8 @@ The rules:
    which all ranks agree, such as a mismatch, therefore completes the call before it raises.
 4. Once a call is complete, its failures are this rank's own affair.
 5. An interrupt cannot wait for the opening round, so before a call is complete it breaks the group too.
-6. A verdict ends a wait, and breaks the group. But a receive that times out, or whose source has finished, has taken
-   nothing, and fails alone.
+6. A verdict ends a wait, and breaks the group. But a receive that times out has taken nothing, and fails alone, as
+   does a message whose other end has finished.
 7. The first cause stands. It is announced once, with the calls that this rank had completed, so that those can
    still complete on its peers. A broken group refuses every call but a change of view, and a closed one that too.
 
@@ -143,6 +143,7 @@ class GroupState:
         if kind == _Departure.FINISHED and call.sequence == ANY_SOURCE and wait.stuck.kind is RECEIVE:
             call.peers = [rank for rank in call.peers if self.view.members[rank] != verdict.rank]
             return None
+        is_independent = self.independent_messages or kind == _Departure.FINISHED
         if kind == _Departure.FINISHED:
             call.unanswered = wait.stuck.kind is RECEIVE
             what = "message" if wait.stuck.peers else "call"
@@ -151,10 +152,9 @@ class GroupState:
         named = kind in NAMES_ITS_RANKS
         text = printable_lines(cause) if named else f"{self.name(verdict.blamed)} {printable(cause, 2000)}"
         error = _ERRORS.get(kind, PeerLostError)(f"{call} cannot complete: {text}", self.view.ranks_of(verdict.blamed))
-        has_expired = call.may_expire and wait.overdue and kind == _Departure.TIMED_OUT and verdict.rank == self.own
-        if has_expired or call.unanswered:
+        if call.may_expire and wait.overdue and kind == _Departure.TIMED_OUT and verdict.rank == self.own:
             return error
-        if named or not (self.independent_messages and wait.stuck.peers):
+        if named or not (is_independent and wait.stuck.peers):
             self._break(error, kind, verdict.blamed, cause)
         elif call.kind is SEND:
             self._lost_sequences[wait.sequence] = error

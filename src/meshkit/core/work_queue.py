@@ -134,6 +134,7 @@ class WorkQueue:
         if not self._worker.is_started:  # in a forked child
             raise self.state.refusal() or AssertionError
         if not call.awaited and timeout:
+            call.restart_clock(time.monotonic())
             call.awaited = True
             if call.kind is RECEIVE:
                 self._worker.wake()
@@ -164,7 +165,7 @@ class WorkQueue:
             if call.kind is not RECEIVE and (call.future or call is interrupted) and not self.wait(call, patience):
                 cause = f"left while its {call} at {call.where()} had waited {format_duration(patience)}"
                 self.state.give_up(MeshError(f"this rank {cause}"), cause)
-                if call is not interrupted:
+                if not interrupted:
                     warn(f"{self.state.name([self.state.own])} {cause}. Wait for an async call before the script ends")
                 return
 

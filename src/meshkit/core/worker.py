@@ -211,5 +211,7 @@ class Worker:
         if now < self._next_deadline:
             return []
         waiting = [(call, backlog[0]) for backlog in self.backlogs.values() for call in backlog if not call.on_stack]
+        for call, _ in waiting:
+            call.restart_clock(now)
         self._next_deadline = min((call.deadline for call, _ in waiting), default=math.inf)
         return [(call, head) for call, head in waiting if call.deadline <= now and not head.on_stack]

@@ -477,6 +477,25 @@ def test_a_backward_pass_that_waits_for_something_else_is_in_no_cycle(run):
     assert run(2, body) == [2, None]
 
 
+def test_the_timeout_of_a_receive_counts_from_the_wait(run):
+    def body(rank):
+        group, value = dist.new_group(timeout=timedelta(seconds=30)), torch.zeros(1)
+        group.set_timeout(timedelta(seconds=0.3))
+        standing = dist.irecv(value, 1, group) if rank == 0 else None
+        time.sleep(1)
+        group.set_timeout(timedelta(seconds=30))
+        if rank == 1:
+            dist.send(torch.ones(1), 0, group)
+            return dist.barrier()
+        until(standing.is_completed), standing.wait()
+        group.set_timeout(timedelta(seconds=0.3))
+        with pytest.raises(meshkit.MeshTimeoutError):
+            dist.recv(value, 1, group)
+        return dist.barrier() or value.item()
+
+    assert run(2, body) == [1, None]
+
+
 def test_a_handler_may_save_with_a_collective_and_destroy_the_group_in_mid_call(run, flags):
     def body(rank):
         group, saved, value = dist.new_group(), torch.ones(1), torch.ones(100_000)
