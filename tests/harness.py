@@ -27,6 +27,7 @@ BIN = Path(sys.executable).parent
 DEADLINE = 60
 _MARK = "TEST_PROCESS_MARK"
 _LAUNCHERS = ("MESHKIT_", "_MESHKIT", "RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "SLURM_", "OMPI_", "PMI", "GRPC_")
+_LAUNCHERS += ("PALS_", "FLUX_", "JSM_", "MV2_", "MVP_", "LWS_", "AWS_BATCH_", "JOB_COMPLETION_", "TF_CONFIG", "TPU_")
 
 
 def clean_environment():

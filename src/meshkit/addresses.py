@@ -63,6 +63,8 @@ def parse_address(text: str) -> Address:
     """Reads `host`, `host:1`, `tcp://host:1/`, `[::1]:1` and a bare IPv6 address."""
     text = re.sub(r"^\w+:/{2,3}", "", text).rstrip("/")
     host, colon, port = text.rpartition(":")
+    if not host and port.isdecimal():
+        raise ValueError(f"that is only a port, and the host is missing. Write HOST:{port}, such as localhost:{port}")
     if not colon or as_ip(text.strip("[]")):
         return Address(parse_host(text), DEFAULT_PORT)
     return Address(parse_host(host), parse_port(port))
@@ -133,6 +135,13 @@ def own_addresses(interface: str | None = None) -> list[str]:
             if wanted and not (ip.version == 6 and ip.is_link_local):
                 found.append(str(ip))
     return list(dict.fromkeys(found))
+
+
+def is_this_host(host: str) -> bool:
+    try:
+        return host == socket.gethostname() or any(found.host in own_addresses() for found in resolve(Address(host, 0)))
+    except (OSError, UnicodeError):
+        return False
 
 
 def _selects(pattern: str, name: str, ip: ipaddress.IPv4Address | ipaddress.IPv6Address) -> bool:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
+from pathlib import Path
 
 _FORKED_WITHOUT_EXEC = 0x40  # among Linux's flags of a process
 
@@ -34,6 +36,17 @@ def _inherited_at_import() -> dict[str, str]:
     """For a child that imports meshkit only after the fork, the variables with which its ancestor was started."""
     with contextlib.suppress(FileNotFoundError, PermissionError), open("/proc/self/stat") as stat:
         if int(stat.read().rpartition(")")[2].split()[6]) & _FORKED_WITHOUT_EXEC:
-            with open("/proc/self/environ", errors="surrogateescape") as started_with:
-                return dict(entry.partition("=")[::2] for entry in started_with.read().split("\0"))
+            return lineage(os.getpid())[0]
     return {}
+
+
+@functools.cache
+def lineage(pid: int) -> list[dict[str, str]]:
+    """The variables with which a process was started, then its parent's, for as far up as they can be read."""
+    found = []
+    with contextlib.suppress(FileNotFoundError, PermissionError, ProcessLookupError):
+        while pid:
+            entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
+            found.append(dict(entry.partition("=")[::2] for entry in entries))
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    return found

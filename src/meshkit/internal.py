@@ -14,7 +14,8 @@ from meshkit.core.future import CallFuture
 from meshkit.core.stacks import look_past
 from meshkit.group import Group
 from meshkit.joining import join
-from meshkit.launch.detect import Launch, detect
+from meshkit.launch.detect import detect
+from meshkit.launch.launch import Launch
 from meshkit.settings import Settings
 
 if TYPE_CHECKING:

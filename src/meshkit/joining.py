@@ -13,7 +13,7 @@ from meshkit.core.view import View, derive_id
 from meshkit.errors import MeshError
 from meshkit.group import Group, LocalPlace
 from meshkit.launch import rundir
-from meshkit.launch.detect import Launch
+from meshkit.launch.launch import Launch
 from meshkit.launch.locate import locating
 from meshkit.settings import DEFAULT_JOIN_TIMEOUT, Settings, duration, read, tidy, unknown_variables
 from meshkit.text import printable, warn

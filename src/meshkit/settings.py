@@ -230,3 +230,8 @@ def unknown_variables() -> dict[str, str | None]:
             close = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0.8)
             unknown[variable] = f"MESHKIT_{close[0]}" if close else None
     return unknown
+
+
+def master_in_environment() -> Address | None:
+    value = os.environ.get("MESHKIT_MASTER")
+    return read("MESHKIT_MASTER", value, parse_address) if tidy(value) else None

@@ -14,8 +14,9 @@ from meshkit.communicator import checked_timeout
 from meshkit.errors import ConfigError, JoinError, MeshError
 from meshkit.group import Group
 from meshkit.joining import join
-from meshkit.launch.detect import Launch
+from meshkit.launch.launch import Launch
 from meshkit.launch.ordinals import detect_with_ordinals, thread_ordinal
+from meshkit.launch.signs import warn_of_siblings
 from meshkit.settings import Settings
 from meshkit.text import describe_exception
 
@@ -33,7 +34,7 @@ class _Seat:
         self.failure: MeshError | None = None
         self._shares_process, self._is_joining = shares_process, False
         self._joined_with: tuple[Settings, Launch] | None = None
-        # Stands in while no launcher is in sight. It is never the default, since a launcher may yet appear.
+        # Stands in while no other rank is in sight. It is never the default, since some may yet appear.
         self._alone: tuple[Settings, Group] | None = None
 
     def adopt(self, settings: Settings, launch: Launch, patience: float | None = None) -> Group:
@@ -41,7 +42,7 @@ class _Seat:
             raise MeshError(
                 "a signal handler has interrupted this rank as it joins, and no call can be made before that"
             )
-        if launch.detected:
+        if launch.detected and not launch.provisional:
             try:
                 self._is_joining = True
                 self.default, self._joined_with, self._alone = (
@@ -54,6 +55,7 @@ class _Seat:
             if self._shares_process:  # to poll would hold the GIL, which the awaited rank needs
                 self.default._communicator.queue.policy.set(polls=False, spins=False)
             return self.default
+        warn_of_siblings(launch, makes_a_call=True)
         self.default = None
         if self._alone is None or self._alone[0] != settings or not self._alone[1]._is_open():
             self._alone = (settings, join(settings, launch))
@@ -108,7 +110,9 @@ def connect(
     **settings: Any,
 ) -> Group:
     """Joins a job and returns a free-standing group. Several can live in one process."""
-    return join(*_configure(master, {"rank": rank, "world_size": world_size, "job": job, **settings}))
+    wanted, launch = _configure(master, {"rank": rank, "world_size": world_size, "job": job, **settings})
+    warn_of_siblings(launch, makes_a_call=True)
+    return join(wanted, launch)
 
 
 def init(
@@ -179,6 +183,7 @@ def _query(name: str) -> int:
     if seat.default is None:
         launch = seat.current()[1]
         forks.hold_identity(launch.origin)
+        warn_of_siblings(launch, makes_a_call=False)
         known = getattr(launch, name)
     return int(getattr(default_group(), name)()) if known is None else known
 

@@ -315,12 +315,25 @@ def test_dev_shm_is_not_needed(lab, network, options):
     assert_direct(on(lab, [host, host], work, MASTER_ADDR="127.0.0.1"), {"shm"})
 
 
+def test_a_python_without_memfd_create_shares_memory_all_the_same(lab):
+    def work(rank):
+        vars(os).pop("memfd_create", None)
+        return reduce_and_report(rank)
+
+    assert_direct(lab.ranks(work, 2), {"shm"})
+
+
+def test_containers_that_share_a_network_but_not_a_name_link_directly(lab, network):
+    host = network.host()
+    renamed = [[*host.prefix, "sh", "-c", f'hostname box{rank} && exec "$@"', "-"] for rank in range(2)]
+    assert_direct(lab.ranks(reduce_and_report, 2, prefixes=renamed), {"shm"})
+
+
 def test_without_shared_memory_a_socket_serves(lab):
     def work(rank):
-        def refuse(name):
-            raise PermissionError
+        from meshkit.transport import shm
 
-        os.memfd_create = refuse
+        shm._CLOSE_ON_EXEC = 1 << 20  # the kernel refuses the call, as a sandbox's would
         return reduce_and_report(rank)
 
     assert_direct(lab.ranks(work, 3), {"unix"})

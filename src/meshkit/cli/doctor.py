@@ -17,7 +17,9 @@ from meshkit import addresses, settings
 from meshkit.addresses import Address, Endpoint
 from meshkit.cli.arguments import typed
 from meshkit.errors import MeshError
-from meshkit.launch.detect import Launch, detect
+from meshkit.launch import signs
+from meshkit.launch.detect import detect
+from meshkit.launch.launch import Launch
 from meshkit.settings import Settings
 from meshkit.text import format_duration, format_size, name_ranks, printable, printable_lines, ranks_by
 
@@ -58,6 +60,8 @@ def main(arguments: argparse.Namespace) -> int:
         launch = alone if alone and not alone.detected else detect(given)
         lines += _describe_launch(launch) + (_check_master(given) if given.master else [])
         if launch.world_size == 1:
+            if all(level != PROBLEM for level, _ in lines):
+                lines += meshkit.spawn(_try_a_link, (arguments.timeout,), nprocs=2)[0]
             lines += _check_nccl(meshkit.connect(world_size=1))
         elif all(level != PROBLEM for level, _ in lines):
             master, timeout = arguments.master and str(arguments.master), arguments.timeout
@@ -69,6 +73,12 @@ def main(arguments: argparse.Namespace) -> int:
     if speaks:
         sys.stdout.write("".join(f"{level:8}{printable_lines(text)}\n" for level, text in lines))
     return int(any(level == PROBLEM for level, _ in lines))
+
+
+def _try_a_link(rank: int, timeout: float) -> list[Line]:
+    """In a job of two ranks on this host, which shows what no look at the settings can."""
+    with meshkit.connect(join_timeout=timeout, timeout=timeout) as group:
+        return [(level, f"a trial job on this host: {text}") for level, text in _check_links(group)]
 
 
 def _merge(reports: list[list[Line]]) -> list[Line]:
@@ -117,8 +127,12 @@ def _check_names(given: Settings) -> list[Line]:
 
 
 def _describe_launch(launch: Launch) -> list[Line]:
+    if sign := signs.sign_of_siblings(launch, makes_a_call=False):
+        return [(NOTE, signs.describe_doubt(sign))]
     if not launch.detected:
-        return [(OK, "no launcher, so a world of one. To check links, run `-m meshkit doctor` under your launcher")]
+        return [
+            (OK, "no launcher, so a world of one. To check several hosts, run `-m meshkit doctor` under your launcher")
+        ]
     rank = "a rank that the master hands out" if launch.rank is None else f"rank {launch.rank}"
     lines = [
         (OK, f"{rank} of {launch.world_size}, from {launch.origin}"),
@@ -127,10 +141,10 @@ def _describe_launch(launch: Launch) -> list[Line]:
     if launch.host and not launch.one_host:
         try:
             found = ", ".join(address.host for address in addresses.resolve(Address(launch.host, 0)))
-            lines.append((OK, f"rank 0's host {launch.host} resolves to {found}"))
+            lines.append((OK, f"the master's host {launch.host} resolves to {found}"))
         except (OSError, UnicodeError):
             lines.append(
-                (NOTE, f"rank 0's host {launch.host} does not resolve yet: if joining fails, give its IP address")
+                (NOTE, f"the master's host {launch.host} does not resolve yet: if joining fails, give its IP address")
             )
     return lines
 

@@ -48,6 +48,8 @@ def main(arguments: argparse.Namespace) -> int:
             signal.signal(number, interrupt)
     try:
         with LocalRanks(arguments.nprocs) as ranks:
+            for number in (signal.SIGUSR1, signal.SIGUSR2):  # how schedulers warn that time is nearly up
+                signal.signal(number, lambda number, frame: ranks.pass_on(number))
             try:
                 ranks.start([sys.executable, *(["-m"] if arguments.module else []), arguments.script, *arguments.args])
                 failure = ranks.wait(arguments.keep_going)

@@ -175,6 +175,9 @@ class Client(ReconnectingClient):
             case "probe":
                 stream.send(pb.FromRank(rank_state=self._rank_state(message.probe.sequence)))
                 return
+            case "port_query" if self.connections and not self._leaving:
+                self._tasks.start(self._report_port(stream, message.port_query))
+                return
             case "greeting":
                 self._stream = stream
                 self.membership.connected(message.greeting.protocol or 1)
@@ -299,6 +302,11 @@ class Client(ReconnectingClient):
         self._watchdog.on_probe(peer, await self.connections.probe(peer, timeout), time.monotonic())
         self._settle_soon()
 
+    async def _report_port(self, stream: MasterStream, peer: int) -> None:
+        assert self.connections is not None
+        alive = await self.connections.probe(peer, self.settings.liveness_timeout / 4)
+        stream.send(pb.FromRank(port_report=pb.PortReport(rank=peer, open=alive is True, refused=alive is False)))
+
     async def _gossip(self, departure: pb.Departure, timeout: float = 0.5) -> None:
         assert self.connections is not None
         rank, size = self.membership.rank, self._hello.world_size
@@ -314,6 +322,7 @@ class Client(ReconnectingClient):
             if self._listener:
                 self._listener.close()
             self._listener = Listener(self.settings, several_hosts, stream.connection.own_host)
+        self._listener.peer_info.behind_proxy = stream.runs_through_a_proxy()
         return self._listener
 
     def _take_seat(self, formed: pb.Formed) -> None:

@@ -157,6 +157,10 @@ class MasterStream:
     def cancel(self) -> None:
         self._call.cancel()
 
+    def runs_through_a_proxy(self) -> bool:
+        """Once a message has come. A master adds no header to its answer, and proxies add `server`, `date` or `via`."""
+        return any(name in ("server", "date", "via") for name, _ in self._call.initial_metadata() or ())
+
     def incoming(self) -> Iterator[pb.ToRank]:
         try:
             yield from self._call

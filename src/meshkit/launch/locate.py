@@ -1,4 +1,4 @@
-"""Finds the master. Where nobody else runs one, rank 0 starts it, and starts it again if it dies."""
+"""Finds the master. Where nobody else runs one, a rank starts it, and starts it again if it dies."""
 
 from __future__ import annotations
 
@@ -14,9 +14,11 @@ from typing import Any
 from meshkit import addresses
 from meshkit.addresses import Address, Endpoint, Locator
 from meshkit.errors import ConfigError
-from meshkit.launch.detect import Launch, torch_distributed
 from meshkit.launch.embedded import CannotListenError, start_master
+from meshkit.launch.launch import Launch
 from meshkit.launch.rundir import run_directory
+from meshkit.launch.sources import torch_distributed
+from meshkit.launch.variables import count_in
 from meshkit.settings import Settings
 
 # Below the ports that systems hand out by themselves, and below torch's favourites.
@@ -26,6 +28,10 @@ _STORE_TIMEOUT = timedelta(seconds=60)
 _RANK_0_STARTS_IT = (
     "Rank 0 starts the master there as it joins, on a port other than MASTER_PORT: "
     "check that rank 0 runs, and on that host. "
+    "Or start `meshkit-master`, and set MESHKIT_MASTER"
+)
+_FIRST_THERE_STARTS_IT = (
+    "That host's first rank starts the master as it joins: check that it runs. "
     "Or start `meshkit-master`, and set MESHKIT_MASTER"
 )
 
@@ -69,7 +75,17 @@ def _derived_address(settings: Settings, launch: Launch) -> Address:
 def _shared_store(launch: Launch) -> Any | None:
     if run_directory():  # its environment has a port and a token, whether or not a rank has set up torch yet
         return None
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and launch.host and launch.torch_port:
+    module = torch_distributed()
+    if module and module.get_world_size() < launch.world_size:
+        module = None
+    has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    # A larger process group is of the children of torchrun's processes, and may span several of its launches.
+    if (
+        has_agent
+        and launch.host
+        and launch.torch_port
+        and not (module and module.get_world_size() != count_in("WORLD_SIZE"))
+    ):
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
         try:
@@ -78,14 +94,13 @@ def _shared_store(launch: Launch) -> Any | None:
             raise ConfigError(
                 f"torchrun's store at {launch.host}:{launch.torch_port} does not answer: {error}"
             ) from None
-    module = torch_distributed()
     return module.distributed_c10d._get_default_store() if module else None
 
 
 class _Host:
     """Where and how an embedded master listens."""
 
-    def __init__(self, settings: Settings, launch: Launch, name: str | None) -> None:
+    def __init__(self, settings: Settings, launch: Launch, name: str | None, starts_it: bool) -> None:
         self._settings, self._launch = settings, launch
         self.local = launch.one_host or (name is not None and addresses.is_loopback(name))
         self.tls = settings.tls and not self.local
@@ -94,8 +109,8 @@ class _Host:
             self.listen_on = (
                 name if name and addresses.as_ip(name) and addresses.is_loopback(name) else addresses.loopback_host()
             )
-        if self.tls and launch.rank == 0 and not settings.tls_cert:
-            raise ConfigError("rank 0 starts the master, which needs tls_cert and tls_key to use TLS")
+        if self.tls and starts_it and not settings.tls_cert:
+            raise ConfigError(f"rank {launch.rank} starts the master, which needs tls_cert and tls_key to use TLS")
 
     def start_if_free(self, port: int, token: str | None) -> int | None:
         """Whatever holds the port is dialled instead. It may be this job's master; if not, dialling says so."""
@@ -110,14 +125,19 @@ class _Agreed:
     """Every rank works out the same address."""
 
     def __init__(self, settings: Settings, launch: Launch, address: Address) -> None:
-        self._host = _Host(settings, launch, address.host)
-        self._is_host = launch.rank == 0
+        self._host = _Host(settings, launch, address.host, launch.starts_master)
+        self._starts_it = launch.starts_master
+        # The host that the user has named need not be rank 0's.
+        can_serve = settings.tls_cert or not self._host.tls
+        self._may_start_it = launch.on_host is None and launch.local_rank == 0 and can_serve and not self._host.local
         dial = Address(self._host.listen_on, address.port) if self._host.local else address
-        self._endpoint = Endpoint((dial,), settings.token, self._host.tls, launch.caveat or _RANK_0_STARTS_IT)
+        cure = launch.caveat or (_RANK_0_STARTS_IT if launch.on_host is None else _FIRST_THERE_STARTS_IT)
+        self._endpoint = Endpoint((dial,), settings.token, self._host.tls, cure)
 
     def __call__(self, *, retry: bool, formed: bool) -> Endpoint:
-        if self._is_host:
-            self._host.start_if_free(self._endpoint.addresses[0].port, self._endpoint.token)
+        (address,) = self._endpoint.addresses
+        if self._starts_it or (self._may_start_it and addresses.is_this_host(address.host)):
+            self._host.start_if_free(address.port, self._endpoint.token)
         return self._endpoint
 
 
@@ -133,7 +153,7 @@ class _Published:
         while hasattr(store, "underlying_store"):
             store = store.underlying_store
         self._name: str | None = launch.host or getattr(store, "host", None)
-        self._host = _Host(settings, launch, self._name)
+        self._host = _Host(settings, launch, self._name, launch.rank == 0)
         self._is_host = launch.rank == 0
         self._record: dict[str, Any] | None = None
         self._published = False

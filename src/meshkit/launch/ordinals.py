@@ -1,23 +1,35 @@
-"""torch_xla as a launcher. It sets no variables, and may run several ranks as threads of one process."""
+"""torch_xla as a launcher. It sets no rank in a variable, and may run several ranks as threads of one process."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
 import sys
+import zlib
 from typing import Any
 
-from meshkit.launch.detect import Launch, detect
+from meshkit import addresses
+from meshkit.launch.detect import detect
+from meshkit.launch.launch import Launch
+from meshkit.launch.variables import rank_in, text, variable
 from meshkit.settings import Settings
 
 
-def _runtime() -> Any | None:
-    """Only once its spawn has set up replicas. To ask earlier would start the runtime, and so forbid the spawn."""
-    runtime = sys.modules.get("torch_xla.runtime")
+def _started_runtime() -> Any | None:
+    """To ask it anything earlier would start it, and so forbid the spawn."""
     native = getattr(sys.modules.get("torch_xla"), "_XLAC", None)
-    if runtime and native and native._xla_runtime_is_initialized() and native._xla_get_replication_devices_count():
-        return runtime
-    return None
+    return sys.modules.get("torch_xla.runtime") if native and native._xla_runtime_is_initialized() else None
+
+
+def _runtime() -> Any | None:
+    """Only once its spawn has set up replicas."""
+    runtime = _started_runtime()
+    return runtime if runtime and sys.modules["torch_xla"]._XLAC._xla_get_replication_devices_count() else None
+
+
+def xla_has_other_processes() -> bool:
+    runtime = _started_runtime()
+    return bool(runtime and runtime.process_count() > 1)
 
 
 def thread_ordinal() -> int | None:
@@ -27,19 +39,37 @@ def thread_ordinal() -> int | None:
 
 
 def detect_with_ordinals(settings: Settings) -> Launch:
-    """Ranks are ordinals, unless the settings give them. A launcher further out still says where rank 0 is."""
+    """Ranks are ordinals, unless the settings give them. A launcher further out may still say where the master is."""
     runtime = _runtime()
-    if runtime is None or runtime.global_device_count() == 1 or settings.rank is not None or settings.world_size:
+    if runtime is None or settings.rank is not None or settings.world_size:
         return detect(settings)
     rank, size = runtime.global_ordinal(), runtime.global_device_count()
+    if size == 1:
+        return dataclasses.replace(detect(settings), provisional=False)
+    local_rank, local_size = runtime.local_ordinal(), runtime.local_device_count()
+    origin = f"torch_xla's ordinal {rank} of {size}"
+    # A runtime that knows only this host's devices may be one of several, each under a rank of another launcher.
+    if local_size == size and (outer := detect(dataclasses.replace(settings, master=None))).world_size not in (1, size):
+        outer = detect(settings).split(rank, size)
+        return dataclasses.replace(outer, origin=f"{origin} under {outer.origin}")
     launch = detect(dataclasses.replace(settings, rank=rank, world_size=size))
-    launch = dataclasses.replace(
-        launch,
-        origin=f"torch_xla's ordinal {rank} of {size}",
-        local_rank=runtime.local_ordinal(),
-        local_world_size=runtime.local_device_count(),
-    )
-    if launch.identity or not launch.one_host:
+    launch = dataclasses.replace(launch, origin=origin, local_rank=local_rank, local_world_size=local_size)
+    if not launch.one_host:
+        launch, identity = _on_a_pod(launch)
+    else:
+        identity = f"xla-{os.getpid() if runtime.addressable_device_count() == size else os.getppid()}"
+    if launch.identity or not identity:
         return launch
-    identity = f"xla-{os.getpid() if runtime.addressable_device_count() == size else os.getppid()}"
     return dataclasses.replace(launch, identity=identity, job=settings.job or identity)
+
+
+def _on_a_pod(launch: Launch) -> tuple[Launch, str | None]:
+    """Any host may have ordinal 0. But all list the pod's processes in one order, and know their place in it."""
+    listed, task = text("TPU_PROCESS_ADDRESSES"), rank_in("CLOUD_TPU_TASK_ID")
+    first = variable("TPU_PROCESS_ADDRESSES", lambda each: addresses.parse_address(each.partition(",")[0]))
+    if listed is None or first is None or task is None:
+        return launch, None
+    named = text("MASTER_ADDR")
+    if named is None or named == first.host or addresses.is_loopback(named):  # as scripts set it for one host
+        launch = dataclasses.replace(launch, host=first.host, on_host=task == 0)
+    return launch, f"tpu-{zlib.crc32(listed.encode()):08x}"

@@ -20,7 +20,7 @@ from meshkit import addresses
 from meshkit.addresses import Address
 from meshkit.launch import rundir
 from meshkit.launch.locate import DERIVED_PORTS, derived_port
-from meshkit.transport.cores import usable_cores
+from meshkit.transport.cores import core_count
 
 _POLL = 0.01
 # After a failure, the others get this long to raise their own errors, and then to obey SIGTERM.
@@ -72,7 +72,7 @@ class LocalRanks:
 
     def start(self, command: Sequence[str]) -> None:
         shared = {name: value for name, value in os.environ.items() if not name.startswith(_OUTER_LAUNCHERS)}
-        shared.setdefault("OMP_NUM_THREADS", str(max(1, len(usable_cores()) // self._count)))
+        shared.setdefault("OMP_NUM_THREADS", str(max(1, core_count() // self._count)))
         if shared.get("MESHKIT_MASTER", "").strip():
             shared.setdefault("MESHKIT_JOB", f"run-{secrets.token_hex(4)}")
         else:
@@ -103,6 +103,12 @@ class LocalRanks:
         self.stop(signal.SIGTERM, _GRACE)
         causes = [failure for failure in own_failures if not rundir.is_bystander(self.directory, failure.rank)]
         return next(iter(causes or own_failures), None)
+
+    def pass_on(self, number: int) -> None:
+        """To each rank alone, since the signal could end its children."""
+        for child in list(self._running.values()):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(child.pid, number)
 
     def stop(self, number: int, grace: float = _SIGNAL_GRACE) -> None:
         for child in self._running.values():

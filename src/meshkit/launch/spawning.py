@@ -21,7 +21,7 @@ from meshkit import exits, settings
 from meshkit.errors import ConfigError, MeshError, PayloadError
 from meshkit.launch.processes import Failure, LocalRanks
 from meshkit.text import describe_exception
-from meshkit.transport.cores import usable_cores
+from meshkit.transport.cores import core_count
 
 T = TypeVar("T")
 
@@ -52,10 +52,10 @@ def spawn(fn: Callable[..., T], args: Iterable[Any] = (), nprocs: int | None = N
     """Runs `fn(rank, *args)` in `nprocs` fresh processes on this host, and returns the results in rank order.
 
     `fn` may come from a notebook or be a lambda, and the script needs no `__main__` guard.
-    `nprocs` defaults to the number of cores. If a rank fails, the others are stopped, and a MeshError
+    `nprocs` defaults to the number of cores that may be used. If a rank fails, the others are stopped, and a MeshError
     is raised with that rank's traceback in its text and its exception as the cause.
     """
-    count = len(usable_cores()) if nprocs is None else settings.read("nprocs", nprocs, settings.rank_count)
+    count = core_count() if nprocs is None else settings.read("nprocs", nprocs, settings.rank_count)
     if not callable(fn):
         raise ConfigError(f"spawn takes a function, not {fn!r:.100}")
     if not isinstance(args, Iterable):

@@ -40,7 +40,7 @@ class Attempt:
         self._effects = effects
         # Neither connected nor departed.
         self._absent = {member.rank: member for member in self.members}
-        self._connected = 0
+        self._connected, self._has_proxy = 0, False
         self._next_views: dict[int, pb.NextView] = {}
         self._queries = StallQueries(self.members, self.stalls, self.probe, self._send)
         # The stalls that may be ripe for a verdict or a view, and when a cycle of waits may next be confirmed.
@@ -53,7 +53,7 @@ class Attempt:
 
     def is_over(self, now: float) -> bool:
         return not self._connected and all(
-            now >= member.lost_at(self._liveness, self._started_at) for member in self._absent.values()
+            now >= member.forgotten_at(self._liveness, self._started_at) for member in self._absent.values()
         )
 
     # ---- Events ----
@@ -65,6 +65,11 @@ class Attempt:
         member.registered_at = member.heard_at = now
         self._absent.pop(member.rank, None)
         self._set_wait(member, None, now)
+        if member.peer_info.behind_proxy and not self._has_proxy:
+            self._has_proxy = True
+            for other in self._absent.values():  # this master has not seen them, but they will have come the same way
+                if not other.hello.pid:
+                    other.peer_info.behind_proxy, other.next_port_probe = True, now + RECONNECT_GRACE
 
     def dropped(self, member: Member, now: float) -> None:
         member.connection, member.dropped_at = None, now
@@ -73,7 +78,7 @@ class Attempt:
         if not member.departure:
             self._absent[member.rank] = member
             # Behind a NAT or a forwarder, a probe would reach some other machine.
-            if member.source in member.peer_info.addresses:
+            if member.peer_info.behind_proxy or member.source in member.peer_info.addresses:
                 member.next_port_probe = now + _FIRST_PORT_PROBE
             else:
                 member.port_state = PortState.SILENT
@@ -99,6 +104,8 @@ class Attempt:
             case "rank_state":
                 member.rank_state, member.located_at = message.rank_state, now
                 self._queries.on_rank_state(member, message.rank_state, now)
+            case "port_report" if absent := self._absent.get(message.port_report.rank):
+                self._hear_of_port(absent, message.port_report, now)
             case "departure":
                 self._hear_of(message.departure, now)
             case "next_view":
@@ -108,7 +115,7 @@ class Attempt:
         for member in self._absent.values():
             if now >= member.next_port_probe:
                 member.next_port_probe = now + _PORT_PROBE_INTERVAL
-                self._effects.append(ProbePort(self.key, member.rank, member.source, member.peer_info.port))
+                self._probe_port(member)
         self._find_losses(now)
         # A rank that dropped a moment ago may yet prove to be the first cause.
         drops = (member.dropped_at for member in self._absent.values())
@@ -136,6 +143,16 @@ class Attempt:
     def _send(self, member: Member, message: pb.ToRank) -> None:
         if member.connection is not None:
             self._effects.append(Send(member.connection, message))
+
+    def _probe_port(self, member: Member) -> None:
+        if not member.peer_info.behind_proxy:
+            self._effects.append(ProbePort(self.key, member.rank, member.source, member.peer_info.port))
+        elif self.stalls.by_rank:  # a rank that waits is free to look
+            self._send(self.members[next(iter(self.stalls.by_rank))], pb.ToRank(port_query=member.rank))
+
+    def _hear_of_port(self, member: Member, report: pb.PortReport, now: float) -> None:
+        member.port_state = PortState.OPEN if report.open else PortState.REFUSED if report.refused else PortState.SILENT
+        member.silent_since = math.inf if report.open else min(member.silent_since, now)
 
     def _check_ranks(self, *sets: pb.Ranks, one: int = 0) -> None:
         if one >= len(self.members) or not all(RankSet(ranks).fits(len(self.members)) for ranks in sets):

@@ -37,6 +37,18 @@ class PortState(enum.Enum):
     SILENT = enum.auto()
 
 
+# Their counters start at zero, since Prometheus sees no increase in one that first appears as 1.
+EVENTS = (
+    "attempt_formed",
+    "attempt_resumed",
+    "attempt_over",
+    "join_failed",
+    "rank_failed",
+    "rank_lost",
+    "round_formed",
+)
+
+
 class Note(NamedTuple):
     """A line for the operator's log."""
 

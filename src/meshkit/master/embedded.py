@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import json
 import os
+import signal
 import socket
 import struct
 import sys
@@ -28,10 +29,12 @@ def main(request: dict[str, Any]) -> None:
     """Lives while it has a job, and no longer than its launcher's directory, if it has one."""
     if os.fork():
         os._exit(0)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler may send its warning to every process of the job
+        signal.signal(number, signal.SIG_IGN)
     with protocol.quiet_grpc():
         from meshkit.master.server import Config, Server
 
-    config, directory = Config(**request["config"]), request["run_directory"]
+    config, directory = Config(**request["config"], has_stores=False), request["run_directory"]
     server = Server(config)
     busy_at = time.monotonic()
 
@@ -39,6 +42,8 @@ def main(request: dict[str, Any]) -> None:
         nonlocal busy_at
         if directory and not os.path.isdir(directory):
             os._exit(0)
+        if server.master.should_make_way:
+            return True
         if not server.master.idle:
             busy_at = time.monotonic()
         return time.monotonic() > busy_at + (_LINGER if server.streams_served else _FIRST_RANK_TIMEOUT)

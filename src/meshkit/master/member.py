@@ -27,6 +27,8 @@ class Member:
     dropped_at: float = -math.inf
     port_state: PortState | None = None
     next_port_probe: float = math.inf
+    # Behind a proxy, only its peers can tell whether it lives. Since when they have had no answer at its port.
+    silent_since: float = math.inf
     # A rank that registers again first repeats what it knows. Until it has, that knowledge may be missing here.
     caught_up: bool = False
     # Set once, for good, when it leaves the job.
@@ -48,18 +50,27 @@ class Member:
 
     def seems_dead(self, liveness_timeout: float) -> bool:
         """Whether its stream ended as a process's end does, and not after a long silence."""
-        if self.port_state is PortState.SILENT:  # a firewall may hide its port
+        if self.port_state is PortState.SILENT and not self.peer_info.behind_proxy:  # a firewall may hide its port
             return self.dropped_at - self.heard_at < liveness_timeout / 2
         return self.port_state is PortState.REFUSED
 
     def lost_at(self, liveness_timeout: float, witness_since: float) -> float:
         """When this absent rank counts as lost, to a witness that has been connected since the given time."""
+        if self.peer_info.behind_proxy and self.port_state is not PortState.REFUSED:
+            # Only after the next probe, which may yet find it.
+            return max(self.silent_since, witness_since) + liveness_timeout + RECONNECT_GRACE
         if self.port_state is not PortState.REFUSED and witness_since > self.dropped_at:
             # The witness was away too, so the fault may have been the master's own.
             return witness_since + liveness_timeout
         if self.seems_dead(liveness_timeout):
             return self.dropped_at + RECONNECT_GRACE
         return max(self.dropped_at + RECONNECT_GRACE, self.heard_at + liveness_timeout)
+
+    def forgotten_at(self, liveness_timeout: float, started_at: float) -> float:
+        """When an attempt with no connected rank need wait no longer for this one. It can register again later."""
+        if self.peer_info.behind_proxy:
+            return max(self.dropped_at, started_at) + liveness_timeout
+        return self.lost_at(liveness_timeout, started_at)
 
 
 DIED = "is gone: its process ended without a word (killed, crashed or out of memory)"

@@ -15,7 +15,7 @@ import time
 import urllib.parse
 from collections.abc import AsyncIterator, Callable, Coroutine
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import grpc
 
@@ -23,13 +23,14 @@ from meshkit import addresses, protocol
 from meshkit.addresses import Address
 from meshkit.errors import ConfigError
 from meshkit.master import status
-from meshkit.master.effects import Close, Note, PortState, ProbePort, Send
+from meshkit.master.effects import EVENTS, Close, Note, PortState, ProbePort, Send
 from meshkit.master.state import DEFAULT_MAX_JOBS, Master
-from meshkit.master.store import Stores
-from meshkit.master.store_service import StoreService
 from meshkit.settings import MIN_MESSAGE_SIZE
 from meshkit.text import printable
 from meshkit.v1 import master_pb2 as pb
+
+if TYPE_CHECKING:
+    from meshkit.master.store_service import StoreService
 
 _log = logging.getLogger("meshkit.master")
 
@@ -58,6 +59,8 @@ class Config:
     store_quota: int = DEFAULT_STORE_QUOTA
     max_jobs: int = DEFAULT_MAX_JOBS
     max_connections: int = 65536
+    # An embedded master has none, and so also runs on a Python that was built without SQLite.
+    has_stores: bool = True
 
 
 class _Clock:
@@ -73,13 +76,20 @@ class _Clock:
         return self._now
 
 
+def _open_stores(config: Config) -> StoreService:
+    from meshkit.master.store import Stores
+    from meshkit.master.store_service import StoreService
+
+    stores = Stores(config.state_dir, config.store_quota, _FULL_STORES * config.store_quota)
+    return StoreService(stores, config.liveness_timeout, config.max_jobs)
+
+
 class Server:
     def __init__(self, config: Config) -> None:
         self.master = Master(config.max_message_size, config.only_job, config.max_jobs)
-        stores = Stores(config.state_dir, config.store_quota, _FULL_STORES * config.store_quota)
-        self.store_service = StoreService(stores, config.liveness_timeout, config.max_jobs)
+        self.store_service = _open_stores(config) if config.has_stores else None
         self.streams_served = self.relayed_bytes = 0
-        self.events: collections.Counter[str] = collections.Counter()
+        self.events: collections.Counter[str] = collections.Counter(dict.fromkeys(EVENTS, 0))
         self.config = config
         self.clock = _Clock()
         self._outboxes: dict[int, asyncio.Queue[pb.ToRank | None]] = {}
@@ -112,13 +122,15 @@ class Server:
             while not should_stop():
                 await asyncio.sleep(_TICK)
                 self.master.tick(self.clock())
-                self.store_service.tick(self.clock())
+                if self.store_service:
+                    self.store_service.tick(self.clock())
                 self._carry_out_effects()
         finally:
             for outbox in self._outboxes.values():
                 outbox.put_nowait(None)
             await server.stop(grace=0.5)
-            self.store_service.stores.close()
+            if self.store_service:
+                self.store_service.stores.close()
 
     def _options(self) -> list[tuple[str, int | str]]:
         return [
@@ -212,7 +224,8 @@ class Server:
             while not outbox.empty():
                 self._relay_backlog -= _relayed_bytes(outbox.get_nowait())
             self.master.dropped(connection, self.clock())
-            self.store_service.dropped(connection, self.clock())
+            if self.store_service:
+                self.store_service.dropped(connection, self.clock())
             self._carry_out_effects()
 
     async def _read(
@@ -228,9 +241,9 @@ class Server:
                     message = await anext(messages)
                 except Exception:  # the end of the stream, or bytes that are no message
                     return
-                if self.store_service.holds(connection):
+                if self.store_service and self.store_service.holds(connection):
                     continue  # a heartbeat
-                if message.HasField("hold") and self.config.only_job is None:
+                if message.HasField("hold") and self.store_service:
                     outbox.put_nowait(self.master.greeting())
                     outbox.put_nowait(self.store_service.hold(connection, message.hold))
                     continue
@@ -241,6 +254,8 @@ class Server:
 
     async def _store(self, chunks: AsyncIterator[pb.Chunk], context: grpc.aio.ServicerContext[Any, Any]) -> None:
         await self._authenticate(context)
+        if self.store_service is None:
+            await context.abort(grpc.StatusCode.UNIMPLEMENTED, "an embedded master has no stores")
         reply = await self.store_service.answer(chunks)
         # The client's own limit may be the smallest that there is.
         for chunk in protocol.chunks(reply.SerializeToString(), MIN_MESSAGE_SIZE):

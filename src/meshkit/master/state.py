@@ -56,6 +56,7 @@ class Master:
         self._max_message_size, self._max_jobs = max_message_size, max_jobs
         self._agents: dict[int, Run] = {}  # by connection
         self._only_job = only_job
+        self._has_had_a_rank = self._is_wanted = False
         self._random_bytes = random_bytes
         self._seats: dict[int, tuple[Member, Rendezvous | Attempt]] = {}  # by connection
         # Kept while the attempt runs, for a joiner whose stream broke before it heard.
@@ -69,6 +70,11 @@ class Master:
     @property
     def idle(self) -> bool:
         return not (self.rendezvous or self.attempts or self._failed_joins)
+
+    @property
+    def should_make_way(self) -> bool:
+        """Whether an embedded master, whose own ranks have all gone, holds the port that the next job needs."""
+        return self._is_wanted and not self._seats
 
     def greeting(self, version: int = 1) -> pb.ToRank:
         return pb.ToRank(greeting=pb.Greeting(max_message_size=self._max_message_size, protocol=version))
@@ -128,8 +134,13 @@ class Master:
 
     def _greet(self, member: Member, now: float) -> None:
         hello = member.hello
-        greeting = self.greeting(self._check(hello))
         assert member.connection is not None
+        if self._only_job not in (None, hello.job) and not self._seats:  # it tries again, and finds the port free
+            self._is_wanted = self._has_had_a_rank
+            self.effects.append(Close(member.connection))
+            return
+        greeting = self.greeting(self._check(hello))
+        self._has_had_a_rank, self._is_wanted = True, False
         if hello.HasField("resume"):
             member.peer_info = hello.resume.peer_info
             self._seat(member, self._attempt_to_resume(hello, now), now)

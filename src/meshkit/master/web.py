@@ -57,9 +57,8 @@ class _Metrics(Collector):
         longest = max((now - member.waiting_since for member in members if member.wait), default=0)
         yield GaugeMetricFamily("meshkit_longest_wait_seconds", "The longest wait now going on.", longest)
         yield GaugeMetricFamily("meshkit_connections", "Open streams.", server.connections)
-        yield GaugeMetricFamily(
-            "meshkit_stored_bytes", "Keys and values in all stores.", server.store_service.stores.size
-        )
+        stored = server.store_service.stores.size if server.store_service else 0
+        yield GaugeMetricFamily("meshkit_stored_bytes", "Keys and values in all stores.", stored)
         yield CounterMetricFamily("meshkit_relayed_bytes", "Passed on between ranks.", server.relayed_bytes)
         events = CounterMetricFamily("meshkit_events", "What the log reports, by kind.", labels=["event"])
         for event, count in server.events.items():

@@ -1,18 +1,24 @@
-"""Whether the ranks of a host have a core each. Only then may a waiting rank spin."""
+"""How many cores a process has. A waiting rank may spin only if the ranks of its host have one each."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
 import os
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 
 def usable_cores() -> Collection[int]:
     return os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+
+
+def core_count() -> int:
+    """How many cores' worth of time this process may use."""
+    return max(1, int(min(len(usable_cores()), quota())))
 
 
 def core_mask() -> bytes:
@@ -22,13 +28,32 @@ def core_mask() -> bytes:
 
 def one_each(masks: Collection[bytes]) -> bool:
     union = functools.reduce(operator.or_, (int.from_bytes(mask, "little") for mask in masks))
-    return len(masks) <= min(union.bit_count(), _quota())
+    return len(masks) <= min(union.bit_count(), quota())
 
 
-def _quota() -> float:
-    """A container may see every core of its host, and be allowed only a few."""
+def quota(process: Path = Path("/proc/self")) -> float:
+    """A process may see every core of its host, and be allowed only a few. Any cgroup above it may say so."""
+    return min(map(_quota_of, _cpu_cgroups(process)), default=math.inf)
+
+
+def _cpu_cgroups(process: Path) -> Iterator[Path]:
     try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return int(quota) / int(period)
-    except (OSError, ValueError):
-        return math.inf
+        memberships = [line.split(":", 2) for line in (process / "cgroup").read_text().splitlines()]
+        mounts = [line.split() for line in (process / "mountinfo").read_text(errors="replace").splitlines()]
+    except (FileNotFoundError, PermissionError):
+        return
+    for _, controllers, path in memberships:
+        for _, _, _, root, top, *_, kind, _, options in mounts:
+            in_v1 = kind == "cgroup" and "cpu" in set(controllers.split(",")) & set(options.split(","))
+            if in_v1 or (kind == "cgroup2" and not controllers):
+                # A container sees only its own part of the tree, and may be told a path outside it.
+                below = Path(path).relative_to(root) if Path(path).is_relative_to(root) else Path()
+                yield from (top / folder for folder in (below, *below.parents))
+
+
+def _quota_of(cgroup: Path) -> float:
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            time, period = " ".join((cgroup / name).read_text() for name in names).split()
+            return int(time) / int(period) if time.isdecimal() else math.inf
+    return math.inf

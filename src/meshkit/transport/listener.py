@@ -36,12 +36,12 @@ _RETRY = 0.05
 
 
 def host_id() -> int:
-    """Equal for processes that share a kernel and a network stack. Names alone repeat across containers."""
-    facts = [socket.gethostname()]
+    """Equal for processes that share a kernel and a network stack, whatever their containers call the host."""
+    facts = addresses.own_addresses()[:1]  # machines that are cloned from one snapshot share the rest
     try:
         facts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")]
     except OSError:
-        facts += addresses.own_addresses()
+        facts += [socket.gethostname(), *addresses.own_addresses()]
     return int.from_bytes(hashlib.sha256(repr(facts).encode()).digest()[:8], "little")
 
 

@@ -7,6 +7,7 @@ a counter after it, which is sound only where stores keep their order: on x86-64
 
 from __future__ import annotations
 
+import ctypes
 import math
 import mmap
 import os
@@ -29,10 +30,15 @@ _DATA = 4096
 # For rounding a piece, or a frame with its header, up to a multiple of ALIGN.
 _PAD, _FRAME_PAD, _WHOLE = ALIGN - 1, ALIGN + 7, -ALIGN
 _SHORT_SLEEP = 0.004
+_CLOSE_ON_EXEC = 1
 
 
 def create_memory() -> int:
-    memory = os.memfd_create("meshkit-link")
+    # Python has `os.memfd_create` only if the libc that it was built against did, and conda-forge's did not.
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+    memory: int = create(b"meshkit-link", _CLOSE_ON_EXEC) if create else -1
+    if memory < 0:
+        raise OSError(ctypes.get_errno(), "there is no shared memory to be had")
     try:
         os.ftruncate(memory, _DATA + CAPACITY)
     except OSError:

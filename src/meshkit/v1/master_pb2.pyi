@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class FromRank(_message.Message):
-    __slots__ = ("hello", "peer_info", "heartbeat", "wait", "resumed", "stall_query", "rank_state", "departure", "next_view", "packet", "hold", "agent")
+    __slots__ = ("hello", "peer_info", "heartbeat", "wait", "resumed", "stall_query", "rank_state", "departure", "next_view", "packet", "hold", "agent", "port_report")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     PEER_INFO_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
@@ -20,6 +20,7 @@ class FromRank(_message.Message):
     PACKET_FIELD_NUMBER: _ClassVar[int]
     HOLD_FIELD_NUMBER: _ClassVar[int]
     AGENT_FIELD_NUMBER: _ClassVar[int]
+    PORT_REPORT_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     peer_info: PeerInfo
     heartbeat: Nothing
@@ -32,10 +33,11 @@ class FromRank(_message.Message):
     packet: Packet
     hold: Hold
     agent: Agent
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., stall_query: _Optional[_Union[StallQuery, _Mapping]] = ..., rank_state: _Optional[_Union[RankState, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., agent: _Optional[_Union[Agent, _Mapping]] = ...) -> None: ...
+    port_report: PortReport
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., stall_query: _Optional[_Union[StallQuery, _Mapping]] = ..., rank_state: _Optional[_Union[RankState, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., agent: _Optional[_Union[Agent, _Mapping]] = ..., port_report: _Optional[_Union[PortReport, _Mapping]] = ...) -> None: ...
 
 class ToRank(_message.Message):
-    __slots__ = ("greeting", "refusal", "listen", "formed", "probe", "stall_report", "departure", "next_view", "packet", "hold", "roll")
+    __slots__ = ("greeting", "refusal", "listen", "formed", "probe", "stall_report", "departure", "next_view", "packet", "hold", "roll", "port_query")
     GREETING_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     LISTEN_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +49,7 @@ class ToRank(_message.Message):
     PACKET_FIELD_NUMBER: _ClassVar[int]
     HOLD_FIELD_NUMBER: _ClassVar[int]
     ROLL_FIELD_NUMBER: _ClassVar[int]
+    PORT_QUERY_FIELD_NUMBER: _ClassVar[int]
     greeting: Greeting
     refusal: Refusal
     listen: Listen
@@ -58,7 +61,8 @@ class ToRank(_message.Message):
     packet: Packet
     hold: Hold
     roll: Roll
-    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., listen: _Optional[_Union[Listen, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., stall_report: _Optional[_Union[StallReport, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., roll: _Optional[_Union[Roll, _Mapping]] = ...) -> None: ...
+    port_query: int
+    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., listen: _Optional[_Union[Listen, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., stall_report: _Optional[_Union[StallReport, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., roll: _Optional[_Union[Roll, _Mapping]] = ..., port_query: _Optional[int] = ...) -> None: ...
 
 class Nothing(_message.Message):
     __slots__ = ()
@@ -135,7 +139,7 @@ class Listen(_message.Message):
     def __init__(self, several_hosts: bool = ...) -> None: ...
 
 class PeerInfo(_message.Message):
-    __slots__ = ("rank", "host", "host_id", "pid", "addresses", "port", "local_name", "cores", "accepts_tls", "data_protocol", "version")
+    __slots__ = ("rank", "host", "host_id", "pid", "addresses", "port", "local_name", "cores", "accepts_tls", "data_protocol", "version", "behind_proxy")
     RANK_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     HOST_ID_FIELD_NUMBER: _ClassVar[int]
@@ -147,6 +151,7 @@ class PeerInfo(_message.Message):
     ACCEPTS_TLS_FIELD_NUMBER: _ClassVar[int]
     DATA_PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    BEHIND_PROXY_FIELD_NUMBER: _ClassVar[int]
     rank: int
     host: str
     host_id: int
@@ -158,7 +163,18 @@ class PeerInfo(_message.Message):
     accepts_tls: bool
     data_protocol: int
     version: str
-    def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., port: _Optional[int] = ..., local_name: _Optional[str] = ..., cores: _Optional[bytes] = ..., accepts_tls: bool = ..., data_protocol: _Optional[int] = ..., version: _Optional[str] = ...) -> None: ...
+    behind_proxy: bool
+    def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., port: _Optional[int] = ..., local_name: _Optional[str] = ..., cores: _Optional[bytes] = ..., accepts_tls: bool = ..., data_protocol: _Optional[int] = ..., version: _Optional[str] = ..., behind_proxy: bool = ...) -> None: ...
+
+class PortReport(_message.Message):
+    __slots__ = ("rank", "open", "refused")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    open: bool
+    refused: bool
+    def __init__(self, rank: _Optional[int] = ..., open: bool = ..., refused: bool = ...) -> None: ...
 
 class Formed(_message.Message):
     __slots__ = ("attempt", "number", "secret", "rank", "max_message_size", "peers")

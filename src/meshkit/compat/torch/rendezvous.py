@@ -47,6 +47,14 @@ def _run_name(parameters: Any) -> str:
     return protocol.DEFAULT_JOB
 
 
+def _pass_to_workers(given: Settings) -> None:
+    """They inherit the variables, so that their own meshkit calls use this master too, unless they have another."""
+    if settings.master_in_environment() in (None, given.master):
+        for name in ("master", "token", "tls_ca", "tls_cert", "tls_key", "use_proxy"):
+            if name in given.sources:
+                os.environ[f"MESHKIT_{name.upper()}"] = str(getattr(given, name))
+
+
 class Handler(api.RendezvousHandler):
     def __init__(self, parameters: Any) -> None:
         config = {key: value for key, value in parameters.config.items() if not key.startswith(_NOT_OURS)}
@@ -55,8 +63,7 @@ class Handler(api.RendezvousHandler):
         self._settings = Settings.load({**config, "master": parameters.endpoint})
         if self._settings.master is None:
             raise ConfigError("give the address of a meshkit-master as --rdzv-endpoint=HOST:PORT")
-        # The workers inherit it, so that their own meshkit calls use this master too.
-        os.environ.setdefault("MESHKIT_MASTER", str(self._settings.master))
+        _pass_to_workers(self._settings)
         self._agent = internal.open_agent(
             self._settings,
             run=_run_name(parameters),

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import importlib
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from meshkit import world
-from meshkit.compat.xla import hosts
+from meshkit.compat.xla import graph, hosts
 from meshkit.errors import ConfigError
+
+T = TypeVar("T")
 
 _lock = threading.Lock()
 # By module and attribute.
@@ -34,12 +36,33 @@ def install() -> None:
             return run_multiprocess(Ordinal(fn, installs=True), *args, **kwargs)
 
         for module, name, replacement in [
-            (model, "mesh_reduce", hosts.mesh_reduce),
-            (model, "rendezvous", hosts.rendezvous),
+            (model, "mesh_reduce", _mesh_reduce),
+            (model, "rendezvous", _rendezvous),
             (pjrt, "run_multiprocess", run_installed),  # every way to spawn leads here
         ]:
             _originals[module, name] = getattr(module, name)
             setattr(module, name, replacement)
+
+
+def _under_spmd() -> bool:
+    """Then every host holds the whole of each tensor, and torch_xla takes itself for a world of one."""
+    return bool(importlib.import_module("torch_xla.runtime").is_spmd())
+
+
+def _mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], T]) -> T:
+    if not _under_spmd():
+        return hosts.mesh_reduce(tag, data, reduce_fn)
+    graph.flush()
+    with world.connect(world_size=1) as alone:
+        return alone.mesh_reduce(tag, data, reduce_fn)
+
+
+def _rendezvous(tag: str | None, payload: bytes | str = b"", replicas: Iterable[int] | None = ()) -> list[bytes]:
+    if not _under_spmd():
+        return hosts.rendezvous(tag, payload, replicas)
+    graph.flush()
+    with world.connect(world_size=1) as alone:
+        return alone.rendezvous(tag or "", payload)
 
 
 def uninstall() -> None:
@@ -60,6 +83,8 @@ class Ordinal:
         if self._installs:
             install()
         world.init()  # before anything can fail: the others would wait for ever for an ordinal that never joins
+        if not self._installs:  # meshkit's spawn, whose index counts the ordinals under every rank of a launcher
+            args = (world.rank(), *args[1:])
         try:
             return self._fn(*args, **kwargs)
         finally:

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from meshkit import settings
+from meshkit import settings, world
 from meshkit.compat.xla.installing import Ordinal
 from meshkit.errors import ConfigError
 from meshkit.launch import rundir, spawning
+from meshkit.launch.detect import detect
+from meshkit.launch.launch import Launch
+from meshkit.protocol import DEFAULT_JOB
 
-# What makes the ranks of `meshkit.spawn` a job of one host.
+# What `meshkit.spawn` changes to make its ranks a job of one host.
 _ONE_HOST = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", rundir.VARIABLE)
-_AS_BEFORE = ("MASTER_ADDR", "MASTER_PORT", "MESHKIT_TOKEN", "MESHKIT_JOB")
+_AS_BEFORE = ("MASTER_ADDR", "MASTER_PORT", "MESHKIT_TOKEN", "MESHKIT_JOB", "TORCHELASTIC_")
 
 
 def spawn(
@@ -28,6 +32,7 @@ def spawn(
 ) -> None:
     """Runs `fn(ordinal, *args)` for each of this host's ordinals. With `nprocs=1`, it runs here.
 
+    Under a launcher, the ordinals of all its processes are one world.
     Where the script has imported torch_xla, that starts them, so that each has its device.
     """
     if not join:
@@ -43,13 +48,39 @@ def spawn(
     host = _number(settings.rank_number, "XRT_HOST_ORDINAL", "XRT_SHARD_ORDINAL")
     if hosts > 1 and host is None:
         raise ConfigError(f"XRT's variables say that there are {hosts} hosts, but XRT_HOST_ORDINAL is not set")
+    outer = None if hosts > 1 else _outer_launch()
+    if outer:
+        host, hosts = outer.rank, outer.world_size
     if count == 1:
-        if hosts > 1:
+        if hosts > 1 and not outer:
             os.environ.update(_variables(0, 1, host or 0, hosts))
         fn(host or 0, *args)
         return
-    outer = {name: os.environ[name] for name in _AS_BEFORE if name in os.environ}
-    spawning.spawn(_run, (count, host or 0, hosts, outer, fn, *args), count)
+    before = {name: value for name, value in os.environ.items() if name.startswith(_AS_BEFORE)}
+    spawning.spawn(_run, (count, host or 0, hosts, before, outer, fn, *args), count)
+
+
+def _outer_launch() -> Launch | None:
+    """That of a launcher that has started several processes like this one."""
+    given = settings.Settings.load({})
+    if not (given.world_size or detect(dataclasses.replace(given, master=None)).world_size > 1):
+        return None
+    launch = detect(given)
+    launch = dataclasses.replace(launch, rank=world.rank()) if launch.rank is None else launch
+    return launch if launch.world_size > 1 else None
+
+
+def _variables_of(launch: Launch) -> dict[str, str]:
+    values = {
+        "RANK": launch.rank,
+        "WORLD_SIZE": launch.world_size,
+        "LOCAL_RANK": launch.local_rank,
+        "LOCAL_WORLD_SIZE": launch.local_world_size,
+        "MASTER_ADDR": launch.host,
+        "MESHKIT_JOB": None if launch.job == DEFAULT_JOB else launch.job,
+        "MESHKIT_MASTER": launch.served_at,
+    }
+    return {name: str(value) for name, value in values.items() if value is not None}
 
 
 def _number(parse: Callable[[str], int], *names: str) -> int | None:
@@ -68,12 +99,19 @@ def _variables(local: int, count: int, host: int, hosts: int) -> dict[str, str]:
 
 
 def _run(
-    local: int, count: int, host: int, hosts: int, outer: dict[str, str], fn: Callable[..., Any], *args: Any
+    local: int,
+    count: int,
+    host: int,
+    hosts: int,
+    before: dict[str, str],
+    outer: Launch | None,
+    fn: Callable[..., Any],
+    *args: Any,
 ) -> None:
     if hosts > 1:
         for name in _ONE_HOST + _AS_BEFORE:
             os.environ.pop(name, None)
-        os.environ.update(outer)
+        os.environ.update(before | (_variables_of(outer.split(local, count)) if outer else {}))
     os.environ.update(_variables(local, count, host, hosts))
     spawning.expose_script_classes(fn)
     fn(host * count + local, *args)

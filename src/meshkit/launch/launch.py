@@ -1,0 +1,54 @@
+"""What a launch means for one of its processes."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from meshkit.addresses import Address
+from meshkit.protocol import DEFAULT_JOB
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    # None asks the master for a rank.
+    rank: int | None
+    world_size: int
+    # Where those two came from, for messages.
+    origin: str
+    local_rank: int | None = None
+    local_world_size: int | None = None
+    # The same on all ranks of one launch, and different between launches that may meet.
+    identity: str | None = None
+    job: str = DEFAULT_JOB
+    # The host of the embedded master, and the port that torch.distributed uses there.
+    host: str | None = None
+    torch_port: int | None = None
+    # Whether this process is on that host. None where it is the host of rank 0.
+    on_host: bool | None = None
+    # Where the launcher expects the embedded master, or one that somebody else runs.
+    embedded_at: Address | None = None
+    served_at: Address | None = None
+    # False for a process that shows no sign of any launcher.
+    detected: bool = True
+    # A world of one that may yet grow, as when the script starts further ranks.
+    provisional: bool = False
+    # Why rank 0 may not come under this launcher, and the cure.
+    caveat: str = ""
+
+    @property
+    def one_host(self) -> bool:
+        return self.local_world_size == self.world_size
+
+    @property
+    def starts_master(self) -> bool:
+        return self.rank == 0 if self.on_host is None else self.on_host and not self.local_rank
+
+    def split(self, index: int, count: int) -> Launch:
+        """For one of `count` ranks that take this process's place, where every process has as many."""
+        return dataclasses.replace(
+            self,
+            rank=None if self.rank is None else self.rank * count + index,
+            world_size=self.world_size * count,
+            local_rank=None if self.local_rank is None else self.local_rank * count + index,
+            local_world_size=self.local_world_size and self.local_world_size * count,
+        )

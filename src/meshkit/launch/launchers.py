@@ -1,0 +1,203 @@
+"""The table of launchers that say what they know in variables."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import os
+import re
+import socket
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from meshkit import interrupts
+from meshkit import settings as parsers
+from meshkit.addresses import Address, loopback_host, parse_address, parse_host
+from meshkit.errors import ConfigError
+from meshkit.launch.variables import count_in, rank_in, text, variable
+
+_PMI_TIMEOUT = 30.0
+
+
+class Layer(enum.IntEnum):
+    """How launchers usually nest, from the inside out."""
+
+    TORCH = enum.auto()
+    LIGHTNING = enum.auto()
+    TORCHRUN = enum.auto()
+    # RANK and WORLD_SIZE from no known launcher: set by hand for each process, or by a platform for each pod.
+    PLAIN = enum.auto()
+    DMLC = enum.auto()
+    XRT = enum.auto()
+    HOROVOD = enum.auto()
+    MPI = enum.auto()
+    SCHEDULER = enum.auto()
+    # Many of the above set PMI's variables too.
+    PMI = enum.auto()
+    # One process on each host.
+    PLATFORM = enum.auto()
+
+
+class Launcher(NamedTuple):
+    layer: Layer
+    rank: str
+    world_size: str
+    local_rank: str = ""
+    local_world_size: str = ""
+    # The rest, as fields of Launch.
+    more: Callable[[], dict[str, Any]] = dict
+    # The launcher counts only where this variable is set too.
+    only_with: str = ""
+    # Finds the size where that is in no variable of the launcher's.
+    ask_size: Callable[[], int | None] = lambda: None
+
+
+def _named(launcher: str, *names: str) -> Callable[[], dict[str, Any]]:
+    return lambda: {"identity": (name := text(*names)) and f"{launcher}-{name}"}
+
+
+def _torchrun() -> dict[str, Any]:
+    run_id = text("TORCHELASTIC_RUN_ID")
+    return {"identity": None if run_id == "none" else run_id}
+
+
+def _xrt() -> dict[str, Any]:
+    address = variable("XRT_MESH_SERVICE_ADDRESS", parse_address)
+    return {"embedded_at": address, "identity": address and f"xrt-{address.port}"}
+
+
+def _open_mpi() -> dict[str, Any]:
+    return {"identity": text("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")}
+
+
+def _mpich() -> dict[str, Any]:
+    """MPICH names no job, but the ranks of one host all talk to one proxy process."""
+    if text("MPI_LOCALNRANKS") != text("PMI_SIZE"):
+        return {}
+    try:
+        with socket.socket(fileno=os.dup(int(os.environ["PMI_FD"]))) as proxy:
+            (pid,) = struct.unpack("i", proxy.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 4))
+    except (KeyError, ValueError, OSError, AttributeError):
+        pid = os.getppid()
+    return {"identity": f"mpich-{pid}"}
+
+
+def _mpich_by_port() -> dict[str, Any]:
+    proxy = variable("PMI_PORT", parse_address)
+    return {"identity": f"mpich-{proxy.port}"} if proxy and count_in("MPI_LOCALNRANKS") == _pmi_size() else {}
+
+
+def _pmi_size() -> int | None:
+    proxy, rank = variable("PMI_PORT", parse_address), rank_in("PMI_ID")
+    return None if proxy is None or rank is None else _ask_pmi(proxy, rank)
+
+
+@functools.cache
+def _ask_pmi(proxy: Address, rank: int) -> int:
+    """With `-pmi-port`, only the proxy knows the size. It is on this host, and ends a job whose rank just hangs up."""
+    try:
+        with socket.create_connection((loopback_host(), proxy.port), _PMI_TIMEOUT) as link, link.makefile("rw") as talk:
+            print(f"cmd=initack pmiid={rank}", file=talk, flush=True)
+            answer = "".join(talk.readline() for _ in range(4))
+            print("cmd=finalize", file=talk, flush=True)
+            talk.readline()
+    except OSError as error:
+        interrupts.reraise_interrupt(error)
+        answer = str(error)
+    if size := re.search(r"cmd=set size=(\d+)", answer):
+        return int(size[1])
+    raise ConfigError(
+        f"MPICH's proxy at PMI_PORT={proxy} does not tell the number of ranks ({answer!r:.200}). "
+        "Set MESHKIT_WORLD_SIZE, or leave out -pmi-port"
+    )
+
+
+def _flux() -> dict[str, Any]:
+    here = count_in("FLUX_JOB_SIZE") if text("FLUX_JOB_NNODES") == "1" else None
+    return {"identity": f"flux-{text('FLUX_JOB_ID')}", "local_world_size": here}
+
+
+def first_slurm_host(nodes: str) -> str:
+    """The first of a list such as `a[009-11]x,b[1,4-5]`."""
+    first = re.match(r"(?:[^,\[]|\[[^\]]*\])*", nodes)
+    assert first is not None
+    return parse_host(re.sub(r"\[(\d+)[^\]]*\]", r"\1", first[0]))
+
+
+def _slurm_tasks_per_node(counts: str) -> list[int]:
+    """Expands `2(x3),1`."""
+    parts = [re.fullmatch(r"(\d{1,7})(?:\(x(\d{1,7})\))?", part) for part in counts.split(",")]
+    if not all(parts):
+        raise ValueError("expected counts such as 2(x3),1")
+    return [int(part[1]) for part in parts if part for _ in range(int(part[2] or 1))]
+
+
+def _slurm() -> dict[str, Any]:
+    """The lists are sorted by name. In a heterogeneous or arbitrary step, ranks and node ids are in another order."""
+    first, own = variable("SLURM_STEP_NODELIST", first_slurm_host), text("SLURMD_NODENAME")
+    counts = variable("SLURM_STEP_TASKS_PER_NODE", _slurm_tasks_per_node) or []
+    node, tasks_here = variable("SLURM_NODEID", parsers.rank_number), text("SLURM_GTIDS")
+    by_position = counts[node] if node is not None and node < len(counts) else None
+    return {
+        "identity": f"slurm-{text('SLURM_JOB_ID')}.{text('SLURM_STEP_ID')}",
+        "host": first,
+        "on_host": own == first if own and first else None,
+        "local_world_size": len(tasks_here.split(",")) if tasks_here else by_position,
+    }
+
+
+def _leader_worker_set() -> dict[str, Any]:
+    leader = variable("LWS_LEADER_ADDRESS", parse_host)
+    return {"identity": leader and f"lws-{leader}", "host": leader, "local_rank": 0, "local_world_size": 1}
+
+
+def _aws_batch() -> dict[str, Any]:
+    """The main node may have any index, and is not told its own address. A node's job id ends in `#index`."""
+    is_main = text("AWS_BATCH_JOB_NODE_INDEX") == (text("AWS_BATCH_JOB_MAIN_NODE_INDEX") or "0")
+    main = socket.gethostname() if is_main else variable("AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS", parse_host)
+    job = (text("AWS_BATCH_JOB_ID") or "").partition("#")[0]
+    return {"identity": f"batch-{job}", "host": main, "on_host": is_main, "local_rank": 0, "local_world_size": 1}
+
+
+def _with_prefix(layer: Layer, prefix: str, more: Callable[[], dict[str, Any]]) -> Launcher:
+    return Launcher(layer, f"{prefix}_RANK", f"{prefix}_SIZE", f"{prefix}_LOCAL_RANK", f"{prefix}_LOCAL_SIZE", more)
+
+
+TORCHRUN = Launcher(Layer.TORCHRUN, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", _torchrun)
+_MPICH = Launcher(Layer.MPI, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", _mpich, "MPI_LOCALRANKID")
+OTHERS = [
+    Launcher(Layer.XRT, "XRT_SHARD_ORDINAL", "XRT_SHARD_WORLD_SIZE", "XRT_SHARD_LOCAL_ORDINAL", more=_xrt),
+    _with_prefix(Layer.HOROVOD, "HOROVOD", _named("horovod", "HOROVOD_GLOO_RENDEZVOUS_PORT")),
+    _with_prefix(Layer.MPI, "OMPI_COMM_WORLD", _open_mpi),
+    _MPICH,
+    _MPICH._replace(rank="PMI_ID", world_size="", more=_mpich_by_port, only_with="PMI_PORT", ask_size=_pmi_size),
+    _with_prefix(Layer.MPI, "MV2_COMM_WORLD", _named("mvapich", "MPIRUN_ID")),
+    _with_prefix(Layer.MPI, "MVP_COMM_WORLD", _named("mvapich", "MPIRUN_ID")),
+    Launcher(Layer.SCHEDULER, "FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID", more=_flux),
+    _with_prefix(Layer.SCHEDULER, "JSM_NAMESPACE", _named("jsrun", "PMIX_NAMESPACE", "LSB_JOBID")),
+    # A batch script has SLURM_PROCID and SLURM_NTASKS too, though it is one process. Only srun sets the step's.
+    Launcher(
+        Layer.SCHEDULER,
+        "SLURM_PROCID",
+        "SLURM_STEP_NUM_TASKS",
+        "SLURM_LOCALID",
+        more=_slurm,
+        only_with="SLURM_STEP_NUM_TASKS",
+    ),
+    # With PMIx in place of Cray's PMI, PALS gives no size.
+    Launcher(
+        Layer.SCHEDULER,
+        "PALS_RANKID",
+        "PMI_SIZE",
+        "PALS_LOCAL_RANKID",
+        "PALS_LOCAL_SIZE",
+        _named("pals", "PALS_APID"),
+        only_with="PALS_RANKID",
+        ask_size=lambda: count_in("WORLD_SIZE"),
+    ),
+    Launcher(Layer.PMI, "PMI_RANK", "PMI_SIZE"),
+    Launcher(Layer.PLATFORM, "JOB_COMPLETION_INDEX", "WORLD_SIZE", only_with="JOB_COMPLETION_INDEX"),
+    Launcher(Layer.PLATFORM, "LWS_WORKER_INDEX", "LWS_GROUP_SIZE", more=_leader_worker_set),
+    Launcher(Layer.PLATFORM, "AWS_BATCH_JOB_NODE_INDEX", "AWS_BATCH_JOB_NUM_NODES", more=_aws_batch),
+]

@@ -1,0 +1,146 @@
+"""Collects every source that has something to say about this process's rank."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from meshkit.addresses import Address, parse_host, parse_port
+from meshkit.launch import rundir
+from meshkit.launch.launch import Launch
+from meshkit.launch.launchers import OTHERS, TORCHRUN, Launcher, Layer
+from meshkit.launch.variables import count_in, generations, rank_in, text, variable
+from meshkit.settings import Settings
+
+_NOT_YET = (
+    "Lightning tells a later node's processes their ranks only through torch.distributed. "
+    "Call meshkit once fit() has set that up, as in setup()"
+)
+_NO_SIZE = "its launcher does not tell the number of ranks. Set MESHKIT_WORLD_SIZE"
+_LIGHTNING_CAVEAT = (
+    "Lightning's first process is alone until it starts the others: call meshkit only once fit() has begun"
+)
+
+
+class Source(NamedTuple):
+    layer: Layer
+    launch: Launch
+    # The variables that its launcher has set.
+    names: Sequence[str] = ()
+    # Why it cannot give the rank and the size, although it has started this process.
+    problem: str = ""
+
+
+def torch_distributed() -> Any | None:
+    """The module, if the script has a default process group."""
+    module = sys.modules.get("torch.distributed")
+    return module if module and hasattr(module, "is_initialized") and module.is_initialized() else None
+
+
+class Sources(list[Source]):
+    """In the order of their layers."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._settings = settings
+        # What is missing from the first launcher that is only half there.
+        self.complaint: str | None = None
+        is_torchrun = bool(text("TORCHELASTIC_RUN_ID", rundir.VARIABLE))
+        plain = self._read(TORCHRUN if is_torchrun else TORCHRUN._replace(layer=Layer.PLAIN))
+        if plain and not is_torchrun and _is_lightnings_node(plain.launch.rank):
+            plain = None
+        dmlc, others = self._dmlc(), [*filter(None, map(self._read, OTHERS))]
+        lightning = None if plain else _lightning(others)
+        self += filter(None, [_torch(), lightning, plain, dmlc, *others, self._sagemaker()])
+
+    def _complain(self, complaint: str) -> None:
+        self.complaint = self.complaint or complaint
+
+    def _read(self, launcher: Launcher) -> Source | None:
+        if launcher.only_with and not text(launcher.only_with):
+            return None
+        rank, size = rank_in(launcher.rank), count_in(launcher.world_size)
+        if rank is None and size in (None, 1):
+            return None
+        origin = f"{launcher.rank}={rank}, {launcher.world_size}={size}"
+        if rank is None and self._settings.rank is not None:
+            rank, origin = self._settings.rank, f"{launcher.world_size}={size}"
+        if size is None and (size := self._settings.world_size or launcher.ask_size()):
+            origin = f"{launcher.rank}={rank} of {size}"
+        if rank is None or size is None:
+            names = (launcher.world_size, launcher.rank) if rank is None else (launcher.rank, launcher.world_size)
+            self._complain("{} is set, but {} is not".format(*names))
+            if rank and launcher.layer is Layer.SCHEDULER:  # it has siblings, whatever a launcher further out says
+                unknown = Launch(rank, rank + 1, f"{launcher.rank}={rank}")
+                return Source(launcher.layer, unknown, [launcher.rank], _NO_SIZE)
+            return None
+        fields = {
+            "local_rank": rank_in(launcher.local_rank),
+            "local_world_size": count_in(launcher.local_world_size),
+            **launcher.more(),
+        }
+        marks = ("TORCHELASTIC_RUN_ID", rundir.VARIABLE) if launcher.layer is Layer.TORCHRUN else ()
+        return Source(
+            launcher.layer, Launch(rank, size, origin, **fields), (launcher.rank, launcher.world_size, *marks)
+        )
+
+    def _dmlc(self) -> Source | None:
+        if (size := count_in("DMLC_NUM_WORKER")) is None:
+            return None
+        host, port = variable("DMLC_PS_ROOT_URI", parse_host), variable("DMLC_PS_ROOT_PORT", parse_port)
+        if not (host and port) and size > 1 and self._settings.master is None:
+            self._complain(f"DMLC_NUM_WORKER is set, but {'DMLC_PS_ROOT_PORT' if host else 'DMLC_PS_ROOT_URI'} is not")
+            return None
+        # Its trackers set its variables first, and then start the workers through MPI or Slurm. So it has no `names`.
+        master = Address(host, port) if host and port else None
+        return Source(Layer.DMLC, Launch(None, size, f"DMLC_NUM_WORKER={size}", served_at=master))
+
+    def _sagemaker(self) -> Source | None:
+        hosts, own = variable("SM_HOSTS", _host_list), text("SM_CURRENT_HOST")
+        if not hosts or len(hosts) == 1:
+            return None
+        if own not in hosts:
+            self._complain("SM_HOSTS is set, but SM_CURRENT_HOST is not one of them")
+            return None
+        origin, identity = f"SM_CURRENT_HOST={own}, SM_HOSTS", text("TRAINING_JOB_NAME") or "sagemaker"
+        launch = Launch(hosts.index(own), len(hosts), origin, 0, 1, identity, host=hosts[0])
+        return Source(Layer.PLATFORM, launch, ("SM_CURRENT_HOST", "SM_HOSTS"))
+
+
+def _host_list(listed: str) -> list[str]:
+    hosts = json.loads(listed)
+    if not isinstance(hosts, list):
+        raise ValueError("expected a JSON list of host names")
+    return [parse_host(str(host)) for host in hosts]
+
+
+def _torch() -> Source | None:
+    if (module := torch_distributed()) is None:
+        return None
+    rank, size = module.get_rank(), module.get_world_size()
+    # Where WORLD_SIZE counts something else, LOCAL_RANK does too.
+    local_rank = rank_in("LOCAL_RANK") if count_in("WORLD_SIZE") in (None, size) else None
+    return Source(Layer.TORCH, Launch(rank, size, f"torch.distributed's rank {rank} of {size}", local_rank))
+
+
+def _is_lightnings_node(rank: int | None) -> bool:
+    """In a pod, Lightning leaves RANK as the pod's number, and changes WORLD_SIZE to count processes."""
+    local_rank = rank_in("LOCAL_RANK")
+    if local_rank is None or rank_in("NODE_RANK") != rank:
+        return False
+    return local_rank > 0 or generations(["WORLD_SIZE"]) < generations(["RANK"])
+
+
+def _lightning(others: Sequence[Source]) -> Source | None:
+    """It sets no RANK, and does not say how many ranks a node has. That leaves only node 0's ranks known."""
+    local_rank, node, size = rank_in("LOCAL_RANK"), rank_in("NODE_RANK"), count_in("WORLD_SIZE")
+    if local_rank is None or node is None or size is None:
+        return None
+    # Beside a launcher that has started just as many processes, these variables only repeat its own.
+    if any(other.launch.world_size == size and "WORLD_SIZE" not in other.names for other in others):
+        return None
+    origin = f"LOCAL_RANK={local_rank}, NODE_RANK={node}, WORLD_SIZE={size}"
+    launch = Launch(None if node else local_rank, size, origin, local_rank, caveat=_LIGHTNING_CAVEAT)
+    return Source(Layer.LIGHTNING, launch, ("LOCAL_RANK", "NODE_RANK", "WORLD_SIZE"), _NOT_YET if node else "")
