@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import meshkit
+from meshkit import protocol
 
 from harness import BIN, until
 
@@ -97,6 +98,23 @@ def test_hundreds_of_forks_are_silent_and_harmless(lab):
 
     ranks = lab.ranks(work, 2, MESHKIT_TRANSPORT="relay", PYTHONWARNINGS="ignore:This process")
     assert [(rank.value(), rank.stderr) for rank in ranks] == [(None, "")] * 2
+
+
+@pytest.mark.skipif(not protocol._grpc_survives_forks(), reason="this grpcio's fork handlers crash")
+def test_the_scripts_own_grpc_works_in_a_forked_child(lab):
+    address = lab.master().address
+
+    def work(rank):
+        meshkit.barrier()
+        if not (child := os.fork()):
+            import grpc
+
+            signal.alarm(20)
+            grpc.insecure_channel(address).unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=10)
+            os._exit(0)
+        return meshkit.all_gather(os.waitpid(child, 0)[1])
+
+    assert lab.values(work, 2, PYTHONWARNINGS="ignore") == [[0, 0]] * 2
 
 
 def test_a_forked_child_raises_on_any_verb_and_its_exit_says_nothing(lab):

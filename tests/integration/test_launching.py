@@ -132,6 +132,42 @@ def test_meshkit_run_passes_signals_on_and_leaves_no_grandchild(lab, flags, numb
     until(lambda: not lab.living(), deadline=1)
 
 
+def test_meshkit_run_passes_on_a_schedulers_warnings_and_goes_on(lab, flags):
+    launcher = run(lab, 2, """
+        import pathlib, signal, meshkit
+        warnings = {signal.SIGUSR1, signal.SIGUSR2}
+        heard = set()
+        for number in warnings:
+            signal.signal(number, lambda number, frame: heard.add(number))
+        meshkit.barrier()
+        pathlib.Path(f"flag-ready{meshkit.rank()}").write_text("0")
+        while meshkit.all_reduce(len(heard)) < 4:
+            pass
+    """)  # fmt: skip
+    flags.wait("ready0", "ready1")
+    for master in lab.embedded_masters():
+        master.send_signal(signal.SIGUSR1)
+    launcher.signal(signal.SIGUSR1), launcher.signal(signal.SIGUSR2)
+    assert (launcher.succeed(), launcher.stderr) == ("", "")
+
+
+def test_a_python_without_sqlite_runs_a_job(lab):
+    (lab.directory / "sqlite3.py").write_text("raise ModuleNotFoundError('_sqlite3')")
+    path = f"{lab.directory}:{lab.environment['PYTHONPATH']}"
+    assert len(lines(run(lab, 2, REPORT, PYTHONPATH=path))) == 2
+
+
+def test_a_multiprocessing_child_that_acts_alone_is_warned_of_only_if_it_makes_a_call(lab):
+    script = lab.script("""
+        import multiprocessing, meshkit
+        for work in (meshkit.rank, meshkit.barrier):
+            child = multiprocessing.get_context("fork").Process(target=work)
+            child.start(), child.join()
+    """)
+    job = lab.start([sys.executable, script])
+    assert (job.wait(), job.stderr.count("acts as a world of one, but multiprocessing has started it")) == (0, 1)
+
+
 def test_ranks_and_master_end_with_a_launcher_that_is_killed(lab, flags):
     launcher = run(lab, 2, "\n".join(line for line in SLEEP.splitlines() if "Popen" not in line), TMPDIR=lab.directory)
     until(lambda: flags.is_set("ready0") and flags.is_set("ready1"))
@@ -209,6 +245,18 @@ def test_hand_set_variables_beside_the_scripts_own_process_group(lab, order):
     shared = {"WORLD_SIZE": 2, "MASTER_ADDR": "localhost", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [lab.start(command, RANK=rank, **shared) for rank in range(2)]
     assert [rank.succeed() for rank in ranks] == ["4.0\n"] * 2
+
+
+def test_the_scripts_own_process_group_beats_variables_that_count_pods(lab):
+    def work(rank):
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo", rank=rank, world_size=4)
+        return meshkit.rank(), meshkit.all_gather(rank)
+
+    place = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [lab.call(work, rank, RANK=rank // 2, **place) for rank in range(4)]
+    assert [rank.value() for rank in ranks] == [(rank, [0, 1, 2, 3]) for rank in range(4)]
 
 
 def test_a_process_group_alone_is_launcher_enough(lab):

@@ -67,6 +67,19 @@ def test_installed_into_a_clean_environment_it_runs_the_demo(lab, source):
 
 
 @pytest.mark.heavy
+@pytest.mark.timeout(900)
+@pytest.mark.skipif(not shutil.which("micromamba"), reason="micromamba is not on the PATH")
+@pytest.mark.parametrize("version", ["3.10", "3.14"])
+def test_the_demo_on_conda_forges_python(lab, version):
+    prefix = lab.directory / "conda"
+    create = ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", f"python={version}", "pip"]
+    subprocess.run(create, check=True)
+    subprocess.run([prefix / "bin/pip", "install", "--quiet", ROOT], check=True)
+    assert_demo_runs(lab, prefix / "bin/python")
+    assert "rank 0 -> 1: shm" in lab.start([prefix / "bin/meshkit", "doctor"], PYTHONPATH="").succeed()
+
+
+@pytest.mark.heavy
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(("version", "pins"), [("3.10", OLDEST), ("3.13", [])])
 def test_the_main_tests_with_the_oldest_and_the_newest(version, pins):

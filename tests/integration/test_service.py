@@ -98,6 +98,7 @@ def test_health_metrics_and_logs(lab, flags):
         families = text_string_to_metric_families(fetch(master.page + "metrics"))
         return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
+    assert metrics()["meshkit_events_total", "rank_lost"] == 0
     ranks, _ = stuck_job(lab, flags, master, MESHKIT_JOB=MARKUP, MESHKIT_TRANSPORT="relay")
     seen = metrics()
     assert (seen["meshkit_jobs", "running"], seen["meshkit_ranks", "waiting"], seen["meshkit_connections",]) == (
@@ -202,7 +203,7 @@ def test_the_deployment_files_start_a_master(lab, network, name):
     text = (ROOT / "deploy" / name).read_text()
     flags = re.search(r"(?:ExecStart=\S+ |args: \[)([^\]\n]*)", text)[1]
     (lab.directory / "token").write_text("hunter2")
-    flags = re.sub(r'[",]', "", re.sub(r"%[dS]|(?<= )(?=/state)", str(lab.directory), flags))
+    flags = re.sub(r'[",]', "", re.sub(r"%S|\${CREDENTIALS_DIRECTORY}|(?<= )(?=/state)", str(lab.directory), flags))
     master = lab.master(*flags.split(), port=29870, prefix=network.host().prefix, MESHKIT_TOKEN="hunter2")
     assert (master.address, master.page.endswith(":29871/")) == ("0.0.0.0:29870", True)
     master.signal(signal.SIGTERM), master.succeed()
@@ -230,6 +231,7 @@ def test_doctor_alone(lab):
         "no launcher",
         "https_proxy, and meshkit bypasses it",
         f"master answers at {master.address}",
+        "a trial job on this host: rank 0 -> 1: shm",
         "no GPU",
     ):
         assert words in sound.stdout
@@ -280,7 +282,7 @@ def test_doctor_runs_the_nccl_preflight(lab, tmp_path):
 
 def test_progress_is_shown_on_request(lab):
     def work(rank):
-        from meshkit import observing
+        from meshkit.core import observing
 
         observing._PROGRESS_INTERVAL = 0.002
         meshkit.init(progress=rank == 0).all_gather(np.ones(64 << 20, "u1"), tag="predictions")

@@ -132,10 +132,12 @@ class _Agreed:
         self._may_start_it = launch.on_host is None and launch.local_rank == 0 and can_serve and not self._host.local
         dial = Address(self._host.listen_on, address.port) if self._host.local else address
         cure = launch.caveat or (_RANK_0_STARTS_IT if launch.on_host is None else _FIRST_THERE_STARTS_IT)
-        self._endpoint = Endpoint((dial,), settings.token, self._host.tls, cure)
+        # A host's own name need not resolve on it.
+        own = [Address(addresses.loopback_host(), address.port)] if launch.on_host and not self._host.local else []
+        self._endpoint = Endpoint((dial, *own), settings.token, self._host.tls, cure)
 
     def __call__(self, *, retry: bool, formed: bool) -> Endpoint:
-        (address,) = self._endpoint.addresses
+        address = self._endpoint.addresses[0]
         if self._starts_it or (self._may_start_it and addresses.is_this_host(address.host)):
             self._host.start_if_free(address.port, self._endpoint.token)
         return self._endpoint

@@ -6,6 +6,7 @@ import time
 
 import psutil
 import pytest
+import trustme
 
 from meshkit import protocol
 from meshkit.master.effects import Send
@@ -81,6 +82,17 @@ def test_an_elastic_job_takes_in_a_late_node_restarts_and_loses_its_first_node(c
     first.kill(), os.kill(workers[0], signal.SIGKILL)
     cluster.await_workers("job", 1, count=2)
     cluster.finish("job", late)
+
+
+def test_the_token_and_the_tls_settings_of_the_rendezvous_reach_the_workers(lab):
+    authority, ca, pair = trustme.CA(), lab.directory / "ca", lab.directory / "pair"
+    authority.cert_pem.write_to_path(ca)
+    authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(pair)
+    master = lab.master("--tls-cert", pair, "--tls-key", pair, MESHKIT_TOKEN="hunter2")
+    options = ["--rdzv-backend=meshkit", f"--rdzv-endpoint=localhost:{master.port}", "--rdzv-id=run"]
+    options += [f"--rdzv-conf=token=hunter2,tls_ca={ca},join_timeout=20", "--nproc-per-node=2"]
+    lab.start([BIN / "torchrun", *options, lab.script("import meshkit; assert meshkit.all_reduce(1) == 2")]).succeed()
+    assert "formed, with 2 ranks" in master.stderr
 
 
 class Agents:

@@ -220,6 +220,13 @@ def test_spawn_counts_devices_and_hosts_from_xrts_variables(lab):
     assert [host.succeed() for host in hosts] == ["of 4 [(0, 0), (1, 1), (2, 0), (3, 1)]\n"] * 2
 
 
+def test_spawn_under_a_launcher_makes_one_world_of_all_its_processes_ordinals(lab):
+    launcher = lab.start(
+        [sys.executable, "-m", "meshkit", "run", "-n", 2, lab.script(SPAWNING_SCRIPT)], CPU_NUM_DEVICES=2
+    )
+    assert launcher.succeed() == "of 4 [(0, 0), (1, 1), (2, 2), (3, 3)]\n"
+
+
 def test_xrts_connect_wait_bounds_the_wait_for_ordinal_0(lab):
     mesh = {"XRT_MESH_SERVICE_ADDRESS": f"localhost:{free_port()}", "XRT_MESH_CONNECT_WAIT": 0.2}
     rank = lab.call(lambda: xm.rendezvous("start"), XRT_SHARD_ORDINAL=1, XRT_SHARD_WORLD_SIZE=2, **mesh)

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from environments import environment
-from harness import until
+from harness import free_port, until
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1800)]
 
@@ -207,6 +207,24 @@ def test_accelerate(start):
             xmp.spawn(main, start_method="fork")
     """
     assert results(start(script)) == ["XLA [0, 1, 2] 3"] * 4
+
+
+def test_install_changes_no_result_under_spmd(start):
+    """Two processes have ranks, as two hosts would, and each holds the whole tensor."""
+    script = """
+        import torch_xla.distributed.spmd as xs
+
+        xr.use_spmd()
+        whole = torch.arange(8.0).to(torch_xla.device())
+        xs.mark_sharding(whole, xs.Mesh(np.arange(4), (4,), ("data",)), ("data",))
+        before = xm.mesh_reduce("rows", whole, torch.cat).tolist(), xm.rendezvous("meet", b"x")
+        compat.install()
+        after = xm.mesh_reduce("rows", whole, torch.cat).tolist(), xm.rendezvous("meet", b"x")
+        print(before == after, after[0], meshkit.all_reduce(1))
+    """
+    place = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    hosts = [start(script, RANK=rank, **place) for rank in range(2)]
+    assert [host.succeed(300) for host in hosts] == [f"True {[*map(float, range(8))]} 2\n"] * 2
 
 
 def test_transformers(start):
