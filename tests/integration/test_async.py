@@ -269,3 +269,18 @@ def test_a_rank_that_computes_beside_its_async_call_is_in_no_cycle(lab):
         return first.all_reduce_(np.ones(1))[0]
 
     assert lab.values(work, 2) == [2, 2]
+
+
+def test_a_cycle_is_found_after_a_librarys_thread_has_taken_the_ident_of_one_that_made_calls(lab):
+    def work(rank):
+        import queue
+
+        groups = [meshkit.init(), meshkit.new_group([0, 1])]
+        caller = threading.Thread(target=meshkit.barrier)
+        caller.start(), caller.join()
+        for _ in range(5):
+            threading.Thread(target=queue.Queue().get, daemon=True).start()
+        groups[rank].barrier(timeout=20)
+
+    for rank in lab.ranks(work, 2):
+        assert "wait for each other" in str(rank.error(meshkit.MismatchError))

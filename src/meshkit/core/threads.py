@@ -8,13 +8,27 @@ import site
 import sys
 import threading
 import traceback
+import weakref
 from types import FrameType
 
 from meshkit.core.call import Call
 
-# For each thread that has ever made a call: the one that it is in, or waits for without a time limit.
+# For each living thread that has made a call: the one that it is in, or waits for without a time limit.
 current: dict[int, Call | None] = {}
 WORKER_NAME = "meshkit-worker"
+
+
+class _Caller(threading.local):
+    """A thread leaves `current` as it ends, since the next thread may well get its ident."""
+
+    def __init__(self) -> None:
+        self.ident = threading.get_ident()
+        self._life: set[None] = set()
+        _endings[self.ident] = weakref.ref(self._life, functools.partial(current.pop, self.ident))
+
+
+_endings: dict[int, object] = {}
+this_thread = _Caller()
 
 # Where a thread is idle until another gives it work.
 _IDLE = [("concurrent/futures/thread.py", "_worker")]

@@ -23,7 +23,7 @@ from meshkit.core.driver import Driver, Refusal
 from meshkit.core.future import CallFuture, Latch
 from meshkit.core.observing import PROFILER, traced
 from meshkit.core.state import GroupState
-from meshkit.core.threads import current
+from meshkit.core.threads import current, this_thread
 from meshkit.core.waiting import Sleep, WaitPolicy, any_ready
 from meshkit.core.watching import WaitReporter
 from meshkit.core.worker import Turn, Worker
@@ -80,7 +80,7 @@ class WorkQueue:
 
     def run(self, call: Call, steps: Steps[T]) -> T:
         """Returns the call's result, or raises its error."""
-        thread = get_ident()
+        thread = this_thread.ident
         try:
             if call.steps is NO_STEPS:
                 call.steps = traced(call, steps) if PROFILER in _modules else steps
@@ -138,7 +138,7 @@ class WorkQueue:
             call.awaited = True
             if call.kind is RECEIVE:
                 self._worker.wake()
-        thread = get_ident()
+        thread = this_thread.ident
         if thread == self._worker.ident:
             self._worker.drive(lambda: call.latch.is_set, time.monotonic() + timeout)
             return call.latch.is_set
