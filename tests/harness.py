@@ -32,7 +32,9 @@ _LAUNCHERS += ("PALS_", "FLUX_", "JSM_", "MV2_", "MVP_", "LWS_", "AWS_BATCH_", "
 
 def clean_environment():
     kept = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHERS) and "proxy" not in k.lower()}
-    path = f"{HERE}:{Path(meshkit.__file__).parents[1]}"  # wherever this process found it: a wheel, or the tree
+    own = [str(HERE), str(Path(meshkit.__file__).parents[1])]  # wherever this process found it: a wheel, or the tree
+    callers = [os.path.abspath(folder) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
+    path = os.pathsep.join(dict.fromkeys(own + callers))
     return {**kept, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
 
 

@@ -26,12 +26,14 @@ from meshkit.core.waiting import WaitPolicy
 from meshkit.core.watching import WaitReporter
 from meshkit.core.work_queue import WorkQueue
 from meshkit.errors import ConfigError, MeshError, PayloadError
-from meshkit.nccl.verbs import NcclVerbs, callers_stream
+from meshkit.nccl.agreement import Agreement
+from meshkit.nccl.streams import SideStreams, callers_context
+from meshkit.nccl.verbs import NcclVerbs
 from meshkit.settings import Settings, duration, read
 from meshkit.text import describe_exception
-from meshkit.transport.channel import COLLECTIVE_CHANNEL, MESSAGE_CHANNEL, Channel, GroupLinks, NoPeers
+from meshkit.transport.channel import CLOSING_CHANNEL, COLLECTIVE_CHANNEL, MESSAGE_CHANNEL, Channel, GroupLinks, NoPeers
 from meshkit.values.pytree import leaves
-from meshkit.values.tensors import cuda_in_use
+from meshkit.values.staging import cuda_in_use
 
 if TYPE_CHECKING:
     from meshkit.client.client import Client
@@ -75,8 +77,7 @@ class Communicator:
 
     def __init__(self, settings: Settings, client: Client | None, view: View) -> None:
         self.settings, self.client, self.view = settings, client, view
-        self._mailbox, self._nccl = Mailbox(), NcclVerbs()
-        self._nccl_backend = self._nccl.backend()
+        self._mailbox, self._side_streams = Mailbox(), SideStreams()
         self.state, reporter = client.open_group(view) if client else _open_alone(view)
         try:
             self.queue = WorkQueue(self.state, reporter, WaitPolicy(), refuse_call)
@@ -87,7 +88,10 @@ class Communicator:
             raise failure from None
         links = client.attach(self.queue) if client else GroupLinks(view.id)
         connector = client.connections if client and client.connections else NoPeers()
-        self._channels = [Channel(connector, links, n, view.members) for n in (COLLECTIVE_CHANNEL, MESSAGE_CHANNEL)]
+        kinds = (COLLECTIVE_CHANNEL, MESSAGE_CHANNEL, CLOSING_CHANNEL)
+        self._channels = [Channel(connector, links, kind, view.members) for kind in kinds]
+        self._nccl = Agreement(self._channels[CLOSING_CHANNEL])
+        self._nccl_backend = NcclVerbs(self._nccl).backend()
         self.arrange()
 
     def arrange(self) -> None:
@@ -103,7 +107,7 @@ class Communicator:
         largest_frame = sizes.inline_total + len(members) * ENTRY_OVERHEAD
         self._collectives, self._messages = (
             Scope(self.queue, self.topology, sizes, self.settings, channel, largest_frame, self._nccl.on_others_offers)
-            for channel in self._channels
+            for channel in self._channels[:CLOSING_CHANNEL]
         )
 
     # ---- Collectives ----
@@ -129,7 +133,7 @@ class Communicator:
     def backend_for(self, call: Call, value: Any) -> Backend:
         if not cuda_in_use():
             return HOST
-        call.capture_context = functools.partial(callers_stream, value)
+        call.capture_context = functools.partial(callers_context, value)
         return self._nccl_backend
 
     def start_in_place(self, call: Call, verb: Verb[Any], value: T, term: Any, owner: object) -> Future[T]:
@@ -141,19 +145,27 @@ class Communicator:
             yield from verb(call, buffers, term)
             return value
 
-        return self._submit(call, steps(), owner)
+        return self._submit(call, self._forked(call, buffers, steps()), owner)
 
     def start_task(self, function: Callable[[], T], timeout: float | None, value: Any, owner: object) -> Future[T]:
         """`value` holds the tensors that the function works on."""
         call = self.collective("an async call", "", timeout)
         call.kind = TASK
-        self.backend_for(call, value)
 
         def steps() -> Steps[T]:
             return function()
             yield
 
-        return self._submit(call, steps(), owner)
+        return self._submit(call, self._forked(call, value, steps()), owner)
+
+    def _forked(self, call: Call, value: Any, steps: Steps[T]) -> Steps[T]:
+        try:
+            return self._side_streams.fork(call, value, steps) if cuda_in_use() else steps
+        except ConfigError as error:
+            interrupts.reraise_interrupt(error)
+            if call.kind is TASK:  # it has no opening round in which to tell the peers
+                raise
+            return _failing(error)
 
     def _submit(self, call: Call, steps: Steps[T], owner: object) -> Future[T]:
         self.check_open()
@@ -233,7 +245,7 @@ class Communicator:
         """Calls that are left fail. `wait` is for the worker to end."""
         self.state.close()
         self.queue.stop(wait)
-        self._nccl.close()
+        self._nccl.close(wait)
         self._mailbox.close()
         for channel in self._channels:
             channel.forget()

@@ -145,7 +145,7 @@ class Group:
     def all_to_all(self, xs: Sequence[Any], *, tag: str = "", timeout: Timeout = None) -> list[Any]:
         """Sends `xs[r]` to rank r, and returns what each rank sent here."""
         call = self._call("all_to_all", tag, timeout)
-        return self._run(call, rooted.all_to_all(call, xs))
+        return self._run(call, self._backend(call, xs).all_to_all(call, xs, False))
 
     def send(self, x: Any, dst: int, *, tag: str = "", timeout: Timeout = None) -> None:
         """Sends a value to one member. It may block until that member receives."""

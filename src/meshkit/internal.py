@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "abort",
     "act_as_process_group",
+    "all_to_all_on_device",
     "default_timeout",
     "export",
     "is_worker",
@@ -46,7 +47,8 @@ T = TypeVar("T")
 def start(group: Group, function: Callable[[], T], timeout: float | None = None, tensors: Any = None) -> Future[T]:
     """Has the group's worker call `function`, in order with the group's collectives. It may call the blocking verbs.
 
-    `timeout` covers the wait for its turn. For `tensors` on a GPU, the worker uses the caller's stream.
+    `timeout` covers the wait for its turn. For `tensors` on a GPU, the function works on a side stream, behind what
+    the caller has queued so far. The Future is done when that stream is.
     """
     return group._communicator.start_task(function, timeout, tensors, group)
 
@@ -85,6 +87,12 @@ def is_worker(group: Group) -> bool:
 def act_as_process_group(group: Group) -> None:
     """As in torch, any thread may call at any time, and a message concerns only its two ends."""
     group._communicator.queue.shared_by_threads = group._communicator.state.independent_messages = True
+
+
+def all_to_all_on_device(group: Group, values: Sequence[Any], tag: str) -> list[Any]:
+    """`all_to_all`. But if the values are CUDA tensors, so are the tensors among the results."""
+    call = group._call("all_to_all", tag, None)
+    return group._run(call, group._backend(call, values).all_to_all(call, values, True))
 
 
 def default_timeout(group: Group) -> float:

@@ -1,11 +1,13 @@
 """Preflight and routing as pure functions, and the binding against the real libnccl, which needs no driver to load."""
 
 import ctypes
+import os
 import re
+import subprocess
 
 import pytest
 
-from meshkit.nccl import binding, preflight, routing
+from meshkit.nccl import binding, facts, preflight, routing
 from meshkit.nccl.routing import Detour, Offer
 
 import gpus
@@ -13,19 +15,21 @@ import gpus
 
 def cluster(**changes):
     """Two hosts with two GPUs each. A change is a list of each rank's value."""
-    facts = [
-        preflight.Facts(host, host, gpu, f"{host}-{gpu}", (2, 28, 9), 13000, ["eth0", "lo"], 1 << 30, {})
+    sound = [
+        facts.Facts(host, host, gpu, f"{host}-{gpu}", f"bus {gpu}", (2, 28, 9), 13000, ["eth0", "lo"], 1 << 30, {})
         for host in ("node-a", "node-b")
         for gpu in (0, 1)
     ]
-    return [own._replace(**{name: values[rank] for name, values in changes.items()}) for rank, own in enumerate(facts)]
+    return [own._replace(**{name: values[rank] for name, values in changes.items()}) for rank, own in enumerate(sound)]
 
 
 def everywhere(**settings):
     return [settings] * 4
 
 
-SHARED = {"gpu": [0, 0, 0, 1], "gpu_uuid": "aabc"}
+SHARED = {"gpu": [0, 0, 0, 1], "gpu_uuid": "aabc", "gpu_bus": "aabc"}
+SLICES = {"gpu_bus": "aabc"}
+OLD = {"nccl": [(2, 26, 2)] * 4}
 
 
 @pytest.mark.parametrize(
@@ -37,6 +41,12 @@ SHARED = {"gpu": [0, 0, 0, 1], "gpu_uuid": "aabc"}
         {**SHARED, "nccl": [(2, 30, 7)] * 4, "settings": everywhere(NCCL_MULTI_RANK_GPU_ENABLE="1")},
         {"settings": [{"NCCL_DEBUG": "INFO"}, {"NCCL_SOCKET_IFNAME": "eth"}, {"NCCL_SOCKET_IFNAME": "^docker"}, {}]},
         {"settings": everywhere(NCCL_ALGO="allreduce:Ring,tree;broadcast:^NVLS", NCCL_PROTO="^LL128")},
+        {**SLICES, "nccl": [(2, 30, 7)] * 4},
+        {"gpu_uuid": [""] * 4, "gpu_bus": [""] * 4},  # nothing tells
+        {**OLD, "settings": everywhere(NCCL_COMM_BLOCKING="1")},
+        {"settings": everywhere(NCCL_SOCKET_IFNAME="=ib0:1,eth0:2,")},
+        {"settings": [{"NCCL_IB_DISABLE": "0"}, {}, {}, {}]},
+        {"settings": [{"NCCL_P2P_DISABLE": "1"}] * 2 + [{}] * 2},
         {"free_shared_memory": [0] * 4, "settings": everywhere(NCCL_SHM_DISABLE="1")},
     ],
 )
@@ -57,11 +67,15 @@ def test_a_sound_cluster_has_no_findings(changes):
         ({"nccl": [(2, 14, 3)] * 4}, True, [], "cannot be aborted"),
         ({"nccl": [(2, 21, 5)] * 4}, False, [], "may hang when it is aborted"),
         ({"driver": [13000, 13000, 13000, 12040]}, False, [3], "CUDA 12.4 on rank 3"),
-        ({"settings": everywhere(NCCL_SOCKET_IFNAME="=eth")}, True, [0, 1, 2, 3], "leaves no interface among eth0, lo"),
+        ({"settings": everywhere(NCCL_SOCKET_IFNAME="=eth")}, True, [0, 1, 2, 3], "that are running (eth0, lo)"),
+        ({**SHARED, "gpu_uuid": [""] * 4}, True, [0, 1], "ranks 0 and 1 both use GPU 0"),
+        (SLICES, True, [0, 1], "both use MIG slices of the GPU at a on node-a: NCCL 2.28.9 takes them for one"),
+        ({"settings": [{}, {}, {}, {"NCCL_NVLS_ENABLE": "0"}]}, True, [3], "NCCL_NVLS_ENABLE differs"),
+        ({"settings": [{}, {}, {}, {"NCCL_SHM_DISABLE": "1"}]}, True, [3], "(unset on rank 2; 1 on rank 3)"),
         ({"interfaces": [["eth0"]] * 2 + [["lo"]] * 2}, True, [2, 3], "no interface that reaches other hosts"),
-        ({"settings": everywhere(NCCL_COMM_BLOCKING="1")}, True, [0, 1, 2, 3], "unset it"),
+        ({**OLD, "settings": everywhere(NCCL_COMM_BLOCKING="0")}, True, [0, 1, 2, 3], "unset it"),
         ({"settings": [{}, {}, {}, {"NCCL_PROTO": "LL"}]}, True, [3], "NCCL_PROTO differs (unset on ranks 0-2; LL on"),
-        ({"settings": [{}, {"NCCL_P2P_LEVEL": "\x1b"}, {}, {}]}, False, [1], r"\x1b on rank 1"),
+        ({"settings": [{}, {"NCCL_NET_GDR_LEVEL": "\x1b"}, {}, {}]}, False, [1], r"\x1b on rank 1"),
         ({"settings": everywhere(NCCL_ALGO="rnig")}, False, [], "NCCL_ALGO names 'rnig'"),
         ({"free_shared_memory": [1 << 30] * 2 + [64 << 20] * 2}, False, [2, 3], "64 MiB free on node-b"),
     ],
@@ -75,31 +89,51 @@ def test_nccls_settings_come_from_its_file_too(tmp_path, monkeypatch):
     (tmp_path / "nccl.conf").write_text("# NCCL_NET=IB\nNCCL_ALGO=Tree\r\nNCCL_HOSTID=from-file\n")
     monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "nccl.conf"))
     monkeypatch.setenv("NCCL_HOSTID", "from-variable")
-    facts = preflight.own_facts(0, "uuid", (2, 28, 9))
-    assert (facts.machine, facts.settings["NCCL_ALGO"], "NCCL_NET" in facts.settings) == (
-        "from-variable",
-        "Tree",
-        False,
-    )
-    assert "lo" in facts.interfaces
+    own = facts.own_facts(0, object(), (2, 28, 9))  # the properties of an old torch
+    assert (own.machine, own.settings["NCCL_ALGO"], "NCCL_NET" in own.settings) == ("from-variable", "Tree", False)
+    assert (own.gpu_uuid, "lo" in own.interfaces) == ("", True)
+
+
+def test_only_running_interfaces_of_the_chosen_family_count(lab, network):
+    def work():
+        def interfaces(family):
+            os.environ["NCCL_SOCKET_FAMILY"] = family
+            return facts.own_facts(0, object(), (2, 28, 9)).interfaces
+
+        for command in ("link add unplugged type veth peer name other", "address add 10.99.0.1/24 dev unplugged"):
+            subprocess.run(["ip", *command.split()], check=True)
+        subprocess.run(["ip", "link", "set", "unplugged", "up"], check=True)
+        return interfaces("AF_INET"), interfaces("AF_INET6")
+
+    four, six = lab.call(work, prefix=network.host("a").prefix).value()
+    assert ("lo" in four, len(four), "unplugged" in four + six, "lo" in six) == (True, 2, False, False)
+
+
+@pytest.mark.parametrize(
+    ("version", "settings", "blocks"),
+    [((2, 26, 5), {}, True), ((2, 27, 3), {}, False), ((2, 27, 3), {"NCCL_COMM_BLOCKING": "1"}, True)],
+)
+def test_the_mode_follows_from_the_version(version, settings, blocks):
+    assert preflight.must_block(cluster()[0]._replace(nccl=version, settings=settings)) is blocks
 
 
 def test_routing():
     assert [routing.wants_nccl(setting, 4) for setting in ("auto", "on", "off")] == [False, True, False]
     assert [routing.wants_nccl(setting, 1 << 20) for setting in ("auto", "on", "off")] == [True, True, False]
     sound = Offer(b"same", 0, None, False)
-    assert routing.detour([sound, sound._replace(gpu=1)], may_differ=False) is None
-    assert routing.detour([sound, sound._replace(fingerprint=b"other")], may_differ=False) == Detour()
-    assert routing.detour([sound, None], may_differ=True) == Detour()
-    assert routing.detour([sound, None], may_differ=False).ranks == [1]
-    assert routing.detour([sound, sound._replace(obstacle="no library")], False) == Detour("on rank 1, no library", [1])
+    free, small = sound._replace(fingerprint=None), sound._replace(fingerprint=None, wants=False)
+    assert routing.detour([sound, sound._replace(gpu=1)]) is routing.detour([small, free]) is None
+    assert routing.detour([sound, sound._replace(fingerprint=b"other")]) == Detour()
+    assert routing.detour([free, None]) == routing.detour([small, small]) == Detour()
+    assert routing.detour([sound, None]).ranks == [1]
+    assert routing.detour([sound, sound._replace(obstacle="no library")]) == Detour("on rank 1, no library", [1])
 
 
 def test_the_constants_are_the_headers():
     header = gpus.from_nvidias_wheel("nccl.h").read_text()
     values = {name.lower(): int(number) for name, number in re.findall(r"\bnccl(\w+)\s*=\s*(\d+)", header)}
     ours = {**binding.DataType.__members__, **binding.RedOp.__members__}
-    ours |= {"avg": ours.pop("mean"), "success": binding.SUCCESS, "inprogress": binding.IN_PROGRESS}
+    ours |= {"success": binding.SUCCESS, "inprogress": binding.IN_PROGRESS}
     assert {name: values[name] for name in ours} == ours
 
 
@@ -119,3 +153,25 @@ def test_the_binding_against_the_real_library(lab):
     assert re.match("ncclCommInitRankConfig reports: unhandled cuda error.*NCCL's last message: .*(?i:cuda)", error), (
         error
     )
+
+
+@pytest.mark.parametrize(
+    ("loaded", "exports", "words"),
+    [
+        ("librccl.so.1", True, "2.30.7"),
+        ("libtorch_cuda.so", True, "2.30.7"),
+        ("libtorch_cuda.so", False, "put a libnccl.so.2 on LD_LIBRARY_PATH"),
+    ],
+)
+def test_nccl_is_found_wherever_torch_keeps_it(lab, loaded, exports, words):
+    """The libraries are stand-ins, under the names of ROCm's and of a torch that is linked with NCCL statically."""
+    library = gpus.build_stand_in(lab.directory, loaded, *["-fvisibility=hidden"] * (not exports))
+
+    def work():
+        ctypes.CDLL(library)
+        try:
+            return ".".join(map(str, binding.torchs_library().version()))
+        except binding.NcclError as error:
+            return str(error)
+
+    assert words in lab.call(work).value()

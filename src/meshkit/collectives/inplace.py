@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterator, ValuesView
+from collections.abc import Iterator, Sequence, ValuesView
 from typing import Any, NoReturn
 
 import msgpack
@@ -19,23 +19,25 @@ from meshkit.collectives.allgather import share_facts
 from meshkit.collectives.opening import open_call
 from meshkit.collectives.rooted import check_rank
 from meshkit.core.call import Call, Steps
-from meshkit.errors import PayloadError
-from meshkit.text import format_size
-from meshkit.values import pytree, tensors
+from meshkit.errors import MismatchError, PayloadError
+from meshkit.text import format_size, printable
+from meshkit.values import aliasing, pytree, staging, tensors
 from meshkit.values.arithmetic import Arithmetic, arithmetic_for
 from meshkit.values.blocks import TENSOR, Block, Spec, as_block
-from meshkit.values.memory import Array, may_overlap_itself
+from meshkit.values.memory import Array
 from meshkit.values.ops import Op, as_op
 
 Buffers = dict[str, Block]  # by path
 Layout = tuple[tuple[str, Spec], ...]
+Ties = tuple[aliasing.Tie, ...]
 # A training loop repeats a few.
 _LAYOUTS_KEPT = 64
+_TIE_ALIKE = "Tie the same buffers on every rank, or give each its own memory with clone() or copy()"
 
 
 def all_reduce_(call: Call, value: Any, op: Op | str) -> Steps[Any]:
     name, topology = as_op(op).name, call.topology
-    buffers, layout, size = _collect(call, value, writable=True)
+    buffers, layout, size = _collect(call, value, reads=True, writes=True)
     groups = _by_arithmetic(layout, name)
     if len(buffers) > 1:
         _check_disjoint(buffers)
@@ -85,14 +87,16 @@ def _by_arithmetic(layout: Layout, op: str) -> list[tuple[Arithmetic, list[str]]
 def broadcast_(call: Call, value: Any, root: int) -> Steps[Any]:
     root = check_rank(call.topology.size, "root", root)
     is_root = call.topology.rank == root
-    buffers, layout, size = _collect(call, value, writable=not is_root)
+    buffers, layout, size = _collect(call, value, reads=is_root, writes=not is_root)
     arrays = [block.array for block in buffers.values()]
     inline = size <= call.scope.tuning.inline
     blob = b"".join([array.tobytes() for array in arrays]) if inline and is_root else None
-    fingerprint = _fingerprint(layout)
+    # Memory that is one here and two on the root could not hold the root's values.
+    ties = _ties(buffers) if len(buffers) > 1 else ()
+    fingerprint = _fingerprint(layout, ties)
     blobs = _blobs_in((yield from open_call(call, f"root={root}", (fingerprint, blob))), fingerprint)
     if blobs is None:
-        return (yield from _raise_mismatch(call, buffers))
+        return (yield from _raise_mismatch(call, buffers, ties))
     if not inline:
         tuning = call.scope.tuning
         yield from Executor(call).run(
@@ -113,8 +117,14 @@ def broadcast_(call: Call, value: Any, root: int) -> Steps[Any]:
     return value
 
 
-def _collect(call: Call, value: Any, writable: bool) -> tuple[Buffers, Layout, int]:
+def _collect(call: Call, value: Any, reads: bool, writes: bool) -> tuple[Buffers, Layout, int]:
     """The value's buffers, their layout and their size."""
+    if type(value) is np.ndarray:
+        return _buffers_of(call, value, writes)
+    return staging.staged(call, _buffers_of, call, value, writes, reads=reads)
+
+
+def _buffers_of(call: Call, value: Any, writes: bool) -> tuple[Buffers, Layout, int]:
     buffers: Buffers = {}
     layout = []
     size, limit = 0, call.scope.settings.max_payload_size
@@ -127,8 +137,8 @@ def _collect(call: Call, value: Any, writable: bool) -> tuple[Buffers, Layout, i
                 + ("Make it a list(...)" if isinstance(leaf, (Iterator, ValuesView)) else _use_other_verb(call))
             )
         array, flags = block.array, block.array.flags
-        repeats = not flags.c_contiguous and may_overlap_itself(array.shape, array.strides, array.itemsize)
-        if writable and array.size and (repeats or not flags.writeable):
+        repeats = (block.is_copy or not flags.c_contiguous) and aliasing.overlaps_itself(leaf)
+        if writes and array.size and (repeats or not flags.writeable):
             raise PayloadError(
                 f"value{path[:200]} is read-only or an expanded view, or overlaps itself. {_use_other_verb(call)}"
             )
@@ -147,33 +157,24 @@ def _use_other_verb(call: Call) -> str:
     return f"Use {call.verb.rstrip('_')}, which returns a new value"
 
 
-def _extent(block: Block) -> tuple[int, int]:
-    array = block.array
-    # A tensor's own address, also on a GPU, where the array is only a copy. CUDA's addresses are unified.
-    start = block.origin.data_ptr() if block.spec.kind == TENSOR else array.ctypes.data
-    if array.flags.c_contiguous:
-        return start, start + array.nbytes
-    reaches = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
-    return start + sum(r for r in reaches if r < 0), start + sum(r for r in reaches if r > 0) + array.itemsize
+def _ties(buffers: Buffers) -> Ties:
+    return aliasing.ties([block.origin for block in buffers.values()])
 
 
 def _check_disjoint(buffers: Buffers) -> None:
     """Memory that is listed twice, as tied weights are, would be reduced twice."""
-    extents = sorted((*_extent(block), path) for path, block in buffers.items() if block.array.size)
-    reaching: list[tuple[int, str]] = []
-    for start, end, path in extents:
-        reaching = [(other_end, other) for other_end, other in reaching if other_end > start]
-        for _, other in reaching:
-            if buffers[path].is_copy or np.shares_memory(buffers[path].array, buffers[other].array):
-                raise PayloadError(
-                    f"value{other} and value{path} share memory. List each buffer once, or use all_reduce"
-                )
-        reaching.append((end, path))
+    if ties := _ties(buffers):
+        paths, origins, first = list(buffers), [block.origin for block in buffers.values()], ties[0].first
+        other = next(t.buffer for t in ties if t.buffer != first and aliasing.ties([origins[first], origins[t.buffer]]))
+        raise PayloadError(
+            f"value{paths[first][:200]} and value{paths[other][:200]} share memory. "
+            "List each buffer once, or use all_reduce"
+        )
 
 
 @functools.lru_cache(maxsize=_LAYOUTS_KEPT)
-def _fingerprint(layout: Layout) -> bytes:
-    return hashlib.sha256(msgpack.packb(layout)).digest()
+def _fingerprint(layout: Layout, ties: Ties = ()) -> bytes:
+    return hashlib.sha256(msgpack.packb((layout, ties))).digest()
 
 
 def _blobs_in(bodies: list[Any], fingerprint: bytes) -> list[Any] | None:
@@ -188,12 +189,27 @@ def _blobs_in(bodies: list[Any], fingerprint: bytes) -> list[Any] | None:
     return blobs
 
 
-def _raise_mismatch(call: Call, buffers: Buffers) -> Steps[NoReturn]:
-    layouts = yield from share_facts(call, {path: str(block.spec) for path, block in buffers.items()})
+def _raise_mismatch(call: Call, buffers: Buffers, ties: Ties = ()) -> Steps[NoReturn]:
+    own, sharing = list(buffers), dict.fromkeys(buffers, "")
+    for buffer, first, offset, strides in ties:
+        place = "" if strides is None else f", at byte {offset} with strides {strides}"
+        sharing[own[buffer]] += f"it shares the memory of value{printable(own[first], 200)}{place}"
+    facts = yield from share_facts(call, ({path: str(block.spec) for path, block in buffers.items()}, sharing))
     call.complete()
-    paths = dict.fromkeys(itertools.chain.from_iterable(layouts))
-    path = next((path for path in paths if len({layout.get(path) for layout in layouts}) > 1), "")
-    raise pytree.disagreement({rank: layout.get(path, "no array there") for rank, layout in enumerate(layouts)}, path)
+    specs, sharings = zip(*facts, strict=True)
+    raise (
+        _first_difference(specs, "no array there", "")
+        or _first_difference(sharings, "it shares no memory with an earlier buffer", _TIE_ALIKE)
+        or pytree.disagreement(dict.fromkeys(range(len(facts)), "buffers that print alike"), "")
+    )
+
+
+def _first_difference(claims: Sequence[dict[str, str]], otherwise: str, advice: str) -> MismatchError | None:
+    for path in dict.fromkeys(itertools.chain.from_iterable(claims)):
+        said = {rank: own.get(path) or otherwise for rank, own in enumerate(claims)}
+        if len(set(said.values())) > 1:
+            return pytree.disagreement(said, path, advice)
+    return None
 
 
 def _check_blob(blob: object, size: int, sender: int) -> None:
@@ -208,8 +224,13 @@ def _like(array: Array, blob: bytes, offset: int) -> Array:
 
 
 def _write_back(buffers: Buffers) -> None:
+    copied, changed = [], []
     for block in buffers.values():
         if block.is_copy:
-            tensors.write_back(block.origin, block.array)
+            copied.append((block.origin, block.array))
         elif block.spec.kind == TENSOR:
-            tensors.mark_changed(block.origin)
+            changed.append(block.origin)
+    if copied:
+        tensors.write_back(copied)
+    if changed:
+        tensors.mark_changed(changed)

@@ -25,6 +25,7 @@ from meshkit.values.decode import decode
 from meshkit.values.encode import Encoded, encode
 from meshkit.values.memory import Array, fill
 from meshkit.values.packing import packer
+from meshkit.values.staging import staged
 
 _BARE = frozenset([float, bool, type(None)])
 # A header may be this much longer than its value's payload, which does not count the specs.
@@ -50,7 +51,7 @@ class Outgoing:
         if inline_limit is None:
             inline_limit = tuning.inline_limit(call.topology.size)
         settings = call.scope.settings
-        self.encoded = encoded = encode(value, settings.max_payload_size, settings.allow_pickle)
+        self.encoded = encoded = staged(call, encode, value, settings.max_payload_size, settings.allow_pickle)
         specs = tuple([block.spec for block in encoded.blocks])
         overhead = len(msgpack.packb(specs) if len(specs) > 1 else packer.pack(specs))
         if encoded.nbytes + overhead + 5 * len(specs) <= inline_limit:

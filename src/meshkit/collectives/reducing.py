@@ -30,6 +30,7 @@ from meshkit.values.memory import Array
 from meshkit.values.nodes import NoSketchError
 from meshkit.values.ops import Op, as_op
 from meshkit.values.pytree import Parts
+from meshkit.values.staging import Uploads
 
 
 def mesh_reduce(call: Call, value: Any, op: Op) -> Steps[Any]:
@@ -205,7 +206,10 @@ class _Reduction:
         )
 
     def on_own_devices(self, result: Any) -> Any:
-        return _to_devices_of(self._value, result) if self._own.encoded.from_device else result
+        if not self._own.encoded.from_device:
+            return result
+        with Uploads() as upload:
+            return _to_devices_of(self._value, result, upload)
 
 
 def _sketch(payload: Incoming) -> Any:
@@ -221,9 +225,9 @@ def _pairs(jobs: list[_Job]) -> list[BufferPair]:
     return [BufferPair(job.source, job.result) for job in jobs]
 
 
-def _to_devices_of(model: Any, result: Any) -> Any:
+def _to_devices_of(model: Any, result: Any, upload: Uploads) -> Any:
     if tensors.is_tensor(model) and tensors.is_tensor(result):
-        return result.to(model.device)
+        return upload(result, model.device)
     if not pytree.is_container(result) or (isinstance(result, Mapping) and result.keys() != model.keys()):
         return result
-    return pytree.descend({0: result, 1: model}, "", lambda pair, _: _to_devices_of(pair[1], pair[0]))
+    return pytree.descend({0: result, 1: model}, "", lambda pair, _: _to_devices_of(pair[1], pair[0], upload))

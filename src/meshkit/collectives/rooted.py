@@ -17,6 +17,7 @@ from meshkit.collectives.payloads import Incoming, Outgoing, copy_of
 from meshkit.core.call import Call, Steps
 from meshkit.errors import ConfigError, PayloadError
 from meshkit.values.packing import packer
+from meshkit.values.staging import staged
 
 
 def check_rank(size: int, name: str, rank: Any) -> int:
@@ -81,7 +82,8 @@ def _one_for_each(call: Call, values: Any) -> dict[int, Outgoing]:
     if count != size:
         found = f"a {type(values).__name__}" if count is None else f"{count} values"
         raise PayloadError(f"{call.verb} takes a list of {size} values, one for each rank, and got {found}")
-    return {rank: Outgoing(call, value, call.scope.tuning.inline) for rank, value in enumerate(values)}
+    inline = call.scope.tuning.inline
+    return staged(call, lambda: {rank: Outgoing(call, value, inline) for rank, value in enumerate(values)})
 
 
 # ---- One value from one rank to another: a frame with the number, a label and the envelope, and then the rest ----

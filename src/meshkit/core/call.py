@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Generator, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from meshkit.core import stacks
@@ -103,6 +103,11 @@ class Call:
     # What the worker must enter to act as the caller's thread would, and how that thread gets it.
     context: Context = contextlib.nullcontext
     capture_context: Callable[[], Context] | None = None
+    # An async call on CUDA tensors: its side streams, by GPU; and whether it may begin while others are in flight.
+    streams: Mapping[int, Any] | None = None
+    may_overlap = False
+    # Its work has been launched on a GPU, and it needs no more of the links on which calls open.
+    in_flight = False
     # The worker has put it into a backlog; and is now inside its steps or its future's callbacks.
     admitted = on_stack = False
     # A thread waits for it, or has.

@@ -79,6 +79,9 @@ class CallFuture(Future[T]):
     def wait(self, seconds: float) -> bool:
         return self._call.scope.queue.wait(self._call, seconds, polls=seconds < math.inf)
 
+    def has_callbacks(self) -> bool:
+        return bool(self._done_callbacks)  # type: ignore[attr-defined]
+
     def export(self) -> None:
         self._call.exported = True
 

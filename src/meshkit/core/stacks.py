@@ -33,9 +33,9 @@ def look_past(package: str) -> None:
     _not_the_script += (os.path.dirname(package) + os.sep,)
 
 
-def call_site() -> Site:
-    """The line that called meshkit on this thread."""
-    frame: FrameType = sys._getframe()
+def call_site(thread: int = 0) -> Site:
+    """The line that called meshkit, on this thread or on another."""
+    frame: FrameType = (sys._current_frames().get(thread) if thread else None) or sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_not_the_script):
         frame = frame.f_back
     return Site(frame.f_code.co_filename, frame.f_lineno)

@@ -16,6 +16,8 @@ The rules:
    does a message whose other end has finished.
 7. The first cause stands. It is announced once, with the calls that this rank had completed, so that those can
    still complete on its peers. A broken group refuses every call but a change of view, and a closed one that too.
+8. A collective that the ranks give to NCCL moves on to a sequence of its own, in which it stays open until its
+   closing round. So later collectives can open meanwhile, and each sequence still completes in order.
 
 Only the thread that has the group's turn opens and completes calls. Any thread may break or close the group.
 """
@@ -80,6 +82,7 @@ class GroupState:
         self.view, self.own = view, own
         self._describe, self._announce = describe, announce
         self.collectives = derive_id(view.id, "collectives")
+        self.launches = derive_id(view.id, "launches")
         # By sequence: the calls that are complete, and the number of the last that was opened.
         self.completed: dict[int, int] = {}
         self.opened: dict[int, int] = {}
@@ -88,7 +91,7 @@ class GroupState:
         self.waited = 0.0
         # Why the group is broken or closed.
         self.error: MeshError | None = None
-        self.closed = False
+        self.closed = self.was_broken = False
         self._unannounced: pb.Departure | None = None
         # As on Gloo, a message then concerns only its two ends, and a lost peer fails only the messages with it.
         self.independent_messages = False
@@ -119,6 +122,11 @@ class GroupState:
         self.last_call = (next(_all_calls), call.verb, call.tag)
         if call.kind is not RECEIVE:  # messages are counted as they come off the link, whichever receive they are for
             call.number = self.opened[call.sequence] = self.completed.get(call.sequence, 0) + 1
+
+    def move_to_launches(self, call: Call) -> None:
+        self.completed[call.sequence] = call.number
+        call.sequence = launches = self.launches
+        call.number = self.opened[launches] = self.opened.get(launches, 0) + 1
 
     def complete(self, call: Call) -> None:
         if call.number:
@@ -187,7 +195,7 @@ class GroupState:
     def _break(self, error: MeshError, kind: pb.Departure.Kind, blamed: Sequence[int], cause: str) -> None:
         departure = self._departure(kind, blamed, cause)
         if self.error is None:
-            self._unannounced, self.error = departure, error
+            self._unannounced, self.error, self.was_broken = departure, error, True
         self._flush()
 
     def _flush(self) -> None:

@@ -6,6 +6,7 @@ import collections
 import math
 from collections.abc import Callable, Iterable
 
+from meshkit.core import stacks
 from meshkit.core.call import RECEIVE, VIEW_CHANGE, Call
 from meshkit.core.state import GroupState, Wait
 from meshkit.transport.link import Path, SendLink
@@ -27,10 +28,12 @@ class WaitReporter:
         self.is_stuck = False
         # A member has left, so that even a new wait may be hopeless.
         self.threatened = False
+        self.reported_at = -math.inf
+        self._on_behalf: list[Wait] = []
 
     def report(self, blocked: Iterable[Call], overdue: Iterable[tuple[Call, Call]], now: float) -> float:
         """Returns when to report again. `overdue` pairs each call past its deadline with the one that holds it up."""
-        waits, pause = [], math.inf
+        waits, pause, self.reported_at = [], math.inf, now
         for call in blocked:
             call.since = since = call.since or now
             closed = Path.CLOSED in [waitable.path for waitable in call.blocked_on]
@@ -45,6 +48,17 @@ class WaitReporter:
         self.is_stuck = pause == math.inf
         return min(pause, _LONGEST_SLEEP)
 
+    def report_on_behalf(self, call: Call | None, since: float = 0.0, now: float = 0.0) -> None:
+        """For another thread, while the one that has the turn is held up inside CUDA. None ends that."""
+        state, waits = self._state, []
+        if call:
+            peer, overdue = state.view.members[call.topology.previous], now >= call.deadline
+            call.site = call.site or stacks.call_site(call.thread)
+            waits = [Wait(state, call, call, call.sequence, call.number, since, peer, Path.DIRECT, overdue=overdue)]
+        if waits or self._on_behalf:
+            self._on_behalf = waits
+            self._publish(self.published + waits)
+
     def withdraw(self, call: Call) -> None:
         """The call makes progress, which does not move a deadline, or it is done."""
         self.is_stuck = False
@@ -56,7 +70,7 @@ class WaitReporter:
 
     def _replace(self, waits: list[Wait]) -> None:
         if waits != self.published:
-            self._publish(waits)
+            self._publish(waits + self._on_behalf)
             self.published = waits
 
     def _waits_of(self, call: Call, stuck: Call, since: float) -> list[Wait]:

@@ -1,13 +1,15 @@
 """A group's worker: the thread that drives the calls for which the caller's own thread does not serve.
 
 Calls wait in backlogs: one for collectives, one for the sends to each rank, and one for the receives of each
-source and tag. The first call of every backlog is under way, so no backlog holds up another.
+source and tag. The first call of every backlog is under way, so no backlog holds up another. Behind
+collectives that are in flight on a GPU, the next one may be under way too.
 """
 
 from __future__ import annotations
 
 import _thread
 import collections
+import itertools
 import math
 import queue
 import threading
@@ -15,7 +17,7 @@ import time
 from collections.abc import Callable, Hashable
 from threading import get_ident
 
-from meshkit.core.call import COLLECTIVE, OPEN, Call
+from meshkit.core.call import COLLECTIVE, OPEN, PREPARING, Call
 from meshkit.core.driver import Driver
 from meshkit.core.future import Latch
 from meshkit.core.state import GroupState
@@ -29,6 +31,9 @@ from meshkit.transport.sockets import Wakeup
 # Holds at most one entry: who may touch the group's links. `setdefault` takes it and names the taker in one step,
 # so that no exception can come in between, as it can with a lock.
 Turn = dict[None, object]
+
+# More would gain nothing, and a launch blocks once CUDA's or NCCL's own queue is full.
+_MOST_IN_FLIGHT = 16
 
 
 class Worker:
@@ -135,6 +140,8 @@ class Worker:
             for key, backlog in list(self.backlogs.items()):
                 if backlog and not backlog[0].on_stack:
                     self._step(key, backlog[0])
+                if backlog and backlog[0].in_flight and (call := _next_to_launch(backlog)):
+                    self._step(key, call)
             if not until():
                 self._wait(deadline)
 
@@ -146,7 +153,16 @@ class Worker:
         else:
             # What a task or a callback asks for comes right after its own call, and so alike on all ranks.
             ahead_of = [n for n, other in enumerate(backlog) if other.on_stack] if nested else []
-            backlog.insert(ahead_of[0] if ahead_of else len(backlog), call)
+            if ahead_of:
+                # Only a callback that was added late finds calls that have begun behind its own.
+                behind = itertools.islice(backlog, ahead_of[0], None)
+                begun = [other for other in behind if other.phase is not PREPARING and not other.on_stack]
+                for other in begun:
+                    backlog.remove(other)
+                for other in reversed([*begun, call]):
+                    backlog.insert(ahead_of[0], other)
+            else:
+                backlog.append(call)
         self.backlogs[key], call.admitted, self._reporter.is_stuck = backlog, True, False
         self._next_deadline = min(self._next_deadline, call.deadline)
 
@@ -191,6 +207,8 @@ class Worker:
 
     def _wait(self, until: float) -> None:
         heads = [backlog[0] for backlog in self.backlogs.values() if not backlog[0].on_stack]
+        if heads and (collectives := self.backlogs.get(COLLECTIVE)) and collectives[0].in_flight:
+            heads += filter(None, [_next_to_launch(collectives)])
         blocked = [call for call in heads if call.blocked_on]
         waitables = [waitable for call in blocked for waitable in call.blocked_on]
         now = time.monotonic()
@@ -200,7 +218,7 @@ class Worker:
             return
         if any(self._state.refusal(call) for call in heads if self._state.error):
             return
-        if any(call.future is None and call.outer is None for call in heads) and self._policy.poll(waitables):
+        if any(map(_is_worth_polling, heads)) and self._policy.poll(waitables):
             return
         upcoming = min(until, self._next_deadline if self._next_deadline > now else math.inf)
         sleep = Sleep(waitables, self._wakeup, min(pause, upcoming - now))
@@ -215,3 +233,20 @@ class Worker:
             call.restart_clock(now)
         self._next_deadline = min((call.deadline for call, _ in waiting), default=math.inf)
         return [(call, head) for call, head in waiting if call.deadline <= now and not head.on_stack]
+
+
+def _next_to_launch(backlog: collections.deque[Call]) -> Call | None:
+    """The call that may be under way behind those in flight. None overtakes a callback, which may make calls."""
+    for call in itertools.islice(backlog, _MOST_IN_FLIGHT):
+        if call.on_stack:
+            break
+        if not call.in_flight:
+            return call if call.may_overlap else None
+        if call.future is None or call.future.has_callbacks():
+            break
+    return None
+
+
+def _is_worth_polling(call: Call) -> bool:
+    """Its caller has nothing else to do, and its work is not the worker's own."""
+    return call.outer is None if call.future is None else call.awaited and call.may_overlap

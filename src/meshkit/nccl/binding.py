@@ -6,11 +6,19 @@ import ctypes
 import enum
 import functools
 import os
+from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
+from meshkit import interrupts
+
 SUCCESS, IN_PROGRESS = 0, 7
 _UNSET = -(1 << 31)
+# Where torch keeps NCCL: as CUDA's or ROCm's library, or inside its own.
+_SHARED, _TORCHS_OWN = ("libnccl.so.2", "librccl.so.1"), ("libtorch_cuda.so", "libtorch_hip.so")
+
+# A function's name, and its arguments but for the last two: the communicator and the stream.
+Operation = tuple[str, tuple[int, ...]]
 
 
 class DataType(enum.IntEnum):
@@ -29,13 +37,12 @@ class DataType(enum.IntEnum):
 
 
 class RedOp(enum.IntEnum):
-    """Named as meshkit's operations are."""
+    """Named as meshkit's operations are. NCCL's own average is left out: it multiplies by a rounded 1/n first."""
 
     sum = 0
     prod = 1
     max = 2
     min = 3
-    mean = 4
 
 
 class _UniqueId(ctypes.Structure):
@@ -58,12 +65,15 @@ class _Config(ctypes.Structure):
 
 
 _BUFFERS = [c_void_p, c_void_p, c_size_t, c_int]  # send, receive, count, data type
+_MESSAGE = [c_void_p, c_size_t, c_int, c_int]  # buffer, count, data type, peer
 _WHERE = [c_void_p, c_void_p]  # communicator, stream
 _SIGNATURES: dict[str, list[Any]] = {
     "GetVersion": [POINTER(c_int)],
     "GetUniqueId": [POINTER(_UniqueId)],
     "CommInitRankConfig": [POINTER(c_void_p), c_int, _UniqueId, c_int, POINTER(_Config)],
     "CommGetAsyncError": [c_void_p, POINTER(c_int)],
+    "CommFinalize": [c_void_p],
+    "CommDestroy": [c_void_p],
     "CommAbort": [c_void_p],
     "GroupStart": [],
     "GroupEnd": [],
@@ -72,6 +82,8 @@ _SIGNATURES: dict[str, list[Any]] = {
     "ReduceScatter": [*_BUFFERS, c_int, *_WHERE],
     "Broadcast": [*_BUFFERS, c_int, *_WHERE],
     "AllGather": [*_BUFFERS, *_WHERE],
+    "Send": [*_MESSAGE, *_WHERE],
+    "Recv": [*_MESSAGE, *_WHERE],
     "GetErrorString": [c_int],
     "GetLastError": [c_void_p],
 }
@@ -112,24 +124,54 @@ class Library:
         self.call("GetUniqueId", byref(unique))
         return bytes(unique)
 
-    def start_communicator(self, unique_id: bytes, rank: int, size: int) -> c_void_p:
-        """It does not block. The communicator is ready once `is_idle`."""
+    def start_communicator(self, unique_id: bytes, rank: int, size: int, blocking: bool = False) -> c_void_p:
+        """Unless it is `blocking`, the communicator is ready only once `is_idle`."""
         handle = c_void_p()
-        config = _Config(ctypes.sizeof(_Config), 0xCAFEBEEF, 21700, 0, _UNSET, _UNSET, _UNSET, None)
+        config = _Config(ctypes.sizeof(_Config), 0xCAFEBEEF, 21700, blocking, _UNSET, _UNSET, _UNSET, None)
         self.call("CommInitRankConfig", byref(handle), size, _UniqueId.from_buffer_copy(unique_id), rank, byref(config))
         return handle
+
+    def launch(self, handle: c_void_p, operations: Sequence[Operation], stream: int) -> bool:
+        """As one group. Returns whether NCCL is done with that; otherwise its kernels come once it `is_idle`."""
+        functions = self._functions
+        if len(operations) == 1:
+            name, arguments = operations[0]
+            result = functions[name](*arguments, handle, stream)
+            return result == SUCCESS or self._checked(name, result) == SUCCESS
+        where = (handle, c_void_p(stream))
+        try:  # a group that an interrupt left open would swallow this thread's later calls, torch's too
+            self.call("GroupStart")
+            for name, arguments in operations:
+                if result := functions[name](*arguments + where):
+                    self._checked(name, result)
+        except BaseException:
+            functions["GroupEnd"]()
+            raise
+        return self.call("GroupEnd") == SUCCESS
 
     def is_idle(self, handle: c_void_p) -> bool:
         """Whether NCCL has finished its part of the last call. Raises what has gone wrong in the background."""
         state = c_int()
-        self.call("CommGetAsyncError", handle, byref(state))
-        return self._checked("CommGetAsyncError", state.value) == SUCCESS
+        if result := self._functions["CommGetAsyncError"](handle, state) or state.value:
+            self._checked("CommGetAsyncError", result)
+        return not result
+
+
+def _opened(name: str, only_if_loaded: bool = True) -> ctypes.CDLL | None:
+    with interrupts.suppress(OSError):
+        return ctypes.CDLL(name, mode=os.RTLD_NOW | (os.RTLD_NOLOAD if only_if_loaded else os.RTLD_LOCAL))
+    return None
 
 
 @functools.cache
 def torchs_library() -> Library:
-    """The copy that torch has loaded. A second copy in one process would clash with it."""
-    try:
-        return Library(ctypes.CDLL("libnccl.so.2", mode=os.RTLD_NOLOAD | os.RTLD_NOW))
-    except OSError:
-        raise NcclError("torch has loaded no libnccl.so.2: install a CUDA build of torch for Linux from PyPI") from None
+    """The copy that torch has loaded, since a second would clash with it. One that torch hides clashes with none."""
+    for name in (*_SHARED, *_TORCHS_OWN):
+        if (loaded := _opened(name)) and hasattr(loaded, "ncclGetVersion"):
+            return Library(loaded)
+    for name, torchs in zip(_SHARED, _TORCHS_OWN, strict=True):
+        if _opened(torchs):
+            if separate := _opened(name, only_if_loaded=False):
+                return Library(separate)
+            raise NcclError(f"this torch has no NCCL that others can call: put a {name} on LD_LIBRARY_PATH")
+    raise NcclError("torch has loaded no libnccl.so.2: install a CUDA build of torch for Linux from PyPI")

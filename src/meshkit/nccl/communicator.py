@@ -1,109 +1,174 @@
-"""One NCCL communicator, and the watchdog over every wait for it.
+"""A call's course on NCCL, once the ranks have agreed to make it there: its turn, its launch, and its closing round.
 
-Nothing here blocks inside NCCL or CUDA. A call polls, under the watchdog like any other
-wait, and aborts the communicator if the wait ends badly. A call returns only once its work is done on the
-GPU: were it to return earlier, an abort would leave garbage in a tensor that the script already trusts.
+Nothing here blocks inside NCCL. A call polls, under the watchdog like any other wait, and aborts the communicator if
+it ends badly.
+
+A kernel that has ended proves nothing. When one rank aborts, its kernels stop copying but go on signalling, so its
+peers' kernels end with garbage, and NCCL reports no error. So a call ends with a *closing round* on the host, in which
+each rank says that its kernels have ended and that it has not aborted. After that round no rank holds data that
+another still needs, and each may exit at once.
 """
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import math
-import threading
+import struct
 import time
-import weakref
 from collections.abc import Callable, Sequence
-from ctypes import c_void_p
 from typing import Any, NamedTuple
 
 from meshkit import interrupts
-from meshkit.core.call import Call, Steps
+from meshkit.algorithms.executor import garbled
+from meshkit.algorithms.frames import exchange
+from meshkit.collectives.opening import open_call
+from meshkit.core.call import OPEN, Call, Scope, Steps
 from meshkit.errors import MeshError
-from meshkit.nccl.binding import Library, NcclError
-from meshkit.text import printable, warn
-from meshkit.transport.link import Path, Until
-from meshkit.values import tensors
+from meshkit.nccl.binding import NcclError, Operation
+from meshkit.nccl.handle import Handle
+from meshkit.nccl.keeper import Keeper
+from meshkit.nccl.ordering import Place
+from meshkit.nccl.streams import current_stream, stream_of
+from meshkit.text import printable
+from meshkit.transport.link import Waitable
 
-# A short wait is polled closely. A longer one is not worth a core.
-_CLOSE_POLLING, _CLOSE_INTERVAL, _WATCHED_INTERVAL = 0.25, 20e-6, 0.002
+# NCCL's own thread takes about this long to launch, which is less than a sleep does.
+_LAUNCH_TIME = 200e-6
+# A wait sleeps for this share of its length so far, within these bounds.
+_OVERSLEEP, _SHORTEST_SLEEP, _LONGEST_SLEEP = 1 / 32, 20e-6, 0.002
 # NCCL often sees a peer's death first, as an error of its own. The verdict names the real cause.
 _VERDICT_TIME = 2.0
-_ABORT_TIME = 5.0
+_CLOSING_FRAME = struct.Struct("<Q?")  # the call's number, and whether some rank has begun a later call
 
 
-class Operation(NamedTuple):
-    """One NCCL call. The tensors are contiguous, and stay alive until it is done."""
+class Work(NamedTuple):
+    """What a call has NCCL do."""
 
-    name: str
-    send: Any
-    receive: Any
-    # Count and data type, then the reduction and the root where the call has them.
-    arguments: tuple[int, ...]
+    operations: Sequence[Operation]
+    # The tensors that those read and write, which must live until the work is done.
+    kept: Sequence[Any] = ()
+    # Queues what is to follow them on the stream, and returns the call's results.
+    finish: Callable[[], list[Any]] | None = None
 
 
 class NcclCommunicator:
-    def __init__(self, library: Library, gpu: int) -> None:
-        self.gpu, self._library = gpu, library
-        self.close: Callable[[], object] = lambda: None
+    def __init__(self, handle: Handle, place: Place, unique_id: bytes, closing: Scope) -> None:
+        self.gpu, self.place, self._handle, self._closing = place.gpu, place, handle, closing
+        self._unique_id: bytes | None = unique_id
+        self._state = closing.queue.state
+        self._keeper = Keeper(handle, place, closing.queue)
+        place.name = unique_id
 
-    def start(self, call: Call, unique_id: bytes) -> Steps[None]:
-        def steps() -> Steps[None]:
-            library, topology = self._library, call.topology
-            with tensors.torch().cuda.device(self.gpu):
-                self._handle = library.start_communicator(unique_id, topology.rank, topology.size)
-                self.close = finalizer = weakref.finalize(self, _abort, library, self._handle)
-                finalizer.atexit = False
-            yield from _wait(call, lambda: library.is_idle(self._handle))
+    def close(self, wait: bool) -> None:
+        self._keeper.end(self._state.was_broken or bool(self._keeper.calls), wait)
 
-        return self._guarded(call, steps())
-
-    def run(self, call: Call, operations: Sequence[Operation]) -> Steps[None]:
-        """Runs the operations as one NCCL group, on torch's current stream, and waits for them."""
-
-        def steps() -> Steps[None]:
-            library, handle, cuda = self._library, self._handle, tensors.torch().cuda
-            with cuda.device(self.gpu):
-                stream = cuda.current_stream(self.gpu)
-                library.call("GroupStart")
-                try:
-                    for name, send, receive, arguments in operations:
-                        library.call(name, send.data_ptr(), receive.data_ptr(), *arguments, handle, stream.cuda_stream)
-                finally:
-                    library.call("GroupEnd")
-            # Until NCCL is idle its kernels may not be on the stream yet, and the event would come before them.
-            yield from _wait(call, lambda: library.is_idle(handle))
-            done = stream.record_event()
-            yield from _wait(call, lambda: library.is_idle(handle) and done.query())
-
-        return self._guarded(call, steps())
-
-    def _guarded(self, call: Call, steps: Steps[None]) -> Steps[None]:
+    def run(self, call: Call, stamps: Sequence[float], work: Work | Callable[[], Work]) -> Steps[list[Any]]:
+        """Completes the call. `stamps` are the ranks' early proposals. A function may queue kernels of its own."""
+        handle, place, state = self._handle, self.place, self._state
+        opened = call.number
         try:
-            yield from steps
-            return
-        except NcclError as error:
-            self.close()
-            failure = explain(error, call.topology.rank)
-        except BaseException:
-            self.close()
+            self._keeper.calls.append(call)
+            state.move_to_launches(call)
+            try:
+                if not (stamps and all(stamps)):
+                    stamps = yield from open_call(call, "order", place.propose())
+                if not place.settle(max(stamps)):
+                    yield from _wait(call, place.has_turn)
+                if unique_id := self._unique_id:
+                    self._unique_id = None
+                    handle.start(unique_id, call.topology.rank, call.topology.size)
+                    yield from _wait(call, handle.is_idle)
+
+                stream = call.streams[self.gpu] if call.streams else current_stream(self.gpu)
+                if not isinstance(work, Work):
+                    with stream_of(call):
+                        work = work()
+                place.follow(stream)
+                # Until NCCL is idle its kernels may not be on the stream, and what follows would come before them.
+                if work.operations and not handle.launch(work.operations, stream.cuda_stream):
+                    until = time.perf_counter() + _LAUNCH_TIME
+                    while not handle.is_idle():
+                        if time.perf_counter() > until:
+                            yield from _wait(call, handle.is_idle)
+                results = []
+                if work.finish:
+                    with stream_of(call):
+                        results = work.finish()
+                done = stream.record_event()
+                place.pass_turn(stream, done)
+
+                call.scope, call.in_flight = self._closing, True
+                if call.may_overlap:
+                    yield ()  # the worker goes on with it once the calls before it have closed
+                if not done.query():
+                    yield from _wait(call, lambda: self._has_ended(done))
+                # A rank that has launched a later call may abort that, and so spoil this one on a slower rank, after
+                # it has said that all is well. A second round has each say so once all kernels have ended.
+                is_overlapped = state.opened[state.collectives] > opened
+                for _ in range(2):
+                    handle.is_idle()
+                    for target, source, _count in call.topology.doubling_steps:
+                        own = _CLOSING_FRAME.pack(call.number, is_overlapped)
+                        frame = exchange(call, target, own, source, len(own))
+                        if not isinstance(frame, bytes):
+                            frame = yield from frame
+                        if frame != own:
+                            if frame[:-1] != own[:-1]:
+                                raise garbled(source, f"its frame does not close call {call.number}")
+                            is_overlapped = True
+                    if not is_overlapped:
+                        break
+            except NcclError as error:
+                yield from self._fail(call, error)
+            call.complete()
+            return results
+        except BaseException as error:
+            if call.phase is OPEN:
+                self._give_up(call, error)
             raise
+        finally:
+            if call in self._keeper.calls:
+                self._keeper.calls.remove(call)
+
+    def _has_ended(self, done: Any) -> bool:
+        self._handle.is_idle()  # raises what NCCL has met meanwhile
+        return bool(done.query())
+
+    def _fail(self, call: Call, error: NcclError) -> Steps[None]:
+        self._handle.condemn(error)
+        self._keeper.end(abort=True, wait=False)
         until = time.monotonic() + _VERDICT_TIME
         yield from _wait(call, lambda: time.monotonic() > until)
-        raise failure
+        raise explain(error, call.topology.rank) from None
+
+    def _give_up(self, call: Call, error: BaseException) -> None:
+        # The peers are told first, since an abort may wait for theirs.
+        if not isinstance(error, GeneratorExit):
+            (self._state.interrupt if interrupts.is_interrupt(error) else self._state.fail)(call, error)
+        self.place.withdraw()
+        self._keeper.end(abort=True, wait=True)
 
 
-def _wait(call: Call, done: Callable[[], bool]) -> Steps[None]:
-    def has_news(until: float) -> bool:
-        with interrupts.suppress(NcclError):  # the loop below meets it again
-            return done() or time.monotonic() > until
+class _Polled(Waitable):
+    """A condition whose coming wakes nobody."""
+
+    worth_polling = True
+
+    def __init__(self, holds: Callable[[], bool], peer: int) -> None:
+        super().__init__(peer)
+        self._holds, self._since = holds, time.monotonic()
+
+    def ready(self) -> bool:
+        with interrupts.suppress(NcclError, RuntimeError):  # the call meets it again
+            return self._holds()
         return True
 
-    peer = call.scope.channel.members[call.topology.previous]
-    until, interval = time.monotonic() + _CLOSE_POLLING, _CLOSE_INTERVAL
-    while not done():
-        yield (Until(functools.partial(has_news, until), peer, Path.DIRECT, interval),)
-        until, interval = math.inf, _WATCHED_INTERVAL
+    def before_sleep(self) -> float:
+        return min(max(_SHORTEST_SLEEP, _OVERSLEEP * (time.monotonic() - self._since)), _LONGEST_SLEEP)
+
+
+def _wait(call: Call, holds: Callable[[], bool]) -> Steps[None]:
+    awaited = (_Polled(holds, call.scope.channel.members[call.topology.previous]),)
+    while not holds():
+        yield awaited
 
 
 def explain(error: NcclError, rank: int) -> MeshError:
@@ -112,17 +177,3 @@ def explain(error: NcclError, rank: int) -> MeshError:
         "NCCL_DEBUG=WARN makes it say more, and MESHKIT_NCCL=off does without it",
         [rank],
     )
-
-
-def _abort(library: Library, handle: c_void_p) -> None:
-    """Ends NCCL's kernels and frees it. That can itself hang, so it gets a thread that may be left behind."""
-
-    def abort() -> None:
-        with contextlib.suppress(NcclError):
-            library.call("CommAbort", handle)
-
-    thread = threading.Thread(target=abort, name="meshkit-nccl-abort", daemon=True)
-    thread.start()
-    thread.join(_ABORT_TIME)
-    if thread.is_alive():
-        warn("NCCL does not finish aborting, so this GPU may stay busy: restart the process if later calls stall")

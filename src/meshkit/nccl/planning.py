@@ -1,121 +1,291 @@
-"""Turns a verb on CUDA tensors into NCCL calls that mean what the verb means on the CPU.
+"""Turns a reduction or a broadcast of CUDA tensors into NCCL calls that mean what the verb means on the CPU.
 
-Each planner appends its calls to `plan`, and returns a function that gives the result once they are done.
+A training loop repeats its calls. So all that follows from dtypes, shapes and strides is worked out once, as a `Plan`.
+The rules for dtypes, operations and overlap are the host's. What breaks one gets no plan, and the host says why.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import collections
+import functools
+import hashlib
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+from meshkit import interrupts
 from meshkit.collectives.reducing import share_of
-from meshkit.core.call import Call
-from meshkit.nccl.binding import DataType, RedOp
-from meshkit.nccl.communicator import Operation
-from meshkit.values import tensors
+from meshkit.errors import PayloadError
+from meshkit.nccl.binding import DataType, Operation, RedOp
+from meshkit.nccl.communicator import Work
+from meshkit.nccl.streams import on_gpu
+from meshkit.values import aliasing, pytree, tensors
+from meshkit.values.arithmetic import arithmetic_for
 
-Finish = Callable[[], Any]
-# Given a contiguous tensor, a reduction and whether the tensor is ours to overwrite: the result's tensor.
-_Mover = Callable[[Any, RedOp, bool], Any]
+# The verb, the operation's name or None, the root, this rank, and the number of ranks.
+Request = tuple[str, str | None, int, int, int]
 
-
-def working_dtype(dtype: Any, op: str) -> Any:
-    """The result's dtype, as on the CPU."""
-    torch = tensors.torch()
-    if op == "mean" and not (dtype.is_floating_point or dtype.is_complex):
-        return torch.float64
-    return torch.int64 if dtype == torch.bool and op in ("sum", "prod") else dtype
-
-
-def lacks(dtype: Any, op: str) -> str | None:
-    """Why NCCL cannot do this reduction, if it cannot."""
-    name = tensors.name_of(working_dtype(dtype, op))
-    if name in DataType.__members__ or name == "bool" or (dtype.is_complex and op in ("sum", "mean")):
-        return None
-    return f"NCCL cannot take the {op} of {name} tensors: convert them to a dtype that it has, such as float32"
+_PLANS_KEPT = 1024
+_plans: dict[object, Plan | None] = {}
+_traits = operator.attrgetter("__class__", "device", "layout", "dtype", "shape")
+_IN_PLACE = ("all_reduce_", "broadcast_")
+_BYTE = int(DataType.uint8)
+_PAIRS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 
 
-def _plain(tensor: Any) -> Any:
-    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+def plan_for(request: Request, value: Any) -> tuple[Plan | None, Sequence[Any]]:
+    """The plan, unless the call is the host's; and the value's leaves."""
+    torch = sys.modules["torch"]
+    tensor = torch.Tensor
+    paths: object
+    if type(value) is tensor:
+        paths, found = None, [value]
+    elif type(value) is list and {tensor, torch.nn.Parameter}.issuperset(map(type, value)):
+        paths, found = list, value.copy()
+    else:
+        leaves = pytree.leaves(value)
+        paths, found = tuple(leaves), list(leaves.values())
+    try:
+        if not (found and (found[0].is_cuda or any(map(on_gpu, found)))):
+            return None, found
+        key = (request, paths, *[(_traits(t), t.stride(), t.is_conj(), t.is_neg()) for t in found])
+    except (AttributeError, TypeError, RuntimeError) as error:  # not all are dense tensors
+        interrupts.reraise_interrupt(error)
+        return _plan(request, value) if any(map(on_gpu, found)) else None, found
+    try:
+        return _plans[key], found
+    except KeyError as error:
+        interrupts.reraise_interrupt(error)
+    if len(_plans) >= _PLANS_KEPT:
+        _plans.clear()
+    return _plans.setdefault(key, _plan(request, value)), found
+
+
+def _plan(request: Request, value: Any) -> Plan | None:
+    with interrupts.suppress(PayloadError):
+        return Plan(request, pytree.leaves(value))
+    return None
+
+
+class _Part(NamedTuple):
+    """How one tensor travels."""
+
+    # The result's dtype, and the one in which NCCL works.
+    dtype: Any
+    wire: Any
+    # Its axes by falling stride, if NCCL can work in its own memory. Otherwise it is copied, in C order.
+    order: tuple[int, ...] | None
+
+
+class Placement(NamedTuple):
+    """What follows from where the tensors are."""
+
+    addresses: list[int]
+    # For the opening round: all that must be alike, and then that with the order of the elements in memory.
+    fingerprint: bytes
+    terms: str
+    # If it needs nothing of torch.
+    work: Work | None
+
+
+class Plan:
+    """It holds no tensor. Raises PayloadError for a call that the host would refuse."""
+
+    def __init__(self, request: Request, leaves: dict[str, Any]) -> None:
+        self._request = verb, op, root, rank, _ = request
+        self.writes = verb == "all_reduce_" or (verb == "broadcast_" and rank != root)
+        on_gpus = list(filter(on_gpu, leaves.values()))
+        self.gpu: int = on_gpus[0].get_device()
+        self.nbytes = sum(tensor.numel() * tensor.element_size() for tensor in on_gpus)
+        # Why NCCL cannot serve, if it cannot.
+        self.obstacle: str | None = None
+        self._parts = [part for path, leaf in leaves.items() if (part := self._part(path, leaf))]
+        self._layout = ascii((verb, op, root, [(path, pytree.describe(leaf)) for path, leaf in leaves.items()]))
+        self._placement: Placement | None = None
+        # If NCCL alone does it all: the index, count and data type of each tensor that is not empty.
+        self._direct: list[tuple[int, int, int]] | None = None
+        needs_torch = op == "mean" or any(part.order is None or self._has_nans(part) for part in self._parts)
+        if verb in _IN_PLACE and not (self.obstacle or needs_torch):
+            counts = [_counted(tensor) if op else (tensor.nbytes, _BYTE) for tensor in on_gpus]
+            self._direct = [(index, count, kind) for index, (count, kind) in enumerate(counts) if count]
+
+    def _has_nans(self, part: _Part) -> bool:
+        """NCCL's min and max ignore a NaN, where NumPy's pass it on. So the NaNs' places are reduced too."""
+        return self._request[1] in ("min", "max") and part.wire.is_floating_point
+
+    def _part(self, path: str, leaf: Any) -> _Part | None:
+        verb, op, _, _, _ = self._request
+        spec = pytree.spec_of(leaf)
+        if not (spec and on_gpu(leaf) and leaf.get_device() == self.gpu):
+            cure = "pass it in a call of its own"
+            self.obstacle = (
+                self.obstacle or f"value{path} is not a dense tensor on GPU {self.gpu} like the rest: {cure}"
+            )
+            return None
+        result = wire = spec.dtype
+        if op:
+            arithmetic = arithmetic_for(spec, op, path)
+            result = wire = arithmetic.dtype
+            # A sum of float16 may overflow where its mean would not. And 8 bits are too few to add in.
+            if _data_type(wire) is None or (op == "mean" and _data_type(wire) is DataType.float16):
+                wire = arithmetic.accumulator.name
+            if _data_type(wire) is None or (wire in _PAIRS and op == "prod"):
+                cure = "convert them to a dtype that it has, such as float32"
+                self.obstacle = self.obstacle or f"NCCL cannot take the {op} of {wire} tensors: {cure}"
+        if self.writes and (result != spec.dtype or aliasing.overlaps_itself(leaf)):
+            raise PayloadError("it cannot be written in place")
+        order = _memory_order(leaf) if wire == spec.dtype and not (leaf.is_conj() or leaf.is_neg()) else None
+        if verb not in _IN_PLACE and not leaf.is_contiguous():  # its result is to be in C order
+            order = None
+        return _Part(tensors.dtype_named(result), tensors.dtype_named(wire), order)
+
+    def place(self, found: Sequence[Any]) -> Placement | None:
+        """None if the host would refuse the tensors for where they are."""
+        if self.obstacle:
+            return Placement([], _digest(self._layout), "", None)
+        addresses = [tensor.data_ptr() for tensor in found]
+        if (known := self._placement) and known.addresses == addresses:
+            return known
+        verb, op, root, _, _ = self._request
+        ties = aliasing.ties(found) if verb in _IN_PLACE and len(found) > 1 else ()
+        if (ties and op) or any(map(tensors.is_freed, found)):
+            return None
+        work = None
+        if self._direct is not None:
+            name, last = ("AllReduce", int(RedOp[op])) if op else ("Broadcast", root)
+            work = Work([(name, (addresses[n], addresses[n], count, kind, last)) for n, count, kind in self._direct])
+        self._placement = placement = Placement(addresses, *(self._digests(ties) if ties else self._untied), work)
+        return placement
+
+    def _digests(self, ties: object) -> tuple[bytes, str]:
+        fingerprint = _digest(self._layout + ascii(ties))
+        orders = [None if _is_c_order(part.order) else part.order for part in self._parts]
+        return fingerprint, "nccl " + _digest(ascii((fingerprint, orders))).hex()
+
+    @functools.cached_property
+    def _untied(self) -> tuple[bytes, str]:
+        return self._digests(())
+
+    def work(self, found: Sequence[Any], keeps_order: bool = True) -> Work:
+        """Unless it `keeps_order`, elements travel in C order. That is for ranks whose strides differ."""
+        _, op, root, _, size = self._request
+        operations: list[Operation] = []
+        sources, results, masks = [], [], []
+        for tensor, part in zip(found, self._parts, strict=True):
+            is_direct = part.order is not None and (keeps_order or _is_c_order(part.order))
+            source = tensor if is_direct else packed(tensor, part.wire)
+            sources.append(source)
+            if op is None:
+                operations.append(("Broadcast", (source.data_ptr(), *as_bytes(source), root)))
+                results.append(source)
+                continue
+            mask = None
+            if self._has_nans(part):
+                sources.append(_in_memory_order(source).isnan().view(source.shape))
+                mask = self._reduce(operations, sources[-1], RedOp.max, is_ours=True)
+            masks.append(mask)
+            is_ours = self.writes or not is_direct
+            results.append(self._reduce(operations, source, RedOp["sum" if op == "mean" else op], is_ours))
+
+        def finish() -> list[Any]:
+            if results[0] is None:
+                return []
+            with tensors.torch().inference_mode():  # whatever mode the tensors were made in, on whatever thread
+                if op == "mean":
+                    _divide(results, size)
+                for result, mask in zip(results, masks, strict=False):
+                    if mask is not None:
+                        _in_memory_order(result).masked_fill_(mask.view(-1), float("nan"))
+                for tensor, result in zip(found, results, strict=True):
+                    if self.writes and result is not tensor:
+                        tensor.copy_(result)
+            if self._request[0] in _IN_PLACE:
+                return []
+            return [r if p.wire is p.dtype else r.to(p.dtype) for r, p in zip(results, self._parts, strict=True)]
+
+        return Work([operation for operation in operations if operation[1][2]], sources, finish)
+
+    def _reduce(self, operations: list[Operation], source: Any, op: RedOp, is_ours: bool) -> Any:
+        """Returns the tensor that will hold this rank's result, if it has one. What `is_ours` may be overwritten."""
+        verb, _, root, rank, size = self._request
+        if verb == "reduce_scatter":
+            rows = len(source)
+            result = source.new_empty((len(range(rows)[share_of(rows, size, rank)]), *source.shape[1:]))
+            if rows % size == 0:
+                operations.append(("ReduceScatter", (source.data_ptr(), result.data_ptr(), *_counted(result), op)))
+                return result
+            for owner in range(size):  # NCCL's own call wants equal shares
+                share = source[share_of(rows, size, owner)]
+                target = result if owner == rank else share
+                operations.append(("Reduce", (share.data_ptr(), target.data_ptr(), *_counted(share), op, owner)))
+            return result
+        has_result = verb != "reduce" or rank == root  # elsewhere NCCL writes nothing
+        result = source.new_empty(source.shape) if has_result and not is_ours else source
+        arguments = (source.data_ptr(), result.data_ptr(), *_counted(source), op)
+        operations.append(("Reduce", (*arguments, root)) if verb == "reduce" else ("AllReduce", arguments))
+        return result if has_result else None
+
+
+def packed(tensor: Any, dtype: Any = None) -> Any:
+    """A copy in C order, with any lazy conjugation or negation carried out."""
+    return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor.detach())
+
+
+def as_bytes(tensor: Any) -> tuple[int, int, int]:
+    """Its address, count and data type where it is only moved."""
+    return tensor.data_ptr(), tensor.nbytes, _BYTE
+
+
+@functools.cache
+def _data_type(name: str) -> DataType | None:
+    """Complex numbers are pairs, and bools are bytes."""
+    return DataType.__members__.get("uint8" if name == "bool" else _PAIRS.get(name, name))
 
 
 def _counted(tensor: Any) -> tuple[int, int]:
-    """A tensor's count and data type in a reduction. Complex numbers are pairs, and bools are bytes."""
-    if tensor.dtype.is_complex:
-        return 2 * tensor.numel(), DataType[f"float{4 * tensor.element_size()}"]
     name = tensors.name_of(tensor.dtype)
-    return tensor.numel(), DataType["uint8" if name == "bool" else name]
+    return tensor.numel() * (2 if name in _PAIRS else 1), int(_data_type(name) or 0)
 
 
-def _as_bytes(tensor: Any) -> tuple[int, int]:
-    return tensor.numel() * tensor.element_size(), DataType.uint8
+def _memory_order(tensor: Any) -> tuple[int, ...] | None:
+    """None unless its elements fill one stretch of memory, as those of a transposed or channels-last tensor do."""
+    strides = tensor.stride()
+    axes = sorted((axis for axis, length in enumerate(tensor.shape) if length > 1), key=lambda axis: -strides[axis])
+    extent = 1
+    for axis in reversed(axes):
+        if strides[axis] != extent:
+            return None if tensor.numel() else ()
+        extent *= tensor.shape[axis]
+    return tuple(axes) if tensor.numel() else ()
 
 
-def _reduction(tensor: Any, op: str, in_place: bool, move: _Mover) -> Finish:
-    source = _plain(tensor).to(working_dtype(tensor.dtype, op))
-    is_copy = source.data_ptr() != tensor.data_ptr()
-    # NCCL's min and max ignore a NaN, where NumPy's pass it on. So the NaNs' places are reduced too.
-    nans = move(source.isnan(), RedOp.max, True) if op in ("min", "max") and source.is_floating_point() else None
-    result = move(source, RedOp[op], in_place or is_copy)
-
-    def finish() -> Any:
-        if nans is not None:
-            result.masked_fill_(nans, float("nan"))
-        if in_place and is_copy:
-            tensor.detach().copy_(result)
-        elif in_place:
-            tensors.mark_changed(tensor)
-        return result
-
-    return finish
+def _is_c_order(order: tuple[int, ...] | None) -> bool:
+    return order is None or list(order) == sorted(order)
 
 
-def all_reduce(call: Call, plan: list[Operation], tensor: Any, op: str, in_place: bool = False) -> Finish:
-    def move(source: Any, reduction: RedOp, ours: bool) -> Any:
-        result = source if ours else source.new_empty(source.shape)
-        plan.append(Operation("AllReduce", source, result, (*_counted(source), reduction)))
-        return result
-
-    return _reduction(tensor, op, in_place, move)
+def _in_memory_order(tensor: Any) -> Any:
+    return tensor.detach().as_strided((tensor.numel(),), (1,))
 
 
-def reduce(call: Call, plan: list[Operation], tensor: Any, op: str, root: int) -> Finish:
-    def move(source: Any, reduction: RedOp, ours: bool) -> Any:
-        # Off the root, NCCL writes nothing.
-        result = source if ours or call.topology.rank != root else source.new_empty(source.shape)
-        plan.append(Operation("Reduce", source, result, (*_counted(source), reduction, root)))
-        return result
-
-    finish = _reduction(tensor, op, False, move)
-    return finish if call.topology.rank == root else lambda: None
-
-
-def reduce_scatter(call: Call, plan: list[Operation], tensor: Any, op: str) -> Finish:
-    def move(source: Any, reduction: RedOp, ours: bool) -> Any:
-        shares = [source[share_of(len(source), call.topology.size, rank)] for rank in range(call.topology.size)]
-        result = source.new_empty(shares[call.topology.rank].shape)
-        if len(source) % call.topology.size == 0:
-            plan.append(Operation("ReduceScatter", source, result, (*_counted(result), reduction)))
-        else:  # NCCL's own call wants equal shares
-            for rank, share in enumerate(shares):
-                target = result if rank == call.topology.rank else share
-                plan.append(Operation("Reduce", share, target, (*_counted(share), reduction, rank)))
-        return result
-
-    return _reduction(tensor, op, False, move)
+def _divide(sums: Sequence[Any], count: int) -> None:
+    torch, by_dtype = tensors.torch(), collections.defaultdict(list)
+    for tensor in sums:
+        if tensor.numel():
+            real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+            by_dtype[real.dtype].append(real)
+    for dtype, several in by_dtype.items():
+        # On a GPU, torch divides by a number by multiplying with its reciprocal. That is exact for a power of two,
+        # and 16-bit floats round its error away. By a tensor, it really divides.
+        if count & (count - 1) == 0 or dtype.itemsize == 2:
+            torch._foreach_div_(several, count)
+        elif divide := getattr(torch.ops.aten._foreach_div_, "Tensor", None):
+            divide(several, several[0].new_full((), count))
+        else:
+            divisor = several[0].new_full((), count)
+            for tensor in several:
+                tensor.div_(divisor)
 
 
-def broadcast_(call: Call, plan: list[Operation], tensor: Any, root: int) -> Finish:
-    memory = _plain(tensor)
-    plan.append(Operation("Broadcast", memory, memory, (*_as_bytes(memory), root)))
-    if call.topology.rank == root:
-        return lambda: None
-    is_copy = memory.data_ptr() != tensor.data_ptr()
-    return lambda: tensor.detach().copy_(memory) if is_copy else tensors.mark_changed(tensor)
-
-
-def all_gather(call: Call, plan: list[Operation], tensor: Any) -> Finish:
-    source = _plain(tensor)
-    result = source.new_empty((call.topology.size, *source.shape))
-    plan.append(Operation("AllGather", source, result, _as_bytes(source)))
-    return lambda: list(result.unbind())
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()[:16]

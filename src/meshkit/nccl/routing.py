@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from meshkit.text import name_ranks, printable, ranks_by
 
@@ -12,15 +12,19 @@ SMALLEST_FOR_AUTO = 256 << 10
 
 
 class Offer(NamedTuple):
-    """A rank's entry in the opening round, when it would like NCCL to make the call."""
+    """A rank's entry in the opening round, when NCCL might make the call."""
 
-    # A digest of the arguments, dtypes and shapes.
-    fingerprint: bytes
+    # A digest of the arguments, dtypes, shapes and ties. None for a verb whose ranks are free to pass unlike values.
+    fingerprint: bytes | None
     gpu: int
     # Why NCCL cannot serve this rank, if it cannot.
     obstacle: str | None
     # The rank has nccl=on.
     insists: bool
+    # Where values may differ, a rank with a small one offers too, since another's may be large.
+    wants: bool = True
+    # What the verb itself must know of each rank.
+    detail: Any = None
 
 
 class Detour(NamedTuple):
@@ -34,16 +38,16 @@ def wants_nccl(setting: str, nbytes: int) -> bool:
     return setting == "on" or (setting == "auto" and nbytes >= SMALLEST_FOR_AUTO)
 
 
-def detour(offers: Sequence[Offer | None], may_differ: bool) -> Detour | None:
-    """None means NCCL. `may_differ` is for a verb whose ranks are free to pass unlike values."""
+def detour(offers: Sequence[Offer | None]) -> Detour | None:
+    """None means NCCL."""
+    made = [offer for offer in offers if offer]
     if silent := [rank for rank, offer in enumerate(offers) if offer is None]:
-        if may_differ:
+        if made[0].fingerprint is None:
             return Detour()
         cure = "put the tensors on a GPU, with the same shapes and the same nccl setting, on every rank"
         return Detour(f"only some ranks have CUDA tensors for NCCL, and not {name_ranks(silent)}: {cure}", silent)
-    made = [offer for offer in offers if offer]
-    if len({offer.fingerprint for offer in made}) > 1:
-        return Detour()  # the host's algorithm says how they differ, if that is an error
+    if len({offer.fingerprint for offer in made}) > 1 or not any(offer.wants for offer in made):
+        return Detour()  # the host's algorithm says how they differ
     obstacles = ranks_by((rank, offer.obstacle) for rank, offer in enumerate(made) if offer.obstacle)
     for obstacle, ranks in obstacles.items():
         return Detour(f"on {name_ranks(ranks)}, {printable(str(obstacle), 500)}", ranks)

@@ -2,228 +2,168 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import itertools
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from meshkit import interrupts
-from meshkit.algorithms.executor import garbled
 from meshkit.collectives.allgather import share_facts
 from meshkit.collectives.backend import HOST, Backend
-from meshkit.collectives.opening import circulate_offers
+from meshkit.collectives.opening import open_briefly
 from meshkit.collectives.reducing import check_divisible
 from meshkit.collectives.rooted import check_rank
-from meshkit.core.call import Call, Context, Steps
-from meshkit.errors import ConfigError, PayloadError
-from meshkit.nccl import planning, preflight, routing
-from meshkit.nccl.binding import NcclError, torchs_library
-from meshkit.nccl.communicator import NcclCommunicator, Operation, explain
-from meshkit.nccl.routing import Detour, Offer
-from meshkit.text import indented, warn
-from meshkit.values import pytree, tensors
-from meshkit.values.memory import may_overlap_itself
+from meshkit.core.call import Call, Steps, no_steps
+from meshkit.errors import PayloadError
+from meshkit.nccl import exchanges, routing
+from meshkit.nccl.agreement import Agreement
+from meshkit.nccl.communicator import Work
+from meshkit.nccl.planning import plan_for
+from meshkit.nccl.routing import Offer
+from meshkit.nccl.streams import aside, on_gpu
+from meshkit.values import pytree, staging, tensors
 from meshkit.values.ops import Op, as_op
 
-Planner = Callable[[list[Operation], Any], planning.Finish]
-
-
-def _on_gpu(leaf: Any) -> bool:
-    return tensors.is_tensor(leaf) and leaf.is_cuda
-
-
-def callers_stream(value: Any) -> Context:
-    """For the worker to enter, so that it works on the value's tensors in order with what this thread has queued."""
-    tensor = None
-    with interrupts.suppress(PayloadError):
-        tensor = next(filter(_on_gpu, pytree.leaves(value).values()), None)
-    if tensor is None:
-        return contextlib.nullcontext
-    cuda, device = tensors.torch().cuda, tensor.device
-    stream = cuda.current_stream(device)
-
-    def enter() -> contextlib.AbstractContextManager[Any]:
-        cuda.set_device(device)  # a new thread is on GPU 0, and going back there would make a context on it
-        entered: contextlib.AbstractContextManager[Any] = cuda.stream(stream)
-        return entered
-
-    return enter
+T = TypeVar("T")
 
 
 class NcclVerbs:
     """One for each group."""
 
-    def __init__(self) -> None:
-        self._communicator: NcclCommunicator | None = None
-        # What the preflight found, for the ranks' GPUs as they then were.
-        self._refusals: dict[tuple[int, ...], Detour] = {}
-        self._warned: set[str] = set()
+    def __init__(self, agreement: Agreement) -> None:
+        self._agreement = agreement
 
     def backend(self) -> Backend:
-        return Backend(
-            self.all_gather, self.all_reduce, self.all_reduce_, self.broadcast_, self.reduce, self.reduce_scatter
-        )
-
-    def close(self) -> None:
-        if self._communicator:
-            self._communicator.close()
+        return Backend(*(getattr(self, verb) for verb in Backend._fields))
 
     def all_reduce_(self, call: Call, value: Any, op: Op | str) -> Steps[Any]:
-        name = as_op(op).name
-        done = yield from self._try(
-            call, value, name, lambda plan, t: planning.all_reduce(call, plan, t, name, True), in_place=True
-        )
-        return value if done else (yield from HOST.all_reduce_(call, value, op))
+        return self._try(call, "all_reduce_", value, op, 0, lambda: HOST.all_reduce_(call, value, op))
 
     def broadcast_(self, call: Call, value: Any, root: int) -> Steps[Any]:
-        root = check_rank(call.topology.size, "root", root)
-        done = yield from self._try(
-            call, value, None, lambda plan, t: planning.broadcast_(call, plan, t, root), root, in_place=True
-        )
-        return value if done else (yield from HOST.broadcast_(call, value, root))
+        return self._try(call, "broadcast_", value, _NO_OP, root, lambda: HOST.broadcast_(call, value, root))
 
     def all_reduce(self, call: Call, value: Any, op: Op | str) -> Steps[Any]:
-        name = as_op(op).name
-        done = yield from self._try(call, value, name, lambda plan, t: planning.all_reduce(call, plan, t, name))
-        return _rebuilt(value, done) if done else (yield from HOST.all_reduce(call, value, op))
+        if type(value) is float:
+            return HOST.all_reduce(call, value, op)
+        return self._try(call, "all_reduce", value, op, 0, lambda: HOST.all_reduce(call, value, op))
 
     def reduce(self, call: Call, value: Any, op: Op | str, root: int) -> Steps[Any]:
-        name, root = as_op(op).name, check_rank(call.topology.size, "root", root)
-        done = yield from self._try(call, value, name, lambda plan, t: planning.reduce(call, plan, t, name, root), root)
-        if done:
-            return _rebuilt(value, done) if call.topology.rank == root else None
-        return (yield from HOST.reduce(call, value, op, root))
+        return self._try(call, "reduce", value, op, root, lambda: HOST.reduce(call, value, op, root))
 
     def reduce_scatter(self, call: Call, value: Any, op: Op | str) -> Steps[Any]:
-        name = as_op(op).name
         check_divisible(value, "")
-        done = yield from self._try(call, value, name, lambda plan, t: planning.reduce_scatter(call, plan, t, name))
-        return _rebuilt(value, done) if done else (yield from HOST.reduce_scatter(call, value, op))
+        steps = self._try(call, "reduce_scatter", value, op, 0, lambda: HOST.reduce_scatter(call, value, op))
+        return (yield from steps)
+
+    def _try(
+        self, call: Call, verb: str, value: Any, op: object, root: int, on_host: Callable[[], Steps[Any]]
+    ) -> Steps[Any]:
+        topology, settings = call.topology, call.scope.settings
+        name, root = None if op is _NO_OP else as_op(op).name, check_rank(topology.size, "root", root)
+        plan = placement = None
+        if topology.size > 1 and settings.nccl != "off":
+            try:
+                plan, found = plan_for((verb, name, root, topology.rank, topology.size), value)
+            except PayloadError as error:  # the host meets it again, if it minds
+                interrupts.reraise_interrupt(error)
+        if plan and routing.wants_nccl(settings.nccl, plan.nbytes) and plan.nbytes <= settings.max_payload_size:
+            placement = plan.place(found)
+        if not (plan and placement):
+            return (yield from aside(call, on_host()) if call.streams else on_host())
+        if not call.streams:
+            staging.refuse_capture()
+
+        # A repeated call needs only the brief form of the opening round.
+        stamps: Sequence[float] | None = None
+        communicator, keeps_order = self._agreement.communicator, True
+        if communicator and communicator.gpu == plan.gpu and not plan.obstacle:
+            try:
+                stamps = yield from open_briefly(call, placement.terms, communicator.place.propose_early(), _void)
+            finally:
+                if not stamps:
+                    communicator.place.withdraw()
+        if not (stamps and communicator):
+            offer = Offer(placement.fingerprint, plan.gpu, plan.obstacle, settings.nccl == "on", True, placement.terms)
+            details = yield from self._agreement.reach(call, offer)
+            if not (details and (communicator := self._agreement.communicator)):
+                return (yield from aside(call, on_host()) if call.streams else on_host())
+            keeps_order = details.count(placement.terms) == len(details)
+
+        work = (keeps_order and placement.work) or functools.partial(plan.work, found, keeps_order)
+        results = yield from communicator.run(call, stamps or (), work)
+        if plan.writes:
+            tensors.mark_changed(found)
+        if verb[-1] == "_":
+            return value
+        return _rebuilt(value, found, results) if results else None
 
     def all_gather(self, call: Call, value: Any) -> Steps[list[Any]]:
         """A bare CUDA tensor is answered on its own device, whichever way the others' come."""
-        if not _on_gpu(value):
-            return (yield from HOST.all_gather(call, value))
-        if done := (yield from self._try(call, value, None, lambda plan, t: planning.all_gather(call, plan, t))):
-            return list(done[id(value)])
-        gathered = yield from HOST.all_gather(call, value)
-        return [other.to(value.device) if tensors.is_tensor(other) else other for other in gathered]
+        return self._gather_tensors(call, value) if on_gpu(value) else HOST.all_gather(call, value)
 
-    def _try(
-        self, call: Call, value: Any, op: str | None, plan: Planner, root: int = 0, in_place: bool = False
-    ) -> Steps[dict[int, Any] | None]:
-        """Each tensor's result, by its id. None if the call is to go through the host."""
-        leaves = pytree.leaves(value)
-        offer = self._offer(call, leaves, op, root, in_place)
-        if offer is None:
+    def _gather_tensors(self, call: Call, tensor: Any) -> Steps[list[Any]]:
+        if forms := (yield from self._offer_exchange(call, [tensor], exchanges.form_of)):
+            return (yield from self._run(call, lambda: exchanges.all_gather(call.topology, tensor, forms)))
+        return _uploaded((yield from HOST.all_gather(call, tensor)), tensor.device)
+
+    def all_to_all(self, call: Call, values: Any, stay_on_gpu: bool = False) -> Steps[list[Any]]:
+        """The results are on the CPU, unless the values are CUDA tensors and are to `stay_on_gpu`."""
+        topology = call.topology
+        has_rows = isinstance(values, (list, tuple)) or (on_gpu(values) and tensors.is_dense(values) and values.ndim)
+        pieces = list(values) if has_rows and len(values) == topology.size else []
+        if not (pieces and all(map(on_gpu, pieces))):
+            return (yield from HOST.all_to_all(call, values, False))
+        if not (yield from self._offer_exchange(call, pieces, lambda piece: None)):
+            received = yield from HOST.all_to_all(call, values, False)
+            return _uploaded(received, pieces[0].device) if stay_on_gpu else received
+        everyones = yield from share_facts(call, list(map(exchanges.form_of, pieces)))
+        forms = [theirs[topology.rank] for theirs in everyones]
+        results = yield from self._run(call, lambda: exchanges.all_to_all(topology, pieces, forms))
+        # Pinned memory is scarce, so the script gets none to keep.
+        return results if stay_on_gpu else [copy.clone() for copy in staging.download(results)]
+
+    def _offer_exchange(self, call: Call, pieces: list[Any], detail: Callable[[Any], Any]) -> Steps[list[Any] | None]:
+        settings, gpu = call.scope.settings, pieces[0].get_device()
+        if call.topology.size == 1 or settings.nccl == "off":
             return None
-        offers = _read_offers((yield from circulate_offers(call, offer)))
-        if self._is_diverted(call, offers, routing.detour(offers, call.verb == "all_gather")):
-            return None
-        if self._is_diverted(call, offers, (yield from self._connect(call, tuple(o.gpu for o in offers if o)))):
-            return None
-        assert self._communicator is not None
-        planned: list[Operation] = []
-        finishers = [(id(tensor), plan(planned, tensor)) for tensor in leaves.values()]
-        yield from self._communicator.run(call, [operation for operation in planned if operation.arguments[0]])
-        call.complete()
-        return {key: finish() for key, finish in finishers}
+        for piece in pieces:
+            is_plain = type(piece) is tensors.torch().Tensor or call.verb == "all_gather"
+            if not (is_plain and tensors.is_dense(piece) and piece.get_device() == gpu) or tensors.is_freed(piece):
+                return None
+            if piece.nbytes > settings.max_payload_size:
+                return None
+        staging.refuse_capture()
+        wants = routing.wants_nccl(settings.nccl, sum(piece.nbytes for piece in pieces))
+        offer = Offer(None, gpu, None, settings.nccl == "on", wants, detail(pieces[0]))
+        return (yield from self._agreement.reach(call, offer))
 
-    def _offer(self, call: Call, leaves: dict[str, Any], op: str | None, root: int, in_place: bool) -> Offer | None:
-        on_gpu = list(filter(_on_gpu, leaves.values()))
-        size = sum(tensor.numel() * tensor.element_size() for tensor in on_gpu)
-        if call.topology.size == 1 or not on_gpu or not routing.wants_nccl(call.scope.settings.nccl, size):
-            return None
-        if size > call.scope.settings.max_payload_size or (in_place and not _can_overwrite(on_gpu, op)):
-            return None  # the host's algorithm explains why not
-        layout = [(path, pytree.describe(leaf)) for path, leaf in leaves.items()]
-        fingerprint = hashlib.sha256(ascii((op, root, layout)).encode()).digest()
-        gpu = on_gpu[0].device.index
-        return Offer(fingerprint, gpu, self._obstacle(leaves, gpu, op), call.scope.settings.nccl == "on")
-
-    def _obstacle(self, leaves: dict[str, Any], gpu: int, op: str | None) -> str | None:
-        for path, leaf in leaves.items():
-            if not (_on_gpu(leaf) and tensors.is_dense(leaf) and leaf.device.index == gpu):
-                return f"value{path} is not a dense tensor on GPU {gpu} like the rest: pass it in a call of its own"
-            if op and (lack := planning.lacks(leaf.dtype, op)):
-                return lack
-        if self._communicator and self._communicator.gpu != gpu:
-            return f"this group uses GPU {self._communicator.gpu}, not GPU {gpu}: make a new_group() for each GPU"
-        try:
-            torchs_library()
-        except NcclError as error:
-            return str(error)
-        return None
-
-    def on_others_offers(self, call: Call, bodies: Sequence[Any]) -> None:
-        """For a rank that made no offer, in a call where others did."""
-        offers = _read_offers(bodies)
-        self._is_diverted(call, offers, routing.detour(offers, call.verb == "all_gather"))
-
-    def _is_diverted(self, call: Call, offers: Sequence[Offer | None], detour: Detour | None) -> bool:
-        """After a detour, every rank opens the call again."""
-        if detour and detour.reason:
-            if any(offer and offer.insists for offer in offers):
-                call.complete()
-                raise ConfigError(f"{call} cannot use NCCL, which nccl=on demands: {detour.reason}", detour.ranks)
-            self._warn_once(call, detour.reason, f"{call} goes through the host and not NCCL, which is slower: ")
-        if detour:
-            call.reopen()
-        return detour is not None
-
-    def _warn_once(self, call: Call, text: str, heading: str) -> None:
-        if call.topology.rank == 0 and text not in self._warned:
-            self._warned.add(text)
-            warn(heading + text)
-
-    def _connect(self, call: Call, gpus: tuple[int, ...]) -> Steps[Detour | None]:
-        if self._communicator or gpus in self._refusals:
-            return None if self._communicator else self._refusals[gpus]
-        library, gpu = torchs_library(), gpus[call.topology.rank]
-        uuid = str(tensors.torch().cuda.get_device_properties(gpu).uuid)
-        found = preflight.findings((yield from share_facts(call, preflight.own_facts(gpu, uuid, library.version()))))
-        if fatal := [finding for finding in found if finding.fatal]:
-            reason = fatal[0].text + indented([finding.text for finding in fatal[1:]])
-            self._refusals[gpus] = Detour(reason, sorted({rank for finding in fatal for rank in finding.ranks}))
-            return self._refusals[gpus]
-        for finding in found:
-            self._warn_once(call, finding.text, "before starting NCCL: ")
-        unique_id = failure = None
-        try:
-            unique_id = library.unique_id() if call.topology.rank == 0 else None
-        except NcclError as error:
-            failure = str(explain(error, 0))
-        unique_id, failure = (yield from share_facts(call, (unique_id, failure)))[0]
-        if failure:
-            call.complete()
-            raise ConfigError(failure, [0])
-        communicator = NcclCommunicator(library, gpu)
-        yield from communicator.start(call, unique_id)
-        self._communicator = communicator
-        return None
+    def _run(self, call: Call, work: Callable[[], Work]) -> Steps[list[Any]]:
+        assert self._agreement.communicator is not None
+        return self._agreement.communicator.run(call, (), work)
 
 
-def _read_offers(bodies: Sequence[Any]) -> list[Offer | None]:
-    offers: list[Offer | None] = []
-    for rank, body in enumerate(bodies):
-        if body is not None and (not isinstance(body, tuple) or len(body) != len(Offer._fields)):
-            raise garbled(rank, "its offer is malformed")
-        offers.append(None if body is None else Offer(*body))
-    return offers
+_NO_OP = object()
 
 
-def _can_overwrite(on_gpu: list[Any], op: str | None) -> bool:
-    if any(not tensors.is_dense(t) or may_overlap_itself(t.shape, t.stride(), 1) for t in on_gpu):
-        return False
-    if op is None:
-        return True
-    extents = sorted((t.data_ptr(), t.numel() * t.element_size()) for t in on_gpu if t.numel() and t.is_contiguous())
-    apart = all(start + size <= next_start for (start, size), (next_start, _) in itertools.pairwise(extents))
-    return apart and all(planning.working_dtype(t.dtype, op) == t.dtype for t in on_gpu)
+def _void(call: Call, stamp: float) -> Steps[None]:
+    return no_steps()
 
 
-def _rebuilt(node: Any, results: dict[int, Any]) -> Any:
+def _uploaded(values: list[Any], device: Any) -> list[Any]:
+    with staging.Uploads() as upload:
+        return [upload(value, device) if tensors.is_tensor(value) else value for value in values]
+
+
+def _rebuilt(value: Any, found: Sequence[Any], results: list[Any]) -> Any:
+    if type(value) is list and len(value) == len(found) and all(map(tensors.is_tensor, value)):
+        return results
+    if len(set(map(id, found))) < len(found):  # a tensor that occurs twice has two results, which may differ
+        value = _mapped(value, lambda tensor: tensor.detach())
+        found = list(pytree.leaves(value).values())
+    by_id = dict(zip(map(id, found), results, strict=True))
+    return _mapped(value, lambda tensor: by_id[id(tensor)])
+
+
+def _mapped(node: Any, change: Callable[[Any], Any]) -> Any:
     if pytree.is_container(node):
-        return pytree.descend({0: node}, "", lambda child, _: _rebuilt(child[0], results))
-    return results[id(node)]
+        return pytree.descend({0: node}, "", lambda child, _: _mapped(child[0], change))
+    return change(node)

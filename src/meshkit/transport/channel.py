@@ -9,7 +9,8 @@ from meshkit.errors import MeshError
 from meshkit.transport.link import LinkClosedError, Path, ReceiveLink, SendLink
 
 # Messages have links of their own, so that they neither wait for collectives nor get in their way.
-COLLECTIVE_CHANNEL, MESSAGE_CHANNEL = 0, 1
+# So have the rounds that close calls on NCCL, since each rank interleaves those with opening rounds in its own way.
+COLLECTIVE_CHANNEL, MESSAGE_CHANNEL, CLOSING_CHANNEL = 0, 1, 2
 
 LinkKey = tuple[int, int]  # channel, peer
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from meshkit.values import staging
 from meshkit.values.memory import Array, prefer_huge_pages
 from meshkit.values.nodes import NoSketchError, UnsupportedError
 
@@ -41,11 +43,6 @@ def is_tensor(value: object) -> bool:
 def is_sparse(value: Any) -> bool:
     """Whether it is a tensor of any layout but the strided one."""
     return is_tensor(value) and value.layout is not sys.modules["torch"].strided
-
-
-def cuda_in_use() -> bool:
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    return cuda is not None and cuda.is_initialized()
 
 
 def is_dense(tensor: Any) -> bool:
@@ -85,15 +82,27 @@ def _type_string(dtype: Any) -> str:
     return _ALSO_IN_NUMPY.get(name_of(dtype), np.dtype(f"i{min(dtype.itemsize, 8)}")).str
 
 
+def is_freed(tensor: Any) -> bool:
+    """As FSDP leaves a parameter. It still has its shape."""
+    if not (tensor.is_cpu or tensor.is_cuda) or not tensor.numel():
+        return False
+    return tensor.data_ptr() in (0, tensor.storage_offset() * tensor.element_size())
+
+
+def _check_allocated(tensor: Any) -> None:
+    if is_freed(tensor):
+        raise UnsupportedError("a tensor whose memory has been freed")
+
+
 def memory_of(tensor: Any) -> tuple[Array, bool]:
     """A dense tensor as an array, and whether that is a copy."""
     copied = not tensor.is_cpu or tensor.is_conj() or tensor.is_neg()
     if copied:
-        tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+        _check_allocated(tensor)
+        tensor = (tensor.detach() if tensor.is_cpu else staging.on_host(tensor)).resolve_conj().resolve_neg()
     address, type_string = tensor.data_ptr(), _type_string(tensor.dtype)
     if not address or address == tensor.storage_offset() * tensor.element_size():  # there is no storage under it
-        if tensor.numel():
-            raise UnsupportedError("a tensor whose memory has been freed")
+        _check_allocated(tensor)
         return np.empty(tensor.shape, type_string), copied
     strides = None if tensor.is_contiguous() else tuple([step * tensor.element_size() for step in tensor.stride()])
     loan = _Loan()
@@ -120,14 +129,25 @@ def empty(dtype_name: str, shape: tuple[int, ...]) -> tuple[Any, Array]:
     return tensor, array
 
 
-def write_back(tensor: Any, array: Array) -> None:
-    tensor.detach().copy_(over(array, name_of(tensor.dtype)))
+def write_back(pairs: Sequence[tuple[Any, Array]]) -> None:
+    """For the tensors whose arrays are copies."""
+    staging.write_back([(tensor, over(array, name_of(tensor.dtype))) for tensor, array in pairs])
 
 
-def mark_changed(tensor: Any) -> None:
+def mark_changed(changed: Sequence[Any]) -> None:
     """Lets autograd refuse a backward pass that needs the old values, as after any operation in place."""
-    if not tensor.is_inference():
-        sys.modules["torch"].autograd.graph.increment_version(tensor)
+    increment_version = sys.modules["torch"].autograd.graph.increment_version
+    if is_at_least("2.5"):
+        increment_version(changed)
+    else:
+        for tensor in changed:
+            if not tensor.is_inference():
+                increment_version(tensor)
+
+
+@functools.cache
+def is_at_least(release: str) -> bool:
+    return bool(torch().__version__ >= release)
 
 
 def take_apart(value: Any) -> tuple[Any, ...] | None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshkit import Group, MismatchError, PayloadError
+from meshkit import Group, MismatchError, PayloadError, internal
 from meshkit.compat.horovod._arguments import Average, ScaledOp, UsageError
 
 # A tensor joined from one piece for each rank, and the pieces' lengths.
@@ -89,7 +89,7 @@ def exchange(group: Group, tensor: Tensor, splits: Splits, tag: str) -> Joined:
         pieces = tensor.split_with_sizes(_lengths(tensor, splits, size))
     except (TypeError, ValueError) as error:
         pieces = [str(error)] * size  # splits differ by rank, so the peers cannot know of this by themselves
-    received = group.all_to_all(pieces, tag=tag)
+    received = internal.all_to_all_on_device(group, pieces, tag)
     if at_fault := [rank for rank, piece in enumerate(received) if isinstance(piece, str)]:
         raise PayloadError(f"alltoall failed on rank {at_fault[0]}: {received[at_fault[0]]}", at_fault)
     return _join(received, tensor.device, "alltoall")

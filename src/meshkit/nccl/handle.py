@@ -1,0 +1,124 @@
+"""One communicator inside NCCL, behind methods that do not block in whichever mode NCCL runs."""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from ctypes import c_void_p
+
+from meshkit.nccl.binding import Library, NcclError, Operation
+from meshkit.values import tensors
+
+_PAUSE = 0.001
+# For a thread that is inside NCCL to come out, before the communicator is freed under it.
+_PATIENCE = 0.5
+
+
+class Handle:
+    """The thread that drives the group's calls uses it. Any thread may `condemn` it, and then one may `free` it."""
+
+    def __init__(self, library: Library, gpu: int) -> None:
+        self._library, self._gpu, self._cuda = library, gpu, tensors.torch().cuda
+        self._pointer: c_void_p | None = None
+        self._is_in_use = False
+        # Set before an abort. So a kernel that is seen to have ended while this is None has done its work.
+        self.failure: NcclError | None = None
+
+    def start(self, unique_id: bytes, rank: int, size: int) -> None:
+        with self._cuda.device(self._gpu):
+            self._run(self._start, unique_id, rank, size, False)
+
+    def _start(self, unique_id: bytes, rank: int, size: int, blocking: bool) -> None:
+        self._pointer = self._library.start_communicator(unique_id, rank, size, blocking)
+
+    def launch(self, operations: Sequence[Operation], stream: int) -> bool:
+        """Returns whether the kernels are on the stream. Otherwise they are once it `is_idle`."""
+        if self._cuda.current_device() == self._gpu:
+            return bool(self._run(self._library.launch, self._pointer, operations, stream))
+        with self._cuda.device(self._gpu):
+            return bool(self._run(self._library.launch, self._pointer, operations, stream))
+
+    def is_idle(self) -> bool:
+        """Raises what has gone wrong."""
+        return bool(self._run(self._library.is_idle, self._pointer))
+
+    def _run(self, function: Callable[..., object], *arguments: object) -> object:
+        # This flag and `failure` are set and read in opposite orders here and in `free`, so one side sees the other.
+        try:
+            self._is_in_use = True
+            if self.failure:
+                raise NcclError(*self.failure.args)
+            return function(*arguments)
+        finally:
+            self._is_in_use = False
+
+    def condemn(self, failure: NcclError) -> None:
+        self.failure = self.failure or failure
+
+    def free(self, abort: bool) -> None:
+        """It may block for ever. Without `abort`, NCCL first sends what it still holds."""
+        assert self.failure
+        give_up = time.monotonic() + _PATIENCE
+        while self._is_in_use and time.monotonic() < give_up:
+            time.sleep(_PAUSE)
+        pointer, self._pointer = self._pointer, None
+        if pointer is None:
+            return
+        if not abort:
+            try:
+                self._library.call("CommFinalize", pointer)
+                while not self._library.is_idle(pointer):
+                    time.sleep(_PAUSE)
+            except NcclError:
+                abort = True
+        self._library.call("CommAbort" if abort else "CommDestroy", pointer)
+
+
+class BlockingHandle(Handle):
+    """In NCCL's blocking mode, a thread of ours makes the calls that may block. It can be left behind in one."""
+
+    def __init__(self, library: Library, gpu: int) -> None:
+        super().__init__(library, gpu)
+        self._jobs: queue.SimpleQueue[tuple[Callable[..., object], tuple[object, ...]] | None] = queue.SimpleQueue()
+        self._is_busy = False
+
+    def start(self, unique_id: bytes, rank: int, size: int) -> None:
+        threading.Thread(target=self._serve, name="meshkit-nccl-launch", daemon=True).start()
+        self._submit(self._start, unique_id, rank, size, True)
+
+    def launch(self, operations: Sequence[Operation], stream: int) -> bool:
+        self._submit(self._library.launch, self._pointer, operations, stream)
+        return False
+
+    def is_idle(self) -> bool:
+        if self._is_busy and not self.failure:
+            return False
+        return super().is_idle()
+
+    def _submit(self, function: Callable[..., object], *arguments: object) -> None:
+        self._is_busy = True
+        self._jobs.put((function, arguments))
+
+    def _serve(self) -> None:
+        self._cuda.set_device(self._gpu)
+        while job := self._jobs.get():
+            try:
+                self._run(job[0], *job[1])
+            except NcclError as error:
+                self.condemn(error)
+            self._is_busy = False
+        if self._pointer:  # the start came through after all
+            super().free(abort=True)
+
+    def _run(self, function: Callable[..., object], *arguments: object) -> object:
+        if self.failure:  # only one of the two threads may have the flag, and now this is not the one
+            raise NcclError(*self.failure.args)
+        return super()._run(function, *arguments)
+
+    def free(self, abort: bool) -> None:
+        try:
+            super().free(abort)
+        finally:
+            self._jobs.put(None)

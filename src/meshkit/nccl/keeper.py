@@ -1,0 +1,77 @@
+"""The thread that ends a communicator, and that watches its calls while their own thread cannot.
+
+Freeing a communicator can hang, so that is done here, where it can be left behind. And CUDA can hold up any thread
+until a kernel has ended, for one when it first loads another kernel. If that kernel waits for a dead peer, only an
+abort sets the thread free. This one calls nothing of CUDA's while it watches.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import threading
+import time
+
+from meshkit.core.call import Call
+from meshkit.core.future import Latch
+from meshkit.core.work_queue import WorkQueue
+from meshkit.nccl.binding import NcclError
+from meshkit.nccl.handle import Handle
+from meshkit.nccl.ordering import Place
+from meshkit.text import warn
+from meshkit.values import tensors
+
+_TICK = 0.25
+# A thread that waits for a call reports well within this time.
+_SILENCE = 1.0
+_ABORT_TIME = 5.0
+# NCCL's orderly end waits for the host's other ranks, which may close much later. No data is left to wait for.
+_DESTROY_TIME = 2.0
+
+
+class Keeper:
+    def __init__(self, handle: Handle, place: Place, work: WorkQueue) -> None:
+        self._handle, self._state, self._reporter = handle, work.state, work.reporter
+        # The calls that are on NCCL, oldest first.
+        self.calls: list[Call] = []
+        self._orders: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._ended, self._process = Latch(), os.getpid()
+        self._is_awaited = False
+        threading.Thread(target=self._serve, args=(place,), name="meshkit-nccl", daemon=True).start()
+
+    def end(self, abort: bool, wait: bool) -> None:
+        """For any thread. The first order stands, and only the first to `wait` does."""
+        self._handle.condemn(NcclError("its communicator has been aborted"))
+        self._orders.put(abort)
+        if wait and not self._is_awaited and os.getpid() == self._process:
+            self._is_awaited = True
+            if not self._ended.wait(_ABORT_TIME if abort else _DESTROY_TIME) and abort:
+                warn(
+                    "NCCL does not finish aborting, so this GPU may stay busy: restart the process if later calls stall"
+                )
+
+    def _serve(self, place: Place) -> None:
+        tensors.torch().cuda.set_device(place.gpu)  # a new thread is on GPU 0, where NCCL would make a context
+        abort = self._watch()
+        self._handle.condemn(NcclError("its communicator has been aborted"))
+        place.leave()
+        self._reporter.report_on_behalf(None)
+        with contextlib.suppress(NcclError):
+            self._handle.free(abort)
+        self._ended.set()
+
+    def _watch(self) -> bool:
+        """Returns whether to abort."""
+        oldest, since = None, 0.0
+        while not (self._state.was_broken or (self._state.closed and self.calls)):
+            with contextlib.suppress(queue.Empty):
+                return self._orders.get(timeout=_TICK)
+            now, calls = time.monotonic(), self.calls.copy()
+            if not calls or calls[0] is not oldest:
+                oldest, since = calls[0] if calls else None, now
+            is_held_up = oldest is not None and now > max(since, self._reporter.reported_at) + _SILENCE
+            if is_held_up and any(wait.stuck in calls for wait, _ in self._reporter.verdicts.copy()):
+                break
+            self._reporter.report_on_behalf(oldest if is_held_up else None, since, now)
+        return True
