@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import re
+import sys
 from pathlib import Path
 
 _FORKED_WITHOUT_EXEC = 0x40  # among Linux's flags of a process
@@ -16,8 +17,20 @@ _holder, _variables = os.getpid(), dict(os.environ)
 
 def is_parents_identity(origin: str) -> bool:
     """`origin` names the variables that give this process a rank. If it has set them itself, it may have the rank."""
-    inherited = _variables if os.getpid() != _holder else _inherited_at_import()
-    names = re.findall(r"\b([A-Z][A-Z_]+)=", origin)
+    return _is_from(_variables if os.getpid() != _holder else _inherited_at_import(), origin)
+
+
+def is_workers_inheritance(origin: str) -> bool:
+    """Whether multiprocessing has started this process afresh, and its parent was started as that same rank."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if not (multiprocessing and multiprocessing.parent_process()):
+        return False
+    return [_is_from(variables, origin) for variables in lineage(os.getpid())[:2]] == [True, True]
+
+
+def _is_from(inherited: dict[str, str], origin: str) -> bool:
+    """A place `under` a launcher's rank is the process's own."""
+    names = re.findall(r"\b([A-Z][A-Z_]+)=", origin.partition(" under ")[0])
     return bool(names) and all(name in inherited and inherited[name] == os.environ.get(name) for name in names)
 
 

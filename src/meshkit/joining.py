@@ -35,6 +35,12 @@ def join(settings: Settings, launch: Launch, patience: float | None = None, stor
             f"this process was forked from the one that is {launch.origin}, and cannot take its place. Call meshkit in "
             "the parent. If the parent leaves the rank to this process, say so with init(rank=...)"
         )
+    # An only child may well stand in for its parent, so this is no error.
+    if settings.sources.get("rank") != "rank" and forks.is_workers_inheritance(launch.origin):
+        warn(
+            f"this multiprocessing worker joins as its parent's rank ({launch.origin}), and so would any other worker "
+            "of that parent. Give each its own with init(rank=..., world_size=...), or set up torch.distributed first"
+        )
 
     _check_descriptors()
     # gRPC is loaded only now.

@@ -307,3 +307,19 @@ def test_multiprocessing_children_say_goodbye(lab):
     parent.succeed()
     assert f"rank 1 ({os.uname().nodename}, pid " in parent.stderr
     assert ") raised ValueError: bad batch" in parent.stderr
+
+
+@pytest.mark.parametrize(("own_rank", "warnings"), [(False, 1), (True, 0)])
+def test_a_spawned_worker_that_takes_its_parents_rank_is_warned(lab, own_rank, warnings):
+    script = lab.script(f"""
+        import multiprocessing, os, meshkit
+        def work():
+            assert meshkit.init(rank=int(os.environ["RANK"]) if {own_rank} else None).all_reduce(1) == 2
+        if __name__ == "__main__":
+            worker = multiprocessing.get_context("spawn").Process(target=work)
+            worker.start(), worker.join()
+            raise SystemExit(worker.exitcode)
+    """)
+    place = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    for pod in [lab.start([sys.executable, script], RANK=rank, **place) for rank in range(2)]:
+        assert (pod.wait(), pod.stderr.count("joins as its parent's rank")) == (0, warnings)

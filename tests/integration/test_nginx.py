@@ -53,6 +53,13 @@ def test_a_rank_that_holds_the_gil_is_not_lost_with_its_stream(lab, flags, troub
     assert [rank.value() for rank in ranks] == [3] * 3
 
 
+def test_a_proxy_that_keeps_cutting_the_stream_draws_one_warning(lab, flags):
+    ranks = lab.ranks(lambda rank: (meshkit.init(), flags.wait("warned")) and None, 2, master=Proxied(lab, "300ms"))
+    until(lambda: all("keeps cutting" in rank.stderr for rank in ranks))
+    flags.set("warned")
+    assert [(rank.value(), rank.stderr.count("keeps cutting")) for rank in ranks] == [(None, 1)] * 2
+
+
 def test_a_dead_rank_is_named(lab, flags):
     def work(rank):
         meshkit.init()

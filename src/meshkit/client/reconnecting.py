@@ -12,12 +12,13 @@ from meshkit.addresses import Locator
 from meshkit.client.stream import MasterConnection, MasterStream, SilentListenerError, UnreachableError
 from meshkit.errors import JoinError, MeshError
 from meshkit.settings import Settings
-from meshkit.text import describe_exception, printable
+from meshkit.text import describe_exception, printable, warn
 from meshkit.v1 import master_pb2 as pb
 
 _FIRST_RETRY, _LONGEST_RETRY = 0.02, 0.5
 _GOODBYE_TIMEOUT = 0.4
 _THREAD_TIMEOUT = 0.2
+_MANY_STREAMS = 8
 
 
 class ReconnectingClient(abc.ABC):
@@ -35,6 +36,7 @@ class ReconnectingClient(abc.ABC):
         self._stream_in_use: MasterStream | None = None
         self._over = threading.Event()
         self._disowned = False
+        self._streams = 0
         self._runner = threading.Thread(target=self._run, name="meshkit-stream", daemon=True)
 
     @property
@@ -121,6 +123,14 @@ class ReconnectingClient(abc.ABC):
             self._over.wait(pause * jitter.uniform(0.5, 1))
             pause = min(2 * pause, _LONGEST_RETRY)
 
+    def _count_stream(self, stream: MasterStream) -> None:
+        self._streams += 1
+        if self._streams == _MANY_STREAMS and stream.runs_through_a_proxy():
+            warn(
+                f"the proxy at {stream.connection.address} keeps cutting the stream to the master, which slows the "
+                "relay and the naming of failures. Lift its limits: in nginx, client_max_body_size and the timeouts"
+            )
+
     def _attend(self, stream: MasterStream) -> None:
         self._stream_in_use = stream
         try:
@@ -130,6 +140,7 @@ class ReconnectingClient(abc.ABC):
                 if message.HasField("greeting"):
                     self.message_limit = min(self.message_limit, message.greeting.max_message_size)
                     self.away_since = None
+                    self._count_stream(stream)
                 elif message.HasField("refusal"):
                     reason = printable(message.refusal.reason, 4000)
                     if self._is_final(message.refusal):
