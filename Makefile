@@ -21,7 +21,7 @@ test-heavy: $(VENV)/.dev
 
 # It uses the Python at hand, which must have a CUDA build of torch, and installs nothing.
 test-gpu:
-	$(PYTHON) -m pytest -m gpu tests/integration/test_nccl.py tests/integration/compat/test_horovod_cuda.py
+	$(PYTHON) tests/on_gpus.py
 
 simulate: $(VENV)/.dev
 	$(BIN)/python tests/simulation.py --histories 100000

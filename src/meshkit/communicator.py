@@ -91,7 +91,7 @@ class Communicator:
         kinds = (COLLECTIVE_CHANNEL, MESSAGE_CHANNEL, CLOSING_CHANNEL)
         self._channels = [Channel(connector, links, kind, view.members) for kind in kinds]
         self._nccl = Agreement(self._channels[CLOSING_CHANNEL])
-        self._nccl_backend = NcclVerbs(self._nccl).backend()
+        self._nccl_backend, self.queue.on_stop = NcclVerbs(self._nccl).backend(), self._nccl.close
         self.arrange()
 
     def arrange(self) -> None:
@@ -245,7 +245,6 @@ class Communicator:
         """Calls that are left fail. `wait` is for the worker to end."""
         self.state.close()
         self.queue.stop(wait)
-        self._nccl.close(wait)
         self._mailbox.close()
         for channel in self._channels:
             channel.forget()

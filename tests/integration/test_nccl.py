@@ -35,8 +35,8 @@ def beside_the_cpu(torch, group, call, make, on_nccl=True):
         torch.testing.assert_close(tensor.cpu().to(wide), reference.to(wide), equal_nan=True, rtol=0, atol=0)
 
 
-SOME_DTYPES = "bool int16 bfloat16 float32 complex64"
-OTHER_DTYPES = "uint8 int8 int32 int64 float16 float64 complex128 float8_e4m3fn"
+SOME_DTYPES = "bool bfloat16 complex64"
+OTHER_DTYPES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex128 float8_e4m3fn"
 
 
 @pytest.mark.parametrize(
@@ -139,6 +139,7 @@ def test_what_the_cpu_refuses_is_refused_in_the_same_words_and_the_group_goes_on
     assert lab.values(work, 2, **either) == [[1, 1, 1]] * 2
 
 
+@pytest.mark.heavy
 def test_a_call_inside_a_graph_capture_is_refused_on_every_rank(lab, either):
     def work(rank):
         torch = gpus.attach()

@@ -75,6 +75,7 @@ def test_one_ranks_abort_gives_no_other_a_result(lab, stand_in):
         assert "remote error. NCCL's last message: Connection closed" in str(error)
 
 
+@pytest.mark.heavy
 def test_the_abort_of_a_later_call_gives_no_result_for_an_earlier_one(lab, flags, stand_in):
     def work(rank):
         torch = gpus.attach()
@@ -102,7 +103,8 @@ def test_the_abort_of_a_later_call_gives_no_result_for_an_earlier_one(lab, flags
     assert isinstance(error, meshkit.PeerLostError) and "a bad batch" in str(error), error
 
 
-@pytest.mark.parametrize("trouble", ["dies at work", pytest.param("stalls at work", marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("trouble", ["dies at work", "stalls at work"])
+@pytest.mark.heavy
 def test_a_thread_that_cuda_holds_up_behind_a_stuck_kernel_is_set_free(lab, stand_in, trouble):
     def work(rank):
         tensor = gpus.attach().ones(10).cuda()
@@ -119,6 +121,7 @@ def test_a_thread_that_cuda_holds_up_behind_a_stuck_kernel_is_set_free(lab, stan
     assert type(error) is (meshkit.PeerLostError if trouble == "dies at work" else meshkit.MeshTimeoutError)
 
 
+@pytest.mark.heavy
 def test_an_interrupt_aborts_and_tells_the_peers(lab, stand_in):
     def work(rank):
         tensor = gpus.attach().ones(10).cuda()
@@ -140,6 +143,7 @@ def test_an_interrupt_aborts_and_tells_the_peers(lab, stand_in):
     assert "was interrupted in all_reduce_() by KeyboardInterrupt" in str(error)
 
 
+@pytest.mark.heavy
 def test_nccl_before_2_27_runs_in_blocking_mode_and_a_death_still_ends_the_wait(lab, stand_in):
     def work(rank):
         from meshkit.nccl.binding import Library

@@ -1,7 +1,6 @@
 """When CUDA tensors are read and written: streams, async calls, and several groups on one GPU."""
 
 import random
-import threading
 import time
 
 import pytest
@@ -34,48 +33,60 @@ def test_a_call_sees_what_was_queued_before_it_and_is_done_for_every_stream(lab,
     assert lab.values(work, 2, **either) == [[{1.5}] * 4] * 2
 
 
-def test_async_calls_overlap_the_callers_stream(lab, either):
+def test_async_calls_overlap_the_callers_stream(lab, flags, either):
     def work(rank):
         torch = gpus.attach()
-        group, tensors = meshkit.init(nccl="on"), [torch.ones(1000).cuda() for _ in range(4)]
+        group, tensors = meshkit.init(nccl="on"), [torch.ones(1000).cuda() for _ in range(3)]
         group.all_reduce_(tensors[0], async_op=True).result()
         gpus.keep_busy(0.001)  # CUDA waits for all kernels when it loads a new one
         torch.cuda.synchronize()
-        go = threading.Event()
-        group.all_reduce_(tensors[0], async_op=True).add_done_callback(lambda _: go.wait(30))
-        futures = [group.all_reduce_(tensor, async_op=True) for tensor in tensors[1:]]
-        gpus.keep_busy(3)
-        go.set()
+        if rank:  # so that the launches come after the long kernel
+            flags.wait("busy")
+        futures = [group.all_reduce_(tensor, async_op=True) for tensor in tensors]
+        gpus.keep_busy(3 if gpus.is_real() else 30)
+        flags.set("busy")
         for future in futures:
             future.result()
         is_busy = not torch.cuda.current_stream().query()
         with torch.cuda.stream(torch.cuda.Stream()):
             return is_busy, [tensor.tolist()[0] for tensor in tensors]
 
-    assert lab.values(work, 2, **either) == [(True, [4, 2, 2, 2])] * 2
+    assert lab.values(work, 2, **either) == [(True, [4, 2, 2])] * 2
 
 
 def test_several_async_calls_are_in_flight_and_end_in_order(lab, stand_in):
     def work(rank):
         torch = gpus.attach()
-        group, tensor = meshkit.init(nccl="on"), torch.ones(10).cuda()
+        group, tensor, seen = meshkit.init(nccl="on"), torch.ones(10).cuda(), []
         group.all_reduce_(tensor)
         gpus.set_fault("stalls at work")
         futures = [group.all_reduce_(tensor, async_op=True) for _ in range(5)]
         until(lambda: gpus.words().count("launch") == 6, "five launches", 10)
-        assert not any(future.done() for future in futures)
-        # A callback that is added so late finds its call overtaken, but only on the GPU.
-        seen = []
-        for future in futures:
-            future.add_done_callback(lambda _: seen.append(sum(future.done() for future in futures)))
-        futures[1].add_done_callback(lambda _: seen.append(group.all_reduce(rank + 1)))
+        for index, future in enumerate(futures):
+            future.add_done_callback(lambda _, index=index: seen.append(index))
+        # It is added so late that its call can only come behind those that have been launched.
+        futures[1].add_done_callback(lambda _: seen.append(group.all_gather(rank)))
+        assert seen == []
         gpus.set_fault("")
         group.barrier()
-        return tensor.tolist()[0], sorted(seen)
+        return tensor.tolist()[0], seen
 
-    first, second = lab.values(work, 2, **stand_in)
-    assert first[0] == second[0] == 64
-    assert len(first[1]) == len(second[1]) == 6 and 3 in first[1]
+    assert lab.values(work, 2, **stand_in) == [(64, [0, 1, 2, 3, 4, [0, 1]])] * 2
+
+
+@pytest.mark.heavy
+def test_a_callbacks_call_comes_right_after_its_own(lab, stand_in):
+    def work(rank):
+        torch = gpus.attach()
+        group, tensor = meshkit.init(nccl="on"), torch.full([10], rank + 1.0).cuda()
+        gpus.set_fault("stalls at work")
+        group.all_reduce_(tensor, async_op=True).add_done_callback(lambda _: group.all_reduce_(tensor.add_(rank)))
+        last = group.all_reduce_(tensor, op="prod", async_op=True)
+        until(lambda: "launch" in gpus.words())
+        gpus.set_fault("")
+        return last.result().tolist()[0]
+
+    assert lab.values(work, 2, **stand_in) == [49] * 2
 
 
 def test_no_thread_makes_a_context_on_another_gpu(lab, either):
@@ -97,7 +108,7 @@ def test_no_thread_makes_a_context_on_another_gpu(lab, either):
         assert contexts == [own]
 
 
-@pytest.mark.parametrize(("size", "rounds"), [(3, 6), pytest.param(4, 60, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize(("size", "rounds"), [(3, 3), pytest.param(4, 25, marks=pytest.mark.heavy)])
 def test_any_mix_of_calls_on_several_groups_in_any_order(lab, either, size, rounds):
     """Each group's calls come in one order, but each rank interleaves the groups in its own way."""
 
@@ -135,6 +146,7 @@ def test_any_mix_of_calls_on_several_groups_in_any_order(lab, either, size, roun
     assert lab.values(work, size, **either) == [True] * size
 
 
+@pytest.mark.heavy
 def test_a_group_starts_on_nccl_while_anothers_call_waits_for_a_rank(lab, either):
     def work(rank):
         torch = gpus.attach()

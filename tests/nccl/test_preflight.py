@@ -163,6 +163,7 @@ def test_the_binding_against_the_real_library(lab):
         ("libtorch_cuda.so", False, "put a libnccl.so.2 on LD_LIBRARY_PATH"),
     ],
 )
+@pytest.mark.heavy
 def test_nccl_is_found_wherever_torch_keeps_it(lab, loaded, exports, words):
     """The libraries are stand-ins, under the names of ROCm's and of a torch that is linked with NCCL statically."""
     library = gpus.build_stand_in(lab.directory, loaded, *["-fvisibility=hidden"] * (not exports))

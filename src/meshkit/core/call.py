@@ -41,6 +41,8 @@ class Kind(enum.Enum):
     TASK = enum.auto()
     VIEW_CHANGE = enum.auto()
 
+    __hash__ = object.__hash__  # an enum's own is Python code
+
 
 class Phase(enum.Enum):
     # It has no number, and no peer knows of it.

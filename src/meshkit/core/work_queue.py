@@ -13,6 +13,7 @@ import math
 import threading
 import time
 from _thread import get_ident
+from collections.abc import Callable
 from sys import modules as _modules
 from typing import TypeVar
 
@@ -44,6 +45,8 @@ class WorkQueue:
         self.state, self.reporter, self.policy = state, reporter, policy
         # Whether blocking calls from several threads take turns, where they are otherwise refused.
         self.shared_by_threads = False
+        # Frees what the calls have used. It is told whether to wait for that.
+        self.on_stop: Callable[[bool], None] = lambda wait: None
         self.wakeup = Wakeup()
         self._turn: Turn = {}
         self._caller: dict[None, Call] = {}  # at most one: the blocking call that a thread is in
@@ -175,6 +178,7 @@ class WorkQueue:
         self._worker.stop()
         if wait:
             self._worker.join(_STOP_TIME)
+        self.on_stop(wait)
         self.wakeup.close()
         self.unread.report()
 

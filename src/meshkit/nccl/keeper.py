@@ -57,8 +57,10 @@ class Keeper:
         self._handle.condemn(NcclError("its communicator has been aborted"))
         place.leave()
         self._reporter.report_on_behalf(None)
-        with contextlib.suppress(NcclError):
-            self._handle.free(abort)
+        # An exiting process has nothing left to send, and would unload CUDA under a thread that is left behind.
+        if abort or threading.main_thread().is_alive():
+            with contextlib.suppress(NcclError):
+                self._handle.free(abort)
         self._ended.set()
 
     def _watch(self) -> bool:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import collections
 import functools
 import hashlib
-import operator
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -28,7 +27,6 @@ Request = tuple[str, str | None, int, int, int]
 
 _PLANS_KEPT = 1024
 _plans: dict[object, Plan | None] = {}
-_traits = operator.attrgetter("__class__", "device", "layout", "dtype", "shape")
 _IN_PLACE = ("all_reduce_", "broadcast_")
 _BYTE = int(DataType.uint8)
 _PAIRS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
@@ -49,7 +47,7 @@ def plan_for(request: Request, value: Any) -> tuple[Plan | None, Sequence[Any]]:
     try:
         if not (found and (found[0].is_cuda or any(map(on_gpu, found)))):
             return None, found
-        key = (request, paths, *[(_traits(t), t.stride(), t.is_conj(), t.is_neg()) for t in found])
+        key: tuple[object, ...] = (request, paths, *map(_traits, found))
     except (AttributeError, TypeError, RuntimeError) as error:  # not all are dense tensors
         interrupts.reraise_interrupt(error)
         return _plan(request, value) if any(map(on_gpu, found)) else None, found
@@ -60,6 +58,11 @@ def plan_for(request: Request, value: Any) -> tuple[Plan | None, Sequence[Any]]:
     if len(_plans) >= _PLANS_KEPT:
         _plans.clear()
     return _plans.setdefault(key, _plan(request, value)), found
+
+
+def _traits(t: Any) -> tuple[object, ...]:
+    """All of a tensor that a plan depends on."""
+    return type(t), t.device, t.layout, t.dtype, t.shape, t.stride(), t.is_conj(), t.is_neg()
 
 
 def _plan(request: Request, value: Any) -> Plan | None:

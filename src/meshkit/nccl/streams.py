@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 # Its kernels are few, and the peers wait for them.
 _HIGH_PRIORITY = -1
+_NO_CHANGE = contextlib.nullcontext()
 _known: dict[tuple[int, int], Any] = {}
 
 
@@ -31,13 +32,15 @@ def current_stream(gpu: int) -> Any:
 
 
 def _tensors_in(value: Any) -> list[Any]:
-    with interrupts.suppress(PayloadError):  # the call meets it again
+    try:
         return list(filter(on_gpu, pytree.leaves(value).values()))
-    return []
+    except PayloadError as error:  # the call meets it again
+        interrupts.reraise_interrupt(error)
+        return []
 
 
 def _streams_for(value: Any) -> dict[int, Any]:
-    return {gpu: current_stream(gpu) for gpu in dict.fromkeys([tensor.get_device() for tensor in _tensors_in(value)])}
+    return {gpu: current_stream(gpu) for gpu in {tensor.get_device() for tensor in _tensors_in(value)}}
 
 
 @contextlib.contextmanager
@@ -50,10 +53,14 @@ def _entered(streams: Mapping[int, Any]) -> Iterator[None]:
 
 def _context_of(streams: Mapping[int, Any]) -> Context:
     def enter() -> contextlib.AbstractContextManager[Any]:
+        cuda = sys.modules["torch"].cuda
         # A new thread is on GPU 0, and going back there would make a context on it.
-        tensors.torch().cuda.set_device(next(iter(streams)))
-        others = {gpu: stream for gpu, stream in streams.items() if current_stream(gpu) is not stream}
-        return _entered(others) if others else contextlib.nullcontext()
+        if cuda.current_device() not in streams:
+            cuda.set_device(next(iter(streams)))
+        for gpu, stream in streams.items():
+            if current_stream(gpu) is not stream:
+                return _entered(streams)
+        return _NO_CHANGE
 
     return enter if streams else contextlib.nullcontext
 
@@ -65,7 +72,7 @@ def callers_context(value: Any) -> Context:
 
 def stream_of(call: Call) -> contextlib.AbstractContextManager[Any]:
     """Puts torch's kernels on the call's streams. It may not span a `yield`."""
-    return _entered(call.streams) if call.streams else contextlib.nullcontext()
+    return _entered(call.streams) if call.streams else _NO_CHANGE
 
 
 def aside(call: Call, steps: Steps[T]) -> Steps[T]:
@@ -96,11 +103,13 @@ class SideStreams:
         if not callers:
             return steps
         staging.refuse_capture()
-        for gpu in callers.keys() - self._streams.keys():
-            self._streams[gpu] = tensors.torch().cuda.Stream(gpu, _HIGH_PRIORITY)
-        call.streams = {gpu: self._streams[gpu] for gpu in callers}
-        call.may_overlap = call.kind is not TASK
-        return _forked(call, callers, {gpu: stream.record_event() for gpu, stream in callers.items()}, steps)
+        sides, ready = {}, {}
+        for gpu, stream in callers.items():
+            if gpu not in self._streams:
+                self._streams[gpu] = tensors.torch().cuda.Stream(gpu, _HIGH_PRIORITY)
+            sides[gpu], ready[gpu] = self._streams[gpu], stream.record_event()
+        call.streams, call.may_overlap = sides, call.kind is not TASK
+        return _forked(call, callers, ready, steps)
 
 
 def _forked(call: Call, callers: Mapping[int, Any], ready: Mapping[int, Any], steps: Steps[T]) -> Steps[T]:

@@ -112,7 +112,7 @@ class Uploads:
         self._total = 0
 
     def __call__(self, tensor: Any, device: Any) -> Any:
-        if device.type != "cuda":
+        if device.type != "cuda" or tensor.layout is not sys.modules["torch"].strided or tensor.is_quantized:
             return tensor.to(device)
         self._total += tensor.nbytes
         source = tensor.pin_memory() if self._total <= _MOST_PINNED else tensor

@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 import meshkit
 from integration.test_nccl import launches
 
@@ -64,6 +66,7 @@ def test_a_call_between_backward_and_step_may_come_before_or_after_the_buckets(l
     assert lab.values(work, 2, MESHKIT_NCCL="on", MESHKIT_TIMEOUT=20, **either) == [[[-18] * 4] * 3] * 2
 
 
+@pytest.mark.heavy
 def test_the_optimizers_buckets_are_reduced_while_the_backward_pass_runs(lab, either):
     def work(rank):
         torch = gpus.attach()
