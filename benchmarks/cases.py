@@ -16,6 +16,7 @@ from mpi4py.util import pkl5
 import meshkit
 
 from contest import ROUNDS, Entrant, contest
+from objects import OBJECTS, sample
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -58,6 +59,12 @@ def concatenate(size: int) -> Entrants:
 
 def opaque_lambda(size: int) -> Entrants:
     return gathers(floats(size), lambda values: np.concatenate(values), is_joined)
+
+
+def python_objects(name: str) -> Entrants:
+    value, sent = OBJECTS[name](RANK), [sample(OBJECTS[name](rank)) for rank in range(SIZE)]
+    entrants = gathers(value, list, lambda values: list(map(sample, values)) == sent)
+    return {library: entrants[library] for library in ("meshkit", "mpi")}
 
 
 def in_place(arrays: list[Any], expected: int, calls: dict[str, Callable[[], Any]]) -> Entrants:
@@ -156,8 +163,9 @@ def main() -> None:
     dist.init_process_group("gloo", rank=RANK, world_size=SIZE)
     for case in sys.argv[1:]:
         verb, _, size = case.partition(":")
-        make = next(make for make in CASES if make.__name__ == verb)
-        times = contest(make(int(size)), rounds=5 if int(size) * SIZE > 200 << 20 else ROUNDS)
+        makers = {make.__name__: make for make in CASES}
+        entrants = python_objects(verb) if verb in OBJECTS else makers[verb](int(size))
+        times = contest(entrants, rounds=5 if int(size) * SIZE > 200 << 20 else ROUNDS)
         if RANK == 0:
             print(json.dumps({"verb": verb, "bytes": int(size), "times": times}), flush=True)
     dist.destroy_process_group()

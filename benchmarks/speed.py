@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import statistics
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 from meshkit.text import format_size
 
 from contest import format_time, under_mpiexec
+from objects import OBJECTS
 
 HERE = Path(__file__).parent
 MIB = 1 << 20
@@ -90,6 +92,30 @@ def check_targets(only: str) -> bool:
     return all_met
 
 
+def check_objects(only: str) -> bool:
+    """Each must reach 0.8 of the speed of mpi4py's `allgather`, and their geometric mean 1.2."""
+    names = [name for name in OBJECTS if only in f"{name} objects"]
+    if not names:
+        return True
+    print("\n| Gathering, 2 ranks | meshkit | mpi4py | mpi4py / meshkit | Peak memory, meshkit / mpi4py |")
+    print("|---" * 5 + "|")
+    ratios, all_met = [], True
+    for name, times in zip(names, measure(2, "shm", [(name, 0) for name in names]), strict=True):
+        ours, theirs = times["meshkit"]["median"], times["mpi"]["median"]
+        peak, their_peak = (
+            int(under_mpiexec(2, "shm", HERE / "objects.py", name, way)[0]) for way in ("meshkit", "mpi")
+        )
+        ratios.append(theirs / ours)
+        fast, lean = ratios[-1] >= 0.8, peak <= 1.25 * their_peak
+        all_met &= fast and lean
+        cells = [name, format_time(ours), format_time(theirs), f"{ratios[-1]:.3g}{'' if fast else ' (MISSES 0.8)'}"]
+        cells.append(f"{format_size(peak)} / {format_size(their_peak)}{'' if lean else ' (MISSES 1.25 times)'}")
+        print(f"| {' | '.join(cells)} |", flush=True)
+    mean = statistics.geometric_mean(ratios)
+    print(f"Geometric mean: {mean:.3g} ({'target' if mean >= 1.2 else 'MISSES'} 1.2)")
+    return all_met and mean >= 1.2
+
+
 def sweep(picture: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -118,7 +144,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--targets", nargs="?", const="", metavar="WORD", help="only the targets (that match WORD)")
     arguments = parser.parse_args()
-    all_met = check_targets(arguments.targets or "")
+    all_met = check_targets(arguments.targets or "") & check_objects(arguments.targets or "")
     if arguments.targets is None:
         sweep(HERE.parent / "docs" / "speed.png")
     return 0 if all_met else 1

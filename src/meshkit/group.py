@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import collections
+import functools
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
-from meshkit.collectives import allgather, concat, reducing, rooted
+from meshkit import autograd
+from meshkit.collectives import allgather, concat, gather_rows, reducing, rooted
+from meshkit.collectives.opening import refuse_call
 from meshkit.communicator import Communicator
 from meshkit.core.call import Call, Steps
+from meshkit.core.eager import eager
 from meshkit.errors import ConfigError, MeshError, PayloadError
 from meshkit.text import describe_ending
 from meshkit.unwinding import as_failure, failure_under_way
-from meshkit.values.ops import Op
+from meshkit.values import tensors
+from meshkit.values.ops import SUM, Op
+from meshkit.values.pytree import describe
 
 T = TypeVar("T")
 Timeout = float | None
@@ -66,6 +73,7 @@ class Group:
 
     # ---- Any values ----
 
+    @eager
     def mesh_reduce(
         self,
         tag: str,
@@ -90,16 +98,26 @@ class Group:
             result = finish(self._run(call, steps))
         return result
 
+    @eager
     def gather_rows(
-        self, data: Any, index: Any, *, total: int | None = None, tag: str = "", timeout: Timeout = None
+        self,
+        data: Any,
+        index: Any,
+        *,
+        total: int | None = None,
+        pad_value: float | None = None,
+        tag: str = "",
+        timeout: Timeout = None,
     ) -> Any:
         """Joins every rank's rows as CONCAT does, ordered by `index`, with repeated indices dropped.
 
-        With `total`, the indices must cover exactly 0 to `total - 1`.
+        With `total`, the indices must cover exactly 0 to `total - 1`, or be that many different strings.
+        With `pad_value`, trailing axes that differ between ranks are padded to the longest.
         """
         call = self._call("gather_rows", tag, timeout)
-        return self._run(call, concat.gather_rows(call, data, index, total))
+        return self._run(call, gather_rows.gather_rows(call, data, index, total, pad_value))
 
+    @eager
     def rendezvous(
         self,
         tag: str,
@@ -117,64 +135,104 @@ class Group:
         call = group._call("rendezvous", tag, timeout)
         return group._run(call, _gather_bytes(call, payload))
 
+    @eager
     def barrier(self, tag: str = "", *, timeout: Timeout = None) -> None:
         """Returns once every member has called it."""
         call = self._call("barrier", tag, timeout)
         self._run(call, allgather.barrier(call))
 
-    def all_gather(self, x: Any, *, tag: str = "", timeout: Timeout = None) -> list[Any]:
-        """Returns every member's value, in rank order. Tensors are on the CPU, unless `x` itself is a CUDA tensor."""
+    @eager
+    def all_gather(self, x: Any, *, differentiable: bool = False, tag: str = "", timeout: Timeout = None) -> list[Any]:
+        """Returns every member's value, in rank order. Tensors are on the CPU, unless `x` itself is a CUDA tensor.
+
+        With `differentiable`, `x` is one tensor, and in the backward pass it gets the sum of all ranks' gradients.
+        """
+        if differentiable:
+            return self._differentiable_gather(x, tag, timeout)
+        if type(x) is not float and "torch" in sys.modules:
+            autograd.warn_if_graph_is_cut(x)
         call = self._call("all_gather", tag, timeout)
         return self._run(call, self._backend(call, x).all_gather(call, x))
 
+    def _differentiable_gather(self, x: Any, tag: str, timeout: Timeout) -> list[Any]:
+        def gather(verb: str, tensor: Any) -> list[Any]:
+            call = self._call(verb, tag, timeout)
+            return self._run(call, self._backend(call, tensor).all_gather(call, tensor))
+
+        def sum_own(parts: list[Any]) -> Any:
+            call = self._call("all_gather's backward pass", tag, timeout)
+            if len({part.shape for part in parts}) > 1:
+                return SUM(self._run(call, rooted.all_to_all(call, parts)))
+            stacked = tensors.torch().stack(parts)
+            return self._run(call, self._backend(call, stacked).reduce_scatter(call, stacked, SUM))[0]
+
+        verb = "differentiable all_gather"
+        if not (tensors.is_tensor(x) and tensors.is_dense(x)):
+            call = self._call(verb, tag, timeout)
+            refusal = PayloadError(f"differentiable=True takes one dense torch tensor, not {describe(x)}")
+            return self._run(call, refuse_call(call, refusal))  # type: ignore[no-any-return]
+        later = autograd.Exchange(functools.partial(gather, "all_gather's second backward pass"), sum_own)
+        return autograd.differentiable_gather(x, functools.partial(gather, verb), later)
+
+    @eager
     def gather(self, x: Any, *, root: int = 0, tag: str = "", timeout: Timeout = None) -> list[Any] | None:
         """Returns every member's value on the root, and None elsewhere."""
         call = self._call("gather", tag, timeout)
         return self._run(call, rooted.gather(call, x, root))
 
+    @eager
     def broadcast(self, x: Any, *, root: int = 0, tag: str = "", timeout: Timeout = None) -> Any:
         """Returns a copy of the root's value. The others' `x` is ignored."""
         call = self._call("broadcast", tag, timeout)
         return self._run(call, rooted.broadcast(call, x, root))
 
+    @eager
     def scatter(self, xs: Sequence[Any] | None, *, root: int = 0, tag: str = "", timeout: Timeout = None) -> Any:
         """Returns the root's `xs[rank]`. The others' `xs` is ignored."""
         call = self._call("scatter", tag, timeout)
         return self._run(call, rooted.scatter(call, xs, root))
 
+    @eager
     def all_to_all(self, xs: Sequence[Any], *, tag: str = "", timeout: Timeout = None) -> list[Any]:
         """Sends `xs[r]` to rank r, and returns what each rank sent here."""
         call = self._call("all_to_all", tag, timeout)
         return self._run(call, self._backend(call, xs).all_to_all(call, xs, False))
 
+    @eager
     def send(self, x: Any, dst: int, *, tag: str = "", timeout: Timeout = None) -> None:
         """Sends a value to one member. It may block until that member receives."""
         self._communicator.send(x, dst, tag, timeout)
 
+    @eager
     def recv(self, src: int, *, tag: str = "", timeout: Timeout = None) -> Any:
         """Returns the next value that `src` sent with this tag. If it times out, the group stays usable."""
         return self._communicator.receive(src, tag, timeout)
 
+    @eager
     def isend(self, x: Any, dst: int, *, tag: str = "", timeout: Timeout = None) -> Future[None]:
         """Starts `send`. The arrays and tensors in `x` must not change until the Future is done."""
         return self._communicator.start_send(x, dst, tag, timeout, self)
 
+    @eager
     def irecv(self, src: int, *, tag: str = "", timeout: Timeout = None) -> Future[Any]:
         """Starts `recv`, and returns a Future of the value."""
         return self._communicator.start_receive(self._communicator.receive_call("irecv", src, tag, timeout), self)
 
     # ---- Elementwise ----
 
+    @eager
     def all_reduce(self, x: Any, *, op: Op | str = "sum", tag: str = "", timeout: Timeout = None) -> Any:
         """Returns the elementwise reduction of numbers, arrays, tensors, or nested containers of them."""
         call = self._call("all_reduce", tag, timeout)
         return self._run(call, self._backend(call, x).all_reduce(call, x, op))
 
+    @eager
     def reduce(self, x: Any, *, root: int = 0, op: Op | str = "sum", tag: str = "", timeout: Timeout = None) -> Any:
         """As `all_reduce` on the root. Returns None elsewhere."""
         call = self._call("reduce", tag, timeout)
         return self._run(call, self._backend(call, x).reduce(call, x, op, root))
 
+    @eager
     def reduce_scatter(self, x: Any, *, op: Op | str = "sum", tag: str = "", timeout: Timeout = None) -> Any:
         """Returns this rank's share of the reduction along axis 0, split as `np.array_split` does."""
         call = self._call("reduce_scatter", tag, timeout)
@@ -196,6 +254,7 @@ class Group:
     def all_reduce_(
         self, x: T, *, op: Op | str = ..., tag: str = ..., timeout: Timeout = ..., async_op: Literal[True]
     ) -> Future[T]: ...
+    @eager
     def all_reduce_(
         self, x: Any, *, op: Op | str = "sum", tag: str = "", timeout: Timeout = None, async_op: bool = False
     ) -> Any:
@@ -214,6 +273,7 @@ class Group:
     def broadcast_(
         self, x: T, *, root: int = ..., tag: str = ..., timeout: Timeout = ..., async_op: Literal[True]
     ) -> Future[T]: ...
+    @eager
     def broadcast_(
         self, x: Any, *, root: int = 0, tag: str = "", timeout: Timeout = None, async_op: bool = False
     ) -> Any:
@@ -226,12 +286,14 @@ class Group:
 
     # ---- Other groups ----
 
+    @eager
     def new_group(self, ranks: Iterable[int]) -> Group:
         """A group of some members, numbered in ascending order. Only they call this, and it does not block."""
         members = self._checked_members(ranks, "ranks")
         self._subgroups_made[members] += 1
         return self._subgroup(members, self._subgroups_made[members])
 
+    @eager
     def shrink(self, *, tag: str = "", timeout: Timeout = None) -> Group:
         """After a loss, returns a densely numbered group of the members that live. All of them must call.
 
@@ -243,6 +305,7 @@ class Group:
         # Whichever of the two is closed, the job is left: this one may be the subject of a `with`.
         return Group(successor, self._owns_job)
 
+    @eager
     def close(self) -> None:
         """Frees the group. For one from `init` or `connect`, this rank leaves the job. Repeatable."""
         self._close(failure_under_way())

@@ -109,3 +109,13 @@ def format_duration(seconds: float) -> str:
 
 def warn(message: str) -> None:
     logging.getLogger("meshkit").warning("meshkit: %s", message)
+
+
+_warned: set[tuple[str, str]] = set()
+
+
+def warn_once(site: str, message: str) -> None:
+    """Once for each line of the script and each verb, which is how the message starts."""
+    if (key := (site, message.partition(site)[0])) not in _warned:
+        _warned.add(key)
+        warn(message)

@@ -7,10 +7,11 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from meshkit import forks, interrupts
 from meshkit.communicator import checked_timeout
+from meshkit.core.eager import eager
 from meshkit.errors import ConfigError, JoinError, MeshError
 from meshkit.group import Group
 from meshkit.joining import join
@@ -101,6 +102,7 @@ def _configure(master: str | None, arguments: dict[str, Any]) -> tuple[Settings,
     return settings, detect_with_ordinals(settings)
 
 
+@eager
 def connect(
     master: str | None = None,
     *,
@@ -115,6 +117,7 @@ def connect(
     return join(wanted, launch)
 
 
+@eager
 def init(
     master: str | None = None,
     *,
@@ -162,11 +165,13 @@ def has_launcher() -> bool:
     return seat.default is not None or seat.current()[1].detected
 
 
+@eager
 def shutdown() -> None:
     """Leaves the job. It is optional, since an exiting process leaves by itself. A later call joins anew."""
     _seat().vacate()
 
 
+@eager
 def shrink(*, tag: str = "", timeout: float | None = None) -> Group:
     """After a loss, makes a densely numbered group of the survivors the default, and returns it."""
     seat, group = _seat(), default_group(timeout)
@@ -176,6 +181,7 @@ def shrink(*, tag: str = "", timeout: float | None = None) -> Group:
     return seat.default
 
 
+@eager
 def _query(name: str) -> int:
     """The launcher's answer needs no join."""
     seat = _seat()
@@ -209,6 +215,8 @@ def local_world_size() -> int:
 
 
 def _on_default(method: Callable[Concatenate[Group, P], T]) -> Callable[P, T]:
+    method = cast("Callable[Concatenate[Group, P], T]", inspect.unwrap(method))
+
     @functools.wraps(method)
     def function(*args: P.args, **kwargs: P.kwargs) -> T:
         group = None if "torch_xla" in sys.modules else _process.default  # the short way, for small calls
@@ -217,7 +225,7 @@ def _on_default(method: Callable[Concatenate[Group, P], T]) -> Callable[P, T]:
     signature = inspect.signature(method)
     function.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])  # type: ignore[attr-defined]
     function.__module__, function.__qualname__ = __name__, method.__name__
-    return function
+    return eager(function)
 
 
 mesh_reduce = _on_default(Group.mesh_reduce)

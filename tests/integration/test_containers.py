@@ -161,8 +161,7 @@ def test_no_result_holds_one_ranks_attribute_beside_everybodys_fields(pool):
                     group.mesh_reduce("", (value,), fn)
         with pytest.raises(meshkit.PayloadError, match="_sequences"):
             group.all_reduce(Encoding({"a": 1}, rank))
-        with pytest.raises(meshkit.MismatchError, match="a Turned of y, x"):
-            group.all_reduce([Point, Turned][rank](1, 2))
+        assert group.all_reduce([Point, Turned][rank](x=1, y=2)) == Point(2, 4)
         return group.all_reduce(1)
 
     assert pool.run(2, check) == [2, 2]
@@ -200,7 +199,7 @@ def test_gather_rows_warns_of_indices_that_count_within_each_shard(lab):
         (lambda group: group.all_reduce_(sliding_window_view(np.ones(9), 3, writeable=True)), "overlaps itself"),
         (lambda group: group.broadcast(collections.defaultdict(lambda: 0)), "default_factory is not a class"),
         (lambda group: group.all_reduce([np.datetime64(1, "s")]), r"cannot take the sum of value\[0\], a date"),
-        (lambda group: group.gather_rows({1, 2}, [0, 1]), "of type set. Only lists, and arrays and tensors"),
+        (lambda group: group.gather_rows({1, 2}, [0, 1]), "of type set, which has no rows. Lists, tuples of strings"),
     ],
 )
 def test_near_misses_are_told_their_cure(call, words):

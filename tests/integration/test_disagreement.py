@@ -170,7 +170,7 @@ def test_one_ranks_bad_input_releases_the_others_and_the_group_goes_on(pool, cas
         (np.ones(9000, "c8"), meshkit.MAX, "complex numbers have no order"),
         (np.array(["a"]), meshkit.SUM, "does not hold plain numbers"),
         (np.ma.masked_array([1]), meshkit.SUM, "masked arrays"),
-        ({"loss": 1.0}, meshkit.CONCAT, "value['loss']: it is a value of type float. Only lists"),
+        ({"loss": 1.0}, meshkit.CONCAT, "value['loss'] is a value of type float, which has no rows"),
     ],
 )
 def test_a_value_that_the_operation_cannot_take(pool, value, fn, words):
@@ -182,13 +182,10 @@ def test_a_value_that_the_operation_cannot_take(pool, value, fn, words):
     assert all(type(error) is meshkit.PayloadError and words in str(error) for error in pool.run(2, check))
 
 
-def test_a_value_that_one_receiver_cannot_rebuild_fails_there_alone(pool):
+def test_a_value_that_one_receiver_cannot_rebuild_fails_on_all_and_leaves_the_group_usable(pool):
     def check(group):
         value = [samples.Opaque(1) if group.rank() == 0 else None, np.ones(100_000)]
-        if group.rank() == 1:
-            assert "from rank 0: it holds a pickle" in str(failure_of(lambda: group.all_gather(value)))
-        else:
-            assert group.all_gather(value)[0][0].secret == 1
+        assert "rank 1 cannot rebuild the value from rank 0" in str(failure_of(lambda: group.all_gather(value)))
         return group.all_reduce(1)
 
     assert pool.run(2, check, each={0: {"allow_pickle": True}}) == [2, 2]

@@ -54,7 +54,11 @@ def test_a_rank_that_holds_the_gil_is_not_lost_with_its_stream(lab, flags, troub
 
 
 def test_a_proxy_that_keeps_cutting_the_stream_draws_one_warning(lab, flags):
-    ranks = lab.ranks(lambda rank: (meshkit.init(), flags.wait("warned")) and None, 2, master=Proxied(lab, "300ms"))
+    def body(rank):
+        meshkit.init()
+        flags.wait("warned")
+
+    ranks = lab.ranks(body, 2, master=Proxied(lab, "300ms"))
     until(lambda: all("keeps cutting" in rank.stderr for rank in ranks))
     flags.set("warned")
     assert [(rank.value(), rank.stderr.count("keeps cutting")) for rank in ranks] == [(None, 1)] * 2

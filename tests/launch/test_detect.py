@@ -104,7 +104,6 @@ def test_a_derived_port_keeps_clear_of_torchs_and_of_its_neighbours_derived_port
     assert len({derived_port(port) for port in range(29000, 31000)}) == 2000
 
 
-
 @pytest.mark.parametrize(
     ("node", "wanted"),
     [

@@ -1,6 +1,7 @@
 import collections
 import contextlib
 import dataclasses
+import pickle
 import sys
 import time
 import tracemalloc
@@ -31,7 +32,12 @@ def round_trip(value, **options):
 
 
 def treespec(node, *parts):
-    return msgpack.packb([msgpack.ExtType(int(node), b""), *parts])
+    return msgpack.packb([msgpack.ExtType(int(node), b""), *parts]) + b"\0"
+
+
+def class_node(module, name):
+    reference = msgpack.packb([module, name, ["class", [], []], None, ["builtins", "object", 1], False])
+    return [msgpack.ExtType(int(Node.CLASS), b""), reference]
 
 
 @pytest.mark.parametrize("make", [samples.plain_values, samples.numpy_values, samples.torch_values])
@@ -203,8 +209,12 @@ def test_a_receiver_imports_nothing_and_builds_only_data_classes(monkeypatch):
         ("os", "system", "not loaded here"),
         ("subprocess", "Popen", "not a data class"),
     ]:
-        with pytest.raises(meshkit.PayloadError, match=words):
-            decode(treespec(Node.INSTANCE, module, name, None, {}, []), [], allow_pickle=False)
+        for data in (
+            treespec(Node.INSTANCE, class_node(module, name), None, {}, []),
+            treespec(Node.INSTANCES, b"\0", [], class_node(module, name), [], [{}]),
+        ):
+            with pytest.raises(meshkit.PayloadError, match=words):
+                decode(data, [], allow_pickle=False)
     assert "this" not in sys.modules
 
 
@@ -219,16 +229,19 @@ def test_received_bytes_never_become_pointers():
 
 def decode_within_bounds(data):
     tracemalloc.start()
-    started = time.process_time()
+    started = time.thread_time()
     with contextlib.suppress(meshkit.PayloadError):
         decode(data, [], allow_pickle=False)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20 << 20
-    assert time.process_time() - started < 5
+    assert time.thread_time() - started < 5
 
 
 _SEEDS = [encode(value, 1 << 20, False).treespec[:400] for value in samples.plain_values() + samples.numpy_values()]
+_SEEDS += [
+    bytes(encode([value] * 40, 1 << 20, False).treespec) for value in samples.plain_values() if len(repr(value)) < 99
+]
 words = st.sampled_from([*standard.BY_NAME, "|O", "<f8", "|V999999999", "<U99999999", "fields", "subarray", "samples"])
 hostile_trees = st.recursive(
     words | st.sampled_from([0, 1, -1, 2**31, 2**62, None, b"", b"12345678", 1.5]),
@@ -252,7 +265,7 @@ def test_the_decoder_survives_damaged_and_invented_treespecs(seed, damage, tree)
     for position, patch in damage:
         damaged[position % len(seed) : position % len(seed) + len(patch)] = patch
     decode_within_bounds(bytes(damaged))
-    decode_within_bounds(msgpack.packb(tree))
+    decode_within_bounds(msgpack.packb(tree) + b"\0")
 
 
 HUGE_RANGE = [msgpack.ExtType(int(Node.STANDARD), b""), "range", 0, 10**9, 1]
@@ -268,10 +281,109 @@ EMPTY_ARRAY = [msgpack.ExtType(int(Node.OBJECT_ARRAY), b""), "|O", [0], []]
         treespec(Node.NUMPY_DTYPE, ["subarray", "<f8", HUGE_RANGE]),
         treespec(Node.STANDARD, "memoryview", 10**10, "B", [1]),
         treespec(Node.OBJECT_ARRAY, "|O", [1], [HUGE_RANGE]),
-        b"\xdd\xff\xff\xff\xff",
+        b"\xdd\xff\xff\xff\xff\0",
         b"\x91" * 100_000,
+        treespec(Node.ARRAYS, "<f8", [[msgpack.ExtType(int(Node.TUPLE), b""), [10**9]]], b""),
+        treespec(Node.ROWS, True, HUGE_RANGE, HUGE_RANGE),
+        treespec(Node.RAGGED, True, b"\xff", HUGE_RANGE),
+        treespec(Node.REPEATS, 1, bytes(1000), [[1, 2]]),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_a_short_treespec_cannot_ask_for_much_memory(data):
     decode_within_bounds(data)
+
+
+def doubled(levels):
+    value = [1]
+    for _ in range(levels):
+        value = [value, value]
+    return value
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: doubled(60),
+        lambda: [[[[1.5] * 200] * 200] * 200] * 200,
+        lambda: [b"x" * 10**6] * 1000,
+        lambda: [10**100_000] * 10_000,
+        lambda: [{"key": b"x" * 4000}] * 10**5,
+        lambda: [np.zeros(100)] * 10**5,
+        lambda: np.broadcast_to(None, 1 << 40),
+        lambda: ["x" * (50 << 20)] * 2,
+        lambda: memoryview(bytes(50 << 20)),
+    ],
+    ids=range(9),
+)
+def test_the_memory_before_a_refusal_is_bounded_by_the_limit(make):
+    value = make()
+    tracemalloc.start()
+    with pytest.raises(meshkit.PayloadError, match="max_payload_size"):
+        encode(value, 1 << 16, allow_pickle=False)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 << 20
+
+
+@pytest.mark.parametrize("count", [3, 20, 5000])
+@pytest.mark.parametrize("wrap", [lambda text: text, lambda text: {"label": text}, lambda text: {text: 1}])
+def test_a_repeated_string_costs_about_what_it_costs_pickle(wrap, count):
+    labels = [f"{number:0300}" for number in range(count)]
+    value = [wrap(label) for label in labels * (40_000 // count)]
+    assert encode(value, 1 << 30, False).nbytes < 2 * len(pickle.dumps(value))
+    assert round_trip(value) == value
+
+
+def test_a_wide_cycle_is_refused_before_it_fans_out_and_pickle_takes_it():
+    loop = []
+    loop += [loop] * 200
+    with pytest.raises(meshkit.PayloadError, match=r"contains itself.*allow_pickle"):
+        round_trip(loop)
+    got = round_trip(loop, allow_pickle=True)
+    assert got[199] is got
+    got = round_trip(doubled(60), allow_pickle=True, max_payload_size="64KiB")
+    assert got[0] is got[1]
+
+
+def test_a_refusal_in_a_long_list_has_its_path():
+    rows = [{"id": number, "tags": (number, None)} for number in range(100)]
+    rows[77]["tags"] = (77, (n for n in "ab"))
+    for allow_pickle, words in [(False, "it is a generator"), (True, "even pickle")]:
+        with pytest.raises(meshkit.PayloadError, match=rf"value\[77\]\['tags'\]\[1\]: {words}"):
+            round_trip(rows, allow_pickle=allow_pickle)
+
+
+def test_a_tensors_attributes_arrive_or_are_refused_but_are_not_reduced():
+    import torch
+
+    for tensor in (torch.ones(2), torch.ones(()), torch.nn.Parameter(torch.ones(2))):
+        tensor.is_sharded = True
+        assert round_trip(tensor).is_sharded
+        assert round_trip(samples.Opaque(tensor), allow_pickle=True).secret.is_sharded
+        tensor.loader = print
+        with pytest.raises(meshkit.PayloadError, match=r"value.loader: .*detach"):
+            round_trip(tensor)
+        with meshkit.connect() as alone:
+            assert vars(alone.all_reduce(tensor)) == {}
+
+
+def test_classes_of_one_factory_are_told_apart():
+    def make(limit):
+        @dataclasses.dataclass
+        class Rule:
+            score: float
+
+            def passes(self):
+                return self.score > limit
+
+        return Rule
+
+    rules = [make(0.5)(0.7), make(0.9)(0.7)]
+    assert round_trip(rules) == rules
+
+
+def test_a_slot_that_hides_another_keeps_its_value():
+    base = dataclasses.make_dataclass("Base", ["size"], slots=True)
+    value = type("Derived", (base,), {"__slots__": ("size",)})(3)
+    assert [got.size for got in (round_trip(value), *round_trip([value] * 40))] == [3] * 41

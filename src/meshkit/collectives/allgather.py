@@ -9,7 +9,7 @@ from typing import Any
 
 from meshkit.algorithms import schedules, streams
 from meshkit.algorithms.executor import Executor
-from meshkit.collectives.opening import open_briefly, open_call
+from meshkit.collectives.opening import everywhere, open_briefly, open_call
 from meshkit.collectives.payloads import Incoming, Outgoing, is_bare
 from meshkit.core.call import Call, Steps
 from meshkit.settings import Settings
@@ -52,10 +52,11 @@ def gather_in_full(
         return envelopes
     own, executor = own or Outgoing(call, value), Executor(call)
     payloads = yield from share_headers(call, executor, own, envelopes)
-    if None in [payload.blobs for payload in payloads]:
-        if place:
-            place(payloads)
-        yield from _share_blocks(call, executor, own, payloads)
+    if place and None in [payload.blobs for payload in payloads]:
+        place(payloads)
+    yield from share_blocks(call, executor, own, payloads)
+    if any([payload.form for payload in payloads]):  # noqa: C419 (a generator is slower)
+        return (yield from everywhere(call, lambda: [payload.open() for payload in payloads], last))
     if last:
         call.complete()
     return [payload.open() for payload in payloads]
@@ -75,7 +76,9 @@ def share_headers(call: Call, executor: Executor, own: Outgoing, envelopes: Sequ
     return payloads
 
 
-def _share_blocks(call: Call, executor: Executor, own: Outgoing, payloads: list[Incoming]) -> Steps[None]:
+def share_blocks(call: Call, executor: Executor, own: Outgoing, payloads: list[Incoming]) -> Steps[None]:
+    if None not in [payload.blobs for payload in payloads]:
+        return
     copy = payloads[call.topology.rank]
     if call.topology.size == 1:
         copy.copy_from(own)

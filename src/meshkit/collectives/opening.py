@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TypeVar
 
 from msgpack import unpackb
 
-from meshkit import errors
+from meshkit import errors, interrupts
 from meshkit.algorithms.executor import garbled
 from meshkit.algorithms.frames import exchange
 from meshkit.core.call import PREPARING, Call, Steps
@@ -165,6 +165,23 @@ def vote(call: Call, plan: bytes, failure: Exception | None) -> Steps[None]:
             raise error_from(ballots[failed[0]], failed, str(call))
         odd = odd_ones(list(ranks_by(enumerate(ballots)).values()))
         raise MismatchError(f"{call} failed: {name_ranks(odd)} find other arrays in the values than the rest", odd)
+
+
+def everywhere(call: Call, rebuild: Callable[[], T], last: bool = True) -> Steps[T]:
+    """For values that a rank may lack the classes for. Returns what `rebuild` does, or all ranks raise one error."""
+    result = failure = None
+    try:
+        result = rebuild()
+    except Exception as error:
+        interrupts.reraise_interrupt(error)
+        failure = error
+    ballots = yield from open_call(call, "vote", failure and report_of(failure))
+    failed = [rank for rank, ballot in enumerate(ballots) if ballot]
+    if failed or last:
+        call.complete()
+    if failed:
+        raise error_from(ballots[failed[0]], failed, str(call)) from (failure and failure.__cause__)
+    return result  # type: ignore[return-value]
 
 
 def report_of(error: Exception) -> tuple[str, str]:

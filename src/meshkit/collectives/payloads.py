@@ -21,9 +21,10 @@ from meshkit.core.call import Call
 from meshkit.errors import PayloadError
 from meshkit.text import format_size
 from meshkit.values.blocks import BYTES, TEXT, Slot, read_spec
-from meshkit.values.decode import decode
+from meshkit.values.decode import Treespec, decode
 from meshkit.values.encode import Encoded, encode
 from meshkit.values.memory import Array, fill
+from meshkit.values.nodes import Form
 from meshkit.values.packing import packer
 from meshkit.values.staging import staged
 
@@ -39,7 +40,7 @@ def is_bare(value: Any) -> bool:
 class Outgoing:
     """The sender's side."""
 
-    def __init__(self, call: Call, value: Any, inline_limit: int | None = None) -> None:
+    def __init__(self, call: Call, value: Any, inline_limit: int | None = None, to_reduce: bool = False) -> None:
         """Without a limit, the envelope is for the opening round, in which every rank has one."""
         self._tuning = tuning = call.scope.tuning
         self.encoded = _NOTHING
@@ -51,19 +52,20 @@ class Outgoing:
         if inline_limit is None:
             inline_limit = tuning.inline_limit(call.topology.size)
         settings = call.scope.settings
-        self.encoded = encoded = staged(call, encode, value, settings.max_payload_size, settings.allow_pickle)
+        encoded = staged(call, encode, value, settings.max_payload_size, settings.allow_pickle, to_reduce)
+        self.encoded = encoded
         specs = tuple([block.spec for block in encoded.blocks])
         overhead = len(msgpack.packb(specs) if len(specs) > 1 else packer.pack(specs))
         if encoded.nbytes + overhead + 5 * len(specs) <= inline_limit:
             self.envelope = (
-                encoded.treespec,
+                bytes(encoded.treespec),
                 specs,
                 tuple([block.array.tobytes() for block in encoded.blocks]),
             )
             return
         self.arrays = [block.array for block in encoded.blocks]
         if len(encoded.treespec) + overhead <= inline_limit:
-            self.envelope = (encoded.treespec, specs, None)
+            self.envelope = (bytes(encoded.treespec), specs, None)
         else:
             packed_specs = msgpack.packb(specs)
             self.header = [np.frombuffer(part, np.uint8) for part in (encoded.treespec, packed_specs)]
@@ -87,7 +89,7 @@ class Incoming:
     def __init__(self, call: Call, sender: int, envelope: Any) -> None:
         self._scope, self.sender = call.scope, sender
         self._bare = envelope
-        self.treespec: bytes | memoryview | None = None
+        self.treespec: Treespec | None = None
         self.slots: list[Slot] = []
         self.blobs: Sequence[bytes] | None = ()
         # Room for a header that follows.
@@ -122,7 +124,9 @@ class Incoming:
             )
             raise PayloadError(message, [self.sender])
 
-    def _read_header(self, treespec: bytes | memoryview, specs: Any) -> None:
+    def _read_header(self, treespec: Treespec, specs: Any) -> None:
+        if not isinstance(treespec, (bytes, bytearray, memoryview)):
+            raise TypeError
         self.treespec = treespec
         self.slots = [Slot(read_spec(spec), index) for index, spec in enumerate(specs)]
         sizes = [slot.spec.nbytes for slot in self.slots]
@@ -166,14 +170,19 @@ class Incoming:
         self.header_arrived()
         yield from streams.incoming(self.make_room(), self._scope.tuning, forward)
 
-    def open(self, sketch: bool = False) -> Any:
+    @property
+    def form(self) -> int:
+        """Once the header has arrived."""
+        return self.treespec[-1] if self.treespec else Form.PLAIN
+
+    def open(self, sketch: bool = False, to_reduce: bool = False) -> Any:
         if self.treespec is None:
             return self._bare
         if self.blobs and not sketch:
             for slot, blob in zip(self.slots, self.blobs, strict=True):
                 fill(slot.make_room(), blob)
         try:
-            return decode(self.treespec, self.slots, self._scope.settings.allow_pickle, sketch)
+            return decode(self.treespec, self.slots, self._scope.settings.allow_pickle, sketch, to_reduce)
         except PayloadError as error:
             message = f"rank {self._scope.topology.rank} cannot rebuild the value from rank {self.sender}: {error}"
             raise PayloadError(message, [self.sender]) from error.__cause__

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgpack
@@ -15,26 +15,27 @@ from meshkit import interrupts
 from meshkit.algorithms.executor import Executor
 from meshkit.algorithms.reductions import Reducer, quietly
 from meshkit.algorithms.windows import BufferPair
-from meshkit.collectives.allgather import share_headers
-from meshkit.collectives.opening import open_briefly, open_call, vote
+from meshkit.collectives.allgather import share_blocks, share_headers
+from meshkit.collectives.opening import everywhere, open_briefly, open_call, vote
 from meshkit.collectives.payloads import Incoming, Outgoing
 from meshkit.collectives.rooted import check_rank
 from meshkit.core.call import Call, Steps
 from meshkit.errors import PayloadError
 from meshkit.text import printable
-from meshkit.values import pytree, tensors
+from meshkit.values import libraries, pytree, tensors
 from meshkit.values.arithmetic import Arithmetic, arithmetic_for
 from meshkit.values.blocks import ARRAY, TENSOR, Slot, Spec, allocate
 from meshkit.values.encode import is_one_block
 from meshkit.values.memory import Array
-from meshkit.values.nodes import NoSketchError
-from meshkit.values.ops import Op, as_op
+from meshkit.values.nodes import Form, NoSketchError
+from meshkit.values.ops import Op, as_op, reduce_here
 from meshkit.values.pytree import Parts
+from meshkit.values.registries import Flattened
 from meshkit.values.staging import Uploads
 
 
 def mesh_reduce(call: Call, value: Any, op: Op) -> Steps[Any]:
-    return _of_a_float(call, value, op) if type(value) is float else _Reduction(call, value, op).to_all()
+    return _of_a_float(call, value, op) if type(value) is float else _Reduction(call, value, op, on_cpu=True).to_all()
 
 
 def _of_a_float(call: Call, value: float, op: Op) -> Steps[Any]:
@@ -48,22 +49,18 @@ def _of_a_float(call: Call, value: float, op: Op) -> Steps[Any]:
 def all_reduce(call: Call, value: Any, op: Op | str) -> Steps[Any]:
     if type(value) is float:
         return (yield from _of_a_float(call, value, as_op(op)))
-    reduction = _Reduction(call, value, as_op(op))
-    return reduction.on_own_devices((yield from reduction.to_all()))
+    return (yield from _Reduction(call, value, as_op(op)).to_all())
 
 
 def reduce(call: Call, value: Any, op: Op | str, root: int) -> Steps[Any]:
     op, root = as_op(op), check_rank(call.topology.size, "root", root)
-    reduction = _Reduction(call, value, op)
-    result = yield from reduction.to_root(root)
-    return reduction.on_own_devices(result) if call.topology.rank == root else None
+    return (yield from _Reduction(call, value, op).to_root(root))
 
 
 def reduce_scatter(call: Call, value: Any, op: Op | str) -> Steps[Any]:
     op = as_op(op)
     check_divisible(value, "")
-    reduction = _Reduction(call, value, op)
-    return reduction.on_own_devices((yield from reduction.in_shares()))
+    return (yield from _Reduction(call, value, op).in_shares())
 
 
 def check_divisible(node: Any, path: str) -> None:
@@ -89,18 +86,23 @@ Shape = tuple[int, ...]
 
 
 class _Reduction:
-    def __init__(self, call: Call, value: Any, op: Op) -> None:
-        self._call, self._value, self._op = call, value, op
+    def __init__(self, call: Call, value: Any, op: Op, on_cpu: bool = False) -> None:
+        self._call, self._value, self._op, self._on_cpu = call, value, op, on_cpu
         self._payloads: list[Incoming] = []
         # In the order of rank 0's value, and so the same everywhere.
         self._jobs: dict[Arithmetic, list[_Job]] = collections.defaultdict(list)
 
     def to_all(self) -> Steps[Any]:
-        return self._run("", lambda shape: slice(None), lambda reducer, jobs: reducer.all_reduce(_pairs(jobs)))
+        steps = self._run("", lambda shape: slice(None), lambda reducer, jobs: reducer.all_reduce(_pairs(jobs)))
+        return self._restored((yield from steps))
 
     def to_root(self, root: int) -> Steps[Any]:
         rows = slice(None) if self._call.topology.rank == root else None
-        return self._run(f", root={root}", lambda shape: rows, lambda reducer, jobs: reducer.reduce(_pairs(jobs), root))
+        steps = self._run(
+            f", root={root}", lambda shape: rows, lambda reducer, jobs: reducer.reduce(_pairs(jobs), root)
+        )
+        result = yield from steps
+        return self._restored(result) if rows else None
 
     def in_shares(self) -> Steps[Any]:
         own, size = self._call.topology.rank, self._call.topology.size
@@ -116,7 +118,7 @@ class _Reduction:
                 ]
             )
 
-        return self._run("", lambda shape: share_of(shape[0], size, own), move)
+        return self._restored((yield from self._run("", lambda shape: share_of(shape[0], size, own), move)))
 
     def _run(
         self,
@@ -126,7 +128,7 @@ class _Reduction:
     ) -> Steps[Any]:
         """`own_rows` gives the part of an array's result that this rank is to have."""
         call = self._call
-        self._own = Outgoing(call, self._value)
+        self._own = Outgoing(call, self._value, to_reduce=True)
         envelopes = yield from open_call(call, f"op={self._op.name}{terms}", self._own.envelope)
         if tuple not in map(type, envelopes):
             call.complete()
@@ -138,9 +140,16 @@ class _Reduction:
             result = self._plan_array(own_rows, {call.topology.rank: slot}, slot.spec, arithmetic, "")
         else:
             self._payloads = yield from share_headers(call, executor, self._own, envelopes)
+            form = max([payload.form for payload in self._payloads])
+            if form == Form.PICKLE:
+                return (yield from self._gather_and_reduce(executor, own_rows))
             if call.topology.size == 1 or None not in [payload.blobs for payload in self._payloads]:
-                call.complete()
-                result = self._plan(list(map(_sketch, self._payloads)), own_rows)
+                if form == Form.NAMING:
+                    sketches = yield from everywhere(call, lambda: list(map(_sketch, self._payloads)))
+                else:
+                    call.complete()
+                    sketches = list(map(_sketch, self._payloads))
+                result = self._plan(sketches, own_rows)
                 self._reduce_here(own_rows)
                 return result
             result = yield from self._agree_on_plan(own_rows)
@@ -148,6 +157,16 @@ class _Reduction:
             yield from quietly(move(Reducer(call, executor, arithmetic), jobs))
         call.complete()
         return result
+
+    def _gather_and_reduce(self, executor: Executor, own_rows: Callable[[Shape], slice | None]) -> Steps[Any]:
+        """A pickle shows its arrays only once it is whole."""
+
+        def on_arrays(parts: Parts, spec: Spec, arithmetic: Arithmetic, path: str) -> Any:
+            return reduce_here(parts, spec, arithmetic, path)[own_rows(spec.shape) or slice(None)]
+
+        yield from share_blocks(self._call, executor, self._own, self._payloads)
+        values = yield from everywhere(self._call, lambda: [each.open(to_reduce=True) for each in self._payloads])
+        return self._op.merge(dict(enumerate(values)), "", on_arrays)
 
     def _agree_on_plan(self, own_rows: Callable[[Shape], slice | None]) -> Steps[Any]:
         """A plan depends on more than the envelopes: on a rank's classes, their methods, and its libraries."""
@@ -205,16 +224,27 @@ class _Reduction:
             else np.frombuffer(blobs[index], own.dtype).reshape(own.shape)
         )
 
-    def on_own_devices(self, result: Any) -> Any:
-        if not self._own.encoded.from_device:
+    def _restored(self, result: Any) -> Any:
+        if not self._own.encoded.needs_restoring:
             return result
         with Uploads() as upload:
-            return _to_devices_of(self._value, result, upload)
+            return self._like(self._value, result, upload)
+
+    def _like(self, model: Any, result: Any, upload: Uploads) -> Any:
+        """Puts a filled result on the devices of this rank's own value, and into its registered classes."""
+        if tensors.is_tensor(model) and tensors.is_tensor(result):
+            return result if self._on_cpu else upload(result, model.device)
+        if libraries.is_jax_array(model) and not tensors.is_tensor(result):
+            return libraries.module("jax").like(model, result)
+        if not pytree.is_container(result):
+            return result
+        restored = pytree.descend({0: result, 1: model}, "", lambda pair, _: self._like(pair[1], pair[0], upload))
+        return restored.unflatten() if type(restored) is Flattened else restored
 
 
 def _sketch(payload: Incoming) -> Any:
     try:
-        return payload.open(sketch=True)
+        return payload.open(sketch=True, to_reduce=True)
     except PayloadError as error:
         if isinstance(error.__cause__, NoSketchError):
             raise PayloadError(f"in the value of rank {payload.sender}, {error.__cause__}", error.ranks) from None
@@ -223,11 +253,3 @@ def _sketch(payload: Incoming) -> Any:
 
 def _pairs(jobs: list[_Job]) -> list[BufferPair]:
     return [BufferPair(job.source, job.result) for job in jobs]
-
-
-def _to_devices_of(model: Any, result: Any, upload: Uploads) -> Any:
-    if tensors.is_tensor(model) and tensors.is_tensor(result):
-        return upload(result, model.device)
-    if not pytree.is_container(result) or (isinstance(result, Mapping) and result.keys() != model.keys()):
-        return result
-    return pytree.descend({0: result, 1: model}, "", lambda pair, _: _to_devices_of(pair[1], pair[0], upload))

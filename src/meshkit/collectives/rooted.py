@@ -12,7 +12,7 @@ from meshkit.algorithms import schedules
 from meshkit.algorithms.executor import Executor, garbled
 from meshkit.algorithms.frames import exchanged
 from meshkit.algorithms.schedules import Schedule
-from meshkit.collectives.opening import ENTRY_OVERHEAD, open_call
+from meshkit.collectives.opening import ENTRY_OVERHEAD, everywhere, open_call
 from meshkit.collectives.payloads import Incoming, Outgoing, copy_of
 from meshkit.core.call import Call, Steps
 from meshkit.errors import ConfigError, PayloadError
@@ -41,10 +41,11 @@ def broadcast(call: Call, value: Any, root: int) -> Steps[Any]:
         yield from Executor(call).run(
             schedule, lambda sends: own.pieces(), lambda steps: payload.pieces(steps[0].forward)
         )
-    call.complete()
+    if not payload.form:
+        call.complete()
     if is_root:
         payload.copy_from(own)
-    return payload.open()
+    return (yield from everywhere(call, payload.open)) if payload.form else payload.open()
 
 
 def gather(call: Call, value: Any, root: int) -> Steps[list[Any] | None]:

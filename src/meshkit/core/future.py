@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from meshkit.core.call import Call
+from meshkit.core.eager import eager
 
 T = TypeVar("T")
 
@@ -59,10 +60,12 @@ class CallFuture(Future[T]):
         self._condition, self._call, self._owner = guard, call, owner
         self.set_running_or_notify_cancel()
 
+    @eager
     def result(self, timeout: float | None = None) -> T:
         self._read(timeout)
         return super().result(0)
 
+    @eager
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self._read(timeout)
         return super().exception(0)

@@ -1,138 +1,181 @@
-"""Instances of users' classes that are mere data: dataclasses, named tuples, enums, namespaces and mappings.
+"""How one rank names a class, and how another finds its own.
 
-A receiver imports nothing and runs no constructor or `__setstate__`. It finds the class among the modules
-that it has loaded already, checks that the class is of such a kind, and sets the instance's state directly.
+A name is not enough: `Row` may be made at run time from a file's header, with other fields on each rank. So a reference
+also has the class's shape, and only a class of that shape will do. The receiver looks among the classes that it has
+loaded, whether or not a module names them.
 """
 
 from __future__ import annotations
 
-import argparse
 import collections
 import dataclasses
 import enum
+import functools
+import hashlib
+import importlib
 import sys
 import types
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import msgpack
+
 from meshkit import interrupts
-from meshkit.values.nodes import UnsupportedError
+from meshkit.values.instances import slots_of
+from meshkit.values.packing import packer
 
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
-_BASES: tuple[type, ...] = (
-    collections.OrderedDict,
-    collections.defaultdict,
-    dict,
-    tuple,
-    types.SimpleNamespace,
-    object,
-)
-# A fast tokenizer's handle on its Rust side. A BatchEncoding is whole without it, as a slow tokenizer's is.
-_NATIVE_CACHES = {"BatchEncoding": "_encodings"}
-
-# Classes that this process has sent, which finds those that no module names, such as local ones.
-_sent: weakref.WeakValueDictionary[tuple[str, str], type] = weakref.WeakValueDictionary()
+_MOST_ANCESTORS = 8
+_MOST_FIELDS_TO_MAKE = 4096
+_CONSTANTS = (type(None), bool, int, float, str, bytes)
+# Pickle and `copy` leave the last on a class.
+_IN_A_BARE_NAMED_TUPLE = {*vars(collections.namedtuple("Empty", "")), "__slotnames__"}
 
 
-def name_of(kind: type) -> tuple[str, str]:
+class _Shape(NamedTuple):
+    sort: str
+    fields: tuple[str, ...]
+    slots: tuple[str, ...]
+
+
+class _Reference(NamedTuple):
+    module: str
+    name: str
+    shape: _Shape
+    # For a class that no module names: a digest of its constants, which tells the products of one factory apart.
+    constants: bytes | None
+    # Where to search: among the classes so many generations below the one with this module and name.
+    ancestor: tuple[str, str, int]
+    is_bare_named_tuple: bool
+
+
+_sent: weakref.WeakValueDictionary[bytes, type] = weakref.WeakValueDictionary()
+_shapes: weakref.WeakKeyDictionary[type, _Shape] = weakref.WeakKeyDictionary()
+
+
+def name_of(thing: Any) -> tuple[str, str]:
     # multiprocessing's children know the script by another name than their parent does.
-    name = ("__main__" if kind.__module__ == "__mp_main__" else kind.__module__, kind.__qualname__)
-    _sent[name] = kind
-    return name
+    module = str(getattr(thing, "__module__", None))
+    return "__main__" if module == "__mp_main__" else module, thing.__qualname__
 
 
-def find(module: str, qualified_name: str) -> type:
-    found: Any = _sent.get((module, qualified_name))
-    if found is None:
-        found = sys.modules.get(module)
-        for part in qualified_name.split("."):
-            # Not getattr, which would wake a lazy module.
-            found = vars(found).get(part) if isinstance(found, (type, types.ModuleType)) else None
-    if not isinstance(found, type):
-        raise ValueError(f"the class {module}.{qualified_name} is not loaded here: import it on every rank")
+def named(module: str, qualified_name: str) -> Any:
+    found: Any = sys.modules.get(module)
+    for part in qualified_name.split("."):
+        # Not getattr, which would wake a lazy module.
+        found = vars(found).get(part) if isinstance(found, (type, types.ModuleType)) else None
     return found
 
 
-def _base_of(kind: type) -> type | None:
-    """The built-in type that holds the state of this data class, or None if it is not a data class."""
-    is_data = (
-        dataclasses.is_dataclass(kind)
-        or issubclass(kind, (Mapping, types.SimpleNamespace, argparse.Namespace))
-        or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
-    )
-    native = next(base for base in kind.__mro__ if base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE)
-    return native if is_data and native in _BASES else None
+def is_named(thing: Any) -> bool:
+    return named(*name_of(thing)) is thing
 
 
-def _slots(kind: type) -> Iterator[tuple[str, Any]]:
-    for base in kind.__mro__:
-        if "__slots__" in vars(base) or base is collections.defaultdict:
-            for name, member in vars(base).items():
-                if isinstance(member, types.MemberDescriptorType):
-                    yield name, member
+def reference_to(kind: type) -> bytes:
+    ancestor, generations = kind.__base__ or object, 1
+    while not is_named(ancestor) or name_of(ancestor)[0] == "__main__":
+        ancestor, generations = ancestor.__base__ or object, generations + 1
+    shape, constants = _shape_of(kind), None if is_named(kind) else _constants_of(kind)
+    is_bare = kind.__base__ is tuple and vars(kind).keys() - shape.fields <= _IN_A_BARE_NAMED_TUPLE
+    is_bare = is_bare and vars(kind).get("_field_defaults") == {}
+    reference = packer.pack_any_text((*name_of(kind), shape, constants, (*name_of(ancestor), generations), is_bare))
+    if constants is not None:
+        _sent[reference] = kind
+    return reference
 
 
-class State(NamedTuple):
-    contents: Any
-    attributes: dict[str, Any]
-    # The keys whose items are attributes too, as a ModelOutput's are. None for a dict that is its own `__dict__`.
-    mirrored: list[str] | None
+def _shape_of(kind: Any) -> _Shape:
+    if kind not in _shapes:
+        sort, fields = "class", []
+        if issubclass(kind, enum.Enum):
+            members = sorted((name, _constant(member.value)) for name, member in kind.__members__.items())
+            sort, fields = "enum", [_digest(members).hex()]
+        elif issubclass(kind, tuple) and isinstance(getattr(kind, "_fields", None), tuple):
+            sort, fields = "named tuple", list(map(str, kind._fields))
+        elif dataclasses.is_dataclass(kind):
+            sort, fields = "dataclass", sorted(field.name for field in dataclasses.fields(kind))
+        _shapes[kind] = _Shape(sort, tuple(fields), tuple(sorted(slots_of(kind))))
+    return _shapes[kind]
 
 
-def _attributes_of(value: Any) -> dict[str, Any]:
-    attributes = dict(vars(value)) if type(value).__dictoffset__ else {}
-    attributes.pop("__orig_class__", None)  # typing's note on an instance of a generic class
-    for name, slot in _slots(type(value)):
-        with interrupts.suppress(AttributeError):
-            attributes[name] = slot.__get__(value)
-    return attributes
+def _constant(value: Any) -> str:
+    """Empty for what may print differently in another process."""
+    if type(value) is tuple:
+        return f"({','.join(map(_constant, value))})"
+    return hex(value) if type(value) is int else repr(value) if type(value) in _CONSTANTS else ""
 
 
-def take_apart(value: Any, lossless: bool) -> State:
-    """With `lossless`, not even a cache is left out."""
-    kind = type(value)
-    if isinstance(value, enum.Enum):
-        return State(value.value if isinstance(value, enum.Flag) else value.name, {}, [])
-    base = _base_of(kind)
-    if base is None:
-        raise UnsupportedError(f"a {kind.__module__}.{kind.__qualname__}".replace("builtins.", ""))
-    attributes = _attributes_of(value)
-    cache = _NATIVE_CACHES.get(kind.__name__)
-    if cache in attributes and not lossless:
-        attributes[cache] = None
-    if not issubclass(base, dict):
-        return State(list(tuple.__iter__(value)) if base is tuple else None, attributes, [])
-    contents = dict(base.items(value))
-    mirrored = [name for name, item in attributes.items() if name in contents and contents[name] is item]
-    if kind.__dictoffset__ and vars(value) is value:
-        return State(contents, {name: item for name, item in attributes.items() if name not in mirrored}, None)
-    return State(contents, attributes | dict.fromkeys(mirrored), mirrored)
+def _digest(facts: list[Any]) -> bytes:
+    return hashlib.blake2b(ascii(facts).encode(), digest_size=8).digest()
 
 
-def rebuild(kind: type, contents: Any, attributes: dict[str, Any], mirrored: list[str] | None) -> Any:
-    if issubclass(kind, enum.Enum):
-        return kind(contents) if issubclass(kind, enum.Flag) else kind.__members__[contents]
-    base: Any = _base_of(kind)
-    if base is None:
-        raise ValueError(f"{kind.__module__}.{kind.__qualname__} is not a data class, so it is not rebuilt")
-    if base is tuple:
-        if type(contents) is not list or len(contents) != len(kind._fields):  # type: ignore[attr-defined]
-            raise ValueError(f"{kind.__qualname__} has other fields here")
-        instance: Any = tuple.__new__(kind, contents)  # type: ignore[type-var]
-    else:
-        instance = base.__new__(kind)
-    if issubclass(base, dict):
-        for key, item in contents.items():
-            base.__setitem__(instance, key, item)
-    if mirrored is None:
-        object.__setattr__(instance, "__dict__", instance)
-    elif type(mirrored) is not list:
-        raise ValueError("an instance has the wrong form")
-    slots = dict(_slots(kind))
-    for name, item in (attributes | {name: contents[name] for name in mirrored or ()}).items():
-        if name in slots:
-            slots[name].__set__(instance, item)
+def _constants_of(kind: type) -> bytes:
+    facts = [("the order of fields", " ".join(getattr(kind, "__dataclass_fields__", ())))]
+    for name, value in sorted(vars(kind).items(), key=lambda item: str(item[0])):
+        if not str(name).startswith("__") and (text := _constant(value)):
+            facts.append((name, text))
+        for cell in (value.__closure__ or ()) if isinstance(value, types.FunctionType) else ():
+            with interrupts.suppress(ValueError):  # it is empty
+                facts.append((name, _constant(cell.cell_contents)))
+    return _digest([fact for fact in facts if fact[1]])
+
+
+def find(packed: bytes, may_import: bool, exact: bool = False) -> type:
+    """Unless it must be `exact`, a class with other constants will do as a last resort."""
+    if sent := _sent.get(packed):
+        return sent
+    wanted = _Reference(*msgpack.unpackb(packed, use_list=False, unicode_errors="surrogatepass"))
+    if may_import and wanted.constants is None and wanted.module not in sys.modules:
+        with interrupts.suppress(ImportError):
+            importlib.import_module(wanted.module)
+    alike, unlike = [], []
+    for kind in _namesakes(wanted):
+        if _shape_of(kind) != wanted.shape:
+            unlike.append(kind)
+        elif wanted.constants is None or wanted.constants == _constants_of(kind):
+            return kind
         else:
-            object.__getattribute__(instance, "__dict__")[name] = item
-    return instance
+            alike.append(kind)
+    if alike and not exact:
+        return alike[0]
+    shape = _Shape(*wanted.shape)
+    if wanted.is_bare_named_tuple and (wanted.constants is not None or wanted.module in sys.modules):
+        return _make_named_tuple(wanted.module, wanted.name, shape.fields)
+    name = f"{wanted.module}.{wanted.name}"
+    if not unlike:
+        raise ValueError(f"the class {name} is not loaded here: import it on every rank")
+    here = _shape_of(unlike[0])
+    if here.sort == shape.sort == "enum":
+        raise ValueError(f"the enum {name} has other members or values here. Define it alike on every rank")
+    raise ValueError(f"{name} is {_describe(shape)} there, but {_describe(here)} here. Define it alike on every rank")
+
+
+def _describe(shape: _Shape) -> str:
+    slots = f" and the slots ({', '.join(shape.slots)})" if shape.slots else ""
+    return "an enum" if shape.sort == "enum" else f"a {shape.sort} with the fields ({', '.join(shape.fields)}){slots}"
+
+
+def _namesakes(wanted: _Reference) -> Iterator[type]:
+    """The one that its module names, and then the others from the newest on."""
+    if isinstance(found := named(wanted.module, wanted.name), type):
+        yield found
+    module, name, generations = wanted.ancestor
+    kinds: list[type] = [ancestor] if isinstance(ancestor := named(module, name), type) else []
+    children_of: Callable[[type], list[type]] = type.__subclasses__
+    for _ in range(min(generations, _MOST_ANCESTORS)):
+        kinds = [child for kind in kinds for child in children_of(kind)]
+    for kind in reversed(kinds):
+        if kind.__qualname__ == wanted.name and name_of(kind)[0] == wanted.module:
+            yield kind
+
+
+@functools.lru_cache(maxsize=256)
+def _make_named_tuple(module: str, name: str, fields: tuple[str, ...]) -> type:
+    """It has no code of its own, so one with the same fields is as good."""
+    if len(fields) > _MOST_FIELDS_TO_MAKE:
+        raise ValueError(f"the class {module}.{name} is not loaded here, and has too many fields to be made")
+    kind: Any = collections.namedtuple(name.rpartition(".")[2], fields, rename=True, module=module)  # type: ignore[misc]
+    kind.__qualname__ = name
+    if kind._fields != fields:
+        raise ValueError("no such named tuple")
+    return kind

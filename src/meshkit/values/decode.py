@@ -2,139 +2,148 @@
 
 from __future__ import annotations
 
-import math
-import operator
-import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgpack
-import numpy as np
 
 from meshkit.errors import PayloadError
 from meshkit.text import describe_exception, printable
-from meshkit.values import classes, dtypes, standard, tensors
-from meshkit.values.blocks import TENSOR, Slot, Spec, allocate
-from meshkit.values.encode import ARRAY_VIEWS, is_one_block
-from meshkit.values.memory import Array, fill
-from meshkit.values.nodes import Node, NoSketchError
+from meshkit.values import arrays, classes, column_builders, instances, libraries, registries, standard, tensors
+from meshkit.values.arrays import flat
+from meshkit.values.blocks import TENSOR, TEXT, Slot, Spec, allocate
+from meshkit.values.encode import is_one_block
+from meshkit.values.memory import fill
+from meshkit.values.nodes import Form, Node, NoSketchError, exactly
 
-# A record is never this many times larger than its fields.
-_MOST_PADDING = 64
+Treespec = bytes | bytearray | memoryview
 
 
-def decode(treespec: bytes | memoryview, slots: Sequence[Slot], allow_pickle: bool, sketch: bool = False) -> Any:
-    """A `sketch` has the slots themselves in place of their values, so it needs none of their memory."""
+def decode(
+    treespec: Treespec, slots: Sequence[Slot], allow_pickle: bool, sketch: bool = False, to_reduce: bool = False
+) -> Any:
+    """A `sketch` has the slots themselves in place of their values, so it needs none of their memory.
 
-    def on_extension(code: int, data: bytes) -> Any:
-        if code == Node.BLOCK:
-            slot = slots[int.from_bytes(data, "little")]
-            return slot if sketch else slot.value()
-        if code == Node.BIG_INT:
-            return int.from_bytes(data, "little", signed=True)
-        return _MARKERS[code]
-
-    def on_list(items: list[Any]) -> Any:
-        if not items or type(items[0]) is not _Marker:
-            return items
-        if items[0] is _MARKERS[Node.PICKLE] and not allow_pickle:
-            raise ValueError("it holds a pickle, and allow_pickle is off on this rank")
-        return items[0].build(*items[1:])
-
+    In a sketch, and in a value `to_reduce`, registered pytrees stay flattened.
+    """
     try:
         if len(slots) == 1 and type(treespec) is bytes and is_one_block(treespec):
             return slots[0] if sketch else slots[0].value()
+        if treespec[-1] == Form.PICKLE:
+            return _unpickle(treespec, slots, allow_pickle, sketch)
+        decoder = _Decoder(slots, allow_pickle, sketch, to_reduce)
         return msgpack.unpackb(
-            treespec,
-            ext_hook=on_extension,
-            list_hook=on_list,
+            memoryview(treespec)[:-1],
+            ext_hook=decoder.on_extension,
+            list_hook=decoder.on_list,
             strict_map_key=False,
             unicode_errors="surrogatepass",
         )
     except MemoryError:
         raise
     except Exception as error:
-        reason = printable(str(error)) if type(error) in (ValueError, NoSketchError) else describe_exception(error)
-        raise PayloadError(reason) from error
+        is_ours = type(error) in (ValueError, NoSketchError)
+        raise PayloadError(printable(str(error), 1000) if is_ours else describe_exception(error)) from error
 
 
-def _flat(part: Any) -> Any:
-    """Lets through only what is as large as it looks. NumPy and torch would unroll a `range` of any length."""
-    if type(part) is list:
-        for item in part:
-            _flat(item)
-    elif not (
-        isinstance(part, (type(None), int, float, str, bytes, np.ndarray, np.generic, Slot))
-        or type(part).__module__.startswith("torch")
-    ):
-        raise ValueError(f"a {type(part).__name__} is out of place")
-    return part
+def _unpickle(treespec: Treespec, slots: Sequence[Slot], allow_pickle: bool, sketch: bool) -> Any:
+    if not allow_pickle:
+        raise ValueError("it holds a pickle, and allow_pickle is off on this rank")
+    if sketch:
+        raise NoSketchError("it is a pickle")
+    from meshkit.values import pickling
+
+    return pickling.load(treespec, slots)
 
 
-def _array_0d(described: Any, data: bytes) -> Array:
-    dtype = dtypes.rebuild_plain(_flat(described))
-    if type(data) is not bytes or len(data) != dtype.itemsize:
-        raise ValueError("a scalar has the wrong size")
-    return np.ndarray((), dtype, bytearray(data))
+class _Marker:
+    def __init__(self, build: Callable[..., Any], is_method: bool = False) -> None:
+        self.build, self.is_method = build, is_method
+
+
+class _Decoder:
+    def __init__(self, slots: Sequence[Slot], may_import: bool, sketch: bool, to_reduce: bool) -> None:
+        self._slots, self._may_import, self._sketch, self._to_reduce = slots, may_import, sketch, to_reduce
+        self._taken: set[int] = set()
+        self._texts: list[str] = []
+        self._classes: dict[bytes, type] = {}
+
+    def on_extension(self, code: int, data: bytes) -> Any:
+        if marker := _MARKERS.get(code):
+            return marker
+        if code == Node.BIG_INT:
+            return int.from_bytes(data, "little", signed=True)
+        slot = self._slots[int.from_bytes(data, "little")]
+        # Only text is shared, and no builder copies text. So a value is never far larger than its payload.
+        if code != Node.BLOCK or (slot.index in self._taken and slot.spec.kind != TEXT):
+            raise ValueError("no such block")
+        self._taken.add(slot.index)
+        return slot if self._sketch else slot.value()
+
+    def on_list(self, items: list[Any]) -> Any:
+        if not items or type(marker := items[0]) is not _Marker:
+            return items
+        if marker is _CHAIN:
+            return column_builders.chain(items)
+        return marker.build(self, *items[1:]) if marker.is_method else marker.build(*items[1:])
+
+    def shared_text(self, text_or_index: str | int) -> str:
+        if isinstance(text_or_index, int):
+            return self._texts[text_or_index]
+        self._texts.append(exactly(str, text_or_index))
+        return text_or_index
+
+    def shared_texts(self, width: int, codes: bytes, new: list[str]) -> list[str]:
+        if set(map(type, exactly(list, new))) - {str}:
+            raise ValueError("only text may be shared")
+        self._texts += new
+        return list(map(self._texts.__getitem__, column_builders.codes_in(width, codes).tolist()))
+
+    def find_class(self, reference: bytes) -> type:
+        if exactly(bytes, reference) not in self._classes:
+            self._classes[reference] = classes.find(reference, self._may_import)
+        return self._classes[reference]
+
+    def of_library(self, library: str, *parts: Any) -> Any:
+        if self._sketch and self._taken and not self._to_reduce:
+            return libraries.UNBUILT
+        return libraries.module(library, self._may_import).put_together(*parts)
+
+    def registered(self, registry: str, steps: list[str], kind: type, static: list[Any], children: list[Any]) -> Any:
+        flattened = registries.Flattened(registry, kind, static[0], exactly(list, children), exactly(list, steps))
+        return flattened if self._sketch or self._to_reduce else flattened.unflatten()
 
 
 def _tensor_0d(dtype: str, data: bytes) -> Any:
-    block = allocate(Spec(TENSOR, dtype, len(_flat(data)), ()))
+    block = allocate(Spec(TENSOR, dtype, len(exactly(bytes, data)), ()))
     fill(block.array, data)
     return block.origin
 
 
-def _object_array(described: Any, shape: list[int], items: list[Any]) -> Array:
-    """`items` are the elements, or for a structured dtype, an array for each field."""
-    dtype, count = dtypes.rebuild(_flat(described)), math.prod(map(operator.index, _flat(shape)))
-    if dtype.names:
-        columns = list(zip(dtype.names, map(_whole, _flat(items)), strict=True))
-        if count * dtype.itemsize > _MOST_PADDING * sum(column.nbytes for _, column in columns):
-            raise ValueError("a record array has the wrong size")
-        array = np.empty(shape, dtype)
-        for name, column in columns:
-            array[name] = column
-        return array
-    if type(items) is not list or count != len(items) or dtype.kind not in "OT":
-        raise ValueError("an object array has the wrong size")
-    array = np.empty(count, dtype)
-    for index, item in enumerate(items if dtype.kind == "O" else _flat(items)):
-        array[index] = item
-    return array.reshape(shape)
+def _with_attributes(tensor: Any, attributes: dict[str, Any]) -> Any:
+    if tensors.is_tensor(tensor):
+        vars(tensor).update(exactly(dict, attributes))
+    return tensor
 
 
-def _whole(array: Any) -> Array:
-    if not isinstance(array, np.ndarray):
-        raise NoSketchError("masked arrays, matrices and record arrays cannot be reduced: pass plain arrays")
-    return array
-
-
-def _dict(keys: list[Any], values: list[Any]) -> dict[Any, Any]:
-    if type(keys) is not list or type(values) is not list:
-        raise ValueError("a dict has the wrong form")
-    return dict(zip(keys, values, strict=True))
-
-
-class _Marker:
-    def __init__(self, build: Callable[..., Any]) -> None:
-        self.build = build
-
-
+_BUILDERS: dict[Node, Callable[..., Any]] = {
+    Node.TUPLE: lambda items: tuple(exactly(list, items)),
+    Node.DICT: lambda keys, values: dict(zip(exactly(list, keys), exactly(list, values), strict=True)),
+    Node.STANDARD: lambda name, *parts: standard.BY_NAME[name].rebuild(*parts),
+    Node.INSTANCE: instances.rebuild,
+    Node.TENSOR_0D: _tensor_0d,
+    Node.TORCH: lambda *parts: tensors.put_together(*map(flat, parts)),
+    Node.WITH_ATTRIBUTES: _with_attributes,
+    **arrays.BUILDERS,
+    **column_builders.BUILDERS,
+}
+_CHAIN = _Marker(column_builders.chain)
 _MARKERS: dict[int, _Marker] = {
-    Node.TUPLE: _Marker(lambda *items: items),
-    Node.DICT: _Marker(_dict),
-    Node.STANDARD: _Marker(lambda name, *parts: standard.BY_NAME[name].rebuild(*parts)),
-    Node.INSTANCE: _Marker(lambda module, name, *state: classes.rebuild(classes.find(module, name), *state)),
-    Node.CLASS: _Marker(classes.find),
-    Node.PICKLE: _Marker(pickle.loads),
-    Node.NUMPY_SCALAR: _Marker(lambda described, data: _array_0d(described, data)[()]),
-    Node.NUMPY_DTYPE: _Marker(lambda described: dtypes.rebuild(_flat(described))),
-    Node.ARRAY_0D: _Marker(_array_0d),
-    Node.OBJECT_ARRAY: _Marker(_object_array),
-    Node.ARRAY_VIEW: _Marker(lambda name, array: _whole(array).view(ARRAY_VIEWS[name])),
-    Node.MASKED_ARRAY: _Marker(
-        lambda data, mask, filler: np.ma.MaskedArray(_whole(data), _flat(mask), fill_value=_flat(filler))
-    ),
-    Node.TENSOR_0D: _Marker(_tensor_0d),
-    Node.TORCH: _Marker(lambda *parts: tensors.put_together(*map(_flat, parts))),
+    **{node: _Marker(build) for node, build in _BUILDERS.items()},
+    Node.CHAIN: _CHAIN,
+    Node.SHARED_TEXT: _Marker(_Decoder.shared_text, is_method=True),
+    Node.SHARED_TEXTS: _Marker(_Decoder.shared_texts, is_method=True),
+    Node.CLASS: _Marker(_Decoder.find_class, is_method=True),
+    Node.LIBRARY: _Marker(_Decoder.of_library, is_method=True),
+    Node.PYTREE: _Marker(_Decoder.registered, is_method=True),
 }

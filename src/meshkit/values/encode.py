@@ -2,217 +2,321 @@
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Iterable
+import array
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-import msgpack
 import numpy as np
 
+from meshkit import interrupts
 from meshkit.errors import PayloadError
 from meshkit.text import describe_exception, format_size, printable
-from meshkit.values import blocks, classes, dtypes, standard, tensors
+from meshkit.values import arrays, blocks, classes, columns, instances, libraries, registries, standard, tensors
 from meshkit.values.blocks import Block
-from meshkit.values.nodes import MAX_NESTING, Node, UnsupportedError
+from meshkit.values.nodes import Form, Node, UnsupportedError
+from meshkit.values.writer import RefusalError, TooLargeError, Writer, block_node, check_depth
 
 # Bytes and text from this length on are blocks.
 _LONG = 4096
-_PLAIN = frozenset([type(None), bool, int, float, str])
-_MARKERS = {node: msgpack.ExtType(int(node), b"") for node in Node}
-_FIRST_BLOCK = msgpack.ExtType(int(Node.BLOCK), bytes(4))
-_ONE_BLOCK = msgpack.packb(_FIRST_BLOCK)
-ARRAY_VIEWS = {kind.__name__: kind for kind in (np.matrix, np.recarray)}
+# Text from this length on is written only once.
+_WORTH_SHARING = 64
+# Pickle is faster than a walk through more containers than this, and takes shared ones only once.
+_LONGEST_WALK = 1 << 20
+_NUMBERS = frozenset([type(None), bool, int, float])
+_ONLY_TEXT = frozenset([str])
+_ONE_BLOCK = block_node(0) + bytes([Form.PLAIN])
+_PICKLE_CURE = (
+    "Convert it to plain data, or set allow_pickle (MESHKIT_ALLOW_PICKLE=on) on every rank "
+    "if the ranks trust each other"
+)
 
 
 class Encoded(NamedTuple):
-    treespec: bytes
+    treespec: bytes | bytearray
     blocks: list[Block]
     nbytes: int
-    # Whether any tensor came from another device than the CPU.
-    from_device: bool = False
+    # Whether a reduction's result needs a last pass, to put it on a device or into registered classes.
+    needs_restoring: bool = False
 
 
-def encode(value: Any, max_size: int, allow_pickle: bool, canonical: bool = False) -> Encoded:
-    """A `canonical` treespec is only for comparing. The order within sets and dicts does not affect it."""
-    if type(value) is np.ndarray and value.ndim and not value.dtype.hasobject and value.dtype.names is None:
-        encoded = Encoded(_ONE_BLOCK, [blocks.array_block(value)], value.nbytes)
-    else:
-        encoded = (_CanonicalEncoder if canonical else _Encoder)(allow_pickle).encode(value)
-    if encoded.nbytes > max_size:
+def encode(value: Any, max_size: int, allow_pickle: bool, to_reduce: bool = False) -> Encoded:
+    """In a value `to_reduce`, the blocks are just its arrays and tensors, and those are bare."""
+    try:
+        if type(value) is np.ndarray and value.ndim and value.dtype.isbuiltin and not value.dtype.hasobject:
+            if value.nbytes > max_size:
+                raise TooLargeError(value.nbytes)
+            return Encoded(_ONE_BLOCK, [blocks.array_block(value)], value.nbytes)
+        try:
+            return _walk(value, max_size, allow_pickle, to_reduce)
+        except (RefusalError, TooLargeError) as refusal:
+            if not allow_pickle or (isinstance(refusal, RefusalError) and not refusal.pickle_helps):
+                raise
+        return _pickle(value, max_size)
+    except RefusalError as refusal:
+        path = printable("".join(reversed(refusal.path)), 200)
+        cure = f". {_PICKLE_CURE}" if refusal.pickle_helps and not allow_pickle else ""
+        raise PayloadError(f"cannot send value{path}: {refusal.reason}{cure}") from None
+    except TooLargeError as error:
         raise PayloadError(
-            f"the value takes {format_size(encoded.nbytes)}, more than max_payload_size allows "
-            f"({format_size(max_size)}). Send it in parts, or raise MESHKIT_MAX_PAYLOAD_SIZE on every rank"
-        )
-    return encoded
+            f"the value takes {format_size(error.size)} or more, and max_payload_size allows "
+            f"{format_size(max_size)}. Send it in parts, or raise MESHKIT_MAX_PAYLOAD_SIZE on every rank"
+        ) from None
 
 
-class _RefusalError(Exception):
-    """Collects the path to the offending value on its way up."""
-
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
-        self.path: list[str] = []
-
-
-def _pack_big_int(number: object) -> Any:
-    if type(number) is not int:
-        raise TypeError(f"cannot pack {type(number).__name__}")
-    return msgpack.ExtType(int(Node.BIG_INT), number.to_bytes(number.bit_length() // 8 + 1, "little", signed=True))
-
-
-def _packed(node: Any) -> bytes:
-    return bytes(msgpack.packb(node, default=_pack_big_int, unicode_errors="surrogatepass"))
+def _walk(value: Any, max_size: int, allow_pickle: bool, to_reduce: bool) -> Encoded:
+    encoder = Encoder(max_size, allow_pickle, to_reduce)
+    try:
+        return encoder.encode(value)
+    except RefusalError:
+        if not encoder.has_columns:
+            raise
+    # In a column an item has no path, and no exception is made for any.
+    encoder = Encoder(max_size, allow_pickle, to_reduce)
+    encoder.may_use_columns = False
+    return encoder.encode(value)
 
 
-class _Encoder:
-    def __init__(self, allow_pickle: bool) -> None:
-        self._allow_pickle = allow_pickle
-        self._blocks: list[Block] = []
-        self._from_device = False
+def _pickle(value: Any, max_size: int) -> Encoded:
+    """The whole value, since any part of it may refer to any other."""
+    from meshkit.values import pickling
+
+    writer = Writer(max_size)
+    try:
+        pickling.dump(value, writer)
+    except (TooLargeError, MemoryError):
+        raise
+    except Exception as error:
+        interrupts.reraise_interrupt(error)
+        _Culprit(max_size, allow_pickle=True, to_reduce=False).find_in(value)
+        raise RefusalError(f"even pickle cannot take it ({describe_exception(error)})") from None
+    return _finish(writer, Form.PICKLE, needs_restoring=True)
+
+
+def _finish(writer: Writer, form: Form, needs_restoring: bool) -> Encoded:
+    writer.expect(0)
+    writer.out.append(form)
+    treespec = bytes(writer.out) if len(writer.out) < _LONG else writer.out
+    return Encoded(treespec, writer.blocks, writer.size, needs_restoring)
+
+
+class Encoder(Writer):
+    form = Form.PLAIN
+    may_use_columns, has_columns = True, False
+    _needs_restoring = False
+    _containers = 0
+
+    def __init__(self, limit: int, allow_pickle: bool, to_reduce: bool) -> None:
+        super().__init__(limit)
+        self.allow_pickle, self.to_reduce = allow_pickle, to_reduce
+        self._long_texts: dict[int, int] = {}  # by id. Their blocks keep them alive
+        self._references: dict[type, bytes] = {}
 
     def encode(self, value: Any) -> Encoded:
-        try:
-            tree = self._walk(value, 0)
-            treespec = _packed(tree)
-        except _RefusalError as refusal:
-            path = printable("".join(reversed(refusal.path)), 200)
-            raise PayloadError(f"cannot send value{path}: {refusal.reason}") from None
-        except ValueError as error:
-            raise PayloadError(f"cannot send the value: {error}. Use arrays or bytes for so much data") from None
-        size = len(treespec) + sum(block.array.nbytes for block in self._blocks)
-        return Encoded(treespec, self._blocks, size, self._from_device)
+        self.write(value, 0)
+        return _finish(self, self.form, self._needs_restoring)
 
-    def _walk(self, value: Any, depth: int) -> Any:
+    def write(self, value: Any, depth: int) -> None:
         kind = type(value)
-        if kind is str or kind is bytes:
-            return value if len(value) < _LONG else self._add(blocks.bytes_block(value))
-        if kind in _PLAIN:
-            return value
-        if kind is bytearray:
-            return self._add(blocks.bytes_block(value))
-        if kind is list:
-            return self._items(value, depth)
-        if kind is tuple:
-            return [_MARKERS[Node.TUPLE], *self._items(value, depth)]
-        if kind is dict:
-            return self._dict(value, depth)
-        try:
-            return self._other(value, depth)
-        except UnsupportedError as unsupported:
-            return [_MARKERS[Node.PICKLE], self._walk(self._pickle(value, str(unsupported)), depth)]
+        if kind is str:
+            self._string(value)
+        elif kind in _NUMBERS:
+            try:
+                self.out += self.pack(value)
+            except OverflowError:
+                self.big_int(value)
+        elif kind is dict:
+            self._dict(value, depth)
+        elif kind is list:
+            self.sequence(value, depth)
+        elif kind is tuple:
+            self.start(Node.TUPLE, 1)
+            self.sequence(value, depth)
+        elif kind is bytes and (len(value) < _LONG or self.to_reduce):
+            self.raw(value)
+        elif kind is bytes or kind is bytearray:
+            self.block(blocks.bytes_block(value))
+        else:
+            try:
+                self._other(value, depth)
+            except UnsupportedError as unsupported:
+                self._refuse(value, str(unsupported))
 
-    def _add(self, block: Block) -> Any:
-        self._blocks.append(block)
-        return msgpack.ExtType(int(Node.BLOCK), (len(self._blocks) - 1).to_bytes(4, "little"))
+    def _refuse(self, value: Any, what: str) -> None:
+        raise RefusalError(f"it is {printable(what, 300)}") from None
 
-    def _items(self, items: Any, depth: int, keys: Iterable[Any] | None = None, step: str = "[{!r}]") -> Any:
-        if depth >= MAX_NESTING:
-            raise _RefusalError(f"it is nested more than {MAX_NESTING} deep, or contains itself")
-        if _PLAIN.issuperset(map(type, items)):
-            return items
-        nodes = []
+    def _string(self, text: str) -> None:
+        if len(text) < _WORTH_SHARING:
+            self.out += self.pack(text)
+        elif len(text) < _LONG or self.to_reduce:
+            self.start(Node.SHARED_TEXT, 1)
+            known = len(self.shared_texts)
+            if (index := self.shared_texts[text]) < known:
+                self.out += self.pack(index)
+            else:
+                self.text(text)
+        else:
+            if id(text) not in self._long_texts:
+                self.expect(len(text))
+                self._long_texts[id(text)] = self.add_block(blocks.bytes_block(text))
+            self.out += block_node(self._long_texts[id(text)])
+
+    def _enter(self, length: int, depth: int) -> None:
+        check_depth(depth)
+        self.expect(length)
+        self._containers += 1
+        if self._containers > _LONGEST_WALK and self.allow_pickle:
+            self.has_columns = False
+            raise RefusalError("it has very many parts")
+
+    def sequence(
+        self, items: Collection[Any], depth: int, keys: Iterable[Any] | None = None, step: str = "[{!r}]"
+    ) -> None:
+        """Writes them as a list. `keys` and `step` are for the path to an item that is refused."""
+        self._enter(len(items), depth)
+        if len(items) >= columns.SHORTEST and self.may_use_columns:
+            self.has_columns = True
+            columns.write(self, items, len(items), depth + 1)
+            return
+        self.start_list(len(items))
+        index = 0
         try:
-            for item in items:
-                nodes.append(self._walk(item, depth + 1))
-        except _RefusalError as refusal:
-            refusal.path.append(step.format(len(nodes) if keys is None else list(keys)[len(nodes)]))
+            for index, item in enumerate(items):  # noqa: B007
+                self.write(item, depth + 1)
+        except RefusalError as refusal:
+            refusal.path.append(step.format(index if keys is None else list(keys)[index]))
             raise
-        return nodes
 
-    def _dict(self, mapping: dict[Any, Any], depth: int, step: str = "[{!r}]") -> Any:
-        values = mapping.values()
-        nodes = self._items(values, depth, mapping, step)
-        if _PLAIN.issuperset(map(type, mapping)):
-            return mapping if nodes is values else dict(zip(mapping, nodes, strict=True))
-        return [_MARKERS[Node.DICT], self._items(list(mapping), depth, step=".keys()[{}]"), list(nodes)]
+    def _dict(self, mapping: dict[Any, Any], depth: int, step: str = "[{!r}]") -> None:
+        is_small = len(mapping) < columns.SHORTEST and _ONLY_TEXT.issuperset(map(type, mapping))
+        if not is_small or sum(map(len, mapping)) > _WORTH_SHARING * len(mapping):
+            self.start(Node.DICT, 2)
+            known = len(self.blocks)
+            self.sequence(mapping, depth, step=".keys()[{}]")
+            self.check_no_arrays_since(known, "its keys")
+            self.sequence(mapping.values(), depth, mapping, step)
+            return
+        self._enter(len(mapping), depth)
+        if _NUMBERS.issuperset(map(type, mapping.values())):
+            try:
+                self.out += self.pack(mapping)
+                return
+            except OverflowError:
+                pass
+        self.start_dict(len(mapping))
+        for key, item in mapping.items():
+            self.out += self.pack(key)
+            try:
+                self.write(item, depth + 1)
+            except RefusalError as refusal:
+                refusal.path.append(step.format(key))
+                raise
 
-    def _parts(self, parts: Iterable[Any], depth: int) -> list[Any]:
+    def check_no_arrays_since(self, known: int, what: str) -> None:
+        if self.to_reduce and len(self.blocks) > known:
+            raise RefusalError(f"{what} hold arrays, which ranks cannot match. Use tuples or bytes", pickle_helps=False)
+
+    def parts(self, node: Node, parts: Collection[Any], depth: int, *names: str) -> None:
         """The parts of an object. A list or dict among them counts as the object's own level of nesting."""
-        if depth > MAX_NESTING:
-            raise _RefusalError(f"it is nested more than {MAX_NESTING} deep, or contains itself")
-        return [self._walk(part, depth if type(part) in (list, dict) else depth + 1) for part in parts]
+        check_depth(depth - 1)
+        self.node(node, *names, more=len(parts))
+        for part in parts:
+            self.write(part, depth if type(part) in (list, dict) else depth + 1)
 
-    def _other(self, value: Any, depth: int) -> Any:
+    def reference(self, kind: type) -> None:
+        if kind not in self._references:
+            self._references[kind], self.form = classes.reference_to(kind), Form.NAMING
+        self.node(Node.CLASS, self._references[kind])
+
+    def _other(self, value: Any, depth: int) -> None:
         kind = type(value)
         if isinstance(value, (np.ndarray, np.generic, np.dtype)):
-            return self._numpy(value, depth)
-        if tensors.is_tensor(value) and kind.__name__ != "Parameter" and tensors.is_dense(value):
-            block = blocks.tensor_block(value)
-            self._from_device |= not value.is_cpu
+            arrays.write(self, value, depth)
+        elif tensors.is_tensor(value):
+            self._tensor(value, depth)
+        elif recipe := standard.recipe_for(value):
+            if kind is memoryview or kind is array.array:
+                self.expect(memoryview(value).nbytes)
+            self.parts(Node.STANDARD, recipe.take_apart(value), depth, kind.__name__)
+        elif isinstance(value, type):
+            self.reference(value)
+        elif (torchs := tensors.take_apart(value)) is not None:
+            self.parts(Node.TORCH, torchs, depth)
+        elif library := libraries.of(value):
+            self._of_library(library, value, depth)
+        elif (self.to_reduce or not instances.is_data(kind)) and (flat := registries.flatten(value)):
+            self._registered(flat, depth)
+        else:
+            contents, attributes, mirrored = instances.take_apart(value, lossless=self.allow_pickle)
+            self.start(Node.INSTANCE, 4)
+            self.reference(kind)
+            self.write(contents, depth)
+            self._dict(attributes, depth, ".{}")
+            self.write(mirrored, 0)
+
+    def _tensor(self, tensor: Any, depth: int) -> None:
+        attributes = {} if self.to_reduce else vars(tensor)
+        if attributes:
+            self.start(Node.WITH_ATTRIBUTES, 2)
+        if type(tensor).__name__ == "Parameter" or not tensors.is_dense(tensor):
+            self.parts(Node.TORCH, tensors.take_apart(tensor) or (), depth)
+        else:
+            if not tensor.is_cpu:
+                self.expect(tensor.numel() * tensor.element_size())
+                self._needs_restoring = True
+            block = blocks.tensor_block(tensor)
             if block.array.ndim:
-                return self._add(block)
-            return [_MARKERS[Node.TENSOR_0D], block.spec.dtype, block.array.tobytes()]
-        if (parts := tensors.take_apart(value)) is not None:
-            return [_MARKERS[Node.TORCH], *self._parts(parts, depth)]
-        if isinstance(value, type):
-            return [_MARKERS[Node.CLASS], *classes.name_of(value)]
-        # An OrderedDict may carry attributes, as the state_dict of a torch module does.
-        if kind in standard.RECIPES and not (kind is collections.OrderedDict and vars(value)):
-            return [
-                _MARKERS[Node.STANDARD],
-                kind.__name__,
-                *self._parts(standard.RECIPES[kind].take_apart(value), depth),
-            ]
-        contents, attributes, mirrored = classes.take_apart(value, lossless=self._allow_pickle)
-        return [
-            _MARKERS[Node.INSTANCE],
-            *classes.name_of(kind),
-            *self._parts([contents], depth),
-            self._dict(attributes, depth, ".{}"),
-            mirrored,
-        ]
+                self.block(block)
+            else:
+                self.node(Node.TENSOR_0D, block.spec.dtype, block.array.tobytes())
+        if attributes:
+            try:
+                self._dict(attributes, depth, ".{}")
+            except RefusalError as refusal:
+                refusal.reason += ". A tensor's detach() leaves its attributes behind"
+                raise
 
-    def _numpy(self, value: Any, depth: int) -> Any:
-        kind = type(value)
-        if isinstance(value, np.dtype):
-            return [_MARKERS[Node.NUMPY_DTYPE], dtypes.describe(value)]
-        if isinstance(value, np.generic):
-            if value.dtype.hasobject or not issubclass(value.dtype.type, kind):
-                raise UnsupportedError(f"a {kind.__name__}")
-            data = value.tobytes() if value.dtype.itemsize else b""
-            return [_MARKERS[Node.NUMPY_SCALAR], dtypes.describe(value.dtype), data]
-        if kind.__name__ == "MaskedArray" and kind is np.ma.MaskedArray:
-            return [
-                _MARKERS[Node.MASKED_ARRAY],
-                *self._parts([value.data, value.mask, value.fill_value], depth),
-            ]
-        if kind in ARRAY_VIEWS.values():
-            return [_MARKERS[Node.ARRAY_VIEW], kind.__name__, self._numpy(np.asarray(value), depth)]
-        if kind is not np.ndarray and kind is not np.memmap:
-            raise UnsupportedError(f"a {kind.__module__}.{kind.__qualname__}, which is a subclass of ndarray")
-        described = dtypes.describe(value.dtype)
-        if value.dtype.hasobject and value.dtype.names:
-            columns = self._items([value[name] for name in value.dtype.names], depth, value.dtype.names)
-            return [_MARKERS[Node.OBJECT_ARRAY], described, value.shape, columns]
-        if value.dtype.hasobject:
-            items = self._items(value.reshape(-1).tolist(), depth, step=".flat[{}]")
-            return [_MARKERS[Node.OBJECT_ARRAY], described, value.shape, items]
-        if value.ndim:
-            return self._add(blocks.array_block(value))
-        return [_MARKERS[Node.ARRAY_0D], described, value.tobytes()]
+    def _of_library(self, library: str, value: Any, depth: int) -> None:
+        self.expect(libraries.least_size(value))
+        if self.to_reduce and libraries.is_jax_array(value):
+            self._needs_restoring = True
+            self.write(libraries.module(library).to_numpy(value), depth)
+            return
+        if self.to_reduce and hasattr(value, "shape"):
+            cure = "Pass an array of its numbers, or join the ranks' rows with CONCAT"
+            raise RefusalError(f"a {type(value).__name__} cannot be reduced elementwise. {cure}", pickle_helps=False)
+        self.form = Form.NAMING
+        self.parts(Node.LIBRARY, libraries.module(library).take_apart(value), depth, library)
 
-    def _pickle(self, value: Any, what: str) -> bytes:
-        if not self._allow_pickle:
-            raise _RefusalError(
-                f"it is {printable(what, 200)}. Convert it to plain data, or set allow_pickle "
-                "(MESHKIT_ALLOW_PICKLE=on) on every rank if the ranks trust each other"
-            )
-        import cloudpickle
+    def _registered(self, flat: registries.Flattened, depth: int) -> None:
+        self._needs_restoring = True
+        self.node(Node.PYTREE, flat.registry, flat.steps, more=3)
+        self.reference(flat.kind)
+        known = len(self.blocks)
+        self.sequence([flat.static], depth, ["its static part"], " ({})")
+        self.check_no_arrays_since(known, "its static fields")
+        self.sequence(flat.children, depth, flat.steps, "{}")
+
+
+class _Culprit(Encoder):
+    """Finds the part that pickle has failed on."""
+
+    may_use_columns = False
+
+    def find_in(self, value: Any) -> None:
+        try:
+            self.write(value, 0)
+        except RefusalError as refusal:
+            if not refusal.pickle_helps:
+                raise
+
+    def _refuse(self, value: Any, what: str) -> None:
+        from meshkit.values import pickling
 
         try:
-            return bytes(cloudpickle.dumps(value))
+            pickling.dump(value, Writer(self.room))
         except Exception as error:
-            raise _RefusalError(f"even pickle cannot take it ({describe_exception(error)})") from None
-
-
-class _CanonicalEncoder(_Encoder):
-    def _walk(self, value: Any, depth: int) -> Any:
-        if type(value) in (set, frozenset):
-            return [_MARKERS[Node.STANDARD], *sorted(map(_packed, self._items(list(value), depth)))]
-        return super()._walk(value, depth)
-
-    def _dict(self, mapping: dict[Any, Any], depth: int, step: str = "") -> Any:
-        return [_MARKERS[Node.DICT], *sorted(map(_packed, self._items(list(mapping.items()), depth)))]
+            interrupts.reraise_interrupt(error)
+            raise RefusalError(f"even pickle cannot take it ({describe_exception(error)})", False) from None
 
 
 def is_one_block(treespec: object) -> bool:

@@ -1,13 +1,14 @@
-"""The vocabulary of a treespec, which is a value's structure as msgpack.
+"""The vocabulary of a treespec, which is a value's structure as msgpack, followed by one byte: its `Form`.
 
-Exact lists, dicts with plain keys, strings, numbers, short bytes and None stand for themselves. Anything
-else is an array that starts with a marker: an empty msgpack extension whose code is a `Node`.
+Exact lists, dicts with short strings as keys, numbers, None, and short strings and bytes stand for themselves.
+Anything else is an array that starts with a marker: an empty msgpack extension whose code is a `Node`.
 The numbers are part of the protocol.
 """
 
 from __future__ import annotations
 
 import enum
+from typing import Any
 
 MAX_NESTING = 100
 
@@ -22,7 +23,7 @@ class Node(enum.IntEnum):
     STANDARD = 4
     INSTANCE = 5
     CLASS = 6
-    PICKLE = 7
+    SHARED_TEXT = 7
     NUMPY_SCALAR = 8
     NUMPY_DTYPE = 9
     ARRAY_0D = 10
@@ -31,6 +32,33 @@ class Node(enum.IntEnum):
     MASKED_ARRAY = 13
     TENSOR_0D = 14
     TORCH = 15
+    WITH_DTYPE = 16
+    WITH_ATTRIBUTES = 17
+    LIBRARY = 18
+    PYTREE = 19
+
+    # Columns. Each stands for a list.
+    CHAIN = 32
+    MIXED = 33
+    REPEATS = 34
+    NUMBERS = 35
+    TEXTS = 36
+    SHARED_TEXTS = 37
+    NUMPY_SCALARS = 38
+    ARRAYS = 39
+    ROWS = 40
+    RAGGED = 41
+    RECORDS = 42
+    DICTS = 43
+    INSTANCES = 44
+
+
+class Form(enum.IntEnum):
+    PLAIN = 0
+    # It names classes or libraries, so that some ranks may be able to rebuild it, and others not.
+    NAMING = 1
+    # In place of the msgpack, there is a pickle.
+    PICKLE = 2
 
 
 class UnsupportedError(Exception):
@@ -39,3 +67,10 @@ class UnsupportedError(Exception):
 
 class NoSketchError(ValueError):
     """A value that cannot be built around stand-ins for its memory. Every receiver finds the same."""
+
+
+def exactly(kind: type, part: Any) -> Any:
+    """Keeps a constructor from a received part that would make it allocate without bound, such as a huge range."""
+    if type(part) is not kind:
+        raise ValueError(f"expected {kind.__name__}, not {type(part).__name__}")
+    return part

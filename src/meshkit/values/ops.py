@@ -12,7 +12,7 @@ import numpy as np
 
 from meshkit.errors import ConfigError, PayloadError
 from meshkit.text import describe_exception, printable
-from meshkit.values import pytree, tensors
+from meshkit.values import libraries, pytree, tensors
 from meshkit.values.arithmetic import Arithmetic, arithmetic_for
 from meshkit.values.blocks import ARRAY, TENSOR, Spec, allocate, as_block
 from meshkit.values.pytree import Parts
@@ -32,7 +32,7 @@ class Op:
         self._combine = combine
 
     def __call__(self, values: Sequence[Any]) -> Any:
-        return self.merge(dict(enumerate(values)), "", _reduce_here)
+        return self.merge(dict(enumerate(values)), "", reduce_here)
 
     def __repr__(self) -> str:
         return f"meshkit.{self.name.upper()}"
@@ -48,6 +48,10 @@ class Op:
             return pytree.descend(parts, path, lambda children, at: self.merge(children, at, on_arrays))
         if all(node is None for node in nodes):
             return None
+        if models := list(filter(libraries.is_jax_array, nodes)):
+            jax = libraries.module("jax")
+            on_host = {rank: jax.to_numpy(n) if libraries.is_jax_array(n) else n for rank, n in parts.items()}
+            return jax.like(models[0], self.merge(on_host, path, on_arrays))
         specs = [pytree.spec_of(node) for node in nodes]
         if all(
             spec.shape == () if spec else isinstance(n, (numbers.Number, np.generic))
@@ -88,7 +92,7 @@ class Op:
         if spec is None:
             raise TypeError("these numbers have no common dtype")
         arithmetic = arithmetic_for(spec, self.name, printable(path, 200))
-        result = _reduce_here(dict(enumerate(promoted)), spec, arithmetic, path)
+        result = reduce_here(dict(enumerate(promoted)), spec, arithmetic, path)
         return result if as_tensor or any(isinstance(value, np.ndarray) for value in values) else result[()]
 
 
@@ -122,7 +126,7 @@ def _promote_to_tensors(values: list[Any]) -> list[Any]:
     return [torch.as_tensor(value, dtype=dtype, device="cpu") for value in values]
 
 
-def _reduce_here(parts: Parts, spec: Spec, arithmetic: Arithmetic, path: str) -> Any:
+def reduce_here(parts: Parts, spec: Spec, arithmetic: Arithmetic, path: str) -> Any:
     blocks = [block for block in map(as_block, parts.values()) if block]
     result = allocate(arithmetic.result_spec(spec.kind, spec.shape))
     with np.errstate(all="ignore"):

@@ -10,6 +10,8 @@ import msgpack
 class _Packer(threading.local):
     def __init__(self) -> None:
         self.pack: Callable[[Any], bytes] = msgpack.Packer().pack
+        # For users' strings, which need not be valid Unicode.
+        self.pack_any_text: Callable[[Any], bytes] = msgpack.Packer(unicode_errors="surrogatepass").pack
 
 
 packer = _Packer()

@@ -10,16 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from meshkit import interrupts
 from meshkit.errors import MismatchError, PayloadError
 from meshkit.text import indented, name_ranks, odd_ones, printable, ranks_by
-from meshkit.values import tensors
+from meshkit.values import libraries, registries, tensors
 from meshkit.values.blocks import TENSOR, Slot, Spec, as_block
 from meshkit.values.containers import Container, open_container
-from meshkit.values.encode import encode
+from meshkit.values.equality import key_text, same_label
 from meshkit.values.nodes import MAX_NESTING
-
-_LARGEST_LABEL = 16 << 20
 
 # Each rank's node at one place in the values.
 Parts = dict[int, Any]
@@ -40,14 +37,17 @@ def describe(node: Any) -> str:
     if spec := spec_of(node):
         return str(spec)
     if isinstance(node, Mapping):
-        keys = ", ".join(sorted(map(repr, node)))
+        keys = ", ".join(sorted(map(key_text, node)))
         return f"a {type(node).__name__} with the keys {printable(keys, 300) or '(none)'}"
     if isinstance(node, (list, tuple)):
         fields = getattr(node, "_fields", None)
         return f"a {type(node).__name__} of {printable(', '.join(fields), 300) if fields else len(node)}"
     if tensors.is_sparse(node):
         return f"a {tensors.name_of(node.layout)} tensor"
-    return "None" if node is None else f"a value of type {printable(type(node).__name__, 100)}"
+    if adapter := libraries.with_rows(node):
+        return printable(adapter.form_of(node), 1000)
+    kind = node.kind if type(node) is registries.Flattened else type(node)
+    return "None" if node is None else f"a value of type {printable(kind.__name__, 100)}"
 
 
 def disagreement(claims: Mapping[int, str], path: str, advice: str = "") -> MismatchError:
@@ -63,6 +63,8 @@ def mismatch(parts: Parts, path: str, advice: str = "") -> MismatchError:
 
 def _family(node: Any) -> str | None:
     """Containers of one family can be combined. None for a leaf."""
+    if flattened := registries.flatten(node):
+        return f"pytree {flattened.kind.__qualname__}"
     if isinstance(node, Mapping):
         return "mapping"
     if isinstance(node, (list, tuple)):
@@ -91,7 +93,7 @@ def _add_leaves(node: Any, path: str, depth: int, found: Leaves) -> None:
     if isinstance(node, (list, tuple)):
         children: Iterable[tuple[Any, Any]] = enumerate(node)
     elif type(node) is not np.ndarray and isinstance(node, Mapping):
-        by_text = {ascii(key): child for key, child in node.items()}
+        by_text = {key_text(key): child for key, child in node.items()}
         if len(by_text) < len(node):
             raise PayloadError(
                 f"some keys of value{path[:200]} print alike, so the ranks cannot match them. "
@@ -113,41 +115,48 @@ def descend(parts: Parts, path: str, visit: Visit) -> Any:
     family = _family(nodes[0])
     if family is None or any(_family(node) != family for node in nodes):
         raise mismatch(parts, path)
-    if family == "sequence" and len({node._fields for node in nodes if hasattr(node, "_fields")}) > 1:
-        raise mismatch(parts, path, "Named tuples must have the same fields, in the same order")
     opened = [open_container(node) for node in nodes]
-    keys = dict.fromkeys(key for container in opened for key in container.children)
-    if any(len(container.children) < len(keys) for container in opened) and not all(
-        isinstance(n, Counter) for n in nodes
-    ):
+    children = [container.children for container in opened]
+    step: Callable[[Any], str] = (".{}" if family.startswith("dataclass") else "[{!r}]").format
+    if family == "sequence" and (fields := [node._fields for node in nodes if hasattr(node, "_fields")]):
+        if all(type(key) is str for own in children for key in own):
+            step = ".{}".format
+        elif len(set(fields)) > 1:
+            raise mismatch(parts, path, "Beside plain tuples, named tuples must have the same fields in the same order")
+        else:
+            children = [dict(enumerate(own.values())) for own in children]
+    keys = dict.fromkeys(key for own in children for key in own)
+    if any(len(own) < len(keys) for own in children) and not all(isinstance(node, Counter) for node in nodes):
         raise mismatch(parts, path)
     _check_extras(opened, path, family == "mapping")
-    step = "{}.{}" if family.startswith("dataclass") else "{}[{!r}]"
-    children = [(rank, container.children) for rank, container in zip(parts, opened, strict=True)]
-    return opened[0].remake(
-        {key: visit({rank: own.get(key, 0) for rank, own in children}, step.format(path, key)) for key in keys}
-    )
+    if flattened := opened[0].flattened:
+        _check_static(dict(zip(parts, opened, strict=True)), path)
+        step = flattened.steps.__getitem__
+    ranks = list(zip(parts, children, strict=True))
+    try:
+        results = {key: visit({rank: own.get(key, 0) for rank, own in ranks}, path + step(key)) for key in keys}
+    except RecursionError:
+        raise PayloadError(f"cannot combine value{printable(path, 100)}: it contains itself") from None
+    return opened[0].remake(results)
+
+
+def _check_static(opened: dict[int, Container], path: str) -> None:
+    static = {rank: container.flattened.static for rank, container in opened.items() if container.flattened}
+    first, *others = static.values()
+    if not all(same_label(first, other) for other in others):
+        claims = {rank: f"its static fields are {printable(repr(own), 300)}" for rank, own in static.items()}
+        raise disagreement(claims, path, "Static fields are not combined, and must be equal on every rank")
 
 
 def _check_extras(opened: list[Container], path: str, is_mapping: bool) -> None:
     """Only children are combined. Other data would be one rank's, beside everybody's, so only labels may stay."""
     for name in dict.fromkeys(name for container in opened for name in container.extras):
-        values = [container.extras.get(name) for container in opened]
+        first, *others = [container.extras.get(name) for container in opened]
         # Equal counts would be wrong too. But a mapping may need private numbers for its own working.
-        counts = type(values[0]) is not bool and isinstance(values[0], Number) and not (is_mapping and name[:1] == "_")
-        treespecs = set(map(_treespec_without_arrays, values))
-        if counts or len(treespecs) > 1 or None in treespecs:
+        counts = type(first) is not bool and isinstance(first, Number) and not (is_mapping and name[:1] == "_")
+        if counts or not all(same_label(first, other) for other in others or [first]):
             place = "key" if is_mapping else "field"
             raise PayloadError(
                 f"cannot combine value{printable(f'{path}.{name}', 200)}: it is an attribute, and not a {place}. "
                 f"Make it a {place}, or a property if it follows from the others"
             )
-
-
-def _treespec_without_arrays(value: Any) -> bytes | None:
-    try:
-        encoded = encode(value, _LARGEST_LABEL, allow_pickle=False, canonical=True)
-    except PayloadError as error:
-        interrupts.reraise_interrupt(error)
-        return None
-    return None if encoded.blocks or getattr(value, "shape", None) == () else encoded.treespec

@@ -16,7 +16,7 @@ import zoneinfo
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from meshkit.values.nodes import UnsupportedError
+from meshkit.values.nodes import UnsupportedError, exactly
 
 
 class Recipe(NamedTuple):
@@ -29,27 +29,24 @@ def _by_fields(kind: Callable[..., Any], *names: str) -> Recipe:
 
 
 def _by_text(kind: Callable[[str], Any]) -> Recipe:
-    return Recipe(lambda value: [str(value)], lambda text: kind(_exactly(str, text)))
+    """As bytes, since a shared string would cost the receiver a copy each time."""
+    return Recipe(
+        lambda value: [str(value).encode("utf-8", "surrogatepass")],
+        lambda text: kind(exactly(bytes, text).decode("utf-8", "surrogatepass")),
+    )
 
 
 def _by_items(kind: Callable[[Any], Any]) -> Recipe:
-    return Recipe(list, lambda *items: kind(items))
+    return Recipe(lambda value: [list(value)], lambda items: kind(exactly(list, items)))
 
 
 def _by_dict(kind: Callable[[Any], Any]) -> Recipe:
-    return Recipe(lambda value: [dict(value.items())], lambda items: kind(_exactly(dict, items)))
+    return Recipe(lambda value: [dict(value.items())], lambda items: kind(exactly(dict, items)))
 
 
 def _with_fold(kind: Callable[..., Any], *names: str) -> Recipe:
     fields = _by_fields(kind, "fold", *names, "hour", "minute", "second", "microsecond", "tzinfo")
     return Recipe(fields.take_apart, lambda fold, *rest: kind(*rest, fold=fold))
-
-
-def _exactly(kind: type, value: Any) -> Any:
-    """Keeps a constructor from a part that would make it allocate without bound, such as a huge range."""
-    if type(value) is not kind:
-        raise ValueError(f"expected {kind.__name__}")
-    return value
 
 
 def _zone_key(zone: zoneinfo.ZoneInfo) -> list[str]:
@@ -59,7 +56,7 @@ def _zone_key(zone: zoneinfo.ZoneInfo) -> list[str]:
 
 
 def _rebuild_memoryview(data: bytes, layout: Any, shape: list[int]) -> memoryview:
-    view = memoryview(bytearray(_exactly(bytes, data)))
+    view = memoryview(bytearray(exactly(bytes, data)))
     return view.cast(layout, shape) if data else view
 
 
@@ -70,7 +67,7 @@ def _take_defaultdict_apart(value: collections.defaultdict[Any, Any]) -> list[An
 
 
 def _rebuild_defaultdict(factory: Any, items: dict[Any, Any]) -> collections.defaultdict[Any, Any]:
-    return collections.defaultdict(factory, _exactly(dict, items))
+    return collections.defaultdict(factory, exactly(dict, items))
 
 
 _PATHS: list[Any] = [pathlib.PurePosixPath, pathlib.PureWindowsPath, type(pathlib.Path(os.curdir))]
@@ -81,23 +78,23 @@ _ADDRESSES = [
 RECIPES: dict[type, Recipe] = {
     set: _by_items(set),
     frozenset: _by_items(frozenset),
-    complex: _by_fields(complex, "real", "imag"),
+    complex: Recipe(lambda value: [value.real, value.imag], lambda real, imag: complex(exactly(float, real), imag)),
     range: _by_fields(range, "start", "stop", "step"),
     slice: _by_fields(slice, "start", "stop", "step"),
     type(...): Recipe(lambda _: [], lambda: ...),
     memoryview: Recipe(lambda view: [view.tobytes(), view.format, list(view.shape)], _rebuild_memoryview),
     array.array: Recipe(
         lambda value: [value.typecode, value.tobytes()],
-        lambda code, data: array.array(code, _exactly(bytes, data)),
+        lambda code, data: array.array(code, exactly(bytes, data)),
     ),
     collections.OrderedDict: _by_dict(collections.OrderedDict),
     collections.Counter: _by_dict(collections.Counter),
     collections.defaultdict: Recipe(_take_defaultdict_apart, _rebuild_defaultdict),
     collections.deque: Recipe(
         lambda value: [list(value), value.maxlen],
-        lambda items, maxlen: collections.deque(_exactly(list, items), maxlen),
+        lambda items, maxlen: collections.deque(exactly(list, items), maxlen),
     ),
-    collections.UserList: Recipe(lambda value: [value.data], lambda items: collections.UserList(_exactly(list, items))),
+    collections.UserList: Recipe(lambda value: [value.data], lambda items: collections.UserList(exactly(list, items))),
     collections.UserString: _by_text(collections.UserString),
     types.MappingProxyType: _by_dict(types.MappingProxyType),
     datetime.date: _by_fields(datetime.date, "year", "month", "day"),
@@ -109,9 +106,23 @@ RECIPES: dict[type, Recipe] = {
     decimal.Decimal: _by_text(decimal.Decimal),
     fractions.Fraction: Recipe(
         lambda value: [value.numerator, value.denominator],
-        lambda top, bottom: fractions.Fraction(_exactly(int, top), _exactly(int, bottom)),
+        lambda top, bottom: fractions.Fraction(exactly(int, top), exactly(int, bottom)),
     ),
-    uuid.UUID: _by_text(uuid.UUID),
+    uuid.UUID: Recipe(
+        lambda value: [value.bytes, value.is_safe.value],
+        lambda data, is_safe: uuid.UUID(bytes=exactly(bytes, data), is_safe=uuid.SafeUUID(is_safe)),
+    ),
     **{kind: _by_text(kind) for kind in _PATHS + _ADDRESSES},
 }
 BY_NAME = {kind.__name__: recipe for kind, recipe in RECIPES.items()}
+# The attributes that these have anyway. Pickle keeps any others, as on the state_dict of a torch module.
+_OWN_ATTRIBUTES: dict[type, set[str]] = {
+    collections.OrderedDict: set(),
+    collections.UserList: {"data"},
+    collections.UserString: {"data"},
+}
+
+
+def recipe_for(value: Any) -> Recipe | None:
+    kind = type(value)
+    return None if kind in _OWN_ATTRIBUTES and vars(value).keys() != _OWN_ATTRIBUTES[kind] else RECIPES.get(kind)

@@ -1,0 +1,133 @@
+"""`gather_rows`: joins the ranks' rows, puts them in the order of their indices, and drops the repeats."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from typing import Any
+
+import numpy as np
+
+from meshkit.collectives.allgather import all_gather
+from meshkit.collectives.concat import Placement
+from meshkit.core.call import Call, Steps
+from meshkit.errors import ConfigError, MismatchError, PayloadError
+from meshkit.text import name_ranks, printable, warn_once
+from meshkit.values import libraries, pytree, rows, tensors
+from meshkit.values.concat import concatenate, map_rows
+from meshkit.values.memory import Array
+from meshkit.values.pytree import Parts
+
+# Of the rows that are dropped, so many are compared with those that are kept.
+_MOST_COMPARED = 64
+
+
+def gather_rows(call: Call, data: Any, index: Any, total: int | None, pad_value: Any) -> Steps[Any]:
+    if total is not None and (not isinstance(total, (int, np.integer)) or total < 0):
+        raise ConfigError(f"total must be a number of rows, or None, not {total!r:.100}")
+    if pad_value is not None and not isinstance(pad_value, (numbers.Real, np.bool_)):
+        raise ConfigError(f"pad_value must be a number, or None, not {pad_value!r:.100}")
+    pad_value = pad_value.item() if isinstance(pad_value, np.generic) else pad_value
+    ids = _checked_index(index)
+
+    def check(leaf: Any, path: str) -> None:
+        if tensors.is_sparse(leaf):
+            raise PayloadError(f"value{printable(path, 200)} is {pytree.describe(leaf)}: convert it with to_dense()")
+        if len(leaf) != len(ids):
+            raise PayloadError(f"value{printable(path, 200)} has {len(leaf)} rows, and index has {len(ids)}")
+
+    map_rows(data, "", check)
+    placement, terms = Placement(), f"total={total}" + ("" if pad_value is None else f", pad_value={pad_value}")
+    shards = yield from all_gather(call, (data, ids), terms, placement.place_leaves)
+    indices = [shard[1] for shard in shards]
+    all_ids = _joined_index(indices)
+    shards_with_rows = [shard[0] if len(shard[1]) else [] for shard in shards] if len(all_ids) else [shards[0][0]]
+    numbered: set[int] = set()
+    joined = placement.join(shards_with_rows, functools.partial(_concatenate, pad_value, numbered))
+    present, first_seen, groups = np.unique(all_ids, return_index=True, return_inverse=True)
+    if total is not None:
+        _check_coverage(present, int(total))
+    if call.topology.rank == 0 and len(present) < len(all_ids):
+        _warn_of_lost_rows(call, joined, indices, all_ids, first_seen[groups], pad_value)
+    is_in_order = np.array_equal(first_seen, np.arange(len(all_ids)))
+
+    def select(leaf: Any, path: str) -> Any:
+        chosen = leaf if is_in_order else rows.take(leaf, first_seen)
+        return chosen.reset_index(drop=True) if id(leaf) in numbered else chosen
+
+    return joined if is_in_order and not numbered else map_rows(joined, "", select)
+
+
+def _checked_index(index: Any) -> Array | list[str]:
+    positions = np.asarray(index.detach().cpu() if tensors.is_tensor(index) else index)
+    if positions.ndim == 1 and positions.size and positions.dtype.kind in "OUT":
+        items = index if isinstance(index, (list, tuple)) else positions.tolist()
+        if all(isinstance(item, str) for item in items):
+            return list(map(str.__str__, items))  # without any subclass
+        positions = np.asarray(items)
+    if positions.ndim != 1 or (positions.size and positions.dtype.kind not in "iu"):
+        raise PayloadError("index must be a flat list, array or tensor of integers or of strings, one for each row")
+    return positions.astype(np.int64)
+
+
+def _joined_index(indices: list[Any]) -> Array:
+    sorts = {rank: type(index) is list for rank, index in enumerate(indices) if len(index)}
+    if len(set(sorts.values())) > 1:
+        raise pytree.disagreement({rank: "strings" if own else "integers" for rank, own in sorts.items()}, "'s index")
+    if any(sorts.values()):
+        return np.array([name for index in indices for name in index], object)
+    return np.concatenate(indices)
+
+
+def _concatenate(pad_value: Any, numbered: set[int], parts: Parts, path: str) -> Any:
+    """Notes in `numbered` the frames whose labels only count each shard's rows. They are to count the result's."""
+    nodes = list(parts.values())
+    whole = concatenate(parts, path) if pad_value is None else rows.concatenate_padded(parts, path, pad_value)
+    if libraries.of(whole) == "pandas" and not any(map(libraries.module("pandas").has_own_labels, nodes)):
+        numbered.add(id(whole))
+    return whole
+
+
+def _warn_of_lost_rows(call: Call, joined: Any, indices: list[Any], ids: Array, kept: Array, pad_value: Any) -> None:
+    """`kept` has, for each row, the position of the one that stands for it in the result."""
+    cure = "Give each row its own position in the whole data set, or its own id"
+    if _all_count_from_zero(indices):
+        lost = "every rank's index is 0, 1, 2, ..., so all but one rank's rows are dropped as repeats"
+        warn_once(call.where(), f"in gather_rows at {call.where()} {lost}. {cure}")
+        return
+    (dropped,) = (kept != np.arange(len(kept))).nonzero()
+    sample, differing = dropped[:: -(-len(dropped) // _MOST_COMPARED)], []
+
+    def compare(leaf: Any, path: str) -> None:
+        if rows.clearly_differ(rows.take(leaf, kept[sample]), rows.take(leaf, sample), pad_value):
+            differing.append(path)
+
+    map_rows(joined, "", compare)
+    if differing:
+        lost = f"{len(dropped):,} of {len(ids):,} rows are dropped because their index repeats"
+        place = f"value{printable(differing[0], 200)}"
+        warn_once(call.where(), f"in gather_rows at {call.where()} {lost}, but in {place} they are no copies. {cure}")
+
+
+def _all_count_from_zero(indices: list[Any]) -> bool:
+    """No sampler pads like that. They are positions within the shards."""
+    longer = [index for index in indices if len(index) > 1]
+    return len(longer) > 1 and all(index[0] == 0 and np.array_equal(index, np.arange(len(index))) for index in longer)
+
+
+def _check_coverage(present: Array, total: int) -> None:
+    advice = "Does the sampler or the loader drop its last batch?"
+    if present.dtype.hasobject:
+        if len(present) != total:
+            found = f"the ranks have {len(present)} different ids, and total= announces {total}"
+            raise MismatchError(f"{found}. {advice}" if len(present) < total else found)
+        return
+    outside = present[(present < 0) | (present >= total)]
+    if len(outside):
+        raise MismatchError(f"index {outside[0]} is outside the {total} rows that total= announces")
+    if len(present) < total:
+        first = np.setdiff1d(np.arange(min(total, len(present) + 8)), present)[:8].tolist()
+        missing = name_ranks(first).replace("rank", "row")
+        raise MismatchError(
+            f"{total - len(present)} of {total} rows came from no rank, starting with {missing}. " + advice
+        )

@@ -1,0 +1,162 @@
+"""NumPy's values in a treespec: how each is written, and how it is rebuilt from parts that may be anything."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from meshkit.values import blocks, dtypes
+from meshkit.values.blocks import Slot
+from meshkit.values.memory import Array
+from meshkit.values.nodes import Node, NoSketchError, UnsupportedError, exactly
+
+if TYPE_CHECKING:
+    from meshkit.values.encode import Encoder
+
+_VIEWS = {kind.__name__: kind for kind in (np.matrix, np.recarray)}
+# A record is never this many times larger than its fields.
+_MOST_PADDING = 64
+_LONGEST_NAME = 4096
+
+
+def write(encoder: Encoder, value: Any, depth: int) -> None:
+    kind = type(value)
+    if isinstance(value, np.dtype):
+        encoder.parts(Node.NUMPY_DTYPE, [dtypes.describe(value), _details(value)], depth)
+    elif kind.__name__ == "MaskedArray" and kind is np.ma.MaskedArray:
+        encoder.parts(Node.MASKED_ARRAY, [value.data, value.mask, value.fill_value], depth)
+    elif kind in _VIEWS.values():
+        encoder.parts(Node.ARRAY_VIEW, [np.asarray(value)], depth, kind.__name__)
+    elif value.dtype.isbuiltin or encoder.to_reduce or not _details(value.dtype):
+        _write_bare(encoder, value, depth)
+    else:
+        encoder.start(Node.WITH_DTYPE, 2)
+        encoder.sequence([value.dtype], depth, ["dtype"], ".{}")
+        _write_bare(encoder, value, depth)
+
+
+def _write_bare(encoder: Encoder, value: Any, depth: int) -> None:
+    kind, dtype = type(value), value.dtype
+    described = dtypes.describe(dtype)
+    if isinstance(value, np.generic):
+        if dtype.hasobject or dtype.type is not kind or not kind.__module__.startswith(("numpy", "ml_dtypes")):
+            raise UnsupportedError(f"a {kind.__name__}")
+        encoder.node(Node.NUMPY_SCALAR, described, more=1)
+        encoder.raw(value.tobytes() if dtype.itemsize else b"")
+    elif kind is not np.ndarray and kind is not np.memmap:
+        raise UnsupportedError(f"a {kind.__module__}.{kind.__qualname__}, which is a subclass of ndarray")
+    elif dtype.hasobject and dtype.names:
+        encoder.node(Node.OBJECT_ARRAY, described, value.shape, more=1)
+        encoder.sequence([value[name] for name in dtype.names], depth, dtype.names)
+    elif dtype.hasobject:
+        encoder.expect(value.size)
+        encoder.node(Node.OBJECT_ARRAY, described, value.shape, more=1)
+        items = value.reshape(-1).tolist()
+        if dtype.kind == "T":  # as bytes, since a shared string would cost the receiver a copy each time
+            items = [item.encode() if type(item) is str else item for item in items]
+        encoder.sequence(items, depth, step=".flat[{}]")
+    elif value.ndim:
+        encoder.block(blocks.array_block(value))
+    else:
+        encoder.node(Node.ARRAY_0D, described, more=1)
+        encoder.raw(value.tobytes())
+
+
+def _details(dtype: dtypes.DType) -> Any:
+    """What a dtype holds beside its layout, if anything: metadata, the class `record`, or such in its members."""
+    members = [dtype.subdtype[0]] if dtype.subdtype else [dtype[name] for name in dtype.names or ()]
+    inner = list(map(_details, members))
+    metadata = None if dtype.metadata is None else dict(dtype.metadata)
+    has_any = metadata is not None or dtype.type is np.record or any(inner)
+    return [metadata, dtype.type is np.record, inner] if has_any else None
+
+
+def _with_details(dtype: Any, details: Any) -> dtypes.DType:
+    if details is None:
+        return dtype  # type: ignore[no-any-return]
+    metadata, is_record, inner = exactly(list, details)
+    if dtype.subdtype:
+        dtype = np.dtype((_with_details(dtype.subdtype[0], inner[0]), dtype.subdtype[1]))
+    elif dtype.names:
+        fields = [dtype.fields[name] for name in dtype.names]
+        layout: Any = {
+            "names": dtype.names,
+            "formats": [_with_details(field[0], own) for field, own in zip(fields, inner, strict=True)],
+            "offsets": [field[1] for field in fields],
+            "titles": [field[2] if len(field) > 2 else None for field in fields],
+            "itemsize": dtype.itemsize,
+        }
+        dtype = np.dtype(layout, align=dtype.isalignedstruct)
+    if is_record and dtype.kind == "V":
+        dtype = np.dtype((np.record, dtype))
+    return dtype if metadata is None else np.dtype(dtype, metadata=exactly(dict, metadata))  # type: ignore[no-any-return]
+
+
+def flat(part: Any) -> Any:
+    """Lets through only what is as large as it looks. NumPy and torch would unroll a `range` of any length."""
+    if type(part) in (list, tuple):
+        for item in part:
+            flat(item)
+    elif (type(part) is str and len(part) > _LONGEST_NAME) or not (
+        isinstance(part, (type(None), int, float, str, bytes, np.ndarray, np.generic, Slot))
+        or type(part).__module__.startswith("torch")
+    ):
+        raise ValueError(f"a {type(part).__name__} is out of place")
+    return part
+
+
+def _array_0d(described: Any, data: bytes) -> Array:
+    dtype = dtypes.rebuild_plain(flat(described))
+    if len(exactly(bytes, data)) != dtype.itemsize:
+        raise ValueError("a scalar has the wrong size")
+    return np.ndarray((), dtype, bytearray(data))
+
+
+def _object_array(described: Any, shape: list[int], items: list[Any]) -> Array:
+    """`items` are the elements, or for a structured dtype, an array for each field."""
+    dtype, count = dtypes.rebuild(flat(described)), math.prod(map(operator.index, flat(shape)))
+    if dtype.names:
+        fields = list(zip(dtype.names, map(_whole, exactly(list, items)), strict=True))
+        if count * dtype.itemsize > _MOST_PADDING * sum(field.nbytes for _, field in fields):
+            raise ValueError("a record array has the wrong size")
+        array = np.empty(shape, dtype)
+        for name, field in fields:
+            array[name] = field
+        return array
+    if count != len(exactly(list, items)) or dtype.kind not in "OT":
+        raise ValueError("an object array has the wrong size")
+    if dtype.kind == "O":
+        return np.fromiter(items, dtype, count).reshape(shape)
+    missing = getattr(dtype, "na_object", "")
+    return np.array([item.decode() if type(item) is bytes else missing for item in items], dtype).reshape(shape)
+
+
+def _whole(array: Any) -> Array:
+    if not isinstance(array, np.ndarray):
+        raise NoSketchError("masked arrays, matrices and record arrays cannot be reduced: pass plain arrays")
+    return array
+
+
+def _with_dtype(wrapped: list[Any], value: Any) -> Any:
+    (dtype,) = exactly(list, wrapped)
+    if type(value) is Slot:
+        return value
+    if not isinstance(value, (np.ndarray, np.generic)) or not isinstance(dtype, np.dtype) or dtype != value.dtype:
+        raise ValueError("an array has the wrong dtype")
+    array = np.array(value, dtype) if dtype.hasobject else np.asarray(value).view(dtype)
+    return array[()] if isinstance(value, np.generic) else array
+
+
+BUILDERS: dict[Node, Callable[..., Any]] = {
+    Node.NUMPY_SCALAR: lambda described, data: _array_0d(described, data)[()],
+    Node.NUMPY_DTYPE: lambda described, details: _with_details(dtypes.rebuild(flat(described)), details),
+    Node.ARRAY_0D: _array_0d,
+    Node.OBJECT_ARRAY: _object_array,
+    Node.ARRAY_VIEW: lambda name, array: _whole(array).view(_VIEWS[name]),
+    Node.MASKED_ARRAY: lambda data, mask, filler: np.ma.MaskedArray(_whole(data), flat(mask), fill_value=flat(filler)),
+    Node.WITH_DTYPE: _with_dtype,
+}

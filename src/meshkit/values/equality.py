@@ -1,0 +1,46 @@
+"""Whether ranks hold the same label: a static field, or an attribute that is not combined."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from meshkit.values import instances, libraries, standard, tensors
+from meshkit.values.blocks import Slot
+
+
+def same_label(one: Any, other: Any) -> bool:
+    """The order within sets and dicts does not count, and NaN is itself. Arrays are data, and never the same."""
+    kind = type(one)
+    if kind is not type(other) or isinstance(one, (Slot, np.ndarray)) or tensors.is_tensor(one):
+        return False
+    if kind is list or kind is tuple:
+        return len(one) == len(other) and all(map(same_label, one, other))
+    if kind is dict:
+        return one.keys() == other.keys() and all(same_label(item, other[key]) for key, item in one.items())
+    if kind is set or kind is frozenset:
+        return bool(one == other)
+    if (recipe := standard.recipe_for(one)) and standard.recipe_for(other):
+        return same_label(list(recipe.take_apart(one)), list(recipe.take_apart(other)))
+    if instances.is_data(kind) and not isinstance(one, enum.Enum):
+        return same_label(*(tuple(instances.take_apart(value, lossless=False)) for value in (one, other)))
+    if libraries.of(one) and hasattr(one, "shape"):
+        return False
+    return one is other or bool(one == other) or bool(one != one and other != other)
+
+
+def key_text(key: Any) -> str:
+    """As `ascii`, but the same in every process, although the order within a set is not."""
+    if isinstance(key, frozenset):
+        return f"frozenset({{{', '.join(sorted(map(key_text, key)))}}})"
+    if type(key) in (str, int) or "frozenset(" not in ascii(key):
+        return ascii(key)
+    if isinstance(key, tuple):
+        return f"({', '.join(map(key_text, key))})"
+    if not instances.is_data(type(key)) or isinstance(key, (enum.Enum, Mapping)):
+        return ascii(key)
+    fields = sorted(instances.take_apart(key, lossless=False).attributes.items())
+    return f"{type(key).__name__}({', '.join(f'{name}={key_text(item)}' for name, item in fields)})"

@@ -1,0 +1,99 @@
+"""pyarrow's tables, arrays, scalars and schemas, each as a stream in Arrow's IPC format."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from meshkit.values.nodes import UnsupportedError, exactly
+
+_WITH_ROWS = (pa.Table, pa.RecordBatch, pa.ChunkedArray, pa.Array)
+
+
+def least_size(value: Any) -> int:
+    return int(value.nbytes) // 2 if isinstance(value, _WITH_ROWS) else 0  # chunks may share a dictionary
+
+
+def take_apart(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, (pa.Table, pa.RecordBatch)):
+        name, table = type(value).__name__, value
+    elif isinstance(value, pa.ChunkedArray):
+        name, table = "ChunkedArray", pa.table([value], [""])
+    elif isinstance(value, pa.Array):
+        name, table = "Array", pa.record_batch([value], [""])
+    elif isinstance(value, pa.Scalar):
+        name, table = "Scalar", pa.record_batch([pa.repeat(value, 1)], [""])
+    elif isinstance(value, pa.Schema):
+        name, table = "Schema", pa.Table.from_batches([], value)
+    else:
+        raise UnsupportedError(f"a pyarrow {type(value).__name__}")
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write(table)
+    return name, _extension_types(table.schema), np.frombuffer(sink.getvalue(), np.uint8)
+
+
+def _extension_types(schema: Any) -> int:
+    return sum(str(kind).count("extension<") for kind in schema.types)
+
+
+def put_together(name: str, extension_types: int, stream: Any) -> Any:
+    if int(pa.__version__.partition(".")[0]) < 15:
+        raise ValueError("old releases of pyarrow run a sender's code as they read. Upgrade it to 15 or later")
+    reader = pa.ipc.open_stream(pa.py_buffer(exactly(np.ndarray, stream)))
+    if _extension_types(reader.schema) != extension_types:
+        raise ValueError("it has an Arrow extension type that is not registered here: register it on every rank")
+    batches = list(reader)
+    for batch in batches:
+        batch.validate(full=True)
+    table = pa.Table.from_batches(batches, reader.schema)
+    match name:
+        case "Table":
+            return table
+        case "RecordBatch":
+            return batches[0]
+        case "ChunkedArray":
+            return table.column(0)
+        case "Array":
+            return batches[0].column(0)
+        case "Scalar":
+            return batches[0].column(0)[0]
+        case "Schema":
+            return table.schema
+    raise ValueError("no such pyarrow value")
+
+
+def has_rows(value: Any) -> bool:
+    return isinstance(value, _WITH_ROWS)
+
+
+def form_of(value: Any) -> str:
+    if isinstance(value, (pa.Table, pa.RecordBatch)):
+        fields = [f"{field.name!r}: {field.type}{'' if field.nullable else ' not null'}" for field in value.schema]
+        return f"a {type(value).__name__} with the columns {', '.join(fields)}"
+    return f"{'a ChunkedArray' if isinstance(value, pa.ChunkedArray) else 'an Array'} of {value.type}"
+
+
+def concatenate(values: Sequence[Any]) -> Any:
+    first = values[0]
+    if isinstance(first, pa.Table):
+        return pa.concat_tables(values)
+    if isinstance(first, pa.RecordBatch):
+        columns = [pa.concat_arrays(parts) for parts in zip(*(batch.columns for batch in values), strict=True)]
+        return pa.RecordBatch.from_arrays(columns, schema=first.schema)
+    if isinstance(first, pa.ChunkedArray):
+        return pa.chunked_array([chunk for value in values for chunk in value.chunks], first.type)
+    return pa.concat_arrays(values)
+
+
+def take(value: Any, rows: Any) -> Any:
+    return value.take(rows)
+
+
+def columns_of(value: Any) -> dict[Any, Any]:
+    """As NumPy arrays, to compare rows."""
+    named = zip(value.schema.names, value.columns, strict=True) if hasattr(value, "schema") else [("", value)]
+    return {name: np.asarray(column.to_numpy(zero_copy_only=False)) for name, column in named}

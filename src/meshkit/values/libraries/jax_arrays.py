@@ -1,0 +1,74 @@
+"""JAX's arrays, as NumPy's. They arrive on the receiver's default device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from meshkit.values.nodes import UnsupportedError, exactly
+
+
+def _is_key(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
+def least_size(array: Any) -> int:
+    return 0 if _is_key(array) else int(array.size * array.dtype.itemsize)
+
+
+def to_numpy(array: Any) -> Any:
+    if isinstance(array, jax.core.Tracer):
+        raise UnsupportedError("an array that JAX is tracing: call meshkit outside jit, grad and vmap")
+    if _is_key(array):
+        raise UnsupportedError("a random key, which holds no numbers to reduce")
+    if array.is_deleted():
+        raise UnsupportedError("a JAX array that has been deleted or donated")
+    if not (array.is_fully_addressable or array.is_fully_replicated):
+        raise UnsupportedError("a JAX array that spans several hosts: send the data of its addressable_shards")
+    return np.asarray(array)
+
+
+def like(model: Any, numbers: Any) -> Any:
+    """A reduction's result, where its input was."""
+    fits = np.shape(numbers) == model.shape and model.committed
+    return jax.device_put(numbers, model.sharding) if fits else jnp.asarray(numbers)
+
+
+def take_apart(array: Any) -> tuple[Any, ...]:
+    if _is_key(array):
+        return "key", to_numpy(jax.random.key_data(array)), str(jax.random.key_impl(array))
+    return "array", to_numpy(array), bool(array.weak_type)
+
+
+def put_together(name: str, numbers: Any, detail: Any) -> Any:
+    if jax.dtypes.canonicalize_dtype(exactly(np.ndarray, numbers).dtype) != numbers.dtype:
+        raise ValueError(f"JAX would not keep {numbers.dtype} here: set jax_enable_x64 alike on every rank")
+    if name == "key":
+        return jax.random.wrap_key_data(numbers, impl=exactly(str, detail))
+    array = jnp.asarray(numbers)
+    # Only an array that has come from a Python number is weakly typed.
+    return jnp.full(array.shape, numbers.dtype.type(0).item()).at[...].set(array) if detail is True else array
+
+
+def has_rows(array: Any) -> bool:
+    return bool(array.ndim)
+
+
+def form_of(array: Any) -> str:
+    return f"a {array.dtype} JAX array of shape {('n', *array.shape[1:])}".replace("'", "")
+
+
+def concatenate(arrays: Sequence[Any]) -> Any:
+    return jnp.concatenate(arrays)
+
+
+def take(array: Any, rows: Any) -> Any:
+    return array[rows]
+
+
+def columns_of(array: Any) -> dict[Any, Any]:
+    return {"": np.asarray(jax.random.key_data(array) if _is_key(array) else array)}

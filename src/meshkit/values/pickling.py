@@ -1,0 +1,113 @@
+"""For values that need `allow_pickle`. It differs from plain cloudpickle in two ways.
+
+Arrays and tensors travel as blocks. And the script's classes and functions travel by name: cloudpickle would send
+copies, of which the receiver's own are no instances, and would overwrite the sender's methods with their copies.
+A copy goes along all the same, for a receiver that has no such class.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from meshkit import interrupts
+from meshkit.values import blocks, classes, tensors
+from meshkit.values.blocks import Slot
+from meshkit.values.writer import TooLargeError, Writer
+
+_SMALL_ARRAY = 4096
+# A copy includes the globals that its code uses, which may be a whole model.
+_LARGEST_SPARE_COPY = 1 << 20
+
+
+def dump(value: Any, writer: Writer) -> None:
+    _Pickler(writer).dump(value)
+
+
+def load(data: bytes | bytearray | memoryview, slots: Sequence[Slot]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if (module, name) == (__name__, _block.__name__):
+                return lambda index: slots[index].value()
+            return super().find_class(module, name)
+
+    return Unpickler(io.BytesIO(data)).load()
+
+
+class _File:
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+
+    def write(self, data: Any) -> None:
+        view = pickle.PickleBuffer(data).raw()
+        self._writer.expect(len(view))
+        self._writer.out += view
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, writer: Writer) -> None:
+        super().__init__(_File(writer))
+        self._writer = writer
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is np.ndarray and value.ndim and value.dtype.isbuiltin and not value.dtype.hasobject:
+            if value.flags.f_contiguous and not value.flags.c_contiguous:
+                return np.transpose, (value.T,)
+            if value.nbytes >= _SMALL_ARRAY or not value.flags.writeable:
+                return _block, (self._writer.add_block(blocks.array_block(value)),)
+        elif tensors.is_tensor(value) and kind is tensors.torch().Tensor and tensors.is_dense(value):
+            self._writer.expect(value.numel() * value.element_size())
+            index, state = self._writer.add_block(blocks.tensor_block(value)), vars(value)
+            return _block, (index,), (value.requires_grad and value.is_leaf, state), None, None, _set_tensor_state
+        elif isinstance(value, type) and _is_the_scripts(value):
+            return _find_class, (classes.reference_to(value), self._spare_copy(value))
+        elif kind is types.FunctionType and classes.name_of(value)[0] == "__main__" and classes.is_named(value):
+            return _find_function, (value.__qualname__, self._spare_copy(value))
+        return super().reducer_override(value)
+
+    def _spare_copy(self, thing: Any) -> bytes | None:
+        writer = Writer(_LARGEST_SPARE_COPY if classes.is_named(thing) else self._writer.room)
+        with interrupts.suppress(Exception, TooLargeError):
+            cloudpickle.dump(thing, _File(writer))
+            return bytes(writer.out)
+        return None
+
+
+def _is_the_scripts(kind: type) -> bool:
+    """Or else one whose name may not say enough."""
+    return classes.name_of(kind)[0] == "__main__" or not classes.is_named(kind) or hasattr(kind, "_fields")
+
+
+def _block(index: int) -> Any:
+    raise pickle.UnpicklingError("only meshkit can load this pickle, since it has the blocks")
+
+
+def _set_tensor_state(tensor: Any, state: tuple[bool, dict[str, Any]]) -> None:
+    tensor.requires_grad = state[0]
+    vars(tensor).update(state[1])
+
+
+def _find_class(reference: bytes, copy: bytes | None) -> Any:
+    try:
+        return classes.find(reference, may_import=True, exact=copy is not None)
+    except ValueError as error:
+        interrupts.reraise_interrupt(error)
+        # The copy of a class of an importable module is only its name, and that has just been found wanting.
+        if copy is None or classes.is_named(kind := pickle.loads(copy)):
+            raise
+        return kind
+
+
+def _find_function(name: str, copy: bytes | None) -> Any:
+    if function := classes.named("__main__", name):
+        return function
+    if copy is None:
+        raise ValueError(f"the function {name} is not defined here: define it on every rank")
+    return pickle.loads(copy)

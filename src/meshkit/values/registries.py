@@ -1,0 +1,65 @@
+"""Classes that the script has registered as pytrees with JAX or torch. Their registry says which fields are static."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from meshkit.values.nodes import UnsupportedError
+
+_JAX, _TORCH = "jax.tree_util", "torch.utils._pytree"
+# The registries also know containers that meshkit takes apart itself.
+_NOT_USERS = ("builtins", "collections", "torch.return_types")
+
+
+@dataclasses.dataclass(eq=False)
+class Flattened:
+    """Stands for an instance until its arrays are filled: the class's own code may well look at them."""
+
+    registry: str
+    kind: type
+    static: Any
+    children: list[Any]
+    # For paths: `.name` or `[index]`, for each child.
+    steps: list[str]
+
+    def unflatten(self) -> Any:
+        module = sys.modules.get(self.registry) if self.registry in (_JAX, _TORCH) else None
+        if module and self.registry == _JAX and module.default_registry.is_node(self.kind):
+            leaves = [module.tree_structure(0)] * len(self.children)
+            treedef = module.PyTreeDef.from_node_data_and_children(
+                module.default_registry, (self.kind, self.static), leaves
+            )
+            return treedef.unflatten(self.children)
+        if module and self.registry == _TORCH and self.kind in module.SUPPORTED_NODES:
+            return module.SUPPORTED_NODES[self.kind].unflatten_fn(self.children, self.static)
+        raise ValueError(f"{self.kind.__qualname__} is not registered as a pytree here: register it on every rank")
+
+
+def flatten(node: Any) -> Flattened | None:
+    """One level of it. None for a leaf, and for a container all of whose items are children anyway."""
+    kind = type(node)
+    if kind is Flattened:
+        return node  # type: ignore[no-any-return]
+    if kind.__module__ in _NOT_USERS:
+        return None
+    jax, torch = sys.modules.get(_JAX), sys.modules.get(_TORCH)
+    try:
+        if jax and (found := jax.default_registry.flatten_one_level(node)):
+            registry = _JAX
+        elif torch and kind in torch.SUPPORTED_NODES:
+            registry, found = _TORCH, torch.SUPPORTED_NODES[kind].flatten_fn(node)
+        else:
+            return None
+    except (TypeError, ValueError, AttributeError) as error:
+        raise UnsupportedError(f"a {kind.__qualname__} that its registry cannot flatten ({error})") from error
+    children = list(found[0])
+    if isinstance(node, (Mapping, list, tuple)):
+        items = node.values() if isinstance(node, Mapping) else node
+        if sorted(map(id, items)) == sorted(map(id, children)):
+            return None
+    names = {id(item): f".{name}" for name, item in getattr(node, "__dict__", {}).items()}
+    steps = [names.get(id(child), f"[{index}]") for index, child in enumerate(children)]
+    return Flattened(registry, kind, found[1], children, steps)
