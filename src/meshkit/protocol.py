@@ -23,6 +23,9 @@ BEACON_PREFIX = "meshkit-master-"
 WHOLE_JOB = 0  # as a group id
 # Keeps a message's table of sequences under the smallest message limit.
 MOST_SEQUENCES = 2000
+# The store's verbs that wait for their keys, and all those that change nothing.
+STORE_WAITS = frozenset({pb.StoreRequest.GET, pb.StoreRequest.WAIT, pb.StoreRequest.QUEUE_WAIT})
+STORE_READS = STORE_WAITS | {pb.StoreRequest.CHECK, pb.StoreRequest.LIST, pb.StoreRequest.QUEUE_LEN}
 
 
 class RankSet:

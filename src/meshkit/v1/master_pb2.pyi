@@ -339,14 +339,16 @@ class Packet(_message.Message):
     def __init__(self, peer: _Optional[int] = ..., payload: _Optional[bytes] = ...) -> None: ...
 
 class Hold(_message.Message):
-    __slots__ = ("name", "epoch", "quota")
+    __slots__ = ("name", "epoch", "quota", "has_queues")
     NAME_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     QUOTA_FIELD_NUMBER: _ClassVar[int]
+    HAS_QUEUES_FIELD_NUMBER: _ClassVar[int]
     name: str
     epoch: int
     quota: int
-    def __init__(self, name: _Optional[str] = ..., epoch: _Optional[int] = ..., quota: _Optional[int] = ...) -> None: ...
+    has_queues: bool
+    def __init__(self, name: _Optional[str] = ..., epoch: _Optional[int] = ..., quota: _Optional[int] = ..., has_queues: bool = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ("data",)
@@ -367,6 +369,10 @@ class StoreRequest(_message.Message):
         ADD: _ClassVar[StoreRequest.Verb]
         COMPARE_SET: _ClassVar[StoreRequest.Verb]
         DELETE: _ClassVar[StoreRequest.Verb]
+        QUEUE_PUSH: _ClassVar[StoreRequest.Verb]
+        QUEUE_POP: _ClassVar[StoreRequest.Verb]
+        QUEUE_LEN: _ClassVar[StoreRequest.Verb]
+        QUEUE_WAIT: _ClassVar[StoreRequest.Verb]
     GET: StoreRequest.Verb
     WAIT: StoreRequest.Verb
     CHECK: StoreRequest.Verb
@@ -376,6 +382,10 @@ class StoreRequest(_message.Message):
     ADD: StoreRequest.Verb
     COMPARE_SET: StoreRequest.Verb
     DELETE: StoreRequest.Verb
+    QUEUE_PUSH: StoreRequest.Verb
+    QUEUE_POP: StoreRequest.Verb
+    QUEUE_LEN: StoreRequest.Verb
+    QUEUE_WAIT: StoreRequest.Verb
     NAME_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
