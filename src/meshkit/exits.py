@@ -59,6 +59,11 @@ def note_ending(error: BaseException | None) -> None:
     _noted[:] = [error]
 
 
+def uncaught() -> BaseException | None:
+    """The exception that has ended the script, if one has."""
+    return _ending()[0]
+
+
 class _AfterAllHandlers:
     """`atexit` lets go of its arguments only once every handler has run, also those registered before ours."""
 

@@ -45,11 +45,14 @@ def derived_port(torch_port: int | None, name: str = "") -> int:
 
 
 @contextlib.contextmanager
-def locating(settings: Settings, launch: Launch, store: Any | None = None) -> Iterator[Locator]:
-    """Spans the join, and the locator outlives it. `store` is a torch store that all ranks share, if there is one."""
+def locating(settings: Settings, launch: Launch, store: Any | None = None, early: bool = False) -> Iterator[Locator]:
+    """Spans the join, and the locator outlives it. `store` is a torch store that all ranks share, if there is one.
+
+    `early` says that other ranks may not have set up torch.distributed yet, even if this one has.
+    """
     if address := settings.master or launch.served_at:
         yield addresses.served_at(address, settings.token, settings.tls)
-    elif store := store or _shared_store(launch):
+    elif store := store or _shared_store(launch, early):
         published = _Published(settings, launch, store)
         try:
             yield published
@@ -72,10 +75,10 @@ def _derived_address(settings: Settings, launch: Launch) -> Address:
     return Address(host, derived_port(launch.torch_port, name))
 
 
-def _shared_store(launch: Launch) -> Any | None:
+def _shared_store(launch: Launch, early: bool) -> Any | None:
     if run_directory():  # its environment has a port and a token, whether or not a rank has set up torch yet
         return None
-    module = torch_distributed()
+    module = None if early else torch_distributed()
     if module and module.get_world_size() < launch.world_size:
         module = None
     has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
