@@ -26,7 +26,8 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def no_launcher(monkeypatch):
+def no_launcher(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))  # for failed jobs' reports
     for name in os.environ.keys() - clean_environment().keys():
         monkeypatch.delenv(name)
 

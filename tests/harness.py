@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import json
 import os
 import pickle
 import signal
@@ -155,7 +156,7 @@ class Lab:
     def __init__(self, directory):
         self.directory = directory
         self.flags = Flags(directory)
-        self.environment = {**clean_environment(), _MARK: uuid.uuid4().hex}
+        self.environment = {**clean_environment(), _MARK: uuid.uuid4().hex, "XDG_STATE_HOME": str(directory / "state")}
         self._started = []
 
     def start(self, command, kind=Process, prefix=(), **variables):
@@ -198,6 +199,10 @@ class Lab:
     def script(self, text, name="script.py"):
         (self.directory / name).write_text(textwrap.dedent(text))
         return self.directory / name
+
+    def reports(self):
+        """Those that failed jobs have left, the oldest first."""
+        return [json.loads(file.read_text()) for file in sorted(self.directory.glob("state/meshkit/report-*.json"))]
 
     def living(self):
         """Every process that came from this lab, however it has detached itself."""
