@@ -36,6 +36,7 @@ spec:
           command: [meshkit-master]
           args: [--host, 0.0.0.0, --state-dir, /state, --log-format, json, --http-host, 0.0.0.0, --http-port, "29871"]
           env:
+            - {name: MESHKIT_REPORT_DIR, value: /state/reports}
             - name: MESHKIT_TOKEN
               valueFrom:
                 secretKeyRef: {name: meshkit, key: token}

@@ -23,6 +23,7 @@ from meshkit.errors import (
 from meshkit.version import __version__
 
 if _typing.TYPE_CHECKING:
+    from meshkit.diagnose.watching import watch
     from meshkit.group import Group
     from meshkit.launch.spawning import spawn
     from meshkit.values.concat import CONCAT
@@ -100,6 +101,7 @@ __all__ = [
     "shrink",
     "shutdown",
     "spawn",
+    "watch",
     "world_size",
 ]
 
@@ -108,6 +110,7 @@ _HOMES = {
     **dict.fromkeys(["SUM", "MEAN", "MIN", "MAX", "PROD"], "values.ops"),
     "Group": "group",
     "spawn": "launch.spawning",
+    "watch": "diagnose.watching",
 }
 
 if not _typing.TYPE_CHECKING:

@@ -21,6 +21,7 @@ MAX_WORLD_SIZE = 1 << 20
 MIN_MESSAGE_SIZE = 64 << 10
 MIN_LIVENESS_TIMEOUT = 1.0
 DEFAULT_JOIN_TIMEOUT = 600.0
+NO_FOLDER = "none"
 
 # Kubernetes gives every pod such variables for a service called meshkit or meshkit-master.
 _KUBERNETES_SERVICE = re.compile(r"(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT(_\d+_\w+)?)")
@@ -136,6 +137,12 @@ def readable_file(text: str) -> str:
     return path
 
 
+def folder_or_none(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("expected the path of a folder, or 'none'")
+    return NO_FOLDER if text.lower() in (NO_FOLDER, "off") else os.path.abspath(os.path.expanduser(text))
+
+
 def tidy(value: object) -> str:
     """A value as text, without the spaces and quotes that shells and YAML leave. Empty means unset."""
     if isinstance(value, timedelta):
@@ -173,6 +180,7 @@ class Settings:
     join_timeout: float | None = _setting(None, duration)
     liveness_timeout: float = _setting(60.0, liveness)
     stall_warning: float = _setting(30.0, duration)
+    report_dir: str | None = _setting(None, folder_or_none)
     max_message_size: int = _setting(64 << 20, message_size)
     max_payload_size: int = _setting(16 << 30, size(1, 1 << 50))
     use_proxy: bool = _setting(False, switch)

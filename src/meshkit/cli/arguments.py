@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import TypeVar
 
 from meshkit import settings
 from meshkit.errors import ConfigError, MeshError
+from meshkit.text import printable
 
 T = TypeVar("T")
 
@@ -32,6 +34,18 @@ def token_in_file(path: str) -> str:
     if not token:
         raise ValueError("the file is empty")
     return settings.short_text(token)
+
+
+def add_script(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", "--module", action="store_true", help="run a module, as `python -m` does")
+    parser.add_argument("script")
+    parser.add_argument("args", nargs=argparse.REMAINDER, help="passed on to the script")
+
+
+def check_script(arguments: argparse.Namespace) -> None:
+    if not (arguments.module or os.path.exists(arguments.script)):
+        cure = "Give only the script" if arguments.script.startswith("python") else "For a module, add -m"
+        raise ConfigError(f"there is no file '{printable(arguments.script)}'. {cure}")
 
 
 def exit_code_of(program: str, command: Callable[[], int]) -> int:

@@ -73,6 +73,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--tls-key", type=typed(settings.readable_file), metavar="FILE", help="PEM private key")
     add("--state-dir", metavar="DIR", help="keep the stores' keys here, across restarts (default: in memory)")
     add(
+        "--report-dir",
+        type=typed(settings.folder_or_none),
+        metavar="DIR",
+        help="for the reports of failed jobs, or 'none' (default: ~/.local/state/meshkit)",
+    )
+    add(
         "--store-quota",
         type=typed(settings.size(1024, 900 << 20)),
         metavar="SIZE",
@@ -88,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _serve(arguments: argparse.Namespace) -> int:
-    names = ("max_message_size", "liveness_timeout", "token", "tls_cert", "tls_key")
+    names = ("max_message_size", "liveness_timeout", "token", "tls_cert", "tls_key", "report_dir")
     given = Settings.load({name: getattr(arguments, name) for name in names})
     host = arguments.host or addresses.loopback_host()
     page = Address(arguments.http_host or addresses.loopback_host(), arguments.http_port or 0)
@@ -115,6 +121,7 @@ def _serve(arguments: argparse.Namespace) -> int:
         token=None if arguments.no_auth else given.token,
         tls_cert=given.tls_cert,
         tls_key=given.tls_key,
+        report_dir=given.report_dir,
         **{
             name: value
             for name in ("state_dir", "store_quota", "max_jobs", "max_connections")

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import os
 import signal
 import sys
 
 from meshkit import settings
-from meshkit.cli.arguments import typed
-from meshkit.errors import ConfigError
-from meshkit.text import printable
+from meshkit.cli.arguments import add_script, check_script, typed
 
 
 class _Signalled(BaseException):
@@ -22,23 +19,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-n", "-np", "--nprocs", type=typed(settings.rank_count), required=True, metavar="N", help="ranks"
     )
-    parser.add_argument("-m", "--module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument(
         "--keep-going",
         action="store_true",
         help="let the other ranks run on after a failure, as shrink() needs",
     )
-    parser.add_argument("script")
-    parser.add_argument("args", nargs=argparse.REMAINDER, help="passed on to the script")
+    add_script(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
     from meshkit.launch.processes import LocalRanks
 
     settings.Settings.load({})  # one complaint about a bad variable, and not one from each rank
-    if not (arguments.module or os.path.exists(arguments.script)):
-        cure = "Give only the script" if arguments.script.startswith("python") else "For a module, add -m"
-        raise ConfigError(f"there is no file '{printable(arguments.script)}'. {cure}")
+    check_script(arguments)
 
     def interrupt(number: int, frame: object) -> None:
         raise _Signalled(number)

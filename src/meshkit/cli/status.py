@@ -11,12 +11,12 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from meshkit import addresses, protocol
 from meshkit.addresses import Address, Endpoint
 from meshkit.cli.arguments import token_in_file, typed
-from meshkit.errors import JoinError
+from meshkit.diagnose import reports
+from meshkit.errors import JoinError, MeshError
 from meshkit.settings import Settings
 from meshkit.text import format_duration, name_ranks, printable, printable_lines, ranks_by
 from meshkit.v1 import master_pb2 as pb
@@ -24,6 +24,7 @@ from meshkit.v1 import master_pb2 as pb
 _WATCH_INTERVAL = 2.0
 # A larger job is shown as groups of ranks that are alike.
 _MOST_ROWS = 32
+_WHAT_IS_SEEN = "A job is seen once it calls meshkit or meshkit.watch(). For one that has failed, add --last"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,12 +36,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--token-file", type=typed(token_in_file), dest="token", metavar="FILE")
     parser.add_argument("--json", action="store_true", help="print every rank, as JSON")
-    parser.add_argument("--watch", action="store_true", help="look again every two seconds")
+    when = parser.add_mutually_exclusive_group()
+    when.add_argument("--watch", action="store_true", help="look again every two seconds")
+    when.add_argument("--last", action="store_true", help="show the report of the last job that failed")
     parser.add_argument("--stacks", action="store_true", help="add each rank's Python stack")
 
 
 def main(arguments: argparse.Namespace) -> int:
     settings = Settings.load({"master": arguments.master, "token": arguments.token})
+    if arguments.last:
+        print(_show_last(settings, arguments))
+        return 0
     if not arguments.watch:
         print(_look(settings, arguments))
         return 0
@@ -64,12 +70,38 @@ def _look(settings: Settings, arguments: argparse.Namespace) -> str:
         except JoinError as error:  # one job's master must not hide the others
             print(f"meshkit status: {error}", file=sys.stderr)
     if not embedded:
-        cure = "Name the master with --master HOST:PORT, or run this on the host of a job's rank 0"
+        cure = f"Name the master with --master HOST:PORT, or run this on the host of a job's rank 0. {_WHAT_IS_SEEN}"
         address = settings.master or Address(addresses.loopback_host(), addresses.DEFAULT_PORT)
         jobs = fetch_status(Endpoint((address,), settings.token, settings.tls, cure), settings, arguments.stacks)
     if arguments.json:
-        return json.dumps({"jobs": list(map(_as_dict, jobs))}, indent=None if arguments.watch else 2)
-    return "\n\n".join(map(_show, jobs)) or "no jobs"
+        return json.dumps({"jobs": list(map(reports.as_dict, jobs))}, indent=None if arguments.watch else 2)
+    return "\n\n".join(map(_show, jobs)) or f"no jobs. {_WHAT_IS_SEEN}"
+
+
+def _show_last(settings: Settings, arguments: argparse.Namespace) -> str:
+    """A master that somebody else runs keeps its reports on its own host, so it is asked too."""
+    folder = reports.folder(settings.report_dir)
+    found = [report] if folder and (report := reports.newest(folder)) else []
+    if settings.master:
+        from meshkit.client.stream import fetch_last_report
+
+        endpoint = Endpoint((settings.master,), settings.token, settings.tls, "Only this host's reports are seen")
+        try:
+            if data := fetch_last_report(endpoint, settings):
+                found.append(reports.decode(data, f"the report from {settings.master}"))
+        except JoinError as error:
+            print(f"meshkit status: {error}", file=sys.stderr)
+    if not found:
+        where = f"in {printable(str(folder))}" if folder else "here, since report_dir is none"
+        raise MeshError(f"there is no report {where}. A failed job leaves one on its master's host, usually rank 0's")
+    report = max(found, key=reports.time_of)
+    if arguments.json:
+        return json.dumps(report, indent=2)
+    job = reports.as_status(report)
+    job.stage += f", failed on {reports.time_of(report).astimezone():%Y-%m-%d at %H:%M:%S %Z}"
+    for rank in () if arguments.stacks else job.ranks:
+        rank.ClearField("stack")
+    return _show(job)
 
 
 def _embedded_masters(settings: Settings) -> Iterator[Endpoint]:
@@ -85,25 +117,6 @@ def _embedded_masters(settings: Settings) -> Iterator[Endpoint]:
             yield Endpoint((address,), directions["token"], settings.tls and not local, "Its job has just ended")
 
 
-def _as_dict(job: pb.JobStatus) -> dict[str, Any]:
-    names = ("rank", "host", "pid", "state", "call", "awaited", "late_by")
-    ranks = [
-        {
-            **{name: getattr(rank, name) for name in names},
-            "transports": list(rank.transports),
-            "stack": list(rank.stack),
-        }
-        for rank in job.ranks
-    ]
-    return {
-        "job": job.job,
-        "stage": job.stage,
-        "world_size": job.world_size,
-        "conclusions": list(job.conclusions),
-        "ranks": ranks,
-    }
-
-
 def _show(job: pb.JobStatus) -> str:
     size = f", {job.world_size} ranks" if job.world_size else ""
     lines = [printable(f"job '{job.job}', {job.stage}{size}"), *map(printable_lines, job.conclusions)]
@@ -111,7 +124,7 @@ def _show(job: pb.JobStatus) -> str:
     alike = ranks_by((i, (_doing(rank), tuple(rank.stack)) if brief else i) for i, rank in enumerate(job.ranks))
     for indices in list(alike.values())[:_MOST_ROWS]:
         first = job.ranks[indices[0]]
-        process = f" ({first.host}, pid {first.pid})" if len(indices) == 1 else ""
+        process = f" ({first.host}, pid {first.pid})" if len(indices) == 1 and first.pid else ""
         lines.append(printable(f"  {name_ranks(job.ranks[i].rank for i in indices)}{process}: {_doing(first)}"))
         lines += [f"      {printable(frame)}" for frame in first.stack]
     return "\n".join(lines + ["  (--json lists every rank)"] * (len(alike) > _MOST_ROWS))

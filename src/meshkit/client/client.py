@@ -19,6 +19,7 @@ from google.protobuf.message import DecodeError
 from meshkit import exits, protocol
 from meshkit.addresses import Locator
 from meshkit.client.effects import Effect, Gossip, ProbePeer, Tell, Verdict, Warn
+from meshkit.client.frames import describe_frames, frames_of
 from meshkit.client.hello import complete_hello, is_expulsion, process_age
 from meshkit.client.loop import EventLoop
 from meshkit.client.membership import Membership
@@ -344,12 +345,14 @@ class Client(ReconnectingClient):
             [*(work.state.entered() for work in list(self._queues.values())), *awaited]
         )
 
-    def _rank_state(self, sequence: int) -> pb.RankState:
+    def _rank_state(self, sequence: int, error: BaseException | None = None) -> pb.RankState:
         state = pb.RankState(
             sequence=sequence,
             entered=self._entered().get(sequence, 0),
             transports=self.connections.transports() if self.connections else [],
-            stack=stacks.stack_of(self._thread) or stacks.stack_of(threading.main_thread().ident or 0),
+            stack=describe_frames(frames_of(error))
+            or stacks.stack_of(self._thread)
+            or stacks.stack_of(threading.main_thread().ident or 0),
         )
         if groups := [work.state for work in list(self._queues.values())]:
             busiest = max(groups, key=lambda group: group.completed.get(group.collectives, 0))
@@ -367,6 +370,8 @@ class Client(ReconnectingClient):
             for work in list(self._queues.values()):
                 work.wakeup.wake()
             if self.connections and not self.fatal:
+                if error is not None:  # for the report of the job's failure
+                    self.send(pb.FromRank(rank_state=self._rank_state(0, error)))
                 completed = [work.state.completed.copy() for work in list(self._queues.values())]
                 await self._say_goodbye(self.membership.goodbye(completed, error, how))
         finally:

@@ -12,6 +12,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+from google.protobuf.message import Message
+
 from meshkit import addresses, protocol
 from meshkit.addresses import Address, Endpoint
 from meshkit.errors import ConfigError, JoinError
@@ -100,20 +102,30 @@ class MasterConnection:
         os.close(nowhere)
 
 
-def fetch_status(endpoint: Endpoint, settings: Settings, with_stacks: bool) -> list[pb.JobStatus]:
+def _fetch(endpoint: Endpoint, settings: Settings, method: str, request: Message) -> list[bytes]:
     try:
         connection = MasterConnection(endpoint, settings)
         with connection.grpc:
-            method, request = f"/{protocol.SERVICE}/Status", pb.StatusRequest(stacks=with_stacks)
-            call = connection.grpc.unary_stream(method, pb.StatusRequest.SerializeToString, pb.JobStatus.FromString)
+            call: grpc.UnaryStreamMultiCallable[bytes, bytes] = connection.grpc.unary_stream(
+                f"/{protocol.SERVICE}/{method}"
+            )
             try:
-                parts = list(call(request, timeout=_STATUS_TIMEOUT, metadata=tuple(connection.metadata)))
+                return list(call(request.SerializeToString(), _STATUS_TIMEOUT, tuple(connection.metadata)))
             except grpc.RpcError as error:
                 raise connection.explain(error) from None
     except UnreachableError as error:
         raise JoinError(str(error)) from None
+
+
+def fetch_last_report(endpoint: Endpoint, settings: Settings) -> bytes:
+    return b"".join(pb.Chunk.FromString(part).data for part in _fetch(endpoint, settings, "LastReport", pb.Nothing()))
+
+
+def fetch_status(endpoint: Endpoint, settings: Settings, with_stacks: bool) -> list[pb.JobStatus]:
     jobs: list[pb.JobStatus] = []
-    for part in parts:
+    for part in map(
+        pb.JobStatus.FromString, _fetch(endpoint, settings, "Status", pb.StatusRequest(stacks=with_stacks))
+    ):
         if part.continued and jobs:
             jobs[-1].ranks.extend(part.ranks)
         else:

@@ -35,6 +35,7 @@ def start_master(address: Address, token: str | None, job: str, tls: bool, setti
             "port": address.port,
             "max_message_size": settings.max_message_size,
             "liveness_timeout": settings.liveness_timeout,
+            "report_dir": settings.report_dir,
             "token": token,
             "only_job": None if token else job,
             "tls_cert": settings.tls_cert if tls else None,

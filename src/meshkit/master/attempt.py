@@ -14,8 +14,9 @@ import math
 
 from meshkit.master import wording
 from meshkit.master.departures import Departures, Exit, earliest
-from meshkit.master.effects import Effect, Note, PortState, ProbePort, Send, refuse
-from meshkit.master.member import DIED, RECONNECT_GRACE, Member, fell_silent
+from meshkit.master.effects import Effect, Note, PortState, ProbePort, refuse
+from meshkit.master.job import MOST_HANGS, Hang, Job
+from meshkit.master.member import DIED, RECONNECT_GRACE, Member
 from meshkit.master.queries import StallQueries
 from meshkit.master.stalls import CallKey, Stall, Stalls, Waiter
 from meshkit.protocol import WHOLE_JOB, RankSet, pack_ranks, strands
@@ -25,22 +26,24 @@ from meshkit.v1 import master_pb2 as pb
 _FIRST_PORT_PROBE, _PORT_PROBE_INTERVAL = 0.2, 1.0
 # How long a broken link or a cycle of waits must stand before it is believed.
 _CONFIRMATION = 0.5
+# How long after a wait is reported the ranks' stacks are fetched, in case the job does not live to its first warning.
+_SURVEY_AFTER = 0.5
 
 
-class Attempt:
+class Attempt(Job):
     def __init__(
         self, job: str, key: bytes, number: int, size: int, liveness: float, now: float, effects: list[Effect]
     ) -> None:
-        self.job, self.key, self.number = job, key, number
-        self.members = [Member(rank) for rank in range(size)]
+        super().__init__(job, f"attempt {number}", size, liveness, effects)
+        self.key, self.number = key, number
         self.stalls = Stalls()
         self.departures = Departures(size)
-        self._liveness = liveness
         self._started_at = now
-        self._effects = effects
+        # When the last next view was made. The job has got over what failed before that.
+        self._regrouped_at = -math.inf
         # Neither connected nor departed.
         self._absent = {member.rank: member for member in self.members}
-        self._connected, self._has_proxy = 0, False
+        self._has_proxy = False
         self._next_views: dict[int, pb.NextView] = {}
         self._queries = StallQueries(self.members, self.stalls, self.probe, self._send)
         # The stalls that may be ripe for a verdict or a view, and when a cycle of waits may next be confirmed.
@@ -52,19 +55,35 @@ class Attempt:
         return not self._absent and not any(member.departure for member in self.members)
 
     def is_over(self, now: float) -> bool:
-        return not self._connected and all(
-            now >= member.forgotten_at(self._liveness, self._started_at) for member in self._absent.values()
+        return not self.connected and all(
+            now >= member.forgotten_at(self.liveness, self._started_at) for member in self._absent.values()
         )
+
+    def hangs(self, now: float) -> list[Hang]:
+        hangs = []
+        for stall in sorted(self.stalls.values(), key=lambda stall: stall.longest_waiter.since)[:MOST_HANGS]:
+            missing = stall.missing(self.members)
+            hangs.append(Hang(wording.describe_stall(stall, missing, now), [m.rank for m in missing if not m.wait]))
+        return hangs
+
+    def failures(self) -> list[Exit]:
+        return [
+            item
+            for item in self.departures.failures()
+            if item.at > self._regrouped_at and item.departure.group not in self._next_views
+        ]
 
     # ---- Events ----
 
     def register(self, member: Member, now: float) -> None:
         """Takes in a rank that has not departed, in place of any earlier stream of its own."""
-        self._connected += self.members[member.rank].connection is None
+        self.connected += self.members[member.rank].connection is None
         self.members[member.rank] = member
         member.registered_at = member.heard_at = now
         self._absent.pop(member.rank, None)
         self._set_wait(member, None, now)
+        if not self._absent:
+            self._forget_false_alarm()
         if member.peer_info.behind_proxy and not self._has_proxy:
             self._has_proxy = True
             for other in self._absent.values():  # this master has not seen them, but they will have come the same way
@@ -72,8 +91,10 @@ class Attempt:
                     other.peer_info.behind_proxy, other.next_port_probe = True, now + RECONNECT_GRACE
 
     def dropped(self, member: Member, now: float) -> None:
+        if not member.departure:
+            self.preserve_scene(now)
         member.connection, member.dropped_at = None, now
-        self._connected -= 1
+        self.connected -= 1
         self._set_wait(member, None, now)
         if not member.departure:
             self._absent[member.rank] = member
@@ -123,12 +144,13 @@ class Attempt:
         for key in list(self._marked):
             stall = self.stalls.get(key)
             if stall is None or (
-                self._change_view(stall) if stall.wait.changes_view else self._judge(stall, undecided_since, now)
+                self._change_view(stall, now) if stall.wait.changes_view else self._judge(stall, undecided_since, now)
             ):
                 del self._marked[key]
         if now >= self._cycle_due:
             self._end_cycles(now)
         self._queries.tick(now)
+        self._survey.tick(now, bool(self.stalls or self.scene))
 
     def probe(self, member: Member, sequence: int, now: float) -> bool:
         """Asks a rank where it is. Returns whether an answer can come."""
@@ -139,10 +161,6 @@ class Attempt:
         return True
 
     # ---- Bookkeeping ----
-
-    def _send(self, member: Member, message: pb.ToRank) -> None:
-        if member.connection is not None:
-            self._effects.append(Send(member.connection, message))
 
     def _probe_port(self, member: Member) -> None:
         if not member.peer_info.behind_proxy:
@@ -171,6 +189,7 @@ class Attempt:
         member.waiting_since = now - max((wait.seconds for wait in waits), default=0)
         for stall in self.stalls.replace(member, waits, now):
             stall.cause = self.departures.first_stranding(stall.wait)
+            self._survey.want(now + _SURVEY_AFTER)
         self._marked.update({(wait.sequence, wait.number): None for wait in waits})
         if member.rank in self.stalls.blocked:
             self._cycle_due = min(self._cycle_due, now + _CONFIRMATION)
@@ -181,7 +200,7 @@ class Attempt:
             # An earlier master's verdict, or one that the ranks reached without any. It stands.
             for rank in departure.blamed:
                 self._lose(self.members[rank], departure.cause, now)
-        self._record(Exit(now, departure))
+        self._record(Exit(now, departure), now)
 
     def _hear_of_view(self, view: pb.NextView, now: float) -> None:
         self._check_ranks(view.survivors, view.lost)
@@ -190,11 +209,14 @@ class Attempt:
         self._next_views[view.group] = min(known, view, key=lambda each: len(RankSet(each.survivors)))
         for rank in RankSet(view.lost):
             self._lose(self.members[rank], "was gone or silent when the others regrouped", now)
+        self._regrouped_at, self.scene = now, None
 
-    def _record(self, item: Exit) -> None:
+    def _record(self, item: Exit, now: float) -> None:
         departure, member = item.departure, self.members[item.departure.rank]
         if member.departure or not self.departures.add(item):
             return
+        if departure.kind != pb.Departure.FINISHED:
+            self.preserve_scene(now)
         if departure.group == WHOLE_JOB:
             member.departure = departure
             self._absent.pop(member.rank, None)
@@ -212,9 +234,9 @@ class Attempt:
             return
         lost = pb.Departure(rank=member.rank, kind=pb.Departure.LOST, blamed=[member.rank], cause=cause)
         if member.connection is None:
-            self._record(Exit(member.dropped_at, lost))
+            self._record(Exit(member.dropped_at, lost), now)
         else:
-            self._record(Exit(now, lost))
+            self._record(Exit(now, lost), now)
             reason = wording.stale(member.rank, cause)
             self._effects.append(refuse(member.connection, reason, [member.rank], expelled=True))
 
@@ -223,14 +245,13 @@ class Attempt:
     def _find_losses(self, now: float) -> None:
         """An absence becomes a loss only once a connected rank waits, so a partition alone ends nothing."""
         # No witness has been here for longer than the attempt has.
-        overdue = [m for m in self._absent.values() if now >= m.lost_at(self._liveness, self._started_at)]
+        overdue = [m for m in self._absent.values() if now >= m.lost_at(self.liveness, self._started_at)]
         for stall in list(self.stalls.values()) if overdue else ():
             if concerned := [member for member in overdue if member.rank in stall.members]:
                 witness_since = min(waiter.member.registered_at for waiter in stall.waiters.values())
                 for member in concerned:
-                    if now >= member.lost_at(self._liveness, witness_since):
-                        dead = member.seems_dead(self._liveness)
-                        self._lose(member, DIED if dead else fell_silent(self._liveness), now)
+                    if now >= member.lost_at(self.liveness, witness_since):
+                        self._lose(member, member.describe_loss(self.liveness), now)
 
     def _judge(self, stall: Stall, undecided_since: float, now: float) -> bool:
         """Returns whether the stall needs no further look until the next event that concerns it."""
@@ -280,7 +301,7 @@ class Attempt:
         self.stalls.release(stall, waiter.member.rank)
         self._send(waiter.member, pb.ToRank(departure=departure))
 
-    def _change_view(self, stall: Stall) -> bool:
+    def _change_view(self, stall: Stall, now: float) -> bool:
         """Hands out the group's next view, and returns True, once no member can still bring one from another master."""
         group, parties = stall.wait.group, [self.members[rank] for rank in stall.parties]
         if not all(member.caught_up or member.departure for member in parties):
@@ -292,7 +313,7 @@ class Attempt:
                 member.rank for member in parties if member.departure and member.departure.kind == pb.Departure.LOST
             ]
             view = pb.NextView(group=group, survivors=pack_ranks(stall.waiters), lost=pack_ranks(lost))
-            self._next_views[group] = view
+            self._next_views[group], self._regrouped_at, self.scene = view, now, None
         for waiter in list(stall.waiters.values()):
             self.stalls.release(stall, waiter.member.rank)
             self._send(waiter.member, pb.ToRank(next_view=self._next_views[group]))

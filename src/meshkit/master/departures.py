@@ -57,9 +57,8 @@ class Departures:
     def has_closed(self, group: int, rank: int) -> bool:
         return rank in self._finished.get(group, ())
 
-    def first_failure(self) -> pb.Departure | None:
-        first = earliest(exits[0] for exits in self._failed.values())
-        return first.departure if first else None
+    def failures(self) -> list[Exit]:
+        return [item for exits in self._failed.values() for item in exits]
 
     def first_stranding(self, wait: pb.Wait) -> Exit | None:
         """The earliest departure because of which the call cannot complete."""

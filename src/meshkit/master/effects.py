@@ -46,6 +46,8 @@ EVENTS = (
     "rank_failed",
     "rank_lost",
     "round_formed",
+    "report_failed",
+    "report_written",
 )
 
 

@@ -37,12 +37,18 @@ def main(request: dict[str, Any]) -> None:
     config, directory = Config(**request["config"], has_stores=False), request["run_directory"]
     server = Server(config)
     busy_at = time.monotonic()
+    # A scheduler ends a job by sending this to all its processes. The master stays for as long as the ranks do.
+    terminated: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, frame: terminated.append(number))
 
     def should_stop() -> bool:
         nonlocal busy_at
-        if directory and not os.path.isdir(directory):
-            os._exit(0)
-        if server.master.should_make_way:
+        if terminated:
+            if server.master.idle:
+                return True
+            terminated.clear()
+            server.postmortems.on_sigterm(server.clock())
+        if server.master.should_make_way or (directory and not os.path.isdir(directory)):
             return True
         if not server.master.idle:
             busy_at = time.monotonic()

@@ -48,6 +48,14 @@ class Member:
             return "not registered"
         return f"{printable(self.hello.host, 255)}, pid {self.hello.pid}"
 
+    @property
+    def is_silent(self) -> bool:
+        """Whether the last probe is unanswered."""
+        return self.located_at < self.probed_at
+
+    def describe_loss(self, liveness_timeout: float) -> str:
+        return DIED if self.seems_dead(liveness_timeout) else fell_silent(liveness_timeout)
+
     def seems_dead(self, liveness_timeout: float) -> bool:
         """Whether its stream ended as a process's end does, and not after a long silence."""
         if self.port_state is PortState.SILENT and not self.peer_info.behind_proxy:  # a firewall may hide its port

@@ -14,6 +14,7 @@ import sys
 import time
 import urllib.parse
 from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,9 +22,11 @@ import grpc
 
 from meshkit import addresses, protocol
 from meshkit.addresses import Address
+from meshkit.diagnose import reports
 from meshkit.errors import ConfigError
 from meshkit.master import status
 from meshkit.master.effects import EVENTS, Close, Note, PortState, ProbePort, Send
+from meshkit.master.postmortem import Postmortems
 from meshkit.master.state import DEFAULT_MAX_JOBS, Master
 from meshkit.settings import MIN_MESSAGE_SIZE
 from meshkit.text import printable
@@ -37,6 +40,8 @@ _log = logging.getLogger("meshkit.master")
 _TICK = 0.05
 _PORT_PROBE_TIMEOUT = 0.5
 _PROBE_TIMEOUT = 0.4
+# A master that is told to stop gives ranks that were told the same this long to end, so that it can report on them.
+_LAST_LOOK = 0.5
 # Relayed bytes beyond this are dropped; their senders send them again.
 _RELAY_BACKLOG = 48 << 20
 _PENDING_STREAMS = 1 << 20
@@ -56,6 +61,8 @@ class Config:
     tls_cert: str | None = None
     tls_key: str | None = None
     state_dir: str | None = None
+    # As the setting.
+    report_dir: str | None = None
     store_quota: int = DEFAULT_STORE_QUOTA
     max_jobs: int = DEFAULT_MAX_JOBS
     max_connections: int = 65536
@@ -96,6 +103,9 @@ class Server:
         self._stream_numbers = itertools.count()
         self._relay_backlog = 0
         self._tasks: set[asyncio.Task[None]] = set()
+        self.postmortems = Postmortems(self.master, self._file_report)
+        # A disk may be slow, and reports must be written in order.
+        self._writer = ThreadPoolExecutor(1, "meshkit-reports")
 
     @property
     def connections(self) -> int:
@@ -120,17 +130,43 @@ class Server:
         try:
             announce(Address(self.config.host, port))
             while not should_stop():
-                await asyncio.sleep(_TICK)
-                self.master.tick(self.clock())
-                if self.store_service:
-                    self.store_service.tick(self.clock())
-                self._carry_out_effects()
+                await self._tick()
+            leave_at = self.clock() + _LAST_LOOK
+            while self.clock() < leave_at and any(job.connected and job.is_troubled for job in self.master.jobs):
+                await self._tick()
+            self.postmortems.tick(self.clock())
         finally:
+            self._writer.shutdown()
             for outbox in self._outboxes.values():
                 outbox.put_nowait(None)
             await server.stop(grace=0.5)
             if self.store_service:
                 self.store_service.stores.close()
+
+    async def _tick(self) -> None:
+        await asyncio.sleep(_TICK)
+        self.master.tick(self.clock())
+        self.postmortems.tick(self.clock())
+        if self.store_service:
+            self.store_service.tick(self.clock())
+        self._carry_out_effects()
+
+    def _file_report(self, name: str, job: str, report: reports.Report | None) -> None:
+        if folder := reports.folder(self.config.report_dir):
+            self._writer.submit(self._write_report, folder / name, job, report)
+
+    def _write_report(self, path: Path, job: str, report: reports.Report | None) -> None:
+        try:
+            if report is None:
+                path.unlink(missing_ok=True)
+            elif reports.write(path, report):
+                self._note(Note("report_written", job, f"it has failed, and its report is {printable(str(path))}"))
+        except OSError as error:
+            self._note(Note("report_failed", job, f"its report cannot be written: {printable(str(error))}"))
+
+    def _note(self, note: Note) -> None:
+        self.events[note.event] += 1
+        _log.info("job '%s': %s", printable(note.job), note.text, extra={"event": note.event, "job": note.job})
 
     def _options(self) -> list[tuple[str, int | str]]:
         return [
@@ -155,6 +191,9 @@ class Server:
             ),
             "Status": grpc.unary_stream_rpc_method_handler(
                 self._status, pb.StatusRequest.FromString, pb.JobStatus.SerializeToString
+            ),
+            "LastReport": grpc.unary_stream_rpc_method_handler(
+                self._last_report, pb.Nothing.FromString, pb.Chunk.SerializeToString
             ),
         }
         return grpc.method_handlers_generic_handler(protocol.SERVICE, methods)
@@ -267,11 +306,20 @@ class Server:
             for part in status.in_parts(job):
                 await context.write(part)
 
+    async def _last_report(self, request: pb.Nothing, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+        await self._authenticate(context)
+        for report in self.postmortems.recent()[:1]:
+            for chunk in protocol.chunks(reports.encode(report), MIN_MESSAGE_SIZE):
+                await context.write(chunk)
+
     async def report(self, with_stacks: bool) -> list[pb.JobStatus]:
         asked_at = self.clock()
         asked = status.probe_everyone(self.master, asked_at)
+        surveys = [watched.survey(asked_at) for watched in self.master.watched.values()]
         self._carry_out_effects()
-        while self.clock() < asked_at + _PROBE_TIMEOUT and any(m.located_at < asked_at for m in asked):
+        while any(survey.awaits_answers(self.clock()) for survey in surveys) or (
+            self.clock() < asked_at + _PROBE_TIMEOUT and any(m.located_at < asked_at for m in asked)
+        ):
             await asyncio.sleep(0.01)
         return status.report(self.master, with_stacks, self.clock())
 
@@ -288,9 +336,8 @@ class Server:
                     self._outboxes[connection].put_nowait(None)
                 case ProbePort():
                     self._start(self._probe_port(effect))
-                case Note(event, job, text):
-                    self.events[event] += 1
-                    _log.info("job '%s': %s", printable(job), text, extra={"event": event, "job": job})
+                case Note():
+                    self._note(effect)
         self.master.effects.clear()
 
     async def _probe_port(self, probe: ProbePort) -> None:

@@ -10,9 +10,11 @@ from typing import TypeVar
 from meshkit import protocol
 from meshkit.master.attempt import Attempt
 from meshkit.master.effects import Close, Effect, Note, PortState, Send, refuse
+from meshkit.master.job import Job
 from meshkit.master.member import Member
 from meshkit.master.rendezvous import ANY_RANK, Rendezvous
 from meshkit.master.runs import Run
+from meshkit.master.watched import WatchedJob
 from meshkit.master.wording import stale
 from meshkit.settings import MAX_WORLD_SIZE, MIN_LIVENESS_TIMEOUT, MIN_MESSAGE_SIZE
 from meshkit.text import printable
@@ -52,13 +54,14 @@ class Master:
         self.effects: list[Effect] = []
         self.rendezvous: dict[str, Rendezvous] = {}
         self.attempts: dict[bytes, Attempt] = {}
+        self.watched: dict[str, WatchedJob] = {}
         self.runs: dict[str, Run] = {}
         self._max_message_size, self._max_jobs = max_message_size, max_jobs
         self._agents: dict[int, Run] = {}  # by connection
         self._only_job = only_job
         self._has_had_a_rank = self._is_wanted = False
         self._random_bytes = random_bytes
-        self._seats: dict[int, tuple[Member, Rendezvous | Attempt]] = {}  # by connection
+        self._seats: dict[int, tuple[Member, Rendezvous | Job]] = {}  # by connection
         # Kept while the attempt runs, for a joiner whose stream broke before it heard.
         self._welcomes: dict[int, pb.ToRank] = {}  # by Hello.joiner
         self._failed_joins: dict[str, _FailedJoin] = {}
@@ -69,7 +72,12 @@ class Master:
 
     @property
     def idle(self) -> bool:
-        return not (self.rendezvous or self.attempts or self._failed_joins)
+        return not (self.rendezvous or self.attempts or self.watched or self._failed_joins)
+
+    @property
+    def jobs(self) -> list[Job]:
+        """Those that are running."""
+        return [*self.attempts.values(), *self.watched.values()]
 
     @property
     def should_make_way(self) -> bool:
@@ -85,11 +93,14 @@ class Master:
             if message.HasField("agent") or connection in self._agents:
                 self._receive_from_agent(connection, message, now)
                 return
+            if connection not in self._seats and message.HasField("watcher"):
+                self._greet_watcher(connection, message.watcher, now)
+                return
             if connection not in self._seats:
                 self._greet(Member(message.hello.rank, message.hello, connection, source), now)
                 return
             member, place = self._seats[connection]
-            if isinstance(place, Attempt):
+            if isinstance(place, Job):
                 place.receive(member, message, now)
             else:
                 self._receive_from_joiner(member, place, message, now)
@@ -108,7 +119,7 @@ class Master:
         if connection not in self._seats:
             return
         member, place = self._seats.pop(connection)
-        if isinstance(place, Attempt):
+        if isinstance(place, Job):
             place.dropped(member, now)
         else:
             place.remove(member)
@@ -124,6 +135,10 @@ class Master:
             attempt.tick(now)
             if attempt.is_over(now):
                 self._forget(attempt)
+        for watched in list(self.watched.values()):
+            watched.tick(now)
+            if watched.is_over(now):
+                del self.watched[watched.job]
         for run in list(self.runs.values()):
             run.tick(now)
             if not run.nodes:
@@ -132,15 +147,38 @@ class Master:
             if now > failure.at + _FAILURE_MEMORY:
                 del self._failed_joins[job]
 
+    def _admit(self, connection: int, hello: pb.Hello) -> pb.ToRank | None:
+        """Returns the greeting, or None if an embedded master is about to make way for that job's own."""
+        if self._only_job not in (None, hello.job) and not self._seats:  # it tries again, and finds the port free
+            self._is_wanted = self._has_had_a_rank
+            self.effects.append(Close(connection))
+            return None
+        greeting = self.greeting(self._check(hello))
+        self._has_had_a_rank, self._is_wanted = True, False
+        return greeting
+
+    def _greet_watcher(self, connection: int, watcher: pb.Watcher, now: float) -> None:
+        hello = watcher.hello
+        if (greeting := self._admit(connection, hello)) is None:
+            return
+        if hello.rank < 0 or not watcher.stall_warning > 0:
+            raise ValueError("a watcher needs a rank and a stall_warning")
+        job = self.watched.get(hello.job)
+        if job is None:
+            self._check_room()
+        if job is None or not job.includes(hello, now):
+            job = self.watched[hello.job] = WatchedJob(watcher, now, self.effects)
+        self._unseat(job.members[hello.rank])
+        member = Member(hello.rank, hello, connection)
+        job.register(member, now)
+        self._seats[connection] = (member, job)
+        self.effects.append(Send(connection, greeting))
+
     def _greet(self, member: Member, now: float) -> None:
         hello = member.hello
         assert member.connection is not None
-        if self._only_job not in (None, hello.job) and not self._seats:  # it tries again, and finds the port free
-            self._is_wanted = self._has_had_a_rank
-            self.effects.append(Close(member.connection))
+        if (greeting := self._admit(member.connection, hello)) is None:
             return
-        greeting = self.greeting(self._check(hello))
-        self._has_had_a_rank, self._is_wanted = True, False
         if hello.HasField("resume"):
             member.peer_info = hello.resume.peer_info
             self._seat(member, self._attempt_to_resume(hello, now), now)
@@ -174,7 +212,7 @@ class Master:
         self._agents[connection].report(connection, agent, now)
 
     def _check_room(self) -> None:
-        if len(self.rendezvous) + len(self.attempts) + len(self.runs) >= self._max_jobs:
+        if len(self.rendezvous) + len(self.attempts) + len(self.watched) + len(self.runs) >= self._max_jobs:
             raise ValueError(f"it has {self._max_jobs} jobs, which is its limit. Try later, or raise its --max-jobs")
 
     def _check(self, hello: pb.Hello) -> int:
@@ -222,11 +260,14 @@ class Master:
         before = attempt.members[member.rank]
         if before.departure:
             raise _ExpelledError(stale(member.rank, before.departure.cause))
+        self._unseat(before)
+        attempt.register(member, now)
+        self._seats[member.connection] = (member, attempt)
+
+    def _unseat(self, before: Member) -> None:
         if before.connection is not None:  # a stream whose end has not been noticed yet
             del self._seats[before.connection]
             self.effects.append(refuse(before.connection, "the rank has opened a newer stream"))
-        attempt.register(member, now)
-        self._seats[member.connection] = (member, attempt)
 
     def _gather(self, member: Member, now: float) -> None:
         hello = member.hello

@@ -6,8 +6,8 @@ import collections
 import statistics
 from collections.abc import Iterator
 
-from meshkit.master import wording
 from meshkit.master.attempt import Attempt
+from meshkit.master.job import Hang, Job
 from meshkit.master.member import Member
 from meshkit.master.runs import Run
 from meshkit.master.state import Master
@@ -15,7 +15,8 @@ from meshkit.settings import MIN_MESSAGE_SIZE
 from meshkit.text import format_duration, name_ranks, printable
 from meshkit.v1 import master_pb2 as pb
 
-_MOST_CONCLUSIONS = 4
+_NO_WAIT = "no rank waits in a call of meshkit's. torch's own calls are seen only with meshkit.watch()"
+_NO_WATCHED_WAIT = "no rank is seen to wait in torch.distributed"
 # Less than this is the noise of scheduling, or of the first calls.
 _LATE_FROM, _FEWEST_CALLS = 0.005, 5
 
@@ -30,7 +31,7 @@ def probe_everyone(master: Master, now: float) -> list[Member]:
 def report(master: Master, with_stacks: bool, now: float) -> list[pb.JobStatus]:
     jobs = [_run_status(run) for run in master.runs.values()]
     for rendezvous in master.rendezvous.values():
-        ranks = [_rank_status(member, "joining", False, 0) for member in rendezvous.joiners.values()]
+        ranks = [rank_status(member, "joining", False, 0) for member in rendezvous.joiners.values()]
         conclusions = [rendezvous.stall_report().text]
         jobs.append(
             pb.JobStatus(
@@ -41,22 +42,17 @@ def report(master: Master, with_stacks: bool, now: float) -> list[pb.JobStatus]:
                 ranks=ranks,
             )
         )
-    for attempt in master.attempts.values():
-        lateness = _lateness(attempt.members)
-        ranks = [_rank_status(m, state_of(m), with_stacks, lateness.get(m.rank, 0)) for m in attempt.members]
-        for stall in attempt.stalls.values():
-            for member in stall.missing(attempt.members):
-                ranks[member.rank].awaited = member.wait is None
-        jobs.append(
-            pb.JobStatus(
-                job=attempt.job,
-                stage=f"attempt {attempt.number}",
-                world_size=len(attempt.members),
-                conclusions=_conclusions(attempt, lateness, now),
-                ranks=ranks,
-            )
-        )
-    return jobs
+    return jobs + [_job_status(job, with_stacks, now) for job in master.jobs]
+
+
+def _job_status(job: Job, with_stacks: bool, now: float) -> pb.JobStatus:
+    lateness, hangs = _lateness(job.members), job.hangs(now)
+    ranks = [rank_status(m, state_of(m), with_stacks, lateness.get(m.rank, 0)) for m in job.members]
+    for hang in hangs:
+        for rank in hang.awaited:
+            ranks[rank].awaited = True
+    conclusions = _conclusions(job, hangs, lateness, now)
+    return pb.JobStatus(job=job.job, stage=job.stage, world_size=len(ranks), conclusions=conclusions, ranks=ranks)
 
 
 def _run_status(run: Run) -> pb.JobStatus:
@@ -76,18 +72,14 @@ def _lateness(members: list[Member]) -> dict[int, float]:
     return {rank: typical - wait for rank, wait in waits.items() if typical - wait >= max(_LATE_FROM, typical / 4)}
 
 
-def _conclusions(attempt: Attempt, lateness: dict[int, float], now: float) -> list[str]:
-    failure = attempt.departures.first_failure()
-    conclusions = [f"first failure: {wording.describe_departure(failure, attempt.members)}"] if failure else []
-    longest = sorted(attempt.stalls.values(), key=lambda stall: stall.longest_waiter.since)
-    for stall in longest[:_MOST_CONCLUSIONS]:
-        conclusions.append(wording.describe_stall(stall, stall.missing(attempt.members), now))
-    if not longest:
-        conclusions.append("no rank is stuck in a call")
+def _conclusions(job: Job, hangs: list[Hang], lateness: dict[int, float], now: float) -> list[str]:
+    failure = job.first_failure(now)
+    conclusions = [f"first failure: {job.explain(failure.departure).text}"] if failure else []
+    conclusions += [hang.text for hang in hangs] or [_NO_WAIT if isinstance(job, Attempt) else _NO_WATCHED_WAIT]
     if lateness:
         latest = max(lateness, key=lateness.__getitem__)
         others = f"; {name_ranks(lateness.keys() - {latest})} also late" if len(lateness) > 1 else ""
-        process, by = attempt.members[latest].process, format_duration(lateness[latest])
+        process, by = job.members[latest].process, format_duration(lateness[latest])
         conclusions.append(f"rank {latest} ({process}) usually arrives last, by {by} a call{others}")
     return conclusions
 
@@ -99,10 +91,10 @@ def state_of(member: Member) -> str:
         return "absent"
     if member.wait:
         return "waiting"
-    return "running" if member.located_at >= member.probed_at else "busy"
+    return "busy" if member.is_silent else "running"
 
 
-def _rank_status(member: Member, state: str, with_stack: bool, late_by: float) -> pb.RankStatus:
+def rank_status(member: Member, state: str, with_stack: bool, late_by: float) -> pb.RankStatus:
     rank_state = member.rank_state or pb.RankState()
     return pb.RankStatus(
         rank=member.rank,

@@ -9,7 +9,7 @@ import hmac
 import importlib.resources
 import logging
 import ssl
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sized
 
 import jinja2
 import prometheus_client
@@ -20,13 +20,16 @@ from prometheus_client.registry import Collector
 
 from meshkit import addresses
 from meshkit.addresses import Address
+from meshkit.diagnose import reports
 from meshkit.errors import ConfigError
 from meshkit.master import status
 from meshkit.master.server import Server
-from meshkit.text import format_duration, printable
+from meshkit.text import format_duration, name_ranks, printable, ranks_by
+from meshkit.v1 import master_pb2 as pb
 from meshkit.version import __version__
 
 _STATES = ("running", "busy", "waiting", "absent", "finished", "failed", "lost")
+_MOST_FAILED, _MOST_STACKS = 5, 6
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -44,10 +47,16 @@ class _Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         server, master = self._server, self._server.master
         jobs = GaugeMetricFamily("meshkit_jobs", "Jobs, by stage.", labels=["stage"])
-        for stage, found in (("joining", master.rendezvous), ("running", master.attempts), ("torchrun", master.runs)):
+        stages: dict[str, Sized] = {
+            "joining": master.rendezvous,
+            "running": master.attempts,
+            "watched": master.watched,
+            "torchrun": master.runs,
+        }
+        for stage, found in stages.items():
             jobs.add_metric([stage], len(found))
         yield jobs
-        members = [member for attempt in master.attempts.values() for member in attempt.members]
+        members = [member for job in master.jobs for member in job.members]
         states = collections.Counter(map(status.state_of, members))
         ranks = GaugeMetricFamily("meshkit_ranks", "Ranks of running jobs, by state.", labels=["state"])
         for state in _STATES:
@@ -64,6 +73,13 @@ class _Metrics(Collector):
         for event, count in server.events.items():
             events.add_metric([event], count)
         yield events
+
+
+def _grouped_stacks(job: pb.JobStatus) -> list[tuple[tuple[str, ...], list[int]]]:
+    """Those of awaited ranks come first, and then the rarest, since the odd one out is what is looked for."""
+    groups = ranks_by((rank.rank, tuple(rank.stack)) for rank in job.ranks if rank.stack)
+    awaited = {rank.rank for rank in job.ranks if rank.awaited}
+    return sorted(groups.items(), key=lambda group: (awaited.isdisjoint(group[1]), len(group[1])))[:_MOST_STACKS]
 
 
 def _shows_token(request: web.Request, token: str) -> bool:
@@ -88,7 +104,7 @@ async def serve(server: Server, address: Address) -> tuple[web.AppRunner, str]:
     config, local = server.config, addresses.is_loopback(address.host)
     source = importlib.resources.files("meshkit.master").joinpath("page.html").read_text()
     pages = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    pages.filters.update(printable=printable, duration=format_duration)
+    pages.filters.update(printable=printable, duration=format_duration, ranks=name_ranks, stacks=_grouped_stacks)
     template, registry = pages.from_string(source), prometheus_client.CollectorRegistry()
     registry.register(_Metrics(server))
     prometheus_client.ProcessCollector(registry=registry)
@@ -105,8 +121,11 @@ async def serve(server: Server, address: Address) -> tuple[web.AppRunner, str]:
         return response
 
     async def page(request: web.Request) -> web.Response:
-        jobs = await server.report(with_stacks=False)
-        return web.Response(text=template.render(jobs=jobs, version=__version__), content_type="text/html")
+        jobs = await server.report(with_stacks=True)
+        recent = server.postmortems.recent()[:_MOST_FAILED]
+        failed = [(reports.time_of(report), reports.as_status(report)) for report in recent]
+        text = template.render(jobs=jobs, failed=failed, version=__version__)
+        return web.Response(text=text, content_type="text/html")
 
     async def metrics(request: web.Request) -> web.Response:
         headers = {"Content-Type": prometheus_client.CONTENT_TYPE_LATEST}

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from meshkit.master.member import Member
 from meshkit.master.stalls import Stall
 from meshkit.text import format_duration, indented, name_ranks, printable, printable_lines, ranks_by
 from meshkit.v1 import master_pb2 as pb
 
+SILENT = "does not answer: it holds the GIL in native code, or has just frozen"
+
 
 def describe_deadlock(cycle: Sequence[Stall]) -> str:
-    lines = sorted(f"{name_ranks(stall.waiters)}: {_call_and_site(stall.wait)}" for stall in cycle)
+    lines = sorted(f"{name_ranks(stall.waiters)}: {call_and_site(stall.wait)}" for stall in cycle)
     return (
         "the ranks wait for each other in different calls, so none can go on. "
         "Make these calls in the same order, with the same members, on every rank:" + indented(lines)
@@ -20,19 +22,24 @@ def describe_deadlock(cycle: Sequence[Stall]) -> str:
 
 def describe_stall(stall: Stall, missing: Sequence[Member], now: float) -> str:
     first = stall.longest_waiter
-    waited = f"{format_duration(now - first.since)} in {_call_and_site(first.wait)}"
+    waited = f"{format_duration(now - first.since)} in {call_and_site(first.wait)}"
     if not missing:
         return f"every rank has arrived, but no data has moved for {waited}: the network may have stalled"
-    lines = []
-    for where, ranks in ranks_by((member.rank, describe_member(member)) for member in missing).items():
-        example = next(member for member in missing if member.rank == ranks[0])
-        process = example.process if len(ranks) == 1 else f"rank {example.rank} is {example.process}"
-        lines.append(f"{name_ranks(ranks)} ({process}): {where}")
     present = len(stall.parties) - len(missing)
     return (
         f"{present} of {len(stall.parties)} ranks waited {waited} "
-        f"for {name_ranks(member.rank for member in missing)}:{indented(lines)}"
+        f"for {name_ranks(member.rank for member in missing)}:{list_members(missing, describe_member)}"
     )
+
+
+def list_members(members: Sequence[Member], describe: Callable[[Member], str]) -> str:
+    """A line for each set of ranks of which the same is said."""
+    lines, by_rank = [], {member.rank: member for member in members}
+    for where, ranks in ranks_by((member.rank, describe(member)) for member in members).items():
+        example = by_rank[ranks[0]]
+        process = example.process if len(ranks) == 1 else f"rank {example.rank} is {example.process}"
+        lines.append(f"{name_ranks(ranks)} ({process}): {where}")
+    return indented(lines)
 
 
 def describe_departure(departure: pb.Departure, members: Sequence[Member]) -> str:
@@ -48,15 +55,15 @@ def describe_member(member: Member) -> str:
     if member.connection is None:
         return "not connected to the master"
     if member.wait:
-        return f"waits in {_call_and_site(member.wait)}"
-    if member.rank_state is None or member.located_at < member.probed_at:
-        return "does not answer: it holds the GIL in native code, or has just frozen"
+        return f"waits in {call_and_site(member.wait)}"
+    if member.rank_state is None or member.is_silent:
+        return SILENT
     stack = ", called from ".join(printable(frame, 300) for frame in member.rank_state.stack[:3])
     last_call = printable(member.rank_state.last_call, 200) or "none"
     return f"at {stack or 'an unknown line'}; last call: {last_call}"
 
 
-def _call_and_site(wait: pb.Wait) -> str:
+def call_and_site(wait: pb.Wait) -> str:
     return f"{printable(wait.call, 200)} at {printable(wait.site, 300)}"
 
 

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class FromRank(_message.Message):
-    __slots__ = ("hello", "peer_info", "heartbeat", "wait", "resumed", "stall_query", "rank_state", "departure", "next_view", "packet", "hold", "agent", "port_report")
+    __slots__ = ("hello", "peer_info", "heartbeat", "wait", "resumed", "stall_query", "rank_state", "departure", "next_view", "packet", "hold", "agent", "port_report", "watcher")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     PEER_INFO_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,7 @@ class FromRank(_message.Message):
     HOLD_FIELD_NUMBER: _ClassVar[int]
     AGENT_FIELD_NUMBER: _ClassVar[int]
     PORT_REPORT_FIELD_NUMBER: _ClassVar[int]
+    WATCHER_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     peer_info: PeerInfo
     heartbeat: Nothing
@@ -34,7 +35,8 @@ class FromRank(_message.Message):
     hold: Hold
     agent: Agent
     port_report: PortReport
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., stall_query: _Optional[_Union[StallQuery, _Mapping]] = ..., rank_state: _Optional[_Union[RankState, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., agent: _Optional[_Union[Agent, _Mapping]] = ..., port_report: _Optional[_Union[PortReport, _Mapping]] = ...) -> None: ...
+    watcher: Watcher
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., stall_query: _Optional[_Union[StallQuery, _Mapping]] = ..., rank_state: _Optional[_Union[RankState, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., agent: _Optional[_Union[Agent, _Mapping]] = ..., port_report: _Optional[_Union[PortReport, _Mapping]] = ..., watcher: _Optional[_Union[Watcher, _Mapping]] = ...) -> None: ...
 
 class ToRank(_message.Message):
     __slots__ = ("greeting", "refusal", "listen", "formed", "probe", "stall_report", "departure", "next_view", "packet", "hold", "roll", "port_query")
@@ -199,7 +201,7 @@ class Ranks(_message.Message):
     def __init__(self, bounds: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Wait(_message.Message):
-    __slots__ = ("group", "members", "sequence", "number", "parties", "call", "site", "closed", "gone", "blocks_rank", "entered", "changes_view", "seconds", "others")
+    __slots__ = ("group", "members", "sequence", "number", "parties", "call", "site", "closed", "gone", "blocks_rank", "entered", "changes_view", "seconds", "others", "to_peer")
     class EnteredEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -221,6 +223,7 @@ class Wait(_message.Message):
     CHANGES_VIEW_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     OTHERS_FIELD_NUMBER: _ClassVar[int]
+    TO_PEER_FIELD_NUMBER: _ClassVar[int]
     group: int
     members: Ranks
     sequence: int
@@ -235,7 +238,8 @@ class Wait(_message.Message):
     changes_view: bool
     seconds: float
     others: _containers.RepeatedCompositeFieldContainer[Wait]
-    def __init__(self, group: _Optional[int] = ..., members: _Optional[_Union[Ranks, _Mapping]] = ..., sequence: _Optional[int] = ..., number: _Optional[int] = ..., parties: _Optional[_Union[Ranks, _Mapping]] = ..., call: _Optional[str] = ..., site: _Optional[str] = ..., closed: _Optional[int] = ..., gone: bool = ..., blocks_rank: bool = ..., entered: _Optional[_Mapping[int, int]] = ..., changes_view: bool = ..., seconds: _Optional[float] = ..., others: _Optional[_Iterable[_Union[Wait, _Mapping]]] = ...) -> None: ...
+    to_peer: bool
+    def __init__(self, group: _Optional[int] = ..., members: _Optional[_Union[Ranks, _Mapping]] = ..., sequence: _Optional[int] = ..., number: _Optional[int] = ..., parties: _Optional[_Union[Ranks, _Mapping]] = ..., call: _Optional[str] = ..., site: _Optional[str] = ..., closed: _Optional[int] = ..., gone: bool = ..., blocks_rank: bool = ..., entered: _Optional[_Mapping[int, int]] = ..., changes_view: bool = ..., seconds: _Optional[float] = ..., others: _Optional[_Iterable[_Union[Wait, _Mapping]]] = ..., to_peer: bool = ...) -> None: ...
 
 class StallQuery(_message.Message):
     __slots__ = ("final", "sequence")
@@ -246,13 +250,15 @@ class StallQuery(_message.Message):
     def __init__(self, final: bool = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class Probe(_message.Message):
-    __slots__ = ("sequence",)
+    __slots__ = ("sequence", "thorough")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    THOROUGH_FIELD_NUMBER: _ClassVar[int]
     sequence: int
-    def __init__(self, sequence: _Optional[int] = ...) -> None: ...
+    thorough: bool
+    def __init__(self, sequence: _Optional[int] = ..., thorough: bool = ...) -> None: ...
 
 class RankState(_message.Message):
-    __slots__ = ("sequence", "entered", "last_call", "stack", "transports", "group", "calls", "waited")
+    __slots__ = ("sequence", "entered", "last_call", "stack", "transports", "group", "calls", "waited", "own_frames", "handling", "wait", "recorded")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     ENTERED_FIELD_NUMBER: _ClassVar[int]
     LAST_CALL_FIELD_NUMBER: _ClassVar[int]
@@ -261,6 +267,10 @@ class RankState(_message.Message):
     GROUP_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
     WAITED_FIELD_NUMBER: _ClassVar[int]
+    OWN_FRAMES_FIELD_NUMBER: _ClassVar[int]
+    HANDLING_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
+    RECORDED_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     entered: int
     last_call: str
@@ -269,7 +279,11 @@ class RankState(_message.Message):
     group: int
     calls: int
     waited: float
-    def __init__(self, sequence: _Optional[int] = ..., entered: _Optional[int] = ..., last_call: _Optional[str] = ..., stack: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., group: _Optional[int] = ..., calls: _Optional[int] = ..., waited: _Optional[float] = ...) -> None: ...
+    own_frames: _containers.RepeatedScalarFieldContainer[str]
+    handling: str
+    wait: Wait
+    recorded: _containers.RepeatedCompositeFieldContainer[Recorded]
+    def __init__(self, sequence: _Optional[int] = ..., entered: _Optional[int] = ..., last_call: _Optional[str] = ..., stack: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., group: _Optional[int] = ..., calls: _Optional[int] = ..., waited: _Optional[float] = ..., own_frames: _Optional[_Iterable[str]] = ..., handling: _Optional[str] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., recorded: _Optional[_Iterable[_Union[Recorded, _Mapping]]] = ...) -> None: ...
 
 class StallReport(_message.Message):
     __slots__ = ("text", "missing", "final", "sequence")
@@ -284,7 +298,7 @@ class StallReport(_message.Message):
     def __init__(self, text: _Optional[str] = ..., missing: _Optional[_Iterable[int]] = ..., final: bool = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class Departure(_message.Message):
-    __slots__ = ("rank", "group", "completed", "kind", "blamed", "cause")
+    __slots__ = ("rank", "group", "completed", "kind", "blamed", "cause", "secondary")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         FINISHED: _ClassVar[Departure.Kind]
@@ -312,13 +326,15 @@ class Departure(_message.Message):
     KIND_FIELD_NUMBER: _ClassVar[int]
     BLAMED_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
+    SECONDARY_FIELD_NUMBER: _ClassVar[int]
     rank: int
     group: int
     completed: _containers.ScalarMap[int, int]
     kind: Departure.Kind
     blamed: _containers.RepeatedScalarFieldContainer[int]
     cause: str
-    def __init__(self, rank: _Optional[int] = ..., group: _Optional[int] = ..., completed: _Optional[_Mapping[int, int]] = ..., kind: _Optional[_Union[Departure.Kind, str]] = ..., blamed: _Optional[_Iterable[int]] = ..., cause: _Optional[str] = ...) -> None: ...
+    secondary: bool
+    def __init__(self, rank: _Optional[int] = ..., group: _Optional[int] = ..., completed: _Optional[_Mapping[int, int]] = ..., kind: _Optional[_Union[Departure.Kind, str]] = ..., blamed: _Optional[_Iterable[int]] = ..., cause: _Optional[str] = ..., secondary: bool = ...) -> None: ...
 
 class NextView(_message.Message):
     __slots__ = ("group", "survivors", "lost")
@@ -337,6 +353,35 @@ class Packet(_message.Message):
     peer: int
     payload: bytes
     def __init__(self, peer: _Optional[int] = ..., payload: _Optional[bytes] = ...) -> None: ...
+
+class Watcher(_message.Message):
+    __slots__ = ("hello", "stall_warning")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    STALL_WARNING_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    stall_warning: float
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., stall_warning: _Optional[float] = ...) -> None: ...
+
+class Recorded(_message.Message):
+    __slots__ = ("sequence", "group", "entered", "calls")
+    class Call(_message.Message):
+        __slots__ = ("number", "verb", "tensors")
+        NUMBER_FIELD_NUMBER: _ClassVar[int]
+        VERB_FIELD_NUMBER: _ClassVar[int]
+        TENSORS_FIELD_NUMBER: _ClassVar[int]
+        number: int
+        verb: str
+        tensors: str
+        def __init__(self, number: _Optional[int] = ..., verb: _Optional[str] = ..., tensors: _Optional[str] = ...) -> None: ...
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
+    ENTERED_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    group: str
+    entered: int
+    calls: _containers.RepeatedCompositeFieldContainer[Recorded.Call]
+    def __init__(self, sequence: _Optional[int] = ..., group: _Optional[str] = ..., entered: _Optional[int] = ..., calls: _Optional[_Iterable[_Union[Recorded.Call, _Mapping]]] = ...) -> None: ...
 
 class Hold(_message.Message):
     __slots__ = ("name", "epoch", "quota", "has_queues")

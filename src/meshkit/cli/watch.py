@@ -1,0 +1,44 @@
+"""Runs an unchanged script with meshkit.watch(). Under torchrun: torchrun ... -m meshkit watch train.py"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import runpy
+import sys
+import types
+from pathlib import Path
+
+from meshkit.cli.arguments import add_script, check_script
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_script(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    check_script(arguments)
+    return 0
+
+
+def run_script(arguments: argparse.Namespace) -> None:
+    """As `python` would. The script stays `__main__` after its last line, which with `runpy.run_path` it would not."""
+    from meshkit import exits
+    from meshkit.diagnose.watching import watch
+
+    watch()
+    path = os.path.abspath(arguments.script)
+    sys.argv = [arguments.script, *arguments.args]
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = os.getcwd() if arguments.module else os.path.dirname(os.path.realpath(path))
+    script = sys.modules["__main__"] = types.ModuleType("__main__")
+    try:
+        if arguments.module:
+            runpy._run_module_as_main(arguments.script)  # type: ignore[attr-defined]
+        else:
+            script.__file__ = path
+            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(script))
+    except BaseException as error:
+        exits.note_ending(error)
+        raise
+    exits.note_ending(None)

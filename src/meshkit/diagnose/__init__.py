@@ -1,0 +1,1 @@
+"""Explaining jobs: watching torch's own calls, and the reports that failed jobs leave."""

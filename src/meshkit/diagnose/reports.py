@@ -1,0 +1,138 @@
+"""The reports of failed jobs, as they are stored. docs/watching.md describes the format."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import secrets
+import tempfile
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from meshkit.errors import MeshError
+from meshkit.settings import NO_FOLDER
+from meshkit.text import printable
+from meshkit.v1 import master_pb2 as pb
+from meshkit.version import __version__
+
+# Fields may be added to a format. Any other change makes a new one.
+FORMAT = 1
+MOST_KEPT = 20
+_NAME = re.compile(r"report-\d{8}-\d{6}-\d{6}-[0-9a-f]{4}\.json")
+_RANK_FIELDS = ("rank", "host", "pid", "state", "call", "awaited", "late_by")
+_RANK_LISTS = ("transports", "stack")
+
+Report = dict[str, Any]
+
+
+class Details(NamedTuple):
+    """What a report says of a rank, beyond its status."""
+
+    last_calls: list[str]
+    ending: str
+
+
+def as_dict(job: pb.JobStatus) -> dict[str, Any]:
+    ranks = [
+        {name: getattr(rank, name) for name in _RANK_FIELDS} | {name: [*getattr(rank, name)] for name in _RANK_LISTS}
+        for rank in job.ranks
+    ]
+    return {
+        "job": job.job,
+        "stage": job.stage,
+        "world_size": job.world_size,
+        "conclusions": list(job.conclusions),
+        "ranks": ranks,
+    }
+
+
+def as_status(report: Report) -> pb.JobStatus:
+    return pb.JobStatus(
+        **{name: report[name] for name in ("job", "stage", "world_size", "conclusions")},
+        ranks=[pb.RankStatus(**{name: rank[name] for name in _RANK_FIELDS + _RANK_LISTS}) for rank in report["ranks"]],
+    )
+
+
+def make(job: pb.JobStatus, time: datetime, cause: str, at_fault: list[int], details: Sequence[Details]) -> Report:
+    report: Report = {
+        "format": FORMAT,
+        "meshkit": __version__,
+        "time": time.isoformat(timespec="microseconds"),
+        "first_cause": {"text": cause, "ranks": at_fault},
+        **as_dict(job),
+    }
+    for rank, more in zip(report["ranks"], details, strict=True):
+        rank.update(more._asdict())
+    return report
+
+
+def time_of(report: Report) -> datetime:
+    return datetime.fromisoformat(report["time"])
+
+
+def encode(report: Report) -> bytes:
+    return json.dumps(report, indent=1).encode() + b"\n"
+
+
+def decode(data: bytes, origin: str) -> Report:
+    try:
+        report: Report = json.loads(data)
+        if report["format"] > FORMAT:
+            raise MeshError(f"{origin} has format {report['format']}, and this is meshkit {__version__}: upgrade it")
+        as_status(report)
+        if time_of(report).tzinfo is None:
+            raise ValueError("its time has no zone")
+    except (ValueError, LookupError, TypeError) as error:
+        raise MeshError(
+            f"{origin} is damaged ({printable(repr(error), 200)}). Delete it to see the one before"
+        ) from None
+    return report
+
+
+# ---- The folder ----
+
+
+def folder(setting: str | None) -> Path | None:
+    if setting is not None:
+        return None if setting == NO_FOLDER else Path(setting)
+    state = os.environ.get("XDG_STATE_HOME", "")
+    state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
+    return Path(state, "meshkit") if os.path.isabs(state) else None  # a user may have no home
+
+
+def name_for(time: datetime) -> str:
+    """Names sort by time."""
+    return f"report-{time:%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}.json"
+
+
+def write(path: Path, report: Report) -> bool:
+    """Whole or not at all, and for this user alone. Returns whether the file is new."""
+    is_new = not path.exists()
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(prefix=".draft-", dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(encode(report))
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+    for old in _reports_in(path.parent)[:-MOST_KEPT]:
+        old.unlink(missing_ok=True)
+    return is_new
+
+
+def newest(directory: Path) -> Report | None:
+    try:
+        paths = _reports_in(directory) if directory.is_dir() else []
+        return decode(paths[-1].read_bytes(), printable(str(paths[-1]))) if paths else None
+    except OSError as error:
+        raise MeshError(f"cannot read the reports: {printable(str(error))}") from None
+
+
+def _reports_in(directory: Path) -> list[Path]:
+    """The folder may hold other files too, and other users' reports."""
+    named = (path for path in directory.iterdir() if _NAME.fullmatch(path.name))
+    return sorted(path for path in named if os.access(path, os.R_OK))

@@ -1,0 +1,102 @@
+"""What a formed attempt and a watched job have in common: members, hangs, and a first failure."""
+
+from __future__ import annotations
+
+import abc
+import math
+from typing import NamedTuple
+
+from meshkit.master.departures import Exit
+from meshkit.master.effects import Effect, PortState, Send
+from meshkit.master.member import RECONNECT_GRACE, Member
+from meshkit.master.survey import Survey
+from meshkit.master.wording import describe_departure
+from meshkit.v1 import master_pb2 as pb
+
+MOST_HANGS = 4
+# A process's sockets all close at once, so a peer's complaint may get here just before the end of its stream.
+_HEAD_START = 0.1
+
+
+class Hang(NamedTuple):
+    text: str
+    # The ranks that are at fault, if any are.
+    awaited: list[int]
+
+
+class Scene(NamedTuple):
+    """How things stood just before the first sign of failure. A moment later nobody waits any more."""
+
+    hangs: list[Hang]
+    waits: dict[int, pb.Wait]  # by rank
+
+    @property
+    def awaited(self) -> list[int]:
+        return sorted({rank for hang in self.hangs for rank in hang.awaited})
+
+
+class Job(abc.ABC):
+    def __init__(self, job: str, stage: str, size: int, liveness: float, effects: list[Effect]) -> None:
+        self.job, self.stage, self.liveness = job, stage, liveness
+        self.members = [Member(rank) for rank in range(size)]
+        self.connected = 0
+        self.scene: Scene | None = None
+        self._effects = effects
+        self._survey = Survey(self.members, self._send)
+
+    @abc.abstractmethod
+    def receive(self, member: Member, message: pb.FromRank, now: float) -> None:
+        """Raises ValueError for a message that no rank would send."""
+
+    @abc.abstractmethod
+    def dropped(self, member: Member, now: float) -> None: ...
+
+    @abc.abstractmethod
+    def hangs(self, now: float) -> list[Hang]:
+        """At most MOST_HANGS, and the most telling first."""
+
+    @abc.abstractmethod
+    def failures(self) -> list[Exit]:
+        """The departures in bad order that the job has not got over."""
+
+    @property
+    def is_troubled(self) -> bool:
+        return bool(self.scene) or any(member.wait for member in self.members)
+
+    def preserve_scene(self, now: float) -> None:
+        if self.scene is None:
+            self.scene = Scene(self.hangs(now), {member.rank: member.wait for member in self.members if member.wait})
+            self._survey.want(now)
+
+    def vanished(self, now: float) -> list[Member]:
+        """The ranks whose streams have ended without a goodbye, and that do not seem about to come back."""
+        is_sure = not self.connected or any(item.departure.secondary for item in self.failures())
+        return [
+            member
+            for member in self.members
+            if member.connection is None and not member.departure and member.port_state is not PortState.OPEN
+            if -math.inf < member.dropped_at <= (now if is_sure else now - RECONNECT_GRACE)
+        ]
+
+    def first_failure(self, now: float) -> Exit | None:
+        exits = self.failures()
+        if not all(item.departure.secondary for item in exits):
+            exits = [item for item in exits if not item.departure.secondary]
+        if gone := min(self.vanished(now), key=lambda member: member.dropped_at, default=None):
+            cause = gone.describe_loss(self.liveness)
+            lost = pb.Departure(rank=gone.rank, kind=pb.Departure.LOST, blamed=[gone.rank], cause=cause)
+            exits = [*exits, Exit(gone.dropped_at, lost)]
+        return min(exits, key=lambda item: item.at + _HEAD_START * item.departure.secondary, default=None)
+
+    def explain(self, failure: pb.Departure) -> Hang:
+        """What the first failure comes down to."""
+        return Hang(describe_departure(failure, self.members), list(failure.blamed))
+
+    def _forget_false_alarm(self) -> None:
+        """For when every rank whose stream had ended is back."""
+        if self.scene and not self.failures():
+            self.scene = None
+
+    def _send(self, member: Member, message: pb.ToRank) -> None:
+        if member.connection is not None:
+            self._effects.append(Send(member.connection, message))

@@ -1,0 +1,131 @@
+"""Decides which jobs have failed, and what their reports say. It does no I/O.
+
+A master may be killed along with its job, so a report is filed at the first failure, and again as the job ends. If the
+job succeeds after all, as after `shrink()`, the report is withdrawn.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from datetime import datetime, timezone
+
+from meshkit.diagnose import reports
+from meshkit.master import status
+from meshkit.master.job import Job, Scene
+from meshkit.master.member import Member
+from meshkit.master.state import Master
+from meshkit.master.torch_hangs import describe_recorded
+from meshkit.text import printable
+from meshkit.v1 import master_pb2 as pb
+
+# Processes that end within this time of each other were ended together.
+_TOGETHER = 1.0
+
+
+@dataclasses.dataclass
+class _Filed:
+    name: str
+    time: datetime
+    # The first cause, and whether any rank was left.
+    gist: tuple[str, bool] | None = None
+
+
+class Postmortems:
+    def __init__(self, master: Master, file: Callable[[str, str, reports.Report | None], None]) -> None:
+        """`file` is given a file's name, the job's, and the report, or None to withdraw it."""
+        self._master, self._file = master, file
+        # The jobs of the last tick, some of which may have ended since.
+        self._jobs: list[Job] = []
+        self._filed: dict[Job, _Filed] = {}
+        self._recent: dict[str, reports.Report] = {}  # by file name
+        self._sigterm_at = -math.inf
+
+    def recent(self) -> list[reports.Report]:
+        """The newest first."""
+        return [self._recent[name] for name in sorted(self._recent, reverse=True)]
+
+    def on_sigterm(self, now: float) -> None:
+        """For an embedded master, which is one of its job's processes."""
+        self._sigterm_at = now
+        for job in self._master.jobs:
+            if job.is_troubled:
+                job.preserve_scene(now)
+
+    def tick(self, now: float) -> None:
+        running = self._master.jobs
+        ended = set(self._jobs).difference(running)
+        for job in [*ended, *running]:
+            if job.scene or job in self._filed:
+                self._review(job, now, job in ended)
+        for job in ended:
+            self._filed.pop(job, None)
+        self._jobs = running
+
+    def _review(self, job: Job, now: float, has_ended: bool) -> None:
+        cause = self._first_cause(job, job.scene, now) if job.scene else None
+        if cause is None or job.scene is None:
+            if withdrawn := self._filed.pop(job, None):
+                self._recent.pop(withdrawn.name, None)
+                self._file(withdrawn.name, job.job, None)
+            return
+        if job not in self._filed:
+            time = datetime.now(timezone.utc)
+            self._filed[job] = _Filed(reports.name_for(time), time)
+        filed, gist = self._filed[job], (cause[0], bool(job.connected))
+        if filed.gist != gist or has_ended:
+            filed.gist = gist
+            self._recent[filed.name] = report = _report(job, job.scene, cause, filed.time, now)
+            if len(self._recent) > reports.MOST_KEPT:
+                del self._recent[min(self._recent)]
+            self._file(filed.name, job.job, report)
+
+    def _first_cause(self, job: Job, scene: Scene, now: float) -> tuple[str, list[int]] | None:
+        """With the ranks at fault. None if the job has not failed."""
+        if all(member.departure and member.departure.cause == "finished" for member in job.members):
+            return None  # the script has caught whatever went wrong
+        first = job.first_failure(now)
+        is_silent = first is None or first.departure.kind == pb.Departure.LOST
+        if is_silent and (first.at if first else now) > self._sigterm_at - _TOGETHER > -math.inf:
+            return ("the job was sent SIGTERM while ranks were waiting", scene.awaited) if scene.waits else None
+        if first is None:
+            return None
+        text, at_fault = job.explain(first.departure)
+        if is_silent and all(member.dropped_at <= first.at + _TOGETHER and _is_gone(member) for member in job.members):
+            leader = job.members[first.departure.rank]
+            text = (
+                f"all ranks ended without a word, and rank {leader.rank} ({leader.process}) was the first. Either the "
+                "job was stopped, or that rank was killed or crashed, and its launcher then stopped the others"
+            )
+        return text, at_fault
+
+
+def _is_gone(member: Member) -> bool:
+    return bool(member.hello.pid) and member.connection is None and not member.departure
+
+
+def _report(job: Job, scene: Scene, cause: tuple[str, list[int]], time: datetime, now: float) -> reports.Report:
+    vanished, awaited = set(job.vanished(now)), set(scene.awaited)
+    conclusions = [f"first failure: {cause[0]}", *(hang.text for hang in scene.hangs)]
+    summary = pb.JobStatus(job=job.job, stage=job.stage, world_size=len(job.members), conclusions=conclusions)
+    details = []
+    for member in job.members:
+        rank = status.rank_status(member, "lost" if member in vanished else status.state_of(member), True, 0)
+        rank.awaited = member.rank in awaited
+        if wait := scene.waits.get(member.rank):
+            rank.call = printable(wait.call, 200)
+        summary.ranks.append(rank)
+        lost = member.describe_loss(job.liveness) if member in vanished else ""
+        ending = printable(member.departure.cause) if member.departure else lost
+        details.append(reports.Details(_last_calls(member) or [*filter(None, [rank.call])], ending))
+    return reports.make(summary, time, *cause, details)
+
+
+def _last_calls(member: Member) -> list[str]:
+    recorded = member.rank_state.recorded[-4:] if member.rank_state else ()
+    return [
+        f"{describe_recorded(call.verb, call.tensors)} (call {call.number:,} of {printable(group.group, 200)})"
+        for group in recorded
+        for call in group.calls[-4:]
+    ]

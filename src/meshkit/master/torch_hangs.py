@@ -1,0 +1,157 @@
+"""Explains the waits in a watched job, from what each rank has said of torch's calls.
+
+A recorded collective has a number in its group, so those who lack that number are missing, and those who have it for
+another call differ. Of other calls, only the stacks can speak.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable, Sequence
+
+from meshkit.master.job import MOST_HANGS, Hang
+from meshkit.master.member import Member
+from meshkit.master.wording import SILENT, call_and_site, list_members
+from meshkit.protocol import RankSet
+from meshkit.text import format_duration, indented, name_ranks, odd_ones, printable, ranks_by
+from meshkit.v1 import master_pb2 as pb
+
+
+class _Blame(enum.IntEnum):
+    """How much a hang tells, from the most to the least."""
+
+    DIFFERENT_CALL = enum.auto()
+    ABSENT_RANKS = enum.auto()
+    SOME_ABSENT_RANKS = enum.auto()
+    ANOTHER_WAIT = enum.auto()
+    NOBODY = enum.auto()
+
+
+def explain(members: Sequence[Member], waiters: Sequence[Member], liveness: float, now: float) -> list[Hang]:
+    """Only the first is told in full. The others, which usually follow from it, get a line each."""
+    calls: dict[object, list[Member]] = {}
+    for member in sorted(waiters, key=lambda member: member.waiting_since):
+        wait = _wait_of(member)
+        calls.setdefault((wait.sequence, wait.number, tuple(wait.parties.bounds)), []).append(member)
+    describe = functools.partial(_describe, liveness=liveness)
+    explained = [_Call(members, several, now).explain(describe) for several in calls.values()]
+    hangs = [hang for _, hang in sorted(explained, key=lambda pair: pair[0])[:MOST_HANGS]]
+    return hangs[:1] + [Hang(f"also, {_first_line(hang.text)}", hang.awaited) for hang in hangs[1:]]
+
+
+class _Call:
+    def __init__(self, members: Sequence[Member], waiters: Sequence[Member], now: float) -> None:
+        """`waiters` has the longest waiter first."""
+        self._wait = wait = _wait_of(waiters[0])
+        self._waiting = {member.rank for member in waiters}
+        self._parties = [members[rank] for rank in RankSet(wait.parties)]
+        self._waited = f"waited {format_duration(now - waiters[0].waiting_since)} in {call_and_site(wait)}"
+
+    def explain(self, describe: Callable[[Member], str]) -> tuple[_Blame, Hang]:
+        wait, parties = self._wait, self._parties
+        others = [member for member in parties if member.rank not in self._waiting]
+        if not wait.number:
+            return self._blame(others, f"{name_ranks(self._waiting)} {self._waited}", describe)
+        missing = [member for member in others if not self._has_entered(member)]
+        heading = f"{len(parties) - len(missing)} of {len(parties)} ranks {self._waited}"
+        if found := _difference(parties, wait.sequence, wait.number):
+            return _Blame.DIFFERENT_CALL, Hang(f"{heading}, where the ranks' calls differ:{found.text}", found.awaited)
+        return self._blame(missing, heading, describe)
+
+    def _blame(self, missing: list[Member], heading: str, describe: Callable[[Member], str]) -> tuple[_Blame, Hang]:
+        if not missing:
+            causes = "Look at the network, or at GPUs that are still busy with earlier work"
+            return _Blame.NOBODY, Hang(
+                f"{heading}:\n  every rank has entered the call, so none is to blame. {causes}", []
+            )
+        at_fault = [member.rank for member in missing if not member.wait or member.is_silent]
+        # Of a call without a number, it is not known who has been there already.
+        link = "for" if self._wait.number or self._wait.to_peer else "without"
+        text = f"{heading} {link} {name_ranks(member.rank for member in missing)}:{list_members(missing, describe)}"
+        blame = _Blame.ABSENT_RANKS if len(at_fault) == len(missing) else _Blame.SOME_ABSENT_RANKS
+        return blame if at_fault else _Blame.ANOTHER_WAIT, Hang(text, at_fault)
+
+    def _has_entered(self, member: Member) -> bool:
+        """A rank that has since died or frozen is missing all the same."""
+        if member.departure:
+            is_sound = member.departure.kind == pb.Departure.FINISHED
+        else:
+            is_sound = member.connection is not None and not member.is_silent
+        return is_sound and _recorded(member, self._wait.sequence).entered >= self._wait.number
+
+
+def difference_behind(failed: Member, members: Sequence[Member]) -> Hang | None:
+    """Gloo does not hang on different shapes. It aborts whichever rank gets too much, and the others then raise."""
+    for group in failed.rank_state.recorded[-1:] if failed.rank_state else ():
+        peers = [member for member in members if _recorded(member, group.sequence).group == group.group]
+        for call in group.calls:
+            if found := _difference(peers, group.sequence, call.number):
+                heading = f"the ranks' calls differ in call {call.number:,} of {printable(group.group, 200)}:"
+                return Hang(heading + found.text, found.awaited)
+    return None
+
+
+def _difference(parties: Sequence[Member], sequence: int, number: int) -> Hang | None:
+    """The lines below a heading."""
+    made = {
+        member: (call.verb, call.tensors)
+        for member in parties
+        for call in _recorded(member, sequence).calls
+        if call.number == number
+    }
+    groups = ranks_by((member.rank, call) for member, call in made.items())
+    if len(groups) < 2:
+        return None
+    sites = {call: site for member, call in made.items() if (site := _site_of(member, sequence, number))}
+    lines = [
+        f"{name_ranks(ranks)}: {describe_recorded(*call)}{printable(sites.get(call, ''), 300)}"
+        for call, ranks in groups.items()
+    ]
+    return Hang(indented(lines), odd_ones(list(groups.values())))
+
+
+def describe_recorded(verb: str, tensors: str) -> str:
+    return printable(f"{verb} of {tensors}" if tensors else verb, 250)
+
+
+def _site_of(member: Member, sequence: int, number: int) -> str:
+    if member.wait and (member.wait.sequence, member.wait.number) == (sequence, number):
+        return f" at {member.wait.site}"
+    if member.departure and member.departure.secondary and member.rank_state and member.rank_state.own_frames:
+        return f" at {member.rank_state.own_frames[0]}"
+    return ""
+
+
+def _recorded(member: Member, sequence: int) -> pb.Recorded:
+    recorded = member.rank_state.recorded if member.rank_state else ()
+    return next((each for each in recorded if each.sequence == sequence), pb.Recorded())
+
+
+def _wait_of(member: Member) -> pb.Wait:
+    assert member.wait is not None
+    return member.wait
+
+
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0].removesuffix(":")
+
+
+def _describe(member: Member, liveness: float) -> str:
+    state = member.rank_state
+    if member.departure:
+        failed = member.departure.kind != pb.Departure.FINISHED and state and state.own_frames
+        return printable(member.departure.cause) + (
+            f", at {printable(state.own_frames[0])}" if failed and state else ""
+        )
+    if not member.hello.pid:
+        return "has not been heard from: it has not started, has not reached watch(), or cannot reach the master"
+    if member.connection is None:
+        return member.describe_loss(liveness)
+    if state is None or member.is_silent:
+        return SILENT
+    if member.wait:
+        where = f"waits in {call_and_site(member.wait)}"
+    else:
+        where = "at " + (", called from ".join(printable(f, 300) for f in state.own_frames[:3]) or "an unknown line")
+    return where + (f", while handling {printable(state.handling, 300)}" if state.handling else "")

@@ -1,0 +1,251 @@
+"""The real observers and the real master, on entries shaped as NCCL's recorder gives them. Only torch is a stand-in."""
+
+import pickle
+import sys
+import types
+
+import pytest
+
+from meshkit.diagnose.observer import Observer
+from meshkit.master.effects import Send
+from meshkit.master.postmortem import Postmortems
+from meshkit.master.state import Master
+from meshkit.v1 import master_pb2 as pb
+
+WARNING, TICK = 30.0, 0.25
+
+
+class World:
+    """Stands for a process group."""
+
+
+class Rank:
+    """A process whose Python runs ahead of its GPU, and spins while it waits for that."""
+
+    def __init__(self, job, rank):
+        self.job, self.rank, self.answers, self.reads = job, rank, True, 0
+        self.entries, self.status, self.world = [], {}, World()
+        self.observer, self.told = Observer(self, WARNING, lambda: job.now), None
+
+    def frame(self):
+        return eval(compile("sys._getframe()", f"/app/rank{self.rank}.py", "eval"))
+
+    def cpu_time(self):
+        return self.job.now
+
+    def exception(self):
+        return None
+
+    def enqueue(self, name="all_reduce", group="0", shape=(8,), done=False):
+        earlier = [entry for entry in self.entries if entry["process_group"][0] == group]
+        is_p2p, pg_id = " " in name, [*self.job.groups].index(group) + self.rank  # its own number for the group
+        number = (earlier[-1]["collective_seq_id"] if earlier else 0) + (not is_p2p)
+        self.entries = self.entries[-1999:]
+        self.entries.append({
+            "pg_id": pg_id, "process_group": (group, "default_pg" if group == "0" else f"mesh_{group}"),
+            "collective_seq_id": number, "is_p2p": is_p2p, "profiling_name": f"nccl:{name}", "retired": done,
+            "input_sizes": [list(shape)], "input_dtypes": ["BFloat16"], "state": "completed" if done else "scheduled",
+            "time_created_ns": self.entries[-1]["time_created_ns"] + 1 if self.entries else 0,
+        })  # fmt: skip
+        counters = self.status.setdefault(str(pg_id), {"last_completed_collective": -1})
+        counters["last_enqueued_collective"] = number
+        if done:
+            counters["last_completed_collective"] = number
+
+    def complete_all(self):
+        for entry in self.entries:
+            entry.update(retired=True, state="completed")
+        for counters in self.status.values():
+            counters["last_completed_collective"] = counters["last_enqueued_collective"]
+
+    def dump(self, with_entries, with_stacks, only_active):
+        assert not with_stacks
+        self.reads += with_entries
+        return pickle.dumps({"pg_status": self.status, **({"entries": self.entries} if with_entries else {})})
+
+    def look(self, probe=None):
+        own = {name: ranks for name, ranks in self.job.groups.items() if self.rank in ranks}
+        self.job.native._dump_nccl_trace, self.job.c10d.GroupMember.WORLD = self.dump, self.world
+        self.job.c10d._world = types.SimpleNamespace(
+            pg_names={name: name for name in own}, pg_group_ranks=own, pg_backend_config={"0": "cuda:nccl"}
+        )
+        wait = self.observer.look(len(self.job.ranks))
+        if probe and probe.sequence:
+            self.observer.read_entries(probe.thorough)
+        if probe or (wait and wait.call) != self.told:
+            self.send(rank_state=self.observer.state(wait))
+        self.told = wait and wait.call
+
+    def send(self, **body):
+        self.job.master.receive(self.rank, "", pb.FromRank(**body), self.job.now)
+
+
+class Job:
+    def __init__(self, monkeypatch, size, **groups):
+        self.now, self.groups, self.warnings, self.reports = 0.0, {"0": range(size), **groups}, [], {}
+        self.native = types.SimpleNamespace()
+        self.c10d = types.SimpleNamespace(GroupMember=types.SimpleNamespace(), is_nccl_available=lambda: True)
+        torch = types.SimpleNamespace(_C=types.SimpleNamespace(_distributed_c10d=self.native))
+        monkeypatch.setitem(sys.modules, "torch", torch)
+        monkeypatch.setitem(sys.modules, "torch.distributed.distributed_c10d", self.c10d)
+        self.ranks = [Rank(self, rank) for rank in range(size)]
+        self.start_master()
+        for rank in self.ranks:
+            rank.enqueue(done=True)
+
+    def start_master(self):
+        self.master = Master(1 << 20)
+        self.postmortems = Postmortems(self.master, lambda name, job, report: self.reports.update({name: report}))
+        for rank in self.ranks:
+            rank.told = None
+            rank.send(watcher=self.opening(rank.rank))
+
+    def opening(self, rank, **fields):
+        hello = {"protocol": 1, "job": "job", "rank": rank, "world_size": len(self.ranks), "joiner": rank, "host": "h"}
+        hello |= {"pid": 100 + rank, "liveness_timeout": 600, "max_message_size": 1 << 20}
+        return pb.Watcher(hello=hello | fields, stall_warning=WARNING)
+
+    def advance(self, seconds):
+        for _ in range(round(seconds / TICK)):
+            self.now += TICK
+            for rank in self.ranks:
+                if rank.answers:
+                    rank.look()
+            self.master.tick(self.now)
+            self.postmortems.tick(self.now)
+            effects, self.master.effects[:] = list(self.master.effects), []
+            for effect in effects:
+                match effect:
+                    case Send(_, message) if message.HasField("stall_report"):
+                        self.warnings.append(message.stall_report.text)
+                    case Send(rank, message) if message.HasField("probe") and self.ranks[rank].answers:
+                        self.ranks[rank].look(message.probe)
+
+    def kill(self, rank):
+        self.ranks[rank].answers = False
+        self.master.dropped(rank, self.now)
+
+    def warning(self):
+        self.advance(WARNING - 1)
+        assert self.warnings == []
+        self.advance(4)
+        (warning,) = self.warnings
+        return warning.splitlines()
+
+
+@pytest.fixture
+def job(monkeypatch):
+    return Job(monkeypatch, 4, tp=[2, 3])
+
+
+def test_the_first_pending_call_is_named_however_far_python_has_run_ahead(job):
+    for rank in job.ranks:
+        for _ in range(2100):
+            rank.enqueue(done=True)
+    for rank in job.ranks[:3]:
+        for _ in range(5 * rank.rank + 1):
+            rank.enqueue()
+    heading, culprit = job.warning()
+    assert heading.startswith("3 of 4 ranks waited 30 s in all_reduce (call 2,102 of the default group) at /app/rank")
+    assert culprit.startswith("  rank 3 (h, pid 103): at /app/rank3.py:1 in <module>")
+    job.advance(100)
+    assert [text.split(" waited ")[1].split(" in ")[0] for text in job.warnings] == ["30 s", "61 s", "2 min"]
+    assert [rank.reads for rank in job.ranks] == [1] * 4
+
+
+def test_the_hang_that_causes_the_others_comes_first(job):
+    job.ranks[2].enqueue("_all_gather_base", "tp")
+    for rank in job.ranks[:2]:
+        rank.enqueue()
+    heading, culprit, also = job.warning()
+    assert "1 of 2 ranks waited 30 s in _all_gather_base (call 1 of the group 'mesh_tp' of ranks 2, 3)" in heading
+    assert culprit.startswith("  rank 3 ")
+    assert also.startswith("also, 2 of 4 ranks waited") and also.endswith("for ranks 2, 3")
+
+
+@pytest.mark.parametrize(
+    ("odd", "words"),
+    [({"name": "broadcast"}, "broadcast of BFloat16[8]"), ({"shape": (2, 4)}, "all_reduce of BFloat16[2, 4]")],
+)
+def test_different_calls(job, odd, words):
+    for rank in job.ranks:
+        rank.enqueue(**odd if rank.rank == 1 else {})
+    assert job.warning()[1:] == [
+        "  ranks 0, 2, 3: all_reduce of BFloat16[8] at /app/rank3.py:1",
+        f"  rank 1: {words} at /app/rank1.py:1",
+    ]
+
+
+def test_if_all_have_entered_nobody_is_blamed_though_their_splits_differ(job):
+    for rank in job.ranks:
+        rank.enqueue("all_to_all", shape=(rank.rank,))
+    assert job.warning()[1].startswith("  every rank has entered the call, so none is to blame")
+
+
+@pytest.mark.parametrize(("fate", "words"), [("frozen", "does not answer"), ("killed", "is gone")])
+def test_a_rank_that_has_entered_and_then_frozen_or_died_is_named(job, fate, words):
+    for rank in job.ranks:
+        rank.enqueue()
+    job.advance(3)
+    job.kill(1) if fate == "killed" else setattr(job.ranks[1], "answers", False)
+    job.advance(WARNING)
+    assert f"for rank 1:\n  rank 1 (h, pid 101): {words}" in job.warnings[0]
+
+
+def test_a_message_names_its_other_end_by_its_rank_in_the_job(job):
+    job.ranks[2].enqueue("recv 0<-1", "tp")
+    assert job.warning()[0].endswith("in recv (in the group 'mesh_tp' of ranks 2, 3) at /app/rank2.py:1 for rank 3:")
+
+
+def test_a_gpu_that_is_always_behind_but_moves_draws_nothing_and_neither_does_a_long_silence(job):
+    for _ in range(40):
+        for rank in job.ranks:
+            rank.complete_all(), rank.enqueue(), rank.enqueue()
+        job.advance(2)
+    for rank in job.ranks:
+        rank.complete_all()
+    job.advance(3 * WARNING)
+    assert (job.warnings, job.reports) == ([], {})
+
+
+def test_a_restarted_master_learns_the_wait_and_its_age(job):
+    job.ranks[0].enqueue()
+    job.advance(10)
+    job.start_master()
+    job.advance(22)
+    assert job.warnings[0].startswith("1 of 4 ranks waited 30 s")
+
+
+def test_the_watchdogs_abort_of_every_rank_leaves_the_stall_in_the_report(job):
+    for rank in job.ranks[:3]:
+        rank.enqueue()
+    job.advance(3)
+    for rank in range(4):
+        job.kill(rank)
+    job.advance(2)
+    (report,) = job.reports.values()
+    assert report["first_cause"]["text"].startswith("all ranks ended without a word")
+    assert "for rank 3:\n  rank 3 (h, pid 103): at /app/rank3.py:1" in report["conclusions"][1]
+    assert [(rank["state"], rank["awaited"]) for rank in report["ranks"]] == [("lost", False)] * 3 + [("lost", True)]
+    assert report["ranks"][0]["last_calls"][-1] == "all_reduce of BFloat16[8] (call 2 of the default group)"
+    assert job.master.idle
+
+
+def test_a_report_is_withdrawn_if_the_rank_was_only_cut_off(job):
+    job.kill(1)
+    job.advance(2)
+    assert [report["first_cause"]["ranks"] for report in job.reports.values()] == [[1]]
+    job.ranks[1].send(watcher=job.opening(1))
+    job.advance(1)
+    assert (list(job.reports.values()), job.postmortems.recent()) == ([None], [])
+
+
+def test_a_rival_launch_is_refused_and_a_later_one_starts_afresh(job):
+    first, newcomer = job.master.watched["job"], pb.FromRank(watcher=job.opening(0, joiner=77))
+    job.master.receive(9, "", newcomer, job.now)
+    assert "Give each job its own MESHKIT_JOB" in job.master.effects[-1].message.refusal.reason
+    for rank in range(4):
+        job.kill(rank)
+    job.master.receive(10, "", newcomer, job.now)
+    assert job.master.effects[-1].message.HasField("greeting")
+    assert (job.master.watched["job"] is first, job.master.watched["job"].connected) == (False, 1)

@@ -1,0 +1,111 @@
+"""What a job that uses meshkit's own calls leaves behind when it fails, and that it leaves nothing otherwise."""
+
+import json
+import os
+import re
+import subprocess
+import time
+
+import pytest
+
+import meshkit
+
+from harness import BIN, until
+
+HOSTILE = "<b>\x1b[2J\nforged"
+
+
+def last(lab, *flags, **variables):
+    return lab.start([BIN / "meshkit", "status", "--last", *flags], **variables)
+
+
+def ended(lab):
+    until(lambda: not lab.living(), "the job and its master to end")
+
+
+def fail_on_rank_1(rank):
+    meshkit.barrier()
+    if rank == 1:
+        raise ValueError("no")
+    meshkit.barrier()
+
+
+def test_an_exception_under_meshkit_run_with_hostile_text_everywhere(lab):
+    script = f"""
+        import meshkit
+        def check():
+            raise ValueError({HOSTILE!r})
+        meshkit.all_gather("the payload", tag={HOSTILE!r})
+        check() if meshkit.rank() == 1 else meshkit.barrier()
+    """
+    run = [BIN / "meshkit", "run", "-n", 2, lab.script(script, f"{HOSTILE}.py")]
+    assert lab.start(run, MESHKIT_TOKEN="hunter2").wait() == 1
+    ended(lab)
+    (report,) = lab.reports()
+    escaped, culprit = ascii(HOSTILE)[1:-1], report["ranks"][1]
+    assert report["first_cause"] == {
+        "text": f"rank 1 ({os.uname().nodename}, pid {culprit['pid']}) raised ValueError: {escaped}",
+        "ranks": [1],
+    }
+    assert (culprit["stack"][0], culprit["last_calls"]) == (f"{escaped}.py:4 in check", [f"all_gather('{escaped}')"])
+    assert not re.search("hunter2|the payload", json.dumps(report))
+    text = last(lab, "--stacks").succeed()
+    assert (text.count(escaped) >= 3, "\x1b" in text, "\nforged" in text) == (True, False, False)
+    assert json.loads(last(lab, "--json").succeed()) == report
+
+
+@pytest.mark.parametrize("fault", ["kill", "timeout", "sigterm"])
+def test_a_stalled_job_that_ends_badly(lab, flags, fault):
+    def load_shard():
+        flags.set("stalled")
+        time.sleep(4 if fault == "timeout" else 100)
+
+    def work(rank):
+        meshkit.init()
+        load_shard() if rank == 1 else meshkit.barrier("step", timeout=2.5 if fault == "timeout" else None)
+
+    ranks = lab.ranks(work, 2)
+    flags.wait("stalled")
+    time.sleep(2.5)  # to ask the master whether it has the stacks would be to fetch them
+    for process in {"kill": [ranks[1].popen], "sigterm": lab.living()}.get(fault, []):
+        process.kill() if fault == "kill" else process.terminate()
+    [rank.wait() for rank in ranks], ended(lab)
+    (report,) = lab.reports()
+    cause = {"kill": "is gone", "timeout": "the timeout of 2.5 s", "sigterm": "was sent SIGTERM"}[fault]
+    assert (cause in report["first_cause"]["text"], report["first_cause"]["ranks"]) == (True, [1])
+    assert re.search(r"in barrier\('step'\) .* for rank 1:\n  rank 1 .* in load_shard", last(lab).succeed())
+    assert report["ranks"][1]["stack"][0].endswith(" in load_shard")
+
+
+def test_a_job_that_gets_over_a_loss_leaves_nothing(lab):
+    def work(rank):
+        try:
+            fail_on_rank_1(rank)
+        except meshkit.PeerLostError:
+            until(lab.reports)
+            return meshkit.shrink().all_reduce(1)
+
+    ranks = lab.ranks(work, 3)
+    assert (ranks[0].value(), ranks[2].value()) == (2, 2)
+    ended(lab)
+    nothing = last(lab)
+    assert (lab.reports(), nothing.wait(), "there is no report in" in nothing.stderr) == ([], 1, True)
+
+
+@pytest.mark.parametrize("folder", ["none", "a file", "full", "read-only"])
+def test_a_master_that_cannot_write_serves_on_and_still_tells_the_last_report(lab, folder):
+    prefix, path = (), lab.directory / "reports"
+    if folder == "a file":
+        path.touch()
+    elif folder != "none":
+        path.mkdir()
+        options, fill = ("size=4k", f"cat /dev/zero > {path}/all") if folder == "full" else ("ro", "true")
+        prefix = ["unshare", "-m", "sh", "-c", f'mount -t tmpfs -o {options} none {path} && ({fill}; "$@")', "sh"]
+        if subprocess.run([*prefix, "true"], capture_output=True, check=False).returncode:
+            pytest.skip("this needs the right to mount")
+    master = lab.master("--report-dir", "none" if folder == "none" else path, prefix=prefix)
+    lab.ranks(fail_on_rank_1, 2, master=master)[0].error(meshkit.PeerLostError)
+    until(lambda: folder == "none" or "its report cannot be written" in master.stderr)
+    assert "raised ValueError: no" in last(lab, "--master", master.address).succeed()
+    assert lab.values(lambda rank: meshkit.all_reduce(1), 2, master=master, MESHKIT_JOB="next") == [2, 2]
+    assert (lab.reports(), "Traceback" in master.stderr) == ([], False)
