@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import secrets
 from collections.abc import Callable, Sequence
@@ -9,9 +10,14 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from meshkit.addresses import served_at
+from meshkit.collectives.allgather import share_facts
+from meshkit.collectives.opening import refuse_call
 from meshkit.communicator import ANY_RANK
+from meshkit.core.call import PREPARING, Call, Steps
+from meshkit.core.eager import eager
 from meshkit.core.future import CallFuture
 from meshkit.core.stacks import look_past
+from meshkit.errors import PayloadError
 from meshkit.group import Group
 from meshkit.joining import join
 from meshkit.launch.detect import detect
@@ -25,14 +31,18 @@ if TYPE_CHECKING:
 __all__ = [
     "abort",
     "act_as_process_group",
+    "all_reduce_with_stand_ins",
     "all_to_all_on_device",
     "default_timeout",
     "export",
+    "init_keywords",
+    "is_broken",
     "is_worker",
     "join_through_store",
     "look_past",
     "open_agent",
     "open_store",
+    "stand_in",
     "start",
     "start_receive",
     "wait",
@@ -141,3 +151,68 @@ def open_agent(settings: Settings, **state: Any) -> Agent:
     from meshkit.client.agent import Agent
 
     return Agent(settings, state)
+
+
+# ---- Joining anew ----
+
+
+def is_broken(group: Group) -> bool:
+    return group._communicator.state.was_broken
+
+
+def init_keywords(group: Group) -> dict[str, Any]:
+    """The settings that the script gave as keywords, and that the environment therefore lacks."""
+    settings = group._communicator.settings
+    return {name: getattr(settings, name) for name, source in settings.sources.items() if source == name}
+
+
+# ---- Ranks that have run out of data ----
+#
+# Such a rank cannot know the others' next reduction. It refuses it, which every rank hears in the opening round.
+# The others then describe the call and make it again. So a call pays nothing while all ranks have data.
+
+_STANDING_IN = "it has run out of data"
+_INQUIRY = "inquiry of a rank without data"
+
+
+@eager
+def all_reduce_with_stand_ins(
+    group: Group, value: Any, op: str, tag: str, describe: Callable[[], Any], async_op: bool
+) -> Any:
+    """`all_reduce_`. Ranks that are in `stand_in` are given `describe()`, and must then make the same call."""
+    call = group._call("all_reduce_", tag, None)
+    verb = group._backend(call, value).all_reduce_
+
+    def steps(call: Call, value: Any, op: str) -> Steps[Any]:
+        try:
+            return (yield from verb(call, value, op))
+        except PayloadError as error:
+            if not str(error).endswith(_STANDING_IN):
+                raise
+        name = call.verb, call.tag
+        yield from share_facts(_as_next_call(call, _INQUIRY, ""), describe())
+        call.complete()
+        return (yield from verb(_as_next_call(call, *name), value, op))
+
+    if async_op:
+        return group._communicator.start_in_place(call, steps, value, op, group)
+    return group._run(call, steps(call, value, op))
+
+
+def _as_next_call(call: Call, verb: str, tag: str) -> Call:
+    """A complete call goes on under the next number, ahead of the async calls that are queued behind it."""
+    call.phase, call.verb, call.tag = PREPARING, verb, tag
+    call.reopen()
+    return call
+
+
+def stand_in(group: Group, note: Callable[[], Any]) -> list[Any]:
+    """Meets the others' `all_reduce_with_stand_ins` or `stand_in`. Returns each rank's description or note."""
+    call = group._call("all_reduce_", "", None)
+
+    def steps() -> Steps[list[Any]]:
+        with contextlib.suppress(PayloadError):
+            yield from refuse_call(call, PayloadError(_STANDING_IN))
+        return (yield from share_facts(_as_next_call(call, _INQUIRY, ""), note()))
+
+    return group._run(call, steps())
