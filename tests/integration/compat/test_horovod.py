@@ -182,13 +182,13 @@ def test_mismatches_raise_on_every_rank_and_leave_the_job_usable(pool):
             for x, word in ((shape, "shape"), (dtype, "float64|dtypes")):
                 with pytest.raises(meshkit.MismatchError, match=word) as caught:
                     call(x)
-                assert caught.value.ranks == [2]
+                assert caught.value.ranks == [2] and isinstance(caught.value, hvd.HorovodInternalError)
         for call in (hvd.broadcast, hvd.broadcast_, hvd.broadcast_object, hvd.broadcast_parameters):
             with pytest.raises(meshkit.MismatchError, match="root=1"):
                 call(torch.zeros(2, 2), int(odd))
         with pytest.raises(meshkit.PayloadError, match="rank 2: splits must be 3 lengths"):
             hvd.alltoall(torch.zeros(3), [1, 1, 5 if odd else 1])
-        with pytest.raises(meshkit.PayloadError, match="4 rows do not divide"):
+        with pytest.raises(ValueError, match="4 rows do not divide"):
             hvd.alltoall(torch.zeros(4))
         return hvd.allreduce(torch.tensor(1), op=hvd.Sum).item()
 
@@ -214,10 +214,95 @@ def test_names_in_another_order_raise(pool):
     on_ranks(pool, 2, rank)
 
 
+def test_a_name_cannot_be_used_again_while_it_is_in_flight(pool, flags):
+    def rank(hvd, torch):
+        x = torch.ones(1)
+        if hvd.rank():
+            flags.wait("refused")
+        handles = [hvd.allreduce_async(x, name="x"), hvd.allgather_async(x, name="x")]
+        if hvd.rank() == 0:
+            for call in (hvd.allreduce_async, hvd.allreduce, hvd.allgather_async):
+                with pytest.raises(ValueError, match="named 'x' is still under way"):
+                    call(x, name="x")
+            flags.set("refused")
+        return [hvd.synchronize(handle).tolist() for handle in handles], hvd.allreduce(x, name="x").tolist()
+
+    assert on_ranks(pool, 2, rank) == [([[1], [1, 1]], [1])] * 2
+
+
+def test_sparse_allreduce_equals_the_dense_one(pool):
+    def rank(hvd, torch):
+        torch.manual_seed(hvd.rank())
+        x = torch.randn(5, 3) * (torch.rand(5, 1) < 0.4 * hvd.rank())  # rank 0 has no entries
+        for axes, op in ((1, hvd.Average), (2, hvd.Sum)):
+            result = hvd.sparse_allreduce_async(x.to_sparse(axes), "x", op)()
+            assert result.sparse_dim() == axes
+            torch.testing.assert_close(result.to_dense(), hvd.allreduce(x, op=op))
+        with pytest.raises(hvd.HorovodInternalError, match=r"of shape \(3, 2\)"):
+            hvd.sparse_allreduce_async(torch.ones(2 + hvd.rank(), 2).to_sparse(1))()
+
+    on_ranks(pool, 2, rank)
+
+
+def test_deferred_work_keeps_the_mode_in_which_it_was_started(pool):
+    def rank(hvd, torch):
+        def start():
+            x, scaled = torch.ones(2), {"op": hvd.Sum, "prescale_factor": 2, "postscale_factor": 3}
+            return [hvd.allreduce_async(x, **scaled), hvd.reducescatter_async(x, **scaled), hvd.allgather_async(x)]
+
+        for inference in (True, False):
+            with torch.inference_mode(inference):
+                handles = start()
+            with torch.inference_mode(not inference):
+                results = list(map(hvd.synchronize, handles))
+            assert [each.tolist() for each in results] == [[12, 12], [12], [1] * 4]
+            assert [each.is_inference() for each in results] == [inference] * 3
+
+    on_ranks(pool, 2, rank)
+
+
+def test_errors_name_the_scripts_line(pool):
+    def rank(hvd, torch):
+        y = hvd.allreduce(torch.ones(2, requires_grad=True))
+        with pytest.raises(hvd.HorovodInternalError) as caught:
+            y.sum().backward() if hvd.rank() else hvd.broadcast(y, 0)
+        assert str(caught.value).count(f"test_horovod.py:{caught.tb.tb_lineno}") == 2
+
+    on_ranks(pool, 2, rank)
+
+
+def test_tensors_with_graphs_and_attributes_draw_no_warning_and_no_refusal(lab):
+    def work(rank):
+        import torch
+
+        import meshkit.compat.horovod.torch as hvd
+
+        hvd.init()
+        weight = torch.nn.Parameter(torch.ones(2, 2))
+        optimizer = hvd.DistributedOptimizer(torch.optim.Adam([weight]))
+        y = weight * 2
+        assert len(hvd.allgather_object({"y": y})) == 2
+        y.owner = weight.owner = lambda: "cannot be sent"
+        for call in (hvd.allreduce, hvd.allgather, hvd.alltoall, hvd.reducescatter, lambda x: hvd.broadcast(x, 0)):
+            call(y), call(weight)
+        for start in (hvd.allreduce_async, hvd.allgather_async, hvd.alltoall_async, hvd.reducescatter_async):
+            hvd.synchronize(start(y))
+        hvd.sparse_allreduce_async(y.to_sparse())()
+        hvd.SyncBatchNorm(2)(y).sum().backward()
+        optimizer.step()
+        optimizer.state[weight]["exp_avg"].owner = y.owner
+        hvd.broadcast_parameters([("weight", weight)], 0)
+        hvd.broadcast_optimizer_state(optimizer, 0)
+
+    for rank in lab.ranks(work, 2):
+        rank.value()
+        assert rank.stderr == ""
+
+
 def test_what_is_left_out_says_so(pool):
     def rank(hvd, torch):
         x = torch.ones(2)
-        for name in ("elastic", "join", "ProcessSet", "SyncBatchNorm", "sparse_allreduce_async", "start_timeline"):
+        for name in ("elastic", "start_timeline"):
             with pytest.raises(AttributeError, match=f"leaves out Horovod's `{name}`"):
                 getattr(hvd, name)
         for call, words in (
@@ -226,13 +311,19 @@ def test_what_is_left_out_says_so(pool):
             (lambda: hvd.allreduce(x, op="sum"), "op must be"),
             (lambda: hvd.allreduce(x.to_sparse()), "to_dense"),
             (lambda: hvd.allreduce(1.5), "not float"),
-            (lambda: hvd.init([0]), "new_group"),
+            (lambda: hvd.init([0]), "ProcessSet"),
+            (lambda: hvd.init(process_sets=[[0]]), "list of hvd.ProcessSet"),
+            (lambda: hvd.sparse_allreduce_async(x), "to_sparse"),
+            (lambda: hvd.sparse_allreduce_async(x.to_sparse(), op=hvd.Max), "no sparse values"),
+            (lambda: hvd.synchronize(3), "expected the handle"),
+            (lambda: hvd.broadcast(x, 1), "root_rank must be"),
             (lambda: hvd.broadcast_parameters({"step": 3}, 0), "broadcast_object"),
             (lambda: hvd.broadcast_parameters(iter([]), 0), "used up"),
             (lambda: hvd.broadcast_parameters([("a", x), ("a", x)], 0), "two parameters"),
         ):
-            with pytest.raises(ValueError, match=words):
+            with pytest.raises(ValueError, match=words) as caught:
                 call()
+            assert not isinstance(caught.value, hvd.HorovodInternalError)
         with pytest.MonkeyPatch.context() as patch, pytest.warns(UserWarning, match="HOROVOD_TIMELINE"):
             patch.setenv("HOROVOD_TIMELINE", "timeline.json")
             hvd.init()

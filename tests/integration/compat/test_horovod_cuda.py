@@ -66,6 +66,23 @@ def test_a_call_between_backward_and_step_may_come_before_or_after_the_buckets(l
     assert lab.values(work, 2, MESHKIT_NCCL="on", MESHKIT_TIMEOUT=20, **either) == [[[-18] * 4] * 3] * 2
 
 
+def test_a_joined_rank_gives_zeros_through_nccl(lab, either):
+    def work(rank):
+        torch = gpus.attach()
+        import meshkit.compat.horovod.torch as hvd
+
+        hvd.init()
+        weights, optimizer = optimizer_for(torch, hvd, 3)
+        for _ in range(1 + 2 * rank):
+            optimizer.zero_grad()
+            sum(weight.sum() for weight in weights).backward()
+            optimizer.step()
+        hvd.join()
+        return [weight.detach().tolist()[0] for weight in weights], launches(optimizer._reducer._membership.group)
+
+    assert lab.values(work, 2, MESHKIT_NCCL="on", MESHKIT_TIMEOUT=20, **either) == [([-1] * 3, 9), ([-2] * 3, 9)]
+
+
 @pytest.mark.heavy
 def test_the_optimizers_buckets_are_reduced_while_the_backward_pass_runs(lab, either):
     def work(rank):
@@ -74,7 +91,7 @@ def test_the_optimizers_buckets_are_reduced_while_the_backward_pass_runs(lab, ei
 
         hvd.init()
         weights, optimizer = optimizer_for(torch, hvd, 3)
-        buckets = optimizer._reducer._group
+        buckets = optimizer._reducer._membership.group
         for seconds in (0.001, 1):  # CUDA waits for all kernels when it loads a new one
             optimizer.zero_grad()
             before, first = launches(buckets), weights[0] * (rank + 1)

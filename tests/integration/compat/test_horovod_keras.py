@@ -1,23 +1,25 @@
-"""Horovod's interface for Keras, on real TensorFlow in an environment of its own."""
+"""Horovod's interface for Keras 3 and Keras 2, on real TensorFlow in environments of their own."""
 
 import json
 
 import numpy as np
 import pytest
 
-from environments import environment
-from harness import free_port
+from integration.compat.test_horovod_tensorflow import run_on
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1200)]
 
-PRELUDE = """
-    import contextlib, json
-    import keras, numpy as np, tensorflow as tf
-    import meshkit
-    import meshkit.compat.horovod.keras as hvd
+# The release of TensorFlow, how a script gets its Keras, and its optimizers.
+KERASES = {
+    "keras 3": ("newest", "import keras", "keras.optimizers"),
+    "keras 2.13": ("2.13", "from tensorflow import keras", "keras.optimizers"),
+    "keras 2.13 legacy": ("2.13", "from tensorflow import keras", "keras.optimizers.legacy"),
+    "tf_keras": ("newest", "import tf_keras as keras", "keras.optimizers"),
+    "tf_keras legacy": ("newest, with Keras 2", "from tensorflow import keras", "keras.optimizers.legacy"),
+}
+every_keras = pytest.mark.parametrize("keras", KERASES)
 
-    hvd.init()
-    rank, size = hvd.rank(), hvd.size()
+PRELUDE = """
     random = np.random.default_rng(0)
     x, y = random.normal(size=(48, 5)).astype("float32"), random.integers(3, size=48)
 
@@ -26,43 +28,45 @@ PRELUDE = """
         layers = [keras.layers.Dense(8, "tanh", **options), keras.layers.Dense(3, "softmax")]
         return keras.Sequential([keras.Input((5,))] * built + layers)
 
-    def flat(variables):
-        return np.concatenate([np.ravel(variable.numpy()) for variable in variables]).tolist()
-
-    def fit(model, optimizer, *callbacks, epochs=1, **options):
+    def fit(model, optimizer, *callbacks, epochs=1, alone=False, batch=12, **options):
         if optimizer:
             model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"], **options)
-        shard = {"x": x[rank::size], "y": y[rank::size], "batch_size": 12 // size}
+        rows, ranks = (slice(None), 1) if alone else (slice(rank, None, size), size)
+        shard = {"x": x[rows], "y": y[rows], "batch_size": batch // ranks}
         return model.fit(**shard, epochs=epochs, shuffle=False, verbose=0, callbacks=list(callbacks)).history
 
-    def same_everywhere(value):
-        return all(other == value for other in hvd.allgather_object(value))
+    def state(model):
+        variables = model.optimizer.variables
+        return flat(model.weights + list(variables() if callable(variables) else variables))
 
-    @contextlib.contextmanager
-    def raises(kind, words):
-        try:
-            yield
-        except kind as error:
-            assert words in str(error), error
-        else:
-            raise AssertionError(f"no error about {words}")
+    Broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback
 """
 
 
-def run(lab, size, text):
-    """Starts the ranks with the variables of horovodrun, and returns what they print."""
-    command = [environment("keras", "tensorflow-cpu", "keras>=3") / "python", lab.script(PRELUDE + text)]
-    launch = {"HOROVOD_SIZE": size, "HOROVOD_LOCAL_SIZE": size, "HOROVOD_GLOO_RENDEZVOUS_PORT": free_port()}
-    launch["KERAS_HOME"] = lab.directory
-    ranks = [lab.start(command, HOROVOD_RANK=rank, HOROVOD_LOCAL_RANK=rank, **launch) for rank in range(size)]
-    return [rank.succeed(300) for rank in ranks]
+def run(lab, keras, size, text):
+    release, importing, optimizers = KERASES[keras]
+    head = f"    {importing}\n    optimizers = {optimizers}\n"
+    return run_on(lab, release, size, head + PRELUDE + text, module="tensorflow.keras")
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_a_usual_script_ends_with_the_weights_of_one_process(lab, size):
+def test_keras_2_13_with_a_legacy_adam_ends_with_the_weights_of_one_process(lab, size):
+    text = """
+    model, alone = network(seed=rank), network(seed=0)
+    fit(model, hvd.DistributedOptimizer(tf.keras.optimizers.legacy.Adam(0.01)), Broadcast(0), epochs=3)
+    fit(alone, tf.keras.optimizers.legacy.Adam(0.01), epochs=3, alone=True)
+    assert same_everywhere(state(model))
+    np.testing.assert_allclose(state(model), state(alone), atol=1e-5)
+    print(tf.__version__, int(model.optimizer.iterations))
+    """
+    assert run(lab, "keras 2.13 legacy", size, text) == ["2.13.1 12\n"] * size
+
+
+@pytest.mark.parametrize(("keras", "size"), [("keras 3", 3), *((keras, 2) for keras in KERASES)])
+def test_a_usual_script_ends_with_the_weights_of_one_process(lab, keras, size):
     text = """
     model = network(seed=rank)
-    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.3, momentum=0.9, global_clipnorm=0.5))
+    optimizer = hvd.DistributedOptimizer(optimizers.SGD(0.3, momentum=0.9, global_clipnorm=0.5))
     history = fit(
         model,
         optimizer,
@@ -91,7 +95,7 @@ def test_a_usual_script_ends_with_the_weights_of_one_process(lab, size):
     alone = flat(model.weights) + np.reshape([losses, hits], (6, 4)).mean(1).tolist()
     print(json.dumps([distributed, alone]))
     """
-    results = [json.loads(output) for output in run(lab, size, text)]
+    results = [json.loads(output) for output in run(lab, keras, size, text)]
     assert results == [results[0]] * size
     np.testing.assert_allclose(*results[0], atol=1e-5)
 
@@ -106,9 +110,10 @@ def test_collectives_eagerly_and_in_a_graph(lab):
             tf.cast(hvd.allreduce(tf.cast(value, tf.bfloat16)), tf.float32),
             hvd.allgather(value[: rank + 1]),
             hvd.broadcast(value, 1),
+            hvd.reducescatter(value),
         ]
 
-    expected = [[1.5, 3], [30, 60], [2, 4], [1.5, 3], [1, 2, 4], [2, 4]]
+    expected = [[1.5, 3], [30, 60], [2, 4], [1.5, 3], [1, 2, 4], [2, 4], [1.5 * (rank + 1)]]
     for function in (calls, tf.function(calls)):
         assert [t.numpy().tolist() for t in function(tf.constant([1.0, 2.0]) * (rank + 1))] == expected
     assert hvd.allreduce(rank + 0.5).numpy() == 1 and hvd.broadcast(rank + 7, 0).numpy() == 7
@@ -128,82 +133,122 @@ def test_collectives_eagerly_and_in_a_graph(lab):
     hvd.init()
     print(int(hvd.allreduce(1, op=hvd.Sum)))
     """
-    assert run(lab, 2, text) == ["2\n"] * 2
+    assert run(lab, "keras 3", 2, text) == ["2\n"] * 2
 
 
-def test_models_that_are_unbuilt_resumed_or_in_mixed_precision(lab):
+@every_keras
+def test_models_that_are_unbuilt_or_resumed(lab, keras):
     text = """
-    Broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback
-
-    def state(model):
-        return flat(model.weights + model.optimizer.variables)
-
     model = network(seed=rank, built=False)
     schedule = hvd.callbacks.LearningRateScheduleCallback(0.01, 0.5, start_epoch=1, end_epoch=3)
-    history = fit(model, hvd.DistributedOptimizer(keras.optimizers.Adam(0.1)), Broadcast(0), schedule, epochs=4)
+    history = fit(model, hvd.DistributedOptimizer(optimizers.Adam(0.1)), Broadcast(0), schedule, epochs=4)
     np.testing.assert_allclose(history["lr"], [0.1, 0.01, 0.005, 0.005], rtol=1e-6)
     assert same_everywhere(state(model))
 
+    resumed = network(seed=5)
+    resumed.compile(hvd.DistributedOptimizer(optimizers.Adam(0.005)), "sparse_categorical_crossentropy")
     if rank == 0:
-        model.save("model.keras")
-        assert type(keras.models.load_model("model.keras").optimizer) is keras.optimizers.Adam
-        resumed = hvd.load_model("model.keras")
-    else:
-        resumed = network(seed=5)
-        optimizer = hvd.DistributedOptimizer(keras.optimizers.Adam(1.0))
-        resumed.compile(optimizer, "sparse_categorical_crossentropy")
+        model.save(path := "model.h5" if optimizers is not keras.optimizers else "model.keras")
+        resumed = keras.models.load_model(path)
+        assert type(resumed.optimizer) is optimizers.Adam
+        if isinstance(resumed, tf.keras.Model):
+            resumed = hvd.load_model(path)
+        else:
+            hvd.DistributedOptimizer(resumed.optimizer)
     fit(resumed, None, Broadcast(0))
     fit(model, None)
     np.testing.assert_allclose(state(resumed), state(model), atol=1e-6)
+    print(int(resumed.optimizer.iterations))
+    """
+    assert run(lab, keras, 2, text) == ["20\n"] * 2
 
+
+@every_keras
+def test_embeddings_accumulation_and_local_layers(lab, keras):
+    text = """
+    model, alone = network(seed=rank), network(seed=0)
+    options = {"backward_passes_per_step": 2, "average_aggregated_gradients": True}
+    fit(model, hvd.DistributedOptimizer(optimizers.SGD(0.1, 0.9), **options), Broadcast(0), epochs=2, jit_compile=True)
+    fit(alone, optimizers.SGD(0.1, 0.9), epochs=2, alone=True, batch=24)
+    np.testing.assert_allclose(flat(model.weights), flat(alone.weights), atol=1e-6)
+
+    model = network(seed=0)
+    fit(model, hvd.PartialDistributedOptimizer(optimizers.SGD(0.1), local_layers=model.layers[1]))
+    assert [same_everywhere(flat(layer.weights)) for layer in model.layers] == [True, False]
+
+    def embedded(optimizer, **options):
+        keras.utils.set_random_seed(0)
+        layers = [keras.layers.Embedding(9, 2), keras.layers.Flatten(), keras.layers.Dense(3, "softmax")]
+        fit(model := keras.Sequential([keras.Input((5,), dtype="int32"), *layers]), optimizer, **options)
+        return flat(model.weights)
+
+    x = random.integers(9, size=(48, 5))
+    expected = embedded(optimizers.SGD(0.5), alone=True)
+    for sparse_as_dense in (False, True):
+        found = embedded(hvd.DistributedOptimizer(optimizers.SGD(0.5), sparse_as_dense=sparse_as_dense))
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+    print("equal")
+    """
+    assert run(lab, keras, 2, text) == ["equal\n"] * 2
+
+
+def test_keras_3_in_mixed_precision_and_with_its_own_accumulation(lab):
+    text = """
     model = network(seed=rank)
-    accumulating = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1, gradient_accumulation_steps=2))
-    fit(model, accumulating, Broadcast(0), jit_compile=True)
+    fit(model, hvd.DistributedOptimizer(optimizers.SGD(0.1, gradient_accumulation_steps=2)), Broadcast(0))
     assert same_everywhere(state(model)) and flat(model.weights) != flat(network(seed=0).weights)
 
     keras.mixed_precision.set_global_policy("mixed_float16")
     with raises(ValueError, "Put it inside"):
-        fit(network(seed=0), hvd.DistributedOptimizer(keras.optimizers.SGD()))
+        fit(network(seed=0), hvd.DistributedOptimizer(optimizers.SGD()))
     model = network(seed=0)
-    optimizer = hvd.DistributedOptimizer(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(), 64.0))
+    optimizer = hvd.DistributedOptimizer(optimizers.LossScaleOptimizer(optimizers.SGD(), 64.0))
     x[1] = np.inf  # in one batch of one rank
     fit(model, optimizer)
     assert same_everywhere(state(model)) and np.isfinite(state(model)).all()
     print(float(optimizer.dynamic_scale), int(optimizer.inner_optimizer.iterations))
     """
-    assert run(lab, 2, text) == ["32.0 3\n"] * 2
+    assert run(lab, "keras 3", 2, text) == ["32.0 3\n"] * 2
 
 
-def test_what_is_left_out_says_so(lab):
+@pytest.mark.parametrize("keras", ["keras 2.13", "keras 2.13 legacy"])
+def test_keras_2_in_mixed_precision_with_either_nesting(lab, keras):
     text = """
-    SGD = keras.optimizers.SGD
-    for options, words in [
-        ({"op": hvd.Adasum}, "no Adasum"),
-        ({"backward_passes_per_step": 2}, "gradient_accumulation_steps"),
-        ({"device_dense": "/gpu:0"}, "leave out device_dense"),
-        ({"groups": 2}, "leave out `groups`"),
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    x[1] = np.inf  # in one batch of one rank
+    scaled = lambda inner: keras.mixed_precision.LossScaleOptimizer(inner, True, 64)
+    distributed = hvd.DistributedOptimizer
+    for optimizer in (scaled(distributed(optimizers.SGD())), distributed(scaled(optimizers.SGD()))):
+        fit(model := network(seed=rank), optimizer, Broadcast(0), hvd.callbacks.LearningRateScheduleCallback(0.1, 1))
+        assert same_everywhere(state(model)) and np.isfinite(state(model)).all()
+        print(float(optimizer.loss_scale))
+    """
+    assert run(lab, keras, 2, text) == ["32.0\n32.0\n"] * 2
+
+
+@pytest.mark.parametrize("keras", ["keras 3", "keras 2.13 legacy"])
+def test_errors_say_what_is_wrong_and_where(lab, keras):
+    text = """
+    from meshkit.compat.horovod.tensorflow.keras.callbacks import MetricAverageCallback
+
+    for call, words in [
+        (lambda: hvd.DistributedOptimizer(optimizers.SGD(), op=hvd.Adasum), "no Adasum"),
+        (lambda: hvd.DistributedOptimizer(optimizers.SGD(), backward_passes_per_step=0), "from 1 up"),
+        (lambda: hvd.DistributedOptimizer(hvd.DistributedOptimizer(optimizers.SGD())), "only once"),
+        (lambda: hvd.DistributedOptimizer("adam"), "expected an optimizer"),
     ]:
         with raises(ValueError, words):
-            hvd.DistributedOptimizer(SGD(), **options)
-    with raises(ValueError, "only once"):
-        hvd.DistributedOptimizer(hvd.DistributedOptimizer(SGD()))
+            call()
+    with raises(Exception, "Pass jit_compile=False"):  # AutoGraph may give it a class of its own
+        fit(network(seed=0), hvd.DistributedOptimizer(optimizers.SGD()), jit_compile=True)
     with raises(AttributeError, "leaves out Horovod's `elastic`"):
         hvd.elastic
     with raises(AttributeError, "save_best_only"):
         hvd.callbacks.BestModelCheckpoint
-    with raises(ValueError, "jit_compile=False"):
-        fit(network(seed=0), hvd.DistributedOptimizer(SGD()), jit_compile=True)
     assert all(hasattr(hvd, name) for name in hvd.__all__)
 
-    def step(**options):
-        table = tf.Variable(tf.zeros(3))
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_sum(tf.gather(table, [rank, 2]))
-        hvd.DistributedOptimizer(SGD(1.0), **options).apply_gradients([(tape.gradient(loss, table), table)])
-        return table.numpy().tolist()
-
-    with raises(ValueError, "sparse_as_dense=True"):
-        step()
-    print(step(sparse_as_dense=True))
+    with raises(tf.errors.OpError, f"at script.py:{line_of('return model.fit(')}"):
+        fit(network(seed=0), hvd.DistributedOptimizer(optimizers.SGD(), name=str(rank)))
+    print("refused")
     """
-    assert run(lab, 2, text) == ["[-0.5, -0.5, -1.0]\n"] * 2
+    assert run(lab, keras, 2, text) == ["refused\n"] * 2

@@ -34,6 +34,10 @@ SCRIPT = """
             hvd.broadcast_parameters(model.state_dict(), root_rank=0)
             hvd.broadcast_optimizer_state(optimizer, root_rank=0)
             optimizer = hvd.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
+        else:  # what broadcast_optimizer_state does to an optimizer without state
+            for parameter in model.parameters():
+                parameter.grad = torch.zeros_like(parameter)
+            optimizer.step()
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
         for epoch in range(3):
             sampler.set_epoch(epoch)
@@ -117,7 +121,7 @@ def test_options(pool):
         for options, scale, tolerance in [
             ({}, 1, 1e-6),
             ({"op": hvd.Sum}, hvd.size(), 1e-6),
-            ({"gradient_predivide_factor": 4}, 1, 1e-6),
+            ({"num_groups": 2, "gradient_predivide_factor": 4}, 1, 1e-6),
             ({"compression": hvd.Compression.fp16}, 1, 1e-3),
         ]:
             twins = Twins(hvd, torch, **options)
@@ -136,9 +140,9 @@ def test_buckets_are_reduced_during_the_backward_pass(pool, flags):
         hidden = twins.model[:2](twins.shard)
 
         def half_way(gradient):
-            [(future, _), *_] = twins.optimizer._reducer._started
+            [[handle], *_] = twins.optimizer._reducer._started
             assert twins.model[0].weight.grad is None
-            seen.append(future.result(timeout=30).tolist())
+            seen.append(handle._future.result(timeout=30)[0].tolist())
 
         seen = []
         hidden.register_hook(half_way)
@@ -205,7 +209,7 @@ def test_misuse_is_never_silent(pool):
         twins = Twins(hvd, torch)
         optimizer, parameters = twins.optimizer, list(twins.model.parameters())
         twins.backward()
-        with pytest.raises(ValueError, match=r"zero_grad\(\) came after backward"):
+        with pytest.raises(AssertionError, match=r"zero_grad\(\) came after backward"):
             optimizer.zero_grad()
         with pytest.raises(ValueError, match=r"Call synchronize\(\) first"), optimizer.skip_synchronize():
             optimizer.step()
@@ -229,7 +233,8 @@ def test_misuse_is_never_silent(pool):
 
         for call, words in [
             (lambda: wrap(op=hvd.Adasum), "no Adasum"),
-            (lambda: wrap(num_groups=2), "leave out `groups`"),
+            (lambda: wrap(process_set=hvd.ProcessSet([hvd.rank()])), "has not been added"),
+            (lambda: hvd.broadcast_optimizer_state(torch.optim.LBFGS(parameters), 0), "LBFGS"),
             (lambda: wrap(op=hvd.Sum, gradient_predivide_factor=2), "only with op=hvd.Average"),
             (lambda: wrap(backward_passes_per_step=0), "from 1 up"),
             (lambda: wrap(named_parameters=parameters), "must be pairs"),
@@ -355,20 +360,44 @@ def test_gradients_that_the_script_keeps_are_not_overwritten(pool):
     on_ranks(pool, 2, rank)
 
 
-def test_sparse_gradients_need_sparse_as_dense(pool):
+@pytest.mark.parametrize(
+    ("kind", "as_dense"),
+    [("SGD", False), ("SGD", True), ("Adagrad", False), ("SparseAdam", False), ("SparseAdam", True)],
+)
+def test_sparse_gradients(pool, kind, as_dense):
     def rank(hvd, torch):
-        def step(**options):
-            table = torch.nn.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False, sparse=True)
-            optimizer = hvd.DistributedOptimizer(torch.optim.SGD(table.parameters(), lr=1), **options)
-            table(torch.tensor([hvd.rank(), 2])).sum().backward()
+        torch.manual_seed(0)
+        layers = [torch.nn.Embedding(6, 2, sparse=True), torch.nn.Linear(2, 2)]
+        model = torch.nn.Sequential(*layers[: 1 if kind == "SparseAdam" else 2])
+        twin = copy.deepcopy(model)
+        plain, optimizer = (getattr(torch.optim, kind)(each.parameters(), 0.1) for each in (twin, model))
+        optimizer = hvd.DistributedOptimizer(optimizer, sparse_as_dense=as_dense)
+        for rows in ([[0, 2], [2, 2, 3]], [[], [1]], [[4], [0]]):
+            optimizer.zero_grad()
+            plain.zero_grad()
+            if rows[hvd.rank()]:
+                model(torch.tensor(rows[hvd.rank()])).square().sum().backward()
+            (twin(torch.tensor(rows[0] + rows[1])).square().sum() / 2).backward()
             optimizer.step()
-            return table.weight.flatten().tolist()
+            plain.step()
+            assert model[0].weight.grad.is_sparse == (kind == "SparseAdam" or not as_dense)
+        torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
-        with pytest.raises(ValueError, match="sparse_as_dense=True"):
-            step()
-        return step(sparse_as_dense=True)
+    on_ranks(pool, 2, rank)
 
-    assert on_ranks(pool, 2, rank) == [[-0.5, -0.5, -1]] * 2
+
+def test_an_optimizer_without_state_is_left_as_horovod_leaves_it(pool):
+    def rank(hvd, torch):
+        table = torch.nn.Embedding.from_pretrained(torch.ones(2, 1), freeze=False, sparse=True)
+        weight, frozen = torch.nn.Parameter(torch.ones(1)), torch.nn.Parameter(torch.ones(1), requires_grad=False)
+        adam = hvd.DistributedOptimizer(torch.optim.AdamW([weight, frozen], 0.5 + hvd.rank(), weight_decay=1))
+        hvd.broadcast_optimizer_state(adam, 0)
+        assert (weight.item(), weight.grad.item(), adam.state[weight]["step"], frozen.grad) == (0.5, 0, 1, None)
+        for optimizer in (torch.optim.SparseAdam(table.parameters()), torch.optim.SGD(table.parameters(), 1, 0.9)):
+            hvd.broadcast_optimizer_state(optimizer, 0, table)
+            assert table.weight.grad.is_sparse and optimizer.state[table.weight]
+
+    on_ranks(pool, 2, rank)
 
 
 def test_models_of_equal_size_but_other_shapes_raise(pool):

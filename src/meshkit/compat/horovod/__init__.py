@@ -1,1 +1,4 @@
-"""Horovod's interface on meshkit: import `.torch` or `.keras` as `hvd`. See docs/migrating/horovod.md."""
+"""Horovod's interface on meshkit: import `.torch`, `.tensorflow` or `.keras` as `hvd`.
+
+The modules here are what those have in common, and import no framework. See docs/migrating/horovod.md.
+"""

@@ -6,11 +6,7 @@ import enum
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from meshkit import ConfigError
-
-
-class UsageError(ConfigError, ValueError):
-    """Also a ValueError, which is what Horovod raises for a bad call."""
+from meshkit.compat.horovod.common.exceptions import UnsupportedError, UsageError
 
 
 class ReduceOp(enum.Enum):
@@ -30,8 +26,23 @@ Average, Sum, Min, Max, Product, Adasum = ReduceOp
 
 class ScaledOp(NamedTuple):
     op: ReduceOp
-    prescale: float
-    postscale: float
+    prescale: float = 1.0
+    postscale: float = 1.0
+
+    def check_differentiable(self) -> None:
+        if self.op not in (Average, Sum):
+            raise UnsupportedError(f"a reduction with hvd.{self.op.name} has no gradient. Detach its input")
+
+    def sparse_factor(self, size: int) -> float:
+        """Entries with one index add up. So sparse values are reduced by joining them, and scaling them by this."""
+        if self.op not in (Average, Sum):
+            raise UnsupportedError(f"hvd.{self.op.name} takes no sparse values. Make them dense first")
+        return self.prescale * self.postscale / (size if self.op is Average else 1)
+
+    def scatter_gradient_factor(self, size: int) -> float:
+        """Horovod's convention for reducescatter, which makes up for the average in the gradient of allgather."""
+        self.check_differentiable()
+        return self.prescale * self.postscale * (size if self.op is Sum else 1)
 
 
 def reduction_of(average: bool | None, op: ReduceOp | None, prescale: float, postscale: float) -> ScaledOp:
@@ -40,33 +51,32 @@ def reduction_of(average: bool | None, op: ReduceOp | None, prescale: float, pos
     elif average is not None:
         raise UsageError("`op` takes the place of `average`: give only one of them")
     if op is Adasum:
-        raise UsageError("meshkit has no Adasum. Use op=hvd.Average, and scale the learning rate by hvd.size()")
+        raise UnsupportedError("meshkit has no Adasum. Use op=hvd.Average, and scale the learning rate by hvd.size()")
     if not isinstance(op, ReduceOp):
         raise UsageError(f"op must be hvd.Average, Sum, Min, Max or Product, not {op!r:.100}")
     return ScaledOp(op, prescale, postscale)
 
 
-def gradient_reduction(op: ReduceOp, predivide_factor: float, num_groups: int, groups: object) -> ScaledOp:
-    """From the arguments that both `DistributedOptimizer`s take."""
-    if num_groups or groups is not None:
-        raise UsageError("meshkit groups the gradients by itself: leave out `groups` and `num_groups`")
+def gradient_reduction(op: ReduceOp, predivide_factor: float) -> ScaledOp:
+    """From the arguments that the optimizers and the tape take."""
     if not predivide_factor > 0 or (predivide_factor != 1 and op is not Average):
         raise UsageError("gradient_predivide_factor must be above zero, and goes only with op=hvd.Average")
     return reduction_of(None, op, 1 / predivide_factor, predivide_factor)
 
 
-def tag_of(name: str | None) -> str:
-    """Horovod pairs calls by name and meshkit by order. As tags, names in another order raise, and never mix."""
-    return name or ""
+def checked_passes(passes: int) -> int:
+    if not isinstance(passes, int) or passes < 1:
+        raise UsageError(f"backward_passes_per_step must be a whole number from 1 up, not {passes!r:.100}")
+    return passes
 
 
-SPARSE_GRADIENTS = "meshkit does not reduce sparse gradients. Pass sparse_as_dense=True to DistributedOptimizer"
-PROCESS_SETS = "For a subset of the ranks, use the verbs of meshkit.new_group(ranks)"
+def gradient_of(name: str | None) -> str:
+    """The name of a call's counterpart in the backward pass."""
+    return f"gradient of {name or 'an unnamed call'}"
+
 
 _LEFT_OUT = {
     "elastic": "Restart from a checkpoint, or carry on after a lost rank with meshkit.shrink()",
-    "join": "Give every rank the same number of batches, as a padding or dropping sampler does",
-    **dict.fromkeys(["ProcessSet", "global_process_set", "add_process_set", "remove_process_set"], PROCESS_SETS),
     **dict.fromkeys(["start_timeline", "stop_timeline"], "Use the framework's profiler, and `meshkit status`"),
 }
 

@@ -1,14 +1,60 @@
-"""What needs no framework: joining, the queries, and calls on objects."""
+"""The names that are the same in every adapter: joining, the queries, and calls on objects."""
 
 from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 import meshkit
-from meshkit.compat.horovod._arguments import PROCESS_SETS, UsageError, tag_of
+from meshkit import internal
+from meshkit.compat.horovod import _job
+from meshkit.compat.horovod._arguments import Adasum, Average, Max, Min, Product, Sum
+from meshkit.compat.horovod._job import Job, job
+from meshkit.compat.horovod.common.exceptions import HorovodInternalError, UsageError, as_horovod_errors
+from meshkit.compat.horovod.common.process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    membership_in,
+    remove_process_set,
+)
+
+__all__ = [
+    "Adasum",
+    "Average",
+    "HorovodInternalError",
+    "Max",
+    "Min",
+    "ProcessSet",
+    "Product",
+    "Sum",
+    "add_process_set",
+    "allgather_object",
+    "barrier",
+    "broadcast_object",
+    "ccl_built",
+    "cross_rank",
+    "cross_size",
+    "ddl_built",
+    "global_process_set",
+    "gloo_built",
+    "gloo_enabled",
+    "init",
+    "is_homogeneous",
+    "is_initialized",
+    "local_rank",
+    "local_size",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "rank",
+    "remove_process_set",
+    "rocm_built",
+    "shutdown",
+    "size",
+]
 
 T = TypeVar("T")
 
@@ -16,44 +62,37 @@ T = TypeVar("T")
 _TUNING_VARIABLES = ("HOROVOD_AUTOTUNE", "HOROVOD_CYCLE_TIME", "HOROVOD_FUSION_THRESHOLD", "HOROVOD_TIMELINE")
 
 
-class Job(NamedTuple):
-    group: meshkit.Group
-    # Every rank's.
-    local_ranks: list[int]
-
-
-_job: Job | None = None
-
-
-def job() -> Job:
-    if _job is None:
-        raise UsageError("Horovod has not been initialized: call hvd.init() first")
-    return _job
-
-
-def init(comm: object = None, process_sets: Sequence[object] | None = None) -> None:
-    """Joins the job, as `meshkit.init` does. Calling it again changes nothing."""
-    global _job
-    if comm is not None or process_sets:
-        raise UsageError(f"meshkit takes no communicator and no process sets. {PROCESS_SETS}")
+def init(comm: object = None, process_sets: Iterable[ProcessSet] | str | None = None) -> None:
+    """Joins the job, as `meshkit.init` does. Calling it again changes nothing, unless a failure has broken the job."""
+    if comm is not None:
+        raise UsageError("meshkit takes no communicator. For a subset of the ranks, use a hvd.ProcessSet")
+    wanted = [] if process_sets is None or process_sets == "dynamic" else list(process_sets)
+    sets = [each for each in wanted if isinstance(each, ProcessSet)]
+    if len(sets) < len(wanted):
+        raise UsageError(f"process_sets must be a list of hvd.ProcessSet, or 'dynamic', not {process_sets!r:.100}")
     if unread := ", ".join(filter(os.environ.get, _TUNING_VARIABLES)):
         warnings.warn(f"meshkit has no counterpart to {unread}, and runs without it", stacklevel=2)
     group = meshkit.init()
-    if _job is None or _job.group is not group:
-        _job = Job(group, group.all_gather(group.local_rank(), tag="hvd.init"))
+    if _job.current and _job.current.group is group and _job.current.is_broken():
+        shutdown()
+        group = meshkit.init(**internal.init_keywords(group))
+    if _job.current is None or _job.current.group is not group:
+        _job.current = Job(group)
+    for each in sets:
+        if each.process_set_id is None:
+            add_process_set(each)
 
 
 def shutdown() -> None:
     """Finishes the calls under way, and leaves the job. `init` may follow."""
-    global _job
-    ending, _job = _job, None
+    ending, _job.current = _job.current, None
     if ending:
         meshkit.shutdown()
 
 
 def is_initialized() -> bool:
     """Whether `init` has been called, and `shutdown` has not followed."""
-    return _job is not None
+    return _job.current is not None
 
 
 def rank() -> int:
@@ -97,17 +136,28 @@ def absent(verbose: bool = False) -> bool:
     return False
 
 
-def barrier() -> None:
+mpi_built = mpi_enabled = mpi_threads_supported = gloo_built = gloo_enabled = absent
+ddl_built = ccl_built = rocm_built = absent
+
+
+def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Returns once every rank has called it."""
-    job().group.barrier()
+    with as_horovod_errors:
+        membership_in(process_set).group.barrier()
 
 
-def broadcast_object(obj: T, root_rank: int = 0, name: str | None = None) -> T:
+def broadcast_object(
+    obj: T, root_rank: int = 0, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> T:
     """Returns a copy of the root's object."""
-    received: T = job().group.broadcast(obj, root=root_rank, tag=tag_of(name))
+    membership = membership_in(process_set)
+    with as_horovod_errors:
+        received: T = membership.group.broadcast(obj, root=membership.root(root_rank), tag=name or "")
     return received
 
 
-def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
+def allgather_object(obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set) -> list[Any]:
     """Returns every rank's object, in rank order."""
-    return job().group.all_gather(obj, tag=tag_of(name))
+    with as_horovod_errors:
+        # all_gather would warn of tensors that lose their graph, which nobody expects an object to keep.
+        return membership_in(process_set).group.mesh_reduce(name or "", obj, list)

@@ -1,75 +1,36 @@
 """`import meshkit.compat.horovod.keras as hvd`, in place of `horovod.keras` or `horovod.tensorflow.keras`."""
 
+import tensorflow as _tf
+
+import meshkit as _meshkit
 from meshkit.compat.horovod import _arguments, _basics
-from meshkit.compat.horovod._arguments import Adasum, Average, Max, Min, Product, Sum
-from meshkit.compat.horovod._basics import (
-    allgather_object,
-    barrier,
-    broadcast_object,
-    cross_rank,
-    cross_size,
-    init,
-    is_homogeneous,
-    is_initialized,
-    local_rank,
-    local_size,
-    rank,
-    shutdown,
-    size,
-)
+from meshkit.compat.horovod._basics import *  # noqa: F403
 from meshkit.compat.horovod.keras import callbacks
-from meshkit.compat.horovod.keras._optimizer import DistributedOptimizer, load_model
-from meshkit.compat.horovod.keras._verbs import Compression, allgather, allreduce, broadcast
+from meshkit.compat.horovod.keras._optimizer import DistributedOptimizer, PartialDistributedOptimizer, load_model
+from meshkit.compat.horovod.keras._verbs import allgather, allreduce, broadcast, reducescatter
+from meshkit.compat.horovod.tensorflow import Compression, cuda_built, nccl_built
 
 __all__ = [
-    "Adasum",
-    "Average",
     "Compression",
     "DistributedOptimizer",
-    "Max",
-    "Min",
-    "Product",
-    "Sum",
+    "PartialDistributedOptimizer",
     "allgather",
-    "allgather_object",
     "allreduce",
-    "barrier",
     "broadcast",
-    "broadcast_object",
     "callbacks",
-    "ccl_built",
-    "cross_rank",
-    "cross_size",
     "cuda_built",
-    "ddl_built",
-    "gloo_built",
-    "gloo_enabled",
-    "init",
-    "is_homogeneous",
-    "is_initialized",
     "load_model",
-    "local_rank",
-    "local_size",
-    "mpi_built",
-    "mpi_enabled",
-    "mpi_threads_supported",
     "nccl_built",
-    "rank",
-    "rocm_built",
-    "shutdown",
-    "size",
+    "reducescatter",
 ]
+__all__ += _basics.__all__
 
-# TensorFlow's tensors travel through host memory, so no GPU library takes part either.
-mpi_built = mpi_enabled = mpi_threads_supported = gloo_built = gloo_enabled = _basics.absent
-nccl_built = cuda_built = ddl_built = ccl_built = rocm_built = _basics.absent
+if (_backend := _tf.keras.backend.backend()) != "tensorflow":
+    raise _meshkit.ConfigError(
+        f"this adapter needs Keras on TensorFlow, not on {_backend}. Set KERAS_BACKEND=tensorflow"
+    )
 
-_LEFT_OUT = {
-    "broadcast_global_variables": "Use hvd.callbacks.BroadcastGlobalVariablesCallback",
-    "reducescatter": "Use meshkit.reduce_scatter on a NumPy array",
-    "PartialDistributedOptimizer": "Give the local layers a plain optimizer of their own",
-    "DistributedGradientTape": "Use a plain tape, and apply its gradients with a DistributedOptimizer",
-}
+_LEFT_OUT = {"broadcast_global_variables": "Use hvd.callbacks.BroadcastGlobalVariablesCallback"}
 
 
 def __getattr__(name: str) -> object:

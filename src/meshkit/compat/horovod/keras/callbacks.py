@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import keras
 import numpy as np
+import tensorflow as tf
 
 from meshkit.compat.horovod import _arguments, _basics
-from meshkit.compat.horovod.keras import _optimizer, _verbs
+from meshkit.compat.horovod._job import job
+from meshkit.compat.horovod.common.exceptions import UsageError, as_horovod_errors
+from meshkit.compat.horovod.common.process_sets import ProcessSet, global_process_set
+from meshkit.compat.horovod.tensorflow import _optimizer, broadcast_variables
 
 __all__ = [
     "BroadcastGlobalVariablesCallback",
@@ -22,21 +27,55 @@ __all__ = [
 _Logs = dict[str, Any] | None
 
 
-def _refuse_device(device: str) -> None:
-    if device:
-        raise _arguments.UsageError("meshkit moves these values through host memory: leave out `device`")
+class _Callback(tf.keras.callbacks.Callback):  # type: ignore[misc]
+    """Keras 2 asks these of every callback. A script may use `tf_keras` although `tf.keras` is Keras 3."""
+
+    def _implements_train_batch_hooks(self) -> bool:
+        return True
+
+    def _implements_test_batch_hooks(self) -> bool:
+        return False
+
+    _implements_predict_batch_hooks = _implements_test_batch_hooks
 
 
-class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignore[misc]
+def _slots(optimizer: Any, model: Any, names: Iterable[str]) -> list[Any]:
+    """A legacy optimizer's state, in an order that does not depend on how it was made or loaded."""
+    slots = []
+    for name, variable in itertools.product(names, model.trainable_variables):
+        with contextlib.suppress(KeyError):
+            slots.append(optimizer.get_slot(variable, name))
+    return slots
+
+
+def _state(model: Any) -> list[Any]:
+    """The variables of the model's optimizer. A model with its own `train_step` may have none."""
+    optimizer = model.optimizer
+    if _optimizer.is_legacy(optimizer):
+        return [optimizer.iterations, *_slots(optimizer, model, sorted(optimizer.get_slot_names()))]
+    return list(getattr(optimizer, "variables", []))
+
+
+def _velocities(optimizer: Any, model: Any) -> list[Any]:
+    if _optimizer.is_legacy(optimizer):
+        return _slots(optimizer, model, ["momentum"])
+    return list(getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", []))  # SGD's, RMSprop's
+
+
+class BroadcastGlobalVariablesCallback(_Callback):
     """Gives every rank the root's weights and optimizer state.
 
     It does so before the first batch if the model is built, and after it for the variables that it creates.
     """
 
-    def __init__(self, root_rank: int, device: str = "") -> None:
+    def __init__(self, root_rank: int, device: str = "", process_set: ProcessSet = global_process_set) -> None:
         super().__init__()
-        _refuse_device(device)
-        self.root_rank, self.broadcast_done = root_rank, False
+        self.root_rank, self.process_set, self.broadcast_done = root_rank, process_set, False
+        self._local: dict[int, Any] = {}
+
+    def register_local_var(self, var: Any) -> None:
+        """The variable is not broadcast."""
+        self._local[id(var)] = var
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
@@ -52,14 +91,12 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
     def on_train_begin(self, logs: _Logs = None) -> None:
         if self.broadcast_done:
             return
-        model, optimizer = self.model, self.model.optimizer
-        built = _basics.allgather_object(
-            (model.built, optimizer is not None and optimizer.built), "variables that exist"
-        )
-        if all(has_weights for has_weights, _ in built):
+        own = len(_state(self.model)) if self.model.built else None
+        counts = _basics.allgather_object(own, "variables that exist", self.process_set)
+        if None not in counts:
             # Often only the root has loaded a checkpoint, and so has the optimizer's variables.
-            if any(has_state for _, has_state in built) and not optimizer.built:
-                optimizer.build(model.trainable_variables)
+            if own != max(counts):
+                _optimizer.build(self.model.optimizer, self.model.trainable_variables)
             self._broadcast()
 
     def on_train_batch_end(self, batch: int, logs: _Logs = None) -> None:
@@ -68,26 +105,26 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
             self.broadcast_done = True
 
     def _broadcast(self) -> None:
-        state = getattr(self.model.optimizer, "variables", [])  # a model with its own train_step may have none
         # Not `model.variables`, whose random states would give every rank the same dropout.
-        _verbs.broadcast_variables([*self.model.weights, *state], self.root_rank, "variables")
+        shared = [each for each in (*self.model.weights, *_state(self.model)) if id(each) not in self._local]
+        broadcast_variables(shared, self.root_rank, self.process_set)
 
 
-class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[misc]
+class MetricAverageCallback(_Callback):
     """Averages each epoch's metrics over the ranks, for the callbacks after it and for the history."""
 
     def __init__(self, device: str = "") -> None:
         super().__init__()
-        _refuse_device(device)
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         logs = {} if logs is None else logs
         own = {name: np.asarray(value, np.float64) for name, value in logs.items()}
-        averages = _basics.job().group.all_reduce(own, op="mean", tag="metrics")
+        with as_horovod_errors:
+            averages = job().group.all_reduce(own, op="mean", tag="metrics")
         logs.update({name: value if value.ndim else float(value) for name, value in averages.items()})
 
 
-class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[misc]
+class LearningRateScheduleCallback(_Callback):
     """From `start_epoch` until `end_epoch`, sets the learning rate to `initial_lr * multiplier(epoch)`.
 
     A constant multiplier stands for `multiplier ** (epoch - start_epoch)`. Without `staircase`, the rate is set
@@ -113,7 +150,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
     def _steps(self) -> int:
         if steps := self._steps_per_epoch or self.params.get("steps"):
             return int(steps)
-        raise _arguments.UsageError(f"the length of an epoch is unknown. Give {type(self).__name__} steps_per_epoch")
+        raise UsageError(f"the length of an epoch is unknown. Give {type(self).__name__} steps_per_epoch")
 
     def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
         self._epoch = epoch
@@ -129,11 +166,10 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
     def _set_rate(self, rate: float) -> None:
         optimizer = _optimizer.innermost(self.model.optimizer)
         previous, optimizer.learning_rate = float(optimizer.learning_rate), rate
-        # Keras's velocities include the rate. `momentum` is compiled into the step, so they are rescaled in its place.
+        # Keras's velocities include the rate. `momentum` may be compiled into the step, so they are rescaled instead.
         if self._momentum_correction and getattr(optimizer, "momentum", None) and previous:
-            for variable in optimizer.variables:
-                if variable.name.endswith("momentum"):
-                    variable.assign(variable * (rate / previous))
+            for velocity in _velocities(optimizer, self.model):
+                velocity.assign(velocity * (rate / previous))
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         if logs is not None:

@@ -2,23 +2,9 @@
 
 import torch as _torch
 
+from meshkit import internal as _internal
 from meshkit.compat.horovod import _arguments, _basics
-from meshkit.compat.horovod._arguments import Adasum, Average, Max, Min, Product, Sum
-from meshkit.compat.horovod._basics import (
-    allgather_object,
-    barrier,
-    broadcast_object,
-    cross_rank,
-    cross_size,
-    init,
-    is_homogeneous,
-    is_initialized,
-    local_rank,
-    local_size,
-    rank,
-    shutdown,
-    size,
-)
+from meshkit.compat.horovod._basics import *  # noqa: F403
 from meshkit.compat.horovod.torch._background import (
     allgather_async,
     allreduce_async,
@@ -30,9 +16,8 @@ from meshkit.compat.horovod.torch._background import (
     grouped_allreduce_async,
     grouped_allreduce_async_,
     grouped_reducescatter_async,
-    poll,
     reducescatter_async,
-    synchronize,
+    sparse_allreduce_async,
 )
 from meshkit.compat.horovod.torch._blocking import (
     allgather,
@@ -48,42 +33,31 @@ from meshkit.compat.horovod.torch._blocking import (
     reducescatter,
 )
 from meshkit.compat.horovod.torch._compression import Compression
+from meshkit.compat.horovod.torch._handle import poll, synchronize
 from meshkit.compat.horovod.torch._optimizer import DistributedOptimizer
 from meshkit.compat.horovod.torch._state import broadcast_optimizer_state, broadcast_parameters
+from meshkit.compat.horovod.torch._sync_batch_norm import SyncBatchNorm
+from meshkit.compat.horovod.torch._verbs import join
 
 __all__ = [
-    "Adasum",
-    "Average",
     "Compression",
     "DistributedOptimizer",
-    "Max",
-    "Min",
-    "Product",
-    "Sum",
+    "SyncBatchNorm",
     "allgather",
     "allgather_async",
-    "allgather_object",
     "allreduce",
     "allreduce_",
     "allreduce_async",
     "allreduce_async_",
     "alltoall",
     "alltoall_async",
-    "barrier",
     "broadcast",
     "broadcast_",
     "broadcast_async",
     "broadcast_async_",
-    "broadcast_object",
     "broadcast_optimizer_state",
     "broadcast_parameters",
-    "ccl_built",
-    "cross_rank",
-    "cross_size",
     "cuda_built",
-    "ddl_built",
-    "gloo_built",
-    "gloo_enabled",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",
@@ -92,27 +66,17 @@ __all__ = [
     "grouped_allreduce_async_",
     "grouped_reducescatter",
     "grouped_reducescatter_async",
-    "init",
-    "is_homogeneous",
-    "is_initialized",
-    "local_rank",
-    "local_size",
-    "mpi_built",
-    "mpi_enabled",
-    "mpi_threads_supported",
+    "join",
     "nccl_built",
     "poll",
-    "rank",
     "reducescatter",
     "reducescatter_async",
-    "rocm_built",
-    "shutdown",
-    "size",
+    "sparse_allreduce_async",
     "synchronize",
 ]
+__all__ += _basics.__all__
 
-mpi_built = mpi_enabled = mpi_threads_supported = _basics.absent
-gloo_built = gloo_enabled = ddl_built = ccl_built = rocm_built = _basics.absent
+_internal.look_past(_torch.__file__)
 
 
 def cuda_built(verbose: bool = False) -> bool:
@@ -125,11 +89,5 @@ def nccl_built(verbose: bool = False) -> bool:
     return cuda_built() and _torch.distributed.is_available() and _torch.distributed.is_nccl_available()
 
 
-_LEFT_OUT = {
-    "SyncBatchNorm": "Use plain BatchNorm, or GroupNorm where a rank's batch is too small for that",
-    "sparse_allreduce_async": "Convert the tensor with to_dense(), and use allreduce_async",
-}
-
-
 def __getattr__(name: str) -> object:
-    raise _arguments.no_attribute(__name__, name, _LEFT_OUT)
+    raise _arguments.no_attribute(__name__, name, {})

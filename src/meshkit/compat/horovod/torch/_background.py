@@ -1,56 +1,22 @@
-"""The collectives that return a handle, with `poll` and `synchronize`. An input must not change until then."""
+"""The collectives that return a handle. An input must not change until that has been synchronized."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from typing import Any
+from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
-from meshkit import Group, internal
-from meshkit.compat.horovod._arguments import Average, ReduceOp, reduction_of, tag_of
-from meshkit.compat.horovod._basics import job, size
-from meshkit.compat.horovod.torch import _verbs
+from meshkit.compat.horovod._arguments import Average, ReduceOp, ScaledOp, reduction_of
+from meshkit.compat.horovod.common.exceptions import UsageError
+from meshkit.compat.horovod.common.process_sets import ProcessSet, global_process_set
+from meshkit.compat.horovod.torch._handle import Handle, in_current_modes
+from meshkit.compat.horovod.torch._verbs import Splits, TorchCollective, collective, copies, detached, like_splits
 
 Tensors = Sequence[Tensor]
 
 _only = operator.itemgetter(0)
-
-
-class Handle:
-    """A call under way, and what then remains to do on the caller's thread."""
-
-    def __init__(self, future: Future[Any], finish: Callable[[Any], Any] = lambda result: result) -> None:
-        self._future, self._finish = future, finish
-        self._finished: list[Any] = []
-
-    def is_done(self) -> bool:
-        return self._future.done()
-
-    def result(self) -> Any:
-        if not self._finished:  # finishing twice would scale twice
-            self._finished.append(self._finish(self._future.result()))
-        return self._finished[0]
-
-    def then(self, finish: Callable[[Any], Any]) -> Handle:
-        return Handle(self._future, lambda result: finish(self._finish(result)))
-
-
-def poll(handle: Handle) -> bool:
-    """Whether `synchronize` would return without waiting."""
-    return handle.is_done()
-
-
-def synchronize(handle: Handle) -> Any:
-    """Waits for the call, and returns its result or raises its error."""
-    return handle.result()
-
-
-def _start(inputs: Tensors, call: Callable[[Group], Any]) -> Handle:
-    group = job().group
-    return Handle(internal.start(group, lambda: call(group), tensors=inputs))
 
 
 def grouped_allreduce_async_(
@@ -60,17 +26,18 @@ def grouped_allreduce_async_(
     op: ReduceOp | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """Starts `grouped_allreduce_`."""
     reduction = reduction_of(average, op, prescale_factor, postscale_factor)
-    results, buffers, ranks = list(tensors), _verbs.detached(tensors), size()
+    call, results = collective("allreduce", name, process_set), list(tensors)
+    buffers = detached(results)
 
     def finish(_: object) -> list[Tensor]:
-        _verbs.after_reducing(buffers, reduction, ranks)
+        call.finish_reduce_(buffers, reduction)
         return results
 
-    operation = _verbs.before_reducing(buffers, reduction)
-    return Handle(job().group.all_reduce_(buffers, op=operation, tag=tag_of(name), async_op=True), finish)
+    return Handle(call.start_reduce_(buffers, reduction), finish)
 
 
 def grouped_allreduce_async(
@@ -80,9 +47,10 @@ def grouped_allreduce_async(
     op: ReduceOp | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """Starts `grouped_allreduce`."""
-    return grouped_allreduce_async_(_verbs.copies(tensors), average, name, op, prescale_factor, postscale_factor)
+    return grouped_allreduce_async_(copies(tensors), average, name, op, prescale_factor, postscale_factor, process_set)
 
 
 def allreduce_async_(
@@ -92,9 +60,11 @@ def allreduce_async_(
     op: ReduceOp | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """Starts `allreduce_`."""
-    return grouped_allreduce_async_([tensor], average, name, op, prescale_factor, postscale_factor).then(_only)
+    handle = grouped_allreduce_async_([tensor], average, name, op, prescale_factor, postscale_factor, process_set)
+    return handle.then(_only)
 
 
 def allreduce_async(
@@ -104,62 +74,94 @@ def allreduce_async(
     op: ReduceOp | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """Starts `allreduce`."""
-    return grouped_allreduce_async([tensor], average, name, op, prescale_factor, postscale_factor).then(_only)
+    return allreduce_async_(copies([tensor])[0], average, name, op, prescale_factor, postscale_factor, process_set)
 
 
-def broadcast_async_(tensor: Tensor, root_rank: int, name: str | None = None) -> Handle:
+def sparse_allreduce_async(
+    tensor: Tensor, name: str | None = None, op: ReduceOp = Average, process_set: ProcessSet = global_process_set
+) -> Handle:
+    """Starts the average or sum of sparse COO tensors. Call the handle for the result, which is not coalesced."""
+    if not (isinstance(tensor, Tensor) and tensor.is_sparse):
+        raise UsageError("sparse_allreduce_async takes a sparse COO tensor. Use to_sparse(), or allreduce_async")
+    return start_sparse(collective("allreduce", name, process_set), tensor, reduction_of(None, op, 1, 1))
+
+
+def start_sparse(call: TorchCollective, tensor: Tensor, reduction: ScaledOp) -> Handle:
+    factor = reduction.sparse_factor(call.size)
+    own = tensor.detach().coalesce()
+    rows = [own.indices().t(), own.values()]
+    # Entries do not show the shape that they are part of, so that is compared through the tag.
+    call.tag += f" (sparse, of shape {tuple(own.shape)})"
+
+    def assemble(gathered: list[tuple[Tensor, list[int]]]) -> Tensor:
+        (indices, _), (values, _) = gathered
+        call.scale_([values], factor)
+        return torch.sparse_coo_tensor(indices.t(), values, own.shape, device=own.device, check_invariants=False)
+
+    return Handle(call.start(in_current_modes(lambda: call.gather(rows)), rows), assemble)
+
+
+def broadcast_async_(
+    tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Handle:
     """Starts `broadcast_`."""
-    future = job().group.broadcast_(_verbs.detached([tensor]), root=root_rank, tag=tag_of(name), async_op=True)
+    future = collective("broadcast", name, process_set).start_broadcast_(detached([tensor]), root_rank)
     return Handle(future, lambda _: tensor)
 
 
-def broadcast_async(tensor: Tensor, root_rank: int, name: str | None = None) -> Handle:
+def broadcast_async(
+    tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Handle:
     """Starts `broadcast`."""
-    return broadcast_async_(_verbs.copies([tensor])[0], root_rank, name)
+    return broadcast_async_(copies([tensor])[0], root_rank, name, process_set)
 
 
-def grouped_allgather_async(tensors: Tensors, name: str | None = None) -> Handle:
+def grouped_allgather_async(
+    tensors: Tensors, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Handle:
     """Starts `grouped_allgather`."""
-    inputs = _verbs.detached(tensors)
-    return _start(inputs, lambda group: [whole for whole, _ in _verbs.gather(group, inputs, tag_of(name))])
+    call, inputs = collective("allgather", name, process_set), detached(tensors)
+    return Handle(call.start(in_current_modes(lambda: [whole for whole, _ in call.gather(inputs)]), inputs))
 
 
-def allgather_async(tensor: Tensor, name: str | None = None) -> Handle:
+def allgather_async(tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set) -> Handle:
     """Starts `allgather`."""
-    return grouped_allgather_async([tensor], name).then(_only)
+    return grouped_allgather_async([tensor], name, process_set).then(_only)
 
 
-def alltoall_async(tensor: Tensor, splits: _verbs.Splits = None, name: str | None = None) -> Handle:
+def alltoall_async(
+    tensor: Tensor, splits: Splits = None, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Handle:
     """Starts `alltoall`. The result is always the pair of the tensor and the number of rows from each rank."""
-    [rows] = _verbs.detached([tensor])
-    handle = _start([rows], lambda group: _verbs.exchange(group, rows, splits, tag_of(name)))
-    return handle.then(lambda joined: (joined[0], _verbs.like_splits(joined[1], splits)))
+    call, inputs = collective("alltoall", name, process_set), detached([tensor])
+    future = call.start(in_current_modes(lambda: call.exchange(inputs[0], splits)), inputs)
+    return Handle(future, lambda joined: (joined[0], like_splits(joined[1], splits)))
 
 
 def grouped_reducescatter_async(
     tensors: Tensors,
     name: str | None = None,
     op: ReduceOp = Average,
-    *,
+    process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Handle:
     """Starts `grouped_reducescatter`."""
-    reduction, inputs = reduction_of(None, op, prescale_factor, postscale_factor), _verbs.detached(tensors)
-    return _start(inputs, lambda group: _verbs.reduce_scatter(group, inputs, reduction, tag_of(name)))
+    reduction = reduction_of(None, op, prescale_factor, postscale_factor)
+    call, inputs = collective("reducescatter", name, process_set), detached(tensors)
+    return Handle(call.start(in_current_modes(lambda: call.reduce_scatter(inputs, reduction)), inputs))
 
 
 def reducescatter_async(
     tensor: Tensor,
     name: str | None = None,
     op: ReduceOp = Average,
-    *,
+    process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Handle:
     """Starts `reducescatter`."""
-    return grouped_reducescatter_async(
-        [tensor], name, op, prescale_factor=prescale_factor, postscale_factor=postscale_factor
-    ).then(_only)
+    return grouped_reducescatter_async([tensor], name, op, process_set, prescale_factor, postscale_factor).then(_only)

@@ -8,20 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshkit.compat.horovod._arguments import Average, ReduceOp, ScaledOp, Sum, UsageError, reduction_of, tag_of
-from meshkit.compat.horovod._basics import job, rank, size
-from meshkit.compat.horovod.torch import _verbs
+from meshkit.compat.horovod._arguments import Average, ReduceOp, gradient_of, reduction_of
+from meshkit.compat.horovod._basics import rank
+from meshkit.compat.horovod.common.process_sets import ProcessSet, global_process_set
 from meshkit.compat.horovod.torch._compression import Compression, Compressor
+from meshkit.compat.horovod.torch._verbs import Splits, collective, copies, detached, like_splits
 
 Tensors = Sequence[Tensor]
 Step = Callable[[list[Tensor]], Tensors]
 
 
-class _Collective(torch.autograd.Function):
+class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, forward: Step, backward: Step, *tensors: Tensor) -> tuple[Tensor, ...]:
         context.step_back = backward
-        return tuple(forward(_verbs.detached(tensors)))
+        return tuple(forward(detached(tensors)))
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -31,19 +32,10 @@ class _Collective(torch.autograd.Function):
 def _differentiable(
     forward: Step, backward: Step, tensors: Tensors, compression: Compressor = Compression.none
 ) -> list[Tensor]:
-    _verbs.detached(tensors)  # for its checks, before a compressor trips over the value
+    detached(tensors)  # for its checks, before a compressor trips over the value
     compressed = [compression.compress(tensor) for tensor in tensors]
-    results = _Collective.apply(forward, backward, *(tensor for tensor, _ in compressed))  # type: ignore[no-untyped-call]
+    results = _Differentiable.apply(forward, backward, *(tensor for tensor, _ in compressed))  # type: ignore[no-untyped-call]
     return [compression.decompress(result, context) for result, (_, context) in zip(results, compressed, strict=True)]
-
-
-def _gradient_of(name: str | None) -> str:
-    return f"gradient of {name or 'an unnamed call'}"
-
-
-def _check_linear(reduction: ScaledOp) -> None:
-    if reduction.op not in (Average, Sum):
-        raise UsageError(f"a reduction with hvd.{reduction.op.name} has no gradient. Detach its input")
 
 
 def grouped_allreduce(
@@ -54,18 +46,17 @@ def grouped_allreduce(
     op: ReduceOp | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
     """`allreduce` of several tensors in one call."""
     reduction = reduction_of(average, op, prescale_factor, postscale_factor)
-
-    def forward(inputs: list[Tensor]) -> Tensors:
-        return _verbs.reduce_(job().group, _verbs.copies(inputs), reduction, tag_of(name))
+    call = collective("allreduce", name, process_set)
 
     def backward(gradients: list[Tensor]) -> Tensors:
-        _check_linear(reduction)
-        return grouped_allreduce(gradients, None, _gradient_of(name), Compression.none, *reduction)
+        reduction.check_differentiable()
+        return grouped_allreduce(gradients, None, gradient_of(name), Compression.none, *reduction, process_set)
 
-    return _differentiable(forward, backward, tensors, compression)
+    return _differentiable(lambda inputs: call.reduce_(copies(inputs), reduction), backward, tensors, compression)
 
 
 def allreduce(
@@ -76,9 +67,12 @@ def allreduce(
     op: ReduceOp | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """Returns the average over all ranks, or the reduction that `op` names."""
-    return grouped_allreduce([tensor], average, name, compression, op, prescale_factor, postscale_factor)[0]
+    return grouped_allreduce([tensor], average, name, compression, op, prescale_factor, postscale_factor, process_set)[
+        0
+    ]
 
 
 def grouped_allreduce_(
@@ -88,11 +82,12 @@ def grouped_allreduce_(
     op: ReduceOp | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
     """`grouped_allreduce` in place."""
-    reduction = reduction_of(average, op, prescale_factor, postscale_factor)
-    _verbs.reduce_(job().group, _verbs.detached(tensors), reduction, tag_of(name))
-    return list(tensors)
+    reduction, tensors = reduction_of(average, op, prescale_factor, postscale_factor), list(tensors)
+    collective("allreduce", name, process_set).reduce_(detached(tensors), reduction)
+    return tensors
 
 
 def allreduce_(
@@ -102,54 +97,64 @@ def allreduce_(
     op: ReduceOp | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """`allreduce` in place."""
-    return grouped_allreduce_([tensor], average, name, op, prescale_factor, postscale_factor)[0]
+    return grouped_allreduce_([tensor], average, name, op, prescale_factor, postscale_factor, process_set)[0]
 
 
-def grouped_allgather(tensors: Tensors, name: str | None = None) -> list[Tensor]:
+def grouped_allgather(
+    tensors: Tensors, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> list[Tensor]:
     """`allgather` of several tensors."""
+    call = collective("allgather", name, process_set)
     own_rows: list[slice | int] = []
 
     def forward(inputs: list[Tensor]) -> Tensors:
-        gathered = _verbs.gather(job().group, inputs, tag_of(name))
+        gathered = call.gather(inputs)
         for tensor, (_, lengths) in zip(inputs, gathered, strict=True):
-            start = sum(lengths[: rank()])
+            start = sum(lengths[: call.rank])
             own_rows.append(slice(start, start + len(tensor)) if tensor.ndim else start)
         return [whole for whole, _ in gathered]
 
     def backward(gradients: list[Tensor]) -> Tensors:
-        averages = grouped_allreduce(gradients, name=_gradient_of(name))
+        averages = grouped_allreduce(gradients, name=gradient_of(name), process_set=process_set)
         return [average[rows] for average, rows in zip(averages, own_rows, strict=True)]
 
     return _differentiable(forward, backward, tensors)
 
 
-def allgather(tensor: Tensor, name: str | None = None) -> Tensor:
+def allgather(tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set) -> Tensor:
     """Joins every rank's tensor on the first axis, whose length may differ."""
-    return grouped_allgather([tensor], name)[0]
+    return grouped_allgather([tensor], name, process_set)[0]
 
 
-def broadcast(tensor: Tensor, root_rank: int, name: str | None = None) -> Tensor:
+def broadcast(
+    tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Tensor:
     """Returns the root's tensor. Every rank gives one of the same shape and dtype."""
 
     def forward(inputs: list[Tensor]) -> Tensors:
-        return [broadcast_(inputs[0].clone(), root_rank, name)]
+        return [broadcast_(inputs[0].clone(), root_rank, name, process_set)]
 
     def backward(gradients: list[Tensor]) -> Tensors:
-        average = allreduce(gradients[0], name=_gradient_of(name))
+        average = allreduce(gradients[0], name=gradient_of(name), process_set=process_set)
         return [average if rank() == root_rank else average.zero_()]
 
     return _differentiable(forward, backward, [tensor])[0]
 
 
-def broadcast_(tensor: Tensor, root_rank: int, name: str | None = None) -> Tensor:
+def broadcast_(
+    tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Tensor:
     """`broadcast` in place."""
-    job().group.broadcast_(_verbs.detached([tensor]), root=root_rank, tag=tag_of(name))
+    collective("broadcast", name, process_set).broadcast_(detached([tensor]), root_rank)
     return tensor
 
 
-def alltoall(tensor: Tensor, splits: _verbs.Splits = None, name: str | None = None) -> Any:
+def alltoall(
+    tensor: Tensor, splits: Splits = None, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> Any:
     """Sends `splits[r]` rows to rank r, or equal shares, and joins what arrives.
 
     With `splits`, it returns that tensor and the number of rows from each rank.
@@ -157,14 +162,14 @@ def alltoall(tensor: Tensor, splits: _verbs.Splits = None, name: str | None = No
     received: list[int] = []
 
     def forward(inputs: list[Tensor]) -> Tensors:
-        whole, received[:] = _verbs.exchange(job().group, inputs[0], splits, tag_of(name))
+        whole, received[:] = collective("alltoall", name, process_set).exchange(inputs[0], splits)
         return [whole]
 
     def backward(gradients: list[Tensor]) -> Tensors:
-        return [alltoall(gradients[0], received, _gradient_of(name))[0]]
+        return [alltoall(gradients[0], received, gradient_of(name), process_set)[0]]
 
     [result] = _differentiable(forward, backward, [tensor])
-    return result if splits is None else (result, _verbs.like_splits(received, splits))
+    return result if splits is None else (result, like_splits(received, splits))
 
 
 def grouped_reducescatter(
@@ -172,23 +177,19 @@ def grouped_reducescatter(
     name: str | None = None,
     compression: Compressor = Compression.none,
     op: ReduceOp = Average,
-    *,
+    process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[Tensor]:
     """`reducescatter` of several tensors in one call."""
     reduction = reduction_of(None, op, prescale_factor, postscale_factor)
-
-    def forward(inputs: list[Tensor]) -> Tensors:
-        return _verbs.reduce_scatter(job().group, inputs, reduction, tag_of(name))
+    call = collective("reducescatter", name, process_set)
 
     def backward(gradients: list[Tensor]) -> Tensors:
-        _check_linear(reduction)
-        # Horovod's convention, which makes up for the average in the gradient of allgather.
-        factor = prescale_factor * postscale_factor * (size() if op is Sum else 1)
-        return grouped_allgather([gradient * factor for gradient in gradients], _gradient_of(name))
+        factor = reduction.scatter_gradient_factor(call.size)
+        return grouped_allgather([gradient * factor for gradient in gradients], gradient_of(name), process_set)
 
-    return _differentiable(forward, backward, tensors, compression)
+    return _differentiable(lambda inputs: call.reduce_scatter(inputs, reduction), backward, tensors, compression)
 
 
 def reducescatter(
@@ -196,11 +197,9 @@ def reducescatter(
     name: str | None = None,
     compression: Compressor = Compression.none,
     op: ReduceOp = Average,
-    *,
+    process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Tensor:
     """Returns this rank's rows of the average, or of the reduction that `op` names. Low ranks get the odd rows."""
-    return grouped_reducescatter(
-        [tensor], name, compression, op, prescale_factor=prescale_factor, postscale_factor=postscale_factor
-    )[0]
+    return grouped_reducescatter([tensor], name, compression, op, process_set, prescale_factor, postscale_factor)[0]

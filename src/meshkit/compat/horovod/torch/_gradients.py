@@ -7,20 +7,23 @@ that use different parameters stay in step, also with other calls between `backw
 from __future__ import annotations
 
 import hashlib
+import itertools
 import threading
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from meshkit import Group
-from meshkit.compat.horovod._arguments import SPARSE_GRADIENTS, ScaledOp, UsageError
-from meshkit.compat.horovod._basics import job, size
-from meshkit.compat.horovod.torch import _verbs
+from meshkit.compat.horovod._arguments import ScaledOp
+from meshkit.compat.horovod._job import Membership, job
+from meshkit.compat.horovod.common.exceptions import OrderError
+from meshkit.compat.horovod.common.process_sets import ProcessSet, membership_in
+from meshkit.compat.horovod.torch._background import start_sparse
 from meshkit.compat.horovod.torch._compression import Compressor
+from meshkit.compat.horovod.torch._handle import Handle
+from meshkit.compat.horovod.torch._verbs import TorchCollective
 
 BUCKET_BYTES = 16 << 20
 _SAMPLE = 1024
@@ -30,20 +33,28 @@ class Options(NamedTuple):
     reduction: ScaledOp
     compression: Compressor
     sparse_as_dense: bool
+    # The optimizer takes no dense gradients.
+    only_sparse: bool
+    process_set: ProcessSet
 
 
 class _Bucket:
     """Gradients are reduced in a copy, since autograd may still be reading the memory that one of them views.
 
     They then take over the copy's memory, which is used again only once the script has let go of all of it.
+    A parameter that has had a sparse gradient stays out of the copy, and is reduced in a call of its own.
     """
 
-    def __init__(self, parameters: list[Tensor], tag: str, options: Options) -> None:
-        self.parameters, self._tag, self._options = parameters, tag, options
+    def __init__(self, named: list[tuple[str, Tensor]], tag: str, options: Options) -> None:
+        self.parameters, self._tag, self._options = [parameter for _, parameter in named], tag, options
+        self._names = {id(parameter): name for name, parameter in named}
+        # By id of the parameter: the number of sparse axes. An embedding's gradient has one.
+        self._sparse = dict.fromkeys(self._names, 1) if options.only_sparse else {}
+        self._dense = [] if options.only_sparse else self.parameters
         self._flat = torch.empty(0)
         self._views: list[Tensor] = []
         self._own_uses = 0
-        self._smallest = min(parameters, key=Tensor.numel)
+        self._smallest = min(self.parameters, key=Tensor.numel)
         self._sample: Tensor | None = None
 
     def _take_sample(self) -> Tensor | None:
@@ -59,39 +70,66 @@ class _Bucket:
         return now is not None and self._sample is not None and not torch.equal(now, self._sample)
 
     def _allocate(self) -> None:
-        first = self.parameters[0]
-        fits = (self._flat.dtype, self._flat.device) == (first.dtype, first.device)
+        first = self._dense[0]
+        fits = (self._flat.dtype, self._flat.device, len(self._views)) == (first.dtype, first.device, len(self._dense))
         if fits and _uses_of(self._flat) == self._own_uses:
             return
-        sizes = [parameter.numel() for parameter in self.parameters]
+        sizes = [parameter.numel() for parameter in self._dense]
         self._flat = first.new_empty(sum(sizes))
         parts = self._flat.split_with_sizes(sizes)
-        self._views = [part.view(parameter.shape) for part, parameter in zip(parts, self.parameters, strict=True)]
+        self._views = [part.view(parameter.shape) for part, parameter in zip(parts, self._dense, strict=True)]
         del parts
         self._own_uses = _uses_of(self._flat)
 
-    @torch.no_grad()
-    def start(self, group: Group) -> tuple[Future[Tensor], Any]:
+    def start(self, membership: Membership) -> list[Handle]:
+        """Each handle writes its results back."""
+        with torch.inference_mode(False), torch.no_grad():  # the memory outlives the mode of this step
+            self._sample = self._take_sample()
+            for parameter in () if self._options.sparse_as_dense else self.parameters:
+                if (gradient := parameter.grad) is not None and gradient.is_sparse:
+                    self._sparse[id(parameter)] = gradient.sparse_dim()
+            if not self._sparse:
+                return [self._start_dense(membership)]
+            self._dense = [parameter for parameter in self.parameters if id(parameter) not in self._sparse]
+            handles = [self._start_sparse(membership, p) for p in self.parameters if id(p) in self._sparse]
+            return [*handles, self._start_dense(membership)] if self._dense else handles
+
+    def _start_sparse(self, membership: Membership, parameter: Tensor) -> Handle:
+        axes, gradient = self._sparse[id(parameter)], parameter.grad
+        if gradient is None:
+            gradient = parameter.new_empty(0, layout=torch.sparse_coo)
+            gradient.sparse_resize_and_clear_(parameter.shape, axes, parameter.ndim - axes)
+
+        def write_back(reduced: Tensor) -> None:
+            if parameter.grad is not None or reduced._nnz():
+                parameter.grad = reduced
+
+        call = TorchCollective(membership, "allreduce", f"gradient of {self._names[id(parameter)]:.200}")
+        sparse = gradient if gradient.is_sparse else gradient.to_sparse(axes)
+        return start_sparse(call, sparse, self._options.reduction).then(write_back)
+
+    def _start_dense(self, membership: Membership) -> Handle:
         self._allocate()
-        self._sample = self._take_sample()
-        for view, parameter in zip(self._views, self.parameters, strict=True):
-            gradient = parameter.grad
-            if gradient is None:
+        for view, parameter in zip(self._views, self._dense, strict=True):
+            if (gradient := parameter.grad) is None:
                 view.zero_()
-            elif gradient.is_sparse and not self._options.sparse_as_dense:
-                raise UsageError(SPARSE_GRADIENTS)
             else:
                 view.copy_(gradient.to_dense() if gradient.is_sparse else gradient)
-        compressed, context = self._options.compression.compress(self._flat)
-        op = _verbs.before_reducing([compressed], self._options.reduction)
-        return group.all_reduce_(compressed, op=op, tag=self._tag, async_op=True), context
+        compression, reduction = self._options.compression, self._options.reduction
+        compressed, context = compression.compress(self._flat)
+        call = TorchCollective(membership, "allreduce", self._tag)
+
+        def finish(_: object) -> None:
+            call.finish_reduce_([compressed], reduction)
+            self._write_back(compression.decompress(compressed, context))
+
+        return Handle(call.start_reduce_([compressed], reduction), finish)
 
     @torch.no_grad()
-    def finish(self, reduced: Tensor, context: Any) -> None:
-        _verbs.after_reducing([reduced], self._options.reduction, size())
-        if (restored := self._options.compression.decompress(reduced, context)) is not self._flat:
-            self._flat.copy_(restored)
-        for view, parameter in zip(self._views, self.parameters, strict=True):
+    def _write_back(self, reduced: Tensor) -> None:
+        if reduced is not self._flat:
+            self._flat.copy_(reduced)
+        for view, parameter in zip(self._views, self._dense, strict=True):
             gradient = parameter.grad
             if gradient is None or gradient.is_sparse:
                 if gradient is not None or parameter.requires_grad or view.any():
@@ -122,23 +160,27 @@ def _into_buckets(named: Sequence[tuple[str, Tensor]], options: Options) -> list
     # A flat buffer hides names and shapes, so they are compared through the tag.
     layout = hashlib.sha256(repr([(name, p.shape, p.dtype) for name, p in named]).encode()).hexdigest()[:8]
     return [
-        _Bucket([p for _, p in run], f"gradients from {run[0][0]:.200} (names, shapes and dtypes: #{layout})", options)
-        for run in runs
+        _Bucket(run, f"gradients from {run[0][0]:.200} (names, shapes and dtypes: #{layout})", options) for run in runs
     ]
 
 
 class GradientReducer:
     def __init__(self, options: Options, passes_per_step: int) -> None:
         self.passes_per_step, self._options = passes_per_step, options
-        self._job = job()
-        self._group = self._job.group.new_group(range(size()))
+        # Only members have anything to reduce, and only if there are several.
+        self._takes_part = options.process_set.included() and len(membership_in(options.process_set).ranks) > 1
+        if self._takes_part:
+            self._make_group()
         self._buckets: list[_Bucket] = []
         self._watched: set[int] = set()
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._begin_step()
 
+    def _make_group(self) -> None:
+        self._job, self._membership = job(), job().new_membership(self._options.process_set.ranks)
+
     def _begin_step(self) -> None:
-        self._started: list[tuple[Future[Tensor], Any]] = []
+        self._started: list[list[Handle]] = []
         self._passes: dict[int, int] = {}  # by id of the parameter
         # As autograd left them: by id of the gradient, and by storage, since views of one may share a version.
         self._versions: dict[int, int] = {}
@@ -147,9 +189,9 @@ class GradientReducer:
         return bool(self._passes)
 
     def watch(self, named: Sequence[tuple[str, Tensor]]) -> None:
-        """Adds the parameters that have become trainable. A world of one has nothing to reduce."""
+        """Adds the parameters that have become trainable."""
         new = [(name, p) for name, p in named if id(p) not in self._watched and p.requires_grad]
-        if not new or size() == 1:
+        if not new or not self._takes_part:
             return
         self._buckets += _into_buckets(new, self._options)
         # The hooks go with the optimizer, so that another can take its parameters over.
@@ -163,7 +205,7 @@ class GradientReducer:
         with self._lock:
             passes = self._passes[id(parameter)] = self._passes.get(id(parameter), 0) + 1
             if passes > self.passes_per_step:
-                raise UsageError(
+                raise OrderError(
                     f"a gradient was computed {passes} times before step() or synchronize(). "
                     f"Raise backward_passes_per_step, which is {self.passes_per_step}"
                 )
@@ -180,9 +222,9 @@ class GradientReducer:
         return all(map(self._is_complete, reversed(bucket.parameters)))
 
     def _start_next(self) -> None:
-        if self._job is not job():  # after shutdown() and init()
-            self._job, self._group = job(), job().group.new_group(range(size()))
-        self._started.append(self._buckets[len(self._started)].start(self._group))
+        if self._job is not job():  # after a new init()
+            self._make_group()
+        self._started.append(self._buckets[len(self._started)].start(self._membership))
 
     def _was_changed(self, parameter: Tensor) -> bool:
         gradient = parameter.grad
@@ -197,12 +239,12 @@ class GradientReducer:
             changed = changed or any(bucket.sample_has_changed() for bucket in self._buckets[: len(self._started)])
             while len(self._started) < len(self._buckets):
                 self._start_next()
-            for bucket, (future, context) in zip(self._buckets, self._started, strict=True):
-                bucket.finish(future.result(), context)
+            for handle in itertools.chain.from_iterable(self._started):
+                handle()
         finally:
             self._begin_step()
         if changed:
-            raise UsageError(
+            raise OrderError(
                 "a gradient was changed after backward(), when it was already being reduced, so the change is lost. "
                 "Call optimizer.synchronize() before clipping or unscaling, and step() under skip_synchronize()"
             )

@@ -10,7 +10,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from meshkit.compat.horovod._arguments import Average, ReduceOp, UsageError, gradient_reduction
+from meshkit.compat.horovod._arguments import Average, ReduceOp, checked_passes, gradient_reduction
+from meshkit.compat.horovod.common.exceptions import OrderError, UsageError
+from meshkit.compat.horovod.common.process_sets import ProcessSet, global_process_set
 from meshkit.compat.horovod.torch._compression import Compression, Compressor
 from meshkit.compat.horovod.torch._gradients import GradientReducer, Options
 from meshkit.compat.horovod.torch._state import keeping_param_groups
@@ -31,10 +33,8 @@ class _Distributed(torch.optim.Optimizer):
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Sets how many backward passes add up locally before their gradients are reduced."""
-        if not isinstance(passes, int) or passes < 1:
-            raise UsageError(f"backward_passes_per_step must be a whole number from 1 up, not {passes!r:.100}")
         self._refuse_unreduced_gradients("set_backward_passes_per_step()")
-        self._reducer.passes_per_step = passes
+        self._reducer.passes_per_step = checked_passes(passes)
 
     def _watch_parameters(self) -> None:
         own = {id(p): p for group in self.param_groups for p in group["params"]}
@@ -45,7 +45,7 @@ class _Distributed(torch.optim.Optimizer):
 
     def _refuse_unreduced_gradients(self, call: str) -> None:
         if self._reducer.has_unreduced_gradients():
-            raise UsageError(
+            raise OrderError(
                 f"{call} came after backward(), while its gradients are being reduced. Call synchronize() first"
             )
 
@@ -109,18 +109,20 @@ def DistributedOptimizer(
     num_groups: int = 0,
     groups: object = None,
     sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Returns an optimizer of a subclass, whose `step` uses the gradients' average over all ranks.
 
     It shares the given one's state and parameter groups. Every rank must make its optimizers in the same order.
+    `num_groups` and `groups` have no effect, since gradients are always grouped.
     """
     if isinstance(optimizer, _Distributed):
         raise UsageError("this optimizer is distributed already. Wrap it only once")
     if isinstance(optimizer, torch.optim.LBFGS):
         raise UsageError("LBFGS searches on each rank's own loss, so the ranks would part. Use another optimizer")
-    options = Options(
-        gradient_reduction(op, gradient_predivide_factor, num_groups, groups), compression, sparse_as_dense
-    )
+    reduction = gradient_reduction(op, gradient_predivide_factor)
+    only_sparse = isinstance(optimizer, torch.optim.SparseAdam)
+    options = Options(reduction, compression, sparse_as_dense and not only_sparse, only_sparse, process_set)
     names = {} if named_parameters is None else _checked_names(list(named_parameters), optimizer)
     distributed: Any = object.__new__(type(type(optimizer).__name__, (_Distributed, type(optimizer)), {}))
     # A scheduler leaves a `step` on the instance, which would go around the reduction.

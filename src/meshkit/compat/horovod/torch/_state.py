@@ -8,10 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from meshkit import MismatchError
-from meshkit.compat.horovod._arguments import UsageError
-from meshkit.compat.horovod._basics import job
+from meshkit.compat.horovod._basics import allgather_object, broadcast_object, rank
+from meshkit.compat.horovod.common.exceptions import MismatchError, UsageError
+from meshkit.compat.horovod.common.process_sets import global_process_set
+from meshkit.compat.horovod.torch._verbs import collective
+
+_STATE = "broadcast_optimizer_state"
 
 
 def broadcast_parameters(params: Mapping[str, Tensor] | Iterable[Tensor | tuple[str, Tensor]], root_rank: int) -> None:
@@ -27,7 +31,7 @@ def broadcast_parameters(params: Mapping[str, Tensor] | Iterable[Tensor | tuple[
         if name in buffers:
             raise UsageError(f"two parameters are named {name!r}. Give each a name of its own")
         buffers[name] = tensor.detach()
-    job().group.broadcast_(buffers, root=root_rank, tag="broadcast_parameters")
+    collective("broadcast", "broadcast_parameters", global_process_set).broadcast_(buffers, root_rank)
 
 
 def broadcast_optimizer_state(
@@ -35,22 +39,46 @@ def broadcast_optimizer_state(
 ) -> None:
     """Gives the optimizer the root's state and hyperparameters.
 
-    Horovod needs `model` to make up empty state for sparse parameters. Here no state is made up.
+    As in Horovod, a root without state gets some from a step on gradients of zero, which stay. Here every rank takes
+    that step with it, so weight decay acts alike on all. `model` tells which of the gradients are sparse.
     """
-    group, tag = job().group, "broadcast_optimizer_state"
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise UsageError("the state of LBFGS cannot be broadcast, since it has none without a closure")
     # load_state_dict compares only counts, and only on the rank that loads.
     layout = [[(tuple(p.shape), str(p.dtype)) for p in each["params"]] for each in optimizer.param_groups]
-    layouts = group.all_gather(layout, tag=tag)
+    layouts = allgather_object(layout, _STATE)
     if odd := [rank for rank, theirs in enumerate(layouts) if theirs != layouts[0]]:
         raise MismatchError(
             f"the optimizers of rank 0 and rank {odd[0]} differ in the number, shapes or dtypes of their parameters",
             odd,
         )
-    is_root = group.rank() == root_rank
-    state = group.broadcast(optimizer.state_dict() if is_root else None, root=root_rank, tag=tag)
+    if not _copy_state(optimizer, root_rank):
+        _step_on_zeros(optimizer, model)
+        _copy_state(optimizer, root_rank)
+
+
+def _copy_state(optimizer: torch.optim.Optimizer, root_rank: int) -> bool:
+    """Returns whether the root has any."""
+    is_root = rank() == root_rank
+    own = tree_map_only(Tensor, Tensor.detach, optimizer.state_dict()) if is_root else {}
+    state = broadcast_object(own, root_rank, _STATE)
     if not is_root:
         with keeping_param_groups(optimizer):
             optimizer.load_state_dict(state)
+    return bool(state["state"])
+
+
+def _step_on_zeros(optimizer: torch.optim.Optimizer, model: torch.nn.Module | None) -> None:
+    tables = [each for each in (model.modules() if model is not None else ()) if getattr(each, "sparse", False) is True]
+    sparse = {id(parameter) for table in tables for parameter in table.parameters()}
+    for parameter in (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad):
+        zeros = torch.zeros_like(parameter)
+        is_sparse = isinstance(optimizer, torch.optim.SparseAdam) or (
+            isinstance(optimizer, torch.optim.SGD) and id(parameter) in sparse
+        )
+        parameter.grad = zeros.to_sparse(1) if is_sparse else zeros
+    with getattr(optimizer, "skip_synchronize", contextlib.nullcontext)():
+        optimizer.step()
 
 
 @contextlib.contextmanager

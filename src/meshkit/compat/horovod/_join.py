@@ -1,0 +1,52 @@
+"""`hvd.join()`: a rank that has run out of data gives zeros to the others' reductions, until all have run out."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import meshkit
+from meshkit import Group, internal
+from meshkit.compat.horovod._collective import keyed
+from meshkit.compat.horovod._job import job
+from meshkit.compat.horovod.common.exceptions import MismatchError, as_horovod_errors
+
+# Takes what `Collective.describe` returns.
+Zeros = Callable[..., Any]
+
+
+def join(zeros: Zeros) -> int:
+    """Returns the last rank to call it."""
+    stand_in = functools.partial(_stand_in, zeros=zeros, since=time.monotonic())
+    with as_horovod_errors:
+        # The next reduction may come on any of this rank's groups.
+        tasks = {each: internal.start(each.group, functools.partial(stand_in, each.group)) for each in job().subgroups}
+        last = stand_in(job().group)
+        for membership, task in tasks.items():
+            try:
+                task.result()
+            except meshkit.PeerLostError:
+                # Every rank has just been heard from. So one has freed an optimizer that is still garbage here.
+                job().subgroups.discard(membership)
+    return last
+
+
+def _stand_in(group: Group, zeros: Zeros, since: float) -> int:
+    while True:
+        try:
+            notes = internal.stand_in(group, lambda: time.monotonic() - since)
+        except meshkit.MismatchError as error:
+            cause = "this rank is in hvd.join(), which takes part only in allreduce, and only of dense tensors"
+            raise MismatchError(f"{cause}, but {error}", error.ranks) from None
+        call = next((note for note in notes if not isinstance(note, float)), None)
+        if call is None:
+            return notes.index(min(notes))  # waits can be compared between hosts, and times of day cannot
+        tag, op, keys, arrays = call
+        try:
+            buffers = keyed(keys, [zeros(*array) for array in arrays])
+        except Exception as error:  # such as a lack of memory. The others are in the call already
+            internal.abort(group, error)
+            raise
+        group.all_reduce_(buffers, op=op, tag=tag)

@@ -1,0 +1,69 @@
+"""Errors that are both of meshkit's classes and of Horovod's, so that a script can catch them as either."""
+
+from __future__ import annotations
+
+from types import TracebackType
+
+import meshkit
+
+__all__ = ["HorovodInternalError"]
+
+
+class HorovodInternalError(meshkit.MeshError):
+    """A collective has failed, and not for a bad argument."""
+
+
+class MismatchError(meshkit.MismatchError, HorovodInternalError):
+    pass
+
+
+class PeerLostError(meshkit.PeerLostError, HorovodInternalError):
+    pass
+
+
+class PayloadError(meshkit.PayloadError, HorovodInternalError):
+    pass
+
+
+class MeshTimeoutError(meshkit.MeshTimeoutError, HorovodInternalError):
+    pass
+
+
+class UsageError(meshkit.ConfigError, ValueError):
+    """A bad argument."""
+
+
+class OrderError(UsageError, AssertionError):
+    """An optimizer's methods are called in the wrong order."""
+
+
+class UnsupportedError(UsageError, NotImplementedError):
+    """A use that is left out."""
+
+
+class SplitsError(meshkit.PayloadError, ValueError):
+    """Some rank's rows cannot be divided as it asks."""
+
+
+_COUNTERPARTS: dict[object, type[meshkit.MeshError]] = {
+    meshkit.MeshError: HorovodInternalError,
+    meshkit.MismatchError: MismatchError,
+    meshkit.PeerLostError: PeerLostError,
+    meshkit.PayloadError: PayloadError,
+    meshkit.MeshTimeoutError: MeshTimeoutError,
+    meshkit.ConfigError: UsageError,
+}
+
+
+class _Translation:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if kind in _COUNTERPARTS:
+            assert isinstance(error, meshkit.MeshError)
+            raise _COUNTERPARTS[kind](str(error), error.ranks) from error.__cause__
+
+
+# Goes around every call into the core.
+as_horovod_errors = _Translation()

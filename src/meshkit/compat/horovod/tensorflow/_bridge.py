@@ -1,0 +1,97 @@
+"""Runs a collective on NumPy arrays as one of TensorFlow's operations, eagerly or inside a `tf.function`."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+import meshkit
+from meshkit import internal
+from meshkit.compat.horovod._collective import Collective
+from meshkit.compat.horovod.common.exceptions import UnsupportedError
+from meshkit.compat.horovod.common.process_sets import ProcessSet, membership_in
+
+F = TypeVar("F", bound=Callable[..., Any])
+Array = Any
+
+NO_SESSIONS = "meshkit supports no TensorFlow 1 sessions. Use eager execution or tf.function"
+
+_FRAMEWORKS = [
+    spec.origin for spec in map(importlib.util.find_spec, ["tensorflow", "keras", "tf_keras"]) if spec and spec.origin
+]
+_NOT_THE_SCRIPT = tuple(os.path.dirname(file) + os.sep for file in (meshkit.__file__, *_FRAMEWORKS))
+for _file in _FRAMEWORKS:
+    internal.look_past(_file)
+
+
+class ArrayCollective(Collective[Array]):
+    def is_integral(self, array: Array) -> bool:
+        return array.dtype.kind in "biu"
+
+    def copy(self, array: Array) -> Array:
+        return array.copy()
+
+    def as_float64(self, array: Array) -> Array:
+        return array.astype(np.float64)
+
+    def concatenate(self, pieces: list[Array], like: Array) -> Array:
+        return np.concatenate(pieces)
+
+    def describe(self, array: Array) -> Any:
+        return array.shape, array.dtype.str
+
+
+def collective(kind: str, name: str | None, process_set: ProcessSet) -> ArrayCollective:
+    return ArrayCollective(membership_in(process_set), kind, name)
+
+
+def untraced(function: F) -> F:
+    """AutoGraph would rewrite the function, and all of meshkit below it."""
+    return tf.autograph.experimental.do_not_convert(function)  # type: ignore[no-any-return]
+
+
+def on_arrays(function: Callable[..., Sequence[Any]], tensors: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
+    """Calls `function(*arrays)`, which must not change them. The results have the `dtypes`, and no known shape."""
+    inputs, carried = [tf.cast(tensor, _carrier(tensor.dtype)) for tensor in tensors], list(map(_carrier, dtypes))
+
+    def run(*arrays: Any) -> list[Array]:
+        results = function(*map(np.asarray, arrays))
+        return [np.asarray(result, dtype.as_numpy_dtype) for result, dtype in zip(results, carried, strict=True)]
+
+    # Eagerly it is called directly, so that an error keeps its class.
+    outputs = map(tf.convert_to_tensor, run(*inputs)) if tf.executing_eagerly() else _in_graph(run, inputs, carried)
+    return [tf.cast(output, dtype) for output, dtype in zip(outputs, dtypes, strict=True)]
+
+
+def _carrier(dtype: Any) -> Any:
+    """NumPy has no bfloat16 of its own."""
+    return tf.float32 if dtype == tf.bfloat16 else dtype
+
+
+def _in_graph(run: Callable[..., Any], inputs: list[Any], dtypes: list[Any]) -> Any:
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        raise UnsupportedError(NO_SESSIONS)
+    if tf.__internal__.get_enclosing_xla_context() is not None:
+        raise UnsupportedError("XLA cannot compile meshkit's calls. Pass jit_compile=False to compile() or tf.function")
+    # Calls pair by order. TensorFlow keeps that in a function, but not in the gradient that it makes for one.
+    graph = tf.compat.v1.get_default_graph()
+    with tf.control_dependencies(getattr(graph, "meshkit_last_call", [])):
+        turn = tf.no_op()
+    with tf.control_dependencies([turn]):
+        outputs = tf.nest.flatten(tf.numpy_function(_from_scripts_line(turn.traceback, run), inputs, dtypes))
+    graph.meshkit_last_call = outputs[:1]
+    return outputs
+
+
+def _from_scripts_line(traceback: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A graph runs without the script's frames. This adds one for the line that was traced, so errors can name it."""
+    frames = [frame for frame in traceback if not frame.filename.startswith(_NOT_THE_SCRIPT)] or list(traceback)
+    caller = lambda *arrays: function(*arrays)  # noqa: E731 (on one line, which becomes the script's)
+    code = caller.__code__.replace(co_filename=frames[-1].filename, co_firstlineno=frames[-1].lineno)
+    return types.FunctionType(code, {}, closure=caller.__closure__)

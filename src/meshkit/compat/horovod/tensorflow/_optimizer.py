@@ -1,0 +1,168 @@
+"""Makes an optimizer of Keras 3 or of Keras 2, current or legacy, reduce its gradients before it clips them."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from meshkit.compat.horovod._arguments import Average, ReduceOp, checked_passes, gradient_reduction
+from meshkit.compat.horovod.common.exceptions import UnsupportedError, UsageError
+from meshkit.compat.horovod.common.process_sets import ProcessSet, global_process_set
+from meshkit.compat.horovod.tensorflow._bridge import NO_SESSIONS, untraced
+from meshkit.compat.horovod.tensorflow._compression import Compression
+from meshkit.compat.horovod.tensorflow._gradients import GradientReducer
+
+Methods = dict[str, Callable[..., Any]]
+
+
+class _Accumulator:
+    """Adds gradients up locally, and lets every nth pass take the step."""
+
+    def __init__(self, passes: int, average: bool) -> None:
+        self.passes, self._divisor = checked_passes(passes), passes if average else 1
+        self._count: Any = None
+        self._sums: dict[int, Any] = {}  # by id of the variable
+
+    def apply(
+        self, optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any], step: Callable[[Sequence[Any]], Any]
+    ) -> Any:
+        if self.passes == 1:
+            return step(gradients)
+        pairs = list(zip(gradients, variables, strict=True))
+        with tf.init_scope():
+            if self._count is None:
+                self._count = tf.Variable(0, trainable=False)
+            for gradient, variable in pairs:
+                if gradient is not None and id(variable) not in self._sums:
+                    self._sums[id(variable)] = tf.Variable(tf.zeros(variable.shape, gradient.dtype), trainable=False)
+        for gradient, variable in pairs:
+            if gradient is not None:
+                self._sums[id(variable)].assign_add(tf.convert_to_tensor(gradient))
+        sums = [self._sums.get(id(variable)) for variable in variables]
+
+        def take_step() -> None:
+            step([None if each is None else each / self._divisor for each in sums])
+            for each in (self._count, *sums):
+                if each is not None:
+                    each.assign(tf.zeros_like(each))
+
+        def skip_step() -> None:
+            optimizer.iterations.assign_add(1)  # as in Horovod, schedules count passes
+
+        tf.cond(self._count.assign_add(1) >= self.passes, take_step, skip_step)
+        return optimizer.iterations
+
+
+def _keras_3_methods(base: Any, reducer: GradientReducer, accumulator: _Accumulator) -> Methods:
+    def apply(self: Any, grads: Iterable[Any], trainable_variables: Any = None) -> Any:
+        gradients = list(grads)
+        variables = list(self._trainable_variables if trainable_variables is None else trainable_variables)
+        if not variables:  # Keras says what is wrong
+            return base.apply(self, gradients, trainable_variables)
+        if accumulator.passes > 1:  # no variable can be made in a branch
+            build(self, variables)
+        return accumulator.apply(
+            self, gradients, variables, lambda sums: base.apply(self, reducer(sums, variables), trainable_variables)
+        )
+
+    def checked_build(self: Any, variables: Any) -> Any:
+        _refuse_outer_loss_scaling(self)
+        return base.build(self, variables)
+
+    return {"apply": apply, "build": checked_build}
+
+
+def _keras_2_methods(base: Any, reducer: GradientReducer, accumulator: _Accumulator) -> Methods:
+    """Keras 2 has a hook for this, which a loss scaler also calls before it looks for an overflow."""
+    hook = "_aggregate_gradients" if is_legacy(base) else "aggregate_gradients"
+
+    def aggregate(self: Any, grads_and_vars: Iterable[Any]) -> Any:
+        gradients, variables = _unzipped(grads_and_vars)
+        return getattr(base, hook)(self, list(zip(reducer(gradients, variables), variables, strict=True)))
+
+    def apply_gradients(self: Any, grads_and_vars: Iterable[Any], *arguments: Any, **options: Any) -> Any:
+        gradients, variables = _unzipped(grads_and_vars)
+
+        def step(sums: Sequence[Any]) -> Any:
+            return base.apply_gradients(self, list(zip(sums, variables, strict=True)), *arguments, **options)
+
+        return accumulator.apply(self, gradients, variables, step)
+
+    return {hook: aggregate, "apply_gradients": apply_gradients}
+
+
+def _unzipped(pairs: Iterable[Any]) -> tuple[list[Any], list[Any]]:
+    pairs = list(pairs)
+    return [gradient for gradient, _ in pairs], [variable for _, variable in pairs]
+
+
+def is_legacy(optimizer: Any) -> bool:
+    return hasattr(optimizer, "get_slot")
+
+
+def innermost(optimizer: Any) -> Any:
+    """The one inside a loss scaler."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def build(optimizer: Any, variables: Sequence[Any]) -> None:
+    """Makes the optimizer's state, unless it has that."""
+    if is_legacy(optimizer):
+        innermost(optimizer)._create_all_weights(variables)
+    elif not getattr(optimizer, "built", False):
+        optimizer.build(variables)
+
+
+def _refuse_outer_loss_scaling(optimizer: Any) -> None:
+    """Keras 3's loss scaler skips a step when its own rank's gradients overflow, which would pair different steps.
+
+    Keras does not tell an optimizer that it has been wrapped, so only the callers can show it.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        caller = frame.f_locals.get("self")
+        if type(caller).__name__ == "LossScaleOptimizer" and innermost(caller) is optimizer:
+            raise UsageError(
+                "a LossScaleOptimizer, which compile() adds under mixed_float16, would skip steps on some ranks only. "
+                "Put it inside: hvd.DistributedOptimizer(keras.optimizers.LossScaleOptimizer(optimizer))"
+            )
+
+
+def DistributedOptimizer(
+    optimizer: Any,
+    name: str | None = None,
+    use_locking: bool = False,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = Compression.none,
+    sparse_as_dense: bool = False,
+    backward_passes_per_step: int = 1,
+    op: ReduceOp = Average,
+    gradient_predivide_factor: float = 1.0,
+    average_aggregated_gradients: bool = False,
+    num_groups: int = 0,
+    groups: object = None,
+    process_set: ProcessSet = global_process_set,
+    scale_local_gradients: bool = True,
+) -> Any:
+    """Makes a Keras optimizer apply the gradients' average over all ranks, and returns it. It keeps its state."""
+    if isinstance(optimizer, tf.compat.v1.train.Optimizer):
+        raise UnsupportedError(f"{NO_SESSIONS}, with an optimizer of Keras")
+    if isinstance(optimizer, type) or not hasattr(optimizer, "apply_gradients"):
+        raise UsageError(f"expected an optimizer of Keras, such as keras.optimizers.SGD(), not {optimizer!r:.100}")
+    if any(hasattr(each, "register_local_var") for each in (optimizer, innermost(optimizer))):
+        raise UsageError("this optimizer is distributed already. Wrap it only once")
+    reduction = gradient_reduction(op, gradient_predivide_factor)
+    reducer = GradientReducer(reduction, compression, sparse_as_dense, process_set, scale_local_gradients, name)
+    accumulator = _Accumulator(backward_passes_per_step, average_aggregated_gradients)
+    is_keras_3 = hasattr(optimizer, "stateless_apply")
+    changed = optimizer if is_keras_3 else innermost(optimizer)
+    base = type(changed)
+    methods = (_keras_3_methods if is_keras_3 else _keras_2_methods)(base, reducer, accumulator)
+    members: dict[str, Any] = {name: untraced(method) for name, method in methods.items()}
+    # Under the base's name and module, a saved model loads without meshkit too.
+    members |= {"register_local_var": staticmethod(reducer.keep_local), "__module__": base.__module__}
+    object.__setattr__(changed, "__class__", type(base.__name__, (base,), members))
+    return optimizer

@@ -1,0 +1,59 @@
+"""The handle of an async call, with `poll` and `synchronize`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from meshkit.compat.horovod.common.exceptions import UsageError, as_horovod_errors
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def in_current_modes(function: Callable[P, T]) -> Callable[P, T]:
+    """For work that is done later, or on another thread. Only inference mode matters to detached tensors."""
+    inference = torch.is_inference_mode_enabled()
+
+    def later(*arguments: P.args, **keywords: P.kwargs) -> T:
+        with torch.inference_mode(inference):
+            return function(*arguments, **keywords)
+
+    return later
+
+
+class Handle:
+    """A call under way, and what then remains to do on the caller's thread."""
+
+    def __init__(self, future: Future[Any], finish: Callable[[Any], Any] = lambda result: result) -> None:
+        self._future, self._finish = future, in_current_modes(finish)
+        self._finished: list[Any] = []
+
+    def __call__(self) -> Any:
+        """Waits for the result. In Horovod, the handle of `sparse_allreduce_async` is a function that does so."""
+        if not self._finished:  # finishing twice would scale twice
+            with as_horovod_errors:
+                self._finished.append(self._finish(self._future.result()))
+        return self._finished[0]
+
+    def then(self, finish: Callable[[Any], Any]) -> Handle:
+        return Handle(self._future, lambda result: finish(self._finish(result)))
+
+
+def _checked(handle: Handle) -> Handle:
+    if not isinstance(handle, Handle):
+        raise UsageError(f"expected the handle that an _async call returns, not {type(handle).__name__}")
+    return handle
+
+
+def poll(handle: Handle) -> bool:
+    """Whether `synchronize` would return without waiting."""
+    return _checked(handle)._future.done()
+
+
+def synchronize(handle: Handle) -> Any:
+    """Waits for the call, and returns its result or raises its error."""
+    return _checked(handle)()
