@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 from meshkit import autograd
-from meshkit.collectives import allgather, concat, gather_rows, reducing, rooted
+from meshkit.collectives import allgather, assert_same, concat, gather_rows, reducing, rooted
 from meshkit.collectives.opening import refuse_call
 from meshkit.communicator import Communicator
 from meshkit.core.call import Call, Steps
@@ -173,6 +173,12 @@ class Group:
             return self._run(call, refuse_call(call, refusal))  # type: ignore[no-any-return]
         later = autograd.Exchange(functools.partial(gather, "all_gather's second backward pass"), sum_own)
         return autograd.differentiable_gather(x, functools.partial(gather, verb), later)
+
+    @eager
+    def assert_same(self, value: Any, *, tag: str = "", timeout: Timeout = None) -> None:
+        """Raises MismatchError on every member unless all hold the same bits. Only digests travel."""
+        call = self._call("assert_same", tag, timeout)
+        self._run(call, assert_same.assert_same(call, value))
 
     @eager
     def gather(self, x: Any, *, root: int = 0, tag: str = "", timeout: Timeout = None) -> list[Any] | None:

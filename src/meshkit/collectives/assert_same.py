@@ -1,0 +1,50 @@
+"""Compares the ranks' values by their digests. Only if those differ do the digests of the leaves travel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from meshkit.collectives.allgather import share_facts
+from meshkit.collectives.digests import digest_leaves, digest_of
+from meshkit.core.call import Call, Steps
+from meshkit.errors import MismatchError
+from meshkit.text import indented, name_ranks, odd_ones, printable, ranks_by
+
+_MOST_VERSIONS, _MOST_LEAVES = 4, 5
+
+# By path: what kind of thing is there, and its digest.
+Table = dict[str, tuple[str, bytes]]
+
+
+def assert_same(call: Call, value: Any) -> Steps[None]:
+    leaves = digest_leaves(value)
+    versions = list(ranks_by(enumerate((yield from share_facts(call, digest_of(leaves))))).values())
+    if len(versions) == 1:
+        call.complete()
+        return
+    # One rank speaks for each of the commonest versions, so that the traffic does not grow with the world.
+    shown = versions[:_MOST_VERSIONS]
+    speaks = call.topology.rank in [ranks[0] for ranks in shown]
+    tables = yield from share_facts(call, {path: tuple(leaf) for path, leaf in leaves.items()} if speaks else None)
+    call.complete()
+    odd = odd_ones(versions)
+    heading = f"the ranks hold {len(versions)} different values"
+    if len(odd) < call.topology.size:
+        heading = f"the value on {name_ranks(odd)} is not that of the others"
+    raise MismatchError(f"{call} failed: {heading}. {_differences([(r, tables[r[0]]) for r in shown])}", odd)
+
+
+def _differences(versions: list[tuple[list[int], Table]]) -> str:
+    paths = dict.fromkeys(path for _, table in versions for path in table)
+    differing = [path for path in paths if len({table.get(path) for _, table in versions}) > 1]
+    lines = []
+    for path in differing[:_MOST_LEAVES]:
+        holders = ranks_by((rank, table.get(path)) for ranks, table in versions for rank in ranks)
+        kinds = {leaf and leaf[0] for leaf in holders}
+        if len(kinds) == 1:
+            claims = f"{kinds.pop()}, with other bits on {' than on '.join(map(name_ranks, [*holders.values()][::-1]))}"
+        else:
+            claims = "; ".join(f"{leaf[0] if leaf else 'missing'} on {name_ranks(r)}" for leaf, r in holders.items())
+        lines.append(f"value{printable(path, 200)}: {printable(claims)}")
+    count = "One part differs" if len(differing) == 1 else f"{len(differing):,} parts differ"
+    return f"{count}{', first of all' * (len(differing) > _MOST_LEAVES)}:{indented(lines)}"

@@ -1,0 +1,158 @@
+"""A digest for each leaf of a value, which is the same in any process that holds the same bits.
+
+The codec's output would not do. It keeps the order of dicts and sets, and which strings are one object.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import hashlib
+import marshal
+import types
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from meshkit.errors import PayloadError
+from meshkit.interrupts import reraise_interrupt
+from meshkit.text import describe_exception, printable
+from meshkit.values import libraries, standard, tensors
+from meshkit.values.blocks import as_block, bytes_block
+from meshkit.values.equality import key_text
+from meshkit.values.memory import Array, boxes, bytes_of
+from meshkit.values.nodes import MAX_NESTING, UnsupportedError
+
+# Memory gets a CRC-32 for each piece, and SHA-256 takes those in order, since by itself it does under 2 GB/s. A CRC
+# always notices a flipped bit or two swapped float32s, and misses any other change to its piece once in 2**32 times.
+_PIECE = 256 << 10
+_PLAIN = frozenset([type(None), bool, int, float, str, bytes])
+# A longer list of plain items is one leaf.
+_LONGEST_WALKED = 64
+# Later versions note which objects occur twice.
+_MARSHAL_VERSION = 2
+
+
+class Leaf(NamedTuple):
+    # For people. It tells nothing of the content.
+    kind: str
+    digest: bytes
+
+
+def digest_leaves(value: Any) -> dict[str, Leaf]:
+    """By path, in the value's own order. A container is a leaf too, which stands for its kind."""
+    found: dict[str, Leaf] = {}
+    _visit(value, "", 0, found)
+    return found
+
+
+def digest_of(leaves: Mapping[str, Leaf]) -> bytes:
+    return _hash_plain(sorted((path, *leaf) for path, leaf in leaves.items()))
+
+
+def _hash_plain(value: Any) -> bytes:
+    return hashlib.sha256(marshal.dumps(value, _MARSHAL_VERSION)).digest()
+
+
+def _hash_memory(array: Array) -> bytes:
+    """In C order, whatever the strides."""
+    step, checksums = max(_PIECE // max(array.itemsize, 1), 1), []
+    for start in range(0, array.size if array.nbytes else 0, step):
+        checksum = 0
+        for box in boxes(array, start, min(start + step, array.size)):
+            checksum = zlib.crc32(bytes_of(np.ascontiguousarray(box)), checksum)
+        checksums.append(checksum)
+    return _hash_plain((array.nbytes, checksums))
+
+
+def _visit(node: Any, path: str, depth: int, found: dict[str, Leaf]) -> None:
+    if depth > MAX_NESTING:
+        raise _refusal(path, f"it is nested more than {MAX_NESTING} deep, or contains itself")
+    if path in found:
+        raise _refusal(path, "two keys print alike, so the ranks cannot match them")
+    try:
+        found[path], children = _open(node, path, depth)
+    except PayloadError:
+        raise
+    except Exception as error:
+        reraise_interrupt(error)
+        reason = f"it is {error}" if isinstance(error, UnsupportedError) else describe_exception(error)
+        raise _refusal(path, reason) from None
+    for step, child in children:
+        _visit(child, path + step, depth + 1, found)
+
+
+def _open(node: Any, path: str, depth: int) -> tuple[Leaf, list[tuple[str, Any]]]:
+    kind = "a mapping" if isinstance(node, Mapping) else f"a value of type {type(node).__name__}"
+    if memory := _memory_of(node):
+        return Leaf(memory[0], _hash_memory(memory[1])), []
+    if type(node) in _PLAIN or _is_long_and_plain(node):
+        return Leaf(kind, _hash_plain(node)), []
+    if isinstance(node, (set, frozenset)):
+        items: list[dict[str, Leaf]] = [{} for _ in node]
+        for item, leaves in zip(node, items, strict=True):
+            _visit(item, path, depth + 1, leaves)
+        return Leaf(kind, _hash_plain(sorted(map(digest_of, items)))), []
+    return Leaf(kind, b""), list(_children(node))
+
+
+def _refusal(path: str, reason: str) -> PayloadError:
+    return PayloadError(f"cannot compare value{printable(path, 200)}: {printable(reason, 300)}")
+
+
+def _memory_of(node: Any) -> tuple[str, Array] | None:
+    if isinstance(node, (bytes, bytearray)):
+        return "bytes", bytes_block(node).array
+    block = as_block(np.asarray(node) if isinstance(node, np.generic) else node)
+    return (str(block.spec), block.array) if block else None
+
+
+def _is_long_and_plain(node: Any) -> bool:
+    return type(node) in (list, tuple) and len(node) > _LONGEST_WALKED and _PLAIN.issuperset(map(type, node))
+
+
+def _children(node: Any) -> Iterable[tuple[str, Any]]:
+    """Each with its step of a path."""
+    if isinstance(node, Mapping):
+        return ((f"[{key_text(key)}]", child) for key, child in node.items())
+    if isinstance(node, (list, tuple)):
+        fields = getattr(node, "_fields", None)
+        return zip(map(".{}".format, fields) if fields else map("[{}]".format, range(len(node))), node, strict=True)
+    if isinstance(node, (type, types.FunctionType, types.BuiltinFunctionType)):
+        return [(".__qualname__", node.__qualname__)]
+    if isinstance(node, enum.Enum):
+        return [(".value", node.value)]
+    if dataclasses.is_dataclass(node):
+        return ((f".{field.name}", getattr(node, field.name, None)) for field in dataclasses.fields(node))
+    if isinstance(node, np.ma.MaskedArray):
+        return [(".data", node.data), (".mask", np.ma.getmaskarray(node))]
+    if isinstance(node, np.ndarray):
+        plain = np.asarray(node)
+        return [(".shape", node.shape), (".flat", plain.ravel().tolist() if node.dtype.hasobject else plain)]
+    if library := libraries.of(node):
+        return _parts(libraries.module(library).take_apart(node))
+    if (parts := tensors.take_apart(node)) is not None:
+        return _parts(parts)
+    if recipe := standard.recipe_for(node):
+        return _parts(recipe.take_apart(node))
+    if callable(getattr(node, "state_dict", None)):
+        return [(".state_dict()", node.state_dict())]
+    return _as_pickle_sees(node)
+
+
+def _parts(parts: Iterable[Any]) -> Iterable[tuple[str, Any]]:
+    return ((f" (part {index})", part) for index, part in enumerate(parts))
+
+
+def _as_pickle_sees(node: Any) -> Iterable[tuple[str, Any]]:
+    """No pickle is made or loaded, so this needs no `allow_pickle`."""
+    reduced = node.__reduce_ex__(4)
+    if isinstance(reduced, str):
+        return _parts([reduced])
+    _, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+    rest = [arguments, list(items or ()), dict(pairs or ())]
+    if type(state) is dict:
+        return [*((f".{name}", child) for name, child in state.items()), *_parts(rest)]
+    return _parts([*rest, state])
