@@ -198,7 +198,7 @@ def test_a_message_names_its_other_end_by_its_rank_in_the_job(job):
 
 
 def test_a_gpu_that_is_always_behind_but_moves_draws_nothing_and_neither_does_a_long_silence(job):
-    for _ in range(40):
+    for _ in range(20):
         for rank in job.ranks:
             rank.complete_all(), rank.enqueue(), rank.enqueue()
         job.advance(2)

@@ -10,6 +10,7 @@ import pytest
 
 import meshkit
 
+from .test_service import MARKUP, Elements, fetch
 from harness import BIN, until
 
 HOSTILE = "<b>\x1b[2J\nforged"
@@ -54,7 +55,20 @@ def test_an_exception_under_meshkit_run_with_hostile_text_everywhere(lab):
     assert json.loads(last(lab, "--json").succeed()) == report
 
 
-@pytest.mark.parametrize("fault", ["kill", "timeout", "sigterm"])
+def test_the_page_lists_a_failed_job_and_keeps_its_text_as_text(lab):
+    master = lab.master("--http-port", 0)
+    code = compile(f"meshkit.barrier({MARKUP!r}); raise ValueError({MARKUP!r})", f"/{MARKUP}.py", "exec")
+    for rank in lab.ranks(lambda rank: exec(code, {"meshkit": meshkit}), 2, master=master, MESHKIT_JOB=MARKUP):
+        rank.error(ValueError)
+    until(lambda: "is over" in master.stderr)
+    page = Elements(fetch(master.page))
+    assert not {"img", "script"} & {tag for tag, _ in page.found}
+    # The job's name, the exception, and the path in the stack that both ranks share.
+    assert page.text.partition("Recently failed")[2].count(ascii(MARKUP)[1:-1]) == 3
+    assert [MARKUP[:-4] in attributes["title"] for _, attributes in page.found if "title" in attributes] == [True] * 2
+
+
+@pytest.mark.parametrize("fault", ["sigterm", *(pytest.param(f, marks=pytest.mark.heavy) for f in ("kill", "timeout"))])
 def test_a_stalled_job_that_ends_badly(lab, flags, fault):
     def load_shard():
         flags.set("stalled")
@@ -92,7 +106,9 @@ def test_a_job_that_gets_over_a_loss_leaves_nothing(lab):
     assert (lab.reports(), nothing.wait(), "there is no report in" in nothing.stderr) == ([], 1, True)
 
 
-@pytest.mark.parametrize("folder", ["none", "a file", "full", "read-only"])
+@pytest.mark.parametrize(
+    "folder", ["full", *(pytest.param(f, marks=pytest.mark.heavy) for f in ("none", "a file", "read-only"))]
+)
 def test_a_master_that_cannot_write_serves_on_and_still_tells_the_last_report(lab, folder):
     prefix, path = (), lab.directory / "reports"
     if folder == "a file":

@@ -12,7 +12,8 @@ import pytest
 import meshkit
 
 import gpus
-from harness import BIN, until
+from .test_service import Elements, fetch
+from harness import BIN, free_port, until
 
 WARNING = 2
 GLOO = {"GLOO_SOCKET_IFNAME": "lo", "MESHKIT_STALL_WARNING": WARNING, "MESHKIT_TOKEN": "of this test"}
@@ -36,6 +37,9 @@ SCRIPT = """
         if rank == 0:
             pathlib.Path("began").write_text(repr(time.monotonic()))
 
+    pathlib.Path(f"imported-{rank}").touch()  # on a busy machine, that alone could be worth a warning
+    while not all(os.path.exists(f"imported-{other}") for other in range(4)):
+        time.sleep(0.01)
     if fault == "before init" and rank == 2:
         pathlib.Path("began").write_text(repr(time.monotonic()))
         load_batch()
@@ -183,6 +187,7 @@ def gloo(rank):
     return dist
 
 
+@pytest.mark.heavy
 def test_a_healthy_job_hears_nothing_and_outlives_its_master_and_then_a_hang_is_named(lab, flags):
     def work(rank):
         import torch
@@ -269,6 +274,51 @@ def test_without_the_recorder_it_says_so_once_and_groups_stacks(lab, change):
     assert re.match(
         r"meshkit: ranks 0, 2 waited .* in all_reduce at .* without rank 1:\n  rank 1 .*: at .* in work", hang
     )
+
+
+@pytest.mark.heavy
+def test_a_standalone_master_shows_the_hang_on_its_page_and_in_its_metrics(lab):
+    def work(rank):
+        import torch  # noqa: F401
+
+        dist = gloo(rank)
+        time.sleep(100) if rank == 1 else dist.barrier()
+
+    master = lab.master("--http-port", 0)
+    ranks = lab.ranks(work, 3, master=master, **GLOO, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
+    until(lambda: "barrier" in "".join(warnings(*ranks)))
+    page, metrics = Elements(fetch(master.page)), fetch(master.page + "metrics")
+    assert [each["class"] for _, each in page.found if "title" in each] == ["waiting", "awaited", "waiting"]
+    assert re.search(r"2 of 3 ranks waited .* for rank 1:.*rank 1\S+ in work.*ranks 0, 2torch/", page.text, re.S)
+    assert 'meshkit_jobs{stage="watched"} 1.0' in metrics and 'meshkit_ranks{state="waiting"} 2.0' in metrics
+    assert float(re.search(r"^meshkit_longest_wait_seconds (.*)", metrics, re.M)[1]) > WARNING / 2
+
+
+@pytest.mark.heavy
+def test_each_of_torchruns_restarts_is_watched_afresh(lab):
+    script = """
+        import os, time, torch.distributed as dist
+        attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        size, rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
+        dist.init_process_group("gloo", f"file://{__file__}.{attempt}", rank=rank, world_size=size)
+        if rank == 3 and attempt == "0":
+            raise ValueError("once")
+        time.sleep(100) if rank == 1 else dist.barrier()
+    """
+    launcher = [
+        BIN / "torchrun",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        4,
+        "--max-restarts",
+        1,
+    ]
+    job = lab.start([*launcher, "-m", "meshkit", "watch", lab.script(script)], **GLOO)
+    until(lambda: re.search(r"meshkit: 3 of 4 ranks waited .* for rank 1:", job.stderr))
+    assert "first failure" not in status(lab)
+    assert [report["first_cause"]["ranks"] for report in lab.reports()] == [[3]]
 
 
 @pytest.mark.heavy
