@@ -14,6 +14,7 @@ import weakref
 from types import FrameType
 from typing import Protocol
 
+from meshkit import grpc_forks
 from meshkit.core.stacks import Site
 from meshkit.errors import MeshError
 from meshkit.transport import sockets
@@ -46,6 +47,7 @@ def register(leaver: Leaver, uses_grpc: bool = True) -> None:
         if _grpc_user not in (None, os.getpid()):
             raise MeshError(FORKED)
         _grpc_user = os.getpid()
+        grpc_forks.protect_children()
     _install_hooks(os.getpid())
     _open[leaver] = None
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import functools
 import os
 from collections.abc import Iterable, Iterator
 
@@ -99,12 +98,10 @@ def quiet_grpc() -> Iterator[None]:
     """gRPC reads these variables once, as it starts, and has no other way to set them.
 
     Its log repeats what our errors say. While the GIL is held, older releases answer pings only from the backup
-    poller, which by default runs every 5 s. Without its fork handlers, a forked child cannot use gRPC at all. But
-    in older releases they crash the parent or the child, if a stream is open.
+    poller, which by default runs every 5 s. For its fork handlers, see `grpc_forks`.
     """
     wanted = {"GRPC_VERBOSITY": "NONE", "GRPC_CLIENT_CHANNEL_BACKUP_POLL_INTERVAL_MS": "100"}
-    if not _grpc_survives_forks():
-        wanted["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+    wanted["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     added = {name: value for name, value in wanted.items() if name not in os.environ}
     os.environ.update(added)
     try:
@@ -112,13 +109,3 @@ def quiet_grpc() -> Iterator[None]:
     finally:
         for name in added:
             os.environ.pop(name, None)
-
-
-@functools.cache
-def _grpc_survives_forks() -> bool:
-    """The version is needed before the import."""
-    from importlib import metadata
-
-    return any(
-        tuple(map(int, each.version.split(".")[:2])) >= (1, 82) for each in [*metadata.distributions(name="grpcio")][:1]
-    )

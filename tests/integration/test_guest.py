@@ -1,6 +1,8 @@
 """meshkit leaves its host process as it found it."""
 
+import asyncio
 import gc
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -13,7 +15,6 @@ import psutil
 import pytest
 
 import meshkit
-from meshkit import protocol
 
 from harness import BIN, until
 
@@ -81,7 +82,8 @@ def test_data_loaders_and_subprocesses_while_heartbeats_flow(lab, epochs):
         meshkit.init(liveness_timeout=2)
         for _ in range(epochs):
             total = sum(DataLoader(range(8), num_workers=4, multiprocessing_context="fork"))
-            assert subprocess.run(["true"], preexec_fn=os.getpid, check=True)
+            for _ in range(10):  # gRPC's fork handlers abort one in forty
+                subprocess.run(["true"], preexec_fn=os.getpid, check=True)
             assert meshkit.all_reduce(total).item() == 56
 
     assert [(rank.value(), rank.stderr) for rank in lab.ranks(work, 2)] == [(None, "")] * 2
@@ -100,19 +102,35 @@ def test_hundreds_of_forks_are_silent_and_harmless(lab):
     assert [(rank.value(), rank.stderr) for rank in ranks] == [(None, "")] * 2
 
 
-@pytest.mark.skipif(not protocol._grpc_survives_forks(), reason="this grpcio's fork handlers crash")
-def test_the_scripts_own_grpc_works_in_a_forked_child(lab):
+@pytest.mark.parametrize("used_before", ["never", "after the join", "before the join"])
+def test_the_scripts_own_grpc_works_in_a_forked_child(lab, used_before):
     address = lab.master().address
 
-    def work(rank):
-        meshkit.barrier()
-        if not (child := os.fork()):
-            import grpc
+    def use_grpc():
+        import grpc
 
-            signal.alarm(20)
-            grpc.insecure_channel(address).unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=10)
-            os._exit(0)
-        return meshkit.all_gather(os.waitpid(child, 0)[1])
+        with grpc.insecure_channel(address) as channel:
+            channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=10)
+            with pytest.raises(grpc.RpcError):
+                channel.unary_unary("/no/method")(b"", timeout=10)
+
+        async def read_to_the_end():
+            async with grpc.aio.insecure_channel(address) as channel:
+                call = channel.stream_stream("/grpc.health.v1.Health/Check")(iter([b""]))
+                assert await call.read() and await call.read() is grpc.aio.EOF
+
+        return read_to_the_end
+
+    def work(rank):
+        if used_before == "before the join":
+            use_grpc()
+        meshkit.barrier()
+        if used_before == "after the join":
+            use_grpc()
+        child = multiprocessing.get_context("fork").Process(target=lambda: asyncio.run(use_grpc()()), daemon=True)
+        child.start()
+        child.join(20)
+        return meshkit.all_gather(child.exitcode)
 
     assert lab.values(work, 2, PYTHONWARNINGS="ignore") == [[0, 0]] * 2
 
