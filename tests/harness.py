@@ -248,4 +248,4 @@ def hold_the_gil(seconds):
 
 
 def transports(group):
-    return {link.transport for link in group._communicator._collectives.channel.senders.values()}
+    return {link.transport for channel in group._communicator._channels for link in channel.senders.values()}

@@ -20,7 +20,16 @@ def use_tiny_sizes():
     from meshkit.transport import relay, shm
 
     tiny = tuning.Tuning(
-        inline=96, inline_total=576, segment=128, segments_in_flight=2, window=2048, fuse_below=64, halve_up_to=768
+        inline=96,
+        inline_total=576,
+        merge_above=64,
+        most_on_board=4,
+        board_total=768,
+        segment=128,
+        segments_in_flight=2,
+        window=2048,
+        fuse_below=64,
+        halve_up_to=768,
     )
     before = (tuning.choose, shm.CAPACITY, shm.STRIDE, relay.WINDOW)
     tuning.choose, shm.CAPACITY, shm.STRIDE, relay.WINDOW = (lambda *_: tiny), 448, 192, 30_000

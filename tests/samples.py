@@ -270,3 +270,9 @@ class Labelled:
 def frame(*entries):
     body = msgpack.packb(entries)
     return (struct.pack("<Q", len(body)) + body).ljust(64, b"\0")
+
+
+def opening_frame(*entry):
+    """Rank 1's, in a full round."""
+    body = msgpack.packb({1: msgpack.packb(entry)})
+    return (struct.pack("<Q", len(body)) + body).ljust(64, b"\0")

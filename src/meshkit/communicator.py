@@ -17,10 +17,11 @@ from meshkit.collectives.backend import HOST, Backend
 from meshkit.collectives.messages import Mailbox
 from meshkit.collectives.opening import ENTRY_OVERHEAD, refuse_call
 from meshkit.collectives.rooted import check_rank
+from meshkit.collectives.rounds import Rounds
 from meshkit.collectives.view_change import change_view
 from meshkit.core.call import ANY_SOURCE, RECEIVE, SEND, TASK, VIEW_CHANGE, Call, Scope, Steps
 from meshkit.core.state import GroupState
-from meshkit.core.topology import Topology
+from meshkit.core.topology import Exchange, Topology
 from meshkit.core.view import View, derive_id
 from meshkit.core.waiting import WaitPolicy
 from meshkit.core.watching import WaitReporter
@@ -31,7 +32,7 @@ from meshkit.nccl.streams import SideStreams, callers_context
 from meshkit.nccl.verbs import NcclVerbs
 from meshkit.settings import Settings, duration, read
 from meshkit.text import describe_exception
-from meshkit.transport.channel import CLOSING_CHANNEL, COLLECTIVE_CHANNEL, MESSAGE_CHANNEL, Channel, GroupLinks, NoPeers
+from meshkit.transport.channel import CLOSING_CHANNEL, SLOT_CHANNEL, Channel, GroupLinks, NoPeers
 from meshkit.values.pytree import leaves
 from meshkit.values.staging import cuda_in_use
 
@@ -88,25 +89,32 @@ class Communicator:
             raise failure from None
         links = client.attach(self.queue) if client else GroupLinks(view.id)
         connector = client.connections if client and client.connections else NoPeers()
-        kinds = (COLLECTIVE_CHANNEL, MESSAGE_CHANNEL, CLOSING_CHANNEL)
-        self._channels = [Channel(connector, links, kind, view.members) for kind in kinds]
+        self._channels = [Channel(connector, links, kind, view.members) for kind in range(SLOT_CHANNEL + 1)]
         self._nccl = Agreement(self._channels[CLOSING_CHANNEL])
         self._nccl_backend, self.queue.on_stop = NcclVerbs(self._nccl).backend(), self._nccl.close
-        self.arrange()
+        self.arrange(is_known=view != View.first(len(view.members)))
 
-    def arrange(self) -> None:
+    def arrange(self, is_known: bool = True) -> None:
         """Takes note of where the members are. In a job's first group, that is known only after its first call."""
         connections, members = self.client and self.client.connections, self.view.members
         hosts, shared_memory = members, False
-        if connections and len(connections.peers) > max(members):
+        if connections and is_known:
             hosts = [connections.peers[member].host_id for member in members]
             shared_memory = all(connections.peers[member].local_name for member in members)
             self.queue.policy.set(polls=True, spins=connections.has_a_core_for_each_rank())
-        self.topology = Topology(members.index(self.state.own), hosts)
-        sizes = tuning.choose(self.topology.host_count, shared_memory)
-        largest_frame = sizes.inline_total + len(members) * ENTRY_OVERHEAD
-        self._collectives, self._messages = (
-            Scope(self.queue, self.topology, sizes, self.settings, channel, largest_frame, self._nccl.on_others_offers)
+        self.topology = topology = Topology(members.index(self.state.own), hosts)
+        sizes = tuning.choose(topology.host_count, shared_memory)
+        has_board = shared_memory and topology.host_count == 1 and 1 < topology.size <= sizes.most_on_board
+        # The master has given the addresses of the neighbours in doubling steps, and only those.
+        exchanges = (
+            topology.opening if is_known else [Exchange(to, source) for to, source, _ in topology.doubling_steps]
+        )
+        rounds = Rounds(exchanges, self._channels[SLOT_CHANNEL] if has_board else None)
+        largest_frame = max(sizes.inline_total, sizes.board_total) + len(members) * ENTRY_OVERHEAD
+        self.scope, self._messages = (
+            Scope(
+                self.queue, topology, sizes, self.settings, channel, rounds, largest_frame, self._nccl.on_others_offers
+            )
             for channel in self._channels[:CLOSING_CHANNEL]
         )
 
@@ -114,7 +122,7 @@ class Communicator:
 
     def collective(self, verb: str, tag: Any, timeout: Any) -> Call:
         """A call that still needs its steps. If its arguments are wrong, it has those that tell the peers."""
-        call = Call(self._collectives, self.state.collectives, verb, tag)
+        call = Call(self.scope, self.state.collectives, verb, tag)
         if (
             timeout is not None
             or type(tag) is not str
@@ -232,7 +240,7 @@ class Communicator:
     # ---- Ending ----
 
     def agree_on_next_view(self, tag: Any, timeout: Any) -> View:
-        call = Call(self._collectives, derive_id(self.view.id, "next view"), "shrink", _checked_tag(tag))
+        call = Call(self.scope, derive_id(self.view.id, "next view"), "shrink", _checked_tag(tag))
         call.kind = VIEW_CHANGE
         self._set_deadline(call, timeout)
         return self.queue.run(call, change_view(call, self.client.membership.next_views if self.client else None))
@@ -246,6 +254,7 @@ class Communicator:
         self.state.close()
         self.queue.stop(wait)
         self._mailbox.close()
+        self.scope.rounds.forget()
         for channel in self._channels:
             channel.forget()
 

@@ -15,10 +15,12 @@ from typing import Any, Literal, NamedTuple, TypeVar, overload
 from meshkit import autograd
 from meshkit.collectives import allgather, assert_same, concat, gather_rows, reducing, rooted
 from meshkit.collectives.opening import refuse_call
+from meshkit.collectives.planner import Planner
 from meshkit.communicator import Communicator
 from meshkit.core.call import Call, Steps
 from meshkit.core.eager import eager
 from meshkit.errors import ConfigError, MeshError, PayloadError
+from meshkit.replayer import Replayer
 from meshkit.text import describe_ending
 from meshkit.unwinding import as_failure, failure_under_way
 from meshkit.values import tensors
@@ -44,6 +46,7 @@ class Group:
     def __init__(self, communicator: Communicator, owns_job: bool, local: LocalPlace | None = None) -> None:
         self._communicator, self._owns_job = communicator, owns_job
         self._call, self._run, self._backend = communicator.collective, communicator.queue.run, communicator.backend_for
+        self._plans, self._replay = Planner(communicator.scope), Replayer(communicator).run
         self._subgroups_made: collections.Counter[tuple[int, ...]] = collections.Counter()
         self._replica_groups: dict[tuple[int, ...], Group] = {}
         here = communicator.topology.local_ranks()
@@ -87,16 +90,18 @@ class Group:
 
         With SUM, MEAN, MIN, MAX, PROD or CONCAT as `fn`, that list is never built.
         """
-        call = self._call("mesh_reduce", tag, timeout)
         if fn is None:
             fn = reduce_fn
-        result: T
         if type(fn) is Op:
-            result = self._run(call, reducing.mesh_reduce(call, data, fn))
-        else:
-            steps, finish = concat.gather_for(call, data, fn)
-            result = finish(self._run(call, steps))
-        return result
+            if plan := self._plans.reduction("mesh_reduce", data, fn):
+                return self._replay(plan, data, tag, timeout)  # type: ignore[no-any-return]
+            call = self._call("mesh_reduce", tag, timeout)
+            return self._run(call, reducing.mesh_reduce(call, data, fn))  # type: ignore[no-any-return]
+        if callable(fn) and (plan := self._plans.gather("mesh_reduce", data)):
+            return fn(self._replay(plan, data, tag, timeout))
+        call = self._call("mesh_reduce", tag, timeout)
+        steps, finish = concat.gather_for(call, data, fn)
+        return finish(self._run(call, steps))  # type: ignore[no-any-return]
 
     @eager
     def gather_rows(
@@ -138,8 +143,7 @@ class Group:
     @eager
     def barrier(self, tag: str = "", *, timeout: Timeout = None) -> None:
         """Returns once every member has called it."""
-        call = self._call("barrier", tag, timeout)
-        self._run(call, allgather.barrier(call))
+        self._replay(self._plans.barrier, None, tag, timeout)
 
     @eager
     def all_gather(self, x: Any, *, differentiable: bool = False, tag: str = "", timeout: Timeout = None) -> list[Any]:
@@ -149,7 +153,9 @@ class Group:
         """
         if differentiable:
             return self._differentiable_gather(x, tag, timeout)
-        if type(x) is not float and "torch" in sys.modules:
+        if plan := self._plans.gather("all_gather", x):
+            return self._replay(plan, x, tag, timeout)  # type: ignore[no-any-return]
+        if "torch" in sys.modules:
             autograd.warn_if_graph_is_cut(x)
         call = self._call("all_gather", tag, timeout)
         return self._run(call, self._backend(call, x).all_gather(call, x))
@@ -201,6 +207,8 @@ class Group:
     @eager
     def all_to_all(self, xs: Sequence[Any], *, tag: str = "", timeout: Timeout = None) -> list[Any]:
         """Sends `xs[r]` to rank r, and returns what each rank sent here."""
+        if plan := self._plans.all_to_all(xs):
+            return self._replay(plan, xs, tag, timeout)  # type: ignore[no-any-return]
         call = self._call("all_to_all", tag, timeout)
         return self._run(call, self._backend(call, xs).all_to_all(call, xs, False))
 
@@ -229,18 +237,24 @@ class Group:
     @eager
     def all_reduce(self, x: Any, *, op: Op | str = "sum", tag: str = "", timeout: Timeout = None) -> Any:
         """Returns the elementwise reduction of numbers, arrays, tensors, or nested containers of them."""
+        if plan := self._plans.reduction("all_reduce", x, op):
+            return self._replay(plan, x, tag, timeout)
         call = self._call("all_reduce", tag, timeout)
         return self._run(call, self._backend(call, x).all_reduce(call, x, op))
 
     @eager
     def reduce(self, x: Any, *, root: int = 0, op: Op | str = "sum", tag: str = "", timeout: Timeout = None) -> Any:
         """As `all_reduce` on the root. Returns None elsewhere."""
+        if plan := self._plans.reduction("reduce", x, op, root):
+            return self._replay(plan, x, tag, timeout)
         call = self._call("reduce", tag, timeout)
         return self._run(call, self._backend(call, x).reduce(call, x, op, root))
 
     @eager
     def reduce_scatter(self, x: Any, *, op: Op | str = "sum", tag: str = "", timeout: Timeout = None) -> Any:
         """Returns this rank's share of the reduction along axis 0, split as `np.array_split` does."""
+        if plan := self._plans.reduction("reduce_scatter", x, op):
+            return self._replay(plan, x, tag, timeout)
         call = self._call("reduce_scatter", tag, timeout)
         return self._run(call, self._backend(call, x).reduce_scatter(call, x, op))
 
@@ -265,6 +279,8 @@ class Group:
         self, x: Any, *, op: Op | str = "sum", tag: str = "", timeout: Timeout = None, async_op: bool = False
     ) -> Any:
         """Reduces an array, a tensor, or a list or dict of them, in place. Returns `x`, or a Future of it."""
+        if not async_op and (plan := self._plans.all_reduce_(x, op)):
+            return self._replay(plan, x, tag, timeout)
         call = self._call("all_reduce_", tag, timeout)
         verb = self._backend(call, x).all_reduce_
         if async_op:
@@ -284,6 +300,8 @@ class Group:
         self, x: Any, *, root: int = 0, tag: str = "", timeout: Timeout = None, async_op: bool = False
     ) -> Any:
         """Overwrites an array, a tensor, or a list or dict of them, with the root's. Returns `x`, or a Future."""
+        if not async_op and (plan := self._plans.broadcast_(x, root)):
+            return self._replay(plan, x, tag, timeout)
         call = self._call("broadcast_", tag, timeout)
         verb = self._backend(call, x).broadcast_
         if async_op:

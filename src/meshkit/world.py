@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from meshkit import forks, interrupts
 from meshkit.communicator import checked_timeout
-from meshkit.core.eager import eager
+from meshkit.core.eager import eager, eager_with
 from meshkit.errors import ConfigError, JoinError, MeshError
 from meshkit.group import Group
 from meshkit.joining import join
@@ -214,18 +213,15 @@ def local_world_size() -> int:
     return _query("local_world_size")
 
 
+def _group_for_call(timeout: object) -> Group:
+    group = None if "torch_xla" in sys.modules else _process.default  # the short way, for small calls
+    return group or default_group(timeout)
+
+
 def _on_default(method: Callable[Concatenate[Group, P], T]) -> Callable[P, T]:
-    method = cast("Callable[Concatenate[Group, P], T]", inspect.unwrap(method))
-
-    @functools.wraps(method)
-    def function(*args: P.args, **kwargs: P.kwargs) -> T:
-        group = None if "torch_xla" in sys.modules else _process.default  # the short way, for small calls
-        return method(group or default_group(kwargs.get("timeout")), *args, **kwargs)
-
-    signature = inspect.signature(method)
-    function.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])  # type: ignore[attr-defined]
+    function = eager_with(inspect.unwrap(method), _group_for_call)
     function.__module__, function.__qualname__ = __name__, method.__name__
-    return eager(function)
+    return function  # type: ignore[no-any-return]
 
 
 mesh_reduce = _on_default(Group.mesh_reduce)

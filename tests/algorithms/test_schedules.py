@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from meshkit.algorithms import schedules
+from meshkit.algorithms import schedules, tuning
 from meshkit.algorithms.schedules import Reduce, Round, Send
-from meshkit.core.topology import Topology
+from meshkit.core.topology import BEFORE, INSTEAD, Topology
 
 SIZES = range(1, 65)
 parts = operator.attrgetter("sends", "receives", "copies")
@@ -103,6 +103,15 @@ def test_all_reduce(plan, in_place):
             assert_reduced(run(plan, topologies, in_place), lambda rank, size=size: range(size))
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_hierarchical_all_reduce(in_place):
+    for size in SIZES[1:]:
+        for topologies in [list(layouts(size))[1], [Topology(rank, range(size)) for rank in range(size)]]:
+            if (hosts := topologies[0].host_count) > 1:
+                ranks = run(schedules.hierarchical_all_reduce, topologies, in_place)
+                assert_reduced(ranks, lambda rank, hosts=hosts: range(hosts))
+
+
 def test_reduce_scatter():
     assert schedules.ring_reduce_scatter(Topology(0, [0])) == ()
     for size in SIZES[1:]:
@@ -116,6 +125,7 @@ def test_reduce_scatter():
         (schedules.ring_all_gather, lambda source, target: source),
         (schedules.doubling_all_gather, lambda source, target: source),
         (schedules.pairwise_all_to_all, lambda source, target: target),
+        (schedules.direct_all_to_all, lambda source, target: target),
     ],
 )
 def test_every_rank_gets_its_chunk_from_every_other(plan, chunk_for):
@@ -143,9 +153,63 @@ def test_the_rooted_schedules_from_every_root(size):
             gathered = results(schedules.direct_gather)
             assert gathered.pop(root) == {rank: contribution(rank, root) for rank in range(size) if rank != root}
             assert not any(gathered)
-            if size > 1:
-                reduced = run(lambda topology, root=root: schedules.pipeline_reduce(topology, root), topologies)
+            with_trees = size < 20 or root == size // 3
+            assert not with_trees or results(schedules.tree_broadcast) == results(schedules.pipeline_broadcast)
+            for plan in [schedules.pipeline_reduce, schedules.tree_reduce][: 1 + with_trees] if size > 1 else ():
+                reduced = run(lambda topology, plan=plan, root=root: plan(topology, root), topologies)
                 assert_reduced(reduced, lambda rank, root=root: [0] * (rank == root))
+
+
+def open_round(topologies):
+    """For each rank: how its result was merged, and how many network steps lie in sequence before it has that."""
+    hosts, links = topologies[0].hosts, collections.defaultdict(collections.deque)
+
+    def rank_of(topology):
+        held, steps = topology.rank, 0
+        for target, source, place in topology.opening:
+            if target is not None:
+                links[topology.rank, target].append((held, steps + (hosts[target] != hosts[topology.rank])))
+            while source is not None and not links[source, topology.rank]:
+                yield
+            if source is not None:
+                arrived, their_steps = links[source, topology.rank].popleft()
+                held = arrived if place is INSTEAD else (arrived, held) if place is BEFORE else (held, arrived)
+                steps = max(steps, their_steps)
+        results[topology.rank] = held, steps
+
+    results, ranks = {}, list(map(rank_of, topologies))
+    for _ in range(40):
+        ranks = [rank for rank in ranks if next(rank, True) is None]
+    assert not ranks and not any(links.values())
+    return list(results.values())
+
+
+def flattened(merged):
+    return [merged] if isinstance(merged, int) else [*flattened(merged[0]), *flattened(merged[1])]
+
+
+def test_the_opening_round_merges_all_ranks_alike_everywhere_in_the_rings_order():
+    for size in SIZES:
+        for topologies in layouts(size):
+            (merged,) = {merged for merged, _ in open_round(topologies)}
+            assert flattened(merged) == topologies[0].ring
+
+
+def test_1024_ranks_on_128_hosts_take_few_network_steps():
+    hosts = [rank // 8 for rank in range(1024)]
+    topologies = [Topology(rank, hosts) for rank in range(1024)]
+    # A barrier and a small all-reduce are the opening round alone.
+    assert max(steps for _, steps in open_round(topologies)) == 7
+    assert max(len(topology.opening) for topology in topologies) == 13
+    assert {t.rank % 8 for t in topologies for to, _, _ in t.opening if to and hosts[to] != hosts[t.rank]} == {0}
+    assert tuning.NETWORK.prefers_tree(topologies[0], 65 << 10)
+    root = 77
+    parents = {t.rank: schedules.tree_broadcast(t, root)[0].receives[0].peer for t in topologies if t.rank != root}
+
+    def steps_to(rank):
+        return 0 if rank == root else steps_to(parents[rank]) + (hosts[rank] != hosts[parents[rank]])
+
+    assert max(map(steps_to, range(1024))) == 7
 
 
 def test_a_ring_enters_each_host_once():

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import hashlib
+import struct
 import tracemalloc
 
 import msgpack
@@ -13,12 +13,14 @@ from hypothesis import strategies as st
 
 import meshkit
 from meshkit.collectives import allgather, inplace, reducing, rooted
+from meshkit.collectives.plans import NOTHING, Plan
 from meshkit.communicator import Communicator
 from meshkit.core.view import View
 from meshkit.settings import Settings
 from meshkit.transport.link import LinkClosedError, Path, ReceiveLink, SendLink
+from meshkit.values.blocks import ARRAY, Spec
 
-from samples import frame
+from samples import frame, opening_frame
 
 
 class Tape(ReceiveLink, SendLink):
@@ -56,7 +58,11 @@ VERBS = {
     "all_to_all": ("", lambda call: rooted.all_to_all(call, [0, 1])),
 }
 ONE_BLOCK = msgpack.packb(msgpack.ExtType(0, bytes(4)))
-LAYOUT = hashlib.sha256(msgpack.packb([("", (0, "<f8", 8, (3,)))])).digest()
+LAYOUT = inplace.facts_of("op=sum", (("", Spec(ARRAY, "<f8", 8, (3,))),))
+KEY = (Plan("all_reduce_", LAYOUT, NOTHING).key ^ 1).to_bytes(8, "little")
+briefs = st.just(b"") | st.binary(min_size=20, max_size=28).map(
+    lambda data: (struct.pack("<Q", 9 + len(data)) + b"\xc1" + KEY + data).ljust(64, b"\0")
+)
 atoms = st.sampled_from(
     [None, True, 0, 1, 3, 8, 24, -1, 2**40, 1.5, "", "<f8", "|O", b"", bytes(24), ONE_BLOCK, LAYOUT]
 )
@@ -77,8 +83,9 @@ envelopes |= st.tuples(st.just(LAYOUT), junk)
 @settings(max_examples=800)
 def test_the_frame_parser_raises_only_meshkits_errors(verb, envelope, odd_signature, rest, data):
     terms, steps_of = VERBS[verb]
-    played = bytearray(frame(odd_signature or (1, verb, "", terms), envelope))
-    played += data.draw(st.sampled_from([b"", frame(1, None, envelope), frame((1, verb, None, None), envelope)])) + rest
+    played = bytearray(data.draw(briefs) + opening_frame(odd_signature or (1, verb, "", terms), envelope))
+    seconds = [b"", frame(1, None, envelope), opening_frame((1, verb, None, None), envelope)]
+    played += data.draw(st.sampled_from(seconds)) + rest
     for position in data.draw(st.lists(st.integers(0, len(played) - 1), max_size=2)):
         played[position] = data.draw(st.integers(0, 255))
     communicator = Communicator(Settings(max_payload_size=1 << 20), None, View.first(2))

@@ -6,6 +6,7 @@ import socket
 import struct
 
 import grpc
+import msgpack
 import numpy as np
 import psutil
 import pytest
@@ -17,7 +18,7 @@ from meshkit.launch.locate import derived_port
 from meshkit.v1 import master_pb2 as pb
 
 from harness import BIN, free_port, peak_memory
-from samples import frame
+from samples import frame, opening_frame
 
 
 def steady(flags):
@@ -108,34 +109,35 @@ def test_stray_bytes_on_any_port_disturb_nothing(lab, flags):
     assert "Traceback" not in master.stderr
 
 
-SIGNATURE = (1, "all_gather", "", "")
+SIGNATURE = (2, "all_gather", "", "")
+# An entry for the opening round, if any; further bytes for the link; and what the error says.
 BAD_BYTES = {
-    "absurd frame length": (
-        struct.pack("<Q", 1 << 60).ljust(64, b"\0"),
-        "announced a frame of 1,152,921,504,606,846,976",
-    ),
-    "absurd array": (frame(SIGNATURE, (b"", [(0, "<f8", 8, (1 << 57,))], None)), "more than max_payload_size"),
-    "absurd header": (frame(SIGNATURE, (1 << 60, 1)), "more than max_payload_size"),
-    "negative shape": (frame(SIGNATURE, (b"", [(0, "<f8", 8, (-1,))], None)), "envelope is malformed"),
-    "data of another call": (
-        frame(SIGNATURE, (b"", [(0, "<f8", 8, (8,))], None)) + bytes(64),
-        "not the data of call 1",
-    ),
-    "no entry": (frame("nonsense"), "frame is malformed"),
-    "truncated": (struct.pack("<Q", 5000).ljust(128, b"\0"), "is gone"),
+    "absurd array": ((SIGNATURE, (b"", [(0, "<f8", 8, (1 << 57,))], None)), b"", "more than max_payload_size"),
+    "absurd header": ((SIGNATURE, (1 << 60, 1)), b"", "more than max_payload_size"),
+    "negative shape": ((SIGNATURE, (b"", [(0, "<f8", 8, (-1,))], None)), b"", "envelope is malformed"),
+    "data of another call": ((SIGNATURE, (b"", [(0, "<f8", 8, (8,))], None)), bytes(64), "not the data of call 2"),
+    "no entry": (("nonsense",), b"", "entry is malformed"),
+    "no entries": (None, frame("nonsense"), "frame is malformed"),
+    "absurd frame length": (None, struct.pack("<Q", 1 << 60).ljust(64, b"\0"), "a frame of 1,152,921,504,606,846,976"),
+    "truncated": (None, struct.pack("<Q", 5000).ljust(128, b"\0"), "is gone"),
 }
+ON_THE_BOARD = [(case, "auto") for case, (entry, _, _) in BAD_BYTES.items() if entry]
 
 
-@pytest.mark.parametrize("transport", ["auto", "tcp"])
-@pytest.mark.parametrize("case", BAD_BYTES)
+@pytest.mark.parametrize(("case", "transport"), [*ON_THE_BOARD, *((case, "tcp") for case in BAD_BYTES)])
 def test_a_peer_that_breaks_the_protocol_is_named_and_nothing_large_is_allocated(lab, flags, transport, case):
-    data, words = BAD_BYTES[case]
+    entry, data, words = BAD_BYTES[case]
 
     def work(rank):
         group = meshkit.init()
+        group.barrier()
         if rank == 1:
             flags.wait("joined")
-            group._communicator._collectives.channel.sender(0).write(memoryview(data))
+            scope = group._communicator.scope
+            if board := scope.rounds.board:
+                board.put_entry(msgpack.packb(entry))
+                board.post(0)
+            scope.channel.sender(0).write(memoryview((opening_frame(*entry) if entry and not board else b"") + data))
             if case != "truncated":
                 flags.wait("done")
             psutil.Process().kill()

@@ -32,9 +32,9 @@ def garbled(peer: int, what: str) -> PeerLostError:
     return PeerLostError(f"rank {peer} broke the protocol: {what}. Do all ranks run the same meshkit?", [peer])
 
 
-def await_verdict(channel: Channel, peer: int) -> Steps[NoReturn]:
-    """The link has ended. Its peer may be a victim too, so it is for the watchdog to name the cause."""
-    closed = (Until(bool, channel.members[peer], Path.CLOSED),)
+def await_verdict(member: int) -> Steps[NoReturn]:
+    """A link has ended. Its peer may be a victim too, so it is for the watchdog to name the cause."""
+    closed = (Until(bool, member, Path.CLOSED),)
     while True:
         yield closed
 
@@ -149,7 +149,7 @@ def _progress(call: Call, senders: Collection[_Sender], receivers: list[_Receive
         raise refusal
     except LinkClosedError:
         pass
-    yield from await_verdict(scope.channel, flow.peer)
+    yield from await_verdict(scope.channel.members[flow.peer])
 
 
 def transfer(

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from meshkit.algorithms import schedules
+from meshkit.algorithms import schedules, streams
 from meshkit.algorithms.executor import Executor, Piece
 from meshkit.algorithms.schedules import Receive, Reduce, Schedule, Send
 from meshkit.algorithms.windows import BufferPair, StagingBuffer, windows
@@ -19,6 +19,7 @@ from meshkit.values.arithmetic import Arithmetic
 from meshkit.values.memory import Array
 
 _BYTE = np.dtype(np.uint8)
+_EMPTY = np.empty(0)
 
 # Part of a window: this rank's input, and the memory for the result. They may be the same array.
 Span = tuple[Array, Array]
@@ -37,26 +38,88 @@ class Reducer:
             min(tuning.segment * tuning.segments_in_flight, tuning.window // call.topology.size) // itemsize or 1
         )
         self._fuse_below = tuning.fuse_below // itemsize
+        # For a narrow dtype: what has arrived from each rank, and the room in which that is summed.
+        self._parts: Array = _EMPTY
+        self._accumulators: list[Array] = []
 
     def all_reduce(self, pairs: Sequence[BufferPair]) -> Steps[None]:
         topology, staging = self._topology, StagingBuffer(self._arithmetic)
+        if self._arithmetic.is_narrow:
+            yield from self._all_reduce_narrow(pairs)
+            return
         for span in staging.spans(pairs, self._chunk * topology.size, self._fuse_below):
-            halving = self._tuning.prefers_halving(topology.size, span[1].nbytes)
-            schedule = (schedules.halving_all_reduce if halving else schedules.ring_all_reduce)(topology)
-            yield from self._run(schedule, [span], topology.size)
+            if not self._tuning.prefers_halving(topology.size, span[1].nbytes):
+                yield from self._run(schedules.ring_all_reduce(topology), [span], topology.size)
+            elif topology.host_count > 1:
+                yield from self._run(schedules.hierarchical_all_reduce(topology), [span], topology.host_count)
+            else:
+                yield from self._run(schedules.halving_all_reduce(topology), [span], topology.size)
+
+    def _all_reduce_narrow(self, pairs: Sequence[BufferPair]) -> Steps[None]:
+        """Each rank sums its own chunk of a window, and rounds it once. The chunks then go round in 16 bits."""
+        topology, arithmetic, size = self._topology, self._arithmetic, self._topology.size
+        dtype = pairs[0].source.dtype.newbyteorder("=")
+        as_they_are = StagingBuffer(arithmetic._replace(accumulator=dtype, foreign=None))
+        for mine, out in as_they_are.spans(pairs, self._chunk * size, self._fuse_below):
+            cuts = [slice(len(out) * rank // size, len(out) * (rank + 1) // size) for rank in range(size)]
+            yield from self._scatter_window([BufferPair(mine[cut], out[cut]) for cut in cuts])
+            yield from self._move(schedules.ring_all_gather(topology), *[[out[cut] for cut in cuts]] * 2)
+
+    def _scatter_window(self, shares: Sequence[BufferPair]) -> Steps[None]:
+        """Flat arrays of a narrow dtype. Of the results only this rank's is written."""
+        topology, arithmetic = self._topology, self._arithmetic
+        mine, out = shares[topology.rank]
+        assert out is not None
+        if not self._tuning.sends_narrow_parts(topology):
+            own = [[BufferPair(share.source, out if share is shares[topology.rank] else None)] for share in shares]
+            yield from self._reduce_scatter_on_ring(own)
+            return
+        if len(self._parts) < topology.size * len(mine):
+            self._parts = np.empty(topology.size * (len(mine) + 1), mine.dtype)
+        parts = [self._parts[rank * len(mine) :][: len(mine)] for rank in range(topology.size)]
+        yield from self._move(schedules.direct_all_to_all(topology), [share.source for share in shares], parts)
+        parts[topology.rank] = mine
+        if len(mine):
+            arithmetic.reduce_narrow(parts, out, self._accumulators)
+
+    def _move(self, schedule: Schedule, sources: Sequence[Array], rooms: Sequence[Array]) -> Steps[None]:
+        """Each chunk is an array."""
+        tuning = self._tuning
+        return self._executor.run(
+            schedule,
+            lambda steps: streams.outgoing([sources[step.chunks.start] for step in steps], tuning),
+            lambda steps: itertools.chain.from_iterable(
+                [streams.incoming([rooms[step.chunks.start]], tuning, step.forward) for step in steps]
+            ),
+        )
 
     def reduce(self, pairs: Sequence[BufferPair], root: int) -> Steps[None]:
-        schedule, staging = schedules.pipeline_reduce(self._topology, root), StagingBuffer(self._arithmetic)
+        topology, staging = self._topology, StagingBuffer(self._arithmetic)
+        is_tree = self._tuning.prefers_tree(topology, sum([pair.source.nbytes for pair in pairs]))
+        schedule = (schedules.tree_reduce if is_tree else schedules.pipeline_reduce)(topology, root)
         for span in staging.spans(pairs, self._chunk * 2, self._fuse_below):
             yield from self._run(schedule, [span], 1)
 
     def reduce_scatter(self, shares: Sequence[Sequence[BufferPair]]) -> Steps[None]:
         """`shares` has, for each rank, the arrays whose results are to end up there."""
-        schedule = schedules.ring_reduce_scatter(self._topology)
-        stagings = [StagingBuffer(self._arithmetic) for _ in shares]
+        if not (self._arithmetic.is_narrow and self._tuning.sends_narrow_parts(self._topology)):
+            yield from self._reduce_scatter_on_ring(shares)
+            return
+        dtype = shares[0][0].source.dtype.newbyteorder("=")
+        stagings = [StagingBuffer(self._arithmetic._replace(accumulator=dtype, foreign=None)) for _ in shares]
+        for spans in self._windows_of(shares, stagings):
+            yield from self._scatter_window([BufferPair(*span) for span in spans])
+
+    def _reduce_scatter_on_ring(self, shares: Sequence[Sequence[BufferPair]]) -> Steps[None]:
+        for spans in self._windows_of(shares, [StagingBuffer(self._arithmetic) for _ in shares]):
+            yield from self._run(schedules.ring_reduce_scatter(self._topology), spans, 1)
+
+    def _windows_of(
+        self, shares: Sequence[Sequence[BufferPair]], stagings: list[StagingBuffer]
+    ) -> Iterator[list[Span]]:
+        """A window of each share at a time. This rank's is stored when the next are asked for."""
         for parts in itertools.zip_longest(*[windows(share, self._chunk, self._fuse_below) for share in shares]):
-            spans = [staging.load(part or []) for staging, part in zip(stagings, parts, strict=True)]
-            yield from self._run(schedule, spans, 1)
+            yield [staging.load(part or []) for staging, part in zip(stagings, parts, strict=True)]
             stagings[self._topology.rank].store()
 
     def _run(self, schedule: Schedule, spans: Sequence[Span], chunks_in_each: int) -> Steps[None]:

@@ -12,9 +12,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from meshkit.core.topology import Topology
+from meshkit.core.topology import Topology, binomial_tree
 
 
 class Send(NamedTuple):
@@ -127,6 +127,46 @@ def pipeline_reduce(topology: Topology, root: int) -> Schedule:
     return (Round(receives=(Reduce(topology.previous, _one(0), True, is_root, () if is_root else (topology.next,)),)),)
 
 
+# ---- Along a tree, from or to a root: among the hosts' leaders, and then within each host ----
+
+
+def _tree(topology: Topology, root: int) -> tuple[int | None, list[int]]:
+    """The root leads its host."""
+    teams = [sorted(team, key=lambda rank: rank != root) for team in topology.teams]
+    teams.sort(key=lambda team: team[0] != root)
+    (team,) = [team for team in teams if topology.rank in team]
+    parent, children = binomial_tree(team, topology.rank)
+    if parent is None:
+        parent, other_hosts = binomial_tree([team[0] for team in teams], topology.rank)
+        children += other_hosts
+    return parent, children
+
+
+def _down(parent: int | None, children: list[int], chunks: range, from_input: bool) -> Schedule:
+    """The largest subtree has the longest way to go, and is served first."""
+    if parent is not None:
+        return (Round(receives=(Receive(parent, chunks, tuple(children[::-1])),)),)
+    return (Round([Send(child, chunks, from_input) for child in children[::-1]]),) if children else ()
+
+
+def _up(parent: int | None, children: list[int], chunks: range, ends_here: bool) -> Schedule:
+    rounds = [
+        Round(receives=(Reduce(child, chunks, not index, ends_here and child == children[-1]),))
+        for index, child in enumerate(children)
+    ]
+    return (*rounds, Round((Send(parent, chunks, not children),))) if parent is not None else tuple(rounds)
+
+
+@_cached
+def tree_broadcast(topology: Topology, root: int) -> Schedule:
+    return _down(*_tree(topology, root), _one(0), from_input=True)
+
+
+@_cached
+def tree_reduce(topology: Topology, root: int) -> Schedule:
+    return _up(*_tree(topology, root), _one(0), ends_here=topology.rank == root)
+
+
 # ---- In ceil(log2 P) steps, for any P, between ranks at distances 1, 2, 4, ... ----
 
 
@@ -171,6 +211,24 @@ def halving_all_reduce(topology: Topology) -> Schedule:
     return (*rounds, *doubling_all_gather(topology))
 
 
+@_cached
+def hierarchical_all_reduce(topology: Topology) -> Schedule:
+    """For several hosts, with a chunk for each. Only their leaders use the network, by halving and doubling."""
+    (parent, children), whole = binomial_tree(topology.team, topology.rank), range(topology.host_count)
+    across: list[Round] = []
+    if parent is None:
+        leaders = [team[0] for team in topology.teams]
+
+        def moved(step: Any) -> Any:
+            step = step._replace(peer=leaders[step.peer])
+            return step._replace(from_input=False) if children and type(step) is not Receive else step
+
+        for each in halving_all_reduce.__wrapped__(Topology(leaders.index(topology.rank), leaders)):
+            sends, receives = list(map(moved, each.sends)), list(map(moved, each.receives))
+            across.append(Round(sends, receives, () if children else each.copies))
+    return (*_up(parent, children, whole, False), *across, *_down(parent, children, whole, from_input=False))
+
+
 # ---- Straight to whoever wants it. An input's chunk r is for rank r, and a result's is from rank r. ----
 
 
@@ -194,3 +252,10 @@ def pairwise_all_to_all(topology: Topology) -> Schedule:
     rank, size = topology.rank, topology.size
     pairs = [((rank + step) % size, (rank - step) % size) for step in range(1, size)]
     return tuple(Round((Send(to, _one(to), True),), (Receive(source, _one(source)),)) for to, source in pairs)
+
+
+@_cached
+def direct_all_to_all(topology: Topology) -> Schedule:
+    """All at once, for parts that are small enough to share the links."""
+    rounds = pairwise_all_to_all(topology)
+    return (Round([each.sends[0] for each in rounds], [each.receives[0] for each in rounds]),) if rounds else ()

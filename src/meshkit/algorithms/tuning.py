@@ -7,12 +7,22 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from meshkit.core.topology import Topology
+
+_MOST_DIRECT = 32
+
 
 class Tuning(NamedTuple):
     # A value up to this size travels in the opening round: O(log P) steps in place of a ring's O(P).
     inline: int
-    # There every rank gets every value, so the sum of all of them is bounded too.
+    # Where every rank gets every value, the sum of all of them is bounded too.
     inline_total: int
+    # Up to this sum, a reduction's round in frames gathers the values, and so adds them in rank order.
+    merge_above: int
+    # So many ranks of one host have a board, which takes a socket for each pair of them.
+    most_on_board: int
+    # The most that a rank reads from a board in one call. No more than twice a slot.
+    board_total: int
     # The most that one step of a ring moves before passing it on. A multiple of ALIGN.
     segment: int
     # The segments of each rank's chunk in a reduction, so that one travels while another is added.
@@ -21,12 +31,25 @@ class Tuning(NamedTuple):
     window: int
     # Blocks under this size are packed together.
     fuse_below: int
-    # Up to this size a window is reduced by halving and doubling. It saves steps, but unlike the ring
-    # it sends across hosts from every rank.
+    # Up to this size a window is reduced within each host, and among them by halving and doubling. That saves
+    # steps, but leaves a host's work to one of its ranks.
     halve_up_to: int
 
     def prefers_halving(self, size: int, window: int) -> bool:
         return size > 3 and window <= self.halve_up_to  # up to three ranks, the ring takes no more steps
+
+    def prefers_tree(self, topology: Topology, nbytes: float) -> bool:
+        """A tree's root sends all of the data log P times. A pipeline takes the time of a segment at each hop."""
+        hops = (topology.host_count if topology.host_count > 1 else topology.size) - 1
+        is_small = nbytes <= self.segment
+        return topology.size > 3 and (is_small or nbytes * (hops.bit_length() - 1) < self.segment * (hops - 1))
+
+    def sends_narrow_parts(self, topology: Topology) -> bool:
+        """Whether 16-bit floats go straight to the rank that sums them. Otherwise their sums take the ring, in 32 bits.
+
+        Going straight takes a link to every rank, and each rank of a host then sends its share across the network.
+        """
+        return topology.size <= _MOST_DIRECT and (topology.host_count == 1 or topology.size <= 2 * topology.host_count)
 
     def inline_limit(self, size: int) -> int:
         return min(self.inline, self.inline_total // size)
@@ -35,6 +58,9 @@ class Tuning(NamedTuple):
 SHARED_MEMORY = Tuning(
     inline=64 << 10,
     inline_total=256 << 10,
+    merge_above=2 << 10,
+    most_on_board=16,
+    board_total=2 << 20,
     segment=512 << 10,
     segments_in_flight=1,
     window=16 << 20,

@@ -9,7 +9,7 @@ from typing import Any
 
 from meshkit.algorithms import schedules, streams
 from meshkit.algorithms.executor import Executor
-from meshkit.collectives.opening import everywhere, open_briefly, open_call
+from meshkit.collectives.opening import everywhere, open_call
 from meshkit.collectives.payloads import Incoming, Outgoing, is_bare
 from meshkit.core.call import Call, Steps
 from meshkit.settings import Settings
@@ -19,33 +19,22 @@ Placer = Callable[[list[Incoming]], None]
 
 
 def barrier(call: Call) -> Steps[Any]:
-    return open_briefly(call, "", 0.0, _full_barrier)
-
-
-def _full_barrier(call: Call, _: float) -> Steps[Any]:
     return open_call(call, "", None)
-
-
-def all_gather(call: Call, value: Any, terms: str = "", place: Placer | None = None) -> Steps[list[Any]]:
-    """`place` may choose where blocks arrive. That is each receiver's own affair, unseen by the others."""
-    if type(value) is float and not terms:
-        return open_briefly(call, terms, value, gather_in_full)
-    return gather_in_full(call, value, terms, place)
 
 
 def share_facts(call: Call, value: Any) -> Steps[list[Any]]:
     """For what meshkit itself has to exchange in the course of a call. The user's limits do not apply to that."""
     scope = call.scope
     call.scope = dataclasses.replace(scope, settings=Settings(check_tags=scope.settings.check_tags))
-    facts = yield from gather_in_full(call, value, last=False)
+    facts = yield from all_gather(call, value, last=False)
     call.scope = scope
     return facts
 
 
-def gather_in_full(
+def all_gather(
     call: Call, value: Any, terms: str = "", place: Placer | None = None, last: bool = True
 ) -> Steps[list[Any]]:
-    """`last` says that the call has nothing to move after this."""
+    """`place` may choose where blocks arrive, unseen by the others. `last` says that nothing moves after this."""
     own = None if is_bare(value) else Outgoing(call, value)
     envelopes = yield from open_call(call, terms, own.envelope if own else value)
     if tuple not in map(type, envelopes):

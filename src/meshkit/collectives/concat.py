@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from meshkit import interrupts
-from meshkit.collectives.allgather import all_gather, gather_in_full
-from meshkit.collectives.opening import open_briefly, refuse_call
+from meshkit.collectives.allgather import all_gather
+from meshkit.collectives.opening import refuse_call
 from meshkit.collectives.payloads import Incoming
 from meshkit.core.call import Call, Steps
 from meshkit.errors import ConfigError
@@ -67,8 +67,6 @@ class Placement:
 
 def gather_for(call: Call, data: Any, fn: Any) -> tuple[Steps[list[Any]], Callable[[list[Any]], Any]]:
     """The steps that gather the values for `fn`; and `fn`, or a function that gives its result for less."""
-    if type(data) is float and callable(fn):
-        return open_briefly(call, "", data, gather_in_full), fn
     if fn is CONCAT:
         placement = Placement()
         return all_gather(call, data, "", placement.place_leaves), placement.join

@@ -5,30 +5,31 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence, ValuesView
+from collections.abc import Callable, Iterator, Sequence, ValuesView
 from typing import Any, NoReturn
 
 import msgpack
 import numpy as np
 
-from meshkit.algorithms import schedules, streams
-from meshkit.algorithms.executor import Executor, garbled
+from meshkit.algorithms import streams
+from meshkit.algorithms.executor import Executor
 from meshkit.algorithms.reductions import Reducer, quietly
 from meshkit.algorithms.windows import BufferPair
 from meshkit.collectives.allgather import share_facts
+from meshkit.collectives.layouts import Form, broadcast_array, joined, reduced_array
 from meshkit.collectives.opening import open_call
-from meshkit.collectives.rooted import check_rank
-from meshkit.core.call import Call, Steps
+from meshkit.collectives.plans import MOST_LEAVES, NOTHING, VOID, Layout, Plan, fits, follow, keep, merges
+from meshkit.collectives.rooted import broadcast_schedule, check_rank
+from meshkit.core.call import Call, Scope, Steps
 from meshkit.errors import MismatchError, PayloadError
 from meshkit.text import format_size, printable
 from meshkit.values import aliasing, pytree, staging, tensors
 from meshkit.values.arithmetic import Arithmetic, arithmetic_for
 from meshkit.values.blocks import TENSOR, Block, Spec, as_block
-from meshkit.values.memory import Array
 from meshkit.values.ops import Op, as_op
 
 Buffers = dict[str, Block]  # by path
-Layout = tuple[tuple[str, Spec], ...]
+Specs = tuple[tuple[str, Spec], ...]  # with their paths
 Ties = tuple[aliasing.Tie, ...]
 # A training loop repeats a few.
 _LAYOUTS_KEPT = 64
@@ -36,44 +37,31 @@ _TIE_ALIKE = "Tie the same buffers on every rank, or give each its own memory wi
 
 
 def all_reduce_(call: Call, value: Any, op: Op | str) -> Steps[Any]:
-    name, topology = as_op(op).name, call.topology
-    buffers, layout, size = _collect(call, value, reads=True, writes=True)
-    groups = _by_arithmetic(layout, name)
+    name = as_op(op).name
+    buffers, specs = _collect(call, value, reads=True, writes=True)
+    groups = _by_arithmetic(specs, name)
     if len(buffers) > 1:
         _check_disjoint(buffers)
-    inline = size <= call.scope.tuning.inline_limit(topology.size)
-    blob = b"".join([buffers[path].array.tobytes() for _, paths in groups for path in paths]) if inline else None
-    fingerprint = _fingerprint(layout)
-    blobs = _blobs_in((yield from open_call(call, "op=" + name, (fingerprint, blob))), fingerprint)
-    if blobs is None:
-        yield from _raise_mismatch(call, buffers)
-    elif topology.size == 1:
-        return value
-    elif inline:
-        for rank, blob in enumerate(blobs):
-            _check_blob(blob, size, rank)
-        call.complete()
-        offset = 0
-        with np.errstate(all="ignore"):
-            for arithmetic, paths in groups:
-                for path in paths:
-                    array = buffers[path].array
-                    arithmetic.reduce([_like(array, blob, offset) for blob in blobs], array)
-                    offset += array.nbytes
-    else:
+    if (yield from _open(call, "op=" + name, buffers, specs, (), lambda: reduction_layouts(call.scope, specs, name))):
         executor = Executor(call)
-        for arithmetic, paths in groups:
+        for arithmetic, paths in groups if call.topology.size > 1 else ():
             pairs = [BufferPair(array := buffers[path].array, array) for path in paths]
             yield from quietly(Reducer(call, executor, arithmetic).all_reduce(pairs))
-        call.complete()
+    call.complete()
     _write_back(buffers)
     return value
 
 
+def reduction_layouts(scope: Scope, specs: Specs, op: str) -> list[Layout]:
+    arithmetics = {path: arithmetic for arithmetic, paths in _by_arithmetic(specs, op) for path in paths}
+    size, merging = scope.topology.size, merges(scope, sum([spec.nbytes for _, spec in specs]))
+    return [reduced_array(Form.of(s).dtype, s.shape, arithmetics[path], size, merging) for path, s in specs]
+
+
 @functools.lru_cache(maxsize=_LAYOUTS_KEPT)
-def _by_arithmetic(layout: Layout, op: str) -> list[tuple[Arithmetic, list[str]]]:
+def _by_arithmetic(specs: Specs, op: str) -> list[tuple[Arithmetic, list[str]]]:
     groups: dict[Arithmetic, list[str]] = {}
-    for path, spec in layout:
+    for path, spec in specs:
         arithmetic = arithmetic_for(spec, op, path)
         if arithmetic.dtype != spec.dtype:
             raise PayloadError(
@@ -87,46 +75,57 @@ def _by_arithmetic(layout: Layout, op: str) -> list[tuple[Arithmetic, list[str]]
 def broadcast_(call: Call, value: Any, root: int) -> Steps[Any]:
     root = check_rank(call.topology.size, "root", root)
     is_root = call.topology.rank == root
-    buffers, layout, size = _collect(call, value, reads=is_root, writes=not is_root)
-    arrays = [block.array for block in buffers.values()]
-    inline = size <= call.scope.tuning.inline
-    blob = b"".join([array.tobytes() for array in arrays]) if inline and is_root else None
+    buffers, specs = _collect(call, value, reads=is_root, writes=not is_root)
+    arrays, tuning = [block.array for block in buffers.values()], call.scope.tuning
+
+    def layouts() -> list[Layout]:
+        return [broadcast_array(array.dtype, array.shape, root, is_root) for array in arrays]
+
     # Memory that is one here and two on the root could not hold the root's values.
-    ties = _ties(buffers) if len(buffers) > 1 else ()
-    fingerprint = _fingerprint(layout, ties)
-    blobs = _blobs_in((yield from open_call(call, f"root={root}", (fingerprint, blob))), fingerprint)
-    if blobs is None:
-        return (yield from _raise_mismatch(call, buffers, ties))
-    if not inline:
-        tuning = call.scope.tuning
+    if (yield from _open(call, f"root={root}", buffers, specs, _ties(buffers) if len(buffers) > 1 else (), layouts)):
         yield from Executor(call).run(
-            schedules.pipeline_broadcast(call.topology, root),
+            broadcast_schedule(call, root, sum([array.nbytes for array in arrays])),
             lambda sends: streams.outgoing(arrays, tuning),
             lambda steps: streams.incoming(arrays, tuning, steps[0].forward),
         )
-    elif not is_root:
-        _check_blob(blobs[root], size, root)
     call.complete()
-    if inline and not is_root:
-        offset = 0
-        for array in arrays:
-            array[...] = _like(array, blobs[root], offset)
-            offset += array.nbytes
     if not is_root:
         _write_back(buffers)
     return value
 
 
-def _collect(call: Call, value: Any, reads: bool, writes: bool) -> tuple[Buffers, Layout, int]:
-    """The value's buffers, their layout and their size."""
+@functools.lru_cache(maxsize=_LAYOUTS_KEPT)
+def facts_of(terms: str, specs: Specs, ties: Ties = ()) -> bytes:
+    """What the ranks must agree on, however each one's buffers lie in its memory."""
+    return hashlib.sha256(msgpack.packb((terms, specs, ties))).digest()
+
+
+def _open(
+    call: Call, terms: str, buffers: Buffers, specs: Specs, ties: Ties, layouts: Callable[[], list[Layout]]
+) -> Steps[bool]:
+    """Returns whether the data is still to be moved. Small buffers are done by then."""
+    scope, facts = call.scope, facts_of(terms, specs, ties)
+    if not (plan := scope.rounds.plans.get(facts)):
+        layout = joined(layouts()) if 0 < len(specs) <= MOST_LEAVES else NOTHING
+        plan = Plan(call.verb, facts, layout if fits(scope, layout) else NOTHING)
+        keep(scope, facts, plan)
+    arrays = [block.array for block in buffers.values()]
+    # The ranks may be alike even so: one may first have offered to use NCCL.
+    while (yield from follow(call, plan, arrays)) is VOID:
+        if (yield from open_call(call, terms, facts)).count(facts) < call.topology.size:
+            yield from _raise_mismatch(call, buffers, ties)
+    return plan.layout is NOTHING
+
+
+def _collect(call: Call, value: Any, reads: bool, writes: bool) -> tuple[Buffers, Specs]:
     if type(value) is np.ndarray:
         return _buffers_of(call, value, writes)
     return staging.staged(call, _buffers_of, call, value, writes, reads=reads)
 
 
-def _buffers_of(call: Call, value: Any, writes: bool) -> tuple[Buffers, Layout, int]:
+def _buffers_of(call: Call, value: Any, writes: bool) -> tuple[Buffers, Specs]:
     buffers: Buffers = {}
-    layout = []
+    specs = []
     size, limit = 0, call.scope.settings.max_payload_size
     for path, leaf in (("", value),) if type(value) is np.ndarray else pytree.leaves(value).items():
         block = as_block(leaf)
@@ -143,14 +142,14 @@ def _buffers_of(call: Call, value: Any, writes: bool) -> tuple[Buffers, Layout, 
                 f"value{path[:200]} is read-only or an expanded view, or overlaps itself. {_use_other_verb(call)}"
             )
         buffers[path] = block
-        layout.append((path, block.spec))
+        specs.append((path, block.spec))
         size += array.nbytes
     if size > limit:
         raise PayloadError(
             f"the value takes {format_size(size)}, more than max_payload_size allows ({format_size(limit)}). "
             "Raise MESHKIT_MAX_PAYLOAD_SIZE"
         )
-    return buffers, tuple(layout), size
+    return buffers, tuple(specs)
 
 
 def _use_other_verb(call: Call) -> str:
@@ -170,23 +169,6 @@ def _check_disjoint(buffers: Buffers) -> None:
             f"value{paths[first][:200]} and value{paths[other][:200]} share memory. "
             "List each buffer once, or use all_reduce"
         )
-
-
-@functools.lru_cache(maxsize=_LAYOUTS_KEPT)
-def _fingerprint(layout: Layout, ties: Ties = ()) -> bytes:
-    return hashlib.sha256(msgpack.packb((layout, ties))).digest()
-
-
-def _blobs_in(bodies: list[Any], fingerprint: bytes) -> list[Any] | None:
-    """Every rank's blob, unchecked. None if the layouts differ."""
-    blobs: list[Any] = []
-    for body in bodies:
-        if type(body) is not tuple or len(body) != 2:
-            raise garbled(len(blobs), "its entry is malformed")
-        if body[0] != fingerprint:
-            return None
-        blobs.append(body[1])
-    return blobs
 
 
 def _raise_mismatch(call: Call, buffers: Buffers, ties: Ties = ()) -> Steps[NoReturn]:
@@ -210,17 +192,6 @@ def _first_difference(claims: Sequence[dict[str, str]], otherwise: str, advice: 
         if len(set(said.values())) > 1:
             return pytree.disagreement(said, path, advice)
     return None
-
-
-def _check_blob(blob: object, size: int, sender: int) -> None:
-    if type(blob) is not bytes or len(blob) != size:
-        raise garbled(sender, "its data has the wrong size")
-
-
-def _like(array: Array, blob: bytes, offset: int) -> Array:
-    if array.ndim == 1 and array.nbytes:  # several times faster
-        return np.frombuffer(blob, array.dtype, len(array), offset)
-    return np.ndarray(array.shape, array.dtype, blob, offset)
 
 
 def _write_back(buffers: Buffers) -> None:

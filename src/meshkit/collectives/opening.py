@@ -1,4 +1,4 @@
-"""The round with which every collective opens: each rank learns each rank's entry, in ceil(log2 P) steps.
+"""The full round with which a collective opens unless it has a plan: each rank learns each rank's entry.
 
 An entry is a signature, which must be the same everywhere, and a small body. Since the round does not
 depend on the verb, ranks that disagree still complete it, and all of them see the disagreement.
@@ -6,9 +6,6 @@ depend on the verb, ranks that disagree still complete it, and all of them see t
 
 from __future__ import annotations
 
-import functools
-import operator
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -16,8 +13,8 @@ from msgpack import unpackb
 
 from meshkit import errors, interrupts
 from meshkit.algorithms.executor import garbled
-from meshkit.algorithms.frames import exchange
-from meshkit.core.call import PREPARING, Call, Steps
+from meshkit.collectives.rounds import begin, share_entries
+from meshkit.core.call import Call, Steps
 from meshkit.errors import MeshError, MismatchError, PayloadError
 from meshkit.text import (
     describe_call,
@@ -36,56 +33,9 @@ ENTRY_OVERHEAD = 16 << 10
 _OFFER = "offer"  # in place of the terms
 _TOLD_AS_THEY_ARE = {kind.__name__: kind for kind in (errors.ConfigError, MismatchError, errors.MeshTimeoutError)}
 
-# No msgpack starts with this byte, and every brief frame does. Alone it says that some ranks' frames were brief, and
-# not all alike. Every rank hears from every other, so all learn that, and then all go through the full round.
-_VOID = b"\xc1"
-_pack_count, _pack_float = struct.Struct("<Q").pack, struct.Struct("<d").pack
-
 T = TypeVar("T")
 Signature = tuple[int, str, str | None, str | None]  # number, verb, tag, terms
 Entry = tuple[Signature, Any]
-
-
-def open_briefly(
-    call: Call, terms: str, number: float, otherwise: Callable[[Call, Any], Steps[T]]
-) -> Steps[T | list[float]]:
-    """The round for a call in which every rank may well have one float, as in most. Returns those, in rank order.
-
-    A brief frame has the signature once, and then the floats. Nothing in it need be unpacked to be checked.
-    If any rank's call is another, all learn that, and this rank's goes on with `otherwise(call, number)`.
-    """
-    scope = call.scope
-    while not scope.queue.begin(call):
-        yield ()
-    call.can_refuse = False
-    topology = scope.topology
-    signature = _brief_signature(call.verb, call.tag if scope.settings.check_tags else "", terms) + _pack_count(
-        call.number
-    )
-    held, length = _pack_float(number), len(signature)
-    for target, source, count in topology.doubling_steps:
-        sent = signature + held[: 8 * count] if held else _VOID
-        frame = exchange(call, target, sent, source, scope.largest_frame)
-        if not isinstance(frame, bytes):
-            frame = yield from frame
-        held = held + frame[length:] if held and len(frame) == len(sent) and frame.startswith(signature) else b""
-    if held:
-        return list(_in_rank_order(topology.rank, topology.size)(held))
-    return (yield from otherwise(call, number))
-
-
-@functools.lru_cache(maxsize=256)
-def _brief_signature(verb: str, tag: str, terms: str) -> bytes:
-    return _VOID + packer.pack((verb, tag, terms))
-
-
-@functools.cache
-def _in_rank_order(rank: int, size: int) -> Callable[[bytes], Sequence[float]]:
-    unpack = struct.Struct(f"<{size}d").unpack
-    if size == 1 or (size, rank) == (2, 0):
-        return unpack
-    reorder = operator.itemgetter(*[(rank - other) % size for other in range(size)])
-    return lambda held: reorder(unpack(held))
 
 
 def open_call(call: Call, terms: str | None, body: Any, checked: bool = True) -> Steps[list[Any]]:
@@ -93,40 +43,30 @@ def open_call(call: Call, terms: str | None, body: Any, checked: bool = True) ->
 
     Unless `checked`, it returns the whole entries, whatever they say. A rank that cannot make the call has no terms.
     """
-    scope = call.scope
-    while call.phase is PREPARING and not scope.queue.begin(call):
-        yield ()
-    call.can_refuse = False
-    topology = scope.topology
+    yield from begin(call)
     # A rank that failed gives no tag, since the tag may be what was wrong.
-    tag = None if terms is None else call.tag if scope.settings.check_tags else ""
+    tag = None if terms is None else call.tag if call.scope.settings.check_tags else ""
     signature = (call.number, call.verb, tag, terms)
-    # The signatures and bodies in turn, of this rank and of those just below it. Empty once the round is void.
-    held: tuple[Any, ...] = (signature, body)
-    for target, source, count in topology.doubling_steps:
-        frame = exchange(call, target, packer.pack(held[: 2 * count]) if held else _VOID, source, scope.largest_frame)
-        if not isinstance(frame, bytes):
-            frame = yield from frame
-        try:
-            arrived = None if frame[0] == _VOID[0] else unpackb(frame, use_list=False)
-        except (ValueError, TypeError):
-            raise garbled(source, "its frame is malformed") from None
-        if arrived is not None and (type(arrived) is not tuple or len(arrived) != 2 * count):
-            raise garbled(source, "its frame is malformed")
-        held = held + arrived if held and arrived else ()
-    if not held:
-        return (yield from open_call(call, terms, body, checked))
-    last = 2 * topology.rank + 1
-    if checked and held[::2].count(signature) == topology.size:
-        return [*held[last::-2], *held[:last:-2]]
-    entries = list(zip(held[::2], held[1::2], strict=True))
-    entries = entries[topology.rank :: -1] + entries[: topology.rank : -1]
-    for rank, (theirs, _) in enumerate(entries):
-        if type(theirs) is not tuple or len(theirs) != len(signature):
-            raise garbled(rank, "its frame is malformed")
+    own, packed = packer.pack((signature, body)), None
+    call.can_refuse = False
+    while packed is None:
+        packed = yield from share_entries(call, own)
+    entries: list[Any] = []
+    try:
+        for entry in packed:
+            theirs, body_of_theirs = unpackb(entry, use_list=False)
+            if theirs != signature and (type(theirs) is not tuple or len(theirs) != len(signature)):
+                raise ValueError
+            entries.append((theirs, body_of_theirs))
+    except (ValueError, TypeError) as error:
+        interrupts.reraise_interrupt(error)
+        raise garbled(len(entries), "its entry is malformed") from None
+    signatures, bodies = zip(*entries, strict=True)
+    if checked and signatures.count(signature) == len(signatures):
+        return list(bodies)
     if not checked:
         return entries
-    scope.on_offers(call, (yield from _offers_in(call, entries)))
+    call.scope.on_offers(call, (yield from _offers_in(call, entries)))
     return (yield from open_call(call, terms, body))
 
 

@@ -16,8 +16,9 @@ from meshkit.algorithms.executor import Executor
 from meshkit.algorithms.reductions import Reducer, quietly
 from meshkit.algorithms.windows import BufferPair
 from meshkit.collectives.allgather import share_blocks, share_headers
-from meshkit.collectives.opening import everywhere, open_briefly, open_call, vote
+from meshkit.collectives.opening import everywhere, open_call, vote
 from meshkit.collectives.payloads import Incoming, Outgoing
+from meshkit.collectives.plans import agree
 from meshkit.collectives.rooted import check_rank
 from meshkit.core.call import Call, Steps
 from meshkit.errors import PayloadError
@@ -35,20 +36,10 @@ from meshkit.values.staging import Uploads
 
 
 def mesh_reduce(call: Call, value: Any, op: Op) -> Steps[Any]:
-    return _of_a_float(call, value, op) if type(value) is float else _Reduction(call, value, op, on_cpu=True).to_all()
-
-
-def _of_a_float(call: Call, value: float, op: Op) -> Steps[Any]:
-    def in_full(call: Call, value: float) -> Steps[tuple[Any]]:
-        return ((yield from _Reduction(call, value, op).to_all()),)
-
-    outcome = yield from open_briefly(call, f"op={op.name}", value, in_full)
-    return op.of_numbers(outcome) if isinstance(outcome, list) else outcome[0]
+    return _Reduction(call, value, op, on_cpu=True).to_all()
 
 
 def all_reduce(call: Call, value: Any, op: Op | str) -> Steps[Any]:
-    if type(value) is float:
-        return (yield from _of_a_float(call, value, as_op(op)))
     return (yield from _Reduction(call, value, as_op(op)).to_all())
 
 
@@ -129,16 +120,16 @@ class _Reduction:
         """`own_rows` gives the part of an array's result that this rank is to have."""
         call = self._call
         self._own = Outgoing(call, self._value, to_reduce=True)
-        envelopes = yield from open_call(call, f"op={self._op.name}{terms}", self._own.envelope)
-        if tuple not in map(type, envelopes):
-            call.complete()
-            return self._plan(envelopes, own_rows)
-        executor = Executor(call)
+        terms, executor = f"op={self._op.name}{terms}", Executor(call)
         # Ranks that all hold the same kind of large, bare array have nothing to differ in.
-        if envelopes.count(envelopes[0]) == len(envelopes) > 1 and (arithmetic := self._arithmetic_of_one_array()):
-            slot = Slot(self._own.encoded.blocks[0].spec, 0)
-            result = self._plan_array(own_rows, {call.topology.rank: slot}, slot.spec, arithmetic, "")
+        arithmetic = self._arithmetic_of_one_array() if call.topology.size > 1 else None
+        if arithmetic and (yield from agree(call, (terms, spec := self._own.encoded.blocks[0].spec))):
+            result = self._plan_array(own_rows, {call.topology.rank: Slot(spec, 0)}, spec, arithmetic, "")
         else:
+            envelopes = yield from open_call(call, terms, self._own.envelope)
+            if tuple not in map(type, envelopes):
+                call.complete()
+                return self._plan(envelopes, own_rows)
             self._payloads = yield from share_headers(call, executor, self._own, envelopes)
             form = max([payload.form for payload in self._payloads])
             if form == Form.PICKLE:

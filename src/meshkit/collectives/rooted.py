@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,11 @@ def check_rank(size: int, name: str, rank: Any) -> int:
     return int(rank)
 
 
+def broadcast_schedule(call: Call, root: int, nbytes: float) -> Schedule:
+    is_tree = call.scope.tuning.prefers_tree(call.topology, nbytes)
+    return (schedules.tree_broadcast if is_tree else schedules.pipeline_broadcast)(call.topology, root)
+
+
 def broadcast(call: Call, value: Any, root: int) -> Steps[Any]:
     root = check_rank(call.topology.size, "root", root)
     is_root = call.topology.rank == root
@@ -37,7 +43,9 @@ def broadcast(call: Call, value: Any, root: int) -> Steps[Any]:
         return envelope
     payload = Incoming.own(call, own) if is_root else Incoming(call, root, envelope)
     if payload.blobs is None:
-        schedule = schedules.pipeline_broadcast(call.topology, root)
+        # Behind a header that is still to come, the blocks may have any size.
+        nbytes = math.inf if len(envelope) == 2 else sum([slot.spec.nbytes for slot in payload.slots])
+        schedule = broadcast_schedule(call, root, nbytes)
         yield from Executor(call).run(
             schedule, lambda sends: own.pieces(), lambda steps: payload.pieces(steps[0].forward)
         )

@@ -20,6 +20,7 @@ from meshkit.transport.link import Waitable
 
 if TYPE_CHECKING:
     from meshkit.algorithms.tuning import Tuning
+    from meshkit.collectives.rounds import Rounds
     from meshkit.core.future import CallFuture, Latch
     from meshkit.core.topology import Topology
     from meshkit.core.work_queue import WorkQueue
@@ -76,6 +77,7 @@ class Scope:
     tuning: Tuning
     settings: Settings
     channel: Channel
+    rounds: Rounds
     # More than a frame of the opening round can take.
     largest_frame: int
     # Hears the others' offers, in a call in which this rank made none.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,8 +12,20 @@ from meshkit.core import stacks
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_modules = sys.modules
+_COMPILER = "torch._dynamo"
+# A wrapper has its function's own parameters. To pass on `*args` and `**kwargs` would add a tenth to a small call.
+_WRAPPER = """
+def unwrapped({parameters}):
+    return function({arguments})
+
+def wrapper({parameters}):
+    if {compiler!r} in modules and probes[0]():
+        return uncompiled(unwrapped, wrapper)({own})
+    return function({arguments})
+"""
 _disabled: dict[Callable[..., Any], Callable[..., Any]] = {}
+# Says whether this thread is inside a compiled function. Until torch has given a way to tell, it may be.
+_probes: list[Callable[[], object]] = [lambda: True]
 
 
 def _opaque(function: F) -> F:
@@ -22,23 +35,36 @@ def _opaque(function: F) -> F:
 
 
 def eager(function: F) -> F:
-    @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" not in _modules:
-            return function(*args, **kwargs)
-        return _disable(function, wrapper)(*args, **kwargs)
+    return eager_with(function, None)  # type: ignore[no-any-return]
 
-    return _opaque(wrapper)  # type: ignore[return-value]
+
+def eager_with(function: Callable[..., Any], first: Callable[[Any], Any] | None) -> Any:
+    """With `first`, the wrapper lacks the first parameter. That argument is `first(timeout)`."""
+    signature = inspect.signature(function)
+    own = list(signature.parameters.values())[1 if first else 0 :]
+    forms = {"KEYWORD_ONLY": "{0}={0}", "VAR_KEYWORD": "**{0}"}
+    passed = ", ".join([forms.get(each.kind.name, "{0}").format(each.name) for each in own])
+    arguments = f"first({'timeout' if 'timeout' in signature.parameters else None}), {passed}" if first else passed
+    bare = inspect.Signature([each.replace(default=each.empty, annotation=each.empty) for each in own])
+    source = _WRAPPER.format(parameters=str(bare)[1:-1], own=passed, arguments=arguments, compiler=_COMPILER)
+    names: dict[str, Any] = {"function": function, "first": first, "uncompiled": _uncompiled}
+    names |= {"modules": sys.modules, "probes": _probes}
+    exec(compile(source, "<frozen meshkit>", "exec"), names)
+    wrapper = functools.wraps(function)(names["wrapper"])
+    wrapper.__defaults__, wrapper.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+    wrapper.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]
+    return _opaque(wrapper)
 
 
 @_opaque
-def _disable(function: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+def _uncompiled(function: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
     if function not in _disabled:
-        frames = getattr(_modules["torch._dynamo"], "eval_frame", None)
-        if not hasattr(_modules["torch._dynamo"], "disable") or frames is None:  # another thread is importing it
+        frames = getattr(sys.modules[_COMPILER], "eval_frame", None)
+        if not hasattr(sys.modules[_COMPILER], "disable") or frames is None:  # another thread is importing it
             return function
         frames.skip_code(wrapper.__code__)
         if not _disabled:
             stacks.look_past(frames.__file__)
-        _disabled[function] = _modules["torch._dynamo"].disable(function)
+            _probes[0] = getattr(sys.modules["torch"]._C._dynamo.eval_frame, "get_eval_frame_callback", _probes[0])
+        _disabled[function] = sys.modules[_COMPILER].disable(function)
     return _disabled[function]

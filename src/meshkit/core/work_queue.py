@@ -4,7 +4,7 @@ A blocking call runs on its caller's thread if nothing is ahead of it. The worke
 a call over when something else needs the links, or when a signal handler may.
 
 A handler can run at nearly any point of this file, raise there, or make calls of its own. So no lock is held, and
-`_abandon` can tidy up from any point.
+`abandon` can tidy up from any point.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import time
 from _thread import get_ident
 from collections.abc import Callable
 from sys import modules as _modules
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from meshkit import interrupts
 from meshkit.core import stacks
@@ -103,12 +103,52 @@ class WorkQueue:
                 del self._caller[None]
                 current[thread] = None
         except BaseException as error:
-            self._abandon(thread, call, error)
+            self.abandon(call, error)
             raise
+        return self.outcome(call)  # type: ignore[no-any-return]
+
+    def outcome(self, call: Call) -> Any:
         if call.error is None:
-            return call.result  # type: ignore[no-any-return]
+            return call.result
         self.unread.mark_read(call)
         raise call.error
+
+    def enter(self, call: Call) -> bool:
+        """Opens a collective that has no steps yet, if nothing is in its way. Its caller makes it, and then calls
+        `leave`; or gives it steps for `finish`; or after an exception calls `abandon`. The call may be used again.
+        """
+        thread = call.thread = this_thread.ident
+        if current.get(thread):
+            return False
+        call.phase = PREPARING
+        current[thread] = call
+        if (
+            self._caller.setdefault(None, call) is call
+            and self._turn.setdefault(None, call) is call
+            and not (self._inbox or self._backlogs or self.state.error or self.unread)
+        ):
+            self.state.open(call)
+            return True
+        self._release(call)
+        self._leave(thread, call)
+        return False
+
+    def leave(self, call: Call) -> None:
+        self.state.complete(call)
+        del self._turn[None]
+        del self._caller[None]
+        current[call.thread] = None
+        if self._inbox:
+            self._worker.wake()
+
+    def finish(self, call: Call) -> None:
+        if call.inline:
+            polled = call.blocked_on
+            self._driver.advance(call)
+            if polled and call.blocked_on == polled:
+                call.since = time.monotonic()  # so it sleeps now
+        self._carry_on(call)
+        self._leave(call.thread, call)
 
     def submit(self, call: Call, steps: Steps[T], owner: object) -> CallFuture[T]:
         if call.steps is NO_STEPS:
@@ -296,7 +336,8 @@ class WorkQueue:
         if current.get(thread) is call:
             current[thread] = None if thread == self._worker.ident else call.outer
 
-    def _abandon(self, thread: int, call: Call, error: BaseException) -> None:
+    def abandon(self, call: Call, error: BaseException) -> None:
+        thread = get_ident()
         self._leave(thread, call)
         if not call.done:
             self.state.interrupt(call, error)

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 from meshkit import interrupts
 from meshkit.collectives.allgather import share_facts
 from meshkit.collectives.backend import HOST, Backend
-from meshkit.collectives.opening import open_briefly
+from meshkit.collectives.layouts import gathered_numbers
+from meshkit.collectives.plans import VOID, Plan, follow, keep
 from meshkit.collectives.reducing import check_divisible
 from meshkit.collectives.rooted import check_rank
-from meshkit.core.call import Call, Steps, no_steps
+from meshkit.core.call import Call, Steps
 from meshkit.errors import PayloadError
 from meshkit.nccl import exchanges, routing
 from meshkit.nccl.agreement import Agreement
@@ -77,7 +78,7 @@ class NcclVerbs:
         communicator, keeps_order = self._agreement.communicator, True
         if communicator and communicator.gpu == plan.gpu and not plan.obstacle:
             try:
-                stamps = yield from open_briefly(call, placement.terms, communicator.place.propose_early(), _void)
+                stamps = yield from _open_briefly(call, placement.terms, communicator.place.propose_early())
             finally:
                 if not stamps:
                     communicator.place.withdraw()
@@ -144,8 +145,13 @@ class NcclVerbs:
 _NO_OP = object()
 
 
-def _void(call: Call, stamp: float) -> Steps[None]:
-    return no_steps()
+def _open_briefly(call: Call, terms: str, stamp: float) -> Steps[list[float] | None]:
+    """Returns every rank's stamp, if all have the same terms."""
+    name = (call.verb, "nccl", terms)
+    if not (plan := call.scope.rounds.plans.get(name)):
+        keep(call.scope, name, plan := Plan(call.verb, name, gathered_numbers("d", None)))
+    stamps = yield from follow(call, plan, stamp)
+    return None if stamps is VOID else stamps
 
 
 def _uploaded(values: list[Any], device: Any) -> list[Any]:

@@ -7,10 +7,11 @@ from typing import Protocol
 
 from meshkit.errors import MeshError
 from meshkit.transport.link import LinkClosedError, Path, ReceiveLink, SendLink
+from meshkit.transport.slots import OwnSlots
 
 # Messages have links of their own, so that they neither wait for collectives nor get in their way.
 # So have the rounds that close calls on NCCL, since each rank interleaves those with opening rounds in its own way.
-COLLECTIVE_CHANNEL, MESSAGE_CHANNEL, CLOSING_CHANNEL = 0, 1, 2
+COLLECTIVE_CHANNEL, MESSAGE_CHANNEL, CLOSING_CHANNEL, SLOT_CHANNEL = range(4)
 
 LinkKey = tuple[int, int]  # channel, peer
 
@@ -22,6 +23,7 @@ class GroupLinks:
         self.group = group
         self.senders: dict[LinkKey, SendLink] = {}
         self.receivers: dict[LinkKey, ReceiveLink] = {}
+        self.slots: OwnSlots | None = None
         self.wake: Callable[[], None] = lambda: None
 
 
@@ -49,13 +51,13 @@ class DeadLink(SendLink, ReceiveLink):
 
     def __init__(self, peer: int, error: MeshError | None = None, release: Callable[[], None] = lambda: None) -> None:
         super().__init__(peer)
-        self._error, self._release = error, release
+        self.error, self._release = error, release
 
     def ready(self) -> bool:
         return True
 
     def write(self, piece: memoryview) -> int:
-        raise self._error or LinkClosedError
+        raise self.error or LinkClosedError
 
     read_into = write
 

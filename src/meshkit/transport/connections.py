@@ -16,12 +16,13 @@ from meshkit.errors import MeshError
 from meshkit.settings import Settings
 from meshkit.text import describe_exception, printable, warn
 from meshkit.transport import dialling, relay, shm
-from meshkit.transport.channel import DeadLink, GroupLinks, LinkKey
+from meshkit.transport.channel import SLOT_CHANNEL, DeadLink, GroupLinks, LinkKey
 from meshkit.transport.cores import one_each
 from meshkit.transport.handshake import NOTICE_CHANNEL, Answerer, Dialler, Purpose
 from meshkit.transport.link import ReceiveLink, SendLink
 from meshkit.transport.listener import Listener
 from meshkit.transport.nonblocking import Tasks, finish_tls
+from meshkit.transport.slots import OwnSlots, SlotReceiveLink, SlotSendLink
 from meshkit.transport.stream import StreamReceiveLink, StreamSendLink, keep_alive
 from meshkit.v1 import master_pb2 as pb
 
@@ -74,6 +75,9 @@ class ConnectionManager:
             for table in (links.senders, links.receivers):
                 while table:
                     table.popitem()[1].close()
+            if slots := links.slots:
+                links.slots = None
+                slots.close()
 
     async def close(self) -> None:
         await self._tasks.cancel()
@@ -158,7 +162,7 @@ class ConnectionManager:
             dialler = await dialling.race(
                 self._addresses(peer), self.peers[peer], introduce, liveness, peer_is_responsive
             )
-            return await _commit(dialler, peer)
+            return await _commit(dialler, peer, self.links_of(group) if channel == SLOT_CHANNEL else None)
         except OSError as error:
             if dialling.is_own_fault(error):
                 raise
@@ -192,7 +196,7 @@ class ConnectionManager:
                 self._on_notice(await answerer.read_notice())
                 return
             try:
-                link = await _accept(answerer, peer)
+                link = await _accept(answerer, peer, channel)
             except Exception as error:
                 if not dialling.is_own_fault(error):
                     raise
@@ -246,7 +250,7 @@ class ConnectionManager:
             )
 
 
-async def _commit(dialler: Dialler, peer: int) -> SendLink:
+async def _commit(dialler: Dialler, peer: int, slots_of: GroupLinks | None) -> SendLink:
     connection = dialler.connection
     with contextlib.ExitStack() as afterwards, contextlib.ExitStack() as on_failure:
         on_failure.enter_context(connection)
@@ -254,17 +258,21 @@ async def _commit(dialler: Dialler, peer: int) -> SendLink:
         memory = None
         if connection.family == socket.AF_UNIX and shm.AVAILABLE:
             with contextlib.suppress(OSError):  # the socket alone will do
-                afterwards.callback(os.close, memory := shm.create_memory())
-                link = shm.ShmSendLink(peer, connection, memory)
+                if slots_of:
+                    slots = slots_of.slots = slots_of.slots or OwnSlots()
+                    link, memory = SlotSendLink(peer, connection, slots), slots.memory
+                else:
+                    afterwards.callback(os.close, memory := shm.create_memory())
+                    link = shm.ShmSendLink(peer, connection, memory)
         await dialler.commit(memory if link else None)
         on_failure.pop_all()
     return link or StreamSendLink(peer, connection)
 
 
-async def _accept(answerer: Answerer, peer: int) -> ReceiveLink:
+async def _accept(answerer: Answerer, peer: int, channel: int) -> ReceiveLink:
     if (memory := await answerer.accept()) is None:
         return StreamReceiveLink(peer, answerer.connection)
     try:
-        return shm.ShmReceiveLink(peer, answerer.connection, memory)
+        return (SlotReceiveLink if channel == SLOT_CHANNEL else shm.ShmReceiveLink)(peer, answerer.connection, memory)
     finally:
         os.close(memory)

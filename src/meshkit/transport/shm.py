@@ -29,18 +29,19 @@ _WRITTEN, _READ, _READER_ASLEEP, _WRITER_ASLEEP = 0, 16, 32, 48
 _DATA = 4096
 # For rounding a piece, or a frame with its header, up to a multiple of ALIGN.
 _PAD, _FRAME_PAD, _WHOLE = ALIGN - 1, ALIGN + 7, -ALIGN
-_SHORT_SLEEP = 0.004
+SHORT_SLEEP = 0.004
 _CLOSE_ON_EXEC = 1
 
 
-def create_memory() -> int:
+def create_memory(size: int = 0) -> int:
+    """By default, for a ring."""
     # Python has `os.memfd_create` only if the libc that it was built against did, and conda-forge's did not.
     create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
     memory: int = create(b"meshkit-link", _CLOSE_ON_EXEC) if create else -1
     if memory < 0:
         raise OSError(ctypes.get_errno(), "there is no shared memory to be had")
     try:
-        os.ftruncate(memory, _DATA + CAPACITY)
+        os.ftruncate(memory, size or _DATA + CAPACITY)
     except OSError:
         os.close(memory)
         raise
@@ -69,7 +70,7 @@ class _Ring(Link):
         # after raising the flag may be missed. Later ones cannot.
         was_raised = bool(self._words[self._asleep])
         self._words[self._asleep] = 1
-        return math.inf if was_raised else _SHORT_SLEEP
+        return math.inf if was_raised else SHORT_SLEEP
 
     def after_sleep(self) -> None:
         self._ended |= not drain_wake_bytes(self._socket)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,9 @@ UFUNCS: dict[str, Callable[..., Any]] = {
     "max": np.maximum,
     "prod": np.multiply,
 }
+# In elements. torch gives more than this to its threads, which other ranks of the host would have to wait for.
+_BLOCK = 1 << 15
+_HALF = np.dtype(np.float16)
 
 
 class Arithmetic(NamedTuple):
@@ -35,6 +39,11 @@ class Arithmetic(NamedTuple):
     def ufunc(self) -> Callable[..., Any]:
         return UFUNCS[self.op]
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it is a float that is summed in more bits than it has."""
+        return self.itemsize < self.accumulator.itemsize
+
     def result_spec(self, kind: int, shape: tuple[int, ...]) -> Spec:
         return Spec(kind, self.dtype, self.itemsize, shape)
 
@@ -42,16 +51,21 @@ class Arithmetic(NamedTuple):
         """Whether the array's own memory can serve as the accumulator's."""
         return array.dtype == self.accumulator and not self.foreign and array.flags.c_contiguous
 
+    def _converted_by_torch(self, array: Array) -> str | None:
+        """It converts float16 many times faster than NumPy does."""
+        is_worth_it = array.dtype == _HALF != self.accumulator and array.size >= 1024 and array.flags.carray
+        return "float16" if is_worth_it and tensors.is_loaded() else self.foreign
+
     def widen(self, accumulator: Array, array: Array) -> None:
-        if self.foreign:
+        if name := self._converted_by_torch(array):
             writable = array if array.flags.writeable else array.copy()
-            tensors.torch().from_numpy(accumulator).copy_(tensors.over(writable, self.foreign))
+            tensors.torch().from_numpy(accumulator).copy_(tensors.over(writable, name))
         else:
             np.copyto(accumulator, array, casting="unsafe")
 
     def narrow(self, array: Array, accumulator: Array) -> None:
-        if self.foreign:
-            tensors.over(array, self.foreign).copy_(tensors.torch().from_numpy(accumulator))
+        if name := self._converted_by_torch(array):
+            tensors.over(array, name).copy_(tensors.torch().from_numpy(accumulator))
         else:
             np.copyto(array, accumulator, casting="unsafe")
 
@@ -81,6 +95,36 @@ class Arithmetic(NamedTuple):
         self.finish(total, len(arrays))
         if total is not result:
             self.narrow(result, total)
+
+    def reduce_narrow(self, arrays: Sequence[Array], result: Array, rooms: list[Array]) -> None:
+        """As `reduce`, for flat arrays of which `result` may be one. It keeps a cache's worth of memory in `rooms`."""
+        rooms += [np.empty(_BLOCK, self.accumulator) for _ in range(2 - len(rooms))]
+        for start in range(0, len(result), _BLOCK):
+            out = result[start : start + _BLOCK]
+            total, widened = rooms[0][: len(out)], rooms[1][: len(out)]
+            self.widen(total, arrays[0][start : start + _BLOCK])
+            for array in arrays[1:]:
+                self.widen(widened, array[start : start + _BLOCK])
+                self.ufunc(total, widened, out=total)
+            self.finish(total, len(arrays))
+            self.narrow(out, total)
+
+
+def quiet_caller() -> Callable[..., Any]:
+    """Calls a function under `np.errstate(all="ignore")`, for one thread at a time.
+
+    From NumPy 2 that state is a context variable, and to enter a saved context costs a twentieth as much.
+    """
+
+    def call(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return function(*arguments, **keywords)
+
+    if np.__version__.startswith("1."):
+        return call
+    context = contextvars.Context()
+    context.run(np.seterr, all="ignore")
+    return context.run
 
 
 def arithmetic_for(spec: Spec, op: str, path: str) -> Arithmetic:

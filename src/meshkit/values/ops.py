@@ -29,7 +29,7 @@ class Op:
 
     def __init__(self, name: str, combine: Callable[[Any, Any], Any]) -> None:
         self.name = name
-        self._combine = combine
+        self.combine = combine
 
     def __call__(self, values: Sequence[Any]) -> Any:
         return self.merge(dict(enumerate(values)), "", reduce_here)
@@ -80,7 +80,7 @@ class Op:
 
     def of_numbers(self, values: list[Any]) -> Any:
         first = int(values[0]) if type(values[0]) is bool and self.name not in ("min", "max") else values[0]
-        total = functools.reduce(self._combine, values[1:], first)
+        total = functools.reduce(self.combine, values[1:], first)
         if self.name in ("min", "max") and float in map(type, values):
             return float(total)
         return total / len(values) if self.name == "mean" else total

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from meshkit.interrupts import reraise_interrupt
 from meshkit.values import staging
 from meshkit.values.memory import Array, prefer_huge_pages
 from meshkit.values.nodes import NoSketchError, UnsupportedError
@@ -33,6 +36,10 @@ def torch() -> ModuleType:
         except ImportError:
             raise ValueError("it is a torch tensor, and torch is not installed here") from None
     return sys.modules["torch"]
+
+
+def is_loaded() -> bool:
+    return hasattr(sys.modules.get("torch"), "from_numpy")
 
 
 def is_tensor(value: object) -> bool:
@@ -77,7 +84,7 @@ class _Loan:
 
 
 @functools.cache
-def _type_string(dtype: Any) -> str:
+def type_string(dtype: Any) -> str:
     """Dtypes that NumPy lacks appear as integers."""
     return _ALSO_IN_NUMPY.get(name_of(dtype), np.dtype(f"i{min(dtype.itemsize, 8)}")).str
 
@@ -100,21 +107,50 @@ def memory_of(tensor: Any) -> tuple[Array, bool]:
     if copied:
         _check_allocated(tensor)
         tensor = (tensor.detach() if tensor.is_cpu else staging.on_host(tensor)).resolve_conj().resolve_neg()
-    address, type_string = tensor.data_ptr(), _type_string(tensor.dtype)
+    address, typestr = tensor.data_ptr(), type_string(tensor.dtype)
     if not address or address == tensor.storage_offset() * tensor.element_size():  # there is no storage under it
         _check_allocated(tensor)
-        return np.empty(tensor.shape, type_string), copied
+        return np.empty(tensor.shape, typestr), copied
     strides = None if tensor.is_contiguous() else tuple([step * tensor.element_size() for step in tensor.stride()])
     loan = _Loan()
     loan.tensor = tensor
     loan.__array_interface__ = {
         "data": (address, False),
         "shape": tensor.shape,
-        "typestr": type_string,
+        "typestr": typestr,
         "strides": strides,
         "version": 3,
     }
     return np.asarray(loan), copied
+
+
+def viewer(dtype: Any, shape: tuple[int, ...]) -> Callable[[Any], Array]:
+    """A quick `memory_of` for contiguous CPU tensors of one kind. Its arrays do not keep their tensors alive."""
+    seen_as = np.dtype(type_string(dtype))
+    memory_at: Any = (ctypes.c_char * (seen_as.itemsize * math.prod(shape))).from_address
+    last: tuple[int, Any] = (-1, None)
+
+    def view(tensor: Any) -> Array:
+        nonlocal last
+        if (address := tensor.data_ptr()) != last[0]:
+            last = (address, np.ndarray(shape, seen_as, memory_at(address)))
+        return last[1]  # type: ignore[no-any-return]
+
+    return view
+
+
+def is_flat(tensor: Any) -> bool:
+    """For a Tensor or a Parameter: whether a `viewer` can serve it."""
+    try:
+        return bool(
+            tensor.is_cpu
+            and tensor.is_contiguous()
+            and tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
+            and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+        )
+    except RuntimeError as error:  # it has no memory of the usual kind
+        reraise_interrupt(error)
+        return False
 
 
 def over(array: Array, dtype_name: str) -> Any:
@@ -143,6 +179,11 @@ def mark_changed(changed: Sequence[Any]) -> None:
         for tensor in changed:
             if not tensor.is_inference():
                 increment_version(tensor)
+
+
+def change_marker() -> Callable[[Sequence[Any]], None]:
+    """`mark_changed`, by the shortest way that this torch has."""
+    return sys.modules["torch"]._C._increment_version if is_at_least("2.5") else mark_changed
 
 
 @functools.cache

@@ -1,0 +1,256 @@
+"""The layouts of plans: for each kind of small value and verb, how it is written, and how the result is made.
+
+All that can be worked out beforehand is, so that an accessor is often a single call into NumPy.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from meshkit.collectives.plans import Accessors, Layout
+from meshkit.values import dtypes, tensors
+from meshkit.values.arithmetic import Arithmetic, quiet_caller
+from meshkit.values.blocks import ARRAY, Spec
+from meshkit.values.dtypes import DType
+from meshkit.values.memory import Array
+from meshkit.values.ops import Op
+
+Shape = tuple[int, ...]
+Memories = Sequence[memoryview]
+_ALIGN = 16
+
+# ---- Python's numbers. `codes` are struct's. Without `keys` the value is one bare number, and otherwise a dict. ----
+
+
+def _put_numbers(codes: str, keys: Sequence[str] | None, own: memoryview) -> Callable[[Any], object]:
+    pack_into = struct.Struct("=" + codes).pack_into
+    if keys is None:
+        return functools.partial(pack_into, own, 0)
+    return lambda value: pack_into(own, 0, *value.values())
+
+
+def gathered_numbers(codes: str, keys: Sequence[str] | None) -> Layout:
+    def bind(own: memoryview, arrived: Memories) -> Accessors:
+        put, unpack = _put_numbers(codes, keys, own), struct.Struct("=" + codes).unpack
+        if keys is not None:
+            return put, lambda _: [dict(zip(keys, unpack(memory), strict=False)) for memory in arrived]
+        numbers = [memory.cast(codes) for memory in arrived]  # type: ignore[call-overload]
+        return put, lambda _: [number[0] for number in numbers]
+
+    return Layout(8 * len(codes), bind)
+
+
+def reduced_numbers(codes: str, keys: Sequence[str] | None, op: Op, size: int, merges: bool) -> Layout:
+    numbers, combine, is_mean = struct.Struct("=" + codes), op.combine, op.name == "mean"
+    unpack = numbers.unpack
+
+    def merge(first: bytes, second: bytes) -> bytes | None:
+        totals = list(map(combine, unpack(first), unpack(second)))
+        return numbers.pack(*totals) if are_words(totals) else None
+
+    def bind(own: memoryview, arrived: Memories) -> Accessors:
+        first, *rest = arrived
+
+        def get(_: Any) -> Any:
+            totals: Any = unpack(first)
+            for memory in rest:
+                totals = map(combine, totals, unpack(memory))
+            if is_mean:
+                totals = map(operator.truediv, totals, itertools.repeat(size))
+            return next(iter(totals)) if keys is None else dict(zip(keys, totals))  # noqa: B905 (a keyword is slower)
+
+        return _put_numbers(codes, keys, own), get
+
+    return Layout(numbers.size, bind, merge if merges else None)
+
+
+def are_words(numbers: Any) -> bool:
+    """Whether the integers among them have 64 bits."""
+    return all([-(1 << 63) <= number < 1 << 63 for number in numbers if type(number) is int])  # noqa: C419 (faster)
+
+
+# ---- One array. The second accessor fills the array that it is given, and returns that. ----
+
+
+def _writer(view: Array) -> Callable[[Any], object]:
+    return functools.partial(view.__setitem__, ...)
+
+
+def reduced_array(
+    dtype: DType, shape: Shape, arithmetic: Arithmetic, size: int, merges: bool, rows: Any = ...
+) -> Layout:
+    quietly, ufunc = quiet_caller(), arithmetic.ufunc
+    if merges:
+        dtype = arithmetic.accumulator
+
+    def merge(first: bytes, second: bytes) -> bytes:
+        return quietly(ufunc, np.frombuffer(first, dtype), np.frombuffer(second, dtype)).tobytes()  # type: ignore[no-any-return]
+
+    def bind(own: memoryview, arrived: Memories) -> Accessors:
+        mine: Array = np.ndarray(shape, dtype, own)
+        parts = [np.ndarray(shape, dtype, memory)[rows] for memory in arrived]
+        first, second, rest = parts[0], parts[:2][-1], parts[2:]
+
+        def from_total(out: Array) -> Array:
+            quietly(arithmetic.finish, first, size)
+            quietly(arithmetic.narrow, out, first)
+            return out
+
+        def from_parts(out: Array) -> Array:
+            quietly(arithmetic.reduce, parts, out)
+            return out
+
+        def directly(out: Array) -> Array:
+            quietly(ufunc, first, second, out=out)
+            for part in rest:
+                quietly(ufunc, out, part, out=out)
+            return out
+
+        if merges:
+            return functools.partial(quietly, arithmetic.widen, mine), from_total
+        is_direct = size > 1 and arithmetic.op != "mean" and arithmetic.is_direct(mine)
+        return _writer(mine), directly if is_direct else from_parts
+
+    return Layout(dtype.itemsize * math.prod(shape), bind, merge if merges else None)
+
+
+def broadcast_array(dtype: DType, shape: Shape, root: int, is_root: bool) -> Layout:
+    def bind(own: memoryview, arrived: Memories) -> Accessors:
+        if is_root:
+            return _writer(np.ndarray(shape, dtype, own)), lambda out: out
+        view: Array = np.ndarray(shape, dtype, arrived[root % len(arrived)])
+
+        def get(out: Array) -> Array:
+            out[...] = view
+            return out
+
+        return id, get
+
+    # Only the root sends, so nothing is ever left to merge.
+    return Layout(dtype.itemsize * math.prod(shape), bind, lambda first, second: first, sends=is_root)
+
+
+# ---- From those to tensors, new results and containers ----
+
+
+class Form(NamedTuple):
+    """Of the arrays or contiguous CPU tensors that have one spec."""
+
+    dtype: DType
+    shape: Shape
+    empty: Callable[[], Any]
+    # A tensor's memory. An array is its own.
+    view: Callable[[Any], Array] | None = None
+
+    @classmethod
+    def of(cls, spec: Spec) -> Form:
+        if spec.kind == ARRAY:
+            dtype = dtypes.rebuild_plain(spec.dtype)
+            return cls(dtype, spec.shape, functools.partial(np.empty, spec.shape, dtype))
+        named = tensors.dtype_named(spec.dtype)
+        empty = functools.partial(tensors.torch().empty, spec.shape, dtype=named, device="cpu")
+        return cls(np.dtype(tensors.type_string(named)), spec.shape, empty, tensors.viewer(named, spec.shape))
+
+    def filled_by(self, fill: Callable[[Array], object]) -> Callable[[Any], Any]:
+        """An accessor that makes a new one."""
+        empty, view = self.empty, self.view
+        if view is None:
+            return lambda _: fill(empty())
+
+        def make(_: Any) -> Any:
+            fill(view(tensor := empty()))
+            return tensor
+
+        return make
+
+
+def adapted(
+    layout: Layout, source: Form, result_of: Callable[[Callable[[Array], Array]], Callable[[Any], Any]]
+) -> Layout:
+    """From an array's layout to a value's. `result_of` turns the accessor that fills an array into the value's."""
+
+    def bind(own: memoryview, arrived: Memories) -> Accessors:
+        (put, fill), view = layout.bind(own, arrived), source.view
+        return put if view is None else lambda tensor: put(view(tensor)), result_of(fill)
+
+    return layout._replace(bind=bind)
+
+
+def in_place(layout: Layout, form: Form, writes: bool) -> Layout:
+    view = form.view
+    if view is None:
+        return layout
+    mark_changed = tensors.change_marker()
+
+    def result_of(fill: Callable[[Array], Array]) -> Callable[[Any], Any]:
+        def get(tensor: Any) -> Any:
+            fill(view(tensor))
+            mark_changed((tensor,))
+            return tensor
+
+        return get if writes else lambda tensor: tensor
+
+    return adapted(layout, form, result_of)
+
+
+def without_result(layout: Layout) -> Layout:
+    return layout._replace(bind=lambda own, arrived: (layout.bind(own, arrived)[0], lambda _: None))
+
+
+def exchanged(form: Form, rank: int, size: int) -> Layout:
+    """For `all_to_all`: the value is a list of like arrays, and so is the result."""
+    shape, view = (size, *form.shape), form.view
+
+    def bind(own: memoryview, arrived: Memories) -> Accessors:
+        whole: Array = np.ndarray(shape, form.dtype, own)
+        rooms = [whole[target, ...] for target in range(size)]
+        parts = [np.ndarray(shape, form.dtype, memory)[rank, ...] for memory in arrived]
+        makers = [form.filled_by(functools.partial(np.copyto, src=part)) for part in parts]
+
+        def put(values: Sequence[Any]) -> None:
+            for room, value in zip(rooms, map(view, values) if view else values):  # noqa: B905 (a keyword is slower)
+                room[...] = value
+
+        return put, lambda _: [make(None) for make in makers] if view else [part.copy() for part in parts]
+
+    return Layout(form.dtype.itemsize * math.prod(shape), bind)
+
+
+def joined(layouts: Sequence[Layout], keys: Sequence[str] | None = None) -> Layout:
+    """For a list of values, or with `keys` a dict."""
+    starts = list(itertools.accumulate([-(-layout.nbytes // _ALIGN) * _ALIGN for layout in layouts], initial=0))
+    spans = [slice(start, start + layout.nbytes) for start, layout in zip(starts, layouts, strict=False)]
+
+    def merge(first: bytes, second: bytes) -> bytes | None:
+        total = bytearray(first)
+        for span, layout in zip(spans, layouts, strict=True):
+            if (part := layout.merge and layout.merge(first[span], second[span])) is None:
+                return None
+            total[span] = part
+        return bytes(total)
+
+    def bind(own: memoryview, arrived: Memories) -> Accessors:
+        pairs = zip(spans, layouts, strict=True)
+        puts, gets = zip(
+            *[each.bind(own[span], [memory[span] for memory in arrived]) for span, each in pairs], strict=True
+        )
+
+        def put(value: Any) -> None:
+            for put_one, leaf in zip(puts, value.values() if keys else value, strict=True):
+                put_one(leaf)
+
+        def get(value: Any) -> Any:
+            results = [get_one(leaf) for get_one, leaf in zip(gets, value.values() if keys else value, strict=True)]
+            return dict(zip(keys, results, strict=True)) if keys else results
+
+        return put, get
+
+    return Layout(spans[-1].stop, bind, layouts[0].merge and merge, layouts[0].sends)

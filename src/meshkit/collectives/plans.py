@@ -1,0 +1,145 @@
+"""Plans: all that a small call works out from its arguments, kept so that the same call again is one brief round.
+
+A plan's key is a digest of the verb, the terms and the value's layout. The round shows it, mixed with the call's number
+and its tag. The first call makes the plan and then follows it as later ones do, so all have the same bits.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from meshkit.algorithms.executor import garbled
+from meshkit.collectives.rounds import Merge, await_board, begin, merge_briefly
+from meshkit.core.call import Call, Scope, Steps
+from meshkit.transport.slots import Board
+
+_PLANS_KEPT = 256
+# A plan has views of each leaf in each rank's memory. More are better fused.
+MOST_LEAVES = 64
+# What a plan gives when its round is void.
+VOID: Any = object()
+
+# One writes a value into this rank's memory. The other, given the value again, makes the result from all ranks'.
+Accessors = tuple[Callable[[Any], object], Callable[[Any], Any]]
+
+
+class Layout(NamedTuple):
+    """How a value lies in a round's memory, and how the result comes of it."""
+
+    nbytes: int
+    # Takes this rank's memory, and that of each rank; or with a `merge`, just the one that has them all merged.
+    bind: Callable[[memoryview, Sequence[memoryview]], Accessors]
+    # With it, a round in frames carries partial results, and a rank's work grows only as log P.
+    merge: Merge | None = None
+    # Whether this rank has any data to add.
+    sends: bool = True
+
+
+NOTHING = Layout(0, lambda own, arrived: (id, id))
+
+
+class Plan:
+    __slots__ = ("in_frames", "key", "layout", "on_board", "otherwise", "verb")
+
+    def __init__(
+        self, verb: str, facts: object, layout: Layout, otherwise: Callable[[Call, Any], Steps[Any]] | None = None
+    ) -> None:
+        """`facts` must be the same on all ranks, and print alike. `otherwise` makes the call after a void round."""
+        self.verb, self.layout, self.otherwise = verb, layout, otherwise
+        self.key = _digest(repr((verb, facts)))
+        # Bound on first use: for each side of the board, or for frames.
+        self.on_board: Sequence[Accessors] = ()
+        self.in_frames: tuple[memoryview, memoryview, Accessors] | None = None
+
+
+def _digest(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=8).digest(), "little")
+
+
+key_of_tag = functools.lru_cache(maxsize=_PLANS_KEPT)(_digest)
+
+
+def keep(scope: Scope, name: Hashable, plan: Plan | None) -> Plan | None:
+    """None notes that the call has no plan."""
+    plans = scope.rounds.plans
+    if len(plans) >= _PLANS_KEPT:
+        plans.clear()
+    plans[name] = plan
+    return plan
+
+
+def merges(scope: Scope, nbytes: int) -> bool:
+    """Whether a reduction of so many bytes carries partial results, in place of every rank's data."""
+    size = scope.topology.size
+    return not scope.rounds.is_for_board and size > 2 and size * nbytes > scope.tuning.merge_above
+
+
+def fits(scope: Scope, layout: Layout) -> bool:
+    tuning, size = scope.tuning, scope.topology.size
+    if scope.rounds.is_for_board:
+        return layout.nbytes * max(size, 2) <= tuning.board_total
+    return layout.nbytes <= (tuning.inline if layout.merge else tuning.inline_limit(size))
+
+
+def replay(call: Call, plan: Plan, value: Any, posted: tuple[Board, int] | None = None) -> Steps[Any]:
+    """Makes the call by its plan, or else by the general path. `posted` is for one that is on the board already."""
+    steps = _finish_on_board(call, posted[0], plan, value, posted[1]) if posted else follow(call, plan, value)
+    result = yield from steps
+    return (yield from plan.otherwise(call, value)) if result is VOID and plan.otherwise else result
+
+
+def follow(call: Call, plan: Plan, value: Any) -> Steps[Any]:
+    """Returns the result; or VOID, with the value unchanged and the call still to be opened."""
+    scope = call.scope
+    yield from begin(call)
+    key = plan.key ^ call.number ^ (key_of_tag(call.tag) if call.tag and scope.settings.check_tags else 0)
+    if board := scope.rounds.board:
+        if not plan.on_board:
+            sides = [[slots.data[side][: plan.layout.nbytes] for slots in board.slots] for side in (0, 1)]
+            plan.on_board = [plan.layout.bind(memories[board.rank], memories) for memories in sides]
+        plan.on_board[board.stamp + 1 & 1][0](value)
+        call.can_refuse = False
+        board.post(key)
+        return (yield from _finish_on_board(call, board, plan, value, key))
+    own, arrived, (put, get) = plan.in_frames = plan.in_frames or _bind_for_frames(scope, plan.layout)
+    put(value)
+    call.can_refuse = False
+    merged = yield from merge_briefly(call, key, own.tobytes() if plan.layout.sends else b"", plan.layout.merge)
+    if merged is None:
+        call.reopen()
+        return VOID
+    if len(merged) != len(arrived):
+        raise garbled(scope.rounds.exchanges[0].source or 0, "its data has the wrong size")
+    arrived[:] = merged
+    return get(value)
+
+
+def _finish_on_board(call: Call, board: Board, plan: Plan, value: Any, key: int) -> Steps[Any]:
+    if (yield from await_board(call, board, key)):
+        return plan.on_board[board.stamp & 1][1](value)
+    call.reopen()
+    return VOID
+
+
+def _bind_for_frames(scope: Scope, layout: Layout) -> tuple[memoryview, memoryview, Accessors]:
+    """All plans share one piece of memory, since none is left there from one call to the next."""
+    topology, rounds, nbytes = scope.topology, scope.rounds, layout.nbytes
+    total = nbytes if layout.merge else nbytes * topology.size
+    if len(rounds.scratch) < total:
+        rounds.scratch = memoryview(bytearray(max(total, 2 * len(rounds.scratch))))
+    own, whole = rounds.scratch[:nbytes], rounds.scratch[:total]
+    if layout.merge or not nbytes:
+        return own, whole, layout.bind(own, [whole])
+    places = sorted(range(topology.size), key=topology.ring.__getitem__)
+    return own, whole, layout.bind(own, [whole[place * nbytes : (place + 1) * nbytes] for place in places])
+
+
+def agree(call: Call, facts: Hashable) -> Steps[bool]:
+    """A brief round without data. After False, the call is still to be opened."""
+    name = ("agree", call.verb, facts)
+    plan = call.scope.rounds.plans.get(name) or keep(call.scope, name, Plan(call.verb, name, NOTHING))
+    assert plan
+    return (yield from follow(call, plan, None)) is not VOID

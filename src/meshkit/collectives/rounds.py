@@ -1,0 +1,150 @@
+"""Carries a round among all of a group's ranks: on the board if they share a host, and otherwise in frames.
+
+In a *full* round every rank learns every rank's entry. In a *brief* one the ranks show a key, and data goes with it
+only as long as all keys are the same. If they are not, or if only some ranks were brief, the round is *void*.
+Every rank hears from every other, so all learn that, and then all go through a full round.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING
+
+from msgpack import unpackb
+
+from meshkit.algorithms.executor import await_verdict, garbled
+from meshkit.algorithms.frames import exchange
+from meshkit.core.call import PREPARING, Call, Steps
+from meshkit.core.topology import BEFORE, INSTEAD, Exchange
+from meshkit.transport.channel import Channel, DeadLink
+from meshkit.transport.link import Link, Path
+from meshkit.transport.slots import Board, SlotReceiveLink, SlotSendLink
+from meshkit.values.packing import packer
+
+if TYPE_CHECKING:
+    from meshkit.collectives.plans import Plan
+
+# No msgpack starts with this byte, and every brief frame does. Alone it says that the round is void.
+_VOID = b"\xc1"
+_KEY_OF_ENTRIES = 0
+
+# Combines the data of two runs of ranks. None makes the round void.
+Merge = Callable[[bytes, bytes], bytes | None]
+
+
+class Rounds:
+    """What a group's rounds keep from call to call."""
+
+    def __init__(self, exchanges: Sequence[Exchange], slots: Channel | None) -> None:
+        """With a channel for `slots`, the group's first collective tries to set up a board."""
+        self.exchanges, self.slots, self.is_for_board = exchanges, slots, slots is not None
+        self.board: Board | None = None
+        self.plans: dict[Hashable, Plan | None] = {}
+        # Where plans find the data of a round in frames.
+        self.scratch = memoryview(bytearray())
+
+    def forget(self) -> None:
+        self.board = None
+        self.plans.clear()
+
+
+def begin(call: Call) -> Steps[None]:
+    """Before a call's first round."""
+    scope = call.scope
+    while call.phase is PREPARING and not scope.queue.begin(call):
+        yield ()
+    if channel := scope.rounds.slots:
+        call.can_refuse, scope.rounds.slots = False, None
+        scope.rounds.board = yield from _set_up_board(call, channel)
+        call.can_refuse = True
+
+
+def _set_up_board(call: Call, channel: Channel) -> Steps[Board | None]:
+    """Whatever the ranks' calls are. They vote, since any link may turn out not to be shared memory."""
+    others = [rank for rank in range(call.topology.size) if rank != call.topology.rank]
+    links = yield from _opened(channel.sender, others)
+    senders = [link for link in links if isinstance(link, SlotSendLink)]
+    votes = yield from share_entries(call, packer.pack(senders == links))
+    if votes != [packer.pack(True)] * call.topology.size:
+        return None
+    receivers = {}
+    for rank, link in zip(others, (yield from _opened(channel.receiver, others)), strict=True):
+        if not isinstance(link, SlotReceiveLink):
+            raise (isinstance(link, DeadLink) and link.error) or garbled(rank, "it has not shared its slots")
+        receivers[rank] = link
+    return Board(call.topology.rank, senders, receivers)
+
+
+def _opened(link_to: Callable[[int], Link], ranks: list[int]) -> Steps[list[Link]]:
+    while unopened := [link for link in map(link_to, ranks) if link.path is Path.UNOPENED]:
+        yield unopened
+    return list(map(link_to, ranks))
+
+
+def await_board(call: Call, board: Board, key: int) -> Steps[bool]:
+    """After posting. Returns whether all have posted the same key."""
+    queue = call.scope.queue
+    while type(outcome := board.collect(key, queue.policy.spins if call.inline else 0)) is not bool:
+        if outcome.has_ended:
+            yield from await_verdict(outcome.peer)
+        started = time.perf_counter()
+        yield (outcome,)
+        queue.state.waited += time.perf_counter() - started
+    return outcome
+
+
+def share_entries(call: Call, entry: bytes) -> Steps[Sequence[bytes | memoryview] | None]:
+    """A full round. Returns the entries in rank order, to be read at once; or None if it is void."""
+    scope, size = call.scope, call.topology.size
+    if board := scope.rounds.board:
+        board.put_entry(entry)
+        board.post(_KEY_OF_ENTRIES)
+        return board.entries() if (yield from await_board(call, board, _KEY_OF_ENTRIES)) else None
+    held: dict[int, bytes] | None = {call.topology.rank: entry}
+    for target, source, _ in scope.rounds.exchanges:
+        sent = b"" if target is None else packer.pack(held) if held else _VOID
+        frame = exchange(call, target, sent, source, scope.largest_frame)
+        if not isinstance(frame, bytes):
+            frame = yield from frame
+        if source is not None:
+            last = source
+            held = held | _entries_in(frame, source) if held and frame[0] != _VOID[0] else None
+    entries = held and list(map(held.get, range(size)))
+    if entries and set(map(type, entries)) != {bytes}:
+        raise garbled(last, "its frame is malformed")
+    return entries  # type: ignore[return-value]
+
+
+def _entries_in(frame: bytes, source: int) -> dict[int, bytes]:
+    try:
+        entries = unpackb(frame, strict_map_key=False)
+    except (ValueError, TypeError):
+        entries = None
+    if type(entries) is not dict:
+        raise garbled(source, "its frame is malformed")
+    return entries
+
+
+def merge_briefly(call: Call, key: int, data: bytes, merge: Merge | None) -> Steps[bytes | None]:
+    """A brief round in frames. Returns all ranks' data, merged or joined in the ring's order; or None if void."""
+    scope, header = call.scope, _VOID + key.to_bytes(8, "little")
+    held: bytes | None = data
+    for target, source, place in scope.rounds.exchanges:
+        sent = b"" if target is None else _VOID if held is None else header + held
+        frame = exchange(call, target, sent, source, scope.largest_frame)
+        if not isinstance(frame, bytes):
+            frame = yield from frame
+        if source is None:
+            continue
+        arrived = frame[len(header) :]
+        if held is None or not frame.startswith(header):
+            held = None
+        elif place is INSTEAD or not held:
+            held = arrived
+        elif arrived:
+            if merge and len(arrived) != len(held):
+                raise garbled(source, "its data has the wrong size")
+            first, second = (arrived, held) if place is BEFORE else (held, arrived)
+            held = merge(first, second) if merge else first + second
+    return held
