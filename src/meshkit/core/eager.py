@@ -50,9 +50,9 @@ def eager_with(function: Callable[..., Any], first: Callable[[Any], Any] | None)
     names: dict[str, Any] = {"function": function, "first": first, "uncompiled": _uncompiled}
     names |= {"modules": sys.modules, "probes": _probes}
     exec(compile(source, "<frozen meshkit>", "exec"), names)
-    wrapper = functools.wraps(function)(names["wrapper"])
+    wrapper: Any = functools.wraps(function)(names["wrapper"])
     wrapper.__defaults__, wrapper.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
-    wrapper.__signature__ = signature.replace(parameters=own)  # type: ignore[attr-defined]
+    wrapper.__signature__ = signature.replace(parameters=own)
     return _opaque(wrapper)
 
 
