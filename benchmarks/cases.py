@@ -1,4 +1,4 @@
-"""The program that each rank of the speed benchmark runs. Its arguments are cases, as `verb:bytes`."""
+"""The program that each rank of the speed benchmark runs. Its arguments: libraries, then cases as `verb:bytes`."""
 
 from __future__ import annotations
 
@@ -8,8 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
-import torch.distributed as dist
 from mpi4py import MPI
 from mpi4py.util import pkl5
 
@@ -22,6 +20,14 @@ WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
 TOTAL = SIZE * (SIZE + 1) // 2
 Entrants = dict[str, Entrant]
+LIBRARIES = sys.argv[1].split(",")
+if "gloo" in LIBRARIES:  # the other MPIs' environments have no torch
+    import torch
+    import torch.distributed as dist
+
+
+def as_tensor(array: Any) -> Any:
+    return torch.from_numpy(array) if "gloo" in LIBRARIES else None
 
 
 def floats(size: int, multiple_of: int = 1) -> Any:
@@ -53,6 +59,23 @@ def one_float(size: int) -> Entrants:
     return gathers(RANK + 1.0, sum, lambda result: result == TOTAL)
 
 
+def ten_floats(size: int) -> Entrants:
+    def add_up(dicts: list[dict[str, float]]) -> dict[str, float]:
+        total = dicts[0]
+        for other in dicts[1:]:
+            total = {name: number + other[name] for name, number in total.items()}
+        return total
+
+    metrics = {f"metric_{number}": RANK + 1.0 for number in range(10)}
+    entrants = gathers(metrics, add_up, lambda result: result == dict.fromkeys(metrics, TOTAL))
+    entrants["meshkit"].call = lambda: meshkit.mesh_reduce("bench", metrics, meshkit.SUM)
+    return entrants
+
+
+def barrier(size: int) -> Entrants:
+    return {"meshkit": Entrant(meshkit.barrier, lambda _: True), "mpi": Entrant(WORLD.Barrier, lambda _: True)}
+
+
 def concatenate(size: int) -> Entrants:
     return gathers(floats(size), np.concatenate, is_joined)
 
@@ -80,7 +103,7 @@ def in_place(arrays: list[Any], expected: int, calls: dict[str, Callable[[], Any
 
 def all_reduce_(size: int) -> Entrants:
     array = floats(size)
-    tensor = torch.from_numpy(array)
+    tensor = as_tensor(array)
     calls = {
         "meshkit": lambda: meshkit.all_reduce_(array),
         "gloo": lambda: dist.all_reduce(tensor),
@@ -89,9 +112,26 @@ def all_reduce_(size: int) -> Entrants:
     return in_place([array], TOTAL, calls)
 
 
+def short_floats(size: int, dtype: Any) -> Entrants:
+    tensor = torch.empty(size // 2, dtype=dtype)
+    calls = {"meshkit": lambda: meshkit.all_reduce_(tensor), "gloo": lambda: dist.all_reduce(tensor)}
+    return {
+        name: Entrant(call, lambda _: bool((tensor == TOTAL).all()), lambda: tensor.fill_(RANK + 1))
+        for name, call in calls.items()
+    }
+
+
+def float16(size: int) -> Entrants:
+    return short_floats(size, torch.float16)
+
+
+def bfloat16(size: int) -> Entrants:
+    return short_floats(size, torch.bfloat16)
+
+
 def broadcast_(size: int) -> Entrants:
     array = floats(size)
-    tensor = torch.from_numpy(array)
+    tensor = as_tensor(array)
     calls = {
         "meshkit": lambda: meshkit.broadcast_(array),
         "gloo": lambda: dist.broadcast(tensor, 0),
@@ -113,7 +153,7 @@ def into_fresh(count: int, fill: Callable[[Any], object]) -> Callable[[], Any]:
 
 def reduce_scatter(size: int) -> Entrants:
     array = floats(size, SIZE)
-    tensor, count = torch.from_numpy(array), len(array) // SIZE
+    tensor, count = as_tensor(array), len(array) // SIZE
     calls = {
         "meshkit": lambda: meshkit.reduce_scatter(array),
         "gloo": into_fresh(count, lambda out: dist.reduce_scatter_single(torch.from_numpy(out), tensor)),
@@ -124,7 +164,7 @@ def reduce_scatter(size: int) -> Entrants:
 
 def all_to_all(size: int) -> Entrants:
     array = floats(size, SIZE)
-    tensor, parts = torch.from_numpy(array), np.split(array, SIZE)
+    tensor, parts = as_tensor(array), np.split(array, SIZE)
     calls = {
         "meshkit": lambda: meshkit.all_to_all(parts),
         "gloo": into_fresh(len(array), lambda out: dist.all_to_all_single(torch.from_numpy(out), tensor)),
@@ -156,19 +196,23 @@ def resnet(size: int) -> Entrants:
 
 
 CASES = [one_float, concatenate, opaque_lambda, all_reduce_, broadcast_, reduce_scatter, all_to_all, resnet]
+CASES += [ten_floats, barrier, float16, bfloat16]
 
 
 def main() -> None:
     meshkit.init()
-    dist.init_process_group("gloo", rank=RANK, world_size=SIZE)
-    for case in sys.argv[1:]:
+    if "gloo" in LIBRARIES:
+        dist.init_process_group("gloo", rank=RANK, world_size=SIZE)
+    for case in sys.argv[2:]:
         verb, _, size = case.partition(":")
         makers = {make.__name__: make for make in CASES}
         entrants = python_objects(verb) if verb in OBJECTS else makers[verb](int(size))
+        entrants = {name: entrant for name, entrant in entrants.items() if name.split()[0] in LIBRARIES}
         times = contest(entrants, rounds=5 if int(size) * SIZE > 200 << 20 else ROUNDS)
         if RANK == 0:
             print(json.dumps({"verb": verb, "bytes": int(size), "times": times}), flush=True)
-    dist.destroy_process_group()
+    if "gloo" in LIBRARIES:
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import statistics
 import subprocess
@@ -14,6 +15,7 @@ from typing import Any
 
 ROUNDS = 11
 _ROUND_SECONDS = 0.03
+Times = dict[str, dict[str, float]]
 
 
 @dataclass
@@ -53,20 +55,29 @@ def contest(entrants: Mapping[str, Entrant], rounds: int = ROUNDS) -> dict[str, 
     return {name: {"median": statistics.median(t), "low": min(t), "high": max(t)} for name, t in times.items()}
 
 
-def mpiexec(ranks: int, transport: str) -> tuple[list[str], dict[str, str]]:
-    """The launcher's command and variables, with all three libraries on one transport.
+def mpiexec(ranks: int, transport: str, mpi: str = "openmpi") -> tuple[list[str], dict[str, str]]:
+    """The launcher's command, which ends with a Python, and its variables, with all libraries on one transport.
 
-    Gloo has no shared memory, so it uses loopback TCP either way.
+    Gloo has no shared memory, so it uses loopback TCP either way. Other MPIs get environments of their own.
     """
     from meshkit.addresses import Address, is_free
 
     port = next(port for port in range(29600, 29700) if is_free(Address("127.0.0.1", port)))
-    command = [str(Path(sys.executable).with_name("mpiexec")), "-n", str(ranks), "--oversubscribe"]
-    command += ["--bind-to", "none", "--mca", "pml", "ob1", "--mca", "btl_tcp_if_include", "lo"]
-    command += ["--mca", "btl", "self,tcp" if transport == "tcp" else "self,sm"]
-    return command, {
+    if mpi == "openmpi":
+        folder = Path(sys.executable).parent
+        flags = ["--oversubscribe", "--bind-to", "none", "--mca", "pml", "ob1", "--mca", "btl_tcp_if_include", "lo"]
+        flags += ["--mca", "btl", "self,tcp" if transport == "tcp" else "self,sm"]
+    else:
+        use_test_harness()
+        from environments import environment
+
+        folder, flags = environment(f"bench-{mpi}", mpi, "mpi4py"), ["-host", "localhost"]
+    return [str(folder / "mpiexec"), *flags, "-n", str(ranks), str(folder / "python")], {
+        "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}",
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "I_MPI_FABRICS": "shm",
+        "I_MPI_PIN": "0",
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "MASTER_ADDR": "127.0.0.1",
@@ -75,12 +86,30 @@ def mpiexec(ranks: int, transport: str) -> tuple[list[str], dict[str, str]]:
     }
 
 
-def under_mpiexec(ranks: int, transport: str, script: Path, *arguments: str) -> list[str]:
-    """Runs a script, and returns its lines of output."""
-    launcher, variables = mpiexec(ranks, transport)
-    command = [*launcher, sys.executable, str(script), *arguments]
-    done = subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, text=True, check=True)
+def under_mpiexec(
+    ranks: int, transport: str, script: Path, *arguments: str, mpi: str = "openmpi", **more: str
+) -> list[str]:
+    """Runs a script with `more` variables, and returns its lines of output."""
+    launcher, variables = mpiexec(ranks, transport, mpi)
+    command = [*launcher, str(script), *arguments]
+    done = subprocess.run(command, env=os.environ | variables | more, stdout=subprocess.PIPE, text=True, check=True)
     return done.stdout.splitlines()
+
+
+def measure(ranks: int, transport: str, libraries: str, cases: list[tuple[str, int]], **more: str) -> list[Times]:
+    """Runs those of `cases.py`."""
+    arguments = [f"{verb}:{size}" for verb, size in cases]
+    lines = under_mpiexec(ranks, transport, Path(__file__).with_name("cases.py"), libraries, *arguments, **more)
+    return [json.loads(line)["times"] for line in lines]
+
+
+def best(times: Times, library: str) -> dict[str, float]:
+    """mpi4py has two ways to gather objects, and the faster one counts."""
+    return min((t for name, t in times.items() if name.startswith(library)), key=lambda t: t["median"])
+
+
+def verdict(ratio: float, least: float) -> str:
+    return f"{ratio:.3g}" + ("" if not least else f" (target {least:g})" if ratio >= least else f" (MISSES {least:g})")
 
 
 def use_test_harness() -> None:

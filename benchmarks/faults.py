@@ -87,7 +87,7 @@ def observe(library: str, fault: str) -> str:
         command, flags = [sys.executable, __file__, library, fault, directory], lab.flags
         if library == "Open MPI":
             launcher, variables = mpiexec(3, "shm")
-            processes = [lab.start([*launcher, *command], **variables)]
+            processes = [lab.start([*launcher, *command[1:]], **variables)]
         else:
             shared = {
                 "WORLD_SIZE": 3,

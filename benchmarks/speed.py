@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import statistics
 import sys
 from pathlib import Path
@@ -11,8 +10,9 @@ from typing import Any, NamedTuple
 
 from meshkit.text import format_size
 
-from contest import format_time, under_mpiexec
+from contest import best, format_time, measure, under_mpiexec, verdict
 from objects import OBJECTS
+from small_calls import check_against_first_release, check_against_mpis
 
 HERE = Path(__file__).parent
 MIB = 1 << 20
@@ -23,9 +23,11 @@ TITLES = {
     "one_float": "mesh_reduce, one float",
     "concatenate": "mesh_reduce, np.concatenate",
     "opaque_lambda": "mesh_reduce, opaque lambda",
+    "float16": "all_reduce_, float16",
+    "bfloat16": "all_reduce_, bfloat16",
     "resnet": "all_reduce_, 200 tensors of a ResNet-50",
 }
-Times = dict[str, dict[str, float]]
+ALL = "meshkit,gloo,mpi"
 
 
 class Target(NamedTuple):
@@ -47,6 +49,8 @@ TARGETS = [
     Target("opaque_lambda", 64 * MIB, 2, "shm", 0, 0),
     Target("all_reduce_", MIB, 2, "shm", 5, 0.8),
     Target("all_reduce_", 64 * MIB, 2, "shm", 2.5, 1.3),
+    Target("float16", 32 * MIB, 2, "shm", 2, 0),
+    Target("bfloat16", 32 * MIB, 2, "shm", 2, 0),
     Target("resnet", 0, 2, "shm", 3, 1.3),
     Target("all_reduce_", 64 * MIB, 4, "shm", 1.5, 1.1),
     *(
@@ -58,16 +62,6 @@ TARGETS = [
 ]
 
 
-def measure(ranks: int, transport: str, cases: list[tuple[str, int]]) -> list[Times]:
-    lines = under_mpiexec(ranks, transport, HERE / "cases.py", *(f"{verb}:{size}" for verb, size in cases))
-    return [json.loads(line)["times"] for line in lines]
-
-
-def best(times: Times, library: str) -> dict[str, float]:
-    """mpi4py has two ways to gather objects, and the faster one counts."""
-    return min((t for name, t in times.items() if name.startswith(library)), key=lambda t: t["median"])
-
-
 def check_targets(only: str) -> bool:
     print("| Case | Ranks | Link | meshkit | Gloo | Open MPI | Gloo / meshkit | Open MPI / meshkit |")
     print("|---" * 8 + "|")
@@ -76,18 +70,17 @@ def check_targets(only: str) -> bool:
         targets = [
             t for t in TARGETS if (t.ranks, t.transport) == (ranks, transport) and only in f"{t.verb} {transport}"
         ]
-        results = measure(ranks, transport, [(t.verb, t.size) for t in targets]) if targets else []
+        results = measure(ranks, transport, ALL, [(t.verb, t.size) for t in targets]) if targets else []
         for target, times in zip(targets, results, strict=True):
             size = f", {format_size(target.size)}" if target.size > 8 else ""
             cells = [TITLES.get(target.verb, target.verb) + size, str(ranks), transport]
-            for library in ("meshkit", "gloo", "mpi"):
-                t = best(times, library)
-                cells.append(f"{format_time(t['median'])} ±{(t['high'] - t['low']) / 2 / t['median']:.0%}")
+            found = {library: best(times, library) for library in ("meshkit", "gloo", "mpi") if library in times}
+            for t in map(found.get, ("meshkit", "gloo", "mpi")):
+                cells.append(f"{format_time(t['median'])} ±{(t['high'] - t['low']) / 2 / t['median']:.0%}" if t else "")
             for library, least in (("gloo", target.gloo), ("mpi", target.mpi)):
-                ratio = best(times, library)["median"] / times["meshkit"]["median"]
+                ratio = found[library]["median"] / found["meshkit"]["median"] if library in found else 0
                 all_met &= ratio >= least
-                verdict = "" if not least else f" (target {least:g})" if ratio >= least else f" (MISSES {least:g})"
-                cells.append(f"{ratio:.3g}{verdict}")
+                cells.append(verdict(ratio, least) if ratio else "")
             print(f"| {' | '.join(cells)} |", flush=True)
     return all_met
 
@@ -100,7 +93,7 @@ def check_objects(only: str) -> bool:
     print("\n| Gathering, 2 ranks | meshkit | mpi4py | mpi4py / meshkit | Peak memory, meshkit / mpi4py |")
     print("|---" * 5 + "|")
     ratios, all_met = [], True
-    for name, times in zip(names, measure(2, "shm", [(name, 0) for name in names]), strict=True):
+    for name, times in zip(names, measure(2, "shm", ALL, [(name, 0) for name in names]), strict=True):
         ours, theirs = times["meshkit"]["median"], times["mpi"]["median"]
         peak, their_peak = (
             int(under_mpiexec(2, "shm", HERE / "objects.py", name, way)[0]) for way in ("meshkit", "mpi")
@@ -122,7 +115,7 @@ def sweep(picture: Path) -> None:
     figure = Figure(figsize=(15, 10), layout="constrained")
     grid: Any = figure.subplots(len(SETUPS), len(SWEEP_VERBS), sharex=True, sharey=True)
     for row, (ranks, transport) in zip(grid, SETUPS, strict=True):
-        results = iter(measure(ranks, transport, [(verb, size) for verb in SWEEP_VERBS for size in SWEEP_SIZES]))
+        results = iter(measure(ranks, transport, ALL, [(verb, size) for verb in SWEEP_VERBS for size in SWEEP_SIZES]))
         row[0].set_ylabel(f"{ranks} ranks, {'shared memory' if transport == 'shm' else 'TCP'}\nseconds a call")
         for axes, verb in zip(row, SWEEP_VERBS, strict=True):
             series = [next(results) for _ in SWEEP_SIZES]
@@ -145,6 +138,8 @@ def main() -> int:
     parser.add_argument("--targets", nargs="?", const="", metavar="WORD", help="only the targets (that match WORD)")
     arguments = parser.parse_args()
     all_met = check_targets(arguments.targets or "") & check_objects(arguments.targets or "")
+    all_met &= check_against_mpis() if (arguments.targets or "") in "small" else True
+    all_met &= check_against_first_release() if (arguments.targets or "") in "small" else True
     if arguments.targets is None:
         sweep(HERE.parent / "docs" / "speed.png")
     return 0 if all_met else 1
