@@ -20,9 +20,11 @@ def unwrapped({parameters}):
 
 def wrapper({parameters}):
     if {compiler!r} in modules and probes[0]():
-        return uncompiled(unwrapped, wrapper)({own})
+        return uncompiled(unwrapped)({own})
     return function({arguments})
 """
+# The compiler is told to skip all their frames, since it warns of the probe if it traces one.
+_wrappers: list[Callable[..., Any]] = []
 _disabled: dict[Callable[..., Any], Callable[..., Any]] = {}
 # Says whether this thread is inside a compiled function. Until torch has given a way to tell, it may be.
 _probes: list[Callable[[], object]] = [lambda: True]
@@ -53,16 +55,24 @@ def eager_with(function: Callable[..., Any], first: Callable[[Any], Any] | None)
     wrapper: Any = functools.wraps(function)(names["wrapper"])
     wrapper.__defaults__, wrapper.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
     wrapper.__signature__ = signature.replace(parameters=own)
+    _wrappers.append(wrapper)
+    if _disabled:
+        _skip_wrappers()
     return _opaque(wrapper)
 
 
+def _skip_wrappers() -> None:
+    for wrapper in _wrappers:
+        sys.modules[_COMPILER].eval_frame.skip_code(wrapper.__code__)
+
+
 @_opaque
-def _uncompiled(function: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     if function not in _disabled:
         frames = getattr(sys.modules[_COMPILER], "eval_frame", None)
         if not hasattr(sys.modules[_COMPILER], "disable") or frames is None:  # another thread is importing it
             return function
-        frames.skip_code(wrapper.__code__)
+        _skip_wrappers()
         if not _disabled:
             stacks.look_past(frames.__file__)
             _probes[0] = getattr(sys.modules["torch"]._C._dynamo.eval_frame, "get_eval_frame_callback", _probes[0])
