@@ -11,6 +11,7 @@ from meshkit.addresses import Locator
 from meshkit.client.reconnecting import ReconnectingClient
 from meshkit.client.stream import MasterConnection, MasterStream, UnreachableError
 from meshkit.errors import MeshError, MeshTimeoutError, PayloadError
+from meshkit.protocol import STORE_READS, STORE_WAITS
 from meshkit.settings import Settings
 from meshkit.text import format_duration, format_size, printable, warn
 from meshkit.v1 import master_pb2 as pb
@@ -18,6 +19,7 @@ from meshkit.v1 import master_pb2 as pb
 # A long wait is made of short ones, so that a warning can come in between.
 _LONGEST_POLL = 5.0
 _RETRY = 0.05
+_QUEUE_VERBS = {number for name, number in pb.StoreRequest.Verb.items() if name.startswith("QUEUE_")}
 
 
 class StoreClient(ReconnectingClient):
@@ -56,23 +58,33 @@ class StoreClient(ReconnectingClient):
     def close(self) -> None:
         self._hang_up(None)
 
+    @property
+    def is_closed(self) -> bool:
+        return self._over.is_set()
+
+    def pop(self, key: str, timeout: float) -> bytes:
+        """Waits for the queue's next item. The wait is a request of its own, or it would hold up other changes."""
+        started = time.monotonic()
+        while (reply := self.call(pb.StoreRequest(verb=pb.StoreRequest.QUEUE_POP, keys=[key]), timeout)).missing:
+            self._ask(pb.StoreRequest(verb=pb.StoreRequest.QUEUE_WAIT, keys=[key]), timeout, started)
+        return reply.values[0]
+
     def call(self, request: pb.StoreRequest, timeout: float) -> pb.StoreReply:
         """`timeout` bounds the wait for keys, and for a master that is away."""
-        if request.verb < pb.StoreRequest.SET:
-            return self._ask(request, timeout)
+        if request.verb in STORE_READS:
+            return self._ask(request, timeout, time.monotonic())
         with self._changing:
             request.client = self._client
             request.sequence = self._sequence = self._sequence + 1
-            reply = self._ask(request, timeout)
+            reply = self._ask(request, timeout, time.monotonic())
             if self._history is not None:
                 self._history.append(request)
             return reply
 
-    def _ask(self, request: pb.StoreRequest, timeout: float) -> pb.StoreReply:
-        started, warn_after, request.name = time.monotonic(), self.settings.stall_warning, self._name
-        waits = request.verb in (pb.StoreRequest.GET, pb.StoreRequest.WAIT)
+    def _ask(self, request: pb.StoreRequest, timeout: float, started: float) -> pb.StoreReply:
+        warn_after, request.name, waits = self.settings.stall_warning, self._name, request.verb in STORE_WAITS
         while True:
-            if self.fatal or self._over.is_set():
+            if self.fatal or self.is_closed:
                 raise MeshError(str(self.fatal or "this store has been closed"))
             waited = time.monotonic() - started
             request.seconds = max(0, min(_LONGEST_POLL, timeout - waited, warn_after - waited))
@@ -84,7 +96,7 @@ class StoreClient(ReconnectingClient):
             awaited = f"the keys {printable(', '.join(reply.missing), 300)}" if reply else f"its master: {self.trouble}"
             waited = time.monotonic() - started
             if waited >= timeout and (reply or waited >= self.settings.liveness_timeout or self._established):
-                raise MeshTimeoutError(f"the store waited {format_duration(waited)} for {awaited}")
+                raise MeshTimeoutError(f"wait timeout: the store waited {format_duration(waited)} for {awaited}")
             if waited >= warn_after:
                 warn(f"the store has waited {format_duration(waited)} for {awaited}")
                 warn_after *= 2
@@ -96,6 +108,8 @@ class StoreClient(ReconnectingClient):
         if stream is None or stream is not self._stream_in_use:
             return None
         request.epoch = self._hold.epoch
+        if request.verb in _QUEUE_VERBS and not self._hold.has_queues:
+            raise MeshError("a store's queues need a master of meshkit 0.2 or later: upgrade meshkit-master")
         if (size := sum(map(len, request.values))) > self._hold.quota:
             raise PayloadError(
                 f"{format_size(size)} is more than a store may hold ({format_size(self._hold.quota)}). "

@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import secrets
 import sqlite3
+from collections.abc import Iterable
 from pathlib import Path
 
 from meshkit.errors import ConfigError
+from meshkit.protocol import STORE_READS
 from meshkit.text import format_size, printable
 from meshkit.v1 import master_pb2 as pb
 
@@ -26,6 +28,16 @@ _SCHEMA = f"""
         PRIMARY KEY (epoch, client)
     );
     PRAGMA user_version = {FORMAT};
+    COMMIT;
+"""
+# This needs no new format: a release without queues ignores the table, and frees its rows with their store.
+_QUEUES = """
+    BEGIN;
+    CREATE TABLE IF NOT EXISTS items (
+        place INTEGER PRIMARY KEY, epoch INTEGER NOT NULL REFERENCES stores ON DELETE CASCADE,
+        key TEXT NOT NULL, value BLOB NOT NULL
+    );
+    CREATE INDEX IF NOT EXISTS items_by_queue ON items (epoch, key);
     COMMIT;
 """
 # What an entry costs beside its key and value, so that empty ones count too.
@@ -56,6 +68,7 @@ def _open(directory: str | None) -> sqlite3.Connection:
     if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
         database.close()
         raise sqlite3.DatabaseError(f"{FILE_NAME} is damaged")
+    database.executescript(_QUEUES)
     return database
 
 
@@ -92,23 +105,35 @@ class Stores:
         self._database.close()
 
     def answer(self, request: pb.StoreRequest) -> pb.StoreReply:
-        epoch, keys = request.epoch, request.keys
-        if self.epochs.get(request.name) != epoch:
+        if self.epochs.get(request.name) != request.epoch:
             return pb.StoreReply(lost=True)
-        if request.verb == _Verb.LIST:
-            rows = self._database.execute("SELECT key FROM entries WHERE epoch = ?", (epoch,))
-            return pb.StoreReply(values=[key.encode() for (key,) in rows])
-        if request.verb < _Verb.SET:
-            exists = "SELECT 1 FROM entries WHERE epoch = ? AND key = ?"
-            missing = [key for key in keys if not self._database.execute(exists, (epoch, key)).fetchone()]
-            wanted = keys if request.verb == _Verb.GET and not missing else []
-            return pb.StoreReply(missing=missing, values=[self._get(epoch, key) or b"" for key in wanted])
         try:
-            return self._change_once(request)
+            return self._read(request) if request.verb in STORE_READS else self._change_once(request)
         except _RefusedError as error:
             return pb.StoreReply(error=str(error))
         except (IndexError, ValueError, OverflowError):
             return pb.StoreReply(error="the request is malformed")
+
+    def _read(self, request: pb.StoreRequest) -> pb.StoreReply:
+        run, epoch, keys = self._database.execute, request.epoch, request.keys
+        match request.verb:
+            case _Verb.LIST:
+                rows = run("SELECT key FROM entries WHERE epoch = ?", (epoch,))
+                return pb.StoreReply(values=[key.encode() for (key,) in rows])
+            case _Verb.QUEUE_LEN:
+                (length,) = run("SELECT count(*) FROM items WHERE epoch = ? AND key = ?", (epoch, keys[0])).fetchone()
+                return pb.StoreReply(values=[b"%d" % length])
+            case _Verb.GET:
+                missing = self._missing(epoch, keys, "entries")
+                values = [] if missing else [self._get(epoch, key) or b"" for key in keys]
+                return pb.StoreReply(missing=missing, values=values)
+            case _Verb.QUEUE_WAIT:
+                return pb.StoreReply(missing=self._missing(epoch, keys, "items"))
+        return pb.StoreReply(missing=self._missing(epoch, self._missing(epoch, keys, "entries"), "items"))
+
+    def _missing(self, epoch: int, keys: Iterable[str], table: str) -> list[str]:
+        exists = f"SELECT 1 FROM {table} WHERE epoch = ? AND key = ? LIMIT 1"
+        return [key for key in keys if not self._database.execute(exists, (epoch, key)).fetchone()]
 
     def _change_once(self, request: pb.StoreRequest) -> pb.StoreReply:
         database, who = self._database, (request.epoch, str(request.client))
@@ -154,8 +179,27 @@ class Stores:
                     return pb.StoreReply(values=[expected if current is None else current])
                 self._put(epoch, key, desired)
                 return pb.StoreReply(values=[desired])
-        self._put(epoch, key, None)
-        return pb.StoreReply(missing=[key] if current is None else [])
+            case _Verb.DELETE:
+                self._put(epoch, key, None)
+                return pb.StoreReply(missing=[key] if current is None else [])
+            case _Verb.QUEUE_PUSH:
+                return self._push(epoch, key, request.values[0])
+            case _Verb.QUEUE_POP:
+                return self._pop(epoch, key)
+        raise _RefusedError("this master does not know that operation of the store: upgrade it")
+
+    def _push(self, epoch: int, key: str, value: bytes) -> pb.StoreReply:
+        self._database.execute("INSERT INTO items (epoch, key, value) VALUES (?, ?, ?)", (epoch, key, value))
+        self._grow(epoch, _ENTRY_SIZE + len(key) + len(value))
+        return pb.StoreReply()
+
+    def _pop(self, epoch: int, key: str) -> pb.StoreReply:
+        oldest = "SELECT place, value FROM items WHERE epoch = ? AND key = ? ORDER BY place LIMIT 1"
+        if not (row := self._database.execute(oldest, (epoch, key)).fetchone()):
+            return pb.StoreReply(missing=[key])
+        self._database.execute("DELETE FROM items WHERE place = ?", (row[0],))
+        self._grow(epoch, -(_ENTRY_SIZE + len(key) + len(row[1])))
+        return pb.StoreReply(values=[row[1]])
 
     def _size_of(self, epoch: int) -> int:
         return int(self._database.execute("SELECT size FROM stores WHERE epoch = ?", (epoch,)).fetchone()[0])
@@ -173,4 +217,7 @@ class Stores:
         else:
             run("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", (*place, value))
             growth += _ENTRY_SIZE + len(key) + len(value)
-        run("UPDATE stores SET size = size + ? WHERE epoch = ?", (growth, epoch))
+        self._grow(epoch, growth)
+
+    def _grow(self, epoch: int, growth: int) -> None:
+        self._database.execute("UPDATE stores SET size = size + ? WHERE epoch = ?", (growth, epoch))

@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator
 from google.protobuf.message import DecodeError
 
 from meshkit.master.store import Stores
+from meshkit.protocol import STORE_READS, STORE_WAITS
 from meshkit.text import printable
 from meshkit.v1 import master_pb2 as pb
 
@@ -63,7 +64,7 @@ class StoreService:
         self._held[connection] = name
         self._holders[name] += 1
         self._unheld_since.pop(name, None)
-        return pb.ToRank(hold=pb.Hold(name=name, epoch=epochs[name], quota=self.stores.quota))
+        return pb.ToRank(hold=pb.Hold(name=name, epoch=epochs[name], quota=self.stores.quota, has_queues=True))
 
     def dropped(self, connection: int, now: float) -> None:
         if (name := self._held.pop(connection, None)) is not None:
@@ -93,14 +94,14 @@ class StoreService:
             request = pb.StoreRequest.FromString(bytes(data))
         except DecodeError:
             return pb.StoreReply(error="the request is malformed")
-        waits = request.verb in (pb.StoreRequest.GET, pb.StoreRequest.WAIT)
+        waits = request.verb in STORE_WAITS
         until = time.monotonic() + min(_LONGEST_WAIT, request.seconds)
         try:
             while (reply := self.stores.answer(request)).missing and waits and time.monotonic() < until:
                 await self._key_or_deadline((request.name, reply.missing[0]), until)
         except sqlite3.Error as error:
             return pb.StoreReply(error=_storage_failure(error, request.name))
-        for key in request.keys if request.verb >= pb.StoreRequest.SET else ():
+        for key in () if request.verb in STORE_READS else request.keys:
             for waiter in self._waiters.get((request.name, key), ()):
                 waiter.set()
         return reply

@@ -1,9 +1,11 @@
 """torch's Store interface, on the master."""
 
+import gc
 import os
 import resource
 import signal
 import sqlite3
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -49,7 +51,7 @@ def test_it_answers_as_a_tcp_store_does_also_through_torchs_prefix_store(lab, co
         answers += [store.add("n", 5), store.add("n", -7), store.get("n"), store.add("a", 1)]
         answers += [store.compare_set("c", *pair) for pair in [("old", "1"), ("", "2"), ("1", "3"), ("2", "4")]]
         answers += [store.delete_key("c"), store.delete_key("c"), store.has_extended_api()]
-        with pytest.raises(dist.DistStoreError, match="absent"):
+        with pytest.raises(dist.DistStoreError, match=r"timeout.*absent"):
             store.wait(["a", "absent"], timedelta(seconds=0.05))
         return answers
 
@@ -58,6 +60,60 @@ def test_it_answers_as_a_tcp_store_does_also_through_torchs_prefix_store(lab, co
     assert transcript(dist.PrefixStore("p", ours)) == transcript(dist.PrefixStore("p", theirs))
     assert sorted(ours.list_keys()) == sorted(key.removeprefix("/") for key in theirs.list_keys())
     assert dist.PrefixStore("p", ours).num_keys() == ours.num_keys() == 12
+
+
+def test_queues_answer_as_a_tcp_stores_do(lab, connect):
+    import torch.distributed as dist
+
+    def transcript(store):
+        store.queue_push("q", "first"), store.queue_push("other", b""), store.queue_push("q", b"\0"), store.wait(["q"])
+        answers = [store.check(["q"]), store.queue_len("q"), store.delete_key("q"), store.queue_pop("q")]
+        answers += [store.queue_pop("q", block=False), store.queue_len("q"), store.check(["q"]), store.num_keys()]
+        store.set("q", "a value is no item"), store.set_timeout(timedelta(seconds=0.05))
+        with pytest.raises(dist.QueueEmptyError):
+            store.queue_pop("q", block=False)
+        with pytest.raises(dist.DistStoreError, match="wait timeout"):
+            store.queue_pop("empty")
+        return [*answers, store.queue_pop("other"), store.get("q")]
+
+    ours, theirs = connect(lab.master()), dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    assert transcript(ours) == transcript(theirs)
+
+
+def test_each_item_is_popped_once_through_a_crash_and_gives_back_its_room(lab, connect):
+    import torch.distributed as dist
+
+    flags = ("--state-dir", lab.directory / "state", "--store-quota", "4KiB")
+    master = lab.master(*flags)
+    store, items = connect(master), [b"%1000d" % number for number in range(12)]
+    with pytest.raises(dist.DistStoreError, match="the store is full"):
+        for item in items:
+            store.queue_push("q", item)
+    master.kill()
+    lab.master(*flags, port=master.port)
+    assert [store.queue_pop("q") for _ in range(store.queue_len("q"))] == items[:3]
+    with ThreadPoolExecutor(3) as threads:
+        popped = [threads.submit(store.queue_pop, "q") for _ in items]
+        for item in items:
+            store.queue_push("q", item)
+            until(lambda: not store.queue_len("q"))
+        assert sorted(pop.result() for pop in popped) == items
+
+
+def test_a_store_lives_exactly_as_long_as_it_or_a_prefix_store_over_it(lab):
+    import torch.distributed as dist
+
+    from meshkit.compat.torch import Store
+
+    master, before = lab.master(), set(threading.enumerate())
+    Store(master.address, "dropped")
+    store = Store(master.address, "wrapped")
+    store.cycle, prefixed = store, dist.PrefixStore("p", store)
+    del store
+    gc.collect()
+    assert prefixed.add("n", 2) == 2
+    del prefixed.underlying_store.cycle, prefixed
+    until(lambda: set(threading.enumerate()) <= before, "the stores' threads to end")
 
 
 def test_a_get_waits_holds_up_no_other_call_and_sees_only_its_own_job(lab, connect):
@@ -176,7 +232,9 @@ def test_the_state_directory_has_a_format_and_one_owner(lab, connect):
     with closing(sqlite3.connect(lab.directory / FILE_NAME)) as database:
         database.executescript(FORMAT_1)
     master = lab.master("--state-dir", lab.directory)
-    assert connect(master).get("key") == b"hi"
+    store = connect(master)
+    store.queue_push("key", "item")
+    assert (store.get("key"), store.queue_pop("key")) == (b"hi", b"item")
     assert "another master uses it" in refusal()
     master.signal(signal.SIGTERM), master.succeed()
     whole = (lab.directory / FILE_NAME).read_bytes()
@@ -223,6 +281,7 @@ def test_the_init_method_gives_each_attempt_fresh_keys(lab):
             dist.all_reduce(total := torch.tensor([rank + 1]), group=dist.new_group([0, 1]))
             totals.append(total.item())
             dist.destroy_process_group()
+        until(lambda: threading.active_count() == 1, "the threads of the groups and their stores to end")
         return totals
 
     url = f"meshkit://{lab.master().address}"

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import secrets
+import threading
+import time
 import urllib.parse
 import weakref
 from collections.abc import Iterator, Sequence
@@ -13,6 +16,7 @@ import torch.distributed as dist
 
 import meshkit
 from meshkit import internal
+from meshkit.compat.torch import lifetime
 from meshkit.errors import ConfigError, MeshError
 from meshkit.settings import Settings
 from meshkit.v1.master_pb2 import StoreReply, StoreRequest
@@ -21,12 +25,26 @@ __all__ = ["Store"]
 
 Value = bytes | str
 _Base: Any = dist.Store  # type: ignore[attr-defined]
-# torch calls a store through C++, which does not keep the Python object alive.
-_made_for_torch: list[Store] = []
+_StoreError = getattr(dist, "DistStoreError", RuntimeError)  # from torch 2.2
+_QueueEmptyError = getattr(dist, "QueueEmptyError", _StoreError)  # from torch 2.8
+# torch gives no word when it lets go of a store.
+_LOOK_EVERY = 0.25
 
 
 def _bytes(value: Value) -> bytes:
     return value.encode() if isinstance(value, str) else bytes(value)
+
+
+@contextlib.contextmanager
+def _as_torchs_errors() -> Iterator[None]:
+    try:
+        yield
+    except MeshError as error:
+        raise _StoreError(str(error)) from error
+
+
+def _seconds(timeout: timedelta) -> float:
+    return timeout.total_seconds() or float("inf")  # to torch, zero means no limit
 
 
 class Store(_Base):  # type: ignore[misc]
@@ -48,13 +66,30 @@ class Store(_Base):  # type: ignore[misc]
         self.set_timeout(timeout)
         self._settings = given
         self._client = internal.open_store(given, given.job, self._rewrites)
-        self.close = finalizer = weakref.finalize(self, self._client.close)
-        finalizer.atexit = False
         try:
             self.check([])
         except BaseException:
-            finalizer()
+            self.close()
             raise
+
+    def close(self) -> None:
+        """Lets go of the keys. So does dropping the store, once no `PrefixStore` or process group uses it either."""
+        self._client.close()
+
+    def __del__(self) -> None:
+        if "_client" not in vars(self):
+            return
+        if self._client.is_closed:
+            lifetime.keep_if_held(self)
+        elif lifetime.is_held(self):
+            weakref.finalize(self, self._client.close).atexit = False
+            threading.Thread(target=self._outlast_torch, name="meshkit-store", daemon=True).start()
+        else:
+            self.close()
+
+    def _outlast_torch(self) -> None:
+        while lifetime.is_held(self):
+            time.sleep(_LOOK_EVERY)
 
     def _call(
         self,
@@ -65,11 +100,8 @@ class Store(_Base):  # type: ignore[misc]
         timeout: timedelta | None = None,
     ) -> StoreReply:
         request = StoreRequest(verb=verb, keys=keys, values=map(_bytes, values), amount=amount)
-        seconds = (self.timeout if timeout is None else timeout).total_seconds()
-        try:
-            return self._client.call(request, seconds or float("inf"))  # to torch, zero means no limit
-        except MeshError as error:
-            raise dist.DistStoreError(str(error)) from error
+        with _as_torchs_errors():
+            return self._client.call(request, _seconds(self.timeout if timeout is None else timeout))
 
     def set(self, key: str, value: Value) -> None:
         self._call(StoreRequest.SET, [key], value)
@@ -107,6 +139,20 @@ class Store(_Base):  # type: ignore[misc]
     def num_keys(self) -> int:
         return len(self.list_keys())
 
+    def queue_push(self, key: str, value: Value) -> None:
+        self._call(StoreRequest.QUEUE_PUSH, [key], value)
+
+    def queue_pop(self, key: str, block: bool = True) -> bytes:
+        if block:
+            with _as_torchs_errors():
+                return self._client.pop(key, _seconds(self.timeout))
+        if (reply := self._call(StoreRequest.QUEUE_POP, [key])).missing:
+            raise _QueueEmptyError(f"queue is empty: {key!r:.200}")
+        return reply.values[0]
+
+    def queue_len(self, key: str) -> int:
+        return int(self._call(StoreRequest.QUEUE_LEN, [key]).values[0])
+
     def has_extended_api(self) -> bool:
         return True
 
@@ -126,6 +172,6 @@ def from_url(url: str, timeout: timedelta = timedelta(minutes=5), **_: Any) -> I
     joining: dict[str, Any] = {name: value for name, value in query.items() if value != "-1"}
     with meshkit.connect(parts.netloc, join_timeout=timeout, **joining) as group:
         name = group.broadcast(f"init_method/{secrets.token_hex(16)}", tag="store")
-        _made_for_torch.append(store := Store(parts.netloc, name, timeout=timeout))
+        store = Store(parts.netloc, name, timeout=timeout)
         group.barrier("store")
     yield store, group.rank(), group.world_size()
