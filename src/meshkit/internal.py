@@ -23,6 +23,7 @@ from meshkit.joining import join
 from meshkit.launch.detect import detect
 from meshkit.launch.launch import Launch
 from meshkit.settings import Settings
+from meshkit.values import aliasing
 
 if TYPE_CHECKING:
     from meshkit.client.agent import Agent
@@ -34,6 +35,7 @@ __all__ = [
     "all_reduce_with_stand_ins",
     "all_to_all_on_device",
     "default_timeout",
+    "eager",
     "export",
     "init_keywords",
     "is_broken",
@@ -42,6 +44,7 @@ __all__ = [
     "look_past",
     "open_agent",
     "open_store",
+    "sharing_memory",
     "stand_in",
     "start",
     "start_receive",
@@ -89,6 +92,14 @@ def export(future: Future[Any]) -> None:
 def is_worker(group: Group) -> bool:
     """Whether this thread is the group's worker, and so in a task or in a future's callback."""
     return group._communicator.queue.on_worker() is not None
+
+
+# ---- Values ----
+
+
+def sharing_memory(buffers: Sequence[Any]) -> set[int]:
+    """The places of the buffers that share memory with another. The first of those that are joined is left out."""
+    return {tie.buffer for tie in aliasing.ties(buffers) if tie.buffer != tie.first}
 
 
 # ---- Groups ----

@@ -2,11 +2,14 @@
 
 import contextlib
 import functools
+import gc
+import io
 import operator
 import os
 import signal
 import threading
 import time
+import weakref
 from datetime import timedelta
 from unittest import mock
 
@@ -91,6 +94,80 @@ def test_reductions_give_what_gloo_gives(run, count):
             torch.testing.assert_close([share, listed_share], [expected.chunk(3)[rank]] * 2)
 
     run(3, body)
+
+
+def test_the_average_of_integers_is_rounded_toward_zero(run):
+    def body(rank):
+        for dtype in (torch.int8, torch.int64):
+            own = torch.tensor([1, -1, 3], dtype=dtype) * (rank + 2) ** 2
+            everywhere, on_root, share = own.clone(), own.clone(), own[:1].clone()
+            dist.all_reduce(everywhere, Op.AVG)
+            dist.reduce(on_root, 1, Op.AVG)
+            dist.reduce_scatter_single(share, own, Op.AVG)
+            expected = torch.tensor([9, -9, 29], dtype=dtype)
+            same([everywhere, on_root, share], [expected, expected if rank == 1 else own, expected[rank : rank + 1]])
+        with pytest.raises(meshkit.MismatchError):
+            dist.all_reduce(own, Op.AVG if rank else Op.SUM)
+
+    run(3, body)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_several_tensors_in_a_call_and_one_tensor_twice_give_what_gloo_gives(run):
+    def body(rank):
+        def outcomes(group):
+            summed, least, told, own = ([numbers(rank + n, 4) for n in (0, 5)] for _ in range(4))
+            gathered, options = [list(torch.empty(4, 4)) for _ in own], dist.BroadcastOptions()
+            options.rootRank = options.rootTensor = 1
+            group.allreduce(summed).wait()
+            group.allreduce(least, Op.MIN).wait()
+            group.broadcast(told, options).wait()
+            group.allgather(gathered, own).wait()
+            twice, other = numbers(rank, 5), numbers(rank + 1, 5)
+            listed = [twice, twice if rank else other, twice[1:3]]
+            dist.all_reduce_coalesced(listed, group=group)
+            return summed, least, told, gathered, listed
+
+        same(outcomes(dist.group.WORLD), outcomes(dist.new_group(backend="gloo")))
+
+    run(2, body)
+
+
+def test_a_tensors_graph_and_attributes_stay_at_home_without_a_warning(run):
+    def body(rank):
+        leaf, said = torch.ones(2, requires_grad=True), io.StringIO()
+        dense, sparse = leaf.sigmoid(), (leaf * 2).to_sparse()
+        dense.lock = sparse.lock = threading.Lock()
+        rooms, expected = list(torch.empty(2, 2)), dense.detach().clone()
+        with contextlib.redirect_stderr(said):
+            dist.all_gather(rooms, dense)
+            dist.all_gather_single(torch.empty(4), dense)
+            dist.gather(dense, rooms if rank == 0 else None)
+            dist.all_to_all(rooms, [dense, dense])
+            dist.send(dense, 1) if rank == 0 else dist.recv(dense, 0)
+            dist.all_reduce(sparse)
+            dist.all_reduce(dense)
+        same([rooms, dense.data, sparse.detach().to_dense()], [[expected] * 2, expected * 2, torch.full((2,), 4.0)])
+        dense.sum().backward()  # as on Gloo, autograd has seen no change
+        return said.getvalue()
+
+    assert run(2, body) == ["", ""]
+
+
+def test_a_work_lives_exactly_as_long_as_torch_holds_it(run):
+    def body(rank):
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        future, alive, held = work.get_future(), weakref.ref(work), work.boxed()
+        work.wait()
+        assert future.value()[0].item() == 2
+        del work
+        gc.collect()
+        assert dist.Work.unbox(held).result()[0].item() == 2
+        del held
+        dist.barrier(async_op=True).wait()
+        return alive() is None
+
+    assert run(2, body) == [True, True]
 
 
 def test_bools_sparse_tensors_and_uneven_shares(run):
@@ -380,9 +457,15 @@ def test_what_is_left_out_says_so(run):
             "serves CPU tensors": lambda: dist.all_reduce(ones.to("meta")),
             "no ReduceOp.PREMUL_SUM": lambda: dist.all_reduce(ones, dist._make_nccl_premul_sum(2.0)),
             "BAND is not defined for torch.float32": lambda: dist.all_reduce(ones, Op.BAND),
-            "AVG is not defined for torch.int64": lambda: dist.all_reduce(ones.long(), Op.AVG),
             "only with ReduceOp.SUM": lambda: dist.all_reduce(ones.to_sparse(), Op.MAX),
-            "one tensor from each rank": lambda: world.allreduce([ones, ones]),
+            "one tensor from each rank": lambda: world.reduce([ones, ones]),
+            "several of one dtype and shape": lambda: world.allreduce([ones, ones[1:]]),
+            "no rank 3": lambda: dist.broadcast(ones, 3, async_op=True),
+            "no rank -1": lambda: dist.reduce(ones, -1, async_op=True),
+            "no rank 4": lambda: dist.gather(ones, None, 4, async_op=True),
+            "no rank 5": lambda: dist.scatter(ones, None, 5, async_op=True),
+            '"cpu:meshkit,cuda:nccl" asks': lambda: dist.new_group(backend="cpu:meshkit,cuda:nccl"),
+            '"cuda:meshkit,cpu:gloo" asks': lambda: dist.new_group(backend="cuda:meshkit,cpu:gloo"),
             "must hold 2 times": lambda: dist.all_gather_single(ones, ones),
             "list of 2 tensors": lambda: dist.all_gather([ones], ones),
             "cannot be split evenly": lambda: dist.all_to_all_single(ones[:3], ones[:3]),

@@ -3,10 +3,13 @@
 import gc
 import os
 import signal
+import sys
 from datetime import timedelta
+from importlib.metadata import version
 
 import psutil
 import pytest
+from packaging.version import Version
 
 import meshkit
 from meshkit.addresses import Address, is_free
@@ -47,6 +50,22 @@ def test_under_torchrun_across_a_restart_and_beside_the_default_group(lab):
     command = [BIN / "torchrun", "--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1"]
     torchrun = lab.start([*command, f"--master-port={free_port()}", lab.script(RESTARTING_SCRIPT)])
     assert torchrun.succeed(240).splitlines() == ["2.0 2"] * 2
+
+
+@pytest.mark.skipif(Version(version("torch")) < Version("2.14"), reason="torch looks for the entry point from 2.14")
+def test_it_needs_no_import(lab):
+    def rank(number):
+        import torch
+        import torch.distributed as dist
+
+        assert "meshkit.compat.torch" not in sys.modules
+        dist.init_process_group("meshkit")
+        dist.all_reduce(value := torch.ones(1))
+        dist.monitored_barrier()
+        dist.destroy_process_group()
+        return value.item()
+
+    assert lab.values(rank, 2, PYTHONHASHSEED=0) == [2, 2]  # with that variable, a rank is a fresh process
 
 
 def test_a_killed_rank_is_named_in_ddp_and_in_any_source(lab, flags):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from datetime import timedelta
 from typing import Any
 
@@ -19,11 +20,14 @@ from meshkit.settings import Settings
 
 
 def register() -> None:
+    """The target of the entry point too. Repeatable."""
     internal.look_past(torch.__file__)
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
 
 
 def _create(request: Any, options: object) -> ProcessGroup:
+    # torch tells a creator nothing of the other devices, and would drop their backends for the group that it returns.
+    _check_alone(sys._getframe(1).f_locals["backend_config"].get_device_backend_map())
     if options is not None:
         raise ConfigError("the meshkit backend takes no pg_options: its settings are the MESHKIT_* variables")
     ranks, default = list(request.global_ranks_in_group), dist.group.WORLD
@@ -33,6 +37,15 @@ def _create(request: Any, options: object) -> ProcessGroup:
     else:
         group = _join_through(request.store, request.group_rank, request.group_size, request.timeout)
     return ProcessGroup(request.store, group, request.timeout)
+
+
+def _check_alone(backends: dict[str, str]) -> None:
+    if backends != {"cpu": NAME}:
+        asked = ",".join(f"{device}:{backend}" for device, backend in backends.items())
+        raise ConfigError(
+            f'the meshkit backend serves CPU tensors and cannot share a group with another, as "{asked}" asks. '
+            'Start with init_process_group("nccl"), and make a new_group(backend="meshkit") for the CPU tensors'
+        )
 
 
 def _join_through(store: Store, rank: int, size: int, timeout: timedelta) -> Group:

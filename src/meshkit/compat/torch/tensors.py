@@ -31,6 +31,22 @@ def listed(tensors: Any) -> list[torch.Tensor]:
     return [plain(tensor) for tensor in ([tensors] if isinstance(tensors, torch.Tensor) else tensors)]
 
 
+def detached(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """For sending. A sparse tensor is still the caller's own, with its graph and its attributes."""
+    return [tensor if tensor.layout is torch.strided else tensor.detach() for tensor in tensors]
+
+
+def alike(tensors: Any) -> list[torch.Tensor]:
+    """One tensor, or several of which each stands for a device of this rank."""
+    found = listed(tensors)
+    if len(found) != 1 and len({(tensor.dtype, tensor.shape, tensor.layout) for tensor in found}) != 1:
+        raise ConfigError(
+            "this call takes one tensor, or several of one dtype and shape, "
+            f"not [{', '.join(map(describe, found)):.300}]: use its coalesced form"
+        )
+    return found
+
+
 def only(tensors: Any) -> torch.Tensor:
     """Torch wraps one tensor in a list, a relic of ranks with several GPUs."""
     found = listed(tensors)
@@ -39,11 +55,11 @@ def only(tensors: Any) -> torch.Tensor:
     return found[0]
 
 
-def one_for_each(tensors: Sequence[Any], size: int) -> list[torch.Tensor]:
+def one_for_each(tensors: Sequence[Any], size: int, times: int = 1) -> list[torch.Tensor]:
     """Takes the list with or without the same wrapping."""
     found = listed(tensors[0] if len(tensors) == 1 and isinstance(tensors[0], (list, tuple)) else tensors)
-    if len(found) != size:
-        raise ConfigError(f"this call takes a list of {size} tensors, one for each rank, not {len(found)}")
+    if len(found) != size * times:
+        raise ConfigError(f"this call takes a list of {size * times} tensors, {times} for each rank, not {len(found)}")
     return found
 
 

@@ -11,50 +11,81 @@ import torch
 import torch.distributed as dist
 
 from meshkit import internal
+from meshkit.compat.torch import lifetime
 from meshkit.errors import MeshError, MeshTimeoutError
 
 
 class Work(dist.Work):
-    """`tensors` are those that hold the result once it is complete. Without a future, it is complete already."""
+    """A call that is complete. `tensors` hold its result."""
 
-    def __init__(self, tensors: list[torch.Tensor], future: Future[Any] | None = None) -> None:
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
         super().__init__()
-        self._tensors, self._future = tensors, future
+        self._tensors = tensors
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        seconds = timeout.total_seconds() if timeout else math.inf  # torch writes zero for no limit
-        if self._future and not internal.wait(self._future, seconds):
-            raise MeshTimeoutError(f"the work is not complete after {seconds:g} s. It goes on: wait for it again")
-        _outcome(self._future, self._tensors)
         return True
 
     def get_future(self) -> Any:
-        # To C++, and so to DDP, a future has failed only if a callback raised. `set_exception` would pass for a value.
-        trigger: Any = torch.futures.Future()
-        future, tensors = self._future, self._tensors
-        chained = trigger.then(lambda _: _outcome(future, tensors))
-        if future:
-            internal.export(future)
-            future.add_done_callback(lambda _: trigger.set_result(None))
-        else:
-            trigger.set_result(None)
-        return chained
+        future: Any = torch.futures.Future()
+        future.set_result(self._tensors)
+        return future
 
     def is_completed(self) -> bool:
-        return self._future is None or self._future.done()
+        return True
 
     def is_success(self) -> bool:
         return self.exception() is None
 
     def exception(self) -> BaseException | None:
-        return self._future.exception() if self._future and self._future.done() else None
+        return None
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
         return self._tensors
 
+
+class AsyncWork(Work):
+    """One that torch's C++ may keep. It is complete when `future` is."""
+
+    def __init__(self, tensors: list[torch.Tensor], future: Future[Any]) -> None:
+        super().__init__(tensors)
+        self._future = future
+        # torch's future, once asked for. It is done a moment after ours, and its value may be read right after `wait`.
+        self._exported: Any = None
+
+    def __del__(self) -> None:
+        lifetime.keep_if_held(self)
+
+    @internal.eager
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        seconds = timeout.total_seconds() if timeout else math.inf  # torch writes zero for no limit
+        if not internal.wait(self._future, seconds):
+            raise MeshTimeoutError(f"the work is not complete after {seconds:g} s. It goes on: wait for it again")
+        self._future.result()
+        if self._exported:
+            self._exported.wait()
+        return True
+
+    @internal.eager
+    def get_future(self) -> Any:
+        if self._exported is None:
+            # To C++, and so to DDP, a future has failed only if a callback raised: `set_exception` passes for a value.
+            trigger: Any = torch.futures.Future()
+            future, tensors = self._future, self._tensors
+            chained = trigger.then(lambda _: _outcome(future, tensors))
+            internal.export(future)
+            future.add_done_callback(lambda _: trigger.set_result(None))
+            self._exported = chained
+        return self._exported
+
+    def is_completed(self) -> bool:
+        return bool((self._exported or self._future).done())
+
+    def exception(self) -> BaseException | None:
+        return self._future.exception() if self._future.done() else None
+
     def _source_rank(self) -> int:
-        source = self._future.result() if self._future and self._future.done() else None
+        source = self._future.result() if self._future.done() else None
         if type(source) is not int:
             raise MeshError("only a completed irecv has a source rank: call wait() first")
         return source
@@ -62,7 +93,6 @@ class Work(dist.Work):
     source_rank = _source_rank
 
 
-def _outcome(future: Future[Any] | None, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    if future:
-        future.result()
+def _outcome(future: Future[Any], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    future.result()
     return tensors
