@@ -44,7 +44,7 @@ def eager_with(function: Callable[..., Any], first: Callable[[Any], Any] | None)
     """With `first`, the wrapper lacks the first parameter. That argument is `first(timeout)`."""
     signature = inspect.signature(function)
     own = list(signature.parameters.values())[1 if first else 0 :]
-    forms = {"KEYWORD_ONLY": "{0}={0}", "VAR_KEYWORD": "**{0}"}
+    forms = {"KEYWORD_ONLY": "{0}={0}", "VAR_POSITIONAL": "*{0}", "VAR_KEYWORD": "**{0}"}
     passed = ", ".join([forms.get(each.kind.name, "{0}").format(each.name) for each in own])
     arguments = f"first({'timeout' if 'timeout' in signature.parameters else None}), {passed}" if first else passed
     bare = inspect.Signature([each.replace(default=each.empty, annotation=each.empty) for each in own])
