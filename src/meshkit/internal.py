@@ -16,7 +16,7 @@ from meshkit.communicator import ANY_RANK
 from meshkit.core.call import PREPARING, Call, Steps
 from meshkit.core.eager import eager
 from meshkit.core.future import CallFuture
-from meshkit.core.stacks import look_past
+from meshkit.core.stacks import call_site, look_past
 from meshkit.errors import PayloadError
 from meshkit.group import Group
 from meshkit.joining import join
@@ -34,6 +34,7 @@ __all__ = [
     "act_as_process_group",
     "all_reduce_with_stand_ins",
     "all_to_all_on_device",
+    "call_site",
     "default_timeout",
     "eager",
     "export",
