@@ -1,6 +1,8 @@
 """Horovod's collectives for torch. torch is imported only inside the ranks."""
 
 import contextlib
+import inspect
+import re
 import uuid
 
 import pytest
@@ -183,6 +185,7 @@ def test_mismatches_raise_on_every_rank_and_leave_the_job_usable(pool):
                 with pytest.raises(meshkit.MismatchError, match=word) as caught:
                     call(x)
                 assert caught.value.ranks == [2] and isinstance(caught.value, hvd.HorovodInternalError)
+                assert "test_horovod.py:" in str(caught.value)
         for call in (hvd.broadcast, hvd.broadcast_, hvd.broadcast_object, hvd.broadcast_parameters):
             with pytest.raises(meshkit.MismatchError, match="root=1"):
                 call(torch.zeros(2, 2), int(odd))
@@ -263,6 +266,11 @@ def test_deferred_work_keeps_the_mode_in_which_it_was_started(pool):
 
 def test_errors_name_the_scripts_line(pool):
     def rank(hvd, torch):
+        for start in (hvd.allreduce_async, hvd.allgather_async, hvd.alltoall_async, hvd.reducescatter_async):
+            handle, line = start(torch.ones(2, 1 + hvd.rank())), inspect.currentframe().f_lineno
+            with pytest.raises(hvd.HorovodInternalError) as caught:
+                hvd.synchronize(handle)
+            assert re.findall(r"\w+\.py:\d+", str(caught.value)) == [f"test_horovod.py:{line}"]
         y = hvd.allreduce(torch.ones(2, requires_grad=True))
         with pytest.raises(hvd.HorovodInternalError) as caught:
             y.sum().backward() if hvd.rank() else hvd.broadcast(y, 0)
@@ -358,3 +366,21 @@ def test_horovodruns_variables_and_init_after_shutdown(lab):
     ]
     places = [(0, 2, 0, 2), (1, 2, 0, 1), (0, 1, 1, 2)]
     assert [rank.value() for rank in ranks] == [([0, 1, 2], 3, *place, False) for place in places]
+
+
+def test_run_starts_ranks_on_this_host(lab):
+    def script():
+        from meshkit.compat import horovod
+
+        def train(base, scale):
+            from meshkit.compat.horovod import _basics as hvd
+
+            hvd.init()
+            return hvd.rank(), hvd.allgather_object(base + scale * hvd.local_rank())
+
+        for options in ({"hosts": "localhost:1,other.invalid:1"}, {"min_num_proc": 1}):
+            with pytest.raises(NotImplementedError, match=f"does not take {next(iter(options))}"):
+                horovod.run(train, num_proc=2, **options)
+        return horovod.run(train, (10,), {"scale": 2}, np=2, hosts="localhost:2", use_gloo=True, hostfile=None)
+
+    assert lab.call(script).value() == [(0, [10, 12]), (1, [10, 12])]

@@ -175,6 +175,10 @@ def test_embeddings_accumulation_and_local_layers(lab, keras):
     model = network(seed=0)
     fit(model, hvd.PartialDistributedOptimizer(optimizers.SGD(0.1), local_layers=model.layers[1]))
     assert [same_everywhere(flat(layer.weights)) for layer in model.layers] == [True, False]
+    for local in (lambda layer: layer.weights, lambda layer: layer.kernel):
+        model = network(seed=rank)
+        fit(model, hvd.DistributedOptimizer(optimizers.SGD(0.1)), Broadcast(0, local_variables=local(model.layers[1])))
+        assert [same_everywhere(flat(layer.weights)) for layer in model.layers] == [True, False]
 
     def embedded(optimizer, **options):
         keras.utils.set_random_seed(0)
@@ -236,6 +240,7 @@ def test_errors_say_what_is_wrong_and_where(lab, keras):
         (lambda: hvd.DistributedOptimizer(optimizers.SGD(), backward_passes_per_step=0), "from 1 up"),
         (lambda: hvd.DistributedOptimizer(hvd.DistributedOptimizer(optimizers.SGD())), "only once"),
         (lambda: hvd.DistributedOptimizer("adam"), "expected an optimizer"),
+        (lambda: Broadcast(0, local_variables=network(seed=0).layers), "expected a variable"),
     ]:
         with raises(ValueError, words):
             call()

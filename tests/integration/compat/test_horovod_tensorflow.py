@@ -184,6 +184,8 @@ def test_errors_say_what_is_wrong_and_where(lab, release):
         step(tf.ones(1))
     with raises(hvd.HorovodInternalError, f"root=1 at script.py:{line_of('hvd.broadcast(1')}"):
         hvd.broadcast(1, rank)
+    with raises(tf.errors.OpError, f"call is at script.py:{line_of('tf.function(lambda')}"):
+        tf.function(lambda: hvd.allreduce(tf.ones(1 + rank)))()
     with raises(ValueError, "3 rows do not divide"):
         hvd.alltoall(tf.ones(3))
 

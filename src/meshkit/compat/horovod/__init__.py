@@ -2,3 +2,7 @@
 
 The modules here are what those have in common, and import no framework. See docs/migrating/horovod.md.
 """
+
+from meshkit.compat.horovod._run import run
+
+__all__ = ["run"]

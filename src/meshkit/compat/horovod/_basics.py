@@ -12,7 +12,7 @@ from meshkit import internal
 from meshkit.compat.horovod import _job
 from meshkit.compat.horovod._arguments import Adasum, Average, Max, Min, Product, Sum
 from meshkit.compat.horovod._job import Job, job
-from meshkit.compat.horovod.common.exceptions import HorovodInternalError, UsageError, as_horovod_errors
+from meshkit.compat.horovod.common.exceptions import HorovodErrors, HorovodInternalError, UsageError
 from meshkit.compat.horovod.common.process_sets import (
     ProcessSet,
     add_process_set,
@@ -142,7 +142,7 @@ ddl_built = ccl_built = rocm_built = absent
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Returns once every rank has called it."""
-    with as_horovod_errors:
+    with HorovodErrors():
         membership_in(process_set).group.barrier()
 
 
@@ -151,13 +151,13 @@ def broadcast_object(
 ) -> T:
     """Returns a copy of the root's object."""
     membership = membership_in(process_set)
-    with as_horovod_errors:
+    with HorovodErrors():
         received: T = membership.group.broadcast(obj, root=membership.root(root_rank), tag=name or "")
     return received
 
 
 def allgather_object(obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set) -> list[Any]:
     """Returns every rank's object, in rank order."""
-    with as_horovod_errors:
+    with HorovodErrors():
         # all_gather would warn of tensors that lose their graph, which nobody expects an object to keep.
         return membership_in(process_set).group.mesh_reduce(name or "", obj, list)

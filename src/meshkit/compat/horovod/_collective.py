@@ -12,10 +12,10 @@ from meshkit import internal
 from meshkit.compat.horovod._arguments import Average, ScaledOp
 from meshkit.compat.horovod._job import Membership
 from meshkit.compat.horovod.common.exceptions import (
+    HorovodErrors,
     MismatchError,
     SplitsError,
     UsageError,
-    as_horovod_errors,
 )
 
 # An array of torch or of NumPy. The operators that are used on it mean the same in both.
@@ -31,6 +31,7 @@ class Collective(abc.ABC, Generic[A]):
         self.rank, self.size = self.group.rank(), self.group.world_size()
         # Horovod pairs calls by name and meshkit by order. As tags, names in another order raise, and never mix.
         self.tag = name or ""
+        self._errors = HorovodErrors()
         if name and (earlier := membership.named.get(self._key)) and not earlier.done():
             raise UsageError(
                 f"the {kind} named {name!r:.200} is still under way. Synchronize that first, or use another name"
@@ -73,13 +74,13 @@ class Collective(abc.ABC, Generic[A]):
         def describe() -> tuple[Any, ...]:
             return self.tag, op, keys, list(map(self.describe, arrays))
 
-        with as_horovod_errors:
+        with self._errors:
             return internal.all_reduce_with_stand_ins(self.group, keyed(keys, arrays), op, self.tag, describe, async_op)
 
     def reduce_scatter(self, arrays: list[A], reduction: ScaledOp) -> list[A]:
         if reduction.prescale != 1:
             arrays = [self.copy(array) for array in arrays]
-        with as_horovod_errors:
+        with self._errors:
             shares = self.group.reduce_scatter(arrays, op=self._prepare(arrays, reduction), tag=self.tag)
         return self.finish_reduce_(shares, reduction)
 
@@ -118,7 +119,7 @@ class Collective(abc.ABC, Generic[A]):
         # One call for each array, since only a bare one can take the NCCL path. The count keeps lists in step.
         count = len(arrays)
         tags = [self.tag] if count == 1 else [f"{self.tag} ({n + 1} of {count})" for n in range(count)]
-        with as_horovod_errors:
+        with self._errors:
             return [
                 self._join(self.group.all_gather(array if array.ndim else array[None], tag=tag), array, "allgather")
                 for array, tag in zip(arrays, tags, strict=True)
@@ -132,17 +133,19 @@ class Collective(abc.ABC, Generic[A]):
                 pieces.append(array[start : (start := start + length)])
         except (TypeError, ValueError) as error:
             pieces = [str(error)] * self.size  # splits differ by rank, so the peers cannot know of this by themselves
-        with as_horovod_errors:
+        with self._errors:
             received = internal.all_to_all_on_device(self.group, pieces, self.tag)
         if at_fault := [rank for rank, piece in enumerate(received) if isinstance(piece, str)]:
-            raise SplitsError(f"alltoall failed on rank {at_fault[0]}: {received[at_fault[0]]}", at_fault)
+            message = f"alltoall failed on rank {at_fault[0]}: {received[at_fault[0]]}"
+            raise self._errors.located(SplitsError, message, at_fault)
         return self._join(received, array, "alltoall")
 
     def _join(self, pieces: list[A], like: A, verb: str) -> tuple[A, list[int]]:
         """Every rank has a piece from every rank, if only an empty one, and so all raise alike."""
         forms = [f"{piece.dtype} rows of shape {tuple(piece.shape[1:])}" for piece in pieces]
         if odd := [rank for rank, form in enumerate(forms) if form != forms[0]]:
-            raise MismatchError(
+            raise self._errors.located(
+                MismatchError,
                 f"the tensors of {verb} may differ only in the length of their first axis, "
                 f"but rank 0 has {forms[0]} and rank {odd[0]} has {forms[odd[0]]}",
                 odd,
@@ -150,17 +153,17 @@ class Collective(abc.ABC, Generic[A]):
         return self.concatenate(pieces, like), [len(piece) for piece in pieces]
 
     def broadcast_(self, arrays: T, root_rank: int) -> T:
-        with as_horovod_errors:
+        with self._errors:
             return self.group.broadcast_(arrays, root=self.membership.root(root_rank), tag=self.tag)
 
     def start_broadcast_(self, arrays: T, root_rank: int) -> Future[T]:
         root = self.membership.root(root_rank)
-        with as_horovod_errors:
+        with self._errors:
             return self.under_way(self.group.broadcast_(arrays, root=root, tag=self.tag, async_op=True))
 
     def start(self, function: Callable[[], T], inputs: list[A]) -> Future[T]:
         """Has the group's worker call `function`, which may make this call's blocking form."""
-        with as_horovod_errors:
+        with self._errors:
             return self.under_way(internal.start(self.group, function, tensors=inputs))
 
 

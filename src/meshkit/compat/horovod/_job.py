@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from meshkit import Group, internal
-from meshkit.compat.horovod.common.exceptions import UsageError, as_horovod_errors
+from meshkit.compat.horovod.common.exceptions import HorovodErrors, UsageError
 
 
 class Membership:
@@ -31,7 +31,7 @@ class Membership:
 class Job:
     def __init__(self, group: Group) -> None:
         self.group = group
-        with as_horovod_errors:
+        with HorovodErrors():
             self.local_ranks: list[int] = group.all_gather(group.local_rank(), tag="hvd.init")
         self.everyone = Membership(group, range(group.world_size()))
         # By ranks: each process set's id, and this rank's membership if it has one.
@@ -43,7 +43,7 @@ class Job:
         self.subgroups: weakref.WeakSet[Membership] = weakref.WeakSet()
 
     def new_membership(self, ranks: Sequence[int]) -> Membership:
-        with as_horovod_errors:
+        with HorovodErrors():
             membership = Membership(self.group.new_group(ranks), ranks)
         self.subgroups.add(membership)
         return membership

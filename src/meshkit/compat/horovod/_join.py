@@ -11,7 +11,7 @@ import meshkit
 from meshkit import Group, internal
 from meshkit.compat.horovod._collective import keyed
 from meshkit.compat.horovod._job import job
-from meshkit.compat.horovod.common.exceptions import MismatchError, as_horovod_errors
+from meshkit.compat.horovod.common.exceptions import HorovodErrors, MismatchError
 
 # Takes what `Collective.describe` returns.
 Zeros = Callable[..., Any]
@@ -20,7 +20,7 @@ Zeros = Callable[..., Any]
 def join(zeros: Zeros) -> int:
     """Returns the last rank to call it."""
     stand_in = functools.partial(_stand_in, zeros=zeros, since=time.monotonic())
-    with as_horovod_errors:
+    with HorovodErrors():
         # The next reduction may come on any of this rank's groups.
         tasks = {each: internal.start(each.group, functools.partial(stand_in, each.group)) for each in job().subgroups}
         last = stand_in(job().group)

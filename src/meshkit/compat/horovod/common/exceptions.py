@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from types import TracebackType
 
 import meshkit
+from meshkit import internal
 
 __all__ = ["HorovodInternalError"]
 
@@ -55,15 +58,24 @@ _COUNTERPARTS: dict[object, type[meshkit.MeshError]] = {
 }
 
 
-class _Translation:
+class HorovodErrors:
+    """Goes around every call into the core. Its errors get Horovod's classes, and the line at which this was made.
+
+    A traceback lacks that line if the call was async, or part of a graph.
+    """
+
+    def __init__(self) -> None:
+        self._site = internal.call_site()
+
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if kind in _COUNTERPARTS:
             assert isinstance(error, meshkit.MeshError)
-            raise _COUNTERPARTS[kind](str(error), error.ranks) from error.__cause__
+            raise self.located(_COUNTERPARTS[kind], str(error), error.ranks) from error.__cause__
 
-
-# Goes around every call into the core.
-as_horovod_errors = _Translation()
+    def located(self, kind: type[meshkit.MeshError], message: str, ranks: Sequence[int]) -> meshkit.MeshError:
+        if not re.search(rf"{re.escape(str(self._site))}\b", message):
+            message += f"\nThis rank's call is at {self._site}"
+        return kind(message, ranks)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from meshkit.compat.horovod import _job
 from meshkit.compat.horovod._job import Membership, job
-from meshkit.compat.horovod.common.exceptions import MismatchError, UsageError, as_horovod_errors
+from meshkit.compat.horovod.common.exceptions import HorovodErrors, MismatchError, UsageError
 
 __all__ = ["ProcessSet", "add_process_set", "global_process_set", "remove_process_set"]
 
@@ -99,10 +99,11 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 
 
 def _check_alike(process_set: ProcessSet, function: str) -> None:
-    with as_horovod_errors:
+    with HorovodErrors():
         given = job().group.all_gather(process_set.ranks, tag=function)
     if odd := [rank for rank, theirs in enumerate(given) if theirs != given[0]]:
-        raise MismatchError(
+        raise HorovodErrors().located(
+            MismatchError,
             f"every rank must give {function} the same ranks, "
             f"but rank 0 gave {given[0]!r:.100} and rank {odd[0]} gave {given[odd[0]]!r:.100}",
             odd,

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from meshkit.compat.horovod import _arguments, _basics
 from meshkit.compat.horovod._job import job
-from meshkit.compat.horovod.common.exceptions import UsageError, as_horovod_errors
+from meshkit.compat.horovod.common.exceptions import HorovodErrors, UsageError
 from meshkit.compat.horovod.common.process_sets import ProcessSet, global_process_set
 from meshkit.compat.horovod.tensorflow import _optimizer, broadcast_variables
 
@@ -68,13 +68,24 @@ class BroadcastGlobalVariablesCallback(_Callback):
     It does so before the first batch if the model is built, and after it for the variables that it creates.
     """
 
-    def __init__(self, root_rank: int, device: str = "", process_set: ProcessSet = global_process_set) -> None:
+    def __init__(
+        self,
+        root_rank: int,
+        device: str = "",
+        local_variables: Any = None,
+        process_set: ProcessSet = global_process_set,
+    ) -> None:
         super().__init__()
         self.root_rank, self.process_set, self.broadcast_done = root_rank, process_set, False
         self._local: dict[int, Any] = {}
+        # A variable can be iterated too.
+        for variable in [local_variables] if hasattr(local_variables, "assign") else local_variables or ():
+            self.register_local_var(variable)
 
     def register_local_var(self, var: Any) -> None:
         """The variable is not broadcast."""
+        if not hasattr(var, "assign"):
+            raise UsageError(f"expected a variable, such as one of layer.weights, not {type(var).__name__}")
         self._local[id(var)] = var
 
     def set_model(self, model: Any) -> None:
@@ -119,7 +130,7 @@ class MetricAverageCallback(_Callback):
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         logs = {} if logs is None else logs
         own = {name: np.asarray(value, np.float64) for name, value in logs.items()}
-        with as_horovod_errors:
+        with HorovodErrors():
             averages = job().group.all_reduce(own, op="mean", tag="metrics")
         logs.update({name: value if value.ndim else float(value) for name, value in averages.items()})
 

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from meshkit.compat.horovod.common.exceptions import UsageError, as_horovod_errors
+from meshkit.compat.horovod.common.exceptions import HorovodErrors, UsageError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,11 +31,12 @@ class Handle:
     def __init__(self, future: Future[Any], finish: Callable[[Any], Any] = lambda result: result) -> None:
         self._future, self._finish = future, in_current_modes(finish)
         self._finished: list[Any] = []
+        self._errors = HorovodErrors()
 
     def __call__(self) -> Any:
         """Waits for the result. In Horovod, the handle of `sparse_allreduce_async` is a function that does so."""
         if not self._finished:  # finishing twice would scale twice
-            with as_horovod_errors:
+            with self._errors:
                 self._finished.append(self._finish(self._future.result()))
         return self._finished[0]
 

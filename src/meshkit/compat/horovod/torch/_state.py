@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from meshkit.compat.horovod._basics import allgather_object, broadcast_object, rank
-from meshkit.compat.horovod.common.exceptions import MismatchError, UsageError
+from meshkit.compat.horovod.common.exceptions import HorovodErrors, MismatchError, UsageError
 from meshkit.compat.horovod.common.process_sets import global_process_set
 from meshkit.compat.horovod.torch._verbs import collective
 
@@ -48,7 +48,8 @@ def broadcast_optimizer_state(
     layout = [[(tuple(p.shape), str(p.dtype)) for p in each["params"]] for each in optimizer.param_groups]
     layouts = allgather_object(layout, _STATE)
     if odd := [rank for rank, theirs in enumerate(layouts) if theirs != layouts[0]]:
-        raise MismatchError(
+        raise HorovodErrors().located(
+            MismatchError,
             f"the optimizers of rank 0 and rank {odd[0]} differ in the number, shapes or dtypes of their parameters",
             odd,
         )
