@@ -14,7 +14,7 @@ from meshkit.collectives.plans import Plan, key_of_tag, replay
 from meshkit.communicator import MAX_TAG_SIZE, Communicator
 from meshkit.core.call import NO_STEPS, Call
 from meshkit.core.observing import PROFILER
-from meshkit.transport.slots import Board
+from meshkit.transport.slots import PHASES, Board
 
 _modules = sys.modules
 
@@ -29,17 +29,18 @@ class Replayer:
         self._spare: list[Call] = []
 
     def run(self, plan: Plan, value: Any, tag: Any, timeout: Any) -> Any:
-        queue, board, key = self._queue, self._rounds.board, plan.key
+        queue, board, (last_tag, key) = self._queue, self._rounds.board, plan.last_tag
         if (
             not (board and plan.on_board)
-            or type(tag) is not str
-            or (tag and (len(tag) > MAX_TAG_SIZE or not tag.isascii()))
             or (timeout is not None and not ((type(timeout) is float or type(timeout) is int) and timeout > 0))
             or (PROFILER in _modules and getattr(_modules[PROFILER], "_is_profiler_enabled", False))
         ):
             return self._in_steps(plan, value, tag, timeout)
-        if tag and self._checks_tags:
-            key ^= key_of_tag(tag)
+        if tag is not last_tag:
+            if type(tag) is not str or len(tag) > MAX_TAG_SIZE or not tag.isascii():
+                return self._in_steps(plan, value, tag, timeout)
+            key = plan.key ^ key_of_tag(tag) if tag and self._checks_tags else plan.key
+            plan.last_tag = tag, key
         try:
             call = self._spare.pop()
         except IndexError as error:
@@ -48,10 +49,9 @@ class Replayer:
         try:
             if queue.enter(call):
                 key ^= call.number
-                put, get = plan.on_board[board.stamp + 1 & 1]
+                put, get = plan.on_board[(board.stamp + 1) % PHASES]
                 put(value)
-                board.post(key)
-                if board.collect(key, self._policy.spins) is True or self._poll(call, board, plan, value, key, timeout):
+                if board.meet(key, self._policy.spins) is True or self._poll(call, board, plan, value, key, timeout):
                     result = get(value)
                     queue.leave(call)
                     self._spare.append(call)
@@ -73,7 +73,7 @@ class Replayer:
         started = time.monotonic()
         call.timeout = timeout or self._communicator.settings.timeout
         call.deadline, call.steps = started + call.timeout, replay(call, plan, value, (board, key))
-        while type(outcome := board.collect(key, 0)) is not bool:
+        while type(outcome := board.meet(key, 0, posts=False)) is not bool:
             call.parked = True  # a signal handler may now give it to the worker
             is_ready = self._policy.poll((outcome,))
             call.parked = False

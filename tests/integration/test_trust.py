@@ -136,7 +136,7 @@ def test_a_peer_that_breaks_the_protocol_is_named_and_nothing_large_is_allocated
             scope = group._communicator.scope
             if board := scope.rounds.board:
                 board.put_entry(msgpack.packb(entry))
-                board.post(0)
+                board.meet(0, 0)
             scope.channel.sender(0).write(memoryview((opening_frame(*entry) if entry and not board else b"") + data))
             if case != "truncated":
                 flags.wait("done")

@@ -15,6 +15,7 @@ from meshkit.core.observing import Progress
 from meshkit.errors import PeerLostError
 from meshkit.transport.channel import Channel
 from meshkit.transport.link import ALIGN, LinkClosedError, Path, ReceiveLink, Until, Waitable
+from meshkit.transport.slots import Board
 from meshkit.values.memory import Array
 
 # A reduce step computes `ufunc(mine, arrived, out=out)` straight from the link.
@@ -169,6 +170,26 @@ class Executor:
         # By peer, where it is no longer all of the call's number: what is still to be sent of that, or to arrive.
         self._unsent: dict[int, bytes] = {}
         self._unseen: dict[int, bytes] = {}
+
+    def meet(self, board: Board, moved: int) -> Steps[None]:
+        """Returns once all ranks have come as far. This one has moved so many bytes since they last met."""
+        call, queue = self._call, self._call.scope.queue
+        if call.inline and interrupts.handler_may_call():
+            yield ()
+        if call.scope.settings.progress:
+            call.meter = call.meter or Progress(call)
+            call.meter(moved)
+        outcome = board.meet(call.number, queue.policy.spins if call.inline else 0)
+        while type(outcome) is not bool:
+            if outcome.has_ended:
+                yield from await_verdict(outcome.peer)
+            if not (call.inline and queue.policy.poll((outcome,))):
+                yield (outcome,)
+            outcome = board.meet(call.number, 0, posts=False)
+        if refusal := queue.state.error and queue.state.refusal():
+            raise refusal
+        if not outcome:
+            raise PeerLostError(f"a rank broke the protocol in call {call.number}. Do all ranks run the same meshkit?")
 
     def run(
         self,

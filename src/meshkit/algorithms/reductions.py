@@ -15,6 +15,8 @@ from meshkit.algorithms.executor import Executor, Piece
 from meshkit.algorithms.schedules import Receive, Reduce, Schedule, Send
 from meshkit.algorithms.windows import BufferPair, StagingBuffer, windows
 from meshkit.core.call import Call, Steps
+from meshkit.transport.link import ALIGN
+from meshkit.transport.slots import WINDOW, Board
 from meshkit.values.arithmetic import Arithmetic
 from meshkit.values.memory import Array
 
@@ -31,6 +33,7 @@ class Reducer:
     def __init__(self, call: Call, executor: Executor, arithmetic: Arithmetic) -> None:
         self._topology, self._executor, self._arithmetic = call.topology, executor, arithmetic
         self._tuning = tuning = call.scope.tuning
+        self._board = call.scope.rounds.board
         itemsize = arithmetic.accumulator.itemsize
         # In elements.
         self._segment = tuning.segment // itemsize  # a multiple of ALIGN bytes, so the receiver may cut there
@@ -44,6 +47,9 @@ class Reducer:
 
     def all_reduce(self, pairs: Sequence[BufferPair]) -> Steps[None]:
         topology, staging = self._topology, StagingBuffer(self._arithmetic)
+        if self._board:
+            yield from self._all_reduce_on(self._board, pairs)
+            return
         if self._arithmetic.is_narrow:
             yield from self._all_reduce_narrow(pairs)
             return
@@ -55,12 +61,32 @@ class Reducer:
             else:
                 yield from self._run(schedules.halving_all_reduce(topology), [span], topology.size)
 
+    def _all_reduce_on(self, board: Board, pairs: Sequence[BufferPair]) -> Steps[None]:
+        """Each rank lays out the others' chunks in its window, where each then replaces its own with their sum."""
+        rank, size, staging = board.rank, self._topology.size, self._staging_for(pairs[0])
+        capacity = min(self._chunk * size, WINDOW // self._arithmetic.accumulator.itemsize)
+        for mine, out in staging.spans(pairs, capacity, self._fuse_below):
+            line = max(ALIGN // out.itemsize, 1)
+            start, stop = (min(-(-len(out) * r // (size * line)) * line, len(out)) for r in (rank, rank + 1))
+            laid: list[Array] = [np.frombuffer(window, out.dtype, len(out)) for window in board.windows]
+            own, parts, total = laid[rank], [window[start:stop] for window in laid], out[start:stop]
+            own[:start], own[stop:], parts[rank] = mine[:start], mine[stop:], mine[start:stop]
+            yield from self._executor.meet(board, out.nbytes)
+            self._arithmetic.reduce_over(parts, parts[rank == 0], total, self._accumulators)
+            for part in parts[:rank] + parts[rank + 1 :]:
+                part[:] = total
+            yield from self._executor.meet(board, out.nbytes)
+            out[:start], out[stop:] = own[:start], own[stop:]
+
+    def _staging_for(self, pair: BufferPair) -> StagingBuffer:
+        """Narrow floats stay as they are."""
+        narrow = self._arithmetic._replace(accumulator=pair.source.dtype.newbyteorder("="), foreign=None)
+        return StagingBuffer(narrow if self._arithmetic.is_narrow else self._arithmetic)
+
     def _all_reduce_narrow(self, pairs: Sequence[BufferPair]) -> Steps[None]:
         """Each rank sums its own chunk of a window, and rounds it once. The chunks then go round in 16 bits."""
-        topology, arithmetic, size = self._topology, self._arithmetic, self._topology.size
-        dtype = pairs[0].source.dtype.newbyteorder("=")
-        as_they_are = StagingBuffer(arithmetic._replace(accumulator=dtype, foreign=None))
-        for mine, out in as_they_are.spans(pairs, self._chunk * size, self._fuse_below):
+        topology, size = self._topology, self._topology.size
+        for mine, out in self._staging_for(pairs[0]).spans(pairs, self._chunk * size, self._fuse_below):
             cuts = [slice(len(out) * rank // size, len(out) * (rank + 1) // size) for rank in range(size)]
             yield from self._scatter_window([BufferPair(mine[cut], out[cut]) for cut in cuts])
             yield from self._move(schedules.ring_all_gather(topology), *[[out[cut] for cut in cuts]] * 2)
@@ -105,9 +131,7 @@ class Reducer:
         if not (self._arithmetic.is_narrow and self._tuning.sends_narrow_parts(self._topology)):
             yield from self._reduce_scatter_on_ring(shares)
             return
-        dtype = shares[0][0].source.dtype.newbyteorder("=")
-        stagings = [StagingBuffer(self._arithmetic._replace(accumulator=dtype, foreign=None)) for _ in shares]
-        for spans in self._windows_of(shares, stagings):
+        for spans in self._windows_of(shares, [self._staging_for(shares[0][0]) for _ in shares]):
             yield from self._scatter_window([BufferPair(*span) for span in spans])
 
     def _reduce_scatter_on_ring(self, shares: Sequence[Sequence[BufferPair]]) -> Steps[None]:

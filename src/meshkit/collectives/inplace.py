@@ -54,8 +54,8 @@ def all_reduce_(call: Call, value: Any, op: Op | str) -> Steps[Any]:
 
 def reduction_layouts(scope: Scope, specs: Specs, op: str) -> list[Layout]:
     arithmetics = {path: arithmetic for arithmetic, paths in _by_arithmetic(specs, op) for path in paths}
-    size, merging = scope.topology.size, merges(scope, sum([spec.nbytes for _, spec in specs]))
-    return [reduced_array(Form.of(s).dtype, s.shape, arithmetics[path], size, merging) for path, s in specs]
+    size, rank, merging = scope.topology.size, scope.topology.rank, merges(scope, sum([s.nbytes for _, s in specs]))
+    return [reduced_array(Form.of(s).dtype, s.shape, arithmetics[path], size, merging, rank=rank) for path, s in specs]
 
 
 @functools.lru_cache(maxsize=_LAYOUTS_KEPT)

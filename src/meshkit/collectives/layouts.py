@@ -26,6 +26,8 @@ from meshkit.values.ops import Op
 Shape = tuple[int, ...]
 Memories = Sequence[memoryview]
 _ALIGN = 16
+# From this size one of two ranks does not read back its own slot, so that the memory can move to its next writer.
+_LEAVE_SLOT_FROM = 1 << 10
 
 # ---- Python's numbers. `codes` are struct's. Without `keys` the value is one bare number, and otherwise a dict. ----
 
@@ -85,9 +87,10 @@ def _writer(view: Array) -> Callable[[Any], object]:
 
 
 def reduced_array(
-    dtype: DType, shape: Shape, arithmetic: Arithmetic, size: int, merges: bool, rows: Any = ...
+    dtype: DType, shape: Shape, arithmetic: Arithmetic, size: int, merges: bool, rows: Any = ..., rank: int = -1
 ) -> Layout:
-    quietly, ufunc = quiet_caller(), arithmetic.ufunc
+    """With this rank's `rank`, the array to be filled is the value itself."""
+    quietly, ufunc, add = quiet_caller(), arithmetic.ufunc, arithmetic.last_step(size)
     if merges:
         dtype = arithmetic.accumulator
 
@@ -116,8 +119,13 @@ def reduced_array(
 
         if merges:
             return functools.partial(quietly, arithmetic.widen, mine), from_total
-        is_direct = size > 1 and arithmetic.op != "mean" and arithmetic.is_direct(mine)
-        return _writer(mine), directly if is_direct else from_parts
+        if size == 1 or not arithmetic.is_direct(mine):
+            return _writer(mine), from_parts
+        if size > 2 or ufunc is not np.add:
+            return _writer(mine), from_parts if arithmetic.op == "mean" else directly
+        if rank < 0 or mine.nbytes < _LEAVE_SLOT_FROM:
+            return _writer(mine), functools.partial(quietly, add, first, second)
+        return _writer(mine), lambda out: quietly(add, first, out, out) if rank else quietly(add, out, second, out)
 
     return Layout(dtype.itemsize * math.prod(shape), bind, merge if merges else None)
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from meshkit.algorithms.executor import garbled
 from meshkit.collectives.rounds import Merge, await_board, begin, merge_briefly
 from meshkit.core.call import Call, Scope, Steps
-from meshkit.transport.slots import Board
+from meshkit.transport.slots import PHASES, Board
 
 _PLANS_KEPT = 256
 # A plan has views of each leaf in each rank's memory. More are better fused.
@@ -42,7 +42,7 @@ NOTHING = Layout(0, lambda own, arrived: (id, id))
 
 
 class Plan:
-    __slots__ = ("in_frames", "key", "layout", "on_board", "otherwise", "verb")
+    __slots__ = ("in_frames", "key", "last_tag", "layout", "on_board", "otherwise", "verb")
 
     def __init__(
         self, verb: str, facts: object, layout: Layout, otherwise: Callable[[Call, Any], Steps[Any]] | None = None
@@ -50,7 +50,9 @@ class Plan:
         """`facts` must be the same on all ranks, and print alike. `otherwise` makes the call after a void round."""
         self.verb, self.layout, self.otherwise = verb, layout, otherwise
         self.key = _digest(repr((verb, facts)))
-        # Bound on first use: for each side of the board, or for frames.
+        # With the key that it makes.
+        self.last_tag = ("", self.key)
+        # Bound on first use: for each phase of the board, or for frames.
         self.on_board: Sequence[Accessors] = ()
         self.in_frames: tuple[memoryview, memoryview, Accessors] | None = None
 
@@ -98,11 +100,11 @@ def follow(call: Call, plan: Plan, value: Any) -> Steps[Any]:
     key = plan.key ^ call.number ^ (key_of_tag(call.tag) if call.tag and scope.settings.check_tags else 0)
     if board := scope.rounds.board:
         if not plan.on_board:
-            sides = [[slots.data[side][: plan.layout.nbytes] for slots in board.slots] for side in (0, 1)]
-            plan.on_board = [plan.layout.bind(memories[board.rank], memories) for memories in sides]
-        plan.on_board[board.stamp + 1 & 1][0](value)
+            phases = [[data[: plan.layout.nbytes] for data in phase] for phase in board.data]
+            plan.on_board = [plan.layout.bind(memories[board.rank], memories) for memories in phases]
+        plan.on_board[(board.stamp + 1) % PHASES][0](value)
         call.can_refuse = False
-        board.post(key)
+        board.meet(key, 0)
         return (yield from _finish_on_board(call, board, plan, value, key))
     own, arrived, (put, get) = plan.in_frames = plan.in_frames or _bind_for_frames(scope, plan.layout)
     put(value)
@@ -119,7 +121,7 @@ def follow(call: Call, plan: Plan, value: Any) -> Steps[Any]:
 
 def _finish_on_board(call: Call, board: Board, plan: Plan, value: Any, key: int) -> Steps[Any]:
     if (yield from await_board(call, board, key)):
-        return plan.on_board[board.stamp & 1][1](value)
+        return plan.on_board[board.stamp % PHASES][1](value)
     call.reopen()
     return VOID
 

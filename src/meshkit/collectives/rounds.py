@@ -85,7 +85,7 @@ def _opened(link_to: Callable[[int], Link], ranks: list[int]) -> Steps[list[Link
 def await_board(call: Call, board: Board, key: int) -> Steps[bool]:
     """After posting. Returns whether all have posted the same key."""
     queue = call.scope.queue
-    while type(outcome := board.collect(key, queue.policy.spins if call.inline else 0)) is not bool:
+    while type(outcome := board.meet(key, queue.policy.spins if call.inline else 0, posts=False)) is not bool:
         if outcome.has_ended:
             yield from await_verdict(outcome.peer)
         started = time.perf_counter()
@@ -99,7 +99,7 @@ def share_entries(call: Call, entry: bytes) -> Steps[Sequence[bytes | memoryview
     scope, size = call.scope, call.topology.size
     if board := scope.rounds.board:
         board.put_entry(entry)
-        board.post(_KEY_OF_ENTRIES)
+        board.meet(_KEY_OF_ENTRIES, 0)
         return board.entries() if (yield from await_board(call, board, _KEY_OF_ENTRIES)) else None
     held: dict[int, bytes] | None = {call.topology.rank: entry}
     for target, source, _ in scope.rounds.exchanges:

@@ -3,6 +3,10 @@
 A *board* is all of them. It carries a round among all ranks in one step, and its data can be reduced where it lies.
 A rank posts round n + 2 only after all have posted n + 1, and so have done with n. That is why two slots suffice.
 As with the ring, a socket for each pair wakes a sleeper and reveals a death, and stores must keep their order.
+
+Between cores that share no cache, a store to memory that another core has read is up to five times slower than one to
+memory that this core has just read. So two ranks swap their slots after each use, and large sums go back in the
+memory that their parts came in.
 """
 
 from __future__ import annotations
@@ -19,10 +23,13 @@ from meshkit.transport.link import Link, ReceiveLink, SendLink
 from meshkit.transport.sockets import drain_wake_bytes, send_wake_byte
 
 CAPACITY = 1 << 20
+WINDOW = 2 << 20
+# Round n uses the same memory as round n + PHASES.
+PHASES = 4
 _PAGE = 4096
 # A header is the round's stamp, its key and a length. Small data shares its cache line.
 _HEADER = 32
-_SIZE = _PAGE + 2 * (_PAGE + CAPACITY)
+_SIZE = _PAGE + 2 * (_PAGE + CAPACITY) + WINDOW
 
 
 class Slots:
@@ -35,6 +42,8 @@ class Slots:
         self.has_sleeper = whole[:8].cast("Q")
         self.headers = [whole[start : start + _HEADER].cast("Q") for start in starts]
         self.data = [whole[start + _HEADER : start + _HEADER + CAPACITY] for start in starts]
+        # For reductions that are too large for a slot.
+        self.window = whole[-WINDOW:]
 
 
 class OwnSlots(Slots):
@@ -86,10 +95,12 @@ class SlotReceiveLink(_SlotLink, ReceiveLink):
     def __init__(self, peer: int, connection: socket.socket, memory: int) -> None:
         super().__init__(peer, connection, Slots(memory))
         self.descriptor = connection.fileno()
+        # The round that is waited for, and where the peer will post it.
         self.awaited = self._slept_for = 0
+        self.header = self.slots.headers[0]
 
     def ready(self) -> bool:
-        return self.slots.headers[self.awaited & 1][0] == self.awaited or self.has_ended
+        return self.header[0] == self.awaited or self.has_ended
 
     def before_sleep(self) -> float:
         # As on the ring, the first wake-up after raising the flag may be missed.
@@ -102,35 +113,41 @@ class SlotReceiveLink(_SlotLink, ReceiveLink):
 
 
 class Board:
-    """For the thread that has the group's turn. Round n uses the slots of side n % 2."""
+    """For the thread that has the group's turn."""
 
     def __init__(self, rank: int, senders: Sequence[SlotSendLink], receivers: Mapping[int, SlotReceiveLink]) -> None:
         own = senders[0].slots
-        self._senders, self._headers, self._has_sleeper = senders, own.headers, own.has_sleeper
-        self._others = [[(link.slots.headers[side], link) for link in receivers.values()] for side in (0, 1)]
-        self.rank = rank
-        self.slots = [own if other == rank else receivers[other].slots for other in range(len(receivers) + 1)]
+        slots = [own if other == rank else receivers[other].slots for other in range(len(receivers) + 1)]
+        swapped = slots[::-1] if len(slots) == 2 else slots
+        phases = [(slots, 0), (slots, 1), (swapped, 0), (swapped, 1)]
+        self._senders, self._has_sleeper = senders, own.has_sleeper
+        # By phase, and then by rank.
+        self._headers = [[each.headers[side] for each in order] for order, side in phases]
+        self.data = [[each.data[side] for each in order] for order, side in phases]
+        self._views = [(row[rank], [(row[other], receivers[other]) for other in receivers]) for row in self._headers]
+        self.rank, self.windows = rank, [each.window for each in slots]
         # The last round that this rank has posted.
         self.stamp = 0
 
-    def post(self, key: int) -> None:
-        """Publishes what has been put into the next slot."""
-        stamp = self.stamp = self.stamp + 1
-        header = self._headers[stamp & 1]
-        header[1] = key
-        header[0] = stamp
-        if self._has_sleeper[0]:
-            self._has_sleeper[0] = 0
-            for link in self._senders:
-                link.wake()
+    def meet(self, key: int, spins: int, posts: bool = True) -> bool | SlotReceiveLink:
+        """Publishes what has been put into the next slot, unless this is a further look at the last round.
 
-    def collect(self, key: int, spins: int) -> bool | SlotReceiveLink:
-        """Whether all have posted the same key; or the link to a rank that has not posted yet."""
-        stamp, is_agreed = self.stamp, True
-        for header, link in self._others[stamp & 1]:
+        Returns whether all have posted the same key; or the link to a rank that has not posted yet.
+        """
+        stamp = self.stamp = self.stamp + posts
+        own, others = self._views[stamp % PHASES]
+        if posts:
+            own[1] = key
+            own[0] = stamp
+            if self._has_sleeper[0]:
+                self._has_sleeper[0] = 0
+                for sender in self._senders:
+                    sender.wake()
+        is_agreed = True
+        for header, link in others:
             while header[0] != stamp:
                 if not spins:
-                    link.awaited = stamp
+                    link.awaited, link.header = stamp, header
                     return link
                 spins -= 1
             if header[1] != key:
@@ -138,11 +155,11 @@ class Board:
         return is_agreed
 
     def put_entry(self, entry: bytes) -> None:
-        own, side = self.slots[self.rank], self.stamp + 1 & 1
-        own.data[side][: len(entry)] = entry
-        own.headers[side][2] = len(entry)
+        phase = (self.stamp + 1) % PHASES
+        self.data[phase][self.rank][: len(entry)] = entry
+        self._headers[phase][self.rank][2] = len(entry)
 
     def entries(self) -> list[memoryview]:
-        """In rank order. They are good until the next round but one."""
-        side = self.stamp & 1
-        return [slots.data[side][: slots.headers[side][2]] for slots in self.slots]
+        """In rank order. They are good until the next round is posted."""
+        phase = self.stamp % PHASES
+        return [data[: header[2]] for data, header in zip(self.data[phase], self._headers[phase], strict=True)]

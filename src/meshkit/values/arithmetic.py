@@ -77,7 +77,7 @@ class Arithmetic(NamedTuple):
         """In place of the ufunc, for the step that adds the last of so many contributions."""
         if self.op != "mean":
             return UFUNCS[self.op]
-        return lambda mine, arrived, out: self.finish(np.add(mine, arrived, out=out), count)
+        return lambda mine, arrived, out: np.divide(np.add(mine, arrived, out=out), count, out=out)
 
     def reduce(self, arrays: Sequence[Array], result: Array) -> None:
         """Reduces arrays that are all at hand, in their order. `result` must not be one of them."""
@@ -95,6 +95,16 @@ class Arithmetic(NamedTuple):
         self.finish(total, len(arrays))
         if total is not result:
             self.narrow(result, total)
+
+    def reduce_over(self, arrays: Sequence[Array], spare: Array, result: Array, rooms: list[Array]) -> None:
+        """As `reduce_narrow`, for any dtype. `spare` is one of the first two arrays, and may be overwritten."""
+        if self.is_narrow:
+            self.reduce_narrow(arrays, result, rooms)
+            return
+        total = arrays[0]
+        for array in arrays[1:-1]:
+            total = self.ufunc(total, array, out=spare)
+        self.last_step(len(arrays))(total, arrays[-1], out=result)
 
     def reduce_narrow(self, arrays: Sequence[Array], result: Array, rooms: list[Array]) -> None:
         """As `reduce`, for flat arrays of which `result` may be one. It keeps a cache's worth of memory in `rooms`."""
