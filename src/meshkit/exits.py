@@ -110,8 +110,9 @@ def _ending() -> tuple[BaseException | None, str]:
     if last and last.__traceback__ and last.__traceback__.tb_frame.f_back is None:
         return last, ""
     # Python tells nobody of a SystemExit. But the script's frame shows that it did not reach its end.
-    if _script and not dis.opname[_script.f_code.co_code[_script.f_lasti]].startswith("RETURN_"):
-        return None, f"exited at {Site(_script.f_code.co_filename, _script.f_lineno)}"
+    if _script and not (last_step := dis.opname[_script.f_code.co_code[_script.f_lasti]]).startswith("RETURN_"):
+        place = "in the `try` that ends near" if last_step == "RERAISE" else "at"
+        return None, f"exited {place} {Site(_script.f_code.co_filename, _script.f_lineno)}"
     return None, "finished"
 
 

@@ -119,3 +119,8 @@ def warn_once(site: str, message: str) -> None:
     if (key := (site, message.partition(site)[0])) not in _warned:
         _warned.add(key)
         warn(message)
+
+
+def with_article(noun: str) -> str:
+    """For the names of types, in which a U is sounded as in uint8."""
+    return f"{'an' if noun.lower().startswith(tuple('aeio')) else 'a'} {noun}"

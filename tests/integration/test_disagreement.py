@@ -76,7 +76,7 @@ def test_the_odd_rank_is_named_before_any_buffer_changes(pool, verb, rows):
         for shape, dtype, options, words in [
             ((3, rows), "f4", {}, f"rank 2: a float32 array of shape (3, {rows})"),
             ((1, 3), "f4", {}, "rank 2: a float32 array of shape (1, 3)"),
-            ((rows, 3), "i4", {}, f"rank 2: a int32 array of shape ({rows}, 3)"),
+            ((rows, 3), "i4", {}, f"rank 2: an int32 array of shape ({rows}, 3)"),
             ((rows, 3), "f4", odd_option, "rank 2: {}={}".format(*next(iter(odd_option.items())))),
         ]:
             if group.rank() != 2:
@@ -99,7 +99,7 @@ def test_the_odd_rank_is_named_before_any_buffer_changes(pool, verb, rows):
         ({"a": np.ones(2)}, {"a": 0}, meshkit.SUM, r"value\['a'\]:\n.*\n  rank 1: a value of type int"),
         (1.0, None, meshkit.MEAN, "rank 1: None"),
         (np.ones((9000, 2)), np.ones((5, 3)), meshkit.CONCAT, r"rank 1: a float64 array of shape \(n, 3\)"),
-        (np.ones(9000), np.ones(9, "i8"), meshkit.CONCAT, "rank 1: a int64"),
+        (np.ones(9000), np.ones(9, "i8"), meshkit.CONCAT, "rank 1: an int64"),
         (np.ones(9000), [1.0], meshkit.CONCAT, "rank 1: a list of 1"),
     ],
 )

@@ -130,7 +130,7 @@ def test_quantized_and_compressed_tensors():
     [
         ({"a": [0, samples.Opaque(1)]}, "value['a'][1]: it is a samples.Opaque"),
         (samples.Batch(ids=(len,)), "value.ids[0]"),
-        (collections.OrderedDict(x=object()), "value['x']: it is a object"),
+        (collections.OrderedDict(x=object()), "value['x']: it is an object"),
         ({samples.Frozen(print): 1}, "value.keys()[0].size"),
         (collections.defaultdict(lambda: 0), "default_factory"),
         (type("Text", (str,), {})("subclass"), "Text"),

@@ -136,7 +136,7 @@ def test_frames_series_and_indexes_arrive_exactly():
 
 def test_what_a_frame_cannot_carry_is_refused_with_its_column():
     with pytest.raises(
-        meshkit.PayloadError, match=r"value\['out'\]\['model'\].flat\[1\]: it is a object.*allow_pickle"
+        meshkit.PayloadError, match=r"value\['out'\]\['model'\].flat\[1\]: it is an object.*allow_pickle"
     ):
         round_trip({"out": pd.DataFrame({"model": [1, object()]})})
     with pytest.raises(meshkit.PayloadError, match="frequency"):
@@ -202,6 +202,15 @@ def test_registered_classes_are_taken_apart_by_their_registry():
         meshkit.SUM([Grads(1, 8), Grads(1, 4)])
 
 
+def test_rows_that_arrow_cannot_reorder_are_refused_with_their_path():
+    words = pa.array([f"word {number}" for number in range(200)])
+    halves = [
+        half.dictionary_encode().cast(pa.dictionary(pa.int8(), pa.string())) for half in (words[:100], words[100:])
+    ]
+    with meshkit.connect() as alone, pytest.raises(meshkit.PayloadError, match=r"rows of value\['w'\].*Cast"):
+        alone.gather_rows({"w": pa.chunked_array(halves)}, np.arange(200)[::-1])
+
+
 def test_tables_join_as_their_library_joins_them():
     whole = frames()[0].iloc[:, :-2]
     whole.flags.allows_duplicate_labels = True
@@ -209,7 +218,7 @@ def test_tables_join_as_their_library_joins_them():
     labels = pd.DataFrame({"label": ["dog", "cat", "ant"]})
     shards = [labels[:1].astype("category"), labels[1:].astype("category")]
     pd.testing.assert_frame_equal(meshkit.CONCAT(shards), labels.astype("category"))
-    with pytest.raises(meshkit.MismatchError, match=r"(?s)'n': int64.*'n': float64"):
+    with pytest.raises(meshkit.MismatchError, match=r"(?s)'n': int64.*'n': float64.*astype"):
         meshkit.CONCAT([pd.DataFrame({"n": [1]}), pd.DataFrame({"n": [np.nan]})])
     for value in arrow_values()[:5]:
         assert meshkit.CONCAT([value[:1], value[1:]]) == value

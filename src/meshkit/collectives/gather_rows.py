@@ -52,7 +52,7 @@ def gather_rows(call: Call, data: Any, index: Any, total: int | None, pad_value:
     is_in_order = np.array_equal(first_seen, np.arange(len(all_ids)))
 
     def select(leaf: Any, path: str) -> Any:
-        chosen = leaf if is_in_order else rows.take(leaf, first_seen)
+        chosen = leaf if is_in_order else rows.take(leaf, first_seen, path)
         return chosen.reset_index(drop=True) if id(leaf) in numbered else chosen
 
     return joined if is_in_order and not numbered else map_rows(joined, "", select)
@@ -99,7 +99,7 @@ def _warn_of_lost_rows(call: Call, joined: Any, indices: list[Any], ids: Array, 
     sample, differing = dropped[:: -(-len(dropped) // _MOST_COMPARED)], []
 
     def compare(leaf: Any, path: str) -> None:
-        if rows.clearly_differ(rows.take(leaf, kept[sample]), rows.take(leaf, sample), pad_value):
+        if rows.clearly_differ(rows.take(leaf, kept[sample], path), rows.take(leaf, sample, path), pad_value):
             differing.append(path)
 
     map_rows(joined, "", compare)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshkit.interrupts import reraise_interrupt
-from meshkit.text import printable
+from meshkit.text import printable, with_article
 from meshkit.values import dtypes, tensors
 from meshkit.values.memory import Array, prefer_huge_pages
 
@@ -31,7 +31,7 @@ class Spec(NamedTuple):
 
     def __str__(self) -> str:
         if self.kind == TENSOR:
-            return f"a {printable(str(self.dtype), 50)} tensor of shape {self.shape}"
+            return f"{with_article(printable(str(self.dtype), 50))} tensor of shape {self.shape}"
         if self.kind != ARRAY:
             return "text" if self.kind == TEXT else "bytes"
         try:
@@ -39,7 +39,7 @@ class Spec(NamedTuple):
         except Exception as error:
             reraise_interrupt(error)
             name = str(self.dtype)
-        return f"a {printable(name, 200)} array of shape {self.shape}"
+        return f"{with_article(printable(name, 200))} array of shape {self.shape}"
 
 
 def read_spec(received: Any) -> Spec:

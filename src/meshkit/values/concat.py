@@ -93,6 +93,8 @@ def concatenate(parts: Parts, path: str) -> Any:
             not adapter or libraries.is_jax_array(nodes[0])
         ):
             advice += ". gather_rows(..., pad_value=...) pads the other axes"
+        elif adapter:
+            advice += ". Give all the same columns and types, with astype() or a schema: missing values can change one"
         raise pytree.disagreement(claims, path, advice)
     if adapter:
         try:

@@ -282,7 +282,8 @@ class Encoder(Writer):
             self.write(libraries.module(library).to_numpy(value), depth)
             return
         if self.to_reduce and hasattr(value, "shape"):
-            cure = "Pass an array of its numbers, or join the ranks' rows with CONCAT"
+            joiner = "join the ranks' rows with CONCAT" if libraries.with_rows(value) else "use a function of your own"
+            cure = f"Pass an array of its numbers, or {joiner}"
             raise RefusalError(f"a {type(value).__name__} cannot be reduced elementwise. {cure}", pickle_helps=False)
         self.form = Form.NAMING
         self.parts(Node.LIBRARY, libraries.module(library).take_apart(value), depth, library)

@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from meshkit import interrupts
+from meshkit.text import with_article
 from meshkit.values.nodes import UnsupportedError, exactly
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -79,7 +80,7 @@ def take_apart(value: Any, lossless: bool) -> State:
         return State(value.value if isinstance(value, enum.Flag) else value.name, {}, [])
     base = base_of(kind)
     if base is None:
-        raise UnsupportedError(f"a {kind.__module__}.{kind.__qualname__}".replace("builtins.", ""))
+        raise UnsupportedError(with_article(f"{kind.__module__}.{kind.__qualname__}".replace("builtins.", "")))
     attributes = _attributes_of(value)
     cache = _NATIVE_CACHES.get(kind.__name__)
     if cache in attributes and not lossless:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from meshkit.errors import MismatchError, PayloadError
-from meshkit.text import indented, name_ranks, odd_ones, printable, ranks_by
+from meshkit.text import indented, name_ranks, odd_ones, printable, ranks_by, with_article
 from meshkit.values import libraries, registries, tensors
 from meshkit.values.blocks import TENSOR, Slot, Spec, as_block
 from meshkit.values.containers import Container, open_container
@@ -38,10 +38,10 @@ def describe(node: Any) -> str:
         return str(spec)
     if isinstance(node, Mapping):
         keys = ", ".join(sorted(map(key_text, node)))
-        return f"a {type(node).__name__} with the keys {printable(keys, 300) or '(none)'}"
+        return f"{with_article(type(node).__name__)} with the keys {printable(keys, 300) or '(none)'}"
     if isinstance(node, (list, tuple)):
         fields = getattr(node, "_fields", None)
-        return f"a {type(node).__name__} of {printable(', '.join(fields), 300) if fields else len(node)}"
+        return f"{with_article(type(node).__name__)} of {printable(', '.join(fields), 300) if fields else len(node)}"
     if tensors.is_sparse(node):
         return f"a {tensors.name_of(node.layout)} tensor"
     if adapter := libraries.with_rows(node):

@@ -51,11 +51,18 @@ def _filled(model: Any, shape: tuple[int, ...], value: Any, path: str) -> Any:
     )
 
 
-def take(leaf: Any, rows: Array) -> Any:
+def take(leaf: Any, rows: Array, path: str) -> Any:
     if is_listed(leaf):
         return (list if isinstance(leaf, list) else tuple)(map(leaf.__getitem__, rows.tolist()))
     if adapter := libraries.with_rows(leaf):
-        return adapter.take(leaf, rows)
+        try:
+            return adapter.take(leaf, rows)
+        except (ValueError, TypeError, NotImplementedError) as error:
+            interrupts.reraise_interrupt(error)
+            raise PayloadError(
+                f"cannot put the rows of value{printable(path, 200)} in order: {printable(str(error), 500)}. "
+                "Cast that column to a plainer type, such as string"
+            ) from None
     return leaf[tensors.torch().from_numpy(rows) if tensors.is_tensor(leaf) else rows]
 
 

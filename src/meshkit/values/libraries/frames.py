@@ -253,7 +253,8 @@ def _with_all_categories(columns: Sequence[Any]) -> Sequence[Any]:
     if not isinstance(dtypes[0], pd.CategoricalDtype) or all(dtype == dtypes[0] for dtype in dtypes):
         return columns
     if any(dtype.ordered for dtype in dtypes):
-        raise ValueError(f"{columns[0].name!r} has other ordered categories on each rank. Give all the same dtype")
+        name = "it" if columns[0].name is None else repr(columns[0].name)
+        raise ValueError(f"{name} has other ordered categories on each rank. Give all the same dtype")
     # `astype("category")` sorts them, and would have done so for the whole column.
     are_sorted = all(dtype.categories.is_monotonic_increasing for dtype in dtypes)
     filled = [column.array for column in columns if len(column.cat.categories)]

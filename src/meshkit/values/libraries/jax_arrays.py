@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshkit.text import with_article
 from meshkit.values.nodes import UnsupportedError, exactly
 
 
@@ -59,7 +60,7 @@ def has_rows(array: Any) -> bool:
 
 
 def form_of(array: Any) -> str:
-    return f"a {array.dtype} JAX array of shape {('n', *array.shape[1:])}".replace("'", "")
+    return f"{with_article(str(array.dtype))} JAX array of shape {('n', *array.shape[1:])}".replace("'", "")
 
 
 def concatenate(arrays: Sequence[Any]) -> Any:
