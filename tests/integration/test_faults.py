@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -155,6 +156,18 @@ def test_a_rank_may_work_on_past_every_timeout(lab):
         time.sleep(4 * (rank == 1))
 
     assert [(rank.value(), rank.stderr) for rank in lab.ranks(work, 3)] == [(None, "")] * 3
+
+
+def test_a_rank_that_is_deep_in_a_library_is_named_with_its_own_line(lab):
+    def work(rank):
+        meshkit.init(stall_warning=0.5)
+        if rank:
+            subprocess.run(["sleep", "60"], check=True)
+        meshkit.barrier()
+
+    ranks = lab.ranks(work, 2)
+    warning = until(lambda: ranks[0].stderr)
+    assert re.search(r"at subprocess.py:\d+ in \w+, called from \S*test_faults.py:\d+ in work", warning)
 
 
 @pytest.mark.parametrize("seconds", [5, pytest.param(60, marks=pytest.mark.heavy)])

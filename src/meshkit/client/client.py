@@ -19,14 +19,14 @@ from google.protobuf.message import DecodeError
 from meshkit import exits, protocol
 from meshkit.addresses import Locator
 from meshkit.client.effects import Effect, Gossip, ProbePeer, Tell, Verdict, Warn
-from meshkit.client.frames import describe_frames, frames_of
+from meshkit.client.frames import describe_frames, frames_in, frames_of, own_frames
 from meshkit.client.hello import complete_hello, is_expulsion, process_age
 from meshkit.client.loop import EventLoop
 from meshkit.client.membership import Membership
 from meshkit.client.reconnecting import ReconnectingClient
 from meshkit.client.stream import MasterConnection, MasterStream
 from meshkit.client.watchdog import TICK, Watchdog
-from meshkit.core import stacks, threads
+from meshkit.core import threads
 from meshkit.core.state import NAMES_ITS_RANKS, GroupState, Wait
 from meshkit.core.view import View
 from meshkit.core.watching import WaitReporter
@@ -346,13 +346,13 @@ class Client(ReconnectingClient):
         )
 
     def _rank_state(self, sequence: int, error: BaseException | None = None) -> pb.RankState:
+        frames = frames_of(error) or frames_in(self._thread) or frames_in(threading.main_thread().ident or 0)
         state = pb.RankState(
             sequence=sequence,
             entered=self._entered().get(sequence, 0),
             transports=self.connections.transports() if self.connections else [],
-            stack=describe_frames(frames_of(error))
-            or stacks.stack_of(self._thread)
-            or stacks.stack_of(threading.main_thread().ident or 0),
+            stack=describe_frames(frames),
+            own_frames=describe_frames(own_frames(frames)[:1]),
         )
         if groups := [work.state for work in list(self._queues.values())]:
             busiest = max(groups, key=lambda group: group.completed.get(group.collectives, 0))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import traceback
 from collections.abc import Sequence
 from types import FrameType
@@ -41,6 +42,10 @@ def frames_of(source: FrameType | BaseException | None) -> list[Frame]:
         walked = list(traceback.walk_stack(source)) if source else []
     frames = [Frame(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walked]
     return [frame for frame in frames if not frame.path.startswith(_PLUMBING)]
+
+
+def frames_in(thread: int) -> list[Frame]:
+    return frames_of(sys._current_frames().get(thread))
 
 
 def own_frames(frames: Sequence[Frame]) -> list[Frame]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import traceback
 from types import FrameType
 from typing import NamedTuple
 
@@ -12,7 +11,6 @@ from meshkit import interrupts
 from meshkit.text import printable
 
 _OWN = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen ")
-_DEEPEST = 20
 _not_the_script: tuple[str, ...] = _OWN
 
 
@@ -39,11 +37,3 @@ def call_site(thread: int = 0) -> Site:
     while frame.f_back and frame.f_code.co_filename.startswith(_not_the_script):
         frame = frame.f_back
     return Site(frame.f_code.co_filename, frame.f_lineno)
-
-
-def stack_of(thread: int) -> list[str]:
-    """Innermost first."""
-    top = sys._current_frames().get(thread)
-    codes = [(frame.f_code, line) for frame, line in (traceback.walk_stack(top) if top else ())]
-    codes = [(code, line) for code, line in codes if not code.co_filename.startswith(_OWN)]
-    return [f"{Site(code.co_filename, line)} in {printable(code.co_name, 80)}" for code, line in codes[:_DEEPEST]]

@@ -43,7 +43,8 @@ def _cluster_size(config: str) -> int:
 def describe_doubt(sign: str) -> str:
     return (
         f"this process acts as a world of one, but {sign}, so it may be one of several. Give each its place with "
-        "init(rank=..., world_size=...) or MESHKIT_RANK and MESHKIT_WORLD_SIZE, or set MESHKIT_WORLD_SIZE=1"
+        "init(rank=..., world_size=...) or MESHKIT_RANK and MESHKIT_WORLD_SIZE, and set MASTER_ADDR and MASTER_PORT. "
+        "Or set MESHKIT_WORLD_SIZE=1"
     )
 
 

@@ -58,7 +58,10 @@ def describe_member(member: Member) -> str:
         return f"waits in {call_and_site(member.wait)}"
     if member.rank_state is None or member.is_silent:
         return SILENT
-    stack = ", called from ".join(printable(frame, 300) for frame in member.rank_state.stack[:3])
+    frames, own = member.rank_state.stack[:3], member.rank_state.own_frames[:1]
+    if own and own[0] not in frames:
+        frames = frames[:1] + own
+    stack = ", called from ".join(printable(frame, 300) for frame in frames)
     last_call = printable(member.rank_state.last_call, 200) or "none"
     return f"at {stack or 'an unknown line'}; last call: {last_call}"
 
