@@ -87,7 +87,7 @@ def test_an_exit_does_not_wait_for_ever_for_a_peer_that_never_comes(lab, flags):
         meshkit.barrier()
         if rank == 1:
             flags.wait("gone")
-        future = meshkit.all_reduce_(np.ones(100_000), async_op=True)
+        future = meshkit.all_reduce_(np.ones(1_000_000), async_op=True)
         return rank and future.result()
 
     leaver, late = lab.ranks(work, 2)

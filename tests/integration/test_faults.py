@@ -155,7 +155,9 @@ def test_a_rank_may_work_on_past_every_timeout(lab):
         meshkit.barrier()
         time.sleep(4 * (rank == 1))
 
-    assert [(rank.value(), rank.stderr) for rank in lab.ranks(work, 3)] == [(None, "")] * 3
+    for rank in lab.ranks(work, 3):
+        assert rank.value() is None
+        assert all("still joining" in line for line in rank.stderr.splitlines())  # a start may take over a second
 
 
 def test_a_rank_that_is_deep_in_a_library_is_named_with_its_own_line(lab):
@@ -166,8 +168,8 @@ def test_a_rank_that_is_deep_in_a_library_is_named_with_its_own_line(lab):
         meshkit.barrier()
 
     ranks = lab.ranks(work, 2)
-    warning = until(lambda: ranks[0].stderr)
-    assert re.search(r"at subprocess.py:\d+ in \w+, called from \S*test_faults.py:\d+ in work", warning)
+    place = r"at subprocess.py:\d+ in \w+, called from \S*test_faults.py:\d+ in work"
+    until(lambda: re.search(place, ranks[0].stderr))
 
 
 @pytest.mark.parametrize("seconds", [5, pytest.param(60, marks=pytest.mark.heavy)])

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import meshkit
+from meshkit.values.arithmetic import Arithmetic
 
 from harness import until
 from injection import Injector
@@ -193,14 +194,12 @@ def test_a_handler_saves_with_a_collective_while_its_rank_waits_or_moves_data(la
             if rank == 1:  # as on Gloo, whose ranks run their handlers once the call is over
                 signal.raise_signal(signal.SIGTERM)
 
-        from meshkit.algorithms import executor
-
-        def reduce_and_signal(*arguments, reduce=executor._reduce):
-            executor._reduce = reduce
+        def reduce_and_signal(*arguments, reduce=Arithmetic.reduce_over):
+            Arithmetic.reduce_over = reduce
             signal.pthread_kill(main, signal.SIGTERM)
             return reduce(*arguments)
 
-        executor._reduce = reduce_and_signal
+        Arithmetic.reduce_over = reduce_and_signal
         assert (meshkit.all_reduce_(np.ones(4_000_000)) == 2).all()
         return until(lambda: len(saved) == 3 and saved)
 
@@ -253,9 +252,9 @@ def test_a_handlers_call_does_not_overtake_one_that_encodes_its_value(pool):
             return real(*arguments, **keywords)
 
         payloads.encode = encode
-        return group.all_gather({"rank": group.rank()}), group.recv(1 - group.rank())
+        return group.all_gather({"rank": [group.rank()]}), group.recv(1 - group.rank())
 
-    assert pool.run(2, check) == [([{"rank": 0}, {"rank": 1}], "no collective")] * 2
+    assert pool.run(2, check) == [([{"rank": [0]}, {"rank": [1]}], "no collective")] * 2
 
 
 def test_a_handler_may_shut_down_in_mid_call(lab, flags):
@@ -269,7 +268,7 @@ def test_a_handler_may_shut_down_in_mid_call(lab, flags):
         flags.set(rank)
         if rank == 1:
             flags.wait("saved")
-        meshkit.all_reduce(np.ones(100_000))
+        meshkit.all_reduce(np.ones(1_000_000))
 
     first, second = lab.ranks(work, 2, MESHKIT_STALL_WARNING=0.5)
     until(lambda: "waited" in first.stderr)

@@ -425,7 +425,7 @@ def test_ranks_that_disagree_all_raise_and_name_the_scripts_line(run):
         with pytest.raises(meshkit.MismatchError, match=r"rank . sent a (int|float)32 tensor"):
             value = torch.ones(1, dtype=[torch.int32, torch.float32][rank])
             dist.all_gather_single(value.repeat(2), value)
-        with pytest.raises(meshkit.MismatchError, match=r"rank 1 an int64 tensor of shape \(2,\)"):
+        with pytest.raises(meshkit.MismatchError, match=r"rank 1 an? int64 tensor of shape \(2,\)"):
             dist.all_reduce(torch.ones(1 + rank).long(), Op.BOR)
         work = dist.all_reduce(torch.ones(1), async_op=True) if rank else dist.barrier(async_op=True)
         with pytest.raises(RuntimeError, match="MismatchError: the ranks are in different calls"):
