@@ -57,10 +57,12 @@ def test_ranks_register_with_a_restarted_master_which_then_gives_verdicts(lab, f
     if embedded:
         (first,) = lab.embedded_masters()
         first.kill()
-        until(
-            lambda: any(len(p.net_connections("tcp")) >= 4 for p in lab.embedded_masters() if p != first),
-            "a new master",
-        )
+
+        def all_have_returned():
+            assert [rank.stderr for rank in ranks] == [""] * 3
+            return any(len(p.net_connections("tcp")) >= 4 for p in lab.embedded_masters() if p != first)
+
+        until(all_have_returned, "a new master")
     else:
         master.kill()
         master = lab.master("--liveness-timeout", 4, port=master.port)
