@@ -6,7 +6,6 @@ import contextlib
 import os
 import random
 import secrets
-import shutil
 import signal
 import subprocess
 import sys
@@ -125,11 +124,7 @@ class LocalRanks:
             for child in self._running.values():
                 _signal_group(child, signal.SIGKILL)
                 child.wait()
-            # The embedded master ends when the directory does.
-            shutil.rmtree(self.directory, ignore_errors=True)
-            master, until = Address(addresses.loopback_host(), derived_port(self._port)), time.monotonic() + 1
-            while not addresses.is_free(master) and time.monotonic() < until:
-                time.sleep(_POLL)
+            rundir.remove(self.directory, patience=_GRACE)
 
     def _reap(self) -> bool:
         """Returns whether any rank still runs."""

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
+import shutil
+import time
 from pathlib import Path
 
 from meshkit import interrupts
@@ -15,6 +18,18 @@ def run_directory() -> str | None:
     """None under any other launcher, also one that runs inside ours."""
     directory = os.environ.get(VARIABLE)
     return directory if directory and "TORCHELASTIC_RUN_ID" not in os.environ else None
+
+
+def remove(directory: str, patience: float) -> None:
+    """An embedded master ends when the directory does. It holds a lock on that, by which it is waited for."""
+    until = time.monotonic() + patience
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        stack.callback(os.close, descriptor := os.open(directory, os.O_RDONLY))
+        shutil.rmtree(directory, ignore_errors=True)
+        while time.monotonic() < until:
+            with contextlib.suppress(BlockingIOError):
+                return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            time.sleep(0.01)
 
 
 def note_bystander() -> None:

@@ -7,6 +7,8 @@ one line on stdout, the port or why it cannot listen, and then lets go of all th
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import fcntl
 import json
 import os
 import signal
@@ -31,10 +33,13 @@ def main(request: dict[str, Any]) -> None:
         os._exit(0)
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # a scheduler may send its warning to every process of the job
         signal.signal(number, signal.SIG_IGN)
+    if directory := request["run_directory"]:
+        with contextlib.suppress(OSError):  # the launcher waits for this lock to go
+            fcntl.flock(os.open(directory, os.O_RDONLY), fcntl.LOCK_SH)
     with protocol.quiet_grpc():
         from meshkit.master.server import Config, Server
 
-    config, directory = Config(**request["config"], has_stores=False), request["run_directory"]
+    config = Config(**request["config"], has_stores=False)
     server = Server(config)
     busy_at = time.monotonic()
     # A scheduler ends a job by sending this to all its processes. The master stays for as long as the ranks do.
