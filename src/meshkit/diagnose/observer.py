@@ -23,7 +23,7 @@ from meshkit.client.frames import describe_frames, frames_of, own_frames
 from meshkit.core.view import derive_id
 from meshkit.diagnose.recorder import Counters, Entry, Recorder, Source
 from meshkit.protocol import pack_ranks
-from meshkit.text import describe_exception, warn
+from meshkit.text import describe_exception
 from meshkit.v1 import master_pb2 as pb
 
 _STILL_FOR = 1.0
@@ -72,6 +72,8 @@ class Observer:
         self._subject, self._clock = subject, clock
         self._still_for, self._urgent_after = min(_STILL_FOR, stall_warning / 2), max(stall_warning - 1, 0)
         self._recorder: Recorder | None = Recorder()
+        # Why the recorder has been given up.
+        self.trouble = ""
         self._counters: dict[Source, Counters] = {}
         # Since when each group has completed nothing, although it had something to complete.
         self._still_since: dict[Source, float] = {}
@@ -126,14 +128,7 @@ class Observer:
                 use(self._recorder)
         except Exception as error:
             self._recorder, self._counters, self._entries, self._backlog = None, {}, [], []
-            if (
-                not sys.modules["torch.distributed"].is_initialized()
-                or sys.modules["torch.distributed"].get_rank() == 0
-            ):
-                warn(
-                    f"watch() cannot read this torch's flight recorder ({describe_exception(error)}). "
-                    "It will explain a hang by the ranks' stacks alone"
-                )
+            self.trouble = describe_exception(error)
 
     def _follow_counters(self, counters: dict[Source, Counters], now: float) -> None:
         for source, new in counters.items():

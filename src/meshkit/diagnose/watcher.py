@@ -46,7 +46,8 @@ class Watcher:
         self._inbox = Inbox()
         self._inbox.put(None)
         self._told: pb.Wait | None = None
-        self._unaided_after, self._has_passed_on_refusal = settings.stall_warning, False
+        self._unaided_after = settings.stall_warning
+        self._said: set[str] = set()
         self._ending: tuple[BaseException | None, str] | None = None
         self._thread = threading.Thread(target=self._run, name="meshkit-watch", daemon=True)
         exits.register(self, uses_grpc=False)
@@ -124,6 +125,9 @@ class Watcher:
         wait = observer.look(self._launch.world_size)
         if probe and probe.sequence:
             observer.read_entries(at_any_cost=probe.thorough)
+        if observer.trouble:
+            cure = "It will explain a hang by the ranks' stacks alone"
+            self._say_once(f"watch() cannot read this torch's flight recorder ({observer.trouble}). {cure}")
         if probe or _differ(wait, self._told):
             client.send(pb.FromRank(rank_state=observer.state(wait)))
         self._told = wait
@@ -134,15 +138,20 @@ class Watcher:
 
     def _do_without_master(self, client: WatcherClient, wait: pb.Wait | None) -> None:
         assert self._launch is not None
-        if client.refusal and not (self._has_passed_on_refusal or self._launch.rank):
-            self._has_passed_on_refusal = True
-            warn(f"the master does not watch this job: {printable(client.refusal)}")
+        if client.refusal:
+            self._say_once(f"the master does not watch this job: {printable(client.refusal)}")
         if wait and wait.seconds >= self._unaided_after:
             self._unaided_after = 2 * wait.seconds
             warn(
                 f"rank {self._launch.rank} waited {format_duration(wait.seconds)} in {wait.call} at "
                 f"{self._observer.state(wait).wait.site}. The master cannot say who is missing: {client.trouble}"
             )
+
+    def _say_once(self, text: str) -> None:
+        """For the whole job, all of whose ranks would say the same."""
+        if self._launch and self._launch.rank == 0 and text not in self._said:
+            self._said.add(text)
+            warn(text)
 
     def _goodbye(self, error: BaseException | None, how: str) -> pb.FromRank | None:
         client = self._client
