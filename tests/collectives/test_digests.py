@@ -7,6 +7,7 @@ import dataclasses
 import datetime
 import itertools
 import random
+import re
 import sys
 import threading
 
@@ -47,6 +48,8 @@ def test_values_that_differ_in_any_way_have_different_digests():
         grid, grid.T, grid[::-1], grid.reshape(3, 2), grid.view("i8"), np.zeros(0), np.zeros((0, 1)), np.float32(0),
         np.ma.masked_equal(grid, 1), np.ma.masked_equal(grid, 2), np.array([1], object), np.array([2], object),
         np.array(["2020"], "M8[D]"), Config(1.0), Config(2.0), Plain(1), Plain(2), argparse.Namespace(x=1), int, len,
+        re.compile("a"), re.compile("b"), np.add, np.negative, np.longdouble(1), np.longdouble(-1), np.clongdouble(1j),
+        np.clongdouble(2j), np.array([(1, 2)], "u1,f8"), np.array([(1, 3)], "u1,f8"),
         datetime.date(2020, 1, 2), random.Random(0), random.Random(1), *map(np.random.default_rng, (0, 1)),
     ])  # fmt: skip
 
@@ -78,6 +81,19 @@ def test_large_arrays_notice_one_bit_and_swapped_pieces_but_not_their_layout():
     assert digest(array) == digest(np.asfortranarray(array))
 
 
+@pytest.mark.parametrize("dtype", [np.longdouble, np.clongdouble, np.dtype("u1,f8,(2,)g", align=True)])
+def test_every_byte_counts_but_padding(dtype):
+    original = np.ones(1, dtype)
+    for index in range(original.nbytes):
+        changed = np.frombuffer(bytearray(original.view("u1").tobytes()), dtype)
+        changed.view("u1")[index] ^= 1
+        assert (digest(changed) == digest(original)) == bool(changed == original), index
+
+
+def test_modules_and_a_dicts_views():
+    assert len(set(map(digest, [re, sys, {1: 2}.values(), {1: 3}.values(), {1: 2}.items(), {1: 3}.items()]))) == 6
+
+
 def test_the_order_of_keys_and_the_sharing_of_strings_do_not_count(lab):
     text = "a long string " * 10
     assert digest({"a": 1, "b": 2}) == digest(collections.OrderedDict(b=2, a=1))
@@ -95,6 +111,7 @@ def test_what_cannot_be_compared_is_refused_with_its_path():
     for value, words in [
         ({"a": [threading.Lock()]}, r"value\['a'\]\[0\]: TypeError: cannot pickle"),
         (loop, "contains itself"),
+        ((x for x in loop), r"Pass list\(...\) of it"),
         ({float("nan"): 1, float("nan"): 2}, "print alike"),
     ]:
         with pytest.raises(PayloadError, match=words):

@@ -42,7 +42,9 @@ def _differences(versions: list[tuple[list[int], Table]]) -> str:
         holders = ranks_by((rank, table.get(path)) for ranks, table in versions for rank in ranks)
         kinds = {leaf and leaf[0] for leaf in holders}
         if len(kinds) == 1:
-            claims = f"{kinds.pop()}, with other bits on {' than on '.join(map(name_ranks, [*holders.values()][::-1]))}"
+            most, *others = map(name_ranks, holders.values())
+            claims = f"{kinds.pop()}, with other bits on {others[0]} than on {most}"
+            claims += "".join(f", and others again on {ranks}" for ranks in others[1:])
         else:
             claims = "; ".join(f"{leaf[0] if leaf else 'missing'} on {name_ranks(r)}" for leaf, r in holders.items())
         lines.append(f"value{printable(path, 200)}: {printable(claims)}")

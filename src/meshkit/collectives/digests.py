@@ -5,13 +5,14 @@ The codec's output would not do. It keeps the order of dicts and sets, and which
 
 from __future__ import annotations
 
+import copyreg
 import dataclasses
 import enum
 import hashlib
 import marshal
 import types
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set, ValuesView
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ _PLAIN = frozenset([type(None), bool, int, float, str, bytes])
 _LONGEST_WALKED = 64
 # Later versions note which objects occur twice.
 _MARSHAL_VERSION = 2
+_X87_MANTISSA, _X87_BYTES = 63, 10
 
 
 class Leaf(NamedTuple):
@@ -87,10 +89,12 @@ def _visit(node: Any, path: str, depth: int, found: dict[str, Leaf]) -> None:
 def _open(node: Any, path: str, depth: int) -> tuple[Leaf, list[tuple[str, Any]]]:
     kind = "a mapping" if isinstance(node, Mapping) else f"a value of type {type(node).__name__}"
     if memory := _memory_of(node):
-        return Leaf(memory[0], _hash_memory(memory[1])), []
-    if type(node) in _PLAIN or _is_long_and_plain(node):
+        return Leaf(memory[0], b"".join(map(_hash_memory, _without_padding(memory[1])))), []
+    if type(node) in _PLAIN:
         return Leaf(kind, _hash_plain(node)), []
-    if isinstance(node, (set, frozenset)):
+    if _is_long_and_plain(node):
+        return Leaf(f"a {type(node).__name__} of {len(node):,} items", _hash_plain(node)), []
+    if isinstance(node, Set):
         items: list[dict[str, Leaf]] = [{} for _ in node]
         for item, leaves in zip(node, items, strict=True):
             _visit(item, path, depth + 1, leaves)
@@ -109,6 +113,17 @@ def _memory_of(node: Any) -> tuple[str, Array] | None:
     return (str(block.spec), block.array) if block else None
 
 
+def _without_padding(array: Array) -> list[Array]:
+    """The bytes between a record's fields, and the last of an x87 long double, are whatever was there before."""
+    if array.dtype.names:
+        return [part for name in array.dtype.names for part in _without_padding(array[name])]
+    if array.dtype.type is np.clongdouble:
+        return [*_without_padding(array.real), *_without_padding(array.imag)]
+    if array.dtype.type is np.longdouble and np.finfo(np.longdouble).nmant == _X87_MANTISSA:
+        return [np.asarray(array, np.longdouble)[..., None].view(np.uint8)[..., :_X87_BYTES]]
+    return [array]
+
+
 def _is_long_and_plain(node: Any) -> bool:
     return type(node) in (list, tuple) and len(node) > _LONGEST_WALKED and _PLAIN.issuperset(map(type, node))
 
@@ -120,6 +135,12 @@ def _children(node: Any) -> Iterable[tuple[str, Any]]:
     if isinstance(node, (list, tuple)):
         fields = getattr(node, "_fields", None)
         return zip(map(".{}".format, fields) if fields else map("[{}]".format, range(len(node))), node, strict=True)
+    if isinstance(node, ValuesView):
+        return _children(list(node))
+    if isinstance(node, types.GeneratorType):
+        raise UnsupportedError("a generator, which comparing would use up. Pass list(...) of it")
+    if isinstance(node, types.ModuleType):
+        return [(".__name__", node.__name__)]
     if isinstance(node, (type, types.FunctionType, types.BuiltinFunctionType)):
         return [(".__qualname__", node.__qualname__)]
     if isinstance(node, enum.Enum):
@@ -148,7 +169,8 @@ def _parts(parts: Iterable[Any]) -> Iterable[tuple[str, Any]]:
 
 def _as_pickle_sees(node: Any) -> Iterable[tuple[str, Any]]:
     """No pickle is made or loaded, so this needs no `allow_pickle`."""
-    reduced = node.__reduce_ex__(4)
+    registered = copyreg.dispatch_table.get(type(node))
+    reduced = registered(node) if registered else node.__reduce_ex__(4)
     if isinstance(reduced, str):
         return _parts([reduced])
     _, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
