@@ -170,7 +170,8 @@ def test_the_hang_that_causes_the_others_comes_first(job):
 def test_different_calls(job, odd, words):
     for rank in job.ranks:
         rank.enqueue(**odd if rank.rank == 1 else {})
-    assert job.warning()[1:] == [
+    assert job.warning() == [
+        "4 of 4 ranks waited 30 s in call 2 of the default group, where the ranks' calls differ:",
         "  ranks 0, 2, 3: all_reduce of BFloat16[8] at /app/rank3.py:1",
         f"  rank 1: {words} at /app/rank1.py:1",
     ]
@@ -224,11 +225,38 @@ def test_the_watchdogs_abort_of_every_rank_leaves_the_stall_in_the_report(job):
         job.kill(rank)
     job.advance(2)
     (report,) = job.reports.values()
-    assert report["first_cause"]["text"].startswith("all ranks ended without a word")
+    assert report["first_cause"]["text"].startswith("the job ended while ranks were waiting")
+    assert report["first_cause"]["ranks"] == [3]
     assert "for rank 3:\n  rank 3 (h, pid 103): at /app/rank3.py:1" in report["conclusions"][1]
     assert [(rank["state"], rank["awaited"]) for rank in report["ranks"]] == [("lost", False)] * 3 + [("lost", True)]
     assert report["ranks"][0]["last_calls"][-1] == "all_reduce of BFloat16[8] (call 2 of the default group)"
     assert job.master.idle
+
+
+def test_a_report_holds_nothing_of_a_stall_that_has_long_passed(job):
+    job.ranks[0].enqueue()
+    job.advance(5)
+    for rank in job.ranks:
+        rank.complete_all()
+    job.advance(10)
+    for rank in (2, 0, 1, 3):
+        job.kill(rank)
+        job.advance(TICK * (rank == 2))
+    job.advance(2)
+    (report,) = job.reports.values()
+    assert report["first_cause"]["text"].startswith("all ranks ended without a word, and rank 2 ")
+    assert [report["ranks"][2][field] for field in ("call", "last_calls", "stack")] == ["", [], []]
+
+
+def test_a_rank_that_finishes_early_is_named_for_the_broken_connections_that_follow(job):
+    broken = pb.Departure(kind=pb.Departure.FAILED, cause="raised RuntimeError: closed", secondary=True)
+    job.ranks[2].send(departure=pb.Departure(cause="finished"))
+    job.ranks[1].send(departure=broken), job.ranks[1].send(departure=broken)
+    job.ranks[3].send(departure=pb.Departure(cause="finished"))
+    job.advance(1)
+    (report,) = job.reports.values()
+    text = "rank 2 finished while others still made calls. Then rank 1 (h, pid 101) raised RuntimeError: closed"
+    assert (report["first_cause"], job.warnings) == ({"text": text, "ranks": [2]}, [f"the job's first failure: {text}"])
 
 
 def test_a_report_is_withdrawn_if_the_rank_was_only_cut_off(job):

@@ -16,6 +16,8 @@ from meshkit.v1 import master_pb2 as pb
 MOST_HANGS = 4
 # A process's sockets all close at once, so a peer's complaint may get here just before the end of its stream.
 _HEAD_START = 0.1
+# For how many seconds what a running rank has said of itself is taken to hold.
+_STAYS_TRUE = 0.5
 
 
 class Hang(NamedTuple):
@@ -65,6 +67,7 @@ class Job(abc.ABC):
 
     def preserve_scene(self, now: float) -> None:
         if self.scene is None:
+            self._forget_outdated_states(now)
             self.scene = Scene(self.hangs(now), {member.rank: member.wait for member in self.members if member.wait})
             self._survey.want(now)
 
@@ -91,6 +94,13 @@ class Job(abc.ABC):
     def explain(self, failure: pb.Departure) -> Hang:
         """What the first failure comes down to."""
         return Hang(describe_departure(failure, self.members), list(failure.blamed))
+
+    def _forget_outdated_states(self, now: float) -> None:
+        """What a rank told before this trouble began would pass for its last call and its last stack."""
+        began = min((member.waiting_since for member in self.members if member.wait), default=now)
+        for member in self.members:
+            if not (member.wait or member.departure) and member.located_at < began - _STAYS_TRUE:
+                member.rank_state = None
 
     def _forget_false_alarm(self) -> None:
         """For when every rank whose stream had ended is back."""

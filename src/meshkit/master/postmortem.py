@@ -22,6 +22,14 @@ from meshkit.v1 import master_pb2 as pb
 
 # Processes that end within this time of each other were ended together.
 _TOGETHER = 1.0
+_STOPPED = (
+    "the job ended while ranks were waiting, as when it is cancelled or NCCL's watchdog times out. "
+    "Rank {} ({}) went first, without a word"
+)
+_ALL_VANISHED = (
+    "all ranks ended without a word, and rank {} ({}) was the first. Either the job was stopped, or that rank was "
+    "killed or crashed, and its launcher then stopped the others"
+)
 
 
 @dataclasses.dataclass
@@ -92,17 +100,20 @@ class Postmortems:
         if first is None:
             return None
         text, at_fault = job.explain(first.departure)
-        if is_silent and all(member.dropped_at <= first.at + _TOGETHER and _is_gone(member) for member in job.members):
-            leader = job.members[first.departure.rank]
-            text = (
-                f"all ranks ended without a word, and rank {leader.rank} ({leader.process}) was the first. Either the "
-                "job was stopped, or that rank was killed or crashed, and its launcher then stopped the others"
-            )
+        if not is_silent:
+            return text, at_fault
+        leader = job.members[first.departure.rank]
+        has_ended = [member.departure or _vanished_by(member, first.at + _TOGETHER) for member in job.members]
+        # Among ranks that are stopped together it is chance who goes first, so the hang says more.
+        if scene.hangs and leader.rank not in scene.awaited and all(has_ended):
+            return _STOPPED.format(leader.rank, leader.process), scene.awaited
+        if all(_vanished_by(member, first.at + _TOGETHER) for member in job.members):
+            text = _ALL_VANISHED.format(leader.rank, leader.process)
         return text, at_fault
 
 
-def _is_gone(member: Member) -> bool:
-    return bool(member.hello.pid) and member.connection is None and not member.departure
+def _vanished_by(member: Member, time: float) -> bool:
+    return bool(member.hello.pid) and member.connection is None and not member.departure and member.dropped_at <= time
 
 
 def _report(job: Job, scene: Scene, cause: tuple[str, list[int]], time: datetime, now: float) -> reports.Report:

@@ -46,18 +46,20 @@ class _Call:
         self._wait = wait = _wait_of(waiters[0])
         self._waiting = {member.rank for member in waiters}
         self._parties = [members[rank] for rank in RankSet(wait.parties)]
-        self._waited = f"waited {format_duration(now - waiters[0].waiting_since)} in {call_and_site(wait)}"
+        self._waited = f"waited {format_duration(now - waiters[0].waiting_since)} in"
+        self._group = printable(_recorded(waiters[0], wait.sequence).group, 200) or "a group"
 
     def explain(self, describe: Callable[[Member], str]) -> tuple[_Blame, Hang]:
         wait, parties = self._wait, self._parties
         others = [member for member in parties if member.rank not in self._waiting]
         if not wait.number:
-            return self._blame(others, f"{name_ranks(self._waiting)} {self._waited}", describe)
+            return self._blame(others, f"{name_ranks(self._waiting)} {self._waited} {call_and_site(wait)}", describe)
         missing = [member for member in others if not self._has_entered(member)]
         heading = f"{len(parties) - len(missing)} of {len(parties)} ranks {self._waited}"
         if found := _difference(parties, wait.sequence, wait.number):
-            return _Blame.DIFFERENT_CALL, Hang(f"{heading}, where the ranks' calls differ:{found.text}", found.awaited)
-        return self._blame(missing, heading, describe)
+            text = f"{heading} call {wait.number:,} of {self._group}, where the ranks' calls differ:{found.text}"
+            return _Blame.DIFFERENT_CALL, Hang(text, found.awaited)
+        return self._blame(missing, f"{heading} {call_and_site(wait)}", describe)
 
     def _blame(self, missing: list[Member], heading: str, describe: Callable[[Member], str]) -> tuple[_Blame, Hang]:
         if not missing:
@@ -148,8 +150,10 @@ def _describe(member: Member, liveness: float) -> str:
         return "has not been heard from: it has not started, has not reached watch(), or cannot reach the master"
     if member.connection is None:
         return member.describe_loss(liveness)
-    if state is None or member.is_silent:
+    if member.is_silent:
         return SILENT
+    if state is None:
+        return "has not told its line yet"
     if member.wait:
         where = f"waits in {call_and_site(member.wait)}"
     else:

@@ -29,6 +29,8 @@ class WatchedJob(Job):
         self._waiters: dict[int, Member] = {}
         self._absent: set[int] = set()
         self._failures: list[Exit] = []
+        # Those that finished before anything went wrong.
+        self._finishers: list[int] = []
         self._warned_at = -math.inf
         # A warning follows the survey that is under way.
         self._owes_warning = False
@@ -63,6 +65,9 @@ class WatchedJob(Job):
         if self._difference and (failure.secondary or failure.kind == pb.Departure.LOST):
             return self._difference
         text, at_fault = super().explain(failure)
+        if failure.secondary and self._has_left_early:
+            heading = f"{name_ranks(self._finishers)} finished while others still made calls"
+            return Hang(f"{heading}. Then {text}", self._finishers)
         if failure.secondary:  # the fault is another rank's
             unseen = [member.rank for member in self.members if not member.hello.pid]
             text += f"\n  not heard from, and so perhaps ended before: {name_ranks(unseen)}" if unseen else ""
@@ -121,6 +126,11 @@ class WatchedJob(Job):
         """A rank may have frozen since it told of its wait."""
         return [member for member in self._waiters.values() if not member.is_silent]
 
+    @property
+    def _has_left_early(self) -> bool:
+        """Whether only a rank that has finished can explain another's broken connection. Gloo does not wait for it."""
+        return bool(self._finishers) and not (self.scene and self.scene.hangs)
+
     def _some_sequence(self) -> int:
         """Any but 0 asks for the ranks' last calls."""
         return int(bool(self._waiters or self.scene))
@@ -140,6 +150,8 @@ class WatchedJob(Job):
             self.preserve_scene(now)
             self._failures.append(Exit(now, departure))
             self._effects.append(Note("rank_failed", self.job, wording.describe_departure(departure, self.members)))
+        elif not self.scene:
+            self._finishers.append(member.rank)
         member.departure = departure
         self._set_wait(member, None, now)
 
@@ -170,7 +182,7 @@ class WatchedJob(Job):
         assert first is not None and self.scene is not None
         if self._has_named_the_cause and not self._difference:
             return
-        if self._difference or not first.departure.secondary:
+        if self._difference or self._has_left_early or not first.departure.secondary:
             self._tell(member, f"the job's first failure: {self.explain(first.departure).text}")
         elif self.scene.hangs:
             self._tell(member, f"before this error, {self.scene.hangs[0].text}")
