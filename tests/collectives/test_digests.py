@@ -87,7 +87,8 @@ def test_every_byte_counts_but_padding(dtype):
     for index in range(original.nbytes):
         changed = np.frombuffer(bytearray(original.view("u1").tobytes()), dtype)
         changed.view("u1")[index] ^= 1
-        assert (digest(changed) == digest(original)) == bool(changed == original), index
+        with np.errstate(invalid="ignore"):
+            assert (digest(changed) == digest(original)) == bool(changed == original), index
 
 
 def test_modules_and_a_dicts_views():

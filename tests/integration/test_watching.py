@@ -155,7 +155,9 @@ def test_under_torchrun_a_hang_is_named_in_time(lab, fault):
     ],
 )
 def test_under_torchrun_a_failure_is_named_and_reported(lab, fault, cause):
-    job = torchrun(lab, lab.script(SCRIPT, "train.py"), fault)
+    # After Gloo's abort, the witnesses would race with torchrun's SIGTERM.
+    patience = 5 if fault == "other shape" else None
+    job = torchrun(lab, lab.script(SCRIPT, "train.py"), fault, PET_MONITOR_INTERVAL=patience)
     until(lambda: not job.running or len(re.findall(r"^  rank .*pid.*: (running|waiting)", status(lab), re.M)) == 4)
     (lab.directory / "all are watched").touch()
     assert job.wait() == 1

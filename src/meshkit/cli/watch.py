@@ -24,7 +24,7 @@ def main(arguments: argparse.Namespace) -> int:
 def run_script(arguments: argparse.Namespace) -> None:
     """As `python` would. The script stays `__main__` after its last line, which with `runpy.run_path` it would not."""
     from meshkit import exits
-    from meshkit.diagnose.watching import watch
+    from meshkit.diagnose.watching import wake_watcher, watch
 
     watch()
     path = os.path.abspath(arguments.script)
@@ -40,5 +40,6 @@ def run_script(arguments: argparse.Namespace) -> None:
             exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(script))
     except BaseException as error:
         exits.note_ending(error)
+        wake_watcher()  # if a peer has crashed, the launcher is about to stop this process
         raise
     exits.note_ending(None)

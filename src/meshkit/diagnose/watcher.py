@@ -59,6 +59,9 @@ class Watcher:
         self._inbox.put(None)
         self._thread.join(3 * _EXIT_PATIENCE)
 
+    def wake(self) -> None:
+        self._inbox.put(None)
+
     def disown(self) -> None:
         """A forked child has no watcher's thread, and the client looks after itself."""
 

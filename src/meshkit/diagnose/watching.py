@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING
 
 from meshkit import interrupts
 from meshkit.core.eager import eager
 from meshkit.settings import Settings
 from meshkit.text import describe_exception, warn
 
-_watchers: dict[int, object] = {}  # by pid, since a forked child may become a rank of its own
+if TYPE_CHECKING:
+    from meshkit.diagnose.watcher import Watcher
+
+_watchers: dict[int, Watcher] = {}  # by pid, since a forked child may become a rank of its own
 
 
 @eager
@@ -28,3 +32,8 @@ def watch() -> None:
     except Exception as error:
         interrupts.reraise_interrupt(error)
         warn(f"this process is not watched: {describe_exception(error)}")
+
+
+def wake_watcher() -> None:
+    if watcher := _watchers.get(os.getpid()):
+        watcher.wake()

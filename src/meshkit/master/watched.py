@@ -183,7 +183,8 @@ class WatchedJob(Job):
         if self._has_named_the_cause and not self._difference:
             return
         if self._difference or self._has_left_early or not first.departure.secondary:
-            self._tell(member, f"the job's first failure: {self.explain(first.departure).text}")
+            heading = "the cause of the job's failure" if self._has_named_the_cause else "the job's first failure"
+            self._tell(member, f"{heading}: {self.explain(first.departure).text}")
         elif self.scene.hangs:
             self._tell(member, f"before this error, {self.scene.hangs[0].text}")
         else:
