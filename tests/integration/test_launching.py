@@ -32,7 +32,8 @@ SLEEP = """
     subprocess.Popen([sys.executable, "-c", "import signal, time; signal.signal(2, signal.SIG_IGN); time.sleep(99)"])
     try:
         pathlib.Path(f"flag-ready{meshkit.rank()}").write_text("0")
-        time.sleep(99)
+        while True:
+            time.sleep(0.1)  # Python misses a signal that comes just as a sleep begins, until that ends
     except KeyboardInterrupt:
         os.write(1, b"interrupted\\n")
 """
