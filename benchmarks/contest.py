@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import statistics
@@ -15,6 +16,8 @@ from typing import Any
 
 ROUNDS = 11
 _ROUND_SECONDS = 0.03
+# Each run has another, since the master of the run before may linger.
+_PORTS = itertools.cycle(range(29600, 29700))
 Times = dict[str, dict[str, float]]
 
 
@@ -62,7 +65,7 @@ def mpiexec(ranks: int, transport: str, mpi: str = "openmpi") -> tuple[list[str]
     """
     from meshkit.addresses import Address, is_free
 
-    port = next(port for port in range(29600, 29700) if is_free(Address("127.0.0.1", port)))
+    port = next(port for port in _PORTS if is_free(Address("127.0.0.1", port)))
     if mpi == "openmpi":
         folder = Path(sys.executable).parent
         flags = ["--oversubscribe", "--bind-to", "none", "--mca", "pml", "ob1", "--mca", "btl_tcp_if_include", "lo"]

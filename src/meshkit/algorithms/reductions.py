@@ -64,7 +64,7 @@ class Reducer:
     def _all_reduce_on(self, board: Board, pairs: Sequence[BufferPair]) -> Steps[None]:
         """Each rank lays out the others' chunks in its window, where each then replaces its own with their sum."""
         rank, size, staging = board.rank, self._topology.size, self._staging_for(pairs[0])
-        capacity = min(self._chunk * size, WINDOW // self._arithmetic.accumulator.itemsize)
+        capacity = min(self._tuning.window, WINDOW) // self._arithmetic.accumulator.itemsize
         for mine, out in staging.spans(pairs, capacity, self._fuse_below):
             line = max(ALIGN // out.itemsize, 1)
             start, stop = (min(-(-len(out) * r // (size * line)) * line, len(out)) for r in (rank, rank + 1))
