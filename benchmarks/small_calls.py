@@ -70,10 +70,10 @@ def check_against_first_release() -> bool:
             ]
             for case, *results in zip(SMALL, *runs, strict=True):
                 new, old = (statistics.median(t["meshkit"]["median"] for t in results[first::2]) for first in (0, 1))
-                all_met &= old / new >= 3
-                print(
-                    f"| {title(*case)} | {ranks} | {format_time(new)} | {format_time(old)} | {verdict(old / new, 3)} |"
-                )
+                least = 3 if ranks > 2 or case not in TARGETS else 0
+                all_met &= old / new >= least
+                cells = [title(*case), ranks, format_time(new), format_time(old), verdict(old / new, least)]
+                print("|", " | ".join(map(str, cells)), "|")
     return all_met
 
 

@@ -138,8 +138,8 @@ def main() -> int:
     parser.add_argument("--targets", nargs="?", const="", metavar="WORD", help="only the targets (that match WORD)")
     arguments = parser.parse_args()
     all_met = check_targets(arguments.targets or "") & check_objects(arguments.targets or "")
-    all_met &= check_against_mpis() if (arguments.targets or "") in "small" else True
-    all_met &= check_against_first_release() if (arguments.targets or "") in "small" else True
+    if not arguments.targets:
+        all_met &= check_against_mpis() & check_against_first_release()
     if arguments.targets is None:
         sweep(HERE.parent / "docs" / "speed.png")
     return 0 if all_met else 1
