@@ -48,6 +48,8 @@ VERBS = {
     "a gather": lambda group: twice(2 * group.mesh_reduce("rows", {"a": np.ones(150)}, meshkit.CONCAT)["a"]),
     "from a root": lambda group: twice(2 * group.broadcast(ones(), root=1)),
     "all to all": lambda group: twice(sum(group.all_to_all([ones(), ones()]))),
+    "a replayed number": lambda group: twice(ones() * group.mesh_reduce("loss", 1.0, sum)),
+    "replayed in place": lambda group: twice(group.all_reduce_(np.ones(3)).repeat(100)),
     "async": lambda group: twice(group.all_reduce_(ones(), async_op=True).result()),
     "send": message,
     "recv": reply,
@@ -55,8 +57,15 @@ VERBS = {
 }
 
 
-def at_every_point(world, verb, calls, on_rank_0):
+def at_every_point(world, name, calls, on_rank_0):
     """In a fresh group for each point, rank 1 makes the call `calls` times. Returns each group's fate."""
+    verb = VERBS[name]
+
+    def fresh_group():
+        group = world.new_group([0, 1])
+        for _ in range(2 * ("replayed" in name)):
+            verb(group)
+        return group
 
     def fate(group, make_calls):
         with group:
@@ -75,13 +84,13 @@ def at_every_point(world, verb, calls, on_rank_0):
         with ThreadPoolExecutor(64) as threads:  # so that rank 0 need not wait for each verdict
             fates = []
             while (delay := world.recv(0)) is not None:
-                fates.append(threads.submit(follow, world.new_group([0, 1]), delay))
+                fates.append(threads.submit(follow, fresh_group(), delay))
         return [each.result() for each in fates]
     injector, fates = Injector(), []
     for delay in (0, 0.004):  # a late peer takes a call through its waits
         while True:
             world.send(delay, 1)
-            group = world.new_group([0, 1])
+            group = fresh_group()
             fates.append(fate(group, functools.partial(on_rank_0, group, injector)))
             if injector.point is None:
                 break
@@ -113,7 +122,7 @@ needs_3_11 = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the poi
 @needs_3_11
 @pytest.mark.parametrize(
     ("name", "transport", "has_handler"),
-    cases(("a number", "tcp", False), ("async", "auto", False)),
+    cases(("replayed in place", "auto", False), ("async", "auto", False)),
 )
 def test_an_exception_at_any_point_arrives_as_itself_and_all_ranks_agree_on_the_group(
     pool, name, transport, has_handler
@@ -127,7 +136,7 @@ def test_an_exception_at_any_point_arrives_as_itself_and_all_ranks_agree_on_the_
             def handler():
                 raise alarm
 
-            injector.handler, caught = handler, None
+            injector.handler, caught, before = handler, None, communicator.state.last_call
             try:
                 with injector:
                     VERBS[name](group)
@@ -136,10 +145,10 @@ def test_an_exception_at_any_point_arrives_as_itself_and_all_ranks_agree_on_the_
             assert caught is (alarm if injector.point else None), (injector.point, caught)
             for call in communicator.queue._worker.pending():
                 assert call.latch.wait(30)
-            if not communicator.state.last_call[0]:  # it came before the call had begun
+            if communicator.state.last_call == before:  # it came before the call had begun
                 VERBS[name](group)
 
-        return with_handler(has_handler, lambda: at_every_point(world, VERBS[name], 1, interrupted))
+        return with_handler(has_handler, lambda: at_every_point(world, name, 1, interrupted))
 
     first, second = pool.run(2, check, tiny=True, transport=transport, deadline=280)
     assert first == second
@@ -147,7 +156,7 @@ def test_an_exception_at_any_point_arrives_as_itself_and_all_ranks_agree_on_the_
 
 
 @needs_3_11
-@pytest.mark.parametrize(("name", "transport", "has_handler"), cases(("a number", "auto", False)))
+@pytest.mark.parametrize(("name", "transport", "has_handler"), cases(("a replayed number", "auto", False)))
 def test_a_call_from_a_handler_at_any_point_works_or_says_why_not(pool, name, transport, has_handler):
     def check(world):
         from integration.test_signals import VERBS
@@ -167,7 +176,7 @@ def test_a_call_from_a_handler_at_any_point_works_or_says_why_not(pool, name, tr
             if outcomes[before:] != [None]:
                 VERBS[name](group)
 
-        return with_handler(has_handler, lambda: at_every_point(world, VERBS[name], 2, nested)), outcomes
+        return with_handler(has_handler, lambda: at_every_point(world, name, 2, nested)), outcomes
 
     (first, outcomes), (second, _) = pool.run(2, check, tiny=True, transport=transport, deadline=280)
     assert set(first) == set(second) == {"usable"}

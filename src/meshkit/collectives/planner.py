@@ -128,7 +128,7 @@ class Planner:
         plan = None
         with interrupts.suppress(Exception):
             plan = make(*arguments)
-        is_allowed = plan and plan.layout.nbytes + len(repr(name)) + _OVERHEAD <= scope.settings.max_payload_size
+        is_allowed = plan and plan.weight + _OVERHEAD <= scope.settings.max_payload_size
         return keep(scope, name, plan if plan and is_allowed and fits(scope, plan.layout) else None)
 
     def _plan_all_reduce_(self, value: Any, op: Op | str) -> Plan | None:

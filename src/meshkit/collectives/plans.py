@@ -42,14 +42,15 @@ NOTHING = Layout(0, lambda own, arrived: (id, id))
 
 
 class Plan:
-    __slots__ = ("in_frames", "key", "last_tag", "layout", "on_board", "otherwise", "verb")
+    __slots__ = ("in_frames", "key", "last_tag", "layout", "on_board", "otherwise", "verb", "weight")
 
     def __init__(
         self, verb: str, facts: object, layout: Layout, otherwise: Callable[[Call, Any], Steps[Any]] | None = None
     ) -> None:
         """`facts` must be the same on all ranks, and print alike. `otherwise` makes the call after a void round."""
         self.verb, self.layout, self.otherwise = verb, layout, otherwise
-        self.key = _digest(repr((verb, facts)))
+        self.key = _digest(text := repr((verb, facts)))
+        self.weight = layout.nbytes + len(text)  # with the keys of a dict
         # With the key that it makes.
         self.last_tag = ("", self.key)
         # Bound on first use: for each phase of the board, or for frames.

@@ -17,6 +17,7 @@ from meshkit.algorithms.executor import await_verdict, garbled
 from meshkit.algorithms.frames import exchange
 from meshkit.core.call import PREPARING, Call, Steps
 from meshkit.core.topology import BEFORE, INSTEAD, Exchange
+from meshkit.interrupts import reraise_interrupt
 from meshkit.transport.channel import Channel, DeadLink
 from meshkit.transport.link import Link, Path
 from meshkit.transport.slots import Board, SlotReceiveLink, SlotSendLink
@@ -119,7 +120,8 @@ def share_entries(call: Call, entry: bytes) -> Steps[Sequence[bytes | memoryview
 def _entries_in(frame: bytes, source: int) -> dict[int, bytes]:
     try:
         entries = unpackb(frame, strict_map_key=False)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError) as error:
+        reraise_interrupt(error)
         entries = None
     if type(entries) is not dict:
         raise garbled(source, "its frame is malformed")

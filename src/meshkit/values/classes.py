@@ -85,7 +85,7 @@ def reference_to(kind: type) -> bytes:
 
 
 def _shape_of(kind: Any) -> _Shape:
-    if kind not in _shapes:
+    if _shapes.get(kind) is None:  # `in` would swallow a signal handler's TypeError
         sort, fields = "class", []
         if issubclass(kind, enum.Enum):
             members = sorted((name, _constant(member.value)) for name, member in kind.__members__.items())
