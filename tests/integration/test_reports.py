@@ -53,6 +53,8 @@ def test_an_exception_under_meshkit_run_with_hostile_text_everywhere(lab):
     text = last(lab, "--stacks").succeed()
     assert (text.count(escaped) >= 3, "\x1b" in text, "\nforged" in text) == (True, False, False)
     assert json.loads(last(lab, "--json").succeed()) == report
+    unread = lab.start(["sh", "-c", f"{BIN / 'meshkit'} status --last | true"])
+    assert (unread.wait(), unread.stderr) == (0, "")
 
 
 def test_the_page_lists_a_failed_job_and_keeps_its_text_as_text(lab):
@@ -65,6 +67,7 @@ def test_the_page_lists_a_failed_job_and_keeps_its_text_as_text(lab):
     assert not {"img", "script"} & {tag for tag, _ in page.found}
     # The job's name, the exception, and the path in the stack that both ranks share.
     assert page.text.partition("Recently failed")[2].count(ascii(MARKUP)[1:-1]) == 3
+    assert sorted(each["class"] for _, each in page.found if "title" in each) == ["awaited", "failed"]
     assert [MARKUP[:-4] in attributes["title"] for _, attributes in page.found if "title" in attributes] == [True] * 2
 
 

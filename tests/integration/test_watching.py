@@ -32,7 +32,7 @@ SCRIPT = """
 
     def begin():
         dist.barrier()
-        while fault in ("killed", "other shape") and not os.path.exists("all are watched"):
+        while fault in ("frozen", "killed", "other shape") and not os.path.exists("all are watched"):
             time.sleep(0.01)
         if rank == 0:
             pathlib.Path("began").write_text(repr(time.monotonic()))
@@ -120,6 +120,12 @@ def status(lab):
     return ""
 
 
+def begin_once_watched(lab, job):
+    """A rank that stops before its watcher has connected is only listed as not heard from."""
+    until(lambda: not job.running or len(re.findall(r"^  rank .*pid.*: (running|waiting)", status(lab), re.M)) == 4)
+    (lab.directory / "all are watched").touch()
+
+
 def last(lab):
     return lab.start([BIN / "meshkit", "status", "--last"]).succeed()
 
@@ -136,6 +142,8 @@ def warnings(*processes):
 @pytest.mark.parametrize("fault", HANGS)
 def test_under_torchrun_a_hang_is_named_in_time(lab, fault):
     job = torchrun(lab, lab.script(SCRIPT, "train.py"), fault)
+    if fault == "frozen":
+        begin_once_watched(lab, job)
     until(lambda: warnings(job) or not job.running, "a warning")
     waited = time.monotonic() - float((lab.directory / "began").read_text())
     assert len(warnings(job)) == 1, job.stderr
@@ -158,8 +166,7 @@ def test_under_torchrun_a_failure_is_named_and_reported(lab, fault, cause):
     # After Gloo's abort, the witnesses would race with torchrun's SIGTERM.
     patience = 5 if fault == "other shape" else None
     job = torchrun(lab, lab.script(SCRIPT, "train.py"), fault, PET_MONITOR_INTERVAL=patience)
-    until(lambda: not job.running or len(re.findall(r"^  rank .*pid.*: (running|waiting)", status(lab), re.M)) == 4)
-    (lab.directory / "all are watched").touch()
+    begin_once_watched(lab, job)
     assert job.wait() == 1
     assert re.search(f"^first failure: .*{cause}", last(lab), re.M)
     (report,) = lab.reports()

@@ -50,7 +50,13 @@ def check_script(arguments: argparse.Namespace) -> None:
 
 def exit_code_of(program: str, command: Callable[[], int]) -> int:
     try:
-        return command()
+        code = command()
+        if sys.stdout:
+            sys.stdout.flush()
+        return code
+    except BrokenPipeError:  # as with `| head`. Python would flush again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141
     except MeshError as error:
         print(f"{program}: {error}", file=sys.stderr)
         return 1

@@ -123,7 +123,7 @@ async def serve(server: Server, address: Address) -> tuple[web.AppRunner, str]:
     async def page(request: web.Request) -> web.Response:
         jobs = await server.report(with_stacks=True)
         recent = server.postmortems.recent()[:_MOST_FAILED]
-        failed = [(reports.time_of(report), reports.as_status(report)) for report in recent]
+        failed = [(reports.time_of(report), reports.as_status(report), report["first_cause"]) for report in recent]
         text = template.render(jobs=jobs, failed=failed, version=__version__)
         return web.Response(text=text, content_type="text/html")
 
