@@ -22,8 +22,8 @@ from contest import format_time
 
 ROOT = Path(__file__).parents[1]
 FIRST_RELEASE = "144d092"
-# The number of tensors, and of calls in a round.
-CASES = {1: 2000, 300: 40}
+# The number of tensors, whether the calls are async and queued back to back, and how many make a round.
+CASES = {"1": (1, False, 500), "300": (300, False, 10), "1, async": (1, True, 100), "300, async": (300, True, 10)}
 JOBS, ROUNDS, TARGET = 5, 7, 1 / 3
 
 _IDLE = "GetUniqueId CommFinalize CommDestroy CommAbort GroupStart GroupEnd GetErrorString GetLastError"
@@ -42,7 +42,7 @@ def without_a_gpu(library: str):
     ctypes.CDLL(library)
     event = types.SimpleNamespace(query=lambda: True)
     stream = types.SimpleNamespace(cuda_stream=1, record_event=lambda: event, wait_event=lambda event: None)
-    torch.Tensor.is_cuda = torch._C.TensorBase.is_cpu
+    torch.Tensor.is_cuda, torch.Tensor.is_cpu = torch._C.TensorBase.is_cpu, torch._C.TensorBase.is_cuda
     torch._C._cuda_getCurrentRawStream = lambda gpu: 1
     vars(torch.cuda).update(
         is_initialized=lambda: True,
@@ -63,17 +63,18 @@ def measure(library: str) -> None:
 
     torch, medians = without_a_gpu(library), {}
     group = meshkit.init(nccl="on")
-    for count, calls in CASES.items():
+    for name, (count, async_op, calls) in CASES.items():
         tensors, rounds = [torch.ones(16 + index, 8) for index in range(count)], []
         value = tensors if count > 1 else tensors[0]
         for _ in range(1 + ROUNDS):
             group.barrier()
             started = time.perf_counter()
-            for _ in range(calls):
-                group.all_reduce_(value)
+            results = [group.all_reduce_(value, async_op=async_op) for _ in range(calls)]
+            for future in results if async_op else ():
+                future.result()
             rounds.append(group.all_reduce((time.perf_counter() - started) / calls, op="max"))
         assert tensors[0][0, 0] == 1, "the call went through the host"
-        medians[count] = statistics.median(rounds[1:])
+        medians[name] = statistics.median(rounds[1:])
     if group.rank() == 0:
         print(json.dumps(medians))
 
@@ -95,13 +96,13 @@ def main() -> bool:
         pairs = [(job(Path(folder, "src"), library), job(ROOT / "src", library)) for _ in range(JOBS)]
     print("| Tensors | 0.1.0 | Now | Now over 0.1.0 | Lowest and highest |\n|---|---|---|---|---|")
     missed = False
-    for count in map(str, CASES):
-        before, now = (format_time(statistics.median(pair[side][count] for pair in pairs)) for side in (0, 1))
-        ratios = [new[count] / old[count] for old, new in pairs]
+    for name in CASES:
+        before, now = (format_time(statistics.median(pair[side][name] for pair in pairs)) for side in (0, 1))
+        ratios = [new[name] / old[name] for old, new in pairs]
         ratio = statistics.median(ratios)
         missed |= ratio > TARGET
         verdict = f"{'misses' if ratio > TARGET else 'target'} {TARGET:.2f}"
-        print(f"| {count} | {before} | {now} | {ratio:.2f} ({verdict}) | {min(ratios):.2f} to {max(ratios):.2f} |")
+        print(f"| {name} | {before} | {now} | {ratio:.2f} ({verdict}) | {min(ratios):.2f} to {max(ratios):.2f} |")
     return missed
 
 

@@ -64,6 +64,11 @@ def set_fault(name):
     _library().stand_in_set_fault(name.encode())
 
 
+def kept_its_order():
+    """Whether each launch could start only after the one before it. Only the stand-in can tell."""
+    return is_real() or not _library().stand_in_unordered()
+
+
 def events():
     """What this process has asked of the stand-in library: pairs of a word and a communicator."""
     log = Path(os.environ["STAND_IN_DIRECTORY"], f"log-{os.getpid()}")

@@ -100,7 +100,10 @@ def test_containers_strides_and_modes_mean_what_they_mean_on_the_cpu(lab, either
         for twice in (group.all_reduce([one, one]), list(group.all_reduce({"a": one, "b": one}).values())):
             twice[0].zero_()
             assert twice[1].tolist() == [2, 2, 2]
-        loss = (torch.ones(3).cuda().requires_grad_() * one).sum()
+        weight, gathered = torch.ones(3).cuda().requires_grad_(), group.all_gather(one)
+        ((weight * gathered[0]).sum() + gathered[1].mul_(weight).sum()).backward()
+        assert weight.grad.tolist() == [2, 2, 2]
+        loss = (weight * one).sum()
         group.all_reduce_(one)
         assert "modified by an inplace operation" in str(failure_of(loss.backward, RuntimeError))
 

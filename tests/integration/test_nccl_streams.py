@@ -141,9 +141,9 @@ def test_any_mix_of_calls_on_several_groups_in_any_order(lab, either, size, roun
                     assert tensors[n][index].item() == values[group.rank()]
         for group in groups.values():
             on_nccl += launches(group) > 0
-        return on_nccl == len(groups)
+        return on_nccl == len(groups), gpus.kept_its_order()
 
-    assert lab.values(work, size, **either) == [True] * size
+    assert lab.values(work, size, **either) == [(True, True)] * size
 
 
 @pytest.mark.heavy

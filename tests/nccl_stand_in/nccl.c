@@ -5,6 +5,7 @@
  *
  * It is as unkind as the real library may be:
  *  - All communicators of a process share one order, so ranks that launch in opposite orders deadlock.
+ *  - A GPU may start kernels on different streams in any order. Launches that leave it that choice are counted.
  *  - An abort lets the peers finish with garbage, and drops what has yet to be sent.
  *  - Floats are rounded after each step, and an average multiplies first.
  *  - In non-blocking mode a launch comes some polls after its call. Before 2.27 that mode is refused.
@@ -56,7 +57,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct Launch *running, *unclaimed, **last = &running;
 static __thread struct Launch *group;
 static __thread int group_depth, device;
-static _Atomic int contexts;
+static _Atomic int contexts, unordered;
 static char chosen_fault[64];
 static const char *last_error = "";
 
@@ -255,6 +256,8 @@ void stand_in_set_device(int chosen) { device = chosen; }
 
 int stand_in_contexts(void) { return contexts; }
 
+int stand_in_unordered(void) { return unordered; }
+
 /* The next launch that is to be put on a stream, if any. */
 struct Launch *stand_in_claim(cudaStream_t *stream) {
   pthread_mutex_lock(&lock);
@@ -267,6 +270,7 @@ struct Launch *stand_in_claim(cudaStream_t *stream) {
 /* For a launch that is first on its stream. Returns whether it has ended. */
 int stand_in_run(struct Launch *launch) {
   pthread_mutex_lock(&lock);
+  unordered += launch != running;
   int ended = launch == running && run(launch);
   if (ended && !(running = launch->next)) last = &running;
   pthread_mutex_unlock(&lock);

@@ -29,7 +29,8 @@ def all_gather(topology: Topology, tensor: Any, forms: Sequence[Form]) -> Work:
     whole = source.new_empty((topology.size, *source.shape))
     address, count, data_type = as_bytes(source)
     operations = [("AllGather", (address, whole.data_ptr(), count, data_type))] if count else []
-    return Work(operations, [source], lambda: list(whole.unbind()))
+    # To autograd, a change to one view would be a change to all.
+    return Work(operations, [source], lambda: [row.data for row in whole.unbind()])
 
 
 def all_to_all(topology: Topology, pieces: Sequence[Any], forms: Sequence[Form]) -> Work:
