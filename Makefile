@@ -17,7 +17,7 @@ test-unit: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --ignore tests/integration
 
 test-heavy: $(VENV)/.dev
-	$(BIN)/pytest -m heavy
+	$(BIN)/pytest -m "heavy and not gpu"
 
 # It uses the Python at hand, which must have a CUDA build of torch, and installs nothing.
 test-gpu:
