@@ -32,6 +32,8 @@ _ALLOCATIONS = (aten.new_empty.default, aten.empty_like.default, aten.new_empty_
 counts = collections.Counter()
 # While this is set, a thread that queues a kernel waits for all others to end, as when CUDA first loads a kernel.
 loading = threading.Event()
+# The kernels that are queued while this is set take a while. Others end as soon as it is their turn.
+slow = threading.Event()
 _contexts, _streams, _handles = set(), {}, itertools.count(1 << 40)
 _pinned = weakref.WeakValueDictionary()  # by address
 _lock, _nccl = threading.RLock(), None
@@ -222,6 +224,9 @@ def _queue(gpu, function, arguments, keywords, results=()):
                 result.copy_(computed)
         return True
 
+    if slow.is_set():
+        end = functools.cache(lambda: time.monotonic() + 0.03)  # from when it first runs
+        current_stream(gpu).queue(lambda: time.monotonic() > end())
     current_stream(gpu).queue(kernel)
 
 

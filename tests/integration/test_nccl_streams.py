@@ -15,6 +15,8 @@ from harness import until
 def test_a_call_sees_what_was_queued_before_it_and_is_done_for_every_stream(lab, either):
     def work(rank):
         torch = gpus.attach()
+        from fake_cuda import slow
+
         results, other = [], torch.cuda.Stream()
         for setting in ("on", "off"):
             with meshkit.connect(nccl=setting) as group, torch.cuda.stream(torch.cuda.Stream()):
@@ -22,10 +24,12 @@ def test_a_call_sees_what_was_queued_before_it_and_is_done_for_every_stream(lab,
                     tensor = torch.zeros(100, 2).cuda()[:, 0]  # it takes a copy back
                     gpus.keep_busy(0.05)
                     tensor.fill_(rank + 1)
+                    slow.set()
                     result = group.all_reduce_(tensor, op="mean", async_op=async_op)
                     if async_op:
                         gpus.keep_busy(0.2)
                         result.result()
+                    slow.clear()
                     with torch.cuda.stream(other):
                         results.append(set(tensor.tolist()))
         return results
