@@ -24,6 +24,7 @@ from meshkit.version import __version__
 
 if _typing.TYPE_CHECKING:
     from meshkit.diagnose.watching import watch
+    from meshkit.elastic.loop import steps
     from meshkit.group import Group
     from meshkit.launch.spawning import spawn
     from meshkit.values.concat import CONCAT
@@ -103,6 +104,7 @@ __all__ = [
     "shrink",
     "shutdown",
     "spawn",
+    "steps",
     "watch",
     "world_size",
 ]
@@ -112,6 +114,7 @@ _HOMES = {
     **dict.fromkeys(["SUM", "MEAN", "MIN", "MAX", "PROD"], "values.ops"),
     "Group": "group",
     "spawn": "launch.spawning",
+    "steps": "elastic.loop",
     "watch": "diagnose.watching",
 }
 

@@ -7,6 +7,7 @@ import fnmatch
 import ipaddress
 import re
 import socket
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 DEFAULT_PORT = 29870
@@ -31,6 +32,8 @@ class Endpoint:
     cure: str
     # It may be left over from an earlier attempt, so that no answer from it is final.
     provisional: bool = False
+    # For an embedded master: starts one on this host, with the same port and token. Returns whether one listens.
+    start_here: Callable[[], bool] | None = None
 
 
 class Locator(Protocol):

@@ -38,6 +38,7 @@ from meshkit.values.staging import cuda_in_use
 
 if TYPE_CHECKING:
     from meshkit.client.client import Client
+    from meshkit.v1 import master_pb2 as pb
 
 T = TypeVar("T")
 Verb = Callable[..., Steps[T]]
@@ -98,7 +99,7 @@ class Communicator:
         """Takes note of where the members are. In a job's first group, that is known only after its first call."""
         connections, members = self.client and self.client.connections, self.view.members
         hosts, shared_memory = members, False
-        if connections and is_known:
+        if connections and is_known and all(member in connections.peers for member in members):
             hosts = [connections.peers[member].host_id for member in members]
             shared_memory = all(connections.peers[member].local_name for member in members)
             self.queue.policy.set(polls=True, spins=connections.has_a_core_for_each_rank())
@@ -239,10 +240,13 @@ class Communicator:
 
     # ---- Ending ----
 
-    def agree_on_next_view(self, tag: Any, timeout: Any) -> View:
-        call = Call(self.scope, derive_id(self.view.id, "next view"), "shrink", _checked_tag(tag))
-        call.kind = VIEW_CHANGE
-        self._set_deadline(call, timeout)
+    def agree_on_next_view(self, tag: Any, timeout: Any, regrouping: pb.Regrouping | None = None) -> View:
+        """Under steps() there is a `regrouping`, and the setting `timeout` does not apply."""
+        verb = "shrink" if regrouping is None else "steps"
+        call = Call(self.scope, derive_id(self.view.id, "next view"), verb, _checked_tag(tag))
+        call.kind, call.regrouping = VIEW_CHANGE, regrouping
+        if regrouping is None or timeout is not None:
+            self._set_deadline(call, timeout)
         return self.queue.run(call, change_view(call, self.client.membership.next_views if self.client else None))
 
     def check_open(self) -> None:

@@ -44,7 +44,16 @@ class Group:
     """
 
     def __init__(self, communicator: Communicator, owns_job: bool, local: LocalPlace | None = None) -> None:
-        self._communicator, self._owns_job = communicator, owns_job
+        self._owns_job = owns_job
+        self._bind(communicator, local)
+
+    def _take_on(self, communicator: Communicator) -> None:
+        """Under steps(), the same object serves each view."""
+        self._finalizer.detach()
+        self._bind(communicator, None)
+
+    def _bind(self, communicator: Communicator, local: LocalPlace | None) -> None:
+        self._communicator = communicator
         self._call, self._run, self._backend = communicator.collective, communicator.queue.run, communicator.backend_for
         self._plans, self._replay = Planner(communicator.scope), Replayer(communicator).run
         self._subgroups_made: collections.Counter[tuple[int, ...]] = collections.Counter()
@@ -159,6 +168,13 @@ class Group:
             autograd.warn_if_graph_is_cut(x)
         call = self._call("all_gather", tag, timeout)
         return self._run(call, self._backend(call, x).all_gather(call, x))
+
+    def _gather_as(self, verb: str, x: Any) -> list[Any]:
+        """For meshkit's own small values, under a name that no call of the script's can match."""
+        if plan := self._plans.gather(verb, x):
+            return self._replay(plan, x, "", None)  # type: ignore[no-any-return]
+        call = self._call(verb, "", None)
+        return self._run(call, allgather.share_facts(call, x))
 
     def _differentiable_gather(self, x: Any, tag: str, timeout: Timeout) -> list[Any]:
         def gather(verb: str, tensor: Any) -> list[Any]:
@@ -324,6 +340,8 @@ class Group:
         It takes this group's place. Survivors may differ by one completed call.
         """
         old = self._communicator
+        if old.client and old.client.membership.is_looping:
+            raise ConfigError("shrink() has no place inside steps(), which goes on without a lost rank by itself")
         successor = Communicator(old.settings, old.client, old.agree_on_next_view(tag, timeout))
         old.close()
         # Whichever of the two is closed, the job is left: this one may be the subject of a `with`.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import secrets
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -20,6 +21,7 @@ from meshkit.core.stacks import call_site, look_past
 from meshkit.errors import PayloadError
 from meshkit.group import Group
 from meshkit.joining import join
+from meshkit.launch import rundir
 from meshkit.launch.detect import detect
 from meshkit.launch.launch import Launch
 from meshkit.settings import Settings
@@ -37,6 +39,7 @@ __all__ = [
     "call_site",
     "default_timeout",
     "eager",
+    "expects_newcomers",
     "export",
     "init_keywords",
     "is_broken",
@@ -170,6 +173,11 @@ def open_agent(settings: Settings, **state: Any) -> Agent:
 
 def is_broken(group: Group) -> bool:
     return group._communicator.state.was_broken
+
+
+def expects_newcomers() -> bool:
+    """Under `meshkit run --respawn`, or with the variable by which Horovod says so."""
+    return rundir.RESPAWNS in os.environ or os.environ.get("HOROVOD_ELASTIC") == "1"
 
 
 def init_keywords(group: Group) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from meshkit import forks, interrupts
 from meshkit.collectives.allgather import share_facts
 from meshkit.communicator import Communicator
 from meshkit.core.view import View, derive_id
-from meshkit.errors import MeshError
+from meshkit.errors import MeshError, PeerLostError
 from meshkit.group import Group, LocalPlace
 from meshkit.launch import rundir
 from meshkit.launch.launch import Launch
@@ -28,7 +28,7 @@ def join(settings: Settings, launch: Launch, patience: float | None = None, stor
     for name, meant in unknown_variables().items() if not launch.rank else ():
         if meant:
             warn(f"{printable(name, 100)} is no setting, and has no effect: did you mean {meant}?")
-    if launch.world_size == 1:
+    if launch.world_size == 1 and not launch.for_steps:
         return Group(Communicator(settings, None, View.first(1)), owns_job=True)
     if settings.sources.get("rank") != "rank" and forks.is_parents_identity(launch.origin):
         raise MeshError(
@@ -58,7 +58,9 @@ def join(settings: Settings, launch: Launch, patience: float | None = None, stor
     if launch.embedded_at and settings.join_timeout is None and (wait := tidy(os.environ.get(_XRT_WAIT))):
         reach = Limit(read(_XRT_WAIT, wait, duration), _XRT_WAIT)
     rank = -1 if launch.rank is None else launch.rank
-    hello = pb.Hello(job=launch.job, rank=rank, world_size=launch.world_size, origin=launch.origin)
+    hello = pb.Hello(
+        job=launch.job, rank=rank, world_size=launch.world_size, origin=launch.origin, steps=launch.for_steps
+    )
     is_the_launchers_job = launch.one_host and settings.rank is None and settings.world_size is None
     with locating(settings, launch, store) as locate:
         client = Client(settings, hello, locate, rundir.note_bystander)
@@ -66,9 +68,12 @@ def join(settings: Settings, launch: Launch, patience: float | None = None, stor
             client.start()
             connections = await_formation(client, reach, gather, rundir.first_end if is_the_launchers_job else None)
             check_peers(connections.rank, connections.peers.values())
+            if connections.rank >= launch.world_size:  # a newcomer, which has been given all addresses
+                return Group(Communicator(settings, client, View.of(client.first_view)), True)
             communicator = Communicator(settings, client, View.first(launch.world_size))
-            connections.peers.update(enumerate(_exchange_peer_info(communicator, connections.own, gather.seconds)))
-            communicator.arrange()
+            with contextlib.suppress(*[PeerLostError] * launch.for_steps):  # steps() finds the group broken
+                client.learn_of(_exchange_peer_info(communicator, connections.own, gather.seconds))
+                communicator.arrange()
             return Group(communicator, True, _local_place(launch, len(communicator.topology.local_ranks())))
         except BaseException as error:
             client.leave(error)

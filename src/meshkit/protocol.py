@@ -10,8 +10,11 @@ from collections.abc import Iterable, Iterator
 from meshkit.text import runs
 from meshkit.v1 import master_pb2 as pb
 
-# Between a rank and the master, which use the newest that both speak. 2 added a rank's further waits.
-CONTROL_VERSIONS = range(1, 3)
+# Between a rank and the master, which use the newest that both speak. 2 added a rank's further waits,
+# and 3 steps() and a master that moves.
+CONTROL_VERSIONS = range(1, 4)
+ELASTIC_VERSION = 3
+NEEDS_NEWER_MASTER = "steps() needs a newer master: this one runs meshkit 0.1.0. Upgrade it to this rank's release"
 # Between ranks: the handshake, the frames and the codec. 2 added the call's number ahead of bulk data.
 DATA_VERSION = 2
 SERVICE = "meshkit.v1.Master"
@@ -20,6 +23,8 @@ DEFAULT_JOB = "default"
 # Starts the name of the abstract Unix socket by which an embedded master is found on its host.
 BEACON_PREFIX = "meshkit-master-"
 WHOLE_JOB = 0  # as a group id
+# Starts the cause of a loss if the rank's process is known to have ended.
+GONE = "is gone"
 # Keeps a message's table of sequences under the smallest message limit.
 MOST_SEQUENCES = 2000
 # The store's verbs that wait for their keys, and all those that change nothing.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import sys
 import threading
@@ -136,7 +137,20 @@ def init(
         return group
 
 
-def default_group(timeout: object = None) -> Group:
+def group_for_steps(may_grow: bool) -> Group:
+    """The default group. If this is the first call, the process may enter a running job."""
+
+    def for_steps(settings: Settings, launch: Launch) -> Launch:
+        if launch.world_size > 1:
+            return dataclasses.replace(launch, for_steps=True)
+        if may_grow and settings.master:  # only through the master can others find it
+            return dataclasses.replace(launch, for_steps=True, provisional=False, job=settings.job or launch.job)
+        return launch
+
+    return default_group(adapt=for_steps)
+
+
+def default_group(timeout: object = None, adapt: Callable[[Settings, Launch], Launch] | None = None) -> Group:
     """`timeout` is that of the call which needs the group."""
     seat = _seat()
     with seat.lock:
@@ -150,7 +164,7 @@ def default_group(timeout: object = None) -> Group:
             with interrupts.suppress(ConfigError):  # the call itself refuses it, and tells the other ranks
                 patience = checked_timeout(timeout)
         try:
-            return seat.adopt(settings, launch, patience)
+            return seat.adopt(settings, adapt(settings, launch) if adapt else launch, patience)
         except BaseException as error:
             if isinstance(error, JoinError) or interrupts.is_interrupt(error):
                 cause = error if isinstance(error, JoinError) else f"it was interrupted by {describe_exception(error)}"

@@ -82,6 +82,13 @@ def test_ranks_that_cannot_talk_are_told_so_by_name(lab, old, master_is_old):
         assert all(words in last_line for words in ("0.1.0", meshkit.__version__, "cannot talk to each other"))
 
 
+@pytest.mark.parametrize("first_call", ["", "meshkit.barrier()"])
+def test_steps_ask_for_a_newer_master(lab, old, first_call):
+    text = f"import meshkit\n{first_call}\nnext(meshkit.steps({{}}))"
+    for rank in start_ranks(lab, lab.master(**old), text, [{}] * 2):
+        assert (rank.wait(20), "steps() needs a newer master" in rank.stderr.splitlines()[-1]) == (1, True)
+
+
 @pytest.mark.parametrize("ranks_are_old", [False, True])
 def test_a_master_that_refuses_a_formed_jobs_return_does_not_end_it(lab, flags, old, ranks_are_old):
     text = """

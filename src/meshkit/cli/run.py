@@ -24,7 +24,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="let the other ranks run on after a failure, as shrink() needs",
     )
+    parser.add_argument(
+        "--respawn",
+        type=typed(settings.integer(0, settings.MAX_WORLD_SIZE)),
+        metavar="N",
+        help="replace ranks that fail, N in all, for steps() to take in. Succeeds if the job finishes",
+    )
     add_script(parser)
+
+
+def _announce_replacement(failure: object) -> None:
+    print(f"meshkit run: {failure}, and is replaced", file=sys.stderr, flush=True)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -44,8 +54,12 @@ def main(arguments: argparse.Namespace) -> int:
             for number in (signal.SIGUSR1, signal.SIGUSR2):  # how schedulers warn that time is nearly up
                 signal.signal(number, lambda number, frame: ranks.pass_on(number))
             try:
-                ranks.start([sys.executable, *(["-m"] if arguments.module else []), arguments.script, *arguments.args])
-                failure = ranks.wait(arguments.keep_going)
+                command = [sys.executable, *(["-m"] if arguments.module else []), arguments.script, *arguments.args]
+                ranks.start(command, respawns=bool(arguments.respawn))
+                if arguments.respawn is None:
+                    failure = ranks.wait(arguments.keep_going)
+                else:
+                    failure = ranks.wait_and_respawn(arguments.respawn, _announce_replacement)
             except _Signalled as signalled:
                 ranks.stop(signalled.number)  # a second signal cuts this short
                 raise

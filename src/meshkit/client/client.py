@@ -12,28 +12,29 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from google.protobuf.message import DecodeError
 
 from meshkit import exits, protocol
-from meshkit.addresses import Locator
+from meshkit.addresses import Endpoint, Locator
 from meshkit.client.effects import Effect, Gossip, ProbePeer, Tell, Verdict, Warn
 from meshkit.client.frames import describe_frames, frames_in, frames_of, own_frames
 from meshkit.client.hello import complete_hello, is_expulsion, process_age
 from meshkit.client.loop import EventLoop
 from meshkit.client.membership import Membership
 from meshkit.client.reconnecting import ReconnectingClient
+from meshkit.client.searching import Search
 from meshkit.client.stream import MasterConnection, MasterStream
 from meshkit.client.watchdog import TICK, Watchdog
 from meshkit.core import threads
 from meshkit.core.state import NAMES_ITS_RANKS, GroupState, Wait
-from meshkit.core.view import View
+from meshkit.core.view import View, first_view
 from meshkit.core.watching import WaitReporter
 from meshkit.core.work_queue import WorkQueue
-from meshkit.errors import JoinError, MeshError
+from meshkit.errors import JoinError, MeshError, PeerLostError
 from meshkit.settings import Settings
-from meshkit.text import describe_call, describe_exception, warn
+from meshkit.text import describe_call, describe_exception, printable, warn
 from meshkit.transport.channel import GroupLinks
 from meshkit.transport.connections import ConnectionManager
 from meshkit.transport.listener import Listener
@@ -46,6 +47,10 @@ _PACKET_OVERHEAD = 64
 _EXIT_PATIENCE = 10
 # Of a core. A process that uses less is not computing.
 _IDLE_SHARE = 0.1
+_OF_AN_OLD_VIEW = (
+    "this group is of an earlier view: under steps() the job has regrouped since. "
+    "Make it again with new_group() if step.regrouped"
+)
 
 
 class Client(ReconnectingClient):
@@ -63,6 +68,15 @@ class Client(ReconnectingClient):
         self.membership = Membership(self._effects, time.monotonic())
         self._watchdog = Watchdog(self.membership, settings, self._is_local, self._effects)
         self._hello, self._thread = complete_hello(hello, settings), threading.get_ident()
+        self.launch_size = hello.world_size
+        # It has waited to enter a running job; and that job has finished without it.
+        self.is_spare = self.is_dismissed = False
+        # The view in which this rank has entered the job.
+        self.first_view = pb.NextView()
+        # For an embedded master, once all the peers are known. The stream's thread owns it from then on.
+        self._search: Search | None = None
+        self._endpoint: Endpoint | None = None
+        self._has_waited = False
         # By group. The thread that makes a group adds its queue, so that an exit cannot miss it.
         self._queues: dict[int, WorkQueue] = {}
         # The stream whose greeting the loop has seen. Nothing is sent on a newer one before what must be repeated.
@@ -97,6 +111,45 @@ class Client(ReconnectingClient):
             work.state.end(self._ending)
         self._loop.post(self._on_news)
         return links
+
+    @property
+    def own(self) -> pb.PeerInfo:
+        assert self.connections is not None
+        return self.connections.own
+
+    @property
+    def lacks_peers(self) -> bool:
+        assert self.connections is not None
+        return any(member not in self.connections.peers for member in protocol.RankSet(self.membership.view.survivors))
+
+    def learn_of(self, peers: Iterable[pb.PeerInfo]) -> None:
+        """Also for the event loop."""
+        assert self.connections is not None
+        self.connections.peers.update({peer.rank: peer for peer in peers})
+        if self._hello.embedded and self._endpoint and not (self._search or self.lacks_peers):
+            peers_now = self.connections.peers.copy()
+            self._search = Search(self.settings, self._locate, self._endpoint, self.membership, peers_now)
+
+    def begin_steps(self) -> None:
+        self._loop.post(self._on_steps)
+
+    def close_subgroups(self, job: GroupState, failure: PeerLostError | None) -> None:
+        """For steps(), before it asks for the next view. Without a failure, async calls are finished first."""
+        queues = list(self._queues.values())
+        for work in queues if failure is None else ():
+            work.drain()
+        cause = f"gave up the step: {describe_exception(failure)}" if failure else "has turned to the next view"
+        job.give_up(MeshError("the job is regrouping"), cause)
+        for work in queues:
+            if work.state is not job:
+                work.state.close(_OF_AN_OLD_VIEW)
+            if failure:  # the step's async calls have failed with it
+                work.drain()
+                work.unread.clear()
+            if work.state is not job:
+                work.stop(wait=True)
+        assert self.connections is not None
+        self._loop.post(self.connections.close_other_groups, [job.view.id])
 
     def ask_who_is_missing(self, final: bool) -> None:
         self.send(pb.FromRank(stall_query=pb.StallQuery(final=final)))
@@ -153,13 +206,37 @@ class Client(ReconnectingClient):
 
     def _opening(self, connection: MasterConnection) -> pb.FromRank:
         opening = pb.FromRank(hello=self._hello)
-        opening.hello.process_age = process_age()
+        hello, self._endpoint = opening.hello, connection.endpoint
+        self._hello.embedded = hello.embedded = connection.endpoint.start_here is not None
+        hello.process_age, hello.was_spare = process_age(), self.is_spare
+        if hello.HasField("resume"):
+            hello.steps |= self.membership.has_looped
+            hello.resume.view.CopyFrom(self.membership.view)
+            if self._search:
+                hello.resume.epoch, hello.resume.peeks = self._search.epoch, self._search.peeks
         return opening
 
+    def _find(self, retry: bool) -> Endpoint | None:
+        if self._search is None:
+            return super()._find(retry)
+        has_waited, self._has_waited = self._has_waited, False
+        return self._search.next_endpoint(self.away_since or time.monotonic(), has_waited)
+
+    def _attend(self, stream: MasterStream) -> None:
+        try:
+            super()._attend(stream)
+        finally:
+            self._has_waited = stream.acknowledged
+
     def _is_final(self, refusal: pb.Refusal) -> bool:
+        self.is_dismissed = refusal.dismissed
+        if refusal.dismissed:
+            self.trouble = printable(refusal.reason)
         return not self._established or is_expulsion(refusal)
 
     def _handle(self, stream: MasterStream, message: pb.ToRank) -> None:
+        if self._search and message.HasField("greeting"):
+            self._search.greeted(message.greeting.epoch)
         self._loop.post(self._on_message, stream, message)
 
     def _on_outage(self) -> None:
@@ -179,12 +256,20 @@ class Client(ReconnectingClient):
             case "port_query" if self.connections and not self._leaving:
                 self._tasks.start(self._report_port(stream, message.port_query))
                 return
+            case "spares":
+                self.membership.spares = message.spares
+                return
+            case "greeting" if (
+                self._hello.steps and not self.connections and message.greeting.protocol < protocol.ELASTIC_VERSION
+            ):
+                self.fatal = JoinError(protocol.NEEDS_NEWER_MASTER)
             case "greeting":
                 self._stream = stream
                 self.membership.connected(message.greeting.protocol or 1)
                 self._watchdog.connected()
                 self._carry_out_effects()
-            case "listen" if not self._leaving:
+            case "listen" if not (self._leaving or self.fatal):
+                self.is_spare = message.listen.as_spare
                 stream.send(pb.FromRank(peer_info=self._listen(message.listen.several_hosts, stream).peer_info))
             case "formed" if not (self.connections or self._leaving):
                 self._take_seat(message.formed)
@@ -195,8 +280,21 @@ class Client(ReconnectingClient):
             case "departure":
                 self.membership.on_verdict(message.departure)
             case "next_view":
-                self.membership.on_next_view(message.next_view)
+                self._on_next_view(message.next_view)
         self._on_news()
+
+    def _on_next_view(self, view: pb.NextView) -> None:
+        peers = [*view.newcomers, *view.peers]
+        view.ClearField("peers")
+        if view.is_elastic and self.connections and view.group == self.membership.view.id:
+            self.connections.keep_peers({*protocol.RankSet(view.survivors), self.membership.rank})
+            self.learn_of(peers)
+        self.membership.on_next_view(view)
+
+    def _on_steps(self) -> None:
+        if self._stream:
+            self._stream.send(pb.FromRank(stepping=pb.Nothing()))
+        self.learn_of(())
 
     def _on_disconnect(self, trouble: str) -> None:
         self._stream, self.membership.expelled = None, self.fatal
@@ -306,14 +404,17 @@ class Client(ReconnectingClient):
     async def _report_port(self, stream: MasterStream, peer: int) -> None:
         assert self.connections is not None
         alive = await self.connections.probe(peer, self.settings.liveness_timeout / 4)
-        stream.send(pb.FromRank(port_report=pb.PortReport(rank=peer, open=alive is True, refused=alive is False)))
+        refused = alive is False and not self.connections.is_walled_off(peer)
+        stream.send(pb.FromRank(port_report=pb.PortReport(rank=peer, open=alive is True, refused=refused)))
 
     async def _gossip(self, departure: pb.Departure, timeout: float = 0.5) -> None:
         assert self.connections is not None
-        rank, size = self.membership.rank, self._hello.world_size
+        view = self.membership.view
+        members = list(protocol.RankSet(view.survivors)) if view.is_elastic else range(self.launch_size)
+        rank, size = members.index(self.membership.rank), len(members)
         ahead = protocol.neighbours(rank, size)
-        behind = [(2 * rank - peer) % size for peer in ahead]
-        await self.connections.post_notice(ahead + behind, departure.SerializeToString(), timeout)
+        around = [members[peer] for peer in [*ahead, *((2 * rank - peer) % size for peer in ahead)]]
+        await self.connections.post_notice(around, departure.SerializeToString(), timeout)
 
     def _is_local(self, peer: int) -> bool:
         return self.connections is not None and self.connections.is_local(peer)
@@ -330,6 +431,10 @@ class Client(ReconnectingClient):
         assert self._listener is not None
         self.message_limit = min(self.message_limit, formed.max_message_size)
         resume = pb.Resume(attempt=formed.attempt, number=formed.number, peer_info=self._listener.peer_info)
+        resume.secret, resume.several_hosts = formed.secret, self._listener.several_hosts
+        self.first_view = self.membership.view = formed.view if formed.view.id else first_view(self.launch_size)
+        self.membership.master_is_embedded = self._hello.embedded
+        self.membership.master_can_move = self._hello.embedded and resume.several_hosts
         hello = pb.FromRank(hello=self._hello).hello  # a copy, since the stream's thread reads it
         hello.rank = self.membership.rank = formed.rank
         hello.resume.CopyFrom(resume)
@@ -348,6 +453,7 @@ class Client(ReconnectingClient):
     def _rank_state(self, sequence: int, error: BaseException | None = None) -> pb.RankState:
         frames = frames_of(error) or frames_in(self._thread) or frames_in(threading.main_thread().ident or 0)
         state = pb.RankState(
+            step=self.membership.step,
             sequence=sequence,
             entered=self._entered().get(sequence, 0),
             transports=self.connections.transports() if self.connections else [],

@@ -40,10 +40,13 @@ def await_formation(
     while True:
         if client.connections:
             return client.connections
+        if client.is_dismissed:
+            warn(f"{client.trouble}, which therefore ends")
+            raise SystemExit(0)
         if client.fatal:
             raise client.fatal
         # To leave sooner could leave a master behind that is still starting.
-        if first_end and client.has_searched and (end := first_end()):
+        if first_end and client.has_searched and not client.is_spare and (end := first_end()):
             rank, how = end
             client.on_stranded()
             raise JoinError(f"the job cannot form: rank {rank} {how} before it joined. {_JOIN_EARLY}", [rank])
@@ -51,7 +54,7 @@ def await_formation(
         waited, away_since = now - started, client.away_since
         heading = f"at {site} after {format_duration(waited)}"
 
-        overdue = waited >= gather.seconds
+        overdue = waited >= gather.seconds and not client.is_spare
         if overdue or (away_since is not None and now - away_since >= reach.seconds):
             if gave_up_at is None:
                 gave_up_at = now
@@ -64,7 +67,7 @@ def await_formation(
                 )
         elif report:
             late = f". A rank joins at its first call, so it may be slow, or have ended without one. {_JOIN_EARLY}"
-            warn(f"still joining {heading}: {printable(report.text, 4000)}{late}")
+            warn(f"still joining {heading}: {printable(report.text, 4000)}{'' if client.is_spare else late}")
         elif waited >= warn_after:
             warn_after *= 2
             if away_since is None:

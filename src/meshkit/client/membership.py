@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from meshkit.client.effects import Effect, Gossip, Tell
 from meshkit.core.view import View
 from meshkit.errors import MeshError
-from meshkit.protocol import MOST_SEQUENCES, WHOLE_JOB
+from meshkit.protocol import MOST_SEQUENCES, WHOLE_JOB, RankSet
 from meshkit.text import describe_ending
 from meshkit.v1 import master_pb2 as pb
 
@@ -29,21 +29,63 @@ class Membership:
         # Those that this rank has heard of, first causes first.
         self.departures: list[pb.Departure] = []
         self.next_views: dict[int, pb.NextView] = {}
+        # The last of the job's own group.
+        self.view = pb.NextView()
+        self.master_is_embedded = self.master_can_move = False
+        # So many wait to be admitted.
+        self.spares = 0
+        # The script's thread writes these: whether steps() has run, runs, and absorbs a loss now; and its step.
+        self.has_looped = self.is_looping = self.is_in_step = False
+        self.step: int | None = None
         self._own_departures: collections.deque[pb.Departure] = collections.deque(maxlen=64)
         self._effects = effects
 
+    @property
+    def living(self) -> list[int]:
+        """The members of the last view that are not known to have left."""
+        known = [*self.departures, *self._own_departures.copy()]
+        left = {d.rank for d in known if d.group == WHOLE_JOB}
+        left.update(rank for d in known if d.kind == pb.Departure.LOST for rank in d.blamed)
+        return [rank for rank in RankSet(self.view.survivors) if rank not in left or rank == self.rank]
+
+    @property
+    def must_pause(self) -> bool:
+        """Whether another master could be going on with ranks that were given up."""
+        return self.away_since is not None and self.view.is_contested
+
+    @property
+    def alarm(self) -> pb.Departure | None:
+        """A failure that dooms the step, and all waits in it: its rank may never make the subgroup that is awaited."""
+        for departure in self.departures if self.is_in_step else ():
+            if departure.kind != pb.Departure.FINISHED and self._concerns_view(departure):
+                return departure
+        return None
+
+    def _concerns_view(self, departure: pb.Departure) -> bool:
+        return departure.group in (WHOLE_JOB, self.view.id) and departure.rank in RankSet(self.view.survivors)
+
     def connected(self, protocol: int) -> None:
         self.protocol, self.away_since = protocol, None
+        if self.has_looped:
+            self._effects.append(Tell(pb.FromRank(stepping=pb.Nothing())))
         # Views go first: a master that heard only that this rank has closed the group could make another.
         self._effects += [Tell(pb.FromRank(next_view=view)) for view in self.next_views.values()]
         self._effects += [Tell(pb.FromRank(departure=known)) for known in [*self.departures, *self._own_departures]]
 
     def disconnected(self, trouble: str, now: float) -> None:
-        self.trouble = trouble
+        self.trouble, self.spares = trouble, 0
         if self.away_since is None:
             self.away_since = now
 
     def on_next_view(self, view: pb.NextView) -> None:
+        if view.id and view.group == self.view.id and self.rank in (members := RankSet(view.survivors)):
+            # What an earlier master or a peer has said of these members no longer counts.
+            self.departures = [d for d in self.departures if d.group != WHOLE_JOB or d.rank not in members]
+            if view.is_elastic:  # every group of the old view is closed
+                self.departures = [departure for departure in self.departures if departure.group == view.id]
+                self._own_departures.clear()
+                self.next_views.clear()
+            self.view = view
         self.next_views.setdefault(view.group, view)
 
     def on_verdict(self, departure: pb.Departure) -> None:
@@ -51,7 +93,8 @@ class Membership:
             self.departures.append(departure)
 
     def on_gossip(self, departure: pb.Departure) -> None:
-        if departure not in self.departures:
+        is_stale = self.view.is_elastic and departure.rank not in RankSet(self.view.survivors)
+        if departure not in self.departures and not is_stale:
             known = any(d.group == departure.group and d.kind != pb.Departure.FINISHED for d in self.departures)
             self.departures.append(departure)
             self._effects.append(Tell(pb.FromRank(departure=departure)))
@@ -69,7 +112,7 @@ class Membership:
     def threatens(self, view: View) -> bool:
         """Whether even a new wait in the group may be hopeless."""
         left = [departure.rank for departure in self.departures if departure.group in (WHOLE_JOB, view.id)]
-        return bool(self.expelled or view.ranks_of(left))
+        return bool(self.expelled or view.ranks_of(left) or self.alarm)
 
     def with_closed_groups(self, tables: Iterable[Mapping[int, int]]) -> dict[int, int]:
         """Counts of calls by sequence. A slower rank may still be in the last call of a closed group."""

@@ -8,7 +8,7 @@ import threading
 import time
 
 from meshkit import exits
-from meshkit.addresses import Locator
+from meshkit.addresses import Endpoint, Locator
 from meshkit.client.stream import MasterConnection, MasterStream, SilentListenerError, UnreachableError
 from meshkit.errors import JoinError, MeshError
 from meshkit.settings import Settings
@@ -57,6 +57,9 @@ class ReconnectingClient(abc.ABC):
         if stream and not self._disowned:
             stream.send(message)
 
+    def _find(self, retry: bool) -> Endpoint | None:
+        return self._locate(retry=retry, formed=self._established)
+
     def _is_final(self, refusal: pb.Refusal) -> bool:
         """Otherwise the refusal is one more outage."""
         return True
@@ -100,7 +103,7 @@ class ReconnectingClient(abc.ABC):
         while not self._over.is_set() and not self.fatal:
             established, endpoint = self._established, None
             try:
-                endpoint = self._locate(retry=retry, formed=established)
+                endpoint = self._find(retry)
                 self.has_searched = True
                 if endpoint is None:
                     raise UnreachableError("rank 0 has not started the master yet")

@@ -16,6 +16,7 @@ from google.protobuf.message import Message
 
 from meshkit import addresses, protocol
 from meshkit.addresses import Address, Endpoint
+from meshkit.client.succession import Sighting
 from meshkit.errors import ConfigError, JoinError
 from meshkit.settings import Settings
 from meshkit.text import printable
@@ -41,6 +42,10 @@ class SilentListenerError(UnreachableError):
     """Something accepts connections and says nothing: a frozen master, or no master at all."""
 
 
+class _VacantError(UnreachableError):
+    """The host answers, and nothing listens on the port."""
+
+
 class MasterConnection:
     """Raises JoinError if what listens there is certainly of no use, and UnreachableError otherwise."""
 
@@ -51,6 +56,7 @@ class MasterConnection:
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.enable_retries", 0),
         ]
+        self.endpoint = endpoint
         self.own_host: str | None = None
         if settings.use_proxy:
             self.address = self.dialled = endpoint.addresses[0]
@@ -209,7 +215,19 @@ def _not_meshkit(address: Address, why: str) -> JoinError:
     )
 
 
-def _find_listener(endpoint: Endpoint, settings: Settings) -> tuple[Address, Address, str]:
+def sight(endpoint: Endpoint, settings: Settings) -> Sighting:
+    """A brief look for a master. One that is frozen counts as silent."""
+    try:
+        if not settings.use_proxy:
+            _find_listener(endpoint, settings, _CONNECT_TIMEOUT)
+    except (UnreachableError, JoinError) as error:
+        return Sighting.VACANT if isinstance(error, _VacantError) else Sighting.SILENT
+    return Sighting.MASTER
+
+
+def _find_listener(
+    endpoint: Endpoint, settings: Settings, patience: float = _ANSWER_TIMEOUT
+) -> tuple[Address, Address, str]:
     """The first address with an HTTP/2 server: as named, as resolved, and the own address that reaches it."""
     failures: list[Exception] = []
     for address in endpoint.addresses:
@@ -220,26 +238,26 @@ def _find_listener(endpoint: Endpoint, settings: Settings) -> tuple[Address, Add
             continue
         for target in resolved:
             try:
-                return address, target, _sniff(address, target, endpoint, settings)
+                return address, target, _sniff(address, target, endpoint, settings, patience)
             except (UnreachableError, JoinError) as failure:
                 failures.append(failure)
     # Whatever answered says more than what did not.
-    raise min(failures, key=lambda failure: type(failure) is UnreachableError)
+    raise min(failures, key=lambda failure: type(failure) in (UnreachableError, _VacantError))
 
 
-def _sniff(address: Address, target: Address, endpoint: Endpoint, settings: Settings) -> str:
+def _sniff(address: Address, target: Address, endpoint: Endpoint, settings: Settings, patience: float) -> str:
     """gRPC reports every failure to connect alike, and backs off. A plain socket tells them apart, at once."""
     try:
         connection = socket.create_connection(target, _CONNECT_TIMEOUT)
     except ConnectionRefusedError:
-        raise UnreachableError(f"nothing is listening on {address}. {endpoint.cure}") from None
+        raise _VacantError(f"nothing is listening on {address}. {endpoint.cure}") from None
     except OSError as error:
         raise UnreachableError(f"{address} cannot be reached ({error})") from None
     try:
         own_host = str(connection.getsockname()[0])
         if connection.getsockname() == connection.getpeername():  # TCP can connect a socket to itself
             raise UnreachableError(f"nothing is listening on {address}. {endpoint.cure}")
-        connection.settimeout(_ANSWER_TIMEOUT)
+        connection.settimeout(patience)
         if endpoint.tls:
             connection = _tls_context(settings).wrap_socket(connection, server_hostname=address.host)
         connection.sendall(_HTTP2_PREFACE)

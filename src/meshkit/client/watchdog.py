@@ -10,7 +10,7 @@ from meshkit.client.membership import Membership
 from meshkit.core.call import VIEW_CHANGE
 from meshkit.core.state import Wait
 from meshkit.core.watching import REPORT_AFTER
-from meshkit.protocol import MOST_SEQUENCES, pack_ranks, strands
+from meshkit.protocol import GONE, MOST_SEQUENCES, pack_ranks, strands
 from meshkit.settings import Settings
 from meshkit.text import format_duration, printable_lines
 from meshkit.transport.link import Path
@@ -21,6 +21,8 @@ _ANSWER_TIMEOUT = 1.0
 # Without a master, the time in which a leaver's own account of its leaving arrives.
 _GOSSIP_TIME = 0.4
 _RECONNECT_TIME = 2.0
+# For the ranks to notice that an embedded master is gone, start another, and meet there.
+_MOVING_TIME = 10.0
 # A message holds so many waits, and under protocol 1 just one. Where there are more, they take turns of this length.
 _MOST_WAITS, _TURN = 32, 1.5
 
@@ -40,6 +42,10 @@ class _TrackedWait:
             site=str(wait.stuck.site),
             changes_view=wait.stuck.kind is VIEW_CHANGE,
         )
+        if self.message.changes_view:
+            self.message.is_confirmed = wait.group.collectives in wait.group.completed
+            if wait.stuck.regrouping is not None:
+                self.message.regrouping.CopyFrom(wait.stuck.regrouping)
         self.is_judged = False
         self.gave_up_at: float | None = None
         self.final_report: pb.StallReport | None = None
@@ -152,7 +158,9 @@ class Watchdog:
             if strands(departure, tracked.message):
                 self._pronounce(tracked, departure)
                 return
-        if membership.away_since is not None:
+        if tracked.message.group != membership.view.id and (alarm := membership.alarm):
+            self._pronounce(tracked, alarm)
+        elif membership.away_since is not None:
             self._judge_without_master(tracked, now, now - membership.away_since)
 
     def _judge_without_master(self, tracked: _TrackedWait, now: float, away: float) -> None:
@@ -160,17 +168,23 @@ class Watchdog:
         seconds, own, name = now - wait.since, self._membership.rank, wait.group.name
         is_unreachable = tracked.silences or tracked.peer_alive is False
         needs_master = wait.path is Path.RELAYED or (wait.path is Path.UNOPENED and is_unreachable)
+        patience = self._settings.liveness_timeout + _MOVING_TIME * self._membership.master_is_embedded
+        if self._membership.master_can_move:
+            trouble += ". Another host takes its place only if more than half of the ranks can reach that"
+            needs_master |= self._membership.is_in_step and seconds >= patience  # the others may be frozen
+        elif tracked.message.HasField("regrouping") and not tracked.message.regrouping.failed:
+            needs_master = False  # nothing is amiss, and it has a deadline
         # From another host, a refusal may be a firewall's, unless there was a link until now.
         if tracked.peer_alive is False and (wait.path is Path.CLOSED or self._is_local(wait.peer)):
             if seconds >= _GOSSIP_TIME:
-                cause = "is gone: its process has ended, and the master is not there to say why"
+                cause = f"{GONE}: its process has ended, and the master is not there to say why"
                 self._end(tracked, pb.Departure.LOST, [wait.peer], cause)
         elif tracked.message.HasField("closed"):
             if min(seconds, away) >= _RECONNECT_TIME or self._host_is_silent(tracked, now):
                 cause = f"{name([own])} has lost both the master and {name([wait.peer])}"
                 cause += f", so one of the two ranks is cut off: {trouble}"
                 self._end(tracked, pb.Departure.DISCONNECTED, [own, wait.peer], cause)
-        elif needs_master and away >= self._settings.liveness_timeout:
+        elif needs_master and away >= patience:
             cause = f"it needs the master, which has been lost for {format_duration(away)}: {trouble}"
             self._end(tracked, pb.Departure.DISCONNECTED, [], cause)
 
@@ -191,6 +205,8 @@ class Watchdog:
         for tracked in chosen[1:]:
             report.wait.others.append(tracked.message)
         covers_all = len(chosen) == len({tracked.wait.sequence for tracked in several})
+        # Under steps() it is the alarm that frees those who wait for a rank which asks for the next view.
+        covers_all &= not any(tracked.message.HasField("regrouping") for tracked in chosen)
         if chosen and covers_all and entered is not None and len(entered) <= MOST_SEQUENCES:
             report.wait.blocks_rank = True
             report.wait.entered.update(entered)
@@ -210,7 +226,8 @@ class Watchdog:
                 self._ask(wait, final=True)
             if away or tracked.final_report or now > tracked.gave_up_at + _ANSWER_TIMEOUT:
                 report = tracked.final_report or pb.StallReport(text=self._unaided(tracked, now))
-                cause = f"the timeout of {wait.call.timeout:g} s has passed. {report.text}"
+                limit = "join_timeout" if tracked.message.HasField("regrouping") else "timeout"
+                cause = f"the {limit} of {wait.call.timeout:g} s has passed. {report.text}"
                 self._end(tracked, pb.Departure.TIMED_OUT, report.missing, cause)
         elif now >= wait.since + tracked.warn_after and (away or is_reported):
             tracked.warn_after = 2 * (now - wait.since)

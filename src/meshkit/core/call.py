@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from meshkit.core.work_queue import WorkQueue
     from meshkit.settings import Settings
     from meshkit.transport.channel import Channel
+    from meshkit.v1 import master_pb2 as pb
 
 T = TypeVar("T")
 
@@ -120,6 +121,8 @@ class Call:
     exported = False
     # A receive whose source has finished without sending. That is a failure only to one who waits for it.
     unanswered = False
+    # What a change of view under steps() asks for.
+    regrouping: pb.Regrouping | None = None
     latch: Latch
     future: CallFuture[Any] | None = None
 

@@ -174,10 +174,14 @@ class GroupState:
         """Breaks the group for a reason of this rank's own. `cause` completes a sentence about the rank."""
         self._break(error, _Departure.FAILED, [self.own], cause)
 
-    def close(self) -> None:
+    def announce_mismatch(self, error: MismatchError) -> None:
+        """Breaks the group so that the other members raise the same."""
+        self._break(error, _Departure.DEADLOCKED, [self.own], str(error)[:4000])
+
+    def close(self, why: str = "this group has been closed") -> None:
         if not self.closed:
             self._announce(self._departure(_Departure.FINISHED, [self.own], "closed the group"))
-            self.end(MeshError("this group has been closed"))
+            self.end(MeshError(why))
 
     def end(self, error: MeshError) -> None:
         """Closes the group without a word, where the rank's goodbye speaks for it, or it is no rank."""

@@ -6,6 +6,9 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from meshkit.protocol import RankSet, pack_ranks
+from meshkit.v1 import master_pb2 as pb
+
 
 def derive_id(*parts: object) -> int:
     """An id that every rank can work out for itself."""
@@ -17,12 +20,16 @@ class View(NamedTuple):
     id: int
     # How often the members have changed.
     number: int
-    # Their ids, by rank. A member's id is its rank in the job's first view, and never changes.
+    # Their ids, by rank. An id never changes: it is a rank in the job's first view, or above those for a newcomer.
     members: Sequence[int]
 
     @classmethod
     def first(cls, size: int) -> View:
         return cls(derive_id("job"), 0, range(size))
+
+    @classmethod
+    def of(cls, message: pb.NextView) -> View:
+        return cls(message.id, message.number, tuple(RankSet(message.survivors)))
 
     def next(self, members: Iterable[int]) -> View:
         members = tuple(members)
@@ -33,3 +40,7 @@ class View(NamedTuple):
 
     def ranks_of(self, members: Iterable[int]) -> list[int]:
         return [self.members.index(member) for member in members if member in self.members]
+
+
+def first_view(size: int) -> pb.NextView:
+    return pb.NextView(id=View.first(size).id, survivors=pack_ranks(range(size)), frontier=size)

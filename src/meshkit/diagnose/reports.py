@@ -40,12 +40,16 @@ def as_dict(job: pb.JobStatus) -> dict[str, Any]:
         {name: getattr(rank, name) for name in _RANK_FIELDS} | {name: [*getattr(rank, name)] for name in _RANK_LISTS}
         for rank in job.ranks
     ]
+    steps = job.elastic
+    step = steps.step if steps.HasField("step") else None
+    elastic = {"view": steps.view, "step": step, "spares": steps.spares, "changes": list(steps.changes)}
     return {
         "job": job.job,
         "stage": job.stage,
         "world_size": job.world_size,
         "conclusions": list(job.conclusions),
         "ranks": ranks,
+        **({"elastic": elastic} if job.HasField("elastic") else {}),
     }
 
 

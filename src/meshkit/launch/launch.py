@@ -34,6 +34,8 @@ class Launch:
     provisional: bool = False
     # Why rank 0 may not come under this launcher, and the cure.
     caveat: str = ""
+    # The first call is steps(), so the process may be a newcomer.
+    for_steps: bool = False
 
     @property
     def one_host(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import secrets
@@ -123,6 +124,10 @@ class _Host:
                 return start_master(address, token, self._launch.job, self.tls, self._settings)
         return None
 
+    def stand_in(self, port: int, token: str | None) -> bool:
+        """For a rank other than the one that started the first master."""
+        return bool(self._settings.tls_cert or not self.tls) and self.start_if_free(port, token) is not None
+
 
 class _Agreed:
     """Every rank works out the same address."""
@@ -137,7 +142,8 @@ class _Agreed:
         cure = launch.caveat or (_RANK_0_STARTS_IT if launch.on_host is None else _FIRST_THERE_STARTS_IT)
         # A host's own name need not resolve on it.
         own = [Address(addresses.loopback_host(), address.port)] if launch.on_host and not self._host.local else []
-        self._endpoint = Endpoint((dial, *own), settings.token, self._host.tls, cure)
+        stand_in = functools.partial(self._host.stand_in, address.port, settings.token)
+        self._endpoint = Endpoint((dial, *own), settings.token, self._host.tls, cure, start_here=stand_in)
 
     def __call__(self, *, retry: bool, formed: bool) -> Endpoint:
         address = self._endpoint.addresses[0]
@@ -176,7 +182,8 @@ class _Published:
             return None
         found = tuple(Address(host, self._record["port"]) for host in self._record["hosts"])
         token = self._settings.token or self._record["token"]
-        return Endpoint(found, token, self._host.tls, _RANK_0_STARTS_IT, provisional=not self._published)
+        stand_in = functools.partial(self._host.stand_in, self._record["port"], token)
+        return Endpoint(found, token, self._host.tls, _RANK_0_STARTS_IT, not self._published, stand_in)
 
     def _publish(self, store: Any) -> None:
         token = self._settings.token or secrets.token_urlsafe(24)

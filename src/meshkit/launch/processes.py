@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ _DIE_WITH_PARENT = (
     "signal.signal(signal.SIGPIPE, signal.SIG_DFL); "
     "os.getppid() == int(sys.argv[1]) and os.execv(sys.argv[2], sys.argv[2:])"
 )
-_OUTER_LAUNCHERS = ("MESHKIT_RANK", "MESHKIT_WORLD_SIZE", "TORCHELASTIC_", "GROUP_RANK", "NODE_RANK")
+_OUTER_LAUNCHERS = ("MESHKIT_RANK", "MESHKIT_WORLD_SIZE", "TORCHELASTIC_", "GROUP_RANK", "NODE_RANK", rundir.RESPAWNS)
 
 
 class Failure(NamedTuple):
@@ -65,11 +65,13 @@ class LocalRanks:
         self._port = _choose_port()
         self._running: dict[int, subprocess.Popen[bytes]] = {}
         self._failures: list[Failure] = []
+        self._command: Sequence[str] = ()
+        self._environment: dict[str, str] = {}
 
     def __enter__(self) -> LocalRanks:
         return self
 
-    def start(self, command: Sequence[str]) -> None:
+    def start(self, command: Sequence[str], respawns: bool = False) -> None:
         shared = {name: value for name, value in os.environ.items() if not name.startswith(_OUTER_LAUNCHERS)}
         shared.setdefault("OMP_NUM_THREADS", str(max(1, core_count() // self._count)))
         if shared.get("MESHKIT_MASTER", "").strip():
@@ -83,15 +85,45 @@ class LocalRanks:
             "WORLD_SIZE": str(self._count),
             "LOCAL_WORLD_SIZE": str(self._count),
         }
+        if respawns:
+            shared[rundir.RESPAWNS] = "1"
         if sys.platform == "linux":
             command = [sys.executable, "-I", "-S", "-c", _DIE_WITH_PARENT, str(os.getpid()), *command]
+        self._command, self._environment = command, shared
         for rank in range(self._count):
-            self._running[rank] = subprocess.Popen(
-                command,
-                env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-                stdin=None if rank == 0 else subprocess.DEVNULL,
-                start_new_session=True,
-            )
+            self._start_rank(rank)
+
+    def _start_rank(self, rank: int) -> None:
+        self._running[rank] = subprocess.Popen(
+            self._command,
+            env=self._environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+            stdin=None if rank == 0 else subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def wait_and_respawn(self, budget: int, announce: Callable[[Failure], None]) -> Failure | None:
+        """Replaces ranks that fail, `budget` times in all. Under steps(), the job is those of its last view."""
+        failures: dict[int, Failure] = {}  # by pid, of those that have not been replaced
+        replaced: dict[int, Failure] = {}
+        members = None
+        while self._running and (members is None or members & {child.pid for child in self._running.values()}):
+            time.sleep(_POLL)
+            for rank, child in self._ended():
+                members = rundir.last_members(self.directory)
+                goes_on = members is None or members & {other.pid for other in self._running.values()}
+                if child.returncode and budget and goes_on:
+                    budget -= 1
+                    announce(replaced.setdefault(child.pid, Failure(rank, child.returncode)))
+                    self._start_rank(rank)
+                    continue
+                if child.returncode:
+                    failures[child.pid] = Failure(rank, child.returncode)
+                if members is None:
+                    rundir.note_end(self.directory, rank, _how_it_ended(child.returncode))
+        self.stop(signal.SIGTERM, _POLL)  # spares, and ranks that were given up
+        found = failures if members is None else {p: f for p, f in (replaced | failures).items() if p in members}
+        causes = [failure for failure in found.values() if not rundir.is_bystander(self.directory, failure.rank)]
+        return next(iter(causes or found.values()), None)
 
     def wait(self, keep_going: bool = False) -> Failure | None:
         """Returns the failure that caused the others. Unless `keep_going`, it ends the remaining ranks."""
@@ -128,14 +160,19 @@ class LocalRanks:
 
     def _reap(self) -> bool:
         """Returns whether any rank still runs."""
-        for rank, child in list(self._running.items()):
-            if child.poll() is not None:
-                del self._running[rank]
-                _signal_group(child, signal.SIGKILL)
+        for rank, child in self._ended():
+            if rundir.last_members(self.directory) is None:  # to a newcomer, an end says nothing
                 rundir.note_end(self.directory, rank, _how_it_ended(child.returncode))
-                if child.returncode:
-                    self._failures.append(Failure(rank, child.returncode))
+            if child.returncode:
+                self._failures.append(Failure(rank, child.returncode))
         return bool(self._running)
+
+    def _ended(self) -> list[tuple[int, subprocess.Popen[bytes]]]:
+        ended = [(rank, child) for rank, child in self._running.items() if child.poll() is not None]
+        for rank, child in ended:
+            del self._running[rank]
+            _signal_group(child, signal.SIGKILL)
+        return ended
 
     def _wait_at_most(self, seconds: float) -> None:
         until = time.monotonic() + seconds

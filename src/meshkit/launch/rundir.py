@@ -7,11 +7,14 @@ import fcntl
 import os
 import shutil
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from meshkit import interrupts
 
 VARIABLE = "_MESHKIT_RUN_DIRECTORY"
+# Set if the launcher replaces ranks that fail.
+RESPAWNS = "_MESHKIT_RESPAWNS"
 
 
 def run_directory() -> str | None:
@@ -49,6 +52,22 @@ def note_end(directory: str, rank: int, how: str) -> None:
         file.write(f"{rank} {how}\n")
 
 
+def note_members(view: int, pids: Sequence[int]) -> None:
+    """Tells the launcher which of its processes are in the job under steps(). The others are spares, or stale."""
+    if directory := run_directory():
+        with interrupts.suppress(OSError), open(_members_file(directory, os.getppid()), "a") as file:
+            file.write(f"{view} {' '.join(map(str, pids))}\n")
+
+
+def last_members(directory: str) -> set[int] | None:
+    """Their pids. None if the job has not begun steps()."""
+    try:
+        lines = _members_file(directory, os.getpid()).read_text().split("\n")[:-1]
+        return set(max([*map(int, line.split())] for line in lines)[1:])
+    except (OSError, ValueError):
+        return None
+
+
 def first_end() -> tuple[int, str] | None:
     """The first rank whose process has ended, and how."""
     if directory := run_directory():
@@ -62,6 +81,10 @@ def first_end() -> tuple[int, str] | None:
 def _ends_file(directory: str, launcher: int) -> Path:
     """By the launcher's pid, because a rank's own children may form a job of their own."""
     return Path(directory, f"ends-{launcher}")
+
+
+def _members_file(directory: str, launcher: int) -> Path:
+    return Path(directory, f"members-{launcher}")
 
 
 def _bystander_file(directory: str, rank: str) -> Path:

@@ -35,7 +35,9 @@ class Attempt(Job):
         self, job: str, key: bytes, number: int, size: int, liveness: float, now: float, effects: list[Effect]
     ) -> None:
         super().__init__(job, f"attempt {number}", size, liveness, effects)
-        self.key, self.number = key, number
+        self.key, self.number, self.launch_size = key, number, size
+        # Those that this master has formed it of, by Hello.joiner.
+        self.joiners: list[int] = []
         self.stalls = Stalls()
         self.departures = Departures(size)
         self._started_at = now
@@ -163,7 +165,7 @@ class Attempt(Job):
     # ---- Bookkeeping ----
 
     def _probe_port(self, member: Member) -> None:
-        if not member.peer_info.behind_proxy:
+        if member.source and not member.peer_info.behind_proxy:
             self._effects.append(ProbePort(self.key, member.rank, member.source, member.peer_info.port))
         elif self.stalls.by_rank:  # a rank that waits is free to look
             self._send(self.members[next(iter(self.stalls.by_rank))], pb.ToRank(port_query=member.rank))
@@ -199,8 +201,14 @@ class Attempt(Job):
         if departure.kind == pb.Departure.LOST:
             # An earlier master's verdict, or one that the ranks reached without any. It stands.
             for rank in departure.blamed:
-                self._lose(self.members[rank], departure.cause, now)
+                if self._believes_loss(departure, self.members[rank]):
+                    self._lose(self.members[rank], departure.cause, now)
+            if departure.group == WHOLE_JOB and not self._believes_loss(departure, self.members[departure.rank]):
+                return
         self._record(Exit(now, departure), now)
+
+    def _believes_loss(self, departure: pb.Departure, member: Member) -> bool:
+        return True
 
     def _hear_of_view(self, view: pb.NextView, now: float) -> None:
         self._check_ranks(view.survivors, view.lost)
@@ -229,7 +237,8 @@ class Attempt(Job):
                 stall.cause = earliest([stall.cause, item])
                 self._marked[stall.key] = None
 
-    def _lose(self, member: Member, cause: str, now: float) -> None:
+    def _lose(self, member: Member, cause: str, now: float, reason: str = "") -> None:
+        """`reason` is what the rank is told, in place of the usual words."""
         if member.departure:
             return
         lost = pb.Departure(rank=member.rank, kind=pb.Departure.LOST, blamed=[member.rank], cause=cause)
@@ -237,7 +246,7 @@ class Attempt(Job):
             self._record(Exit(member.dropped_at, lost), now)
         else:
             self._record(Exit(now, lost), now)
-            reason = wording.stale(member.rank, cause)
+            reason = reason or wording.stale(member.rank, cause)
             self._effects.append(refuse(member.connection, reason, [member.rank], expelled=True))
 
     # ---- Verdicts ----
@@ -251,7 +260,10 @@ class Attempt(Job):
                 witness_since = min(waiter.member.registered_at for waiter in stall.waiters.values())
                 for member in concerned:
                     if now >= member.lost_at(self.liveness, witness_since):
-                        self._lose(member, member.describe_loss(self.liveness), now)
+                        self._give_up_on(member, now)
+
+    def _give_up_on(self, member: Member, now: float) -> None:
+        self._lose(member, member.describe_loss(self.liveness), now)
 
     def _judge(self, stall: Stall, undecided_since: float, now: float) -> bool:
         """Returns whether the stall needs no further look until the next event that concerns it."""
@@ -309,12 +321,19 @@ class Attempt(Job):
         if group not in self._next_views:
             if not all(self.members[r].departure or self.departures.has_closed(group, r) for r in stall.others()):
                 return False
-            lost = [
-                member.rank for member in parties if member.departure and member.departure.kind == pb.Departure.LOST
-            ]
-            view = pb.NextView(group=group, survivors=pack_ranks(stall.waiters), lost=pack_ranks(lost))
+            if (view := self._make_view(stall, now)) is None:
+                return False
             self._next_views[group], self._regrouped_at, self.scene = view, now, None
         for waiter in list(stall.waiters.values()):
             self.stalls.release(stall, waiter.member.rank)
-            self._send(waiter.member, pb.ToRank(next_view=self._next_views[group]))
+            self._hand_out(self._next_views[group], waiter.member, waiter.wait)
         return True
+
+    def _make_view(self, stall: Stall, now: float) -> pb.NextView | None:
+        """For when every live member has asked. None if there can be no view yet."""
+        left = {rank: self.members[rank].departure for rank in stall.others()}
+        lost = [rank for rank, departure in left.items() if departure and departure.kind == pb.Departure.LOST]
+        return pb.NextView(group=stall.wait.group, survivors=pack_ranks(stall.waiters), lost=pack_ranks(lost))
+
+    def _hand_out(self, view: pb.NextView, member: Member, wait: pb.Wait) -> None:
+        self._send(member, pb.ToRank(next_view=view))

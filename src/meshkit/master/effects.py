@@ -31,6 +31,15 @@ class ProbePort(NamedTuple):
     port: int
 
 
+class WatchPort(NamedTuple):
+    """Holds a connection to a rank's port, which the end of its process closes in good order. No firewall does that."""
+
+    attempt: bytes
+    rank: int
+    host: str
+    port: int
+
+
 class PortState(enum.Enum):
     OPEN = enum.auto()
     REFUSED = enum.auto()
@@ -43,11 +52,13 @@ EVENTS = (
     "attempt_resumed",
     "attempt_over",
     "join_failed",
+    "master_deposed",
     "rank_failed",
     "rank_lost",
     "round_formed",
     "report_failed",
     "report_written",
+    "view_changed",
 )
 
 
@@ -59,7 +70,7 @@ class Note(NamedTuple):
     text: str
 
 
-Effect = Send | Close | ProbePort | Note
+Effect = Send | Close | ProbePort | WatchPort | Note
 
 
 def refuse(connection: int, reason: str, ranks: Iterable[int] = (), expelled: bool = False) -> Send:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from meshkit.master.departures import Exit
 from meshkit.master.effects import Effect, PortState, Send
-from meshkit.master.member import RECONNECT_GRACE, Member
+from meshkit.master.member import RECONNECT_GRACE, RETIRED, Member
 from meshkit.master.survey import Survey
 from meshkit.master.wording import describe_departure
 from meshkit.v1 import master_pb2 as pb
@@ -60,6 +60,11 @@ class Job(abc.ABC):
     @abc.abstractmethod
     def failures(self) -> list[Exit]:
         """The departures in bad order that the job has not got over."""
+
+    @property
+    def listed(self) -> list[Member]:
+        """The members, less those that an elastic job has left behind."""
+        return [member for member in self.members if member is not RETIRED]
 
     @property
     def is_troubled(self) -> bool:

@@ -6,6 +6,7 @@ import dataclasses
 import math
 
 from meshkit.master.effects import PortState
+from meshkit.protocol import GONE
 from meshkit.text import format_duration, printable
 from meshkit.v1 import master_pb2 as pb
 
@@ -27,6 +28,8 @@ class Member:
     dropped_at: float = -math.inf
     port_state: PortState | None = None
     next_port_probe: float = math.inf
+    # A watch on its port has seen its process end.
+    has_ended: bool = False
     # Behind a proxy, only its peers can tell whether it lives. Since when they have had no answer at its port.
     silent_since: float = math.inf
     # A rank that registers again first repeats what it knows. Until it has, that knowledge may be missing here.
@@ -81,7 +84,9 @@ class Member:
         return self.lost_at(liveness_timeout, started_at)
 
 
-DIED = "is gone: its process ended without a word (killed, crashed or out of memory)"
+DIED = f"{GONE}: its process ended without a word (killed, crashed or out of memory)"
+# Takes the place of each member that left an elastic job some views ago, so that a job may lose any number.
+RETIRED = Member(0, departure=pb.Departure(kind=pb.Departure.LOST, cause="was left out when the others regrouped"))
 
 
 def fell_silent(liveness_timeout: float) -> str:

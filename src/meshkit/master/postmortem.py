@@ -91,7 +91,7 @@ class Postmortems:
 
     def _first_cause(self, job: Job, scene: Scene, now: float) -> tuple[str, list[int]] | None:
         """With the ranks at fault. None if the job has not failed."""
-        if all(member.departure and member.departure.cause == "finished" for member in job.members):
+        if all(member.departure and member.departure.cause == "finished" for member in job.listed):
             return None  # the script has caught whatever went wrong
         first = job.first_failure(now)
         is_silent = first is None or first.departure.kind == pb.Departure.LOST
@@ -103,11 +103,11 @@ class Postmortems:
         if not is_silent:
             return text, at_fault
         leader = job.members[first.departure.rank]
-        has_ended = [member.departure or _vanished_by(member, first.at + _TOGETHER) for member in job.members]
+        has_ended = [member.departure or _vanished_by(member, first.at + _TOGETHER) for member in job.listed]
         # Among ranks that are stopped together it is chance who goes first, so the hang says more.
         if scene.hangs and leader.rank not in scene.awaited and all(has_ended):
             return _STOPPED.format(leader.rank, leader.process), scene.awaited
-        if all(_vanished_by(member, first.at + _TOGETHER) for member in job.members):
+        if all(_vanished_by(member, first.at + _TOGETHER) for member in job.listed):
             text = _ALL_VANISHED.format(leader.rank, leader.process)
         return text, at_fault
 
@@ -119,9 +119,9 @@ def _vanished_by(member: Member, time: float) -> bool:
 def _report(job: Job, scene: Scene, cause: tuple[str, list[int]], time: datetime, now: float) -> reports.Report:
     vanished, awaited = set(job.vanished(now)), set(scene.awaited)
     conclusions = [f"first failure: {cause[0]}", *(hang.text for hang in scene.hangs)]
-    summary = pb.JobStatus(job=job.job, stage=job.stage, world_size=len(job.members), conclusions=conclusions)
+    summary = pb.JobStatus(job=job.job, stage=job.stage, world_size=len(job.listed), conclusions=conclusions)
     details = []
-    for member in job.members:
+    for member in job.listed:
         rank = status.rank_status(member, "lost" if member in vanished else status.state_of(member), True, 0)
         rank.awaited = member.rank in awaited
         if wait := scene.waits.get(member.rank):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from meshkit.addresses import is_loopback
 from meshkit.master.effects import Effect, Send
 from meshkit.master.member import Member
 from meshkit.text import name_ranks, printable
@@ -42,6 +43,22 @@ class Rendezvous:
     @property
     def ready(self) -> bool:
         return self.full and len(self.peers) == self.world_size
+
+    @property
+    def several_hosts(self) -> bool:
+        """Whether the job spans hosts, or may come to: newcomers can be wherever a standalone master can be reached."""
+        joiners = self.joiners.values()
+        return len({member.hello.host_id for member in joiners}) > 1 or any(
+            member.hello.steps and not member.hello.embedded and not is_loopback(member.source) for member in joiners
+        )
+
+    @property
+    def is_for_steps(self) -> bool:
+        return all(member.hello.steps for member in self.joiners.values())
+
+    def is_too_late(self, hello: pb.Hello) -> bool:
+        """Whether a process is to be a spare of the attempt that is about to form."""
+        return self.full and self.is_for_steps and hello.joiner not in self.joiners
 
     def conflict(self, newcomer: Member) -> pb.Refusal | None:
         """Why the attempt cannot form with `newcomer` in it, if it cannot."""
@@ -86,8 +103,7 @@ class Rendezvous:
         self.peers.clear()
 
     def ask_for_peer_info(self) -> None:
-        several_hosts = len({member.hello.host_id for member in self.joiners.values()}) > 1
-        listen = pb.ToRank(listen=pb.Listen(several_hosts=several_hosts))
+        listen = pb.ToRank(listen=pb.Listen(several_hosts=self.several_hosts))
         for member in self.joiners.values():
             assert member.connection is not None
             self._effects.append(Send(member.connection, listen))

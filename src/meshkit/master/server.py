@@ -10,6 +10,7 @@ import gc
 import hmac
 import itertools
 import logging
+import math
 import sys
 import time
 import urllib.parse
@@ -25,7 +26,7 @@ from meshkit.addresses import Address
 from meshkit.diagnose import reports
 from meshkit.errors import ConfigError
 from meshkit.master import status
-from meshkit.master.effects import EVENTS, Close, Note, PortState, ProbePort, Send
+from meshkit.master.effects import EVENTS, Close, Note, PortState, ProbePort, Send, WatchPort
 from meshkit.master.postmortem import Postmortems
 from meshkit.master.state import DEFAULT_MAX_JOBS, Master
 from meshkit.settings import MIN_MESSAGE_SIZE
@@ -40,6 +41,8 @@ _log = logging.getLogger("meshkit.master")
 _TICK = 0.05
 _PORT_PROBE_TIMEOUT = 0.5
 _PROBE_TIMEOUT = 0.4
+# A dying process closes its connections a moment before its port.
+_CLOSING_TIME, _BETWEEN_LOOKS = 0.5, 0.01
 # A master that is told to stop gives ranks that were told the same this long to end, so that it can report on them.
 _LAST_LOOK = 0.5
 # Relayed bytes beyond this are dropped; their senders send them again.
@@ -103,6 +106,7 @@ class Server:
         self._stream_numbers = itertools.count()
         self._relay_backlog = 0
         self._tasks: set[asyncio.Task[None]] = set()
+        self._watches: set[WatchPort] = set()
         self.postmortems = Postmortems(self.master, self._file_report)
         # A disk may be slow, and reports must be written in order.
         self._writer = ThreadPoolExecutor(1, "meshkit-reports")
@@ -336,6 +340,9 @@ class Server:
                     self._outboxes[connection].put_nowait(None)
                 case ProbePort():
                     self._start(self._probe_port(effect))
+                case WatchPort() if effect not in self._watches:
+                    self._watches.add(effect)
+                    self._start(self._watch_port(effect))
                 case Note():
                     self._note(effect)
         self.master.effects.clear()
@@ -351,6 +358,35 @@ class Server:
             writer.close()
             port_state = PortState.OPEN
         self.master.port_probed(probe.attempt, probe.rank, port_state)
+
+    async def _watch_port(self, watch: WatchPort) -> None:
+        ended_at = -math.inf  # in good order, as a crowded listener may end it too
+        try:
+            while self.master.is_watching(watch):
+                try:
+                    opening = asyncio.open_connection(watch.host, watch.port)
+                    reader, writer = await asyncio.wait_for(opening, self.config.liveness_timeout)
+                    with contextlib.closing(writer):
+                        if await self._outlasts(watch, reader):
+                            ended_at = self.clock()
+                except ConnectionRefusedError:
+                    if self.clock() < ended_at + _CLOSING_TIME:
+                        self.master.port_closed(watch)
+                    return
+                except ConnectionError:
+                    pass
+                except (OSError, OverflowError, asyncio.TimeoutError):
+                    return
+                await asyncio.sleep(_BETWEEN_LOOKS if self.clock() < ended_at + _CLOSING_TIME else _CLOSING_TIME)
+        finally:
+            self._watches.discard(watch)
+
+    async def _outlasts(self, watch: WatchPort, reader: asyncio.StreamReader) -> bool:
+        """Whether the connection ends in good order while the watch is still wanted."""
+        while self.master.is_watching(watch):
+            with contextlib.suppress(asyncio.TimeoutError):
+                return not await asyncio.wait_for(reader.read(1), 1)
+        return False
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

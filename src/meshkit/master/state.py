@@ -9,11 +9,13 @@ from typing import TypeVar
 
 from meshkit import protocol
 from meshkit.master.attempt import Attempt
-from meshkit.master.effects import Close, Effect, Note, PortState, Send, refuse
+from meshkit.master.effects import Close, Effect, Note, PortState, Send, WatchPort, refuse
+from meshkit.master.elastic import ElasticAttempt
 from meshkit.master.job import Job
 from meshkit.master.member import Member
 from meshkit.master.rendezvous import ANY_RANK, Rendezvous
 from meshkit.master.runs import Run
+from meshkit.master.takeover import Takeover
 from meshkit.master.watched import WatchedJob
 from meshkit.master.wording import stale
 from meshkit.settings import MAX_WORLD_SIZE, MIN_LIVENESS_TIMEOUT, MIN_MESSAGE_SIZE
@@ -61,7 +63,8 @@ class Master:
         self._only_job = only_job
         self._has_had_a_rank = self._is_wanted = False
         self._random_bytes = random_bytes
-        self._seats: dict[int, tuple[Member, Rendezvous | Job]] = {}  # by connection
+        self._seats: dict[int, tuple[Member, Rendezvous | Job | Takeover]] = {}  # by connection
+        self._takeovers: dict[bytes, Takeover] = {}  # by attempt
         # Kept while the attempt runs, for a joiner whose stream broke before it heard.
         self._welcomes: dict[int, pb.ToRank] = {}  # by Hello.joiner
         self._failed_joins: dict[str, _FailedJoin] = {}
@@ -72,7 +75,7 @@ class Master:
 
     @property
     def idle(self) -> bool:
-        return not (self.rendezvous or self.attempts or self.watched or self._failed_joins)
+        return not (self.rendezvous or self.attempts or self.watched or self._failed_joins or self._takeovers)
 
     @property
     def jobs(self) -> list[Job]:
@@ -102,7 +105,7 @@ class Master:
             member, place = self._seats[connection]
             if isinstance(place, Job):
                 place.receive(member, message, now)
-            else:
+            elif isinstance(place, Rendezvous):
                 self._receive_from_joiner(member, place, message, now)
         except ValueError as error:
             reason, expelled = f"the master refused this process: {error}", isinstance(error, _ExpelledError)
@@ -121,6 +124,8 @@ class Master:
         member, place = self._seats.pop(connection)
         if isinstance(place, Job):
             place.dropped(member, now)
+        elif isinstance(place, Takeover):
+            del place.waiting[member]
         else:
             place.remove(member)
             if not place.joiners:
@@ -130,11 +135,28 @@ class Master:
         if attempt in self.attempts:
             self.attempts[attempt].port_probed(rank, port_state)
 
+    def is_watching(self, watch: WatchPort) -> bool:
+        attempt = self.attempts.get(watch.attempt)
+        return isinstance(attempt, ElasticAttempt) and attempt.is_watching(watch.rank, watch.port)
+
+    def port_closed(self, watch: WatchPort) -> None:
+        if isinstance(attempt := self.attempts.get(watch.attempt), ElasticAttempt):
+            attempt.port_closed(watch.rank, watch.port)
+
     def tick(self, now: float) -> None:
         for attempt in list(self.attempts.values()):
             attempt.tick(now)
-            if attempt.is_over(now):
-                self._forget(attempt)
+            if isinstance(attempt, ElasticAttempt) and attempt.is_deposed:
+                text = "too few of its ranks can be reached, so they are to look for another master"
+                self.effects.append(Note("master_deposed", attempt.job, text))
+                self._let_go(attempt, now)
+            elif attempt.is_over(now):
+                self._forget(attempt, now)
+        for key, takeover in list(self._takeovers.items()):
+            if takeover.is_overdue(now):
+                self._send_away(takeover, now)
+            if takeover.is_forgotten(now):
+                del self._takeovers[key]
         for watched in list(self.watched.values()):
             watched.tick(now)
             if watched.is_over(now):
@@ -181,12 +203,24 @@ class Master:
             return
         if hello.HasField("resume"):
             member.peer_info = hello.resume.peer_info
-            self._seat(member, self._attempt_to_resume(hello, now), now)
-            self.effects.append(Send(member.connection, greeting))
+            member.peer_info.rank = hello.rank
+            if self._needs_takeover(hello):
+                self._ask_for_takeover(member, now)
+            else:
+                self._resume(member, self._attempt_to_resume(hello, now), now)
+            return
+        is_known = hello.joiner in self._welcomes
+        running = self._running_steps(hello.job) if hello.steps and not is_known else None
+        is_late = hello.job in self.rendezvous and self.rendezvous[hello.job].is_too_late(hello)
+        if hello.steps and not (running or is_known) and (hello.was_spare or is_late):
+            self.effects.append(Close(member.connection))  # it comes again, and may then find the job running
             return
         self.effects.append(Send(member.connection, greeting))
         member.caught_up = True
-        if hello.joiner in self._welcomes:
+        if running:
+            running.enlist(member)
+            self._seats[member.connection] = (member, running)
+        elif is_known:
             welcome = self._welcomes[hello.joiner]
             attempt = self.attempts[welcome.formed.attempt]
             member.rank = welcome.formed.rank
@@ -226,32 +260,115 @@ class Master:
         if self._only_job not in (None, hello.job):
             raise ValueError("it is the embedded master of another job. Give this job a MASTER_PORT of its own")
         lowest = 0 if hello.HasField("resume") else ANY_RANK
-        if not lowest <= hello.rank < hello.world_size <= MAX_WORLD_SIZE:
+        ids = max(hello.world_size, hello.resume.view.frontier)
+        if not (lowest <= hello.rank < ids <= MAX_WORLD_SIZE and hello.world_size):
             raise ValueError(f"there is no rank {hello.rank} in a world of {hello.world_size}")
         if not (hello.liveness_timeout >= MIN_LIVENESS_TIMEOUT and hello.max_message_size >= MIN_MESSAGE_SIZE):
             raise ValueError("its liveness timeout or message limit is too small")
         return version
 
+    def _new_attempt(self, hello: pb.Hello, now: float, is_own: bool = False) -> Attempt:
+        """`hello` is that of a resuming rank, or one like it."""
+        resume = hello.resume
+        facts = (hello.job, resume.attempt, resume.number, hello.world_size, hello.liveness_timeout, now, self.effects)
+        attempt = self.attempts[resume.attempt] = (
+            ElasticAttempt(*facts, founding=hello, is_own=is_own, random_bytes=self._random_bytes)
+            if hello.newest_protocol >= protocol.ELASTIC_VERSION
+            else Attempt(*facts)
+        )
+        if isinstance(attempt, ElasticAttempt) and hello.steps:
+            attempt.begin_steps()
+        return attempt
+
+    def _needs_takeover(self, hello: pb.Hello) -> bool:
+        attempt = self.attempts.get(hello.resume.attempt)
+        is_current = isinstance(attempt, ElasticAttempt) and attempt.epoch >= hello.resume.epoch
+        return hello.embedded and hello.resume.several_hosts and not is_current
+
+    def _ask_for_takeover(self, member: Member, now: float) -> None:
+        assert member.connection is not None
+        hello, key = member.hello, member.hello.resume.attempt
+        self._check_not_expelled(hello)
+        takeover = self._takeovers.setdefault(key, Takeover(now))
+        takeover.add(member, now)
+        self._seats[member.connection] = (member, takeover)
+        if view := takeover.view_with_majority():
+            if key in self.attempts:  # of an earlier epoch, so its ranks have had another master since
+                self._let_go(self.attempts[key], now)
+            founding = max((other.hello for other in takeover.waiting), key=lambda each: each.resume.epoch)
+            attempt = self._attempt_to_resume(founding, now)
+            assert isinstance(attempt, ElasticAttempt)
+            attempt.hear_of_last_view(view, now)
+            del self._takeovers[key]
+            for other in takeover.waiting:
+                assert other.connection is not None
+                del self._seats[other.connection]
+                self.receive(other.connection, other.source, pb.FromRank(hello=other.hello), now)
+        elif hello.resume.peeks:
+            self._close(member.connection, now)
+
+    def _resume(self, member: Member, attempt: Attempt, now: float) -> None:
+        assert member.connection is not None
+        hello = member.hello
+        greeting = self.greeting(self._check(hello))
+        if isinstance(attempt, ElasticAttempt):
+            if hello.steps:
+                attempt.begin_steps()
+            if not attempt.hear_of_last_view(hello.resume.view, now):
+                self._let_go(attempt, now)  # the ranks that came first were stale
+                self.receive(member.connection, member.source, pb.FromRank(hello=hello), now)
+                return
+            if attempt.is_stale(member.rank, hello.resume.view):
+                known = attempt.members[member.rank].departure if member.rank < len(attempt.members) else None
+                raise _ExpelledError(stale(member.rank, known.cause if known else "was not in the job's last view"))
+            greeting.greeting.epoch = attempt.epoch
+        if member.rank >= len(attempt.members):
+            raise ValueError("it names a rank outside the job")
+        self._seat(member, attempt, now)
+        self.effects.append(Send(member.connection, greeting))
+        if isinstance(attempt, ElasticAttempt):
+            attempt.catch_up(member)
+            if attempt.is_elastic and (early := self.rendezvous.get(attempt.job)) and early.is_for_steps:
+                self._send_away(early, now)  # newcomers that got here before the job did
+
+    def _running_steps(self, job: str) -> ElasticAttempt | None:
+        """The attempt that a newcomer would enter. A job without a name may be anybody's."""
+        for attempt in reversed(self.attempts.values()) if job != protocol.DEFAULT_JOB else ():
+            if isinstance(attempt, ElasticAttempt) and attempt.job == job and attempt.takes_spares:
+                return attempt
+        return None
+
+    def _close(self, connection: int, now: float) -> None:
+        self.effects.append(Close(connection))
+        self.dropped(connection, now)
+
+    def _send_away(self, place: Rendezvous | Job | Takeover, now: float) -> None:
+        for connection in [connection for connection, seat in self._seats.items() if seat[1] is place]:
+            self._close(connection, now)
+
+    def _let_go(self, attempt: Attempt, now: float) -> None:
+        """Forgets an attempt that may go on elsewhere."""
+        self._send_away(attempt, now)
+        attempt.scene = None
+        del self.attempts[attempt.key]
+        for joiner in attempt.joiners:
+            self._welcomes.pop(joiner, None)
+
+    def _check_not_expelled(self, hello: pb.Hello) -> None:
+        if cause := self._expelled.get((hello.resume.attempt, hello.rank)):
+            raise _ExpelledError(stale(hello.rank, cause))
+
     def _attempt_to_resume(self, hello: pb.Hello, now: float) -> Attempt:
         key = hello.resume.attempt
-        if (key, hello.rank) in self._expelled:
-            raise _ExpelledError(stale(hello.rank, self._expelled[key, hello.rank]))
+        self._check_not_expelled(hello)
         if key not in self.attempts:
             if self._latest.get(hello.job, (key,))[0] != key:
                 raise ValueError(f"job '{printable(hello.job)}' has started anew since this rank was last here")
-            self.attempts[key] = Attempt(
-                hello.job,
-                key,
-                hello.resume.number,
-                hello.world_size,
-                hello.liveness_timeout,
-                now,
-                self.effects,
-            )
+            self._new_attempt(hello, now)
             self.effects.append(
                 Note("attempt_resumed", hello.job, f"attempt {hello.resume.number} is registering again")
             )
-        if len(self.attempts[key].members) != hello.world_size:
+        if self.attempts[key].launch_size != hello.world_size:
             raise ValueError("its world size is not its attempt's")
         return self.attempts[key]
 
@@ -330,6 +447,8 @@ class Master:
             # Whoever gave up before this process began belongs to an earlier launch.
             gave_up, began_at = self._gave_up.get(rendezvous.job, {}), member.registered_at - member.hello.process_age
             report = rendezvous.stall_report({rank for rank, at in gave_up.items() if at >= began_at})
+            if not member.hello.steps and self._running_steps(rendezvous.job):
+                report.text += ". That job is running already, and admits only a process whose first call is steps()"
             report.final = message.stall_query.final
             self.effects.append(Send(member.connection, pb.ToRank(stall_report=report)))
             if report.final:
@@ -346,7 +465,17 @@ class Master:
         hellos = [member.hello for member in roster]
         liveness = max(hello.liveness_timeout for hello in hellos)
         limit = min(self._max_message_size, *(hello.max_message_size for hello in hellos))
-        attempt = self.attempts[key] = Attempt(job, key, number, len(roster), liveness, now, self.effects)
+        founding = pb.Hello(
+            job=job,
+            world_size=len(roster),
+            liveness_timeout=liveness,
+            newest_protocol=min(hello.newest_protocol for hello in hellos),
+            steps=rendezvous.is_for_steps,
+            embedded=any(hello.embedded for hello in hellos),
+            resume=pb.Resume(attempt=key, number=number, secret=secret, several_hosts=rendezvous.several_hosts),
+        )
+        attempt = self._new_attempt(founding, now, is_own=True)
+        attempt.joiners = [hello.joiner for hello in hellos]
         self.effects.append(Note("attempt_formed", job, f"attempt {number} formed, with {len(roster)} ranks"))
         for member in roster:
             assert member.connection is not None
@@ -363,13 +492,17 @@ class Master:
             self._seat(member, attempt, now)
             self.effects.append(Send(member.connection, welcome))
 
-    def _forget(self, attempt: Attempt) -> None:
+    def _forget(self, attempt: Attempt, now: float) -> None:
+        if isinstance(attempt, ElasticAttempt):
+            attempt.dismiss_spares()
+            self._send_away(attempt, now)
         del self.attempts[attempt.key]
         self.effects.append(Note("attempt_over", attempt.job, f"attempt {attempt.number} is over"))
-        for member in attempt.members:
-            self._welcomes.pop(member.hello.joiner, None)
+        for joiner in attempt.joiners:
+            self._welcomes.pop(joiner, None)
+        for rank, member in enumerate(attempt.members):
             if member.departure and member.departure.kind == pb.Departure.LOST:
-                _remember(self._expelled, (attempt.key, member.rank), member.departure.cause)
+                _remember(self._expelled, (attempt.key, rank), member.departure.cause)
 
 
 def _remember(history: dict[K, V], key: K, value: V) -> None:

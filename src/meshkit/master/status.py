@@ -7,18 +7,20 @@ import statistics
 from collections.abc import Iterator
 
 from meshkit.master.attempt import Attempt
+from meshkit.master.elastic import ElasticAttempt
 from meshkit.master.job import Hang, Job
 from meshkit.master.member import Member
 from meshkit.master.runs import Run
 from meshkit.master.state import Master
 from meshkit.settings import MIN_MESSAGE_SIZE
-from meshkit.text import format_duration, name_ranks, printable
+from meshkit.text import format_duration, indented, name_ranks, printable
 from meshkit.v1 import master_pb2 as pb
 
 _NO_WAIT = "no rank waits in a call of meshkit's. torch's own calls are seen only with meshkit.watch()"
 _NO_WATCHED_WAIT = "no rank is seen to wait in torch.distributed"
 # Less than this is the noise of scheduling, or of the first calls.
 _LATE_FROM, _FEWEST_CALLS = 0.005, 5
+_SPARES_SHOWN = 4
 
 
 def probe_everyone(master: Master, now: float) -> list[Member]:
@@ -47,12 +49,31 @@ def report(master: Master, with_stacks: bool, now: float) -> list[pb.JobStatus]:
 
 def _job_status(job: Job, with_stacks: bool, now: float) -> pb.JobStatus:
     lateness, hangs = _lateness(job.members), job.hangs(now)
-    ranks = [rank_status(m, state_of(m), with_stacks, lateness.get(m.rank, 0)) for m in job.members]
-    for hang in hangs:
-        for rank in hang.awaited:
-            ranks[rank].awaited = True
-    conclusions = _conclusions(job, hangs, lateness, now)
-    return pb.JobStatus(job=job.job, stage=job.stage, world_size=len(ranks), conclusions=conclusions, ranks=ranks)
+    elastic = job if isinstance(job, ElasticAttempt) and job.is_elastic else None
+    shown = elastic.in_view if elastic else job.members
+    ranks = [rank_status(m, state_of(m), with_stacks, lateness.get(m.rank, 0)) for m in shown]
+    awaited = {rank for hang in hangs for rank in hang.awaited}
+    for rank in ranks:
+        rank.awaited = rank.rank in awaited
+    status = pb.JobStatus(job=job.job, stage=job.stage, world_size=len(ranks), ranks=ranks)
+    if elastic:
+        _add_steps(status, elastic)
+    status.conclusions.extend(_conclusions(job, hangs, lateness, now))
+    return status
+
+
+def _add_steps(status: pb.JobStatus, attempt: ElasticAttempt) -> None:
+    view, spares = attempt.lineage.view, attempt.spares.ready
+    told: list[pb.NextView | pb.RankState] = [
+        view,
+        *(member.rank_state for member in attempt.in_view if member.rank_state),
+    ]
+    step = max((each.step for each in told if each.HasField("step")), default=None)
+    status.elastic.CopyFrom(pb.ElasticStatus(view=view.number, step=step, spares=len(spares), changes=attempt.changes))
+    where = "; ".join(spare.process for spare in spares[:_SPARES_SHOWN]) + "; ..." * (len(spares) > _SPARES_SHOWN)
+    waiting = f"{len(spares)} spare{'s' * (len(spares) > 1)} ({where})" if spares else "no spares"
+    heading = f"in view {view.number}, {'before the first step' if step is None else f'at step {step:,}'}"
+    status.conclusions.append(f"{heading}, with {waiting}{indented(list(attempt.changes))}")
 
 
 def _run_status(run: Run) -> pb.JobStatus:
@@ -111,6 +132,8 @@ def rank_status(member: Member, state: str, with_stack: bool, late_by: float) ->
 def in_parts(job: pb.JobStatus) -> Iterator[pb.JobStatus]:
     """Splits a job's status so that each part fits the smallest message limit."""
     part = pb.JobStatus(job=job.job, stage=job.stage, world_size=job.world_size, conclusions=job.conclusions)
+    if job.HasField("elastic"):
+        part.elastic.CopyFrom(job.elastic)
     size = part.ByteSize()
     for rank in job.ranks:
         if size > MIN_MESSAGE_SIZE // 2:

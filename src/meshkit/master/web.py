@@ -56,7 +56,7 @@ class _Metrics(Collector):
         for stage, found in stages.items():
             jobs.add_metric([stage], len(found))
         yield jobs
-        members = [member for job in master.jobs for member in job.members]
+        members = [member for job in master.jobs for member in job.listed]
         states = collections.Counter(map(status.state_of, members))
         ranks = GaugeMetricFamily("meshkit_ranks", "Ranks of running jobs, by state.", labels=["state"])
         for state in _STATES:

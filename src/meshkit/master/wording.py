@@ -23,6 +23,11 @@ def describe_deadlock(cycle: Sequence[Stall]) -> str:
 def describe_stall(stall: Stall, missing: Sequence[Member], now: float) -> str:
     first = stall.longest_waiter
     waited = f"{format_duration(now - first.since)} in {call_and_site(first.wait)}"
+    if wanted := min(waiter.wait.regrouping.at_least for waiter in stall.waiters.values()):
+        return (
+            f"the job is down to {len(stall.waiters)} of the {wanted} ranks that min_size asks for, and has waited "
+            f"{waited} for newcomers. Start the same script again, with the same variables"
+        )
     if not missing:
         return f"every rank has arrived, but no data has moved for {waited}: the network may have stalled"
     present = len(stall.parties) - len(missing)
@@ -73,3 +78,15 @@ def call_and_site(wait: pb.Wait) -> str:
 def stale(rank: int, cause: str) -> str:
     """A rank that meets a master of protocol 1 knows its expulsion by the first words."""
     return f"rank {rank} is stale: the job gave it up, because it {printable(cause)}. Restart this process"
+
+
+def describe_leaving(member: Member) -> str:
+    cause = printable(member.departure.cause, 300) if member.departure else "has closed the group"
+    return f"rank {member.rank} ({member.process}) {cause}"
+
+
+def no_quorum(ranks: Sequence[int], size: int) -> str:
+    return (
+        f"only {len(ranks)} of the last view's {size} ranks can be reached ({name_ranks(ranks)}). The others may be "
+        "cut off and going on, so these may not. A standalone meshkit-master that stays up needs no majority"
+    )

@@ -10,7 +10,7 @@ import contextlib
 import os
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 from meshkit.errors import MeshError
 from meshkit.settings import Settings
@@ -64,6 +64,21 @@ class ConnectionManager:
         """Made on first mention, since a peer may dial before this rank has made the group."""
         return self._groups.get(group) or self._groups.setdefault(group, GroupLinks(group))
 
+    def close_other_groups(self, kept: Container[int]) -> None:
+        """A peer may have dialled for a group that this rank will never make."""
+        for group in [group for group in self._groups if group not in kept]:
+            self.close_group(group)
+
+    def keep_peers(self, members: Container[int]) -> None:
+        for peer in [peer for peer in self.peers if peer not in members]:
+            del self.peers[peer]
+            self._blocked_until.pop(peer, None)
+
+    def is_walled_off(self, rank: int) -> bool:
+        """Whether a firewall has stood before that rank's host, so that a refusal from there proves nothing."""
+        hosts = [self.peers[peer].host_id for peer in self._blocked_until if peer in self.peers]
+        return rank in self.peers and self.peers[rank].host_id in hosts
+
     def close_group(self, group: int) -> None:
         self._closed_groups[group] = None
         if len(self._closed_groups) > _MOST_CLOSED_GROUPS:
@@ -93,7 +108,7 @@ class ConnectionManager:
         return rank in self.peers and self.peers[rank].host_id == self.own.host_id
 
     def has_a_core_for_each_rank(self) -> bool:
-        return one_each([peer.cores for peer in self.peers.values() if peer.host_id == self.own.host_id])
+        return one_each([peer.cores for peer in [*self.peers.values()] if peer.host_id == self.own.host_id])
 
     def transports(self) -> list[str]:
         return sorted(

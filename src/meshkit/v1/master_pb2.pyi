@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class FromRank(_message.Message):
-    __slots__ = ("hello", "peer_info", "heartbeat", "wait", "resumed", "stall_query", "rank_state", "departure", "next_view", "packet", "hold", "agent", "port_report", "watcher")
+    __slots__ = ("hello", "peer_info", "heartbeat", "wait", "resumed", "stall_query", "rank_state", "departure", "next_view", "packet", "hold", "agent", "port_report", "watcher", "stepping")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     PEER_INFO_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
@@ -22,6 +22,7 @@ class FromRank(_message.Message):
     AGENT_FIELD_NUMBER: _ClassVar[int]
     PORT_REPORT_FIELD_NUMBER: _ClassVar[int]
     WATCHER_FIELD_NUMBER: _ClassVar[int]
+    STEPPING_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     peer_info: PeerInfo
     heartbeat: Nothing
@@ -36,10 +37,11 @@ class FromRank(_message.Message):
     agent: Agent
     port_report: PortReport
     watcher: Watcher
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., stall_query: _Optional[_Union[StallQuery, _Mapping]] = ..., rank_state: _Optional[_Union[RankState, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., agent: _Optional[_Union[Agent, _Mapping]] = ..., port_report: _Optional[_Union[PortReport, _Mapping]] = ..., watcher: _Optional[_Union[Watcher, _Mapping]] = ...) -> None: ...
+    stepping: Nothing
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., stall_query: _Optional[_Union[StallQuery, _Mapping]] = ..., rank_state: _Optional[_Union[RankState, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., agent: _Optional[_Union[Agent, _Mapping]] = ..., port_report: _Optional[_Union[PortReport, _Mapping]] = ..., watcher: _Optional[_Union[Watcher, _Mapping]] = ..., stepping: _Optional[_Union[Nothing, _Mapping]] = ...) -> None: ...
 
 class ToRank(_message.Message):
-    __slots__ = ("greeting", "refusal", "listen", "formed", "probe", "stall_report", "departure", "next_view", "packet", "hold", "roll", "port_query")
+    __slots__ = ("greeting", "refusal", "listen", "formed", "probe", "stall_report", "departure", "next_view", "packet", "hold", "roll", "port_query", "spares")
     GREETING_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     LISTEN_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +54,7 @@ class ToRank(_message.Message):
     HOLD_FIELD_NUMBER: _ClassVar[int]
     ROLL_FIELD_NUMBER: _ClassVar[int]
     PORT_QUERY_FIELD_NUMBER: _ClassVar[int]
+    SPARES_FIELD_NUMBER: _ClassVar[int]
     greeting: Greeting
     refusal: Refusal
     listen: Listen
@@ -64,14 +67,15 @@ class ToRank(_message.Message):
     hold: Hold
     roll: Roll
     port_query: int
-    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., listen: _Optional[_Union[Listen, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., stall_report: _Optional[_Union[StallReport, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., roll: _Optional[_Union[Roll, _Mapping]] = ..., port_query: _Optional[int] = ...) -> None: ...
+    spares: int
+    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., listen: _Optional[_Union[Listen, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., stall_report: _Optional[_Union[StallReport, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., roll: _Optional[_Union[Roll, _Mapping]] = ..., port_query: _Optional[int] = ..., spares: _Optional[int] = ...) -> None: ...
 
 class Nothing(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "version", "job", "rank", "world_size", "origin", "joiner", "host", "host_id", "pid", "process_age", "liveness_timeout", "max_message_size", "resume", "newest_protocol", "data_protocol")
+    __slots__ = ("protocol", "version", "job", "rank", "world_size", "origin", "joiner", "host", "host_id", "pid", "process_age", "liveness_timeout", "max_message_size", "resume", "newest_protocol", "data_protocol", "steps", "was_spare", "embedded")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
@@ -88,6 +92,9 @@ class Hello(_message.Message):
     RESUME_FIELD_NUMBER: _ClassVar[int]
     NEWEST_PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     DATA_PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    WAS_SPARE_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDED_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     job: str
@@ -104,41 +111,60 @@ class Hello(_message.Message):
     resume: Resume
     newest_protocol: int
     data_protocol: int
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., origin: _Optional[str] = ..., joiner: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., process_age: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., max_message_size: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., newest_protocol: _Optional[int] = ..., data_protocol: _Optional[int] = ...) -> None: ...
+    steps: bool
+    was_spare: bool
+    embedded: bool
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., origin: _Optional[str] = ..., joiner: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., process_age: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., max_message_size: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., newest_protocol: _Optional[int] = ..., data_protocol: _Optional[int] = ..., steps: bool = ..., was_spare: bool = ..., embedded: bool = ...) -> None: ...
 
 class Resume(_message.Message):
-    __slots__ = ("attempt", "number", "peer_info")
+    __slots__ = ("attempt", "number", "peer_info", "view", "secret", "several_hosts", "epoch", "peeks")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     PEER_INFO_FIELD_NUMBER: _ClassVar[int]
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    SEVERAL_HOSTS_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    PEEKS_FIELD_NUMBER: _ClassVar[int]
     attempt: bytes
     number: int
     peer_info: PeerInfo
-    def __init__(self, attempt: _Optional[bytes] = ..., number: _Optional[int] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ...) -> None: ...
+    view: NextView
+    secret: bytes
+    several_hosts: bool
+    epoch: int
+    peeks: bool
+    def __init__(self, attempt: _Optional[bytes] = ..., number: _Optional[int] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., view: _Optional[_Union[NextView, _Mapping]] = ..., secret: _Optional[bytes] = ..., several_hosts: bool = ..., epoch: _Optional[int] = ..., peeks: bool = ...) -> None: ...
 
 class Greeting(_message.Message):
-    __slots__ = ("max_message_size", "protocol")
+    __slots__ = ("max_message_size", "protocol", "epoch")
     MAX_MESSAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
     max_message_size: int
     protocol: int
-    def __init__(self, max_message_size: _Optional[int] = ..., protocol: _Optional[int] = ...) -> None: ...
+    epoch: int
+    def __init__(self, max_message_size: _Optional[int] = ..., protocol: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class Refusal(_message.Message):
-    __slots__ = ("reason", "ranks", "expelled")
+    __slots__ = ("reason", "ranks", "expelled", "dismissed")
     REASON_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     EXPELLED_FIELD_NUMBER: _ClassVar[int]
+    DISMISSED_FIELD_NUMBER: _ClassVar[int]
     reason: str
     ranks: _containers.RepeatedScalarFieldContainer[int]
     expelled: bool
-    def __init__(self, reason: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., expelled: bool = ...) -> None: ...
+    dismissed: bool
+    def __init__(self, reason: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., expelled: bool = ..., dismissed: bool = ...) -> None: ...
 
 class Listen(_message.Message):
-    __slots__ = ("several_hosts",)
+    __slots__ = ("several_hosts", "as_spare")
     SEVERAL_HOSTS_FIELD_NUMBER: _ClassVar[int]
+    AS_SPARE_FIELD_NUMBER: _ClassVar[int]
     several_hosts: bool
-    def __init__(self, several_hosts: bool = ...) -> None: ...
+    as_spare: bool
+    def __init__(self, several_hosts: bool = ..., as_spare: bool = ...) -> None: ...
 
 class PeerInfo(_message.Message):
     __slots__ = ("rank", "host", "host_id", "pid", "addresses", "port", "local_name", "cores", "accepts_tls", "data_protocol", "version", "behind_proxy")
@@ -179,20 +205,22 @@ class PortReport(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., open: bool = ..., refused: bool = ...) -> None: ...
 
 class Formed(_message.Message):
-    __slots__ = ("attempt", "number", "secret", "rank", "max_message_size", "peers")
+    __slots__ = ("attempt", "number", "secret", "rank", "max_message_size", "peers", "view")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
+    VIEW_FIELD_NUMBER: _ClassVar[int]
     attempt: bytes
     number: int
     secret: bytes
     rank: int
     max_message_size: int
     peers: _containers.RepeatedCompositeFieldContainer[PeerInfo]
-    def __init__(self, attempt: _Optional[bytes] = ..., number: _Optional[int] = ..., secret: _Optional[bytes] = ..., rank: _Optional[int] = ..., max_message_size: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[PeerInfo, _Mapping]]] = ...) -> None: ...
+    view: NextView
+    def __init__(self, attempt: _Optional[bytes] = ..., number: _Optional[int] = ..., secret: _Optional[bytes] = ..., rank: _Optional[int] = ..., max_message_size: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[PeerInfo, _Mapping]]] = ..., view: _Optional[_Union[NextView, _Mapping]] = ...) -> None: ...
 
 class Ranks(_message.Message):
     __slots__ = ("bounds",)
@@ -201,7 +229,7 @@ class Ranks(_message.Message):
     def __init__(self, bounds: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Wait(_message.Message):
-    __slots__ = ("group", "members", "sequence", "number", "parties", "call", "site", "closed", "gone", "blocks_rank", "entered", "changes_view", "seconds", "others", "to_peer")
+    __slots__ = ("group", "members", "sequence", "number", "parties", "call", "site", "closed", "gone", "blocks_rank", "entered", "changes_view", "seconds", "others", "to_peer", "is_confirmed", "regrouping")
     class EnteredEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -224,6 +252,8 @@ class Wait(_message.Message):
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     OTHERS_FIELD_NUMBER: _ClassVar[int]
     TO_PEER_FIELD_NUMBER: _ClassVar[int]
+    IS_CONFIRMED_FIELD_NUMBER: _ClassVar[int]
+    REGROUPING_FIELD_NUMBER: _ClassVar[int]
     group: int
     members: Ranks
     sequence: int
@@ -239,7 +269,25 @@ class Wait(_message.Message):
     seconds: float
     others: _containers.RepeatedCompositeFieldContainer[Wait]
     to_peer: bool
-    def __init__(self, group: _Optional[int] = ..., members: _Optional[_Union[Ranks, _Mapping]] = ..., sequence: _Optional[int] = ..., number: _Optional[int] = ..., parties: _Optional[_Union[Ranks, _Mapping]] = ..., call: _Optional[str] = ..., site: _Optional[str] = ..., closed: _Optional[int] = ..., gone: bool = ..., blocks_rank: bool = ..., entered: _Optional[_Mapping[int, int]] = ..., changes_view: bool = ..., seconds: _Optional[float] = ..., others: _Optional[_Iterable[_Union[Wait, _Mapping]]] = ..., to_peer: bool = ...) -> None: ...
+    is_confirmed: bool
+    regrouping: Regrouping
+    def __init__(self, group: _Optional[int] = ..., members: _Optional[_Union[Ranks, _Mapping]] = ..., sequence: _Optional[int] = ..., number: _Optional[int] = ..., parties: _Optional[_Union[Ranks, _Mapping]] = ..., call: _Optional[str] = ..., site: _Optional[str] = ..., closed: _Optional[int] = ..., gone: bool = ..., blocks_rank: bool = ..., entered: _Optional[_Mapping[int, int]] = ..., changes_view: bool = ..., seconds: _Optional[float] = ..., others: _Optional[_Iterable[_Union[Wait, _Mapping]]] = ..., to_peer: bool = ..., is_confirmed: bool = ..., regrouping: _Optional[_Union[Regrouping, _Mapping]] = ...) -> None: ...
+
+class Regrouping(_message.Message):
+    __slots__ = ("step", "can_found", "failed", "at_least", "at_most", "lacks_peers")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    CAN_FOUND_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
+    AT_LEAST_FIELD_NUMBER: _ClassVar[int]
+    AT_MOST_FIELD_NUMBER: _ClassVar[int]
+    LACKS_PEERS_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    can_found: bool
+    failed: bool
+    at_least: int
+    at_most: int
+    lacks_peers: bool
+    def __init__(self, step: _Optional[int] = ..., can_found: bool = ..., failed: bool = ..., at_least: _Optional[int] = ..., at_most: _Optional[int] = ..., lacks_peers: bool = ...) -> None: ...
 
 class StallQuery(_message.Message):
     __slots__ = ("final", "sequence")
@@ -258,7 +306,7 @@ class Probe(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., thorough: bool = ...) -> None: ...
 
 class RankState(_message.Message):
-    __slots__ = ("sequence", "entered", "last_call", "stack", "transports", "group", "calls", "waited", "own_frames", "handling", "wait", "recorded")
+    __slots__ = ("sequence", "entered", "last_call", "stack", "transports", "group", "calls", "waited", "own_frames", "handling", "wait", "recorded", "step")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     ENTERED_FIELD_NUMBER: _ClassVar[int]
     LAST_CALL_FIELD_NUMBER: _ClassVar[int]
@@ -271,6 +319,7 @@ class RankState(_message.Message):
     HANDLING_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
     RECORDED_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     entered: int
     last_call: str
@@ -283,7 +332,8 @@ class RankState(_message.Message):
     handling: str
     wait: Wait
     recorded: _containers.RepeatedCompositeFieldContainer[Recorded]
-    def __init__(self, sequence: _Optional[int] = ..., entered: _Optional[int] = ..., last_call: _Optional[str] = ..., stack: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., group: _Optional[int] = ..., calls: _Optional[int] = ..., waited: _Optional[float] = ..., own_frames: _Optional[_Iterable[str]] = ..., handling: _Optional[str] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., recorded: _Optional[_Iterable[_Union[Recorded, _Mapping]]] = ...) -> None: ...
+    step: int
+    def __init__(self, sequence: _Optional[int] = ..., entered: _Optional[int] = ..., last_call: _Optional[str] = ..., stack: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., group: _Optional[int] = ..., calls: _Optional[int] = ..., waited: _Optional[float] = ..., own_frames: _Optional[_Iterable[str]] = ..., handling: _Optional[str] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., recorded: _Optional[_Iterable[_Union[Recorded, _Mapping]]] = ..., step: _Optional[int] = ...) -> None: ...
 
 class StallReport(_message.Message):
     __slots__ = ("text", "missing", "final", "sequence")
@@ -337,14 +387,40 @@ class Departure(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., group: _Optional[int] = ..., completed: _Optional[_Mapping[int, int]] = ..., kind: _Optional[_Union[Departure.Kind, str]] = ..., blamed: _Optional[_Iterable[int]] = ..., cause: _Optional[str] = ..., secondary: bool = ...) -> None: ...
 
 class NextView(_message.Message):
-    __slots__ = ("group", "survivors", "lost")
+    __slots__ = ("group", "survivors", "lost", "id", "number", "term", "frontier", "earlier", "ended", "is_contested", "is_elastic", "newcomers", "step", "retries", "mismatch", "peers")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     SURVIVORS_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    TERM_FIELD_NUMBER: _ClassVar[int]
+    FRONTIER_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    IS_CONTESTED_FIELD_NUMBER: _ClassVar[int]
+    IS_ELASTIC_FIELD_NUMBER: _ClassVar[int]
+    NEWCOMERS_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    RETRIES_FIELD_NUMBER: _ClassVar[int]
+    MISMATCH_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
     group: int
     survivors: Ranks
     lost: Ranks
-    def __init__(self, group: _Optional[int] = ..., survivors: _Optional[_Union[Ranks, _Mapping]] = ..., lost: _Optional[_Union[Ranks, _Mapping]] = ...) -> None: ...
+    id: int
+    number: int
+    term: int
+    frontier: int
+    earlier: _containers.RepeatedCompositeFieldContainer[Ranks]
+    ended: Ranks
+    is_contested: bool
+    is_elastic: bool
+    newcomers: _containers.RepeatedCompositeFieldContainer[PeerInfo]
+    step: int
+    retries: int
+    mismatch: str
+    peers: _containers.RepeatedCompositeFieldContainer[PeerInfo]
+    def __init__(self, group: _Optional[int] = ..., survivors: _Optional[_Union[Ranks, _Mapping]] = ..., lost: _Optional[_Union[Ranks, _Mapping]] = ..., id: _Optional[int] = ..., number: _Optional[int] = ..., term: _Optional[int] = ..., frontier: _Optional[int] = ..., earlier: _Optional[_Iterable[_Union[Ranks, _Mapping]]] = ..., ended: _Optional[_Union[Ranks, _Mapping]] = ..., is_contested: bool = ..., is_elastic: bool = ..., newcomers: _Optional[_Iterable[_Union[PeerInfo, _Mapping]]] = ..., step: _Optional[int] = ..., retries: _Optional[int] = ..., mismatch: _Optional[str] = ..., peers: _Optional[_Iterable[_Union[PeerInfo, _Mapping]]] = ...) -> None: ...
 
 class Packet(_message.Message):
     __slots__ = ("peer", "payload")
@@ -522,20 +598,34 @@ class StatusRequest(_message.Message):
     def __init__(self, stacks: bool = ...) -> None: ...
 
 class JobStatus(_message.Message):
-    __slots__ = ("job", "stage", "world_size", "conclusions", "ranks", "continued")
+    __slots__ = ("job", "stage", "world_size", "conclusions", "ranks", "continued", "elastic")
     JOB_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     CONCLUSIONS_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     CONTINUED_FIELD_NUMBER: _ClassVar[int]
+    ELASTIC_FIELD_NUMBER: _ClassVar[int]
     job: str
     stage: str
     world_size: int
     conclusions: _containers.RepeatedScalarFieldContainer[str]
     ranks: _containers.RepeatedCompositeFieldContainer[RankStatus]
     continued: bool
-    def __init__(self, job: _Optional[str] = ..., stage: _Optional[str] = ..., world_size: _Optional[int] = ..., conclusions: _Optional[_Iterable[str]] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., continued: bool = ...) -> None: ...
+    elastic: ElasticStatus
+    def __init__(self, job: _Optional[str] = ..., stage: _Optional[str] = ..., world_size: _Optional[int] = ..., conclusions: _Optional[_Iterable[str]] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., continued: bool = ..., elastic: _Optional[_Union[ElasticStatus, _Mapping]] = ...) -> None: ...
+
+class ElasticStatus(_message.Message):
+    __slots__ = ("view", "step", "spares", "changes")
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    SPARES_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    view: int
+    step: int
+    spares: int
+    changes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, view: _Optional[int] = ..., step: _Optional[int] = ..., spares: _Optional[int] = ..., changes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class RankStatus(_message.Message):
     __slots__ = ("rank", "host", "pid", "state", "call", "stack", "transports", "late_by", "awaited")

@@ -1,0 +1,1 @@
+"""Steps that survive the loss of ranks, and take in new ones."""

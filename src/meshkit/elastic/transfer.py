@@ -1,0 +1,233 @@
+"""Moves a job's state from one rank to others: its outline as a value, and its arrays straight between the buffers."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from meshkit import interrupts
+from meshkit.algorithms import streams
+from meshkit.algorithms.executor import Executor
+from meshkit.collectives import rooted
+from meshkit.collectives.opening import open_call
+from meshkit.core.call import Call, Steps
+from meshkit.errors import ConfigError, MeshError, PayloadError, PeerLostError
+from meshkit.group import Group
+from meshkit.text import describe_exception, printable
+from meshkit.values import aliasing, blocks, pytree, staging, tensors
+from meshkit.values.blocks import Block, Spec
+from meshkit.values.nodes import MAX_NESTING
+
+State = MutableMapping[Any, Any]
+
+# What is copied from or to a GPU at once, and so the most further memory that a donor needs.
+_BATCH, _PIECE = 32 << 20, 8 << 20
+_VERB = "state transfer"
+
+
+def check(state: State) -> None:
+    """Such an object in a list would be replaced, and the script would go on with its old one."""
+
+    def refuse_objects(path: str, leaf: Any) -> None:
+        if _has_state_dict(leaf):
+            raise ConfigError(f"state{printable(path, 200)} has a state_dict(), and so needs a key of its own")
+
+    _rebuilt({key: thing for key, thing in state.items() if not _has_state_dict(thing)}, "", refuse_objects, True)
+
+
+def give(group: Group, state: State) -> None:
+    buffers: dict[str, Any] = {}
+    outline = _rebuilt(_snapshot(state), "", buffers.__setitem__)
+    # Tied buffers are told by the first one's path.
+    firsts: dict[Hashable, str] = {}
+    table = [
+        (path, tuple(_spec(buffer)), firsts.setdefault(_memory(buffer), path), _is_on_gpu(buffer))
+        for path, buffer in buffers.items()
+    ]
+    _announce(group, (outline, table))
+    _stream(group, list(buffers.values()), group.rank())
+
+
+def take(group: Group, state: State, donor: int, aside: bool) -> str:
+    """Returns why the donor's state does not fit this rank's, if it does not. `aside` keeps that whole for now."""
+    own: dict[str, Any] = {}
+    _rebuilt(_snapshot(state), "", own.__setitem__)
+    outline, table = _announce(group, None, donor)
+    targets = _targets(table, own)
+    rooms = {path: _allocated(_spec(target)) for path, target in targets.items()} if aside else targets
+    _stream(group, list(rooms.values()), donor)
+    for path, target in targets.items() if aside else ():
+        _overwrite(target, rooms.pop(path))
+    return _load(state, _rebuilt(outline, "", lambda path, leaf: targets.get(path, leaf), every_leaf=True))
+
+
+def _has_state_dict(thing: object) -> bool:
+    return callable(getattr(thing, "state_dict", None)) and callable(getattr(thing, "load_state_dict", None))
+
+
+def _snapshot(state: State) -> dict[Any, Any]:
+    return {key: thing.state_dict() if _has_state_dict(thing) else thing for key, thing in state.items()}
+
+
+def _load(state: State, arrived: dict[Any, Any]) -> str:
+    if state.keys() != arrived.keys():
+        odd = ", ".join(sorted(map(repr, state.keys() ^ arrived.keys())))
+        return f"the state has other keys than the job's: {printable(odd, 200)}. Run the same script everywhere"
+    for key, value in arrived.items():
+        own, heading = state[key], f"state[{printable(repr(key), 100)}]"
+        if _has_state_dict(own):
+            try:
+                own.load_state_dict(value)
+            except Exception as error:
+                interrupts.reraise_interrupt(error)
+                return f"{heading} cannot load the job's state: {describe_exception(error)}"
+        elif _is_buffer(own) and not (_is_buffer(value) and _spec(own) == _spec(value)):
+            return f"{heading} is {pytree.describe(own)}, and the job's is {pytree.describe(value)}"
+        else:
+            state[key] = value
+    return ""
+
+
+# ---- Buffers ----
+
+
+def _is_buffer(leaf: Any) -> bool:
+    if tensors.is_tensor(leaf):
+        return tensors.is_dense(leaf)
+    return type(leaf) in (np.ndarray, np.memmap) and not leaf.dtype.hasobject
+
+
+def _spec(buffer: Any) -> Spec:
+    spec = pytree.spec_of(buffer)
+    assert spec is not None
+    return spec
+
+
+def _memory(buffer: Any) -> Hashable:
+    if tensors.is_tensor(buffer):
+        return buffer.device, buffer.data_ptr(), buffer.stride(), str(_spec(buffer))
+    return buffer.ctypes.data, buffer.strides, str(_spec(buffer))
+
+
+def _rebuilt(node: Any, path: str, swap: Callable[[str, Any], Any], every_leaf: bool = False, depth: int = 0) -> Any:
+    """A copy of the dicts, lists and tuples in a value, with `swap`'s result in place of each buffer."""
+    if depth > MAX_NESTING:
+        raise PayloadError(f"state{printable(path, 100)} is nested more than {MAX_NESTING} deep, or contains itself")
+    if type(node) in (list, tuple):
+        return type(node)(_rebuilt(child, f"{path}[{n}]", swap, every_leaf, depth + 1) for n, child in enumerate(node))
+    if isinstance(node, dict) and type(node).__module__ in ("builtins", "collections"):
+        twin = copy.copy(node)  # torch keeps a module's versions in an attribute
+        for n, (key, child) in enumerate(node.items()):
+            label = repr(key) if type(key) in (str, int) else f"#{n}"
+            twin[key] = _rebuilt(child, f"{path}[{label}]", swap, every_leaf, depth + 1)
+        return twin
+    return swap(path, node) if every_leaf or _is_buffer(node) else node
+
+
+def _targets(table: list[tuple[str, Any, str, bool]], own: dict[str, Any]) -> dict[str, Any]:
+    """By path: this rank's own buffer if it will do, and otherwise a new one."""
+    targets: dict[str, Any] = {}
+    holds: dict[Hashable, str] = {}
+    gpu = next((buffer.device for buffer in own.values() if _is_on_gpu(buffer)), "cuda")
+    for path, facts, first, is_on_gpu in table:
+        spec, buffer = blocks.read_spec(facts), own.get(path)
+        fits = buffer is not None and str(_spec(buffer)) == str(spec) and _is_writable(buffer)
+        # Memory that is one here and two on the donor cannot hold both.
+        if not (fits and (not spec.nbytes or holds.setdefault(_memory(buffer), first) == first)):
+            buffer = targets[first] if first in targets else _allocated(spec, gpu if is_on_gpu else None)
+        targets[path] = buffer
+    return targets
+
+
+def _is_writable(buffer: Any) -> bool:
+    return (tensors.is_tensor(buffer) or buffer.flags.writeable) and not aliasing.overlaps_itself(buffer)
+
+
+def _is_on_gpu(buffer: Any) -> bool:
+    return tensors.is_tensor(buffer) and bool(buffer.is_cuda)
+
+
+def _allocated(spec: Spec, gpu: object = None) -> Any:
+    if gpu is not None and tensors.torch().cuda.is_available():
+        return tensors.torch().empty(spec.shape, dtype=tensors.dtype_named(spec.dtype), device=gpu)
+    return blocks.allocate(spec).origin
+
+
+def _overwrite(target: Any, source: Any) -> None:
+    if tensors.is_tensor(target):
+        staging.write_back([(target, source)])
+    else:
+        target[...] = source
+
+
+# ---- On the links ----
+
+
+def _announce(group: Group, value: Any, donor: int | None = None) -> Any:
+    """A receiver that cannot rebuild the value raises. To the other ranks, that is a loss."""
+    call = group._call(_VERB, "", None)
+    try:
+        return group._run(call, rooted.broadcast(call, value, group.rank() if donor is None else donor))
+    except PayloadError as error:
+        if group.rank() in error.ranks or not error.ranks:
+            raise
+        raise PeerLostError(str(error), error.ranks) from None
+
+
+def _pieces(buffer: Any) -> Iterator[Any]:
+    """Cut by the shape alone, so that all ranks cut alike."""
+    nbytes = _spec(buffer).nbytes
+    if nbytes <= _PIECE or not buffer.ndim:
+        yield buffer
+    elif (rows := _PIECE * len(buffer) // nbytes) == 0:
+        for row in range(len(buffer)):
+            yield from _pieces(buffer[row, ...])
+    else:
+        yield from (buffer[start : start + rows] for start in range(0, len(buffer), rows))
+
+
+def _batches(buffers: list[Any]) -> Iterator[list[Any]]:
+    batch: list[Any] = []
+    size = 0
+    for buffer in buffers:
+        for piece in _pieces(buffer.detach() if tensors.is_tensor(buffer) else buffer):
+            if batch and size + piece.nbytes > _BATCH:
+                yield batch
+                batch, size = [], 0
+            batch.append(piece)
+            size += piece.nbytes
+    yield batch
+
+
+def _stream(group: Group, buffers: list[Any], donor: int) -> None:
+    for batch in _batches(buffers):
+        call = group._call(_VERB, "", None)
+        group._run(call, _move(call, batch, donor))
+
+
+def _blocks_of(batch: list[Any]) -> list[Block]:
+    found = [block for block in map(blocks.as_block, batch) if block]
+    if len(found) < len(batch):
+        raise MeshError("a part of the state is no longer an array")
+    return found
+
+
+def _move(call: Call, batch: list[Any], donor: int) -> Steps[None]:
+    """As `broadcast_`, but on the host's links whatever the devices, and whichever buffers are tied."""
+    gives, tuning = call.topology.rank == donor, call.scope.tuning
+    found = staging.staged(call, _blocks_of, batch, reads=gives)
+    arrays = [block.array for block in found]
+    nbytes = sum(array.nbytes for array in arrays)
+    yield from open_call(call, f"{nbytes} bytes", None)
+    if nbytes:
+        yield from Executor(call).run(
+            rooted.broadcast_schedule(call, donor, nbytes),
+            lambda sends: streams.outgoing(arrays, tuning),
+            lambda steps: streams.incoming(arrays, tuning, steps[0].forward),
+        )
+    call.complete()
+    if not gives and (copies := [(block.origin, block.array) for block in found if block.is_copy]):
+        tensors.write_back(copies)

@@ -1,0 +1,485 @@
+"""steps() in real processes. The oracle is the same training in one undisturbed process."""
+
+import itertools
+import json
+import os
+import signal
+import socket
+import sys
+import time
+import urllib.request
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import meshkit
+from meshkit.elastic import loop, transfer
+
+import gpus
+from harness import BIN, ROOT, free_port, until
+from training import reset_links, train, undisturbed
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_in(module, name, after):
+    """Kills this process in a function of meshkit's, once that has been called so often."""
+    function, calls = getattr(module, name), itertools.count()
+    setattr(module, name, lambda *arguments: function(*arguments) if next(calls) < after else die())
+
+
+def failed(tries):
+    return [number for number, _, _, committed in tries if not committed]
+
+
+def hold_until_size(size, flags, at):
+    """Keeps the job in step `at` until a newcomer is known, so that a test needs no timing."""
+
+    def inside(step):
+        if step.number == at and meshkit.world_size() < size:
+            flags.set("held")
+            membership = meshkit.init()._communicator.client.membership
+            until(lambda: membership.spares >= size - meshkit.world_size())
+
+    return inside
+
+
+def test_alone_it_counts_steps_and_names_each_misuse():
+    assert train(5) == (undisturbed(5), [(number, 1, False, True) for number in range(5)])
+    for step in meshkit.steps({}, start=7, total=8):
+        with pytest.raises(meshkit.MeshError, match="only after its `with` block"):
+            _ = step.committed
+        with step, pytest.raises(meshkit.ConfigError, match="cannot slice this set"):
+            step.share({1})
+        with pytest.raises(meshkit.MeshError, match="one `with` block"), step:
+            pass
+    assert (step.number, step.committed) == (7, True)
+    with pytest.raises(meshkit.MeshError, match="step 0 has had no vote"):
+        list(meshkit.steps({}, total=2))
+    for options, words in [
+        ({"state": []}, "must be a dict"),
+        ({"state": {"all": [mock.Mock()]}}, r"state\['all'\]\[0\] has a state_dict"),
+        ({"total": 1.5}, "total must be a whole number"),
+        ({"min_size": 3, "max_size": 2}, "max_size must be a whole number from 3"),
+        ({"min_size": 2}, "cannot be reached"),
+    ]:
+        with pytest.raises(meshkit.ConfigError, match=words):
+            next(meshkit.steps(**{"state": {}, **options}))
+    meshkit.shutdown()
+
+
+def test_shares_are_those_of_array_split():
+    for size in range(1, 7):
+        for length in range(15):
+            shares = [loop.Step(None, 0, False, rank, size).share(list(range(length))) for rank in range(size)]
+            assert shares == [part.tolist() for part in np.array_split(np.arange(length), size)]
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp", pytest.param("relay", marks=pytest.mark.heavy)])
+def test_ranks_that_die_raise_and_leave_cost_a_step_each_and_subgroups_of_old_views_say_so(lab, transport):
+    def work(rank):
+        world, groups, errors = meshkit.init(), [], []
+
+        def inside(step):
+            if (rank, step.number) == (0, 2):
+                die()
+            if (rank, step.number) == (3, 4):
+                raise OSError("a bad batch")
+            if (rank, step.number) == (2, 6):
+                sys.exit(0)
+            if step.regrouped or not groups:  # the lost rank never makes the one of this step
+                for old in groups[-1:]:
+                    with pytest.raises(meshkit.MeshError, match="of an earlier view") as caught:
+                        old.barrier()
+                    errors.append(caught.type)
+                groups.append(meshkit.new_group(range(meshkit.world_size())))
+            assert groups[-1].all_reduce(1) == world.world_size()
+
+        try:
+            return *train(8, inside, salt=rank), errors, meshkit.all_gather(rank)
+        except OSError:
+            time.sleep(60)  # nobody waits for it
+
+    ranks = lab.ranks(work, 5, MESHKIT_TRANSPORT=transport)
+    for rank in (ranks[1], ranks[4]):
+        result, tries, errors, left = rank.value()
+        assert (result, failed(tries), left, rank.stderr) == (undisturbed(8), [2, 4, 6], [1, 4], "")
+        assert [(n, size) for n, size, regrouped, _ in tries if regrouped] == [(2, 4), (4, 3), (6, 2)]
+        assert errors == [meshkit.MeshError] * 3
+
+
+def test_a_step_commits_everywhere_if_one_survivor_has_finished_the_vote(lab):
+    def work(rank):
+        gather = meshkit.Group._gather_as
+
+        def vote(group, verb, ballot):
+            ballots = gather(group, verb, ballot)
+            if ballot == 2 * 3.0 and rank == 2:
+                die()
+            if ballot == 2 * 3.0 and rank == 1:  # as if rank 2 had died before its ballot got here
+                raise meshkit.PeerLostError("lost")
+            return ballots
+
+        meshkit.Group._gather_as = vote
+        return train(4)
+
+    for result, tries in [rank.value() for rank in lab.ranks(work, 3)[:2]]:
+        assert (result, failed(tries)) == (undisturbed(4), [])
+
+
+def test_a_mismatch_in_a_subgroup_is_raised_on_every_rank(lab):
+    def work(rank):
+        train(3, lambda step: rank < 2 and meshkit.new_group([0, 1]).all_reduce(np.ones(rank + 1)))
+
+    for rank in lab.ranks(work, 3):
+        assert "the ranks disagree about value" in str(rank.error(meshkit.MismatchError))
+
+
+def test_a_rank_that_keeps_failing_for_no_loss_is_given_up(lab):
+    def work(rank):
+        def inside(step):
+            if rank == 0 and step.number == 1:
+                raise meshkit.PeerLostError("of some other job")
+
+        return train(3, inside)
+
+    first, second = lab.ranks(work, 2)
+    assert "3 times in one step" in str(first.error(meshkit.PeerLostError))
+    result, tries = second.value()
+    assert (result, failed(tries)) == (undisturbed(3), [1, 1, 1])
+
+
+def test_the_job_starts_from_a_whole_state_if_rank_0_dies_while_giving_its_own(lab):
+    def work(rank):
+        transfer._BATCH = transfer._PIECE = 1 << 18
+        if rank == 0:
+            die_in(transfer, "_move", after=3)
+        return train(2, width=200_000, salt=rank - 1)[0]
+
+    ranks = lab.ranks(work, 3)
+    assert [rank.value() for rank in ranks[1:]] == [undisturbed(2, 200_000)] * 2
+    assert "rank 0 was lost before it had passed on its state" in ranks[1].stderr
+
+
+def test_ranks_that_start_unalike_all_raise(lab):
+    shapes = lab.ranks(lambda rank: train(2, width=4 + rank), 2)
+    totals = lab.ranks(lambda rank: train(2 + rank), 2)
+    for rank in shapes:
+        assert "on rank 1, state['weights'] is an int64 array of shape (5,)" in str(rank.error(meshkit.MismatchError))
+    for rank in totals:
+        assert "disagree about the arguments of steps()" in str(rank.error(meshkit.MismatchError))
+
+
+@pytest.mark.parametrize("is_standalone", [False, pytest.param(True, marks=pytest.mark.heavy)])
+def test_newcomers_fill_up_to_min_size_and_spares_wait_for_room(lab, flags, is_standalone):
+    def work(name):
+        def inside(step):
+            if (name, step.number) in [(0, 2), (1, 4)]:
+                name == 0 or flags.wait("spare")
+                die()
+            flags.set(f"{name} steps")
+
+        return train(6, inside, salt=0 if name == 0 else 5, min_size=2)
+
+    master = lab.master() if is_standalone else None
+    variables = {"MASTER_PORT": free_port(), "MESHKIT_STALL_WARNING": 0.6}
+
+    def start(name, function=work):
+        return lab.ranks(lambda rank: function(name), 2, master, only=[int(name == 1)], **variables)[0]
+
+    first, second = start(0), start(1)
+    until(lambda: "down to 1 of the 2 ranks that min_size asks for" in second.stderr)
+    other = start("other", lambda name: meshkit.barrier())
+    until(lambda: "admits only a process whose first call is steps()" in other.stderr)
+    other.kill()
+    for wrong, words in [({"width": 9}, "is an int64 array of shape (9,)"), ({"max_size": 3}, "max_size=3 here")]:
+        rank = start("wrong", lambda name, wrong=wrong: train(6, min_size=2, **wrong))
+        assert words in str(rank.error(meshkit.MismatchError))
+    newcomer = start("newcomer")
+    flags.wait("newcomer steps")
+    spare = start("spare")
+    until(lambda: "this process is a spare" in spare.stderr)
+    idle = start("idle")
+    until(lambda: "this process is a spare" in idle.stderr)
+    flags.set("spare")
+    assert newcomer.value() == (undisturbed(6), [(2, 2, True, True), (3, 2, False, True), *newcomer.value()[1][2:]])
+    assert spare.value() == (undisturbed(6), [(4, 2, True, True), (5, 2, False, True)])
+    assert (idle.wait(), "has finished without this spare" in idle.stderr) == (0, True)
+    assert first.wait() == second.wait() == -signal.SIGKILL
+
+
+def test_status_and_the_page_show_the_view_the_step_the_spares_and_the_changes(lab, flags):
+    def work(rank):
+        def inside(step):
+            if (rank, step.number) == (0, 1):
+                die()
+            if step.number == 3:
+                flags.set("held"), flags.wait("never")
+
+        train(5, inside)
+
+    master = lab.master("--http-port", 0)
+    lost, _ = lab.ranks(work, 2, master)
+    flags.wait("held")
+    (spare,) = lab.ranks(work, 2, master, only=[0])
+    status = [BIN / "meshkit", "status", "--master", master.address]
+    job = until(
+        lambda: [j for j in json.loads(lab.start([*status, "--json"]).succeed())["jobs"] if j["elastic"]["spares"]]
+    )
+    host = socket.gethostname()
+    change = f"view 1, at step 1: rank 0 ({host}, pid {lost.pid}) is gone"
+    assert job[0]["elastic"] == {"view": 1, "step": 3, "spares": 1, "changes": [mock.ANY]}
+    assert [rank["rank"] for rank in job[0]["ranks"]] == [1]
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(master.page) as page:
+        for text in (lab.start(status).succeed(), page.read().decode()):
+            assert f"in view 1, at step 3, with 1 spare ({host}, pid {spare.pid})" in text and change in text
+
+
+def test_below_min_size_the_wait_ends_at_join_timeout(lab):
+    def work(rank):
+        meshkit.init()._communicator.settings.__dict__["join_timeout"] = 0.7
+        train(3, lambda step: rank and die(), min_size=2)
+
+    error = lab.ranks(work, 2)[0].error(meshkit.MeshTimeoutError)
+    assert "the join_timeout of 0.7 s has passed. the job is down to 1 of the 2 ranks" in str(error)
+
+
+def test_a_job_of_one_grows_and_a_donors_death_is_one_more_loss(lab, flags):
+    def work(name):
+        if name == "second":  # it takes the state, and is then the donor, as the last holder on the host
+            die_in(transfer, "_move", after=1)
+
+        def inside(step):
+            hold_until_size(2, flags, at=1)(step)
+            flags.set(f"{name} steps")
+            hold_until_size(3, flags, at=3)(step)
+
+        return train(6, inside, salt=name != "first", max_size=3, width=100_000)
+
+    master = lab.master()
+    (first,) = lab.ranks(lambda rank: work("first"), 1, master)
+    flags.wait("held")
+    (giver,) = lab.ranks(lambda rank: work("second"), 1, master)
+    flags.wait("second steps")
+    (third,) = lab.ranks(lambda rank: work("third"), 1, master)
+    assert first.value()[0] == third.value()[0] == undisturbed(6, 100_000)
+    assert giver.wait() == -signal.SIGKILL
+
+
+def test_torch_state_goes_into_a_newcomers_own_buffers_and_its_unstepped_optimizer(lab, flags):
+    def work(rank, is_alone=False):
+        import torch
+
+        torch.manual_seed(0 if is_alone else rank)
+        model = torch.nn.Sequential(torch.nn.Linear(6, 6), torch.nn.Tanh(), torch.nn.Linear(6, 6)).double()
+        model[2].weight = model[0].weight
+        optimizer = torch.optim.AdamW(model.parameters(), 0.05)
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+        average, strided = torch.zeros(6, dtype=torch.bfloat16), np.zeros((4, 6))[:, ::2]
+        state = {"model": model, "optimizer": optimizer, "schedule": schedule, "average": average, "strided": strided}
+        addresses = [parameter.data_ptr() for parameter in model.parameters()]
+        for step in meshkit.steps(state, total=8, min_size=1 if is_alone else 2):
+            with step:
+                if step.regrouped:
+                    meshkit.assert_same([model.state_dict(), optimizer.state_dict(), average, strided])
+                if rank == 1 and step.number == 3:
+                    flags.set("dead"), die()
+                optimizer.zero_grad()
+                rows = step.share(torch.randn(10, 6, generator=torch.Generator().manual_seed(step.number)).double())
+                ((model(rows) - rows).square().sum() / 10).backward()
+                meshkit.all_reduce_([parameter.grad for parameter in model.parameters()])
+            if step.committed:
+                optimizer.step(), schedule.step()
+                average += 1
+                strided += step.number
+        assert addresses == [parameter.data_ptr() for parameter in model.parameters()]
+        assert (state["average"] is average, average[0], strided[3, 2]) == (True, 8, 28)
+        return model[0].weight.detach().numpy()
+
+    port = free_port()
+    first, _ = lab.ranks(work, 2, MASTER_PORT=port)
+    alone = lab.call(work, 0, True)
+    flags.wait("dead")
+    (newcomer,) = lab.ranks(lambda rank: work(7), 2, only=[1], MASTER_PORT=port)
+    assert np.array_equal(first.value(), newcomer.value())
+    np.testing.assert_allclose(first.value(), alone.value(), rtol=1e-9)
+
+
+def test_cuda_tensors_reach_a_newcomer_and_nccl_goes_on_in_each_view(lab, flags, either):
+    def work(rank, is_newcomer=False):
+        torch = gpus.attach()
+        weights = torch.full((3_000_000,), 7.0 * rank).cuda()
+        state = {"weights": weights, "momentum": None}
+        for step in meshkit.steps(state, total=4, min_size=2):
+            with step:
+                if rank == 1 and step.number == 2 and not is_newcomer:
+                    flags.set("dead"), die()
+                total = meshkit.all_reduce_(torch.ones(3_000_000).cuda())
+            if step.committed:
+                weights.copy_((weights.cpu() + total.cpu()).cuda())
+                if step.number == 0:
+                    state["momentum"] = total
+        assert state["weights"] is weights and state["momentum"].device == weights.device
+        return weights.cpu().unique().tolist(), state["momentum"].cpu().unique().tolist()
+
+    variables = {"MASTER_PORT": free_port(), "MESHKIT_NCCL": "on", **either}
+    first, _ = lab.ranks(work, 2, **variables)
+    flags.wait("dead")
+    (newcomer,) = lab.ranks(lambda rank: work(rank, True), 2, only=[1], **variables)
+    assert first.value() == newcomer.value() == ([8], [2])
+
+
+@pytest.mark.heavy
+def test_the_example(lab):
+    pytest.importorskip("torch")
+    run = lab.start([BIN / "meshkit", "run", "-n", 3, "--respawn", 3, ROOT / "examples/elastic_training.py"])
+    assert run.succeed(200).endswith("the weights are those of one undisturbed process\n")
+    assert run.stderr.count("and is replaced") == 3
+
+
+RESPAWNED = """
+    import os, pathlib, signal, sys, training
+
+    def inside(step):
+        victim = pathlib.Path(f"died-{step.number}")
+        if step.number in (2, 4, 6) and os.environ["RANK"] == str(step.number // 2 % 2) and not victim.exists():
+            victim.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    print(training.train(8, inside, min_size=int(sys.argv[1]))[0])
+    sys.exit(int(sys.argv[2]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("budget", "min_size", "code", "status", "finishers"), [(3, 2, 0, 0, 2), (0, 1, 0, 137, 0), (9, 2, 5, 5, 2)]
+)
+def test_run_replaces_failed_ranks_and_succeeds_if_the_job_does(lab, budget, min_size, code, status, finishers):
+    run = lab.start([BIN / "meshkit", "run", "-n", 2, "--respawn", budget, lab.script(RESPAWNED), min_size, code])
+    assert (run.wait(), run.stdout) == (status, f"{undisturbed(8)}\n" * finishers), run.stderr
+    assert run.stderr.count("signal 9 (Killed), and is replaced") == min(budget, 3)
+    until(lambda: not lab.living(), "all to end", deadline=5)
+
+
+@pytest.mark.parametrize("keeps_failing", [False, True])
+def test_a_reset_link_costs_one_step_and_only_ranks_that_stay_unable_to_talk_cost_a_rank(lab, keeps_failing):
+    def work(rank):
+        def inside(step):
+            if rank == 0 and step.number == 2 and (not step.regrouped or keeps_failing) and meshkit.world_size() > 1:
+                reset_links()
+
+        return train(4, inside)
+
+    first, second = lab.ranks(work, 2, MESHKIT_TRANSPORT="tcp")
+    result, tries = first.value()
+    assert (result, failed(tries), tries[-1][1]) == (undisturbed(4), *[([2], 2), ([2] * 3, 1)][keeps_failing])
+    if keeps_failing:
+        assert "although both still run" in str(second.error(meshkit.PeerLostError))
+    else:
+        assert second.value() == (result, tries)
+
+
+def test_on_one_host_any_rank_starts_the_master_again(lab, flags):
+    def work(rank):
+        def inside(step):
+            if step.number == 2 and not step.regrouped:
+                flags.set(rank), flags.wait("killed")
+
+        return train(4, inside)[0]
+
+    ranks = lab.ranks(work, 3)
+    flags.wait(0, 1, 2)
+    lab.embedded_masters()[0].kill(), ranks[0].kill()
+    flags.set("killed")
+    assert [rank.value() for rank in ranks[1:]] == [undisturbed(4)] * 2
+
+
+# ---- Several hosts, with an embedded master ----
+
+
+def on_hosts(lab, network, work, layout, **variables):
+    hosts = [network.host() for _ in range(max(layout) + 1)]
+    variables = {"MASTER_ADDR": hosts[0].address, "MESHKIT_LIVENESS_TIMEOUT": 2, **variables}
+    return hosts, lab.ranks(work, len(layout), prefixes=[hosts[n].prefix for n in layout], **variables)
+
+
+def pausing(flags, *numbers):
+    def work(rank):
+        def inside(step):
+            if step.number in numbers:
+                flags.set(f"{rank} at {step.number}"), flags.wait(f"go on {step.number}")
+
+        return train(6, inside)
+
+    return work
+
+
+def kill_host(lab, host):
+    namespace = os.stat(f"/run/netns/{host.namespace}").st_ino
+    for process in lab.living():
+        if os.path.exists(f"/proc/{process.pid}/ns/net") and os.stat(f"/proc/{process.pid}/ns/net").st_ino == namespace:
+            process.kill()
+
+
+@pytest.mark.parametrize("transport", ["auto", pytest.param("relay", marks=pytest.mark.heavy)])
+def test_the_master_moves_twice_and_shrink_and_verdicts_work_as_before(lab, network, flags, transport):
+    def work(rank):
+        blamed = []
+        for turn in range(2):
+            meshkit.barrier()
+            flags.set(f"{rank} at {turn}"), flags.wait(f"go on {turn}")
+            try:
+                meshkit.barrier()
+            except meshkit.PeerLostError as error:
+                blamed.append(error.ranks)
+                meshkit.shrink()
+        return blamed, meshkit.all_gather(rank)
+
+    hosts, ranks = on_hosts(lab, network, work, [0, 1, 2, 2], MESHKIT_TRANSPORT=transport)
+    for turn in range(2):
+        flags.wait(*(f"{rank} at {turn}" for rank in range(turn, 4)))
+        kill_host(lab, hosts[turn])
+        flags.set(f"go on {turn}")
+    assert [rank.value() for rank in ranks[2:]] == [([[0], [0]], [2, 3])] * 2
+
+
+@pytest.mark.parametrize("how", ["drop", pytest.param("reject", marks=pytest.mark.heavy)])
+def test_the_old_master_is_fenced_when_its_host_is_cut_off(lab, network, flags, how):
+    hosts, ranks = on_hosts(lab, network, pausing(flags, 2, 4), [0, 1, 2])
+    flags.wait("0 at 2", "1 at 2", "2 at 2")
+    if how == "drop":
+        hosts[0].cut_off()
+    for host, others in [(hosts[0], hosts[1:]), *((host, hosts[:1]) for host in hosts[1:])] * (how == "reject"):
+        host.filter_input(*(f"ip saddr {other.address} tcp flags != rst reject with tcp reset" for other in others))
+    flags.set("go on 2")
+    flags.wait("1 at 4", "2 at 4")
+    for host in hosts:
+        host.filter_input()
+    flags.set("go on 4")
+    assert [rank.value()[0] for rank in ranks[1:]] == [undisturbed(6)] * 2
+    ranks[0].error(meshkit.PeerLostError)
+    assert not flags.is_set("0 at 4")
+
+
+def test_a_master_that_lives_needs_no_majority_against_the_dead_and_takes_no_newcomer_across_hosts(lab, network, flags):
+    port = free_port()
+    hosts, ranks = on_hosts(lab, network, pausing(flags, 2), [0, 1, 1], MASTER_PORT=port)
+    flags.wait("0 at 2", "1 at 2", "2 at 2")
+    variables = {"MASTER_ADDR": hosts[0].address, "MASTER_PORT": port}
+    (newcomer,) = lab.ranks(pausing(flags), 3, only=[1], prefixes={1: hosts[1].prefix}, **variables)
+    assert "newcomers need a standalone master" in str(newcomer.error(meshkit.JoinError))
+    ranks[1].kill(), ranks[2].kill()
+    flags.set("go on 2")
+    assert ranks[0].value()[0] == undisturbed(6)
+
+
+@pytest.mark.heavy
+def test_half_of_the_ranks_do_not_go_on_without_the_masters_host(lab, network, flags):
+    hosts, ranks = on_hosts(lab, network, pausing(flags, 2), [0, 1])
+    flags.wait("0 at 2", "1 at 2")
+    kill_host(lab, hosts[0])
+    flags.set("go on 2")
+    assert "only if more than half of the ranks" in str(ranks[1].error(meshkit.PeerLostError))
