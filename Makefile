@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PROTOC := grpcio-tools==1.62.3
 PROTO_OUT ?= src
 
-.PHONY: demo test test-unit test-heavy test-gpu simulate chaos bench lint protos check-protos
+.PHONY: demo test test-unit test-heavy test-gpu simulate chaos soak bench lint protos check-protos
 
 demo: $(VENV)/.runtime
 	$(BIN)/python examples/passage_ranking.py
@@ -25,9 +25,13 @@ test-gpu:
 
 simulate: $(VENV)/.dev
 	$(BIN)/python tests/simulation.py --histories 100000
+	$(BIN)/python tests/simulation.py --histories 20000 --steps
 
 chaos: $(VENV)/.dev
 	$(BIN)/python tests/chaos.py --rounds 500
+
+soak: $(VENV)/.dev
+	$(BIN)/python tests/soak.py --faults 2000
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py

@@ -6,6 +6,7 @@ streams, the links and the scripts are simulated: a collective is each rank's po
 
 import argparse
 import collections
+import importlib
 import itertools
 import math
 import os
@@ -441,12 +442,12 @@ class World:
 _HEARTBEAT = pb.FromRank(heartbeat=pb.Nothing())
 
 
-def play(seeds):
+def play(seeds, world=World):
     """Returns what happened, and a line for each history that went wrong."""
     tally, failures = collections.Counter(), []
     for seed in seeds:
         try:
-            tally += World(seed).play()
+            tally += world(seed).play()
         except AssertionError as failure:
             failures.append(f"seed {seed}: {failure}")
     return tally, failures
@@ -456,10 +457,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--histories", type=int, default=100_000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--steps", action="store_true", help="the histories of simulated_steps")
     arguments = parser.parse_args()
     seeds, lanes, started = range(arguments.first, arguments.first + arguments.histories), os.cpu_count(), time.time()
+    kind = importlib.import_module("simulated_steps").play if arguments.steps else play
     with ProcessPoolExecutor(lanes) as pool:
-        results = list(pool.map(play, [seeds[lane::lanes] for lane in range(lanes)]))
+        results = list(pool.map(kind, [seeds[lane::lanes] for lane in range(lanes)]))
     failures = [failure for _, some in results for failure in some]
     print(*failures[:20], dict(sum((tally for tally, _ in results), collections.Counter())), sep="\n")
     print(

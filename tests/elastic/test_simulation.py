@@ -1,0 +1,32 @@
+"""The short form of the simulation of steps(), and proof that it finds the faults that it is there for."""
+
+from meshkit.elastic.progress import Progress
+from meshkit.master import lineage
+
+import simulated_steps
+
+
+def test_seeded_histories_have_one_verdict_every_step_once_and_one_live_version():
+    tally, failures = simulated_steps.play([*range(80), 575])
+    assert failures == []
+    assert min(tally[event] for event in ("kill", "cut", "arrivals", "moves", "restarts", "jobs finished")) > 10
+
+
+def first_failure():
+    return next((failure for seed in range(3000) for failure in simulated_steps.play([seed])[1]), "none")
+
+
+def test_it_finds_the_second_version_of_a_master_without_a_fence(monkeypatch):
+    monkeypatch.setattr(lineage.Lineage, "shortfall", lambda *_: None)
+    assert "TWO LIVE VERSIONS" in first_failure()
+
+
+def test_it_finds_the_split_verdict_of_ranks_that_ignore_each_others_commits(monkeypatch):
+    regroup = Progress._regroup
+
+    def forgetful(progress, cause):
+        view = yield from regroup(progress, cause)
+        return type(view)(step=progress.step)
+
+    monkeypatch.setattr(Progress, "_regroup", forgetful)
+    assert "SPLIT VERDICT" in first_failure()
