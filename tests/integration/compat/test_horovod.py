@@ -310,7 +310,7 @@ def test_tensors_with_graphs_and_attributes_draw_no_warning_and_no_refusal(lab):
 def test_what_is_left_out_says_so(pool):
     def rank(hvd, torch):
         x = torch.ones(2)
-        for name in ("elastic", "start_timeline"):
+        for name in ("start_timeline", "stop_timeline"):
             with pytest.raises(AttributeError, match=f"leaves out Horovod's `{name}`"):
                 getattr(hvd, name)
         for call, words in (

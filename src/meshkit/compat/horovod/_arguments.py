@@ -76,7 +76,7 @@ def gradient_of(name: str | None) -> str:
 
 
 _LEFT_OUT = {
-    "elastic": "Restart from a checkpoint, or carry on after a lost rank with meshkit.shrink()",
+    "elastic": "Only the torch module has it. Write the loop with meshkit.steps()",
     **dict.fromkeys(["start_timeline", "stop_timeline"], "Use the framework's profiler, and `meshkit status`"),
 }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import meshkit
 from meshkit import internal
@@ -72,6 +72,9 @@ def init(comm: object = None, process_sets: Iterable[ProcessSet] | str | None = 
         raise UsageError(f"process_sets must be a list of hvd.ProcessSet, or 'dynamic', not {process_sets!r:.100}")
     if unread := ", ".join(filter(os.environ.get, _TUNING_VARIABLES)):
         warnings.warn(f"meshkit has no counterpart to {unread}, and runs without it", stacklevel=2)
+    if _job.current is None and not sets and internal.expects_newcomers():
+        _job.is_deferred = True
+        return
     group = meshkit.init()
     if _job.current and _job.current.group is group and _job.current.is_broken():
         shutdown()
@@ -85,34 +88,39 @@ def init(comm: object = None, process_sets: Iterable[ProcessSet] | str | None = 
 
 def shutdown() -> None:
     """Finishes the calls under way, and leaves the job. `init` may follow."""
-    ending, _job.current = _job.current, None
+    ending, _job.current, _job.is_deferred = is_initialized(), None, False
     if ending:
         meshkit.shutdown()
 
 
 def is_initialized() -> bool:
     """Whether `init` has been called, and `shutdown` has not followed."""
-    return _job.current is not None
+    return _job.current is not None or _job.is_deferred
+
+
+def _answerer() -> meshkit.Group:
+    """Until a deferred join, the launcher's word will do."""
+    return cast(meshkit.Group, meshkit) if _job.current is None and _job.is_deferred else job().group
 
 
 def rank() -> int:
     """This process's number."""
-    return job().group.rank()
+    return _answerer().rank()
 
 
 def size() -> int:
     """The number of ranks."""
-    return job().group.world_size()
+    return _answerer().world_size()
 
 
 def local_rank() -> int:
     """This process's number on its host."""
-    return job().group.local_rank()
+    return _answerer().local_rank()
 
 
 def local_size() -> int:
     """The number of ranks on this host."""
-    return job().group.local_world_size()
+    return _answerer().local_world_size()
 
 
 def cross_rank() -> int:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from meshkit import Group, internal
+from meshkit import Group, init, internal
 from meshkit.compat.horovod.common.exceptions import HorovodErrors, UsageError
 
 
@@ -53,9 +53,14 @@ class Job:
 
 
 current: Job | None = None
+# `hvd.init()` has put the join off, so that `hvd.elastic.run` can be the first call, and admit a newcomer.
+is_deferred = False
 
 
 def job() -> Job:
+    global current
+    if current is None and is_deferred:
+        current = Job(init())
     if current is None:
         raise UsageError("Horovod has not been initialized: call hvd.init() first")
     return current

@@ -9,11 +9,15 @@ from types import TracebackType
 import meshkit
 from meshkit import internal
 
-__all__ = ["HorovodInternalError"]
+__all__ = ["HorovodInternalError", "HostsUpdatedInterrupt"]
 
 
 class HorovodInternalError(meshkit.MeshError):
     """A collective has failed, and not for a bad argument."""
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    """The members have changed. `hvd.elastic.run` catches it, and calls its function again."""
 
 
 class MismatchError(meshkit.MismatchError, HorovodInternalError):

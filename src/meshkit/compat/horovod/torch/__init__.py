@@ -5,6 +5,7 @@ import torch as _torch
 from meshkit import internal as _internal
 from meshkit.compat.horovod import _arguments, _basics
 from meshkit.compat.horovod._basics import *  # noqa: F403
+from meshkit.compat.horovod.torch import elastic
 from meshkit.compat.horovod.torch._background import (
     allgather_async,
     allreduce_async,
@@ -58,6 +59,7 @@ __all__ = [
     "broadcast_optimizer_state",
     "broadcast_parameters",
     "cuda_built",
+    "elastic",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",

@@ -16,10 +16,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from meshkit.compat.horovod import _job
 from meshkit.compat.horovod._arguments import ScaledOp
-from meshkit.compat.horovod._job import Membership, job
+from meshkit.compat.horovod._job import Job, Membership, job
 from meshkit.compat.horovod.common.exceptions import OrderError
-from meshkit.compat.horovod.common.process_sets import ProcessSet, membership_in
+from meshkit.compat.horovod.common.process_sets import ProcessSet, global_process_set, membership_in
 from meshkit.compat.horovod.torch._background import start_sparse
 from meshkit.compat.horovod.torch._compression import Compressor
 from meshkit.compat.horovod.torch._handle import Handle
@@ -168,9 +169,16 @@ class GradientReducer:
     def __init__(self, options: Options, passes_per_step: int) -> None:
         self.passes_per_step, self._options = passes_per_step, options
         # Only members have anything to reduce, and only if there are several.
-        self._takes_part = options.process_set.included() and len(membership_in(options.process_set).ranks) > 1
-        if self._takes_part:
+        self._job: Job | None = None
+        self._takes_part = _job.is_deferred and options.process_set is global_process_set
+        if (
+            not self._takes_part
+            and options.process_set.included()
+            and len(membership_in(options.process_set).ranks) > 1
+        ):
+            self._takes_part = True
             self._make_group()
+        _reducers.add(self)
         self._buckets: list[_Bucket] = []
         self._watched: set[int] = set()
         self._lock = threading.Lock()  # autograd has a thread for each device
@@ -222,7 +230,7 @@ class GradientReducer:
         return all(map(self._is_complete, reversed(bucket.parameters)))
 
     def _start_next(self) -> None:
-        if self._job is not job():  # after a new init()
+        if self._job is not job():  # after a new init(), or a change of members
             self._make_group()
         self._started.append(self._buckets[len(self._started)].start(self._membership))
 
@@ -248,6 +256,18 @@ class GradientReducer:
                 "a gradient was changed after backward(), when it was already being reduced, so the change is lost. "
                 "Call optimizer.synchronize() before clipping or unscaling, and step() under skip_synchronize()"
             )
+
+
+_reducers: weakref.WeakSet[GradientReducer] = weakref.WeakSet()
+
+
+def forget_steps_under_way() -> None:
+    """For when an elastic job goes back to its last commit. The gradients are of a step that is to come again."""
+    for reducer in _reducers:
+        reducer._begin_step()
+        for bucket in reducer._buckets:
+            for parameter in bucket.parameters:
+                parameter.grad = None
 
 
 def _storage_of(gradient: Tensor) -> int:

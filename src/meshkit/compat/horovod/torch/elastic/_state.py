@@ -1,0 +1,79 @@
+"""What an elastic job goes back to after a loss, and gives to a newcomer."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from meshkit.compat.horovod._basics import broadcast_object
+from meshkit.compat.horovod.common.exceptions import UsageError
+
+
+class ObjectState:
+    """Each keyword becomes an attribute, and is part of the state. An object with `state_dict` is loaded in place."""
+
+    def __init__(self, **values: Any) -> None:
+        if taken := [name for name in values if hasattr(ObjectState, name) or name.startswith("_")]:
+            raise UsageError(f"a state cannot have a value named {taken[0]!r}. Give it another name")
+        vars(self).update(values)
+        self._names = list(values)
+        self._callbacks: list[Callable[[], object]] = []
+        # Under `run`, it takes the place of a plain save.
+        self._commit: Callable[[], None] | None = None
+        self._saved: dict[str, Any] = {}
+        self.save()
+
+    def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
+        """They are called on every rank after each change of members, once the state is restored."""
+        self._callbacks += callbacks
+
+    def on_reset(self) -> None:
+        """Calls `reset` and the callbacks."""
+        self.reset()
+        for callback in self._callbacks:
+            callback()
+
+    def reset(self) -> None:
+        """For a subclass that has something to do after a change of members."""
+
+    def commit(self) -> None:
+        """Saves the state on all ranks or on none. Newcomers come in here."""
+        self._commit() if self._commit else self.save()
+
+    def check_host_updates(self) -> None:
+        """Does nothing: newcomers come in at `commit`."""
+
+    def save(self) -> None:
+        """Keeps a copy of the state."""
+        self._saved = self._snapshot()
+
+    def restore(self) -> None:
+        """Goes back to the last copy."""
+        self._load(copy.deepcopy(self._saved))  # an optimizer would go on to change the copy itself
+
+    def sync(self) -> None:
+        """Gives every rank the state of rank 0. `run` sees to that by itself."""
+        self._load(broadcast_object(self._snapshot(), 0, "elastic state"))
+
+    def _load(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            if _has_state_dict(own := getattr(self, name)):
+                own.load_state_dict(value)
+            else:
+                setattr(self, name, value)
+
+    def _snapshot(self) -> dict[str, Any]:
+        values = {name: getattr(self, name) for name in self._names}
+        return copy.deepcopy({name: own.state_dict() if _has_state_dict(own) else own for name, own in values.items()})
+
+
+class TorchState(ObjectState):
+    """The state of a model, an optimizer, and any further values, samplers or schedulers."""
+
+    def __init__(self, model: Any = None, optimizer: Any = None, **values: Any) -> None:
+        super().__init__(model=model, optimizer=optimizer, **values)
+
+
+def _has_state_dict(thing: object) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")

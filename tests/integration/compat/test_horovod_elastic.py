@@ -1,0 +1,65 @@
+"""hvd.elastic, with a script in Horovod's own style."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+
+from harness import free_port
+
+SAMPLES, BATCH, EPOCHS = 48, 12, 3
+
+
+def horovod_script(flags, dies_at=None, waits_at=None):
+    import torch
+
+    import meshkit
+    import meshkit.compat.horovod.torch as hvd
+
+    hvd.init()
+    torch.manual_seed(hvd.rank())
+    data = torch.randn(SAMPLES, 4, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
+    model = torch.nn.Linear(4, 4).double()
+    optimizer = hvd.DistributedOptimizer(torch.optim.Adam(model.parameters(), 0.1), model.named_parameters())
+    sampler, sizes = hvd.elastic.ElasticSampler(data), []
+
+    @hvd.elastic.run
+    def train(state):
+        while state.epoch < EPOCHS:
+            each = BATCH // hvd.size()
+            for index, rows in enumerate(torch.utils.data.DataLoader(data, each, sampler=sampler)):
+                if len(state.seen) == dies_at:
+                    flags.set("dead")
+                    os.kill(os.getpid(), signal.SIGKILL)
+                while len(state.seen) == waits_at and hvd.size() < 3:
+                    if meshkit.init()._communicator.client.membership.spares:
+                        break
+                optimizer.zero_grad()
+                (model(rows) - rows).square().mean().backward()
+                optimizer.step()
+                sampler.record_batch(index, each)
+                state.seen.append(sorted(hvd.allgather(rows[:, 0]).tolist()))
+                if index % 2:
+                    state.commit()
+            state.epoch += 1
+            sampler.set_epoch(state.epoch)
+            state.commit()
+        return "trained"
+
+    state = hvd.elastic.TorchState(model, optimizer, sampler=sampler, epoch=0, seen=[])
+    state.register_reset_callbacks([lambda: sizes.append(hvd.size())])
+    return train(state), sizes, state.seen, model.weight.detach().numpy()
+
+
+def test_training_goes_back_to_the_last_commit_and_takes_in_a_newcomer(lab, flags):
+    pytest.importorskip("torch")
+    variables = {"MASTER_PORT": free_port(), "HOROVOD_ELASTIC": 1}
+    ranks = lab.ranks(lambda rank: horovod_script(flags, 3 if rank == 0 else None, 5), 3, **variables)
+    alone = lab.call(horovod_script, flags)
+    flags.wait("dead")
+    (newcomer,) = lab.ranks(lambda rank: horovod_script(flags), 3, only=[0], **variables)
+    _, _, seen, weight = alone.value()
+    for rank, sizes in [(ranks[1], [2, 3]), (ranks[2], [2, 3]), (newcomer, [3])]:
+        assert (rank.value()[:3], rank.stderr) == (("trained", sizes, seen), "")
+        np.testing.assert_allclose(rank.value()[3], weight, rtol=1e-9)
