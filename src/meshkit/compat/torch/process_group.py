@@ -80,7 +80,7 @@ class ProcessGroup(dist.ProcessGroup):
         if not getattr(opts, "asyncOp", True) and opts.timeout == _NO_TIMEOUT and type(values) is list:
             value = values[0] if len(values) == 1 else None
             is_plain = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
-            if is_plain and (op := DIRECT.get((opts.reduceOp, value.dtype))):  # type: ignore[union-attr]
+            if is_plain and (op := DIRECT.get((opts.reduceOp.op.value, value.dtype))):  # type: ignore[union-attr]
                 self.group.all_reduce_(value.data, op=op, timeout=self._timeout)  # type: ignore[union-attr]
                 return Work(values)
         terms, values = self._terms((opts, *args), kwargs), tensors.alike(values)

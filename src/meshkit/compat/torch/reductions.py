@@ -20,9 +20,9 @@ _COMBINE: dict[str, Any] = {"SUM": torch.add, "AVG": torch.add, "PRODUCT": torch
 _COMBINE |= {"MIN": torch.minimum, "MAX": torch.maximum}
 _FOR_BOOLS = {"SUM": "max", "AVG": "max", "BOR": "max", "PRODUCT": "min", "BAND": "min"}
 
-# By torch's operation and dtype: where `all_reduce_` with this operation is all that there is to do.
-DIRECT: dict[tuple[Any, torch.dtype], str] = {
-    (getattr(ReduceOp, name), dtype): op
+# By the number of torch's operation, and dtype: where `all_reduce_` with this operation is all that there is to do.
+DIRECT: dict[tuple[int, torch.dtype], str] = {
+    (getattr(ReduceOp, name).value, dtype): op
     for name, op in _ELEMENTWISE.items()
     for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32)
     if name != "AVG" or dtype.is_floating_point
