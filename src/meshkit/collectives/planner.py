@@ -40,8 +40,9 @@ def _kind_of_array(value: Any) -> Any:
 
 
 def _kind_of_buffer(value: Any) -> Any:
-    if tensors.is_tensor(value) and type(value).__module__ in ("torch", "torch.nn.parameter"):
-        return tensors.is_flat(value) and (type(value), value.dtype, value.shape)
+    kind, plain = type(value), getattr(_MODULES.get("torch"), "Tensor", None)
+    if kind is plain or (tensors.is_tensor(value) and kind.__module__ == "torch.nn.parameter"):
+        return tensors.is_flat(value) and (kind, value.dtype, value.shape)
     return None
 
 
