@@ -23,6 +23,8 @@ def register() -> None:
     """The target of the entry point too. Repeatable."""
     internal.look_past(torch.__file__)
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+    # Newer torch hooks its flight recorder into every backend that is not listed here, and fails on a Python group.
+    vars(dist.distributed_c10d).get("_FR_SELF_RECORDING_BACKENDS", set()).add(NAME)
 
 
 def _create(request: Any, options: object) -> ProcessGroup:
