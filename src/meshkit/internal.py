@@ -48,6 +48,7 @@ __all__ = [
     "look_past",
     "open_agent",
     "open_store",
+    "planned_all_reduce",
     "sharing_memory",
     "stand_in",
     "start",
@@ -112,6 +113,14 @@ def sharing_memory(buffers: Sequence[Any]) -> set[int]:
 def act_as_process_group(group: Group) -> None:
     """As in torch, any thread may call at any time, and a message concerns only its two ends."""
     group._communicator.queue.shared_by_threads = group._communicator.state.independent_messages = True
+
+
+def planned_all_reduce(group: Group) -> tuple[Callable[[Any, str], Any], Callable[[Any, Any, str, float], Any]]:
+    """The halves of a small `all_reduce_`, for a caller that is `eager` itself.
+
+    `find(value, op)` gives a plan or None, and `replay(plan, value, tag, timeout)` makes the call.
+    """
+    return group._plans.all_reduce_, group._replay
 
 
 def all_to_all_on_device(group: Group, values: Sequence[Any], tag: str) -> list[Any]:

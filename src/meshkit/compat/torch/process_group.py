@@ -47,6 +47,7 @@ class ProcessGroup(dist.ProcessGroup):
         self.group = group
         self._store: Store | None = store
         internal.act_as_process_group(group)
+        self._plan_all_reduce, self._replay = internal.planned_all_reduce(group)
         self._name = self._description = ""
         self.set_timeout(timeout)
         if torch.__version__ < "2.7":  # it destroys a group by dropping it, and never calls `shutdown`
@@ -75,15 +76,15 @@ class ProcessGroup(dist.ProcessGroup):
 
         return self._start(terms, values, broadcast)
 
-    def allreduce(self, values: Any, opts: Any = None, *args: Any, **kwargs: Any) -> Work:
+    def allreduce(self, values: Any, opts: Any = None, timeout: Any = None, op: Any = None) -> Work:
         # What `dist.all_reduce` most often asks for. Sorting out the general case would take longer than the call.
         if not getattr(opts, "asyncOp", True) and opts.timeout == _NO_TIMEOUT and type(values) is list:
-            value = values[0] if len(values) == 1 else None
-            is_plain = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
-            if is_plain and (op := DIRECT.get((opts.reduceOp.op.value, value.dtype))):  # type: ignore[union-attr]
-                self.group.all_reduce_(value.data, op=op, timeout=self._timeout)  # type: ignore[union-attr]
+            value: Any = values[0] if len(values) == 1 else None
+            name = type(value) is torch.Tensor and DIRECT.get((opts.reduceOp.op.value, value.dtype))
+            if name and (plan := self._plan_all_reduce(memory := value.data, name)):
+                self._replay(plan, memory, "", self._timeout)
                 return Work(values)
-        terms, values = self._terms((opts, *args), kwargs), tensors.alike(values)
+        terms, values = Terms(self.size(), self._timeout, opts, op, timeout=timeout), tensors.alike(values)
         reduction = self._reduction(terms, values)
         reduce = reduction.to_all if len(values) == 1 else reduction.to_all_as_one
         return self._start(terms, values, lambda: reduce(values))
@@ -288,10 +289,12 @@ class ProcessGroup(dist.ProcessGroup):
     def _device_types(self) -> list[torch.device]:
         return [_CPU]
 
-    def _get_backend(self, device: torch.device) -> Any:
-        if device.type != _CPU.type:
+    def get_backend(self, device: torch.device | str) -> Any:
+        if torch.device(device).type != _CPU.type:
             raise MeshError(f"the meshkit backend serves CPU tensors, and none on {device}")
         return self
+
+    _get_backend, supports_splitting = get_backend, False
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = min(timeout.total_seconds(), internal.default_timeout(self.group))

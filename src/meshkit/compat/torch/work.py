@@ -14,12 +14,14 @@ from meshkit import internal
 from meshkit.compat.torch import lifetime
 from meshkit.errors import MeshError, MeshTimeoutError
 
+_construct = dist.Work.__init__  # `super()` would cost a small call a fiftieth more
+
 
 class Work(dist.Work):
     """A call that is complete. `tensors` hold its result."""
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
-        super().__init__()
+        _construct(self)
         self._tensors = tensors
 
     def wait(self, timeout: timedelta | None = None) -> bool:
