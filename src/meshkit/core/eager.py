@@ -75,6 +75,8 @@ def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
         _skip_wrappers()
         if not _disabled:
             stacks.look_past(frames.__file__)
-            _probes[0] = getattr(sys.modules["torch"]._C._dynamo.eval_frame, "get_eval_frame_callback", _probes[0])
+            # In torch 2.6 each call of this drops a reference to its result, until Python crashes.
+            if (torch := sys.modules["torch"]).__version__ >= "2.9":
+                _probes[0] = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", _probes[0])
         _disabled[function] = sys.modules[_COMPILER].disable(function)
     return _disabled[function]
