@@ -35,7 +35,7 @@ def descriptors_left(spare):
 def test_a_rank_without_descriptors_is_named_with_the_cause(pool, verb, spare):
     def check(world):
         group, is_short = world.new_group([0, 1]), world.rank() == 1
-        group.barrier()
+        group.barrier(), world.barrier()
         with (
             descriptors_left(spare) if is_short else contextlib.nullcontext(),
             pytest.raises(meshkit.MeshError) as raised,
@@ -49,6 +49,27 @@ def test_a_rank_without_descriptors_is_named_with_the_cause(pool, verb, spare):
                 group.send(1, 1 - world.rank())
             group.barrier()
         world.barrier()
+        return str(raised.value)
+
+    for message in pool.run(2, check):
+        assert "rank 1 (" in message and "Too many open files" in message
+
+
+@pytest.mark.parametrize("dial", ["for the board", "for a message"])
+def test_a_rank_that_cannot_accept_says_so_while_it_waits_on_an_open_link(pool, dial):
+    def check(world):
+        gate = world.new_group([0, 1])
+        gate.barrier()
+        if dial == "for a message":
+            world.barrier()
+        with (
+            descriptors_left(0) if world.rank() else contextlib.nullcontext(),
+            pytest.raises(meshkit.MeshError) as raised,
+        ):
+            gate.barrier()
+            if dial == "for a message" and world.rank() == 0:
+                world.send(1, 1)
+            world.barrier(), world.barrier()  # the first may end for rank 0, once rank 1 has descriptors again
         return str(raised.value)
 
     for message in pool.run(2, check):

@@ -372,6 +372,8 @@ class Client(ReconnectingClient):
             elif group in membership.next_views:
                 work.wakeup.wake()
         self._has_news = False
+        if self.connections and self.connections.accept_trouble:
+            self._watchdog.on_accept_trouble(self.connections.accept_trouble, time.monotonic())
         self._watchdog.tick(time.monotonic(), self._entered() if self._is_blocked else None)
         self._carry_out_effects()
         if self._timer is None and self._watchdog.waits:

@@ -111,6 +111,12 @@ class Watchdog:
                     self._settings.liveness_timeout / 8 if tracked.wait.sending and alive else TICK
                 )
 
+    def on_accept_trouble(self, cause: str, now: float) -> None:
+        """Some peer is stuck in a dial, and no wait can be known not to depend on it."""
+        for tracked in self._all_tracked():
+            if not tracked.is_judged and now >= tracked.wait.since + REPORT_AFTER:
+                self._end(tracked, pb.Departure.FAILED, [self._membership.rank], cause)
+
     def tick(self, now: float, entered: Mapping[int, int] | None) -> None:
         """`entered` counts the calls that this rank has made, if it can make no more until one of its waits ends."""
         for tracked in self._all_tracked():

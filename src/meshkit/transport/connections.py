@@ -47,7 +47,9 @@ class ConnectionManager:
         self.own = listener.peer_info
         self.own.rank = formed.rank
         self.peers = {peer.rank: peer for peer in [*formed.peers, self.own]}
+        # While accepting keeps failing: why, as an error, and as the rest of a sentence about this rank.
         self.accept_failure: MeshError | None = None
+        self.accept_trouble = ""
         self._listener, self._secret, self._settings = listener, formed.secret, settings
         self._master, self._post, self._on_notice = master, post, on_notice
         self._groups: dict[int, GroupLinks] = {}
@@ -134,10 +136,7 @@ class ConnectionManager:
             await asyncio.wait_for(posts, timeout)
 
     def _failure(self, action: str, error: BaseException) -> MeshError:
-        cure = ". Close what the script has leaked, or raise `ulimit -n`" if "open files" in str(error) else ""
-        return MeshError(
-            f"rank {self.rank} ({self.describe(self.rank)}) cannot {action}: {describe_exception(error)}{cure}"
-        )
+        return MeshError(f"rank {self.rank} ({self.describe(self.rank)}) {_inability(action, error)}")
 
     # ---- Links to peers ----
 
@@ -192,6 +191,7 @@ class ConnectionManager:
 
     def _on_accept_trouble(self, error: OSError | None) -> None:
         self.accept_failure = self._failure("accept a link", error) if error else None
+        self.accept_trouble = _inability("accept a link", error) if error else ""
         for links in list(self._groups.values()):
             links.wake()
 
@@ -263,6 +263,11 @@ class ConnectionManager:
                 f"({self.describe(peer)}; port {self.peers[peer].port}) cannot connect directly, so their data "
                 f"goes through the master, which is slower. {cure}"
             )
+
+
+def _inability(action: str, error: BaseException) -> str:
+    cure = ". Close what the script has leaked, or raise `ulimit -n`" if "open files" in str(error) else ""
+    return f"cannot {action}: {describe_exception(error)}{cure}"
 
 
 async def _commit(dialler: Dialler, peer: int, slots_of: GroupLinks | None) -> SendLink:
