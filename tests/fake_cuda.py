@@ -288,6 +288,8 @@ def _to(tensor, *arguments, non_blocking=False, **keywords):
 
 
 def _empty(empty, *arguments, pin_memory=False, **keywords):
+    if (place := keywords.get("device")) is not None and torch.device(place).type == "cuda":
+        return _to(empty(*arguments, **{**keywords, "device": "cpu"}), place)
     tensor = empty(*arguments, **keywords)
     if pin_memory:
         _pinned[tensor.data_ptr()] = _make(tensor, None).untyped_storage()
@@ -320,6 +322,7 @@ def install(nccl):
     vars(torch.cuda).update(
         {each.__name__: each for each in (Stream, current_stream, device, graph, set_device, stream, synchronize)},
         CUDAGraph=object,
+        is_available=lambda: True,
         is_initialized=lambda: True,
         device_count=lambda: GPUS,
         current_device=lambda: _thread.device,

@@ -264,7 +264,7 @@ def test_another_protocol_version_is_refused_with_both_versions(lab):
         meshkit.init()
 
     message = str(lab.ranks(work, 2, master=lab.master(), only=[1])[0].error(meshkit.JoinError))
-    assert f"meshkit 9.9.9 (protocol 99), and the master runs {meshkit.__version__} (protocol 2)" in message
+    assert f"meshkit 9.9.9 (protocol 99), and the master runs {meshkit.__version__} (protocol 3)" in message
 
 
 @pytest.mark.parametrize("present", [0, 1])

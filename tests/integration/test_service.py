@@ -111,7 +111,11 @@ def test_health_metrics_and_logs(lab, flags):
     until(lambda: metrics().get(("meshkit_events_total", "attempt_over")))
     assert metrics()["meshkit_jobs", "running"] == 0
     log = [json.loads(line) for line in master.stderr.splitlines()]
-    assert [(entry["event"], entry["job"]) for entry in log[:2]] == [("attempt_formed", MARKUP), ("rank_lost", MARKUP)]
+    assert {entry["job"] for entry in log} == {MARKUP}
+    assert [entry["event"] for entry in log if entry["event"] != "report_written"][:2] == [
+        "attempt_formed",
+        "rank_lost",
+    ]
 
 
 class Elements(html.parser.HTMLParser):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import resource
 import socket
+import types
 
 import pytest
 
@@ -35,7 +36,8 @@ def manager(rank, peers=(), **settings):
     settings = Settings(**settings)
     formed = pb.Formed(rank=rank, secret=b"secret", peers=peers)
     post = asyncio.get_running_loop().call_soon
-    return ConnectionManager(Listener(settings, False, None), formed, settings, None, post, print)
+    absent_master = types.SimpleNamespace(send_packet=lambda peer, packet: None)  # a slow dial asks through it
+    return ConnectionManager(Listener(settings, False, None), formed, settings, absent_master, post, print)
 
 
 async def until(condition):
