@@ -1,3 +1,4 @@
+import compileall
 import contextlib
 import importlib.util
 import inspect
@@ -6,7 +7,7 @@ import re
 
 import pytest
 
-from harness import Lab, clean_environment
+from harness import HERE, ROOT, Lab, clean_environment
 from network import Network
 from pool import Pool
 
@@ -17,6 +18,13 @@ with contextlib.suppress(ImportError):  # the GPU tests do without it
         "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
     )
     settings.load_profile("seeded")
+
+
+def pytest_sessionstart(session):
+    """Under PYTHONDONTWRITEBYTECODE each of thousands of processes would compile meshkit anew."""
+    if not hasattr(session.config, "workerinput"):
+        for folder in (ROOT / "src", HERE):
+            compileall.compile_dir(folder, quiet=2)
 
 
 def pytest_runtest_setup(item):

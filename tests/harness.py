@@ -47,6 +47,13 @@ def until(condition, what="the condition", deadline=DEADLINE):
     return value
 
 
+def heavy(*cases):
+    """Further cases of a test, which are left to the heavy target."""
+    import pytest  # the benchmarks use this module without it
+
+    return [pytest.param(*(case if type(case) is tuple else [case]), marks=pytest.mark.heavy) for case in cases]
+
+
 def free_port():
     return _choose_port()
 

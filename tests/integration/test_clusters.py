@@ -10,7 +10,7 @@ import meshkit
 
 import slurm
 from environments import environment
-from harness import BIN, ROOT, free_port
+from harness import BIN, ROOT, free_port, heavy
 
 EXAMPLES = ROOT / "examples"
 STATISTICS = [sys.executable, EXAMPLES / "shard_statistics.py"]
@@ -57,7 +57,7 @@ def test_the_variables_that_the_kubernetes_example_gives_its_pods(lab, network):
     assert [rank.succeed() for rank in ranks] == [summary(4), "", "", ""]
 
 
-@pytest.mark.parametrize("launcher", ["slurm", "sagemaker", "xrt", "leader-worker-set", "aws-batch"])
+@pytest.mark.parametrize("launcher", ["slurm", "xrt", *heavy("sagemaker", "leader-worker-set", "aws-batch")])
 def test_the_variables_of_other_launchers_on_two_hosts(lab, network, launcher):
     hosts = [network.host("gpu08"), network.host("gpu09")]
     for host in hosts:

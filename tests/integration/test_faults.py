@@ -14,7 +14,7 @@ import pytest
 
 import meshkit
 
-from harness import BIN, hold_the_gil, until
+from harness import BIN, heavy, hold_the_gil, until
 
 TRANSPORTS = ["auto", "tcp", "relay"]
 HOST = os.uname().nodename
@@ -225,7 +225,7 @@ def test_a_deadline_is_obeyed_and_names_the_absent_rank(lab, flags, timeout):
     flags.set("over")
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", ["auto", *heavy("tcp", "relay")])
 def test_holding_the_gil_evicts_nobody(lab, transport):
     def work(rank):
         meshkit.init(liveness_timeout=1, stall_warning=2)
@@ -252,7 +252,7 @@ def test_the_fastest_pings_do_not_upset_a_default_master(lab):
     assert lab.values(work, 2, master=lab.master()) == [1, 1]
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", ["auto", *heavy("tcp", "relay")])
 def test_a_frozen_rank_is_named_and_is_stale_when_it_thaws(lab, flags, transport):
     def work(rank):
         while True:
@@ -383,7 +383,7 @@ def test_ctrl_c_interrupts_any_wait_and_the_peers_are_told(lab, flags, phase):
         )
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", ["auto", *heavy("tcp", "relay")])
 def test_other_signals_change_nothing_and_handlers_stay(lab, transport):
     def work(rank):
         seen = []
@@ -400,7 +400,7 @@ def test_other_signals_change_nothing_and_handlers_stay(lab, transport):
     assert lab.values(work, 2, MESHKIT_TRANSPORT=transport) == [(True, {signal.SIGCHLD, signal.SIGALRM})] * 2
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", ["auto", *heavy("tcp", "relay")])
 def test_survivors_shrink_even_if_a_second_rank_dies_meanwhile(lab, flags, transport):
     def work(rank):
         meshkit.barrier()

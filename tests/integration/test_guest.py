@@ -16,7 +16,7 @@ import pytest
 
 import meshkit
 
-from harness import BIN, until
+from harness import BIN, heavy, until
 
 
 def test_importing_starts_nothing_and_loads_nothing(lab):
@@ -71,7 +71,7 @@ def test_an_exit_waits_for_async_calls(lab):
     assert lab.values(work, 2) == [0, 2]
 
 
-@pytest.mark.parametrize("epochs", [10, pytest.param(100, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("epochs", [4, *heavy(100)])
 def test_data_loaders_and_subprocesses_while_heartbeats_flow(lab, epochs):
     def work(rank):
         import warnings
@@ -89,12 +89,13 @@ def test_data_loaders_and_subprocesses_while_heartbeats_flow(lab, epochs):
     assert [(rank.value(), rank.stderr) for rank in lab.ranks(work, 2)] == [(None, "")] * 2
 
 
-def test_hundreds_of_forks_are_silent_and_harmless(lab):
+@pytest.mark.parametrize("forks", [40, *heavy(200)])
+def test_many_forks_are_silent_and_harmless(lab, forks):
     """It needs no torch, so that it also runs with the oldest and the newest grpcio."""
 
     def work(rank):
         meshkit.init(liveness_timeout=2)
-        for _ in range(200):
+        for _ in range(forks):
             os.waitpid(os.fork() or os._exit(0), 0)
             assert meshkit.all_reduce(1) == 2
 

@@ -10,7 +10,7 @@ import pytest
 import meshkit
 
 import proxies
-from harness import until
+from harness import heavy, until
 
 
 def counting(flags, size):
@@ -48,8 +48,9 @@ def test_a_job_carries_on_without_its_master_and_opens_new_links(lab, flags, num
     assert [(rank.value(), rank.stderr) for rank in ranks] == [([0, 1, 2, 3], "")] * 4
 
 
-@pytest.mark.parametrize("transport", ["auto", "relay"])
-@pytest.mark.parametrize("embedded", [False, True])
+@pytest.mark.parametrize(
+    ("transport", "embedded"), [("auto", True), ("relay", False), *heavy(("auto", False), ("relay", True))]
+)
 def test_ranks_register_with_a_restarted_master_which_then_gives_verdicts(lab, flags, transport, embedded):
     master = None if embedded else lab.master()
     ranks = lab.ranks(counting(flags, 3), 3, master=master, MESHKIT_TRANSPORT=transport, MESHKIT_LIVENESS_TIMEOUT=4)

@@ -12,7 +12,7 @@ import trustme
 
 import meshkit
 
-from harness import transports, until
+from harness import heavy, transports, until
 
 BIG = 300_000
 
@@ -151,7 +151,7 @@ def test_a_name_that_is_missing_then_wrong_then_right(lab, network):
     assert all(rank.value() == {"shm"} and rank.ended_at - changed_at < 2.5 for rank in ranks)
 
 
-@pytest.mark.parametrize("verdict", ["drop", "reject with tcp reset"])
+@pytest.mark.parametrize("verdict", ["drop", *heavy("reject with tcp reset")])
 def test_blocked_ranks_use_the_relay_under_the_message_limit_with_one_warning(lab, network, verdict):
     head, *hosts = network.host(), network.host(), network.host()
     for host, other in (hosts, hosts[::-1]):
@@ -183,7 +183,7 @@ def test_a_port_range_gets_through_a_firewall(lab, network):
     assert "no port is free in port_range 40000-40000" in str(loser.error(meshkit.ConfigError))
 
 
-@pytest.mark.parametrize("interface", ["fast0", "fast*", "10.88.0.0/24"])
+@pytest.mark.parametrize("interface", ["fast*", *heavy("fast0", "10.88.0.0/24")])
 def test_the_interface_setting_chooses_the_network(lab, network, interface):
     hosts = [network.host(), network.host()]
     hosts[0].ip("link", "add", "name", "fast0", "type", "veth", "peer", "name", "fast0", "netns", hosts[1].namespace)
@@ -194,7 +194,7 @@ def test_the_interface_setting_chooses_the_network(lab, network, interface):
     assert all(host.bytes_sent() < BIG for host in hosts)
 
 
-@pytest.mark.parametrize("verb", ["all_reduce", "all_gather", "broadcast"])
+@pytest.mark.parametrize("verb", ["all_reduce", *heavy("all_gather", "broadcast")])
 def test_a_ring_enters_each_host_once_however_ranks_are_numbered(lab, network, verb):
     hosts, size = [network.host(), network.host()], 16 << 20
 

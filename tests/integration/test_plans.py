@@ -11,6 +11,7 @@ import meshkit
 from meshkit.collectives.planner import Planner
 from meshkit.core.topology import Topology
 
+from harness import heavy
 from samples import assert_same
 
 OPS = ["sum", "mean", "min", "max", "prod"]
@@ -59,7 +60,7 @@ def outcome(call, *arguments, **keywords):
         return type(error).__name__, str(error), error.ranks
 
 
-@pytest.mark.parametrize(("size", "transport", "hosts"), SETUPS)
+@pytest.mark.parametrize(("size", "transport", "hosts"), [*SETUPS[:4], *heavy(SETUPS[4])])
 def test_a_plan_gives_what_the_general_path_gives(pool, size, transport, hosts):
     def check(group):
         rank, planned, general = group.rank(), regrouped(group, hosts), without_plans(group)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import meshkit
 
 import samples
-from harness import transports
+from harness import heavy, transports
 from samples import assert_same
 
 LINKS = {"auto": "shm", "tcp": "tcp", "relay": "relay"}
@@ -20,7 +20,7 @@ LINKS = {"auto": "shm", "tcp": "tcp", "relay": "relay"}
 
 @pytest.mark.parametrize("tiny", [False, True], ids=["usual", "tiny"])
 @pytest.mark.parametrize("transport", LINKS)
-@pytest.mark.parametrize("size", [1, 2, 3, 5, pytest.param(8, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("size", [1, 2, 3, *heavy(5, 8)])
 def test_every_value_through_every_verb(pool, size, transport, tiny):
     def check(group):
         rank, last = group.rank(), size - 1
@@ -99,7 +99,7 @@ def reference(op, parts):
     return REFERENCES[op](stack, axis=0).astype("i8" if dtype.kind == "b" and op in ("sum", "prod") else dtype)
 
 
-@pytest.mark.parametrize("size", [*range(1, 7), *(pytest.param(size, marks=pytest.mark.heavy) for size in (7, 8, 9))])
+@pytest.mark.parametrize("size", [*range(1, 6), *heavy(6, 7, 8, 9)])
 @given(st.lists(leaves, min_size=1, max_size=4), st.sampled_from(list(REFERENCES)), st.integers(0, 8))
 @settings(max_examples=30)
 def test_reductions_match_numpy(pool, size, layout, op, root):

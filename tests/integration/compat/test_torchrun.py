@@ -55,6 +55,7 @@ def cluster(lab):
     return Cluster(lab)
 
 
+@pytest.mark.heavy
 def test_a_job_outlives_another_and_a_master_restart_and_run_ids_are_reused(cluster, lab):
     short, long = cluster.agent("short", 1), [cluster.agent("long", 2), cluster.agent("long", 2)]
     cluster.await_workers("short", 1), cluster.await_workers("long", 2)
