@@ -25,6 +25,8 @@ BEACON_PREFIX = "meshkit-master-"
 WHOLE_JOB = 0  # as a group id
 # Starts the cause of a loss if the rank's process is known to have ended.
 GONE = "is gone"
+# Why a rank under steps() leaves a view in which nothing has failed.
+MOVES_ON = "has turned to the next view"
 # Keeps a message's table of sequences under the smallest message limit.
 MOST_SEQUENCES = 2000
 # The store's verbs that wait for their keys, and all those that change nothing.

@@ -211,6 +211,125 @@ def test_newcomers_fill_up_to_min_size_and_spares_wait_for_room(lab, flags, is_s
     assert first.wait() == second.wait() == -signal.SIGKILL
 
 
+class Unreadable:
+    def state_dict(self):
+        raise OSError("not now")
+
+    def load_state_dict(self, state):
+        pass
+
+
+UNSENDABLE = [(np.random.default_rng, "cannot send state['odd']: it is a numpy"), (Unreadable, "OSError: not now")]
+
+
+@pytest.mark.parametrize(("make", "words"), UNSENDABLE)
+def test_a_state_that_cannot_be_sent_stops_the_start_on_all_ranks_and_later_only_newcomers(lab, flags, make, words):
+    def work(rank, odd=None):
+        state = {"odd": odd and odd()}
+        for step in meshkit.steps(state, total=3, max_size=2):
+            with step:
+                hold_until_size(2, flags, at=1)(step)
+            state["odd"] = make()
+        return step.number
+
+    for rank in lab.ranks(lambda rank: work(rank, make), 2):
+        assert words in str(rank.error(meshkit.MismatchError))
+    master = lab.master()
+    (holder,) = lab.ranks(work, 1, master)
+    flags.wait("held")
+    (newcomer,) = lab.ranks(work, 1, master)
+    assert words in str(newcomer.error(meshkit.MismatchError))
+    assert holder.value() == 2 and "no newcomer can come in" in holder.stderr
+
+
+def test_a_newcomer_gets_keys_that_the_loop_has_added_and_its_own_lists_and_dicts_are_filled(lab, flags):
+    def work(rank):
+        history, seen, best, shared = [], set(), {"at": [], "stale": 0}, []
+        state = {"history": history, "seen": seen, "metrics": {"best": best}, "a": shared, "b": shared}
+        for step in meshkit.steps(state, total=3, max_size=2):
+            with step:
+                hold_until_size(2, flags, at=1)(step)
+            if step.committed:
+                history.append(step.number), seen.add(step.number), best["at"].append(step.number)
+                if step.number == 0:
+                    del best["stale"]
+                    state.update(added=np.ones(2), a=[1], b=[2])
+        return history, seen, best, state["added"].tolist(), state["a"], state["b"]
+
+    master = lab.master()
+    ranks = lab.ranks(work, 1, master)
+    flags.wait("held")
+    for rank in ranks + lab.ranks(work, 1, master):
+        assert rank.value() == ([0, 1, 2], {0, 1, 2}, {"at": [0, 1, 2]}, [1, 1], [1], [2])
+
+
+def test_the_next_launch_of_a_name_is_no_spare_of_the_one_that_is_finishing(lab, flags):
+    def work(rank):
+        train(2)
+        if rank == 0:  # as if it wrote a checkpoint
+            flags.wait("early")
+        meshkit.shutdown()
+        return train(3)[0]
+
+    ranks = lab.ranks(work, 2, lab.master(), MESHKIT_STALL_WARNING=0.2)
+    until(lambda: "still joining" in ranks[1].stderr)
+    flags.set("early")
+    assert [rank.value() for rank in ranks] == [undisturbed(3)] * 2
+
+
+def test_a_replacement_that_comes_too_late_ends_or_says_why_it_waits(lab, flags):
+    def work(rank):
+        train(2, lambda step: (flags.set("running"), flags.wait("started")))
+
+    def slow(rank):
+        time.sleep(0.1)  # its age tells it from the next launch
+        flags.set("started"), flags.wait("over")
+        train(2)
+
+    master = lab.master()
+    ranks = lab.ranks(work, 2, master)
+    flags.wait("running")
+    time.sleep(0.02)  # a process's age is known to a tick
+    (replacement,) = lab.ranks(slow, 2, master, only=[1])
+    ranks[0].succeed(), ranks[1].succeed()
+    flags.set("over")
+    assert (replacement.wait(10), "has finished without this spare" in replacement.stderr) == (0, True)
+    (later,) = lab.ranks(work, 2, master, only=[1], MESHKIT_STALL_WARNING=0.2)
+    until(lambda: "if this process is a replacement" in later.stderr)
+    assert "init()" not in later.stderr
+
+
+def test_the_replacement_of_a_rank_that_exits_in_mid_job_comes_in_and_the_master_tells_of_no_failure(lab, flags):
+    def work(rank, leaves):
+        def inside(step):
+            if step.number == 1 and leaves and rank == 1:
+                sys.exit(0)
+            if step.number == 1:
+                flags.wait("early")
+            if step.number == 2 and not leaves:
+                flags.set("dead"), die()
+
+        return train(4, inside, min_size=2)[0]
+
+    master = lab.master()
+    first, second = lab.ranks(lambda rank: work(rank, True), 2, master, MESHKIT_STALL_WARNING=0.2)
+    second.wait()
+    (early,) = lab.ranks(lambda rank: work(rank, False), 2, master, only=[1], MESHKIT_STALL_WARNING=0.2)
+    until(lambda: "still joining" in early.stderr)
+    flags.set("early"), flags.wait("dead")
+    status = [BIN / "meshkit", "status", "--master", master.address]
+    text = until(lambda: (text := lab.start(status).succeed()) and "the job is down to 1" in text and text)
+    assert "first failure" not in text
+    (last,) = lab.ranks(lambda rank: train(4, min_size=2)[0], 2, master, only=[1])
+    assert first.value() == last.value() == undisturbed(4)
+    assert "it has failed" not in master.stderr and not lab.reports()
+
+
+def test_a_job_that_loses_all_its_ranks_leaves_a_report(lab):
+    lab.ranks(lambda rank: train(4, lambda step: step.number == rank + 1 and die()), 2, lab.master())
+    until(lab.reports)
+
+
 def test_status_and_the_page_show_the_view_the_step_the_spares_and_the_changes(lab, flags):
     def work(rank):
         def inside(step):
@@ -361,7 +480,16 @@ def test_run_replaces_failed_ranks_and_succeeds_if_the_job_does(lab, budget, min
     run = lab.start([BIN / "meshkit", "run", "-n", 2, "--respawn", budget, lab.script(RESPAWNED), min_size, code])
     assert (run.wait(), run.stdout) == (status, f"{undisturbed(8)}\n" * finishers), run.stderr
     assert run.stderr.count("signal 9 (Killed), and is replaced") == min(budget, 3)
+    assert ("--respawn has no replacement left" in run.stderr) == (budget == 0)
     until(lambda: not lab.living(), "all to end", deadline=5)
+
+
+@pytest.mark.heavy
+def test_run_replaces_a_frozen_rank(lab):
+    script = lab.script(RESPAWNED.replace("(2, 4, 6)", "(2,)").replace("SIGKILL", "SIGSTOP"))
+    run = lab.start([BIN / "meshkit", "run", "-n", 2, "--respawn", 1, script, 2, 0], MESHKIT_LIVENESS_TIMEOUT=2)
+    assert run.succeed() == f"{undisturbed(8)}\n" * 2
+    assert "the job has given up rank 1" in run.stderr
 
 
 @pytest.mark.parametrize("keeps_failing", [False, True])

@@ -33,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_script(parser)
 
 
-def _announce_replacement(failure: object) -> None:
-    print(f"meshkit run: {failure}, and is replaced", file=sys.stderr, flush=True)
+def _announce(news: str) -> None:
+    print(f"meshkit run: {news}", file=sys.stderr, flush=True)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -59,7 +59,7 @@ def main(arguments: argparse.Namespace) -> int:
                 if arguments.respawn is None:
                     failure = ranks.wait(arguments.keep_going)
                 else:
-                    failure = ranks.wait_and_respawn(arguments.respawn, _announce_replacement)
+                    failure = ranks.wait_and_respawn(arguments.respawn, _announce)
             except _Signalled as signalled:
                 ranks.stop(signalled.number)  # a second signal cuts this short
                 raise

@@ -118,6 +118,10 @@ class Client(ReconnectingClient):
         return self.connections.own
 
     @property
+    def is_for_steps(self) -> bool:
+        return self._hello.steps
+
+    @property
     def lacks_peers(self) -> bool:
         assert self.connections is not None
         return any(member not in self.connections.peers for member in protocol.RankSet(self.membership.view.survivors))
@@ -138,7 +142,7 @@ class Client(ReconnectingClient):
         queues = list(self._queues.values())
         for work in queues if failure is None else ():
             work.drain()
-        cause = f"gave up the step: {describe_exception(failure)}" if failure else "has turned to the next view"
+        cause = f"gave up the step: {describe_exception(failure)}" if failure else protocol.MOVES_ON
         job.give_up(MeshError("the job is regrouping"), cause)
         for work in queues:
             if work.state is not job:

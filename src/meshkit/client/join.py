@@ -37,6 +37,8 @@ def await_formation(
     started, site = time.monotonic(), stacks.call_site()
     warn_after = client.settings.stall_warning
     gave_up_at = report = None
+    # After init(), a replacement could not come in.
+    advice = "" if client.is_for_steps else f". {_JOIN_EARLY}"
     while True:
         if client.connections:
             return client.connections
@@ -49,7 +51,7 @@ def await_formation(
         if first_end and client.has_searched and not client.is_spare and (end := first_end()):
             rank, how = end
             client.on_stranded()
-            raise JoinError(f"the job cannot form: rank {rank} {how} before it joined. {_JOIN_EARLY}", [rank])
+            raise JoinError(f"the job cannot form: rank {rank} {how} before it joined{advice}", [rank])
         now = time.monotonic()
         waited, away_since = now - started, client.away_since
         heading = f"at {site} after {format_duration(waited)}"
@@ -66,7 +68,7 @@ def await_formation(
                     report.missing if report else (),
                 )
         elif report:
-            late = f". A rank joins at its first call, so it may be slow, or have ended without one. {_JOIN_EARLY}"
+            late = f". A rank joins at its first call, so it may be slow, or have ended without one{advice}"
             warn(f"still joining {heading}: {printable(report.text, 4000)}{'' if client.is_spare else late}")
         elif waited >= warn_after:
             warn_after *= 2

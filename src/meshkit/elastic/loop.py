@@ -17,7 +17,7 @@ from meshkit.elastic.progress import Compare, Confirm, Course, Progress, Regroup
 from meshkit.errors import ConfigError, MeshError, MismatchError, PeerLostError
 from meshkit.group import Group
 from meshkit.launch import rundir
-from meshkit.protocol import ELASTIC_VERSION, NEEDS_NEWER_MASTER
+from meshkit.protocol import ELASTIC_VERSION, NEEDS_NEWER_MASTER, RankSet
 from meshkit.settings import DEFAULT_JOIN_TIMEOUT, MAX_WORLD_SIZE
 from meshkit.text import warn
 from meshkit.unwinding import as_failure
@@ -145,6 +145,7 @@ class _Loop:
         own_start = None if is_first and membership.rank >= launch_size else start
         self._progress = Progress(terms, own_start, host, group.rank(), group.world_size(), admits=is_first)
         self._founder, membership.has_looped = group._communicator.view.members[0], True
+        self._pids: dict[int, int] = {}  # by member
         if self.client:
             self.client.begin_steps()
             self._note_members()
@@ -215,7 +216,8 @@ class _Loop:
         try:
             if group.rank() != donor:
                 return transfer.take(part, self._state, ranks.index(donor), aside)
-            transfer.give(part, self._state)
+            if (obstacle := transfer.give(part, self._state)) and self._progress.step is not None:
+                warn(f"no newcomer can come in, because this rank {obstacle}")
             return ""
         finally:
             if part is not group:
@@ -236,10 +238,12 @@ class _Loop:
             raise MeshError(NEEDS_NEWER_MASTER)
         self.group._take_on(Communicator(old.settings, self.client, View.of(view)))
         old.close()
+        rundir.note_given_up(self._pids[member] for member in RankSet(view.lost) if member in self._pids)
         self._note_members()
         return view
 
     def _note_members(self) -> None:
         if self.client and self.client.connections and not self.client.lacks_peers:
             view, peers = self.group._communicator.view, self.client.connections.peers
-            rundir.note_members(view.number, [peers[member].pid for member in view.members])
+            self._pids = {member: peers[member].pid for member in view.members}
+            rundir.note_members(view.number, list(self._pids.values()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from typing import Any
@@ -38,30 +39,40 @@ def check(state: State) -> None:
     _rebuilt({key: thing for key, thing in state.items() if not _has_state_dict(thing)}, "", refuse_objects, True)
 
 
-def give(group: Group, state: State) -> None:
+def give(group: Group, state: State) -> str:
+    """Returns why the state cannot be sent, if it cannot. To raise that would cost the job one holder after another."""
     buffers: dict[str, Any] = {}
-    outline = _rebuilt(_snapshot(state), "", buffers.__setitem__)
+    try:
+        outline = _rebuilt(_snapshot(state), "", buffers.__setitem__)
+    except Exception as error:
+        interrupts.reraise_interrupt(error)
+        return str(_announce(group, f"cannot read the state: {describe_exception(error)}", group.rank()))
     # Tied buffers are told by the first one's path.
     firsts: dict[Hashable, str] = {}
     table = [
         (path, tuple(_spec(buffer)), firsts.setdefault(_memory(buffer), path), _is_on_gpu(buffer))
         for path, buffer in buffers.items()
     ]
-    _announce(group, (outline, table))
+    objects = [key for key, thing in state.items() if _has_state_dict(thing)]
+    if isinstance(announced := _announce(group, (outline, table, objects), group.rank()), str):
+        return announced
     _stream(group, list(buffers.values()), group.rank())
+    return ""
 
 
 def take(group: Group, state: State, donor: int, aside: bool) -> str:
     """Returns why the donor's state does not fit this rank's, if it does not. `aside` keeps that whole for now."""
     own: dict[str, Any] = {}
     _rebuilt(_snapshot(state), "", own.__setitem__)
-    outline, table = _announce(group, None, donor)
+    if isinstance(announced := _announce(group, None, donor), str):
+        return f"the job's state did not arrive, because the rank that has it {printable(announced, 1000)}"
+    outline, table, objects = announced
     targets = _targets(table, own)
     rooms = {path: _allocated(_spec(target)) for path, target in targets.items()} if aside else targets
     _stream(group, list(rooms.values()), donor)
     for path, target in targets.items() if aside else ():
         _overwrite(target, rooms.pop(path))
-    return _load(state, _rebuilt(outline, "", lambda path, leaf: targets.get(path, leaf), every_leaf=True))
+    return _load(state, _rebuilt(outline, "", lambda path, leaf: targets.get(path, leaf), every_leaf=True), objects)
 
 
 def _has_state_dict(thing: object) -> bool:
@@ -72,12 +83,14 @@ def _snapshot(state: State) -> dict[Any, Any]:
     return {key: thing.state_dict() if _has_state_dict(thing) else thing for key, thing in state.items()}
 
 
-def _load(state: State, arrived: dict[Any, Any]) -> str:
-    if state.keys() != arrived.keys():
-        odd = ", ".join(sorted(map(repr, state.keys() ^ arrived.keys())))
-        return f"the state has other keys than the job's: {printable(odd, 200)}. Run the same script everywhere"
+def _load(state: State, arrived: dict[Any, Any], objects: list[Any]) -> str:
+    """The loop may have added keys. Only those of `objects`, which have a state_dict(), cannot be made here."""
+    if keys := (state.keys() - arrived.keys()) | (set(objects) - state.keys()):
+        odd = printable(", ".join(sorted(map(repr, keys))), 200)
+        return f"the state has other keys than the job's: {odd}. Put them in before the loop, and remove none"
+    filled: set[int] = set()
     for key, value in arrived.items():
-        own, heading = state[key], f"state[{printable(repr(key), 100)}]"
+        own, heading = state.get(key), f"state[{printable(repr(key), 100)}]"
         if _has_state_dict(own):
             try:
                 own.load_state_dict(value)
@@ -85,10 +98,36 @@ def _load(state: State, arrived: dict[Any, Any]) -> str:
                 interrupts.reraise_interrupt(error)
                 return f"{heading} cannot load the job's state: {describe_exception(error)}"
         elif _is_buffer(own) and not (_is_buffer(value) and _spec(own) == _spec(value)):
-            return f"{heading} is {pytree.describe(own)}, and the job's is {pytree.describe(value)}"
+            cure = "An array is filled in place, so start one whose shape or dtype changes as None"
+            return f"{heading} is {pytree.describe(own)}, and the job's is {pytree.describe(value)}. {cure}"
         else:
-            state[key] = value
+            state[key] = _refilled(own, value, filled)
     return ""
+
+
+def _refilled(own: Any, value: Any, filled: set[int]) -> Any:
+    """`value`, in this rank's own lists, dicts and sets where it has them: the script may hold those by name."""
+    if type(own) is not type(value) or id(own) in filled:
+        return value
+    if _is_plain_dict(own):
+        filled.add(id(own))
+        items = {key: _refilled(own.get(key), child, filled) for key, child in value.items()}
+        own.clear()
+        own.update(items)
+    elif type(own) is list:
+        filled.add(id(own))
+        own[:] = [_refilled(old, new, filled) for old, new in zip(own, value, strict=False)] + value[len(own) :]
+    elif type(own) in (set, collections.deque):
+        filled.add(id(own))
+        own.clear()
+        own.update(value) if type(own) is set else own.extend(value)
+    else:
+        return value
+    return own
+
+
+def _is_plain_dict(thing: object) -> bool:
+    return isinstance(thing, dict) and type(thing).__module__ in ("builtins", "collections")
 
 
 # ---- Buffers ----
@@ -118,7 +157,7 @@ def _rebuilt(node: Any, path: str, swap: Callable[[str, Any], Any], every_leaf: 
         raise PayloadError(f"state{printable(path, 100)} is nested more than {MAX_NESTING} deep, or contains itself")
     if type(node) in (list, tuple):
         return type(node)(_rebuilt(child, f"{path}[{n}]", swap, every_leaf, depth + 1) for n, child in enumerate(node))
-    if isinstance(node, dict) and type(node).__module__ in ("builtins", "collections"):
+    if _is_plain_dict(node):
         twin = copy.copy(node)  # torch keeps a module's versions in an attribute
         for n, (key, child) in enumerate(node.items()):
             label = repr(key) if type(key) in (str, int) else f"#{n}"
@@ -166,12 +205,18 @@ def _overwrite(target: Any, source: Any) -> None:
 # ---- On the links ----
 
 
-def _announce(group: Group, value: Any, donor: int | None = None) -> Any:
-    """A receiver that cannot rebuild the value raises. To the other ranks, that is a loss."""
+def _announce(group: Group, value: Any, donor: int) -> Any:
+    """If the donor cannot send the value, all get a string that says why.
+
+    A receiver that cannot rebuild the value raises. To the other ranks, that is a loss.
+    """
     call = group._call(_VERB, "", None)
     try:
-        return group._run(call, rooted.broadcast(call, value, group.rank() if donor is None else donor))
+        return group._run(call, rooted.broadcast(call, value, donor))
     except PayloadError as error:
+        if donor in error.ranks:
+            reason = str(error).partition(": ")[2].replace("value[0]", "state", 1)
+            return reason if reason.startswith("cannot send") else f"cannot send it: {reason}"
         if group.rank() in error.ranks or not error.ranks:
             raise
         raise PeerLostError(str(error), error.ranks) from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import random
 import secrets
@@ -100,30 +101,49 @@ class LocalRanks:
             stdin=None if rank == 0 else subprocess.DEVNULL,
             start_new_session=True,
         )
+        rundir.take_given_up(self.directory, self._running[rank].pid)  # about an earlier process with that pid
 
-    def wait_and_respawn(self, budget: int, announce: Callable[[Failure], None]) -> Failure | None:
+    def wait_and_respawn(self, budget: int, announce: Callable[[str], None]) -> Failure | None:
         """Replaces ranks that fail, `budget` times in all. Under steps(), the job is those of its last view."""
         failures: dict[int, Failure] = {}  # by pid, of those that have not been replaced
         replaced: dict[int, Failure] = {}
+        deadlines: dict[subprocess.Popen[bytes], float] = {}
         members = None
         while self._running and (members is None or members & {child.pid for child in self._running.values()}):
             time.sleep(_POLL)
+            if budget:
+                self._kill_the_given_up(deadlines, announce)
             for rank, child in self._ended():
                 members = rundir.last_members(self.directory)
                 goes_on = members is None or members & {other.pid for other in self._running.values()}
                 if child.returncode and budget and goes_on:
                     budget -= 1
-                    announce(replaced.setdefault(child.pid, Failure(rank, child.returncode)))
+                    replaced[child.pid] = Failure(rank, child.returncode)
+                    announce(f"{replaced[child.pid]}, and is replaced")
                     self._start_rank(rank)
                     continue
                 if child.returncode:
                     failures[child.pid] = Failure(rank, child.returncode)
+                    if members and goes_on:
+                        announce(f"{failures[child.pid]}, and --respawn has no replacement left")
                 if members is None:
                     rundir.note_end(self.directory, rank, _how_it_ended(child.returncode))
         self.stop(signal.SIGTERM, _POLL)  # spares, and ranks that were given up
         found = failures if members is None else {p: f for p, f in (replaced | failures).items() if p in members}
         causes = [failure for failure in found.values() if not rundir.is_bystander(self.directory, failure.rank)]
         return next(iter(causes or found.values()), None)
+
+    def _kill_the_given_up(
+        self, deadlines: dict[subprocess.Popen[bytes], float], announce: Callable[[str], None]
+    ) -> None:
+        now = time.monotonic()
+        for rank, child in self._running.items():
+            if rundir.take_given_up(self.directory, child.pid):
+                deadlines.setdefault(child, now + _GRACE)
+            if now >= deadlines.get(child, math.inf):
+                deadlines[child] = math.inf
+                announce(f"the job has given up rank {rank}, which has not ended by itself, and is therefore killed")
+                _signal_group(child, signal.SIGKILL)
 
     def wait(self, keep_going: bool = False) -> Failure | None:
         """Returns the failure that caused the others. Unless `keep_going`, it ends the remaining ranks."""

@@ -7,7 +7,7 @@ import fcntl
 import os
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from meshkit import interrupts
@@ -68,6 +68,23 @@ def last_members(directory: str) -> set[int] | None:
         return None
 
 
+def note_given_up(pids: Iterable[int]) -> None:
+    """Tells the launcher which processes the job has lost. One that is frozen would never end, nor be replaced."""
+    if directory := run_directory():
+        for pid in pids:
+            with interrupts.suppress(OSError):
+                _given_up_file(directory, os.getppid(), pid).touch()
+
+
+def take_given_up(directory: str, pid: int) -> bool:
+    """Whether there was such a note. It is removed."""
+    try:
+        _given_up_file(directory, os.getpid(), pid).unlink()
+    except OSError:
+        return False
+    return True
+
+
 def first_end() -> tuple[int, str] | None:
     """The first rank whose process has ended, and how."""
     if directory := run_directory():
@@ -85,6 +102,10 @@ def _ends_file(directory: str, launcher: int) -> Path:
 
 def _members_file(directory: str, launcher: int) -> Path:
     return Path(directory, f"members-{launcher}")
+
+
+def _given_up_file(directory: str, launcher: int, pid: int) -> Path:
+    return Path(directory, f"given-up-{launcher}-{pid}")
 
 
 def _bystander_file(directory: str, rank: str) -> Path:

@@ -21,9 +21,9 @@ from meshkit.master.departures import Departures, Exit
 from meshkit.master.effects import Note, PortState, WatchPort
 from meshkit.master.lineage import Lineage, follows
 from meshkit.master.member import DIED, RECONNECT_GRACE, RETIRED, Member
-from meshkit.master.spares import Spares, check_alike
+from meshkit.master.spares import Ending, Spares, check_alike
 from meshkit.master.stalls import Stall
-from meshkit.protocol import GONE, WHOLE_JOB, RankSet, pack_ranks
+from meshkit.protocol import GONE, MOVES_ON, WHOLE_JOB, RankSet, pack_ranks
 from meshkit.settings import MAX_WORLD_SIZE
 from meshkit.text import name_ranks
 from meshkit.v1 import master_pb2 as pb
@@ -50,6 +50,8 @@ class ElasticAttempt(Attempt):
         # It cannot reach a quorum, and must let its ranks look for another master.
         self.is_deposed = False
         self.spares = Spares(self._send)
+        # Set once a member has finished, unless the others then go on in a new view.
+        self.ending: Ending | None = None
         self.changes: collections.deque[str] = collections.deque(maxlen=_CHANGES_SHOWN)
         self._random_bytes, self._knows_history = random_bytes, is_own
         # The first failure in the view. All members are told, so that none waits for a rank that has turned away.
@@ -70,6 +72,13 @@ class ElasticAttempt(Attempt):
     @property
     def takes_spares(self) -> bool:
         return self.is_elastic and not all(member.departure for member in self.in_view)
+
+    @property
+    def may_recover(self) -> bool:
+        return self.is_elastic and bool(self._attending())
+
+    def failures(self) -> list[Exit]:
+        return [item for item in super().failures() if item.departure.cause != MOVES_ON]
 
     # ---- Events ----
 
@@ -205,6 +214,10 @@ class ElasticAttempt(Attempt):
         if self.is_elastic and concerns_view and not self._alarm and departure.kind != pb.Departure.FINISHED:
             self._alarm = departure
             self._tell_all(pb.ToRank(departure=departure))
+        has_finished = departure.kind == pb.Departure.FINISHED and departure.group == WHOLE_JOB
+        if self.is_elastic and concerns_view and has_finished and not self.ending:
+            newcomers = frozenset((m.hello.host_id, m.hello.pid) for m in self.in_view if m.rank >= self.launch_size)
+            self.ending = Ending(self._started_at, now, newcomers)
 
     def _tell_of_spares(self) -> None:
         if self._spares_told != len(self.spares.ready):
@@ -329,7 +342,7 @@ class ElasticAttempt(Attempt):
             if is_out and member.rank not in lost:
                 self.members[member.rank] = RETIRED
                 self._absent.pop(member.rank, None)
-        self._alarm, self._regrouped_at, self.scene = None, now, None
+        self._alarm, self._regrouped_at, self.scene, self.ending = None, now, None, None
         if view.is_elastic:  # its ranks have closed all their groups
             self.departures, self._next_views = Departures(len(members)), {view.group: view}
             for member in self.in_view:

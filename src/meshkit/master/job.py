@@ -70,6 +70,11 @@ class Job(abc.ABC):
     def is_troubled(self) -> bool:
         return bool(self.scene) or any(member.wait for member in self.members)
 
+    @property
+    def may_recover(self) -> bool:
+        """Whether a failure is so far only a reason to regroup."""
+        return False
+
     def preserve_scene(self, now: float) -> None:
         if self.scene is None:
             self._forget_outdated_states(now)

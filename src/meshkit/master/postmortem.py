@@ -1,7 +1,8 @@
 """Decides which jobs have failed, and what their reports say. It does no I/O.
 
 A master may be killed along with its job, so a report is filed at the first failure, and again as the job ends. If the
-job succeeds after all, as after `shrink()`, the report is withdrawn.
+job succeeds after all, as after `shrink()`, the report is withdrawn. Under steps() losses are routine, so there the
+report waits until no rank is left.
 """
 
 from __future__ import annotations
@@ -79,6 +80,8 @@ class Postmortems:
                 self._file(withdrawn.name, job.job, None)
             return
         if job not in self._filed:
+            if job.may_recover and not has_ended and self._sigterm_at == -math.inf:
+                return
             time = datetime.now(timezone.utc)
             self._filed[job] = _Filed(reports.name_for(time), time)
         filed, gist = self._filed[job], (cause[0], bool(job.connected))

@@ -3,12 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from meshkit.master.member import Member
 from meshkit.text import printable
 from meshkit.v1 import master_pb2 as pb
 
 _WHY = "the job is running, and this process is a spare. It is admitted between two steps, if max_size leaves room"
+# In seconds: from a process's start to its steps(), and how exactly its age is known.
+_LONGEST_START, _AGE_ERROR = 600.0, 0.02
+
+
+class Ending(NamedTuple):
+    """From the moment that a member has finished, a process that comes may belong to the next launch of that name."""
+
+    started_at: float
+    at: float
+    # Host id and pid of the members that came in later. Like the first ones, they may join anew.
+    newcomers: frozenset[tuple[int, int]]
+
+    def has_missed(self, hello: pb.Hello, now: float) -> bool:
+        """Whether a process was started while the job ran, and so to be its spare."""
+        is_recent, began_at = now < self.at + _LONGEST_START, now - hello.process_age
+        is_stranger = (hello.host_id, hello.pid) not in self.newcomers
+        return is_recent and is_stranger and self.started_at < began_at < self.at - _AGE_ERROR
+
+
+def dismissal(job: str, has_finished: bool) -> pb.ToRank:
+    reason = "has finished without this spare" if has_finished else "has lost all its ranks, and so its state"
+    return pb.ToRank(refusal=pb.Refusal(reason=f"job '{printable(job)}' {reason}", dismissed=has_finished))
 
 
 def check_alike(spare: pb.Hello, member: pb.Hello) -> None:
@@ -53,10 +76,8 @@ class Spares:
         return taken
 
     def dismiss(self, job: str, has_finished: bool) -> None:
-        reason = "has finished without this spare" if has_finished else "has lost all its ranks, and so its state"
-        refusal = pb.Refusal(reason=f"job '{printable(job)}' {reason}", dismissed=has_finished)
         for member in self.all:
-            self._send(member, pb.ToRank(refusal=refusal))
+            self._send(member, dismissal(job, has_finished))
 
     def receive(self, member: Member, message: pb.FromRank) -> None:
         if message.HasField("peer_info"):

@@ -15,11 +15,12 @@ from meshkit.master.job import Job
 from meshkit.master.member import Member
 from meshkit.master.rendezvous import ANY_RANK, Rendezvous
 from meshkit.master.runs import Run
+from meshkit.master.spares import Ending, dismissal
 from meshkit.master.takeover import Takeover
 from meshkit.master.watched import WatchedJob
 from meshkit.master.wording import stale
 from meshkit.settings import MAX_WORLD_SIZE, MIN_LIVENESS_TIMEOUT, MIN_MESSAGE_SIZE
-from meshkit.text import printable
+from meshkit.text import format_duration, printable
 from meshkit.v1 import master_pb2 as pb
 from meshkit.version import __version__
 
@@ -71,6 +72,7 @@ class Master:
         self._latest: dict[str, tuple[bytes, int]] = {}  # job: the last attempt formed here, and its number
         # job: for each rank whose join has timed out since the last attempt formed, when
         self._gave_up: dict[str, dict[int, float]] = {}
+        self._endings: dict[str, Ending] = {}  # by job, if its last attempt has finished under steps()
         self._expelled: dict[tuple[bytes, int], str] = {}  # attempt, rank: cause
 
     @property
@@ -152,6 +154,9 @@ class Master:
                 self._let_go(attempt, now)
             elif attempt.is_over(now):
                 self._forget(attempt, now)
+        for early in list(self.rendezvous.values()):
+            if early.is_for_steps and (running := self._running_steps(early.job)) and not running.ending:
+                self._send_away(early, now)  # they come again, as spares
         for key, takeover in list(self._takeovers.items()):
             if takeover.is_overdue(now):
                 self._send_away(takeover, now)
@@ -211,6 +216,12 @@ class Master:
             return
         is_known = hello.joiner in self._welcomes
         running = self._running_steps(hello.job) if hello.steps and not is_known else None
+        if hello.steps and not (is_known or (running and hello.was_spare)) and (ending := self._ending_of(hello.job)):
+            if not ending.has_missed(hello, now):
+                running = None
+            elif not running:
+                self.effects += [Send(member.connection, greeting), Send(member.connection, dismissal(hello.job, True))]
+                return
         is_late = hello.job in self.rendezvous and self.rendezvous[hello.job].is_too_late(hello)
         if hello.steps and not (running or is_known) and (hello.was_spare or is_late):
             self.effects.append(Close(member.connection))  # it comes again, and may then find the job running
@@ -338,6 +349,12 @@ class Master:
                 return attempt
         return None
 
+    def _ending_of(self, job: str) -> Ending | None:
+        for attempt in reversed(self.attempts.values()) if job != protocol.DEFAULT_JOB else ():
+            if isinstance(attempt, ElasticAttempt) and attempt.job == job:
+                return attempt.ending
+        return self._endings.get(job)
+
     def _close(self, connection: int, now: float) -> None:
         self.effects.append(Close(connection))
         self.dropped(connection, now)
@@ -449,6 +466,9 @@ class Master:
             report = rendezvous.stall_report({rank for rank, at in gave_up.items() if at >= began_at})
             if not member.hello.steps and self._running_steps(rendezvous.job):
                 report.text += ". That job is running already, and admits only a process whose first call is steps()"
+            elif member.hello.steps and (ending := self._ending_of(rendezvous.job)):
+                ago = format_duration(now - ending.at)
+                report.text += f". A job of that name finished {ago} ago: if this process is a replacement, end it"
             report.final = message.stall_query.final
             self.effects.append(Send(member.connection, pb.ToRank(stall_report=report)))
             if report.final:
@@ -459,6 +479,7 @@ class Master:
         job, roster = rendezvous.job, rendezvous.roster()
         del self.rendezvous[job]
         self._gave_up.pop(job, None)
+        self._endings.pop(job, None)
         key, secret = self._random_bytes(16), self._random_bytes(32)
         number = self._latest.get(job, (b"", 0))[1] + 1
         _remember(self._latest, job, (key, number))
@@ -495,6 +516,9 @@ class Master:
     def _forget(self, attempt: Attempt, now: float) -> None:
         if isinstance(attempt, ElasticAttempt):
             attempt.dismiss_spares()
+            is_latest = self._latest.get(attempt.job, (attempt.key,))[0] == attempt.key
+            if attempt.ending and is_latest and attempt.job != protocol.DEFAULT_JOB:
+                _remember(self._endings, attempt.job, attempt.ending)
             self._send_away(attempt, now)
         del self.attempts[attempt.key]
         self.effects.append(Note("attempt_over", attempt.job, f"attempt {attempt.number} is over"))
