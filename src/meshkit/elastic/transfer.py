@@ -93,7 +93,7 @@ def _load(state: State, arrived: dict[Any, Any], objects: list[Any]) -> str:
         own, heading = state.get(key), f"state[{printable(repr(key), 100)}]"
         if _has_state_dict(own):
             try:
-                own.load_state_dict(value)
+                state[key].load_state_dict(value)
             except Exception as error:
                 interrupts.reraise_interrupt(error)
                 return f"{heading} cannot load the job's state: {describe_exception(error)}"
