@@ -16,7 +16,7 @@ from small_calls import check_against_first_release, check_against_mpis
 
 HERE = Path(__file__).parent
 MIB = 1 << 20
-SWEEP_SIZES = [8, 512, 8 << 10, 128 << 10, MIB, 8 * MIB, 64 * MIB, 256 * MIB]
+SWEEP_SIZES = [8, 512, 8 << 10, 128 << 10, MIB, 8 * MIB, 64 * MIB]
 SWEEP_VERBS = ["concatenate", "all_reduce_", "broadcast_", "reduce_scatter", "all_to_all"]
 SETUPS = [(2, "shm"), (4, "shm"), (2, "tcp"), (4, "tcp")]
 TITLES = {

@@ -62,11 +62,11 @@ def give(group: Group, state: State) -> str:
 
 def take(group: Group, state: State, donor: int, aside: bool) -> str:
     """Returns why the donor's state does not fit this rank's, if it does not. `aside` keeps that whole for now."""
-    own: dict[str, Any] = {}
-    _rebuilt(_snapshot(state), "", own.__setitem__)
     if isinstance(announced := _announce(group, None, donor), str):
         return f"the job's state did not arrive, because the rank that has it {printable(announced, 1000)}"
     outline, table, objects = announced
+    own: dict[str, Any] = {}
+    _rebuilt(_snapshot(state), "", own.__setitem__)
     targets = _targets(table, own)
     rooms = {path: _allocated(_spec(target)) for path, target in targets.items()} if aside else targets
     _stream(group, list(rooms.values()), donor)

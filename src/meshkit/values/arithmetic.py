@@ -24,6 +24,7 @@ UFUNCS: dict[str, Callable[..., Any]] = {
 # In elements. torch gives more than this to its threads, which other ranks of the host would have to wait for.
 _BLOCK = 1 << 15
 _HALF = np.dtype(np.float16)
+_ADDED_WIDE = ("float16", "bfloat16")  # by torch, in float32
 
 
 class Arithmetic(NamedTuple):
@@ -58,8 +59,7 @@ class Arithmetic(NamedTuple):
 
     def widen(self, accumulator: Array, array: Array) -> None:
         if name := self._converted_by_torch(array):
-            writable = array if array.flags.writeable else array.copy()
-            tensors.torch().from_numpy(accumulator).copy_(tensors.over(writable, name))
+            tensors.torch().from_numpy(accumulator).copy_(tensors.over(_writable(array), name))
         else:
             np.copyto(accumulator, array, casting="unsafe")
 
@@ -108,6 +108,12 @@ class Arithmetic(NamedTuple):
 
     def reduce_narrow(self, arrays: Sequence[Array], result: Array, rooms: list[Array]) -> None:
         """As `reduce`, for flat arrays of which `result` may be one. It keeps a cache's worth of memory in `rooms`."""
+        if len(arrays) == 2 and self.op == "sum" and (name := self._converted_by_torch(result)) in _ADDED_WIDE:
+            # With one addition there is one rounding anyway, and torch makes it in a single pass.
+            blocks = [tensors.over(_writable(array), name).split(_BLOCK) for array in (*arrays, result)]
+            for first, second, block in zip(*blocks, strict=True):
+                tensors.torch().add(first, second, out=block)
+            return
         rooms += [np.empty(_BLOCK, self.accumulator) for _ in range(2 - len(rooms))]
         for start in range(0, len(result), _BLOCK):
             out = result[start : start + _BLOCK]
@@ -118,6 +124,11 @@ class Arithmetic(NamedTuple):
                 self.ufunc(total, widened, out=total)
             self.finish(total, len(arrays))
             self.narrow(out, total)
+
+
+def _writable(array: Array) -> Array:
+    """torch warns of any other."""
+    return array if array.flags.writeable else array.copy()
 
 
 def quiet_caller() -> Callable[..., Any]:
