@@ -1,5 +1,6 @@
 import compileall
 import contextlib
+import gc
 import importlib.util
 import inspect
 import os
@@ -25,6 +26,10 @@ def pytest_sessionstart(session):
     if not hasattr(session.config, "workerinput"):
         for folder in (ROOT / "src", HERE):
             compileall.compile_dir(folder, quiet=2)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # tests that make many objects would scan all of torch's again and again
 
 
 def pytest_runtest_setup(item):

@@ -66,8 +66,7 @@ class Process:
             if command:
                 self.popen = subprocess.Popen(list(map(str, command)), env=environment, cwd=stem.parent, **streams)
             else:
-                task = Path(f"{stem}.task").read_bytes()
-                self.popen = fork_rank(stem, environment, with_torch=b"torch" in task or b"gpus" in task)
+                self.popen = fork_rank(stem, environment, Path(f"{stem}.task").read_bytes())
         self.pid = self.popen.pid
 
     @property
@@ -145,8 +144,9 @@ class Flags:
         self._directory = directory
 
     def set(self, name):
-        (self._directory / f"flag-{name}.new").write_text(repr(time.monotonic()))
-        (self._directory / f"flag-{name}.new").rename(self._directory / f"flag-{name}")
+        draft = self._directory / f"draft-{uuid.uuid4().hex}"  # several ranks may set one flag at once
+        draft.write_text(repr(time.monotonic()))
+        draft.rename(self._directory / f"flag-{name}")
 
     def is_set(self, name):
         return (self._directory / f"flag-{name}").exists()

@@ -6,9 +6,11 @@ A rank is an ordinary child of the test's process, and exits as a script does. I
 import atexit
 import ctypes
 import functools
-import importlib
+import gc
+import importlib.util
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -45,19 +47,22 @@ class Child:
 
 
 @functools.cache
-def _nursery(with_torch):
+def _nursery(*more_modules):
     from harness import clean_environment
 
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    modules = ["pytest", "harness", "meshkit.world", "meshkit.client.client", *["torch"] * with_torch]
+    modules = ["pytest", "harness", "meshkit.world", "meshkit.client.client", *more_modules]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     nursery = subprocess.Popen([sys.executable, __file__, *modules], env=clean_environment(), **pipes)
     atexit.register(nursery.communicate)
     return nursery
 
 
-def fork_rank(stem, environment, with_torch):
-    nursery = _nursery(with_torch)
+def fork_rank(stem, environment, task):
+    """`task` is the rank's pickled function, which hints at the imports that it needs."""
+    with_torch = re.search(b"torch|gpus|horovod|pool", task) and importlib.util.find_spec("torch")
+    with_optimizers = with_torch and re.search(b"optim|compile|horovod|pool", task)  # they import torch's compiler
+    nursery = _nursery(*["torch"] * bool(with_torch), *["torch._dynamo"] * bool(with_optimizers))
     print(json.dumps([str(stem), environment]), file=nursery.stdin, flush=True)
     return Child(int(nursery.stdout.readline()))
 
@@ -82,6 +87,7 @@ def _serve():
 if __name__ == "__main__":
     for module in sys.argv[1:]:
         importlib.import_module(module)
+    gc.freeze()  # or each rank would scan, and so copy, all that is imported
     stem, environment = _serve()
     os.chdir(os.path.dirname(stem))
     for descriptor, path in enumerate([os.devnull, f"{stem}.out", f"{stem}.err"]):

@@ -1,7 +1,6 @@
 """Long-lived rank processes, for the many tests that need a group and do no harm to its processes."""
 
 import itertools
-import sys
 import traceback
 import warnings
 from multiprocessing.connection import Client, Listener
@@ -77,8 +76,7 @@ class Pool:
 
         `each` gives some ranks settings of their own.
         """
-        command = [sys.executable, "-c", "import pool, sys; pool.serve(sys.argv[1])", self._listener.address]
-        started = [self._lab.start(command) for _ in range(size - len(self._workers))]
+        started = [self._lab.call(serve, self._listener.address) for _ in range(size - len(self._workers))]
         self._workers += [self._listener.accept() for _ in started]
         fresh = not (reuse and self._joined_as == (size, settings))
         self._joined_as = None

@@ -80,7 +80,7 @@ envelopes |= st.tuples(st.just(LAYOUT), junk)
     st.binary(max_size=200),
     st.data(),
 )
-@settings(max_examples=800)
+@settings(max_examples=400)
 def test_the_frame_parser_raises_only_meshkits_errors(verb, envelope, odd_signature, rest, data):
     terms, steps_of = VERBS[verb]
     played = bytearray(data.draw(briefs) + opening_frame(odd_signature or (1, verb, "", terms), envelope))

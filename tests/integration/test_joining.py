@@ -14,7 +14,7 @@ import meshkit
 from meshkit.launch.locate import derived_port
 
 import proxies
-from harness import BIN, free_port, until
+from harness import BIN, free_port, heavy, until
 
 PROXY_VARIABLES = ("http_proxy", "https_proxy", "grpc_proxy", "HTTP_PROXY", "HTTPS_PROXY", "all_proxy")
 
@@ -130,9 +130,10 @@ def test_the_master_refuses_bad_flags(lab, flags, words):
     assert words in master.stderr
 
 
-def test_every_start_order_joins_promptly(lab, flags):
+@pytest.mark.parametrize("stride", [5, *heavy(1)])
+def test_every_start_order_joins_promptly(lab, flags, stride):
     """The 24 orders run one after another in three processes, each order on a port of its own."""
-    orders = list(itertools.permutations(["master", 0, 1, 2]))
+    orders = list(itertools.permutations(["master", 0, 1, 2]))[::stride]
     ports = [free_port() for _ in orders]
 
     def work(rank):

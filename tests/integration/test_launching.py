@@ -224,6 +224,7 @@ def test_torchrun_beside_the_scripts_own_process_group(lab):
     until(lambda: not lab.living(), deadline=5)
 
 
+@pytest.mark.heavy
 def test_torchrun_restarts_past_the_old_attempts_keys(lab):
     script = lab.script("""
         import os, sys, psutil, meshkit

@@ -35,8 +35,8 @@ def beside_the_cpu(torch, group, call, make, on_nccl=True):
         torch.testing.assert_close(tensor.cpu().to(wide), reference.to(wide), equal_nan=True, rtol=0, atol=0)
 
 
-SOME_DTYPES = "bool bfloat16 complex64"
-OTHER_DTYPES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex128 float8_e4m3fn"
+SOME_DTYPES = "bool bfloat16"
+OTHER_DTYPES = "uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128 float8_e4m3fn"
 
 
 @pytest.mark.parametrize(

@@ -62,11 +62,15 @@ def test_the_page_lists_a_failed_job_and_keeps_its_text_as_text(lab):
     code = compile(f"meshkit.barrier({MARKUP!r}); raise ValueError({MARKUP!r})", f"/{MARKUP}.py", "exec")
     for rank in lab.ranks(lambda rank: exec(code, {"meshkit": meshkit}), 2, master=master, MESHKIT_JOB=MARKUP):
         rank.error(ValueError)
+
+    def final_page():
+        page = Elements(fetch(master.page))
+        # The job's name, the exception, and the path in the stack that both ranks share.
+        return page.text.partition("Recently failed")[2].count(ascii(MARKUP)[1:-1]) == 3 and page
+
     until(lambda: "is over" in master.stderr)
-    page = Elements(fetch(master.page))
+    page = until(final_page, "the next tick to file the report", deadline=10)
     assert not {"img", "script"} & {tag for tag, _ in page.found}
-    # The job's name, the exception, and the path in the stack that both ranks share.
-    assert page.text.partition("Recently failed")[2].count(ascii(MARKUP)[1:-1]) == 3
     assert sorted(each["class"] for _, each in page.found if "title" in each) == ["awaited", "failed"]
     assert [MARKUP[:-4] in attributes["title"] for _, attributes in page.found if "title" in attributes] == [True] * 2
 

@@ -17,7 +17,7 @@ import meshkit
 from meshkit.elastic import loop, transfer
 
 import gpus
-from harness import BIN, ROOT, free_port, until
+from harness import BIN, ROOT, free_port, heavy, until
 from training import reset_links, train, undisturbed
 
 
@@ -468,7 +468,7 @@ RESPAWNED = """
             victim.touch()
             os.kill(os.getpid(), signal.SIGKILL)
 
-    print(training.train(8, inside, min_size=int(sys.argv[1]))[0])
+    sys.stdout.write(f"{training.train(8, inside, min_size=int(sys.argv[1]))[0]}\\n")
     sys.exit(int(sys.argv[2]))
 """
 
@@ -574,7 +574,7 @@ def test_the_master_moves_twice_and_shrink_and_verdicts_work_as_before(lab, netw
     assert [rank.value() for rank in ranks[2:]] == [([[0], [0]], [2, 3])] * 2
 
 
-@pytest.mark.parametrize("how", ["drop", pytest.param("reject", marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("how", ["drop", *heavy("reject")])
 def test_the_old_master_is_fenced_when_its_host_is_cut_off(lab, network, flags, how):
     hosts, ranks = on_hosts(lab, network, pausing(flags, 2, 4), [0, 1, 2])
     flags.wait("0 at 2", "1 at 2", "2 at 2")

@@ -99,7 +99,7 @@ def reference(op, parts):
     return REFERENCES[op](stack, axis=0).astype("i8" if dtype.kind == "b" and op in ("sum", "prod") else dtype)
 
 
-@pytest.mark.parametrize("size", [*range(1, 6), *heavy(6, 7, 8, 9)])
+@pytest.mark.parametrize("size", [*range(1, 5), *heavy(5, 6, 7, 8, 9)])
 @given(st.lists(leaves, min_size=1, max_size=4), st.sampled_from(list(REFERENCES)), st.integers(0, 8))
 @settings(max_examples=30)
 def test_reductions_match_numpy(pool, size, layout, op, root):

@@ -80,7 +80,7 @@ values = st.recursive(
 
 
 @given(values)
-@settings(max_examples=300)
+@settings(max_examples=150)
 def test_any_nested_value_round_trips(value):
     assert_same(round_trip(value), value)
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -35,6 +36,7 @@ def horovod_script(flags, dies_at=None, waits_at=None):
                 while len(state.seen) == waits_at and hvd.size() < 3:
                     if meshkit.init()._communicator.client.membership.spares:
                         break
+                    time.sleep(0.01)
                 optimizer.zero_grad()
                 (model(rows) - rows).square().mean().backward()
                 optimizer.step()

@@ -71,6 +71,7 @@ def test_a_job_outlives_another_and_a_master_restart_and_run_ids_are_reused(clus
     assert not any("Traceback" in agent.stderr for agent in (*long, again))
 
 
+@pytest.mark.heavy
 def test_an_elastic_job_takes_in_a_late_node_restarts_and_loses_its_first_node(cluster, lab):
     first = cluster.agent("job", "1:2", "--max-restarts=3")
     cluster.await_workers("job", 1)
