@@ -96,7 +96,7 @@ def _repeats(encoder: Encoder, items: list[Any], depth: int) -> bool:
     objects, positions = np.fromiter(items, object, len(items)), _POSITIONS[: len(items)]
     addresses = np.frombuffer(objects.tobytes(), np.intp)
     # Each item is represented by the last in its bucket, if that is the same object, and otherwise by itself.
-    buckets, table = (addresses >> 4) % (1 << 16), np.empty(1 << 16, np.intp)
+    buckets, table = (addresses >> 4) & 0xFFFF, np.empty(1 << 16, np.intp)
     table[buckets] = positions
     representatives = table.take(buckets)
     np.copyto(representatives, positions, where=addresses.take(representatives) != addresses)
