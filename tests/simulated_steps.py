@@ -79,8 +79,16 @@ class Rank(simulation.Rank):
         world, membership, is_founder = self.world, self.membership, self.id < self.world.size
         self.group = Group(self, View.of(membership.view))
         self.state, membership.has_looped = [] if is_founder else None, True
-        size, rank = self.group.topology.size, self.group.topology.rank
-        progress = Progress(world.terms, 0 if is_founder else None, self.host, rank, size, admits=True)
+        progress, start = None, 0 if is_founder else None
+        for total in [STEPS // 2, STEPS] if world.seed % 4 == 1 else [STEPS]:
+            size, rank = self.group.topology.size, self.group.topology.rank
+            progress = Progress(world.terms._replace(total=total), start, self.host, rank, size, progress)
+            yield from self._loop(progress)
+            start = total
+        assert self.state == expected(STEPS), "LOST OR REPEATED STEP"
+
+    def _loop(self, progress):
+        world, membership = self.world, self.membership
         while (yield from self._follow(progress.prepare())):
             number, failure, view = progress.step, None, self.group.state.view
             assert self.state == expected(number), "LOST OR REPEATED STEP"
@@ -94,11 +102,10 @@ class Rank(simulation.Rank):
                 failure = error
             asks = (membership.spares > 0 and progress.has_room) or membership.must_pause
             committed = yield from self._follow(progress.conclude(failure, asks))
-            world.verdicts[view.id, number][self] = committed
+            world.verdicts[view.id, number][self], membership.next_step = committed, progress.commits
             world.tally["commits by a view"] += committed and view is not self.group.state.view
             if committed:
                 self.state = [*self.state, total]
-        assert self.state == expected(STEPS), "LOST OR REPEATED STEP"
 
     def _follow(self, course):
         self.membership.is_in_step, result, error = True, None, None
@@ -130,7 +137,7 @@ class Rank(simulation.Rank):
                 assert not gives or self.state is not None, "A TORN STATE IS PASSED ON"
                 if not (gives or aside):
                     self.state = None
-                call = group.call(COLLECTIVE, derive_id(group.state.view.id, donor), "transfer")
+                call = group.call(COLLECTIVE, derive_id(group.state.view.id, f"{donor} to {receivers}"), "transfer")
                 ends = ([members[rank] for rank in receivers], []) if gives else ([], [members[donor]])
                 call.peers = receivers if gives else [donor]
                 call.steps = self._post(call, self.state, *ends)

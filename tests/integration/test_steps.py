@@ -130,6 +130,69 @@ def test_a_step_commits_everywhere_if_one_survivor_has_finished_the_vote(lab):
         assert (result, failed(tries)) == (undisturbed(4), [])
 
 
+def test_a_last_step_commits_everywhere_if_the_only_rank_to_finish_its_vote_has_left_with_a_break(lab, flags):
+    def work(rank):
+        gather, verdicts = meshkit.Group._gather_as, []
+
+        def vote(group, verb, ballot):
+            ballots = gather(group, verb, ballot)
+            if ballot == 2 * 1.0 and rank:
+                flags.set("held"), flags.wait("spare"), flags.wait("left")
+                rank == 1 or die()
+                raise meshkit.PeerLostError("lost")
+            return ballots
+
+        meshkit.Group._gather_as = vote
+        for step in meshkit.steps({}, min_size=2):
+            with step:
+                pass
+            verdicts.append(step.committed)
+            if step.committed and step.number == 1:
+                break
+        flags.wait("spare")
+        return verdicts
+
+    master = lab.master()
+    first, second, _ = lab.ranks(work, 3, master)
+    flags.wait("held")
+    (spare,) = lab.ranks(work, 3, master, only=[2], MESHKIT_STALL_WARNING=0.2)
+    until(lambda: "this process is a spare" in spare.stderr)
+    flags.set("spare")
+    assert first.value() == [True, True]
+    flags.set("left")
+    assert second.value() == [True, True]
+    assert (spare.wait(), "has finished without this spare" in spare.stderr) == (0, True)
+
+
+@pytest.mark.parametrize("total", [2, None])
+def test_a_loss_that_finds_one_rank_in_the_next_loop_costs_no_step_of_either(lab, total):
+    def work(rank):
+        gather, state, regrouped = meshkit.Group._gather_as, {"done": []}, []
+
+        def vote(group, verb, ballot):
+            ballots = gather(group, verb, ballot)
+            if ballot == 2.0 * (total or 1) and rank and group.world_size() == 3:
+                rank == 1 or die()
+                raise meshkit.PeerLostError("lost")
+            return ballots
+
+        meshkit.Group._gather_as = vote
+        for epoch in "ab":
+            for step in meshkit.steps(state, total=total):
+                with step:
+                    regrouped.append(step.regrouped)
+                if step.committed:
+                    state["done"].append(f"{epoch}{step.number}")
+                    if step.number == 1 and not total:
+                        break
+        with pytest.raises(meshkit.PeerLostError, match=r"down to 2 of the 3 ranks .* only its first steps"):
+            next(meshkit.steps(state, min_size=3))
+        return state["done"], regrouped
+
+    for rank in lab.ranks(work, 3)[:2]:
+        assert rank.value() == (["a0", "a1", "b0", "b1"], [False, False, True, False])
+
+
 def test_a_mismatch_in_a_subgroup_is_raised_on_every_rank(lab):
     def work(rank):
         train(3, lambda step: rank < 2 and meshkit.new_group([0, 1]).all_reduce(np.ones(rank + 1)))

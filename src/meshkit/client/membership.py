@@ -37,6 +37,8 @@ class Membership:
         # The script's thread writes these: whether steps() has run, runs, and absorbs a loss now; and its step.
         self.has_looped = self.is_looping = self.is_in_step = False
         self.step: int | None = None
+        # The step after its last commit. A rank that breaks out of the loop may be the only one to know of that commit.
+        self.next_step = 0
         self._own_departures: collections.deque[pb.Departure] = collections.deque(maxlen=64)
         self._effects = effects
 
@@ -125,6 +127,7 @@ class Membership:
     def goodbye(self, completed: Iterable[Mapping[int, int]], error: BaseException | None, how: str) -> pb.Departure:
         counts = dict(itertools.islice(self.with_closed_groups(completed).items(), MOST_SEQUENCES))
         goodbye = pb.Departure(rank=self.rank, group=WHOLE_JOB, blamed=[self.rank], completed=counts, cause=how)
+        goodbye.next_step = self.next_step
         if error is not None:
             goodbye.kind, goodbye.cause = pb.Departure.FAILED, describe_ending(error)
         return goodbye

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Generator, Iterator, MutableMapping
 from types import TracebackType
 from typing import Any, TypeVar
@@ -28,6 +29,7 @@ T = TypeVar("T")
 _VOTE = "end of step"
 # A ballot is a float, and holds twice the step's number.
 _LAST_STEP = 1 << 51
+_last_loops: weakref.WeakKeyDictionary[Membership, Progress] = weakref.WeakKeyDictionary()
 
 
 def steps(
@@ -140,10 +142,10 @@ class _Loop:
             raise ConfigError(f"min_size={min_size} cannot be reached by a job that is launched with {launch_size}")
         if self.client and membership.protocol < ELASTIC_VERSION:
             raise MeshError(NEEDS_NEWER_MASTER)
-        # A newcomer would take a later loop for the first.
-        is_first, host = not membership.has_looped, self.client.own.host_id if self.client else 0
-        own_start = None if is_first and membership.rank >= launch_size else start
-        self._progress = Progress(terms, own_start, host, group.rank(), group.world_size(), admits=is_first)
+        before, host = _last_loops.get(membership), self.client.own.host_id if self.client else 0
+        own_start = None if before is None and membership.rank >= launch_size else start
+        self._progress = Progress(terms, own_start, host, group.rank(), group.world_size(), before)
+        _last_loops[membership] = self._progress
         self._founder, membership.has_looped = group._communicator.view.members[0], True
         self._pids: dict[int, int] = {}  # by member
         if self.client:
@@ -169,9 +171,12 @@ class _Loop:
 
     def leave(self, error: BaseException) -> None:
         """The others must not wait for this rank, even if its script catches the exception."""
-        self.membership.is_in_step = False
+        self._step_out()
         if self.client:
             self.client.leave(as_failure(error))
+
+    def _step_out(self) -> None:
+        self.membership.is_in_step, self.membership.next_step = False, self._progress.commits or 0
 
     def _follow(self, course: Course[bool]) -> bool:
         try:
@@ -184,7 +189,7 @@ class _Loop:
                 else:
                     request = course.send(result)
         except StopIteration as end:
-            self.membership.is_in_step = False
+            self._step_out()
             return bool(end.value)
         except BaseException as error:
             self.leave(error)
@@ -202,7 +207,7 @@ class _Loop:
                 has_begun = any(entry[0] is not None for entry in entries)
                 if not (has_begun or group.rank() or self._founder == group._communicator.view.members[0]):
                     warn("rank 0 was lost before it had passed on its state, so the job starts from another rank's")
-                return [Standing(step, start, host, Terms(*terms)) for step, start, host, terms in entries]
+                return [Standing(step, start, host, loop, Terms(*terms)) for step, start, host, loop, terms in entries]
             case Transfer(donor, receivers, aside):
                 return self._transfer(donor, receivers, aside)
             case Confirm(complaint):

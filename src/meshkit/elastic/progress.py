@@ -5,10 +5,13 @@ The rules:
 1. A rank votes when it has finished a step's block, and commits the step if it finishes the vote. That needs every
    member's vote, so all have finished the block.
 2. After a failure it asks for the next view, and says how many steps it has committed. The view has the most that any
-   survivor has. A rank that is one behind has by rule 1 finished the block, and commits too.
+   survivor has, or any rank that has said goodbye. A rank that is one behind has by rule 1 finished the block, and
+   commits too.
 3. The first thing in each view is to compare standings. Whoever lacks the latest step gets the state from one who has
    it, and counts as having none from the first byte to the last.
 4. Newcomers come in only after a vote in which some rank has asked for that, or after a failure.
+5. A failure at the end of a loop may find some ranks in the next one already. Until they have compared standings there,
+   their commits are those of the loop before. The standings tell the loops apart.
 
 A PeerLostError is thrown into the generator. One from a change of view is final, and all others are absorbed.
 """
@@ -41,6 +44,8 @@ class Standing(NamedTuple):
     # Otherwise: its `start`, if it has a whole state of its own.
     start: int | None
     host: Hashable
+    # How many loops it has been through before.
+    loop: int
     terms: Terms
 
 
@@ -81,15 +86,25 @@ Course = Generator[Vote | Compare | Transfer | Confirm | Regroup, Any, T]
 
 
 class Progress:
-    def __init__(self, terms: Terms, start: int | None, host: Hashable, rank: int, size: int, admits: bool) -> None:
-        """A newcomer has no `start`. Unless it `admits`, the job takes no newcomers."""
+    def __init__(
+        self, terms: Terms, start: int | None, host: Hashable, rank: int, size: int, before: Progress | None = None
+    ) -> None:
+        """A newcomer has no `start`. `before` is this rank's last loop in the job."""
         self.terms, self.rank, self.size = terms, rank, size
         # The number of the next step, once this rank holds the job's state.
         self.step: int | None = None
         # Whether the view has changed since the last step began.
-        self.has_regrouped = start is None
-        self._start, self._host, self._admits = start, host, admits
-        self._is_in_sync = self._is_asked_to_regroup = False
+        self.has_regrouped: bool = before.has_regrouped if before else start is None
+        self._loop: int = before._loop + 1 if before else 0
+        self._step_before: int | None = before.step if before else None
+        # A newcomer would take a later loop for the first.
+        self._start, self._host, self._admits = start, host, before is None
+        self._is_in_sync = self._is_asked_to_regroup = self._is_overtaken = False
+
+    @property
+    def commits(self) -> int | None:
+        """The step up to which this rank knows all to have committed."""
+        return self._step_before if self.step is None else self.step
 
     @property
     def is_done(self) -> bool:
@@ -101,9 +116,14 @@ class Progress:
 
     def prepare(self) -> Course[bool]:
         """Returns whether there is another step, once all ranks are ready for it."""
-        while True:
-            is_due = self._is_asked_to_regroup or (self._is_in_sync and self.size < self.terms.min_size)
-            if is_due and not self.is_done:
+        while not self._is_overtaken:
+            is_short = self._is_in_sync and self.size < self.terms.min_size and not self.is_done
+            if is_short and not self._admits:
+                raise PeerLostError(
+                    f"the job is down to {self.size} of the {self.terms.min_size} ranks that min_size asks for, "
+                    "and only its first steps() admits newcomers. Use one loop, and count epochs from step.number"
+                )
+            if is_short or (self._is_asked_to_regroup and not self.is_done):
                 yield from self._regroup(None)
             try:
                 if not self._is_in_sync:
@@ -119,6 +139,7 @@ class Progress:
             else:
                 continue
             yield from self._regroup(cause)
+        return False
 
     def conclude(self, failure: PeerLostError | None, asks_to_regroup: bool) -> Course[bool]:
         """For the end of a step's block, which `failure` may have cut short. Returns whether the step commits."""
@@ -150,7 +171,7 @@ class Progress:
         return bool(max(ballots) > plain)
 
     def _regroup(self, cause: PeerLostError | None) -> Course[pb.NextView]:
-        request = pb.Regrouping(step=self.step, can_found=self._start is not None, failed=cause is not None)
+        request = pb.Regrouping(step=self.commits, can_found=self._start is not None, failed=cause is not None)
         request.at_least = 0 if cause else self.terms.min_size
         request.at_most = self.terms.max_size if self._admits and not self.is_done else 0
         entered: tuple[pb.NextView, int] = yield Regroup(request, cause)
@@ -162,7 +183,13 @@ class Progress:
         return view
 
     def _synchronise(self) -> Course[None]:
-        standings: list[Standing] = yield Compare(Standing(self.step, self._start, self._host, self.terms))
+        standings: list[Standing] = yield Compare(Standing(self.step, self._start, self._host, self._loop, self.terms))
+        if len(loops := ranks_by(enumerate(standing.loop + 1 for standing in standings))) > 1:
+            self._is_overtaken = self._loop + 1 < max(loops)
+            if self._is_overtaken and not self.is_done:
+                raise _disagreement("the ranks are in different loops", {f"loop {n}": at for n, at in loops.items()})
+            return
+        self._step_before = None
         steps = [standing.step for standing in standings]
         is_start = steps.count(None) == len(steps)
         if is_start:

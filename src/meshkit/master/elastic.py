@@ -315,6 +315,9 @@ class ElasticAttempt(Attempt):
             (d.cause for d in failures if d.kind == pb.Departure.DEADLOCKED and d.group == last.id), ""
         )
         room = min(request.at_most for request in requests) - len(requests)
+        if step is not None and any(m.departure and m.departure.next_step == step + 1 for m in self.in_view):
+            # It has committed and left. The others may leave the loop there too, before a newcomer had the state.
+            step, room = step + 1, 0
         count = 0 if view.mismatch else max(0, min(len(ready), room, MAX_WORLD_SIZE - last.frontier))
         if len(requests) + count < min(request.at_least for request in requests) and not view.mismatch:
             return False

@@ -348,7 +348,7 @@ class StallReport(_message.Message):
     def __init__(self, text: _Optional[str] = ..., missing: _Optional[_Iterable[int]] = ..., final: bool = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class Departure(_message.Message):
-    __slots__ = ("rank", "group", "completed", "kind", "blamed", "cause", "secondary")
+    __slots__ = ("rank", "group", "completed", "kind", "blamed", "cause", "secondary", "next_step")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         FINISHED: _ClassVar[Departure.Kind]
@@ -377,6 +377,7 @@ class Departure(_message.Message):
     BLAMED_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     SECONDARY_FIELD_NUMBER: _ClassVar[int]
+    NEXT_STEP_FIELD_NUMBER: _ClassVar[int]
     rank: int
     group: int
     completed: _containers.ScalarMap[int, int]
@@ -384,7 +385,8 @@ class Departure(_message.Message):
     blamed: _containers.RepeatedScalarFieldContainer[int]
     cause: str
     secondary: bool
-    def __init__(self, rank: _Optional[int] = ..., group: _Optional[int] = ..., completed: _Optional[_Mapping[int, int]] = ..., kind: _Optional[_Union[Departure.Kind, str]] = ..., blamed: _Optional[_Iterable[int]] = ..., cause: _Optional[str] = ..., secondary: bool = ...) -> None: ...
+    next_step: int
+    def __init__(self, rank: _Optional[int] = ..., group: _Optional[int] = ..., completed: _Optional[_Mapping[int, int]] = ..., kind: _Optional[_Union[Departure.Kind, str]] = ..., blamed: _Optional[_Iterable[int]] = ..., cause: _Optional[str] = ..., secondary: bool = ..., next_step: _Optional[int] = ...) -> None: ...
 
 class NextView(_message.Message):
     __slots__ = ("group", "survivors", "lost", "id", "number", "term", "frontier", "earlier", "ended", "is_contested", "is_elastic", "newcomers", "step", "retries", "mismatch", "peers")
