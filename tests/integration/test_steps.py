@@ -1,5 +1,6 @@
 """steps() in real processes. The oracle is the same training in one undisturbed process."""
 
+import collections
 import itertools
 import json
 import os
@@ -324,6 +325,36 @@ def test_a_newcomer_gets_keys_that_the_loop_has_added_and_its_own_lists_and_dict
     flags.wait("held")
     for rank in ranks + lab.ranks(work, 1, master):
         assert rank.value() == ([0, 1, 2], {0, 1, 2}, {"at": [0, 1, 2]}, [1, 1], [1], [2])
+
+
+Layer = collections.namedtuple("Layer", "weights log")
+
+
+def test_on_a_newcomer_what_is_shared_or_nested_stays_so_and_a_replaced_slice_leaves_its_data_alone(lab, flags):
+    def work(rank):
+        log, pair, data, flat = [], (np.zeros(1), []), np.arange(4), np.zeros(2)
+        layer, ring = Layer(np.zeros(1), []), collections.deque([np.zeros(1), []], 2)
+        state = {"late": None, "log": log, "again": {"log": log}, "pair": pair, "layer": layer, "ring": ring}
+        state.update(centres=data[:2], views=[flat[:1], flat[1:]])
+        held = [pair, layer, tuple(ring)]
+        for step in meshkit.steps(state, total=3, max_size=2):
+            with step:
+                hold_until_size(2, flags, at=1)(step)
+            if step.committed:
+                if step.number == 0:
+                    state["late"] = [log, pair[0]]
+                log.append(step.number)
+                flat += 1
+                state["centres"] = state["centres"] + 10
+                for array, numbers in held:
+                    array += 1
+                    numbers.append(step.number)
+        return repr([state, held, data, flat])
+
+    master = lab.master()
+    (holder,) = lab.ranks(work, 1, master)
+    flags.wait("held")
+    assert lab.ranks(work, 1, master)[0].value() == holder.value()
 
 
 def test_the_next_launch_of_a_name_is_no_spare_of_the_one_that_is_finishing(lab, flags):

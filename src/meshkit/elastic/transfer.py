@@ -50,11 +50,13 @@ def give(group: Group, state: State) -> str:
     # Tied buffers are told by the first one's path.
     firsts: dict[Hashable, str] = {}
     table = [
-        (path, tuple(_spec(buffer)), firsts.setdefault(_memory(buffer), path), _is_on_gpu(buffer))
+        (path, tuple(_spec(buffer)), firsts.setdefault(_memory(buffer), path), _is_on_gpu(buffer), _is_part(buffer))
         for path, buffer in buffers.items()
     ]
     objects = [key for key, thing in state.items() if _has_state_dict(thing)]
-    if isinstance(announced := _announce(group, (outline, table, objects), group.rank()), str):
+    if isinstance(
+        announced := _announce(group, (outline, table, objects, _ties(_without(state, objects))), group.rank()), str
+    ):
         return announced
     _stream(group, list(buffers.values()), group.rank())
     return ""
@@ -64,7 +66,7 @@ def take(group: Group, state: State, donor: int, aside: bool) -> str:
     """Returns why the donor's state does not fit this rank's, if it does not. `aside` keeps that whole for now."""
     if isinstance(announced := _announce(group, None, donor), str):
         return f"the job's state did not arrive, because the rank that has it {printable(announced, 1000)}"
-    outline, table, objects = announced
+    outline, table, objects, ties = announced
     own: dict[str, Any] = {}
     _rebuilt(_snapshot(state), "", own.__setitem__)
     targets = _targets(table, own)
@@ -72,7 +74,8 @@ def take(group: Group, state: State, donor: int, aside: bool) -> str:
     _stream(group, list(rooms.values()), donor)
     for path, target in targets.items() if aside else ():
         _overwrite(target, rooms.pop(path))
-    return _load(state, _rebuilt(outline, "", lambda path, leaf: targets.get(path, leaf), every_leaf=True), objects)
+    arrived = _rebuilt(outline, "", lambda path, leaf: targets.get(path, leaf), every_leaf=True)
+    return _load(state, arrived, objects, ties)
 
 
 def _has_state_dict(thing: object) -> bool:
@@ -83,13 +86,13 @@ def _snapshot(state: State) -> dict[Any, Any]:
     return {key: thing.state_dict() if _has_state_dict(thing) else thing for key, thing in state.items()}
 
 
-def _load(state: State, arrived: dict[Any, Any], objects: list[Any]) -> str:
+def _load(state: State, arrived: dict[Any, Any], objects: list[Any], ties: dict[str, str]) -> str:
     """The loop may have added keys. Only those of `objects`, which have a state_dict(), cannot be made here."""
     if keys := (state.keys() - arrived.keys()) | (set(objects) - state.keys()):
         odd = printable(", ".join(sorted(map(repr, keys))), 200)
         return f"the state has other keys than the job's: {odd}. Put them in before the loop, and remove none"
-    filled: set[int] = set()
-    for key, value in arrived.items():
+    homes = _homes(_without(arrived, objects), dict(state), ties)
+    for key, path, value in _children(arrived, ""):
         own, heading = state.get(key), f"state[{printable(repr(key), 100)}]"
         if _has_state_dict(own):
             try:
@@ -101,29 +104,87 @@ def _load(state: State, arrived: dict[Any, Any], objects: list[Any]) -> str:
             cure = "An array is filled in place, so start one whose shape or dtype changes as None"
             return f"{heading} is {pytree.describe(own)}, and the job's is {pytree.describe(value)}. {cure}"
         else:
-            state[key] = _refilled(own, value, filled)
+            state[key] = _refilled(value, path, homes)
     return ""
 
 
-def _refilled(own: Any, value: Any, filled: set[int]) -> Any:
-    """`value`, in this rank's own lists, dicts and sets where it has them: the script may hold those by name."""
-    if type(own) is not type(value) or id(own) in filled:
-        return value
-    if _is_plain_dict(own):
-        filled.add(id(own))
-        items = {key: _refilled(own.get(key), child, filled) for key, child in value.items()}
-        own.clear()
-        own.update(items)
-    elif type(own) is list:
-        filled.add(id(own))
-        own[:] = [_refilled(old, new, filled) for old, new in zip(own, value, strict=False)] + value[len(own) :]
-    elif type(own) in (set, collections.deque):
-        filled.add(id(own))
-        own.clear()
-        own.update(value) if type(own) is set else own.extend(value)
+# ---- Containers ----
+
+
+def _without(state: State, keys: list[Any]) -> dict[Any, Any]:
+    """The keys stay, since a path may count them."""
+    return {key: None if key in keys else thing for key, thing in state.items()}
+
+
+def _ties(values: dict[Any, Any]) -> dict[str, str]:
+    """For a container that is in the state more than once: by each of its later paths, the first."""
+    firsts: dict[int, str] = {}
+    found = _pairs(values, None, "")
+    return {path: first for path, node, _ in found if (first := firsts.setdefault(id(node), path)) != path}
+
+
+def _homes(values: dict[Any, Any], own: dict[Any, Any], ties: dict[str, str]) -> dict[str, Any]:
+    """By path, the container that is to hold what has arrived: this rank's own if it can be."""
+    pairs, homes, shared = list(_pairs(values, own, "")), {}, dict[str, Any]()
+    holds: dict[int, str] = {}
+    for path, node, mine in pairs:
+        first = ties.get(path, path)
+        # What is one here and two on the donor cannot hold both.
+        if type(mine) is type(node) and holds.setdefault(id(mine), first) == first:
+            homes[path] = mine
+            shared.setdefault(first, mine)
+    return {
+        path: homes[path] if path in homes else shared.setdefault(ties.get(path, path), node) for path, node, _ in pairs
+    }
+
+
+def _pairs(node: Any, own: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
+    """Each container that can be changed, with its path and what `own` has in its place."""
+    if path and (_is_plain_dict(node) or type(node) in (list, set, collections.deque)):
+        yield path, node, own
+    counterparts = dict(own) if _is_plain_dict(own) else dict(enumerate(own)) if _is_sequence(own) else {}
+    for key, where, child in _children(node, path):
+        yield from _pairs(child, counterparts.get(key), where)
+
+
+def _refilled(node: Any, path: str, homes: dict[str, Any]) -> Any:
+    items = {key: _refilled(child, where, homes) for key, where, child in _children(node, path)}
+    if path not in homes:
+        return _like(node, items) if items else node
+    home, members = homes[path], list(node) if type(node) is set else items.values()
+    home.clear()
+    if _is_plain_dict(home):
+        for key, child in items.items():
+            home[key] = child
     else:
-        return value
-    return own
+        home.update(members) if type(home) is set else home.extend(members)
+    return home
+
+
+def _children(node: Any, path: str) -> Iterator[tuple[Any, str, Any]]:
+    """Each one's key or index, its path, and itself."""
+    if _is_sequence(node):
+        yield from ((n, f"{path}[{n}]", child) for n, child in enumerate(node))
+    elif _is_plain_dict(node):
+        for n, (key, child) in enumerate(node.items()):
+            yield key, f"{path}[{repr(key) if type(key) in (str, int) else f'#{n}'}]", child
+
+
+def _like(node: Any, items: dict[Any, Any]) -> Any:
+    """A new container like `node`, with other children."""
+    if _is_plain_dict(node):
+        twin = copy.copy(node)  # torch keeps a module's versions in an attribute
+        for key, child in items.items():
+            twin[key] = child
+        return twin
+    if type(node) is collections.deque:
+        return collections.deque(items.values(), node.maxlen)
+    return getattr(node, "_make", type(node))(items.values())
+
+
+def _is_sequence(thing: object) -> bool:
+    is_named_tuple = isinstance(thing, tuple) and hasattr(thing, "_make") and not getattr(thing, "__dict__", None)
+    return is_named_tuple or type(thing) in (list, tuple, collections.deque)
 
 
 def _is_plain_dict(thing: object) -> bool:
@@ -152,33 +213,40 @@ def _memory(buffer: Any) -> Hashable:
 
 
 def _rebuilt(node: Any, path: str, swap: Callable[[str, Any], Any], every_leaf: bool = False, depth: int = 0) -> Any:
-    """A copy of the dicts, lists and tuples in a value, with `swap`'s result in place of each buffer."""
+    """A copy of the dicts and sequences in a value, with `swap`'s result in place of each buffer."""
     if depth > MAX_NESTING:
         raise PayloadError(f"state{printable(path, 100)} is nested more than {MAX_NESTING} deep, or contains itself")
-    if type(node) in (list, tuple):
-        return type(node)(_rebuilt(child, f"{path}[{n}]", swap, every_leaf, depth + 1) for n, child in enumerate(node))
-    if _is_plain_dict(node):
-        twin = copy.copy(node)  # torch keeps a module's versions in an attribute
-        for n, (key, child) in enumerate(node.items()):
-            label = repr(key) if type(key) in (str, int) else f"#{n}"
-            twin[key] = _rebuilt(child, f"{path}[{label}]", swap, every_leaf, depth + 1)
-        return twin
+    if _is_sequence(node) or _is_plain_dict(node):
+        children = _children(node, path)
+        return _like(node, {key: _rebuilt(child, where, swap, every_leaf, depth + 1) for key, where, child in children})
     return swap(path, node) if every_leaf or _is_buffer(node) else node
 
 
-def _targets(table: list[tuple[str, Any, str, bool]], own: dict[str, Any]) -> dict[str, Any]:
-    """By path: this rank's own buffer if it will do, and otherwise a new one."""
+def _targets(table: list[tuple[str, Any, str, bool, bool]], own: dict[str, Any]) -> dict[str, Any]:
+    """By path: this rank's own buffer if it will do, or else one that it is tied to, or else a new one."""
     targets: dict[str, Any] = {}
+    shared: dict[str, Any] = {}
     holds: dict[Hashable, str] = {}
     gpu = next((buffer.device for buffer in own.values() if _is_on_gpu(buffer)), "cuda")
-    for path, facts, first, is_on_gpu in table:
+    for path, facts, first, _, is_part in table:
         spec, buffer = blocks.read_spec(facts), own.get(path)
         fits = buffer is not None and str(_spec(buffer)) == str(spec) and _is_writable(buffer)
+        # A slice that the job has replaced, such as first centres taken from the data, must not be written to.
+        fits = fits and (is_part or not _is_part(buffer))
         # Memory that is one here and two on the donor cannot hold both.
-        if not (fits and (not spec.nbytes or holds.setdefault(_memory(buffer), first) == first)):
-            buffer = targets[first] if first in targets else _allocated(spec, gpu if is_on_gpu else None)
-        targets[path] = buffer
-    return targets
+        if fits and (not spec.nbytes or holds.setdefault(_memory(buffer), first) == first):
+            targets[path] = buffer
+            shared.setdefault(first, buffer)
+    for _, facts, first, is_on_gpu, _ in table:
+        if first not in shared:
+            shared[first] = _allocated(blocks.read_spec(facts), gpu if is_on_gpu else None)
+    return {path: targets.get(path, shared[first]) for path, _, first, _, _ in table}
+
+
+def _is_part(buffer: Any) -> bool:
+    """Whether it is a view of a larger array."""
+    whole = buffer._base if tensors.is_tensor(buffer) else buffer.base
+    return _is_buffer(whole) and bool(whole.nbytes > buffer.nbytes)
 
 
 def _is_writable(buffer: Any) -> bool:
