@@ -283,7 +283,7 @@ def test_a_handler_may_shut_down_in_mid_call(lab, flags):
     until(lambda: "waited" in first.stderr)
     first.signal(signal.SIGTERM)
     assert "left while its all_reduce()" in str(second.error(meshkit.PeerLostError))
-    assert "shut down" in str(first.error(meshkit.MeshError))
+    assert str(first.error(meshkit.MeshError)).startswith(("this group has been shut down", "this rank left while"))
 
 
 def test_a_handler_may_raise_or_call_while_its_rank_joins(lab):

@@ -91,7 +91,7 @@ class GroupState:
         self.waited = 0.0
         # Why the group is broken or closed.
         self.error: MeshError | None = None
-        self.closed = self.was_broken = False
+        self.closed = self.was_broken = self._is_leaving = False
         self._unannounced: pb.Departure | None = None
         # As on Gloo, a message then concerns only its two ends, and a lost peer fails only the messages with it.
         self.independent_messages = False
@@ -113,7 +113,7 @@ class GroupState:
             lost = self._lost_sequences.get(call.sequence) if call else None
             return lost and type(lost)(str(lost), lost.ranks)
         message = f"this group is broken, and only shrink() can follow. The cause: {self.error}"
-        return type(self.error)(message, self.error.ranks)
+        return type(self.error)(str(self.error) if self._is_leaving else message, self.error.ranks)
 
     # ---- A call's course ----
 
@@ -173,6 +173,11 @@ class GroupState:
     def give_up(self, error: MeshError, cause: str) -> None:
         """Breaks the group for a reason of this rank's own. `cause` completes a sentence about the rank."""
         self._break(error, _Departure.FAILED, [self.own], cause)
+
+    def leave_early(self, cause: str) -> None:
+        """Breaks a group that is about to be closed. A call that fails in between is not advised to shrink."""
+        self._is_leaving = True
+        self.give_up(MeshError(f"this rank {cause}"), cause)
 
     def announce_mismatch(self, error: MismatchError) -> None:
         """Breaks the group so that the other members raise the same."""

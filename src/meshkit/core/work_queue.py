@@ -207,7 +207,7 @@ class WorkQueue:
         for call in self._worker.pending():
             if call.kind is not RECEIVE and (call.future or call is interrupted) and not self.wait(call, patience):
                 cause = f"left while its {call} at {call.where()} had waited {format_duration(patience)}"
-                self.state.give_up(MeshError(f"this rank {cause}"), cause)
+                self.state.leave_early(cause)
                 if not interrupted:
                     warn(f"{self.state.name([self.state.own])} {cause}. Wait for an async call before the script ends")
                 return
