@@ -578,6 +578,13 @@ def test_run_replaces_failed_ranks_and_succeeds_if_the_job_does(lab, budget, min
     until(lambda: not lab.living(), "all to end", deadline=5)
 
 
+def test_run_says_why_it_does_not_replace_the_last_rank(lab, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("import meshkit, os\nfor step in meshkit.steps({}):\n    os._exit(3)\n")
+    run = lab.start([BIN / "meshkit", "run", "-n", "2", "--respawn", "5", script])
+    assert (run.wait(), "is not replaced, since no other rank has the state" in run.stderr) == (3, True)
+
+
 @pytest.mark.heavy
 def test_run_replaces_a_frozen_rank(lab):
     script = lab.script(RESPAWNED.replace("(2, 4, 6)", "(2,)").replace("SIGKILL", "SIGSTOP"))

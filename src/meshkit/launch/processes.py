@@ -126,6 +126,8 @@ class LocalRanks:
                     failures[child.pid] = Failure(rank, child.returncode)
                     if members and goes_on:
                         announce(f"{failures[child.pid]}, and --respawn has no replacement left")
+                    elif members and budget and child.pid in members:
+                        announce(f"{failures[child.pid]}, and is not replaced, since no other rank has the state")
                 if members is None:
                     rundir.note_end(self.directory, rank, _how_it_ended(child.returncode))
         self.stop(signal.SIGTERM, _POLL)  # spares, and ranks that were given up

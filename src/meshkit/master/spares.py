@@ -9,7 +9,10 @@ from meshkit.master.member import Member
 from meshkit.text import printable
 from meshkit.v1 import master_pb2 as pb
 
-_WHY = "the job is running, and this process is a spare. It is admitted between two steps, if max_size leaves room"
+_WHY = (
+    "the job is running, and this process is a spare. "
+    "It is admitted between two steps of the job's first loop, if max_size leaves room"
+)
 # In seconds: from a process's start to its steps(), and how exactly its age is known.
 _LONGEST_START, _AGE_ERROR = 600.0, 0.02
 
