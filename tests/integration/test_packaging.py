@@ -11,7 +11,7 @@ from environments import environment
 from harness import BIN, ROOT
 
 DEMO = ROOT / "examples" / "passage_ranking.py"
-TEST_TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis"]
+TEST_TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "trustme"]
 MAIN_TESTS = ["codec", "containers", "verbs", "disagreement", "joining", "faults", "guest", "async", "exits"]
 MAIN_TESTS += ["signals", "unwinding"]
 OLDEST = [
