@@ -647,3 +647,24 @@ def test_functional_collectives(run):
         return [result.tolist() for result in results]
 
     assert run(2, body) == [[[12, 14], [11, 12], [1, 2, 11, 12], [12 + 2 * r], [1 + r, 11 + r]] for r in range(2)]
+
+
+def test_the_functional_all_to_all_of_torch_2_3_names_the_release_that_it_needs(run):
+    def body(rank):
+        from torch.distributed._functional_collectives import all_to_all_single
+
+        from meshkit.compat.torch import backend
+
+        own, gloo = torch.full((2,), rank), dist.new_group(backend="gloo")
+        old = type(torch.__version__)("2.3.1")
+        with mock.patch("torch.__version__", old), mock.patch.object(dist.Backend, "register_backend"):
+            backend.register()
+        try:
+            with pytest.raises(meshkit.ConfigError, match=r"needs torch 2\.4 or later"):
+                all_to_all_single(own, None, None, dist.group.WORLD)
+            return all_to_all_single(own, None, None, gloo).tolist()
+        finally:
+            backend._guard_functional_all_to_all()._destroy()
+            backend._guard_functional_all_to_all.cache_clear()
+
+    assert run(2, body) == [[0, 1]] * 2

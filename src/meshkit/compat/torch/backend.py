@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import sys
 from datetime import timedelta
 from typing import Any
@@ -25,6 +26,27 @@ def register() -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
     # Newer torch hooks its flight recorder into every backend that is not listed here, and fails on a Python group.
     vars(dist.distributed_c10d).get("_FR_SELF_RECORDING_BACKENDS", set()).add(NAME)
+    if torch.__version__.startswith("2.3."):
+        _guard_functional_all_to_all()
+
+
+@functools.cache  # the guard lasts for as long as the result does
+def _guard_functional_all_to_all() -> object:
+    """torch 2.3 does not pass this call on to a Python group, and says only that the CPU has no backend."""
+    operator = torch.ops._c10d_functional.all_to_all_single.default
+
+    def checked(value: torch.Tensor, output_sizes: list[int], input_sizes: list[int], group_name: Any) -> Any:
+        if isinstance(dist.distributed_c10d._resolve_process_group(group_name), ProcessGroup):
+            raise ConfigError(
+                "on the meshkit backend the functional all_to_all_single needs torch 2.4 or later, and this is "
+                f"{torch.__version__}. Upgrade torch, or call dist.all_to_all_single"
+            )
+        usual = torch._C.DispatchKey.CompositeExplicitAutograd
+        return operator._op_dk(usual, value, output_sizes, input_sizes, group_name)
+
+    library: Any = torch.library.Library("_c10d_functional", "IMPL")
+    library.impl(operator, checked, "CPU")
+    return library
 
 
 def _create(request: Any, options: object) -> ProcessGroup:
