@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import re
 import secrets
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -18,7 +19,7 @@ from meshkit.core.call import PREPARING, Call, Steps
 from meshkit.core.eager import eager
 from meshkit.core.future import CallFuture
 from meshkit.core.stacks import call_site, look_past
-from meshkit.errors import PayloadError
+from meshkit.errors import PayloadError, PeerLostError
 from meshkit.group import Group
 from meshkit.joining import join
 from meshkit.launch import rundir
@@ -48,6 +49,7 @@ __all__ = [
     "look_past",
     "open_agent",
     "open_store",
+    "peer_has_finished",
     "planned_all_reduce",
     "sharing_memory",
     "stand_in",
@@ -136,6 +138,11 @@ def default_timeout(group: Group) -> float:
 def abort(group: Group, error: BaseException) -> None:
     """Closes the group without waiting for its calls, and tells the other members why."""
     group._close(error)
+
+
+def peer_has_finished(error: PeerLostError) -> bool:
+    """Whether the peer had closed the group or ended in good order, so that nothing failed before this call."""
+    return re.search(r" after call \d+, and this is call \d+", str(error)) is not None
 
 
 def join_through_store(store: Any, host: str | None, settings: Settings) -> Group:

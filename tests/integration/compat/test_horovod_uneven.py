@@ -80,11 +80,29 @@ def test_a_joined_rank_that_cannot_make_zeros_tells_the_others(pool):
         twins = Twins(hvd, torch)
         if hvd.rank():
             with pytest.raises(meshkit.PeerLostError, match="no room for zeros"):
-                twins.train()
-            hvd.join()
-        else:
+                twins.train() if hvd.rank() == 1 else hvd.join()
+        if hvd.rank() == 1:
+            with pytest.raises(meshkit.PeerLostError, match="no room for zeros"):
+                hvd.join()
+        elif hvd.rank() == 0:
             with pytest.raises(MemoryError):
                 _join.join(zeros)
+        hvd.init()
+        twins.train()
+
+    on_ranks(pool, 3, rank)
+
+
+def test_join_raises_the_optimizers_failure_and_not_the_leaving_that_follows_it(pool):
+    def rank(hvd, torch):
+        embedding = torch.nn.Embedding(4, 2, sparse=True)
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(embedding.parameters(), lr=1))
+        with pytest.raises(hvd.HorovodInternalError, match=["different calls", "only of dense tensors"][hvd.rank()]):
+            if hvd.rank():
+                hvd.join()
+            embedding(torch.tensor([1])).sum().backward()
+            optimizer.step()
+        hvd.init()
 
     on_ranks(pool, 2, rank)
 

@@ -15,6 +15,8 @@ from meshkit.compat.horovod.common.exceptions import HorovodErrors, MismatchErro
 
 # Takes what `Collective.describe` returns.
 Zeros = Callable[..., Any]
+# Seconds by which another group's worker may be later in seeing a failure.
+_LAG = 1.0
 
 
 def join(zeros: Zeros) -> int:
@@ -23,11 +25,21 @@ def join(zeros: Zeros) -> int:
     with HorovodErrors():
         # The next reduction may come on any of this rank's groups.
         tasks = {each: internal.start(each.group, functools.partial(stand_in, each.group)) for each in job().subgroups}
-        last = stand_in(job().group)
+        try:
+            last = stand_in(job().group)
+        except meshkit.PeerLostError:
+            # The others may have left because a reduction on another group failed, and then that is the news.
+            for task in tasks.values():
+                error = task.exception() if internal.wait(task, _LAG) else None
+                if error and not isinstance(error, meshkit.PeerLostError):
+                    raise error from None
+            raise
         for membership, task in tasks.items():
             try:
                 task.result()
-            except meshkit.PeerLostError:
+            except meshkit.PeerLostError as error:
+                if not internal.peer_has_finished(error):
+                    raise
                 # Every rank has just been heard from. So one has freed an optimizer that is still garbage here.
                 job().subgroups.discard(membership)
     return last
