@@ -140,7 +140,7 @@ BAD_CALLS = {
     "payload": (lambda g, bad: g.rendezvous("t", 5 if bad else b""), "must be bytes"),
     "count": (lambda g, bad: g.all_to_all([0] * (2 if bad else 3)), "list of 3 values"),
     "immutable": (lambda g, bad: g.all_reduce_(1.0 if bad else np.ones(3)), "Use all_reduce,"),
-    "read-only": (lambda g, bad: g.broadcast_(read_only() if bad else np.ones(3)), "Use broadcast,"),
+    "read-only": (lambda g, bad: g.broadcast_(read_only() if bad else np.ones(3)), "memory of its own"),
     "mean of integers": (lambda g, bad: g.all_reduce_(np.ones(3, int if bad else float), op="mean"), "another dtype"),
     "listed twice": (lambda g, bad: g.all_reduce_(twice() if bad else [np.ones(3), np.ones(2)]), "share memory"),
     "no axis": (lambda g, bad: g.reduce_scatter(1.0 if bad else np.ones(3)), "cannot split"),

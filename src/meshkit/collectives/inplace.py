@@ -66,7 +66,7 @@ def _by_arithmetic(specs: Specs, op: str) -> list[tuple[Arithmetic, list[str]]]:
         if arithmetic.dtype != spec.dtype:
             raise PayloadError(
                 f"the {op} of value{path}, {spec}, has another dtype, so it cannot be written in place. "
-                "Use all_reduce, or convert the value first"
+                "Convert the value first"
             )
         groups.setdefault(arithmetic, []).append(path)
     return list(groups.items())
@@ -139,7 +139,8 @@ def _buffers_of(call: Call, value: Any, writes: bool) -> tuple[Buffers, Specs]:
         repeats = (block.is_copy or not flags.c_contiguous) and aliasing.overlaps_itself(leaf)
         if writes and array.size and (repeats or not flags.writeable):
             raise PayloadError(
-                f"value{path[:200]} is read-only or an expanded view, or overlaps itself. {_use_other_verb(call)}"
+                f"value{path[:200]} is read-only or an expanded view, or overlaps itself, so it cannot hold the "
+                "result. Give it memory of its own with clone() or copy()"
             )
         buffers[path] = block
         specs.append((path, block.spec))
@@ -167,7 +168,7 @@ def _check_disjoint(buffers: Buffers) -> None:
         other = next(t.buffer for t in ties if t.buffer != first and aliasing.ties([origins[first], origins[t.buffer]]))
         raise PayloadError(
             f"value{paths[first][:200]} and value{paths[other][:200]} share memory. "
-            "List each buffer once, or use all_reduce"
+            "List each buffer once, or give each its own memory with clone() or copy()"
         )
 
 

@@ -112,7 +112,7 @@ class GroupState:
         if self.error is None or (call and call.kind is VIEW_CHANGE):
             lost = self._lost_sequences.get(call.sequence) if call else None
             return lost and type(lost)(str(lost), lost.ranks)
-        message = f"this group is broken, and only shrink() can follow. The cause: {self.error}"
+        message = f"this group is broken, and must be replaced by shrink() or by joining anew. The cause: {self.error}"
         return type(self.error)(str(self.error) if self._is_leaving else message, self.error.ranks)
 
     # ---- A call's course ----

@@ -472,6 +472,7 @@ def test_what_is_left_out_says_so(run):
             "add up to the 4 rows": lambda: dist.all_to_all_single(ones, ones, [1, 1], [2, 2]),
             "no rank 2": lambda: world.recv([ones], 2, 0),
             "isend before the irecv": lambda: dist.irecv(ones, rank),
+            r"expanded view.*with clone\(\)": lambda: dist.all_reduce(ones[:1].expand(4)),
             "no pg_options": lambda: dist.new_group(pg_options=object()),
         }.items():
             with pytest.raises(meshkit.MeshError, match=text):
