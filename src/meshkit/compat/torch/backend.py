@@ -36,7 +36,7 @@ def _guard_functional_all_to_all() -> object:
     operator = torch.ops._c10d_functional.all_to_all_single.default
 
     def checked(value: torch.Tensor, output_sizes: list[int], input_sizes: list[int], group_name: Any) -> Any:
-        if isinstance(dist.distributed_c10d._resolve_process_group(group_name), ProcessGroup):
+        if isinstance(dist.distributed_c10d._resolve_process_group(group_name), ProcessGroup):  # type: ignore[attr-defined]
             raise ConfigError(
                 "on the meshkit backend the functional all_to_all_single needs torch 2.4 or later, and this is "
                 f"{torch.__version__}. Upgrade torch, or call dist.all_to_all_single"
@@ -44,7 +44,7 @@ def _guard_functional_all_to_all() -> object:
         usual = torch._C.DispatchKey.CompositeExplicitAutograd
         return operator._op_dk(usual, value, output_sizes, input_sizes, group_name)
 
-    library: Any = torch.library.Library("_c10d_functional", "IMPL")
+    library: Any = torch.library.Library("_c10d_functional", "IMPL")  # type: ignore[no-untyped-call]
     library.impl(operator, checked, "CPU")
     return library
 
