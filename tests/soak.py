@@ -339,7 +339,8 @@ def run_job(lab, hosts, kind, dice, wanted, tally):
         tally["steps", "committed"] += job.finish()
         return faults
     except AssertionError as error:
-        raise AssertionError(f"{kind}, after {faults} faults, in '{fault}': {error}") from None
+        log = f"\nThe master (exit code {job.master.popen.poll()}):\n{job.master.stderr[-4000:]}" if job.master else ""
+        raise AssertionError(f"{kind}, after {faults} faults, in '{fault}': {error}{log}") from None
     finally:
         job.close()
 

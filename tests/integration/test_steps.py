@@ -419,6 +419,24 @@ def test_the_replacement_of_a_rank_that_exits_in_mid_job_comes_in_and_the_master
     assert "it has failed" not in master.stderr and not lab.reports()
 
 
+def test_a_change_of_members_waits_for_a_master_that_has_long_been_away(lab, flags):
+    def work(rank):
+        def inside(step):
+            flags.set(rank), flags.wait("no master")
+            if rank == 1:
+                time.sleep(2)
+                flags.set("dead"), die()
+
+        train(2, inside)
+
+    master = lab.master()
+    survivor, _ = lab.ranks(work, 2, master, MESHKIT_LIVENESS_TIMEOUT=2)
+    flags.wait(0, 1)
+    master.kill(), flags.set("no master")
+    assert "needs the master" in str(survivor.error(meshkit.PeerLostError))
+    assert survivor.ended_at - flags.wait("dead") > 2
+
+
 def test_a_job_that_loses_all_its_ranks_leaves_a_report(lab):
     lab.ranks(lambda rank: train(4, lambda step: step.number == rank + 1 and die()), 2, lab.master())
     until(lab.reports)

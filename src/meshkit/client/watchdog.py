@@ -190,7 +190,7 @@ class Watchdog:
                 cause = f"{name([own])} has lost both the master and {name([wait.peer])}"
                 cause += f", so one of the two ranks is cut off: {trouble}"
                 self._end(tracked, pb.Departure.DISCONNECTED, [own, wait.peer], cause)
-        elif needs_master and away >= patience:
+        elif needs_master and min(seconds, away) >= patience:  # it may be back, and not yet found
             cause = f"it needs the master, which has been lost for {format_duration(away)}: {trouble}"
             self._end(tracked, pb.Departure.DISCONNECTED, [], cause)
 
