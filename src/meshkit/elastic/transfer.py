@@ -27,6 +27,7 @@ State = MutableMapping[Any, Any]
 # What is copied from or to a GPU at once, and so the most further memory that a donor needs.
 _BATCH, _PIECE = 32 << 20, 8 << 20
 _VERB = "state transfer"
+_ATOMS = frozenset([type(None), bool, int, float, str, bytes])
 
 
 def check(state: State) -> None:
@@ -117,20 +118,20 @@ def _without(state: State, keys: list[Any]) -> dict[Any, Any]:
 
 
 def _ties(values: dict[Any, Any]) -> dict[str, str]:
-    """For a container that is in the state more than once: by each of its later paths, the first."""
+    """For a container or object that is in the state more than once: by each of its later paths, the first."""
     firsts: dict[int, str] = {}
     found = _pairs(values, None, "")
     return {path: first for path, node, _ in found if (first := firsts.setdefault(id(node), path)) != path}
 
 
 def _homes(values: dict[Any, Any], own: dict[Any, Any], ties: dict[str, str]) -> dict[str, Any]:
-    """By path, the container that is to hold what has arrived: this rank's own if it can be."""
+    """By path, the container that is to hold what has arrived, this rank's own if it can be, or else the object."""
     pairs, homes, shared = list(_pairs(values, own, "")), {}, dict[str, Any]()
     holds: dict[int, str] = {}
     for path, node, mine in pairs:
         first = ties.get(path, path)
         # What is one here and two on the donor cannot hold both.
-        if type(mine) is type(node) and holds.setdefault(id(mine), first) == first:
+        if _can_hold(mine, node) and holds.setdefault(id(mine), first) == first:
             homes[path] = mine
             shared.setdefault(first, mine)
     return {
@@ -138,9 +139,16 @@ def _homes(values: dict[Any, Any], own: dict[Any, Any], ties: dict[str, str]) ->
     }
 
 
+def _can_hold(own: Any, node: Any) -> bool:
+    is_alike = _is_fillable(node) and type(own) is type(node)
+    return is_alike and (type(node) is not collections.deque or own.maxlen == node.maxlen)
+
+
 def _pairs(node: Any, own: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
-    """Each container that can be changed, with its path and what `own` has in its place."""
-    if path and (_is_plain_dict(node) or type(node) in (list, set, collections.deque)):
+    """Each container or object that may be changed, with its path and what `own` has in its place."""
+    if type(node) in _ATOMS:
+        return
+    if path and (_is_fillable(node) or not (_is_sequence(node) or _is_buffer(node))):
         yield path, node, own
     counterparts = dict(own) if _is_plain_dict(own) else dict(enumerate(own)) if _is_sequence(own) else {}
     for key, where, child in _children(node, path):
@@ -151,14 +159,23 @@ def _refilled(node: Any, path: str, homes: dict[str, Any]) -> Any:
     items = {key: _refilled(child, where, homes) for key, where, child in _children(node, path)}
     if path not in homes:
         return _like(node, items) if items else node
-    home, members = homes[path], list(node) if type(node) is set else items.values()
+    if not _is_fillable(home := homes[path]):
+        return home
+    members = list(node) if type(node) is set else items.values()
     home.clear()
+    # Of two functions this rank's own stays, since a copy would refer to copies of the script's variables.
+    if type(home) is collections.defaultdict and not (_has_function(home) and _has_function(node)):
+        home.default_factory = node.default_factory
     if _is_plain_dict(home):
         for key, child in items.items():
             home[key] = child
     else:
         home.update(members) if type(home) is set else home.extend(members)
     return home
+
+
+def _has_function(table: collections.defaultdict[Any, Any]) -> bool:
+    return not isinstance(table.default_factory, type | None)
 
 
 def _children(node: Any, path: str) -> Iterator[tuple[Any, str, Any]]:
@@ -180,6 +197,10 @@ def _like(node: Any, items: dict[Any, Any]) -> Any:
     if type(node) is collections.deque:
         return collections.deque(items.values(), node.maxlen)
     return getattr(node, "_make", type(node))(items.values())
+
+
+def _is_fillable(thing: object) -> bool:
+    return _is_plain_dict(thing) or type(thing) in (list, set, collections.deque)
 
 
 def _is_sequence(thing: object) -> bool:
