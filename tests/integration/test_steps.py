@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import time
+import types
 import urllib.request
 from unittest import mock
 
@@ -194,6 +195,49 @@ def test_a_loss_that_finds_one_rank_in_the_next_loop_costs_no_step_of_either(lab
         assert rank.value() == (["a0", "a1", "b0", "b1"], [False, False, True, False])
 
 
+@pytest.mark.parametrize("total", [2, None])
+def test_a_loss_that_finds_one_rank_in_a_shrink_behind_the_loop_takes_the_others_there_too(lab, total):
+    def work(rank):
+        gather, done = meshkit.Group._gather_as, []
+
+        def vote(group, verb, ballot):
+            ballots = gather(group, verb, ballot)
+            if ballot == 2.0 * (total or 1) and rank and group.world_size() == 3:
+                rank == 1 or die()
+                group.recv(2)
+            return ballots
+
+        meshkit.Group._gather_as = vote
+        for step in meshkit.steps({}, total=total):
+            with step:
+                pass
+            if step.committed:
+                done.append(step.number)
+                if step.number == 1 and not total:
+                    break
+        with pytest.raises(meshkit.PeerLostError, match="rank 2"):
+            meshkit.barrier()
+        meshkit.shrink()
+        return done, meshkit.all_gather(rank), train(2)[0]
+
+    for rank in lab.ranks(work, 3)[:2]:
+        assert rank.value() == ([0, 1], [0, 1], undisturbed(2))
+
+
+def test_steps_say_so_if_another_rank_calls_shrink_before_them(lab):
+    def work(rank):
+        meshkit.barrier()
+        if rank == 0:
+            with pytest.raises(meshkit.PeerLostError):
+                meshkit.recv(2)
+            return meshkit.shrink().world_size()
+        rank == 1 or die()
+        with pytest.raises(meshkit.PeerLostError, match="another rank is outside it and has called shrink"):
+            train(2)
+
+    assert [rank.value() for rank in lab.ranks(work, 3)[:2]] == [2, None]
+
+
 def test_a_mismatch_in_a_subgroup_is_raised_on_every_rank(lab):
     def work(rank):
         train(3, lambda step: rank < 2 and meshkit.new_group([0, 1]).all_reduce(np.ones(rank + 1)))
@@ -355,6 +399,24 @@ def test_on_a_newcomer_what_is_shared_or_nested_stays_so_and_a_replaced_slice_le
     (holder,) = lab.ranks(work, 1, master)
     flags.wait("held")
     assert lab.ranks(work, 1, master)[0].value() == holder.value()
+
+
+def test_a_shared_object_stays_one_and_a_deques_limit_and_a_defaultdicts_factory_are_the_jobs(lab):
+    def work(rank):
+        population = [types.SimpleNamespace(age=0), bytearray(1)]
+        state = {"population": population, "best": population[0], "seen": (population[1],)}
+        state["replay"] = collections.deque([1], 2 if rank else 3)
+        state["counts"] = counts = collections.defaultdict(int if rank else None)
+        for step in meshkit.steps(state, total=2):
+            with step:
+                pass
+            population[0].age += 1
+            population[1][0] += 1
+            state["replay"].append(step.number)
+        return repr([state, counts])
+
+    first, second = lab.ranks(work, 2)
+    assert second.value() == first.value()
 
 
 def test_the_next_launch_of_a_name_is_no_spare_of_the_one_that_is_finishing(lab, flags):

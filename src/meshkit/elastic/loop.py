@@ -239,8 +239,10 @@ class _Loop:
         except MeshError as error:
             raise error from cause
         view = self.membership.view
-        if not view.is_elastic or view.group != old.view.id:
+        if self.membership.protocol < ELASTIC_VERSION or view.group != old.view.id:
             raise MeshError(NEEDS_NEWER_MASTER)
+        if not view.is_elastic:  # it is kept for this rank's own shrink()
+            return view
         self.group._take_on(Communicator(old.settings, self.client, View.of(view)))
         old.close()
         rundir.note_given_up(self._pids[member] for member in RankSet(view.lost) if member in self._pids)

@@ -12,6 +12,8 @@ The rules:
 4. Newcomers come in only after a vote in which some rank has asked for that, or after a failure.
 5. A failure at the end of a loop may find some ranks in the next one already. Until they have compared standings there,
    their commits are those of the loop before. The standings tell the loops apart.
+6. Or it may find them in a shrink() behind the loop, so they have committed its last step. This rank then leaves the
+   loop in the old view, to meet the loss where they did.
 
 A PeerLostError is thrown into the generator. One from a change of view is final, and all others are absorbed.
 """
@@ -125,6 +127,8 @@ class Progress:
                 )
             if is_short or (self._is_asked_to_regroup and not self.is_done):
                 yield from self._regroup(None)
+                if self._is_overtaken:
+                    break
             try:
                 if not self._is_in_sync:
                     yield from self._synchronise()
@@ -139,6 +143,8 @@ class Progress:
             else:
                 continue
             yield from self._regroup(cause)
+        if not self.is_done:
+            raise PeerLostError("steps() cannot go on, because another rank is outside it and has called shrink()")
         return False
 
     def conclude(self, failure: PeerLostError | None, asks_to_regroup: bool) -> Course[bool]:
@@ -154,6 +160,9 @@ class Progress:
                 self.step += 1
                 return True
         view = yield from self._regroup(cause)
+        if not view.is_elastic:
+            self.step += failure is None
+            return failure is None
         if view.step == self.step:
             return False
         if failure or view.step != self.step + 1:
@@ -176,6 +185,9 @@ class Progress:
         request.at_most = self.terms.max_size if self._admits and not self.is_done else 0
         entered: tuple[pb.NextView, int] = yield Regroup(request, cause)
         view, self.rank = entered
+        if not view.is_elastic:
+            self._is_overtaken = True
+            return view
         self.size, self.has_regrouped = len(RankSet(view.survivors)), True
         self._is_in_sync = self._is_asked_to_regroup = False
         if view.mismatch:
