@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import collections
-import copy
-from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from collections.abc import Hashable, Iterator, MutableMapping
 from typing import Any
-
-import numpy as np
 
 from meshkit import interrupts
 from meshkit.algorithms import streams
@@ -15,19 +11,18 @@ from meshkit.algorithms.executor import Executor
 from meshkit.collectives import rooted
 from meshkit.collectives.opening import open_call
 from meshkit.core.call import Call, Steps
+from meshkit.elastic.containers import children_of, homes_for, is_buffer, rebuilt, refilled, ties_in
 from meshkit.errors import ConfigError, MeshError, PayloadError, PeerLostError
 from meshkit.group import Group
 from meshkit.text import describe_exception, printable
 from meshkit.values import aliasing, blocks, pytree, staging, tensors
 from meshkit.values.blocks import Block, Spec
-from meshkit.values.nodes import MAX_NESTING
 
 State = MutableMapping[Any, Any]
 
 # What is copied from or to a GPU at once, and so the most further memory that a donor needs.
 _BATCH, _PIECE = 32 << 20, 8 << 20
 _VERB = "state transfer"
-_ATOMS = frozenset([type(None), bool, int, float, str, bytes])
 
 
 def check(state: State) -> None:
@@ -37,14 +32,14 @@ def check(state: State) -> None:
         if _has_state_dict(leaf):
             raise ConfigError(f"state{printable(path, 200)} has a state_dict(), and so needs a key of its own")
 
-    _rebuilt({key: thing for key, thing in state.items() if not _has_state_dict(thing)}, "", refuse_objects, True)
+    rebuilt({key: thing for key, thing in state.items() if not _has_state_dict(thing)}, "", refuse_objects, True)
 
 
 def give(group: Group, state: State) -> str:
     """Returns why the state cannot be sent, if it cannot. To raise that would cost the job one holder after another."""
     buffers: dict[str, Any] = {}
     try:
-        outline = _rebuilt(_snapshot(state), "", buffers.__setitem__)
+        outline = rebuilt(_snapshot(state), "", buffers.__setitem__)
     except Exception as error:
         interrupts.reraise_interrupt(error)
         return str(_announce(group, f"cannot read the state: {describe_exception(error)}", group.rank()))
@@ -55,9 +50,8 @@ def give(group: Group, state: State) -> str:
         for path, buffer in buffers.items()
     ]
     objects = [key for key, thing in state.items() if _has_state_dict(thing)]
-    if isinstance(
-        announced := _announce(group, (outline, table, objects, _ties(_without(state, objects))), group.rank()), str
-    ):
+    announced = _announce(group, (outline, table, objects, ties_in(_without(state, objects))), group.rank())
+    if isinstance(announced, str):
         return announced
     _stream(group, list(buffers.values()), group.rank())
     return ""
@@ -69,13 +63,13 @@ def take(group: Group, state: State, donor: int, aside: bool) -> str:
         return f"the job's state did not arrive, because the rank that has it {printable(announced, 1000)}"
     outline, table, objects, ties = announced
     own: dict[str, Any] = {}
-    _rebuilt(_snapshot(state), "", own.__setitem__)
+    rebuilt(_snapshot(state), "", own.__setitem__)
     targets = _targets(table, own)
     rooms = {path: _allocated(_spec(target)) for path, target in targets.items()} if aside else targets
     _stream(group, list(rooms.values()), donor)
     for path, target in targets.items() if aside else ():
         _overwrite(target, rooms.pop(path))
-    arrived = _rebuilt(outline, "", lambda path, leaf: targets.get(path, leaf), every_leaf=True)
+    arrived = rebuilt(outline, "", lambda path, leaf: targets.get(path, leaf), every_leaf=True)
     return _load(state, arrived, objects, ties)
 
 
@@ -87,13 +81,18 @@ def _snapshot(state: State) -> dict[Any, Any]:
     return {key: thing.state_dict() if _has_state_dict(thing) else thing for key, thing in state.items()}
 
 
+def _without(state: State, keys: list[Any]) -> dict[Any, Any]:
+    """The keys stay, since a path may count them."""
+    return {key: None if key in keys else thing for key, thing in state.items()}
+
+
 def _load(state: State, arrived: dict[Any, Any], objects: list[Any], ties: dict[str, str]) -> str:
     """The loop may have added keys. Only those of `objects`, which have a state_dict(), cannot be made here."""
     if keys := (state.keys() - arrived.keys()) | (set(objects) - state.keys()):
         odd = printable(", ".join(sorted(map(repr, keys))), 200)
         return f"the state has other keys than the job's: {odd}. Put them in before the loop, and remove none"
-    homes = _homes(_without(arrived, objects), dict(state), ties)
-    for key, path, value in _children(arrived, ""):
+    homes = homes_for(_without(arrived, objects), dict(state), ties)
+    for key, path, value in children_of(arrived, ""):
         own, heading = state.get(key), f"state[{printable(repr(key), 100)}]"
         if _has_state_dict(own):
             try:
@@ -101,124 +100,15 @@ def _load(state: State, arrived: dict[Any, Any], objects: list[Any], ties: dict[
             except Exception as error:
                 interrupts.reraise_interrupt(error)
                 return f"{heading} cannot load the job's state: {describe_exception(error)}"
-        elif _is_buffer(own) and not (_is_buffer(value) and _spec(own) == _spec(value)):
+        elif is_buffer(own) and not (is_buffer(value) and _spec(own) == _spec(value)):
             cure = "An array is filled in place, so start one whose shape or dtype changes as None"
             return f"{heading} is {pytree.describe(own)}, and the job's is {pytree.describe(value)}. {cure}"
         else:
-            state[key] = _refilled(value, path, homes)
+            state[key] = refilled(value, path, homes)
     return ""
 
 
-# ---- Containers ----
-
-
-def _without(state: State, keys: list[Any]) -> dict[Any, Any]:
-    """The keys stay, since a path may count them."""
-    return {key: None if key in keys else thing for key, thing in state.items()}
-
-
-def _ties(values: dict[Any, Any]) -> dict[str, str]:
-    """For a container or object that is in the state more than once: by each of its later paths, the first."""
-    firsts: dict[int, str] = {}
-    found = _pairs(values, None, "")
-    return {path: first for path, node, _ in found if (first := firsts.setdefault(id(node), path)) != path}
-
-
-def _homes(values: dict[Any, Any], own: dict[Any, Any], ties: dict[str, str]) -> dict[str, Any]:
-    """By path, the container that is to hold what has arrived, this rank's own if it can be, or else the object."""
-    pairs, homes, shared = list(_pairs(values, own, "")), {}, dict[str, Any]()
-    holds: dict[int, str] = {}
-    for path, node, mine in pairs:
-        first = ties.get(path, path)
-        # What is one here and two on the donor cannot hold both.
-        if _can_hold(mine, node) and holds.setdefault(id(mine), first) == first:
-            homes[path] = mine
-            shared.setdefault(first, mine)
-    return {
-        path: homes[path] if path in homes else shared.setdefault(ties.get(path, path), node) for path, node, _ in pairs
-    }
-
-
-def _can_hold(own: Any, node: Any) -> bool:
-    is_alike = _is_fillable(node) and type(own) is type(node)
-    return is_alike and (type(node) is not collections.deque or own.maxlen == node.maxlen)
-
-
-def _pairs(node: Any, own: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
-    """Each container or object that may be changed, with its path and what `own` has in its place."""
-    if type(node) in _ATOMS:
-        return
-    if path and (_is_fillable(node) or not (_is_sequence(node) or _is_buffer(node))):
-        yield path, node, own
-    counterparts = dict(own) if _is_plain_dict(own) else dict(enumerate(own)) if _is_sequence(own) else {}
-    for key, where, child in _children(node, path):
-        yield from _pairs(child, counterparts.get(key), where)
-
-
-def _refilled(node: Any, path: str, homes: dict[str, Any]) -> Any:
-    items = {key: _refilled(child, where, homes) for key, where, child in _children(node, path)}
-    if path not in homes:
-        return _like(node, items) if items else node
-    if not _is_fillable(home := homes[path]):
-        return home
-    members = list(node) if type(node) is set else items.values()
-    home.clear()
-    # Of two functions this rank's own stays, since a copy would refer to copies of the script's variables.
-    if type(home) is collections.defaultdict and not (_has_function(home) and _has_function(node)):
-        home.default_factory = node.default_factory
-    if _is_plain_dict(home):
-        for key, child in items.items():
-            home[key] = child
-    else:
-        home.update(members) if type(home) is set else home.extend(members)
-    return home
-
-
-def _has_function(table: collections.defaultdict[Any, Any]) -> bool:
-    return not isinstance(table.default_factory, type | None)
-
-
-def _children(node: Any, path: str) -> Iterator[tuple[Any, str, Any]]:
-    """Each one's key or index, its path, and itself."""
-    if _is_sequence(node):
-        yield from ((n, f"{path}[{n}]", child) for n, child in enumerate(node))
-    elif _is_plain_dict(node):
-        for n, (key, child) in enumerate(node.items()):
-            yield key, f"{path}[{repr(key) if type(key) in (str, int) else f'#{n}'}]", child
-
-
-def _like(node: Any, items: dict[Any, Any]) -> Any:
-    """A new container like `node`, with other children."""
-    if _is_plain_dict(node):
-        twin = copy.copy(node)  # torch keeps a module's versions in an attribute
-        for key, child in items.items():
-            twin[key] = child
-        return twin
-    if type(node) is collections.deque:
-        return collections.deque(items.values(), node.maxlen)
-    return getattr(node, "_make", type(node))(items.values())
-
-
-def _is_fillable(thing: object) -> bool:
-    return _is_plain_dict(thing) or type(thing) in (list, set, collections.deque)
-
-
-def _is_sequence(thing: object) -> bool:
-    is_named_tuple = isinstance(thing, tuple) and hasattr(thing, "_make") and not getattr(thing, "__dict__", None)
-    return is_named_tuple or type(thing) in (list, tuple, collections.deque)
-
-
-def _is_plain_dict(thing: object) -> bool:
-    return isinstance(thing, dict) and type(thing).__module__ in ("builtins", "collections")
-
-
 # ---- Buffers ----
-
-
-def _is_buffer(leaf: Any) -> bool:
-    if tensors.is_tensor(leaf):
-        return tensors.is_dense(leaf)
-    return type(leaf) in (np.ndarray, np.memmap) and not leaf.dtype.hasobject
 
 
 def _spec(buffer: Any) -> Spec:
@@ -231,16 +121,6 @@ def _memory(buffer: Any) -> Hashable:
     if tensors.is_tensor(buffer):
         return buffer.device, buffer.data_ptr(), buffer.stride(), str(_spec(buffer))
     return buffer.ctypes.data, buffer.strides, str(_spec(buffer))
-
-
-def _rebuilt(node: Any, path: str, swap: Callable[[str, Any], Any], every_leaf: bool = False, depth: int = 0) -> Any:
-    """A copy of the dicts and sequences in a value, with `swap`'s result in place of each buffer."""
-    if depth > MAX_NESTING:
-        raise PayloadError(f"state{printable(path, 100)} is nested more than {MAX_NESTING} deep, or contains itself")
-    if _is_sequence(node) or _is_plain_dict(node):
-        children = _children(node, path)
-        return _like(node, {key: _rebuilt(child, where, swap, every_leaf, depth + 1) for key, where, child in children})
-    return swap(path, node) if every_leaf or _is_buffer(node) else node
 
 
 def _targets(table: list[tuple[str, Any, str, bool, bool]], own: dict[str, Any]) -> dict[str, Any]:
@@ -267,7 +147,7 @@ def _targets(table: list[tuple[str, Any, str, bool, bool]], own: dict[str, Any])
 def _is_part(buffer: Any) -> bool:
     """Whether it is a view of a larger array."""
     whole = buffer._base if tensors.is_tensor(buffer) else buffer.base
-    return _is_buffer(whole) and bool(whole.nbytes > buffer.nbytes)
+    return is_buffer(whole) and bool(whole.nbytes > buffer.nbytes)
 
 
 def _is_writable(buffer: Any) -> bool:
