@@ -371,6 +371,27 @@ def test_a_newcomer_gets_keys_that_the_loop_has_added_and_its_own_lists_and_dict
         assert rank.value() == ([0, 1, 2], {0, 1, 2}, {"at": [0, 1, 2]}, [1, 1], [1], [2])
 
 
+def test_a_newcomer_raises_if_the_loop_has_put_an_object_in_place_of_a_none(lab, flags):
+    def work(rank):
+        state = {"best": None}
+        for step in meshkit.steps(state, total=3, max_size=2):
+            with step:
+                hold_until_size(2, flags, at=1)(step)
+            if step.committed:
+                state["best"] = types.SimpleNamespace(state_dict=dict, load_state_dict=print)
+        return meshkit.world_size()
+
+    def newcomer(rank):
+        with pytest.raises(meshkit.MeshError, match=r"state\['best'\] is an object with a state_dict"):
+            work(rank)
+        return "refused"
+
+    master = lab.master()
+    (first,) = lab.ranks(work, 1, master)
+    flags.wait("held")
+    assert [rank.value() for rank in (*lab.ranks(newcomer, 1, master), first)] == ["refused", 1]
+
+
 Layer = collections.namedtuple("Layer", "weights log")
 
 

@@ -100,6 +100,9 @@ def _load(state: State, arrived: dict[Any, Any], objects: list[Any], ties: dict[
             except Exception as error:
                 interrupts.reraise_interrupt(error)
                 return f"{heading} cannot load the job's state: {describe_exception(error)}"
+        elif key in objects:
+            cure = "Make it before the loop, or keep a copy of its state_dict() instead"
+            return f"{heading} is an object with a state_dict() in the job, and none here to load that into. {cure}"
         elif is_buffer(own) and not (is_buffer(value) and _spec(own) == _spec(value)):
             cure = "An array is filled in place, so start one whose shape or dtype changes as None"
             return f"{heading} is {pytree.describe(own)}, and the job's is {pytree.describe(value)}. {cure}"

@@ -65,3 +65,16 @@ def test_training_goes_back_to_the_last_commit_and_takes_in_a_newcomer(lab, flag
     for rank, sizes in [(ranks[1], [2, 3]), (ranks[2], [2, 3]), (newcomer, [3])]:
         assert (rank.value()[:3], rank.stderr) == (("trained", sizes, seen), "")
         np.testing.assert_allclose(rank.value()[3], weight, rtol=1e-9)
+
+
+def test_a_model_in_place_of_a_none_is_taken_back_and_never_arrives_as_a_dict():
+    torch = pytest.importorskip("torch")
+    import meshkit.compat.horovod.torch as hvd
+
+    state, newcomer = hvd.elastic.ObjectState(best=None), hvd.elastic.ObjectState(best=None)
+    state.best = torch.nn.Linear(1, 1)
+    state.restore()
+    assert state.best is None
+    state.best = torch.nn.Linear(1, 1)
+    with pytest.raises(ValueError, match=r"state\.best is an object with a state_dict"):
+        newcomer._load(state._snapshot())

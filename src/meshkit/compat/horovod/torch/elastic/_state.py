@@ -9,6 +9,9 @@ from typing import Any
 from meshkit.compat.horovod._basics import broadcast_object
 from meshkit.compat.horovod.common.exceptions import UsageError
 
+# A snapshot's key for the names that stand for a state_dict(). No value can have this name.
+_OBJECTS = "_objects"
+
 
 class ObjectState:
     """Each keyword becomes an attribute, and is part of the state. An object with `state_dict` is loaded in place."""
@@ -57,15 +60,23 @@ class ObjectState:
         self._load(broadcast_object(self._snapshot(), 0, "elastic state"))
 
     def _load(self, values: dict[str, Any]) -> None:
+        objects = values.pop(_OBJECTS)
         for name, value in values.items():
-            if _has_state_dict(own := getattr(self, name)):
+            own = getattr(self, name)
+            if name not in objects:
+                setattr(self, name, value)
+            elif _has_state_dict(own):
                 own.load_state_dict(value)
             else:
-                setattr(self, name, value)
+                raise UsageError(
+                    f"state.{name} is an object with a state_dict() in the job, and none here to load that into. "
+                    "Make it before training, or keep a copy of its state_dict() instead"
+                )
 
     def _snapshot(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in self._names}
-        return copy.deepcopy({name: own.state_dict() if _has_state_dict(own) else own for name, own in values.items()})
+        objects = {name: own.state_dict() for name, own in values.items() if _has_state_dict(own)}
+        return copy.deepcopy({**values, **objects, _OBJECTS: list(objects)})
 
 
 class TorchState(ObjectState):
