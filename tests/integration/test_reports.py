@@ -9,6 +9,7 @@ import time
 import pytest
 
 import meshkit
+from meshkit.transport import sockets
 
 from .test_service import MARKUP, Elements, fetch
 from harness import BIN, until
@@ -96,6 +97,23 @@ def test_a_stalled_job_that_ends_badly(lab, flags, fault):
     assert (cause in report["first_cause"]["text"], report["first_cause"]["ranks"]) == (True, [1])
     assert re.search(r"in barrier\('step'\) .* for rank 1:\n  rank 1 .* in load_shard", last(lab).succeed())
     assert report["ranks"][1]["stack"][0].endswith(" in load_shard")
+
+
+def test_the_stall_is_kept_if_a_peer_notices_a_death_before_the_master_does(lab):
+    def load_shard():
+        time.sleep(2.5)
+        sockets.release_in_child()  # all but the stream to the master
+        time.sleep(100)
+
+    def work(rank):
+        meshkit.barrier()
+        load_shard() if rank == 1 else meshkit.barrier("step")
+
+    ranks = lab.ranks(work, 2)
+    ranks[0].error(meshkit.PeerLostError)
+    ranks[1].popen.kill(), ended(lab)
+    (report,) = lab.reports()
+    assert re.search(r"waited [\d.]+ s in barrier\('step'\) .* for rank 1:", report["conclusions"][1])
 
 
 def test_a_job_that_gets_over_a_loss_leaves_nothing(lab):

@@ -47,6 +47,8 @@ _PACKET_OVERHEAD = 64
 _EXIT_PATIENCE = 10
 # Of a core. A process that uses less is not computing.
 _IDLE_SHARE = 0.1
+# A call that wakes may only find that its peer has died. The master is not told meanwhile that the stall is over.
+_WAKING_TIME = 0.05
 _OF_AN_OLD_VIEW = (
     "this group is of an earlier view: under steps() the job has regrouped since. "
     "Make it again with new_group() if step.regrouped"
@@ -315,7 +317,10 @@ class Client(ReconnectingClient):
     def _on_waits(self, group: int, waits: list[Wait]) -> None:
         self._watchdog.set_waits(group, waits if group in self._queues else [])
         self._is_blocked = False
-        self._settle_soon()
+        if waits:
+            self._settle_soon()
+        else:
+            self._loop.call_later(_WAKING_TIME, self._settle_soon)
 
     def _on_own_departure(self, departure: pb.Departure) -> None:
         assert self.connections is not None

@@ -187,6 +187,9 @@ class Attempt(Job):
         waits = [] if first is None or member.departure else [first, *first.others]
         for wait in waits:
             self._check_ranks(wait.members, wait.parties, one=wait.closed)
+            stall = self.stalls.get((wait.sequence, wait.number))
+            if wait.HasField("closed") and stall and (earlier := stall.waiters.get(member.rank)):
+                wait.seconds = now - earlier.since  # the end of a link woke the rank, and is no progress
         member.wait, member.reported_at = first, now
         member.waiting_since = now - max((wait.seconds for wait in waits), default=0)
         for stall in self.stalls.replace(member, waits, now):
