@@ -348,7 +348,8 @@ def test_sixty_four_ranks_need_few_sockets(lab, network):
     host = network.host()
     host.run("sysctl", "-qw", "net.ipv4.ip_local_port_range=50000 50400")
     ranks = on(lab, [host] * 64, work, MASTER_ADDR="127.0.0.1", MESHKIT_TRANSPORT="tcp")
-    assert max(rank.value(110)[0] for rank in ranks) <= 2 * 6 + 2  # the links each way, the listener, the master
+    # At each of 6 distances: a link ahead, one from behind, and the way back to the opening round's partner.
+    assert max(rank.value(110)[0] for rank in ranks) <= 3 * 6 + 2  # with the listener and the master
 
 
 SECRET = b"the quick brown fox"

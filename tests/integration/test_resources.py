@@ -1,6 +1,7 @@
 """What fails in the background becomes an error that names the rank and the cause."""
 
 import contextlib
+import gc
 import os
 import resource
 
@@ -14,6 +15,7 @@ from harness import until
 
 @contextlib.contextmanager
 def descriptors_left(spare):
+    gc.collect()  # or a later collection frees the descriptors of a closed job's shared memory
     limits, files = resource.getrlimit(resource.RLIMIT_NOFILE), []
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
     with contextlib.suppress(OSError):
