@@ -8,7 +8,7 @@ import pytest
 
 from meshkit import protocol
 from meshkit.master import attempt, departures, status
-from meshkit.master.effects import PortState, ProbePort, Send
+from meshkit.master.effects import Close, PortState, ProbePort, Send
 from meshkit.master.state import Master
 from meshkit.protocol import RankSet, pack_ranks
 from meshkit.v1 import master_pb2 as pb
@@ -323,6 +323,24 @@ def test_a_join_that_times_out_blames_only_those_that_never_came():
     world.connect(next_launch := world.launch("job", 4)[3])
     world.send(next_launch, stall_query=pb.StallQuery(final=True))
     assert world.findings[-1].endswith("job 'job'; waiting for ranks 0-2")
+
+
+@pytest.mark.parametrize("first_ends", [True, False])
+def test_a_process_that_joins_anew_may_overtake_the_end_of_its_first_stream(first_ends):
+    def answer(connection, joiner, now):
+        hello = pb.Hello(protocol=1, job="a", world_size=2, joiner=joiner, pid=7, liveness_timeout=LIVENESS)
+        hello.max_message_size = 1 << 20
+        master.receive(connection, "there", pb.FromRank(hello=hello), now)
+        return master.effects[-1]
+
+    master = Master(1 << 20)
+    answer(1, joiner=1, now=0)
+    assert answer(2, joiner=2, now=10) == Close(2)
+    if first_ends:
+        master.dropped(1, 11)
+        assert answer(3, joiner=2, now=15).message.HasField("greeting")
+    else:
+        assert "both claim rank 0" in answer(3, joiner=2, now=15).message.refusal.reason
 
 
 def test_a_joiner_that_missed_its_welcome_gets_it_again():

@@ -11,6 +11,8 @@ from meshkit.text import name_ranks, printable
 from meshkit.v1 import master_pb2 as pb
 
 ANY_RANK = -1
+# The time that the end of a stream may take to get here.
+_ENDING_TIME = 2.0
 
 
 def _introduce(member: Member) -> str:
@@ -34,6 +36,7 @@ class Rendezvous:
         self.joiners: dict[int, Member] = {}  # by Hello.joiner, in order of arrival
         self.peers: dict[int, pb.PeerInfo] = {}  # likewise
         self._claimed: dict[int, Member] = {}
+        self._contested_at: dict[int, float] = {}  # by rank
         self._effects = effects
 
     @property
@@ -59,6 +62,13 @@ class Rendezvous:
     def is_too_late(self, hello: pb.Hello) -> bool:
         """Whether a process is to be a spare of the attempt that is about to form."""
         return self.full and self.is_for_steps and hello.joiner not in self.joiners
+
+    def is_too_early(self, hello: pb.Hello, now: float) -> bool:
+        """Whether the rank is held by the same process, which may have given up that join and be trying again."""
+        rival = self._claimed.get(hello.rank)
+        if rival is None or (rival.hello.host_id, rival.hello.pid) != (hello.host_id, hello.pid):
+            return False
+        return now < self._contested_at.setdefault(hello.rank, now) + _ENDING_TIME
 
     def conflict(self, newcomer: Member) -> pb.Refusal | None:
         """Why the attempt cannot form with `newcomer` in it, if it cannot."""
@@ -100,6 +110,7 @@ class Rendezvous:
     def remove(self, member: Member) -> None:
         del self.joiners[member.hello.joiner]
         self._claimed.pop(member.rank, None)
+        self._contested_at.pop(member.rank, None)
         self.peers.clear()
 
     def ask_for_peer_info(self) -> None:

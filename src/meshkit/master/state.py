@@ -418,6 +418,9 @@ class Master:
         if hello.job not in self.rendezvous:
             self._check_room()
         rendezvous = self.rendezvous.setdefault(hello.job, Rendezvous(hello.job, hello.world_size, self.effects))
+        if rendezvous.is_too_early(hello, now):
+            self.effects.append(Close(member.connection))  # it comes again
+            return
         if refusal := rendezvous.conflict(member):
             self._tell_of_failure(member, self._fail(rendezvous, refusal, now))
             return
