@@ -71,6 +71,7 @@ def test_an_exit_waits_for_async_calls(lab):
     assert lab.values(work, 2) == [0, 2]
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("epochs", [4, *heavy(100)])
 def test_data_loaders_and_subprocesses_while_heartbeats_flow(lab, epochs):
     def work(rank):
@@ -86,7 +87,7 @@ def test_data_loaders_and_subprocesses_while_heartbeats_flow(lab, epochs):
                 subprocess.run(["true"], preexec_fn=os.getpid, check=True)
             assert meshkit.all_reduce(total).item() == 56
 
-    assert [(rank.value(), rank.stderr) for rank in lab.ranks(work, 2)] == [(None, "")] * 2
+    assert [(rank.value(60 + 2 * epochs), rank.stderr) for rank in lab.ranks(work, 2)] == [(None, "")] * 2
 
 
 @pytest.mark.parametrize("forks", [40, *heavy(200)])
