@@ -14,6 +14,7 @@ import argparse
 import collections
 import contextlib
 import ctypes
+import faulthandler
 import multiprocessing
 import os
 import random
@@ -75,8 +76,9 @@ def set_trap(shared, number, owner, name):
 def be_a_rank(shared, pipe, namespace, directory, variables):
     with open(f"/run/netns/{namespace}") as handle:
         assert ctypes.CDLL(None).setns(handle.fileno(), 0) == 0
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     os.chdir(directory)
+    os.dup2(os.open(f"{os.getpid()}.err", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+    faulthandler.register(signal.SIGUSR1, 2)
     os.environ.update(variables)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     for number, place in enumerate(_TRAPS.values(), 1):
@@ -311,6 +313,21 @@ class Job:
         assert reports == [exact] * len(reports), f"WRONG RESULT: {reports}"
         return count
 
+    def describe(self):
+        """What the master and the ranks have said, and where the ranks are now."""
+        texts = (
+            [f"The master (exit code {self.master.popen.poll()}):\n{self.master.stderr[-2000:]}"] if self.master else []
+        )
+        for rank in self.ranks:
+            if rank.process.is_alive():
+                rank.signal(signal.SIGUSR1)
+                time.sleep(0.5)
+            said, shown = (self.lab.directory / f"{rank.process.pid}.err").read_text(), rank.shared
+            texts.append(
+                f"Rank {shown.rank} of {shown.size}, at step {shown.step}, trap {shown.trap}:\n{said[-10_000:]}"
+            )
+        return "\n".join(texts)
+
     def close(self):
         for rank in self.ranks:
             rank.end()
@@ -339,8 +356,7 @@ def run_job(lab, hosts, kind, dice, wanted, tally):
         tally["steps", "committed"] += job.finish()
         return faults
     except AssertionError as error:
-        log = f"\nThe master (exit code {job.master.popen.poll()}):\n{job.master.stderr[-4000:]}" if job.master else ""
-        raise AssertionError(f"{kind}, after {faults} faults, in '{fault}': {error}{log}") from None
+        raise AssertionError(f"{kind}, after {faults} faults, in '{fault}': {error}\n{job.describe()}") from None
     finally:
         job.close()
 

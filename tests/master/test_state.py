@@ -291,6 +291,17 @@ def test_the_earliest_of_two_causes_is_named():
     assert list(waiter.memory[0]["departure"].blamed) == [1]
 
 
+def test_one_waiters_closed_link_is_no_verdict_for_another():
+    world, (sound, cut_off, ahead) = formed_job(3)
+    members = pack_ranks(range(3))
+    cut_off.wait = pb.Wait(group=1, members=members, parties=members, sequence=1, number=1, closed=ahead.rank)
+    world.send(cut_off, wait=cut_off.wait)
+    world.start_waiting(sound)
+    world.send(ahead, departure=pb.Departure(rank=ahead.rank, group=1, kind=pb.Departure.FAILED, completed={1: 1}))
+    world.advance(1)
+    assert [rank.memory[0]["departure"].rank for rank in (cut_off, sound)] == [ahead.rank, cut_off.rank]
+
+
 def test_a_tick_looks_at_no_departure_unless_something_has_happened(monkeypatch):
     world, ranks = formed_job(512)
     for group in range(100, 108):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import graphlib
 from collections.abc import Container
 from typing import NamedTuple
@@ -25,7 +26,9 @@ class Stall:
     """One call, with the ranks that wait in it."""
 
     def __init__(self, wait: pb.Wait) -> None:
-        self.wait, self.key = wait, (wait.sequence, wait.number)
+        # What holds for all its waiters. A closed link strands only the one that waits on it.
+        self.wait, self.key = copy.copy(wait), (wait.sequence, wait.number)
+        self.wait.ClearField("closed")
         self.parties = RankSet(wait.parties)
         self.members = RankSet(wait.members)
         self.waiters: dict[int, Waiter] = {}
