@@ -149,7 +149,8 @@ class Flags:
         draft.rename(self._directory / f"flag-{name}")
 
     def is_set(self, name):
-        return (self._directory / f"flag-{name}").exists()
+        flag = self._directory / f"flag-{name}"
+        return flag.exists() and flag.stat().st_size > 0  # a script that writes its own flag creates it first
 
     def wait(self, *names):
         """Returns the time at which the last was set."""
