@@ -684,6 +684,7 @@ def test_run_says_why_it_does_not_replace_the_last_rank(lab, tmp_path):
     script.write_text("import meshkit, os\nfor step in meshkit.steps({}):\n    os._exit(3)\n")
     run = lab.start([BIN / "meshkit", "run", "-n", "2", "--respawn", "5", script])
     assert (run.wait(), "is not replaced, since no other rank has the state" in run.stderr) == (3, True)
+    assert run.stderr.splitlines()[-1].startswith("meshkit run: the job failed, since rank ")
 
 
 @pytest.mark.heavy

@@ -67,5 +67,5 @@ def main(arguments: argparse.Namespace) -> int:
         return 128 + signalled.number
     if failure is None:
         return 0
-    print(f"meshkit run: {failure}", file=sys.stderr)
+    _announce(str(failure) if arguments.respawn is None else f"the job failed, since {failure}")
     return failure.status if failure.status > 0 else 128 - failure.status
