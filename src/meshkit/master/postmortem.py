@@ -45,8 +45,6 @@ class Postmortems:
     def __init__(self, master: Master, file: Callable[[str, str, reports.Report | None], None]) -> None:
         """`file` is given a file's name, the job's, and the report, or None to withdraw it."""
         self._master, self._file = master, file
-        # The jobs of the last tick, some of which may have ended since.
-        self._jobs: list[Job] = []
         self._filed: dict[Job, _Filed] = {}
         self._recent: dict[str, reports.Report] = {}  # by file name
         self._sigterm_at = -math.inf
@@ -63,14 +61,12 @@ class Postmortems:
                 job.preserve_scene(now)
 
     def tick(self, now: float) -> None:
-        running = self._master.jobs
-        ended = set(self._jobs).difference(running)
-        for job in [*ended, *running]:
-            if job.scene or job in self._filed:
-                self._review(job, now, job in ended)
+        ended, self._master.ended = self._master.ended, []
         for job in ended:
+            self._review(job, now, has_ended=True)
             self._filed.pop(job, None)
-        self._jobs = running
+        for job in self._master.jobs:
+            self._review(job, now, has_ended=False)
 
     def _review(self, job: Job, now: float, has_ended: bool) -> None:
         cause = self._first_cause(job, job.scene, now) if job.scene else None

@@ -59,6 +59,8 @@ class Master:
         self.attempts: dict[bytes, Attempt] = {}
         self.watched: dict[str, WatchedJob] = {}
         self.runs: dict[str, Run] = {}
+        # Until `Postmortems` takes them, since a job may begin and end between two ticks.
+        self.ended: list[Job] = []
         self._max_message_size, self._max_jobs = max_message_size, max_jobs
         self._agents: dict[int, Run] = {}  # by connection
         self._only_job = only_job
@@ -165,7 +167,7 @@ class Master:
         for watched in list(self.watched.values()):
             watched.tick(now)
             if watched.is_over(now):
-                del self.watched[watched.job]
+                self.ended.append(self.watched.pop(watched.job))
         for run in list(self.runs.values()):
             run.tick(now)
             if not run.nodes:
@@ -193,7 +195,10 @@ class Master:
         job = self.watched.get(hello.job)
         if job is None:
             self._check_room()
-        if job is None or not job.includes(hello, now):
+        elif not job.includes(hello, now):
+            self.ended.append(job)
+            job = None
+        if job is None:
             job = self.watched[hello.job] = WatchedJob(watcher, now, self.effects)
         self._unseat(job.members[hello.rank])
         member = Member(hello.rank, hello, connection)
@@ -367,7 +372,7 @@ class Master:
         """Forgets an attempt that may go on elsewhere."""
         self._send_away(attempt, now)
         attempt.scene = None
-        del self.attempts[attempt.key]
+        self.ended.append(self.attempts.pop(attempt.key))
         for joiner in attempt.joiners:
             self._welcomes.pop(joiner, None)
 
@@ -523,7 +528,7 @@ class Master:
             if attempt.ending and is_latest and attempt.job != protocol.DEFAULT_JOB:
                 _remember(self._endings, attempt.job, attempt.ending)
             self._send_away(attempt, now)
-        del self.attempts[attempt.key]
+        self.ended.append(self.attempts.pop(attempt.key))
         self.effects.append(Note("attempt_over", attempt.job, f"attempt {attempt.number} is over"))
         for joiner in attempt.joiners:
             self._welcomes.pop(joiner, None)
