@@ -291,6 +291,24 @@ def test_the_earliest_of_two_causes_is_named():
     assert list(waiter.memory[0]["departure"].blamed) == [1]
 
 
+@pytest.mark.parametrize("has_left", [True, False])
+def test_a_rank_that_times_out_first_is_not_missing_for_the_next(has_left):
+    world, (first, second, absent) = formed_job(3)
+    absent.fate = "frozen"  # so that the test says when it answers
+    world.start_waiting(first)
+    world.start_waiting(second)
+    if has_left:
+        world.send(first, departure=pb.Departure(rank=0, kind=pb.Departure.TIMED_OUT, blamed=[2]))
+    world.send(second, stall_query=pb.StallQuery(final=True))
+    world.send(first, resumed=pb.Nothing())
+    world.send(absent, rank_state=pb.RankState(sequence=1))
+    world.advance(TICK)
+    if has_left:
+        assert (world.findings, second.memory[0]["departure"].blamed) == ([], [2])
+    else:
+        assert [" for rank 2:" in finding for finding in world.findings] == [True]
+
+
 def test_one_waiters_closed_link_is_no_verdict_for_another():
     world, (sound, cut_off, ahead) = formed_job(3)
     members = pack_ranks(range(3))

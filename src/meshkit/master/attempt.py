@@ -126,7 +126,7 @@ class Attempt(Job):
                 self._queries.ask(member, message.stall_query, now)
             case "rank_state":
                 member.rank_state, member.located_at = message.rank_state, now
-                self._queries.on_rank_state(member, message.rank_state, now)
+                self._queries.on_rank_state(member, message.rank_state)
             case "port_report" if absent := self._absent.get(message.port_report.rank):
                 self._hear_of_port(absent, message.port_report, now)
             case "departure":

@@ -48,17 +48,17 @@ class StallQueries:
             probed = {rank for rank in stall.others() if self._probe(self._members[rank], sequence, now)}
             self._pending[stall.key] = _PendingQuery(now, probed)
         self._pending[stall.key].askers[member.rank] = query.final
+        self._pending[stall.key].arrived.update(stall.waiters)  # they may give up before the answer
 
-    def on_rank_state(self, member: Member, state: pb.RankState, now: float) -> None:
-        for (sequence, number), query in list(self._pending.items()):
+    def on_rank_state(self, member: Member, state: pb.RankState) -> None:
+        for (sequence, number), query in self._pending.items():
             if sequence == state.sequence and member.rank in query.unanswered:
                 query.unanswered.remove(member.rank)
                 if state.entered >= number:
                     query.arrived.add(member.rank)
-                if not query.unanswered:
-                    self._answer((sequence, number), now)
 
     def tick(self, now: float) -> None:
+        """Must follow the verdicts, or a rank that has given the call up would pass for one that never came."""
         for key, query in list(self._pending.items()):
             if not query.unanswered or now >= query.opened_at + _ANSWER_TIME:
                 self._answer(key, now)
