@@ -194,7 +194,8 @@ class ElasticAttempt(Attempt):
         return {member.rank for member in self.in_view if member.connection is not None and not member.departure}
 
     def _give_up_on(self, member: Member, now: float) -> None:
-        may_be_searching = self.is_movable and not member.hello.pid and member.port_state in (None, PortState.OPEN)
+        # Also one that has come here, if its stream broke before the greeting.
+        may_be_searching = self.is_movable and not member.caught_up and member.port_state in (None, PortState.OPEN)
         if may_be_searching and now < self._started_at + self.liveness + 2 * takeover.PATIENCE:
             return  # it may be waiting at another master, which will get no majority
         if self.is_elastic and self.is_movable and self.lineage.shortfall(self._attending(), self._has_ended, True):
