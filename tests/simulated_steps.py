@@ -6,7 +6,7 @@ is a posting that takes time. The checks:
 - No split verdict: ranks that enter one view agree on the try that it ends.
 - No lost or repeated step: each begins with the state that an undisturbed job has there.
 - Never two live versions: see `check_one_version`.
-- No hang; and no sound rank is lost unless the network was cut or ranks could not talk.
+- No hang, but see `_waits_aloud`; and no sound rank is lost unless the network was cut or ranks could not talk.
 """
 
 import collections
@@ -64,7 +64,7 @@ class Rank(simulation.Rank):
         self.launch_rank, self.host, self.pid = launch_rank, host, len(world.ranks) + 1
         self.watchdog._is_local = lambda peer: self.peers[peer].host == host
         self.peers = {}  # by id
-        self.state, self.outcome, self.late_votes = None, None, 0
+        self.state, self.outcome, self.late_votes, self.warning = None, None, 0, ""
         self.is_spare = self.several_hosts = self.peeks = False
         self.succession, self.found, self.epoch, self.has_waited = None, iter(()), 0, False
         world.ranks.append(self)
@@ -199,6 +199,8 @@ class Rank(simulation.Rank):
             match effect:
                 case client.Tell(message) if self.stream and self.stream.is_greeted:
                     self.stream.up.append(message)
+                case client.Warn(text):
+                    self.warning = text
                 case client.Gossip(departure):
                     world.gossip(self, departure)
                 case client.ProbePeer(peer, _):
@@ -326,9 +328,11 @@ class World:
         while not all(rank.formed for rank in self.ranks):
             self._tick()
         calm_at, rate = self.now + self.random.choice([3, 10, 25]), self.random.choice([0.03, 0.1, 0.3])
-        while any(rank.fate == "alive" and rank.formed for rank in self.ranks):
+        while running := [rank for rank in self.ranks if rank.fate == "alive" and rank.formed]:
             self.is_stormy = self.now < calm_at
-            assert self.now < calm_at + PATIENCE, "HANG"
+            if self.now >= calm_at + PATIENCE:
+                assert all(map(self._waits_aloud, running)), "HANG"
+                break
             if self.is_stormy and self.random.random() < rate:
                 self._strike()
             self._tick()
@@ -336,6 +340,13 @@ class World:
         return self.tally
 
     # ---- The checks ----
+
+    def _waits_aloud(self, rank):
+        """Only the master can tell a frozen peer from a slow one, and a standalone master may yet come back."""
+        members = protocol.RankSet(rank.membership.view.survivors)
+        has_frozen_peer = any(peer.fate == "frozen" and member in members for member, peer in rank.peers.items())
+        is_cut_off = self.mode == STANDALONE and not self.connects(rank.host, STANDALONE)
+        return has_frozen_peer and is_cut_off and "The master cannot say who is missing" in rank.warning
 
     def note_view(self, view, server):
         self.tally["views"] += view.id not in self._views
@@ -381,6 +392,8 @@ class World:
         excuses = ("min_size asks for", "held the job's state has been lost")
         needs_majority = "more than half" in str(error) or "can be reached" in str(error)
         is_excused = any(words in str(error) for words in excuses) or (needs_majority and self._lacks_majority(rank))
+        is_short = len(protocol.RankSet(rank.membership.view.survivors)) < self.terms.min_size
+        is_excused |= is_short and "for the job to regroup. The master cannot say" in str(error)
         assert is_excused, f"A SOUND RANK IS LOST: {error}"
 
     def _lacks_majority(self, rank):

@@ -248,10 +248,11 @@ class Watchdog:
     def _unaided(self, tracked: _TrackedWait, now: float) -> str:
         wait, membership = tracked.wait, self._membership
         purpose = "to send to" if wait.sending else "for data from"
+        awaited = f"{purpose} {wait.group.name([wait.peer])}, which may itself be waiting"
         return (
             f"rank {membership.rank} waited {format_duration(now - wait.since)} in {tracked.message.call} at "
-            f"{tracked.message.site} {purpose} {wait.group.name([wait.peer])}, "
-            "which may itself be waiting. The master cannot say who is missing"
+            f"{tracked.message.site} {'for the job to regroup' if tracked.message.changes_view else awaited}. "
+            "The master cannot say who is missing"
             + ("" if membership.away_since is None else f": {membership.trouble}")
         )
 
