@@ -25,7 +25,8 @@ test-gpu:
 
 simulate: $(VENV)/.dev
 	$(BIN)/python tests/simulation.py --histories 100000
-	$(BIN)/python tests/simulation.py --histories 20000 --steps
+	$(BIN)/python tests/simulation.py --histories 20000 --of steps
+	$(BIN)/python tests/simulation.py --histories 10000 --of launches
 
 chaos: $(VENV)/.dev
 	$(BIN)/python tests/chaos.py --rounds 500

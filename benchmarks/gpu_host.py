@@ -1,7 +1,7 @@
-"""The host's time for a repeated all_reduce_ of CUDA tensors, beside 0.1.0's. The target: a third of that.
+"""The host's time for a repeated all_reduce_ of CUDA tensors.
 
 It needs no GPU. NCCL is a library whose functions return at once, every event has already come, and the tensors are on
-the CPU but say otherwise. That spares 0.1.0 its sleeps, and both releases the time that CUDA's own calls take.
+the CPU but say otherwise. That leaves out the time that CUDA's own calls take.
 """
 
 from __future__ import annotations
@@ -20,11 +20,9 @@ from pathlib import Path
 
 from contest import format_time
 
-ROOT = Path(__file__).parents[1]
-FIRST_RELEASE = "144d092"
 # The number of tensors, whether the calls are async and queued back to back, and how many make a round.
 CASES = {"1": (1, False, 500), "300": (300, False, 10), "1, async": (1, True, 100), "300, async": (300, True, 10)}
-JOBS, ROUNDS, TARGET = 5, 7, 1 / 3
+JOBS, ROUNDS = 5, 7
 
 _IDLE = "GetUniqueId CommFinalize CommDestroy CommAbort GroupStart GroupEnd GetErrorString GetLastError"
 _IDLE += " AllReduce Reduce ReduceScatter Broadcast AllGather Send Recv"
@@ -79,31 +77,24 @@ def measure(library: str) -> None:
         print(json.dumps(medians))
 
 
-def job(source: Path, library: Path) -> dict[str, float]:
+def job(library: Path) -> dict[str, float]:
     command = [sys.executable, "-m", "meshkit", "run", "-n", "2", __file__, str(library)]
-    variables = {**os.environ, "PYTHONPATH": str(source), "OMP_NUM_THREADS": "1"}
+    variables = {**os.environ, "OMP_NUM_THREADS": "1"}
     output = subprocess.run(command, env=variables, stdout=subprocess.PIPE, text=True, check=True, timeout=120).stdout
     return json.loads(output[output.index("{") :])
 
 
-def main() -> bool:
+def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.run(["git", "archive", FIRST_RELEASE, "src"], cwd=ROOT, stdout=subprocess.PIPE, check=True)
-        subprocess.run(["tar", "x", "-C", folder], input=archive.stdout, check=True)
         library = Path(folder, "libnccl.so.2")
         build = ["cc", "-shared", "-fPIC", "-O1", f"-Wl,-soname,{library.name}", "-x", "c", "-", "-o", library]
         subprocess.run(build, input=IDLE_NCCL, text=True, check=True)
-        pairs = [(job(Path(folder, "src"), library), job(ROOT / "src", library)) for _ in range(JOBS)]
-    print("| Tensors | 0.1.0 | Now | Now over 0.1.0 | Lowest and highest |\n|---|---|---|---|---|")
-    missed = False
+        jobs = [job(library) for _ in range(JOBS)]
+    print("| Tensors | Median | Lowest and highest |\n|---|---|---|")
     for name in CASES:
-        before, now = (format_time(statistics.median(pair[side][name] for pair in pairs)) for side in (0, 1))
-        ratios = [new[name] / old[name] for old, new in pairs]
-        ratio = statistics.median(ratios)
-        missed |= ratio > TARGET
-        verdict = f"{'misses' if ratio > TARGET else 'target'} {TARGET:.2f}"
-        print(f"| {name} | {before} | {now} | {ratio:.2f} ({verdict}) | {min(ratios):.2f} to {max(ratios):.2f} |")
-    return missed
+        times = [each[name] for each in jobs]
+        median, lowest, highest = (format_time(pick(times)) for pick in (statistics.median, min, max))
+        print(f"| {name} | {median} | {lowest} to {highest} |")
 
 
 if __name__ == "__main__":

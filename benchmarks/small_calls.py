@@ -1,20 +1,16 @@
-"""Calls on one host: beside each MPI that can be installed here, and beside meshkit's first release."""
+"""Calls on one host, beside each MPI that can be installed here."""
 
 from __future__ import annotations
 
 import platform
 import statistics
-import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 from meshkit.text import format_size
 
 from contest import best, format_time, measure, verdict
 
 KIB, MIB = 1 << 10, 1 << 20
-FIRST_RELEASE, RUNS = "144d092", 3
 MPIS = {"openmpi": "Open MPI", "mpich": "MPICH", **({"impi_rt": "Intel MPI"} if platform.machine() == "x86_64" else {})}
 # The least that the time of Open MPI, and that of the fastest MPI, should be over meshkit's.
 TARGETS = {
@@ -28,10 +24,6 @@ TARGETS = {
     ("ten_floats", 0): (0.7, 0.7),
     ("barrier", 0): (0.25, 0.25),
 }
-SMALL = [
-    (verb, size) for verb in ("all_reduce_", "broadcast_", "reduce_scatter", "all_to_all") for size in (8, 8 * KIB)
-]
-SMALL += [case for case in TARGETS if not case[1]]
 TITLES = {"one_float": "mesh_reduce, one float", "ten_floats": "mesh_reduce, SUM of a dict of 10 floats"}
 
 
@@ -57,25 +49,5 @@ def check_against_mpis() -> bool:
     return all_met
 
 
-def check_against_first_release() -> bool:
-    """The two releases cannot share a process, so their runs alternate."""
-    print("\n| Case | Ranks | meshkit | 0.1.0 | 0.1.0 / meshkit |\n|---|---|---|---|---|")
-    all_met = True
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "src"], cwd=Path(__file__).parents[1])
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        for ranks in (2, 4):
-            runs = [
-                measure(ranks, "shm", "meshkit", SMALL, **more) for more in [{}, {"PYTHONPATH": f"{folder}/src"}] * RUNS
-            ]
-            for case, *results in zip(SMALL, *runs, strict=True):
-                new, old = (statistics.median(t["meshkit"]["median"] for t in results[first::2]) for first in (0, 1))
-                least = 3 if ranks > 2 or case not in TARGETS else 0
-                all_met &= old / new >= least
-                cells = [title(*case), ranks, format_time(new), format_time(old), verdict(old / new, least)]
-                print("|", " | ".join(map(str, cells)), "|")
-    return all_met
-
-
 if __name__ == "__main__":
-    sys.exit(0 if check_against_mpis() & check_against_first_release() else 1)
+    sys.exit(0 if check_against_mpis() else 1)

@@ -12,7 +12,7 @@ from meshkit.text import format_size
 
 from contest import best, format_time, measure, under_mpiexec, verdict
 from objects import OBJECTS
-from small_calls import check_against_first_release, check_against_mpis
+from small_calls import check_against_mpis
 
 HERE = Path(__file__).parent
 MIB = 1 << 20
@@ -139,7 +139,7 @@ def main() -> int:
     arguments = parser.parse_args()
     all_met = check_targets(arguments.targets or "") & check_objects(arguments.targets or "")
     if not arguments.targets:
-        all_met &= check_against_mpis() & check_against_first_release()
+        all_met &= check_against_mpis()
     if arguments.targets is None:
         sweep(HERE.parent / "docs" / "speed.png")
     return 0 if all_met else 1

@@ -114,7 +114,8 @@ async def explain(lab: Lab, size: int) -> bool:
         stream = channel.stream_stream(
             f"/{protocol.SERVICE}/Attend", pb.FromRank.SerializeToString, pb.ToRank.FromString
         )()
-        hello = pb.Hello(protocol=1, job="crowd", rank=rank, world_size=size, joiner=rank, host=f"node{rank // 8}")
+        hello = pb.Hello(job="crowd", rank=rank, world_size=size, joiner=rank, host=f"node{rank // 8}")
+        hello.protocol = protocol.VERSION
         hello.pid, hello.liveness_timeout, hello.max_message_size = os.getpid(), 60, 1 << 20
         await stream.write(pb.FromRank(watcher=pb.Watcher(hello=hello, stall_warning=STALL_WARNING)))
         assert (await stream.read()).HasField("greeting")

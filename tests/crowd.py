@@ -29,7 +29,8 @@ class Crowd:
 
     async def _join(self, rank):
         hello = pb.Hello(
-            protocol=1, job=self._job, rank=rank, world_size=self.size, joiner=random.getrandbits(64),
+            protocol=protocol.VERSION, job=self._job, is_named=True, process=random.getrandbits(64),
+            rank=rank, world_size=self.size, joiner=random.getrandbits(64),
             host=f"node{rank // 8}", host_id=rank // 8, pid=os.getpid(), liveness_timeout=60, max_message_size=1 << 20,
         )  # fmt: skip
         peer_info = pb.PeerInfo(host=hello.host, host_id=hello.host_id, pid=hello.pid, addresses=["simulated"], port=1)

@@ -10,19 +10,20 @@ is a posting that takes time. The checks:
 """
 
 import collections
+import dataclasses
 import itertools
 import math
 import random
 
 from meshkit import protocol
 from meshkit.client import effects as client
-from meshkit.client.hello import is_expulsion
+from meshkit.client.lease import Lease
 from meshkit.client.succession import Sighting, Succession
 from meshkit.client.watchdog import TICK
 from meshkit.collectives.view_change import change_view
 from meshkit.core.call import COLLECTIVE, VIEW_CHANGE
 from meshkit.core.view import View, derive_id, first_view
-from meshkit.elastic.progress import Compare, Confirm, Progress, Regroup, Terms, Transfer, Vote
+from meshkit.elastic.progress import AwaitLease, Compare, Confirm, Progress, Regroup, Terms, Transfer, Vote
 from meshkit.errors import JoinError, MeshError, PeerLostError
 from meshkit.master import effects as master
 from meshkit.master.state import Master
@@ -43,11 +44,12 @@ def expected(step):
 class Server:
     """A master's process."""
 
-    def __init__(self, world, host):
-        self.host, self.master = host, Master(1 << 20, random_bytes=world.random.randbytes)
+    def __init__(self, world, host, is_first=False):
+        options = {"liveness_timeout": LIVENESS, "may_have_predecessor": not is_first}
+        self.host, self.master = host, Master(1 << 20, random_bytes=world.random.randbytes, **options)
         self.streams, self.watches = {}, set()
         # Its clock stands still while it is frozen.
-        self.now, self.thaws_at, self.is_alive = 1.0, 0.0, True
+        self.now, self.thaws_at, self.is_alive = 0.0, 0.0, True
 
 
 class Stream(simulation.Stream):
@@ -62,11 +64,13 @@ class Rank(simulation.Rank):
     def __init__(self, world, launch_rank, host):
         super().__init__(world, launch_rank)
         self.launch_rank, self.host, self.pid = launch_rank, host, len(world.ranks) + 1
+        self.watchdog._settings = dataclasses.replace(simulation.SETTINGS, join_timeout=JOIN_TIMEOUT)
         self.watchdog._is_local = lambda peer: self.peers[peer].host == host
         self.peers = {}  # by id
         self.state, self.outcome, self.late_votes, self.warning = None, None, 0, ""
         self.is_spare = self.several_hosts = self.peeks = False
         self.succession, self.found, self.epoch, self.has_waited = None, iter(()), 0, False
+        self.renews_at = 0.0
         world.ranks.append(self)
 
     @property
@@ -76,7 +80,7 @@ class Rank(simulation.Rank):
     # ---- The script ----
 
     def _script(self):
-        world, membership, is_founder = self.world, self.membership, self.id < self.world.size
+        world, membership, is_founder = self.world, self.membership, not self.formed.view.id
         self.group = Group(self, View.of(membership.view))
         self.state, membership.has_looped = [] if is_founder else None, True
         progress, start = None, 0 if is_founder else None
@@ -97,15 +101,20 @@ class Rank(simulation.Rank):
             try:
                 yield world.random.choice([TICK, TICK, 2 * TICK, 4 * TICK])
                 share = range(number * BATCH, (number + 1) * BATCH)[progress.rank :: progress.size]
-                total = sum((yield self._gather("all_reduce", sum(share))))
+                total = yield from self._sum(sum(share))
             except PeerLostError as error:
                 failure = error
-            asks = (membership.spares > 0 and progress.has_room) or membership.must_pause
-            committed = yield from self._follow(progress.conclude(failure, asks))
-            world.verdicts[view.id, number][self], membership.next_step = committed, progress.commits
+            asks = (membership.spares > 0 and progress.has_room) or membership.must_regroup
+            is_short = bool(membership.lease and membership.lease.is_short(world.now))
+            committed = yield from self._follow(progress.conclude(failure, asks, is_short))
+            membership.next_step = progress.commits
+            world.note_verdict(self, view.id, number, committed)
             world.tally["commits by a view"] += committed and view is not self.group.state.view
             if committed:
                 self.state = [*self.state, total]
+
+    def _sum(self, value):
+        return sum((yield self._gather("all_reduce", value)))
 
     def _follow(self, course):
         self.membership.is_in_step, result, error = True, None, None
@@ -127,6 +136,8 @@ class Rank(simulation.Rank):
                 ballots = yield self._gather("vote", ballot)
                 world.check_one_version(self, group.state.view.id)
                 return ballots
+            case AwaitLease(must_renew):
+                yield from self._await_lease(must_renew)
             case Compare(standing):
                 world.check_verdicts(self)
                 return (yield self._gather("compare", standing))
@@ -157,6 +168,25 @@ class Rank(simulation.Rank):
                 self.closed.add(old.id)
                 return self.membership.view, self.group.topology.rank
 
+    def _await_lease(self, must_renew):
+        world, membership, started = self.world, self.membership, self.world.now
+        if membership.lease and (must_renew or not membership.lease.allows_commit(started)):
+            self.renews_at = started
+            while not membership.lease.allows_commit(world.now, started):
+                if membership.expelled:
+                    raise PeerLostError(str(membership.expelled))
+                if world.now > started + JOIN_TIMEOUT:
+                    raise PeerLostError("it gets no lease")
+                yield TICK
+            world.tally["pauses"] += world.now > started + 1
+
+    def settle(self):
+        membership, now = self.membership, self.world.now
+        if membership.lease and now >= self.renews_at:
+            membership.ask_for_lease(now)
+            self.renews_at = now + membership.lease.renewal_interval(now)
+        super().settle()
+
     def _gather(self, verb, value):
         members = self.group.state.view.members
         call = self.group.call(COLLECTIVE, self.group.state.collectives, verb)
@@ -171,13 +201,13 @@ class Rank(simulation.Rank):
                 return Path.CLOSED
             if not world.connects(peer.host, self.host):
                 return Path.DIRECT
-            if key in world.posts:
-                return None if world.posts[key][1] <= world.now else Path.DIRECT
+            if key in self.posts:
+                return None if self.posts[key][1] <= world.now else Path.DIRECT
             return Path.CLOSED if not peer.is_running or view.id in peer.closed else Path.DIRECT
 
         while path := outlook():
             yield (Until(lambda path=path: outlook() is not path, source, path),)
-        return world.posts[key][0]
+        return self.posts[key][0]
 
     def _resume(self, call):
         try:
@@ -219,13 +249,17 @@ class Rank(simulation.Rank):
 
     def hello(self):
         hello = pb.Hello(job="job", rank=self.launch_rank, world_size=self.world.size, joiner=self.pid, pid=self.pid)
-        hello.protocol, hello.newest_protocol, hello.data_protocol = 1, protocol.CONTROL_VERSIONS[-1], 1
+        hello.protocol, hello.process, hello.is_named = protocol.VERSION, self.pid, True
         hello.liveness_timeout, hello.max_message_size, hello.host_id = LIVENESS, 1 << 20, self.host
         hello.steps, hello.was_spare, hello.embedded = True, self.is_spare, self.world.mode != STANDALONE
         if self.formed:
             resume = pb.Resume(attempt=self.formed.attempt, peer_info=self.peer_info(), view=self.membership.view)
             resume.several_hosts, resume.epoch, resume.peeks = self.several_hosts, self.epoch, self.peeks
+            resume.launch, lease = self.formed.launch, self.membership.lease
+            if lease and lease.seconds_left(self.world.now) > -math.inf:
+                resume.lease_left = lease.seconds_left(self.world.now)
             hello.rank = self.id
+            hello.slot.CopyFrom(self.formed.slot)
             hello.resume.CopyFrom(resume)
         return pb.FromRank(hello=hello)
 
@@ -265,10 +299,12 @@ class Rank(simulation.Rank):
             case "formed":
                 self._take_seat(message.formed)
             case "refusal":
-                if is_expulsion(message.refusal) or not self.formed:
+                if message.refusal.expelled or not self.formed:
                     membership.expelled = JoinError(message.refusal.reason, message.refusal.ranks)
                     self.fate = self.fate if self.formed else "left"
                 world.disconnect(self)
+            case "lease":
+                membership.lease.on_answer(message.lease)
             case "spares":
                 membership.spares = message.spares
             case "port_query":
@@ -296,7 +332,8 @@ class Rank(simulation.Rank):
             self._learn_of(formed.peers)
             world.note_view(formed.view, self.stream.server)
         else:
-            membership.view, self.peers = first_view(world.size), dict(enumerate(world.ranks[: world.size]))
+            membership.view, self.peers = first_view(world.size), world.founders(formed)
+        membership.lease = Lease() if protocol.needs_lease(self.hello().hello) else None
         membership.master_is_embedded, membership.master_can_move = world.mode != STANDALONE, world.mode == "movable"
         if world.mode != STANDALONE:
             hosts = {member: peer.host for member, peer in sorted(self.peers.items())}
@@ -313,7 +350,7 @@ class World:
         self.ranks = []
         for number in range(self.size):
             Rank(self, number, self.hosts[number * len(self.hosts) // self.size])
-        self.servers, self.starting = {self.first_host: Server(self, self.first_host)}, {}
+        self.servers, self.starting = {self.first_host: Server(self, self.first_host, is_first=True)}, {}
         self.posts, self.tally, self.verdicts = {}, collections.Counter(), collections.defaultdict(dict)
         # Pairs of hosts that are cut apart, with when that began and ends; and whether the firewall rejects.
         self.cuts, self.rejects, self.dead_hosts = {}, self.mode == "movable" and dice.random() < 0.3, {}
@@ -347,6 +384,15 @@ class World:
         has_frozen_peer = any(peer.fate == "frozen" and member in members for member, peer in rank.peers.items())
         is_cut_off = self.mode == STANDALONE and not self.connects(rank.host, STANDALONE)
         return has_frozen_peer and is_cut_off and "The master cannot say who is missing" in rank.warning
+
+    def founders(self, formed):
+        return dict(enumerate(self.ranks[: self.size]))
+
+    def may_run(self, rank):
+        return all(other.formed for other in self.ranks[: self.size])
+
+    def note_verdict(self, rank, view, step, committed):
+        self.verdicts[view, step][rank] = committed
 
     def note_view(self, view, server):
         self.tally["views"] += view.id not in self._views
@@ -512,9 +558,9 @@ class World:
             self.disconnect(rank)
             self.note_end(rank)
             view = rank.group and rank.group.state
-            for key in [key for key, (_, at) in self.posts.items() if at > self.now and key[2] == rank.id]:
+            for key in [key for key, (_, at) in rank.posts.items() if at > self.now and key[2] == rank.id]:
                 if view and key[0] in view.opened:
-                    del self.posts[key]
+                    del rank.posts[key]
 
     def _kill_master(self, server):
         if self.servers.get(server.host) is server:
@@ -573,7 +619,7 @@ class World:
                 rank.stream = stream = Stream(next(self._numbers), rank, server)
                 server.streams[stream.number] = stream
                 stream.up.append(rank.hello())
-        if rank.formed and all(other.formed for other in self.ranks[: self.size]):
+        if rank.formed and self.may_run(rank):
             rank.run()
 
     def _run_master(self, server):

@@ -18,7 +18,6 @@ from concurrent.futures import ProcessPoolExecutor
 
 from meshkit import protocol
 from meshkit.client import effects as client
-from meshkit.client.hello import is_expulsion
 from meshkit.client.membership import Membership
 from meshkit.client.watchdog import TICK, Watchdog
 from meshkit.collectives.view_change import change_view
@@ -41,6 +40,8 @@ LIVENESS = 3.0
 SETTINGS = Settings(liveness_timeout=LIVENESS, stall_warning=2.0)
 # After the last fault, every rank that lives must have ended by this time.
 PATIENCE = 60.0
+# What the master knows of a rank's calls may be this old.
+ANSWER_TIME = 0.5
 
 
 class Stream:
@@ -76,8 +77,12 @@ class Rank:
     def __init__(self, world, number):
         self.world, self.id = world, number
         self.fate = "alive"  # or frozen, killed, left
-        # Whether the others may rightly blame it: for being gone or frozen, or for what its script did.
-        self.has_failed = self.is_at_fault = self.was_slow = False
+        # Whether it has been killed or frozen; and the views that it has broken for a reason of its own.
+        self.has_failed, self.gave_up_in = False, set()
+        # The departure that has ended its last call, if one has.
+        self.verdict = None
+        # When it was last frozen or without a master.
+        self.unheard_at = -math.inf
         self.effects = []
         self.membership = Membership(self.effects, world.now)
         self.membership.rank = number
@@ -86,6 +91,10 @@ class Rank:
         self.wakes_at = self.redials_at = self.frozen_at = 0.0
         self.script = self._script()
         self.closed = set()
+
+    @property
+    def posts(self):
+        return self.world.posts
 
     # ---- The script ----
 
@@ -100,6 +109,8 @@ class Rank:
                 return
             except MeshError as error:
                 world.check_culprit(self, view, error)
+            if not self.group.state.error:
+                self.gave_up_in.add(view.id)
             call = self.group.call(VIEW_CHANGE, derive_id(view.id, "next view"), "shrink")
             call.steps = change_view(call, self.membership.next_views)
             successor = yield call
@@ -113,17 +124,16 @@ class Rank:
         source, target = dice.randrange(len(view.members)), dice.randrange(len(view.members))
         has_message, has_timeout, crosses = dice.random() < 0.3, dice.random() < 0.1, dice.random() < 0.1
         if world.is_stormy and world.random.random() < 0.25:
-            self.was_slow = True
             yield world.random.choice([TICK, 1, 2.5])
         if world.is_stormy and world.random.random() < 0.02:
-            self.is_at_fault = True
+            self.gave_up_in.add(view.id)
             if world.random.random() < 0.5:
                 raise ValueError("a bad batch")
             group.state.interrupt(group.call(COLLECTIVE, 0, "barrier"), KeyboardInterrupt())
         if has_message and source != target and own in (source, target):
             sequence = group.state.messages(source, target)
             if crosses and world.is_stormy and own == source:
-                self.is_at_fault = world.ranks[view.members[target]].is_at_fault = world.has_cycle = True
+                world.cycles[view.id].update([self.id, view.members[target]])
                 yield self._receive(group.state.messages(target, source), target)
             if own == source:
                 call = group.call(SEND, sequence, "send", [target])
@@ -168,8 +178,7 @@ class Rank:
         world, view, values = self.world, self.group.state.view, []
         for target in targets:
             delay = world.random.choice([0, 0, 0, 0, TICK, 1]) if world.is_stormy and target != self.id else 0
-            world.posts[call.sequence, call.number, self.id, target] = (value, world.now + delay)
-            self.was_slow |= delay > 0
+            self.posts[call.sequence, call.number, self.id, target] = (value, world.now + delay)
         for source in sources:
             values.append((yield from self._await(view, call.sequence, call.number, source)))
         return values
@@ -239,12 +248,24 @@ class Rank:
                 case client.ProbePeer(peer, _):
                     self.watchdog.on_probe(peer, world.ranks[peer].fate in ("alive", "frozen"), world.now)
                 case client.Verdict(wait, departure):
+                    self._note_verdict(wait, departure)
                     wait.call.scope.queue.reporter.verdicts.append((wait, departure))
+
+    def _note_verdict(self, wait, departure):
+        self.verdict = departure
+        if departure.kind == pb.Departure.TIMED_OUT and departure.rank == self.id:
+            posts = {m: self.posts.get((wait.sequence, wait.number, m, self.id)) for m in wait.parties}
+            late = {member for member, post in posts.items() if post is None or post[1] >= wait.call.deadline}
+            # The master names all those of which it has no word. If all have come, it names all that do not wait.
+            unheard = {member for member in posts if self.world.ranks[member].unheard_at >= wait.since}
+            unheard |= {m for m, post in posts.items() if post and post[1] >= wait.call.deadline - ANSWER_TIME}
+            may_be_named = set(posts) - {self.id} if all(posts.values()) else late | unheard
+            self.world.may_blame[wait.group.view.id] |= may_be_named if late else set()
 
     def leave(self, error):
         self._carry_out()
         goodbye = self.membership.goodbye([self.group.state.completed], error, "finished")
-        self.fate, self.is_at_fault = "left", True
+        self.fate = "left"
         if self.membership.expelled:
             self.world.disconnect(self)
         elif self.stream and self.stream.is_greeted:
@@ -255,7 +276,7 @@ class Rank:
                 self.world.gossip(self, departure)
 
     def hello(self):
-        versions = {"protocol": 1, "newest_protocol": protocol.CONTROL_VERSIONS[-1], "max_message_size": 1 << 20}
+        versions = {"protocol": protocol.VERSION, "process": self.id + 1, "max_message_size": 1 << 20}
         size = len(self.world.ranks)
         hello = pb.Hello(rank=self.id, world_size=size, joiner=self.id + 1, liveness_timeout=LIVENESS, **versions)
         if self.formed:
@@ -269,14 +290,14 @@ class Rank:
         match message.WhichOneof("body"):
             case "greeting":
                 self.stream.is_greeted = True
-                self.membership.connected(message.greeting.protocol)
+                self.membership.connected()
                 self.watchdog.connected()
             case "listen":
                 self.stream.up.append(pb.FromRank(peer_info=self.peer_info()))
             case "formed":
                 self.formed = message.formed
             case "refusal":
-                if is_expulsion(message.refusal):
+                if message.refusal.expelled:
                     assert self.has_failed, "WRONG CULPRIT: a sound rank was expelled"
                     self.membership.expelled = JoinError(message.refusal.reason, message.refusal.ranks)
                 self.world.disconnect(self)
@@ -301,7 +322,9 @@ class World:
         self.ranks += [Rank(self, number) for number in range(self.random.randint(2, 5))]
         # By sequence, number, source and target: a value, and when it arrives.
         self.posts = {}
-        self.is_stormy = self.restart_is_due = self.had_long_outage = self.has_cycle = False
+        self.is_stormy = self.restart_is_due = self.had_long_outage = False
+        self.may_blame = collections.defaultdict(set)  # by view: the ranks that a timeout may name
+        self.cycles = collections.defaultdict(set)  # by view: the ranks that receive from each other
         self.tally = collections.Counter()
         self._views = collections.defaultdict(dict)  # by group: what each rank was given
         self._streams, self._numbers = {}, itertools.count()
@@ -322,16 +345,37 @@ class World:
     # ---- The checks ----
 
     def check_culprit(self, rank, view, error):
+        """Each rank that is blamed has itself done what the verdict says, in this view."""
         self.tally[type(error).__name__] += 1
+        verdict, rank.verdict = rank.verdict, None
         blamed = [self.ranks[view.members[number]] for number in error.ranks]
-        if isinstance(error, MismatchError):
-            assert self.has_cycle, f"WRONG CULPRIT: {error}"
-        elif isinstance(error, MeshTimeoutError):
-            assert any(other.was_slow or other.is_at_fault or other.has_failed for other in self.ranks), error
-        elif "cut off:" in str(error) or "needs the master" in str(error) or "both still run" in str(error):
-            assert self.had_long_outage or any(other.has_failed for other in self.ranks), f"WRONG CULPRIT: {error}"
-        elif "has called shrink" not in str(error) and "this rank was interrupted" not in str(error):
-            assert blamed and all(r.has_failed or r.is_at_fault for r in blamed), f"WRONG CULPRIT: {error}"
+        if verdict is None:
+            is_right = not blamed and view.id in rank.gave_up_in
+        else:
+            is_right = self._is_true(verdict, rank, blamed, view)
+        assert is_right, f"WRONG CULPRIT: {error}"
+
+    def _is_true(self, verdict, rank, blamed, view):
+        def is_closed(other):
+            return other.fate in ("killed", "left") or view.id in other.closed
+
+        kinds, cycle = pb.Departure, self.cycles[view.id]
+        match verdict.kind:
+            case kinds.DIED:
+                return blamed and all(other.fate in ("killed", "left") for other in blamed)
+            case kinds.LOST:
+                return blamed and all(other.has_failed or other.fate == "left" for other in blamed)
+            case kinds.FINISHED | kinds.FAILED:
+                return blamed and all(view.id in other.gave_up_in or is_closed(other) for other in blamed)
+            case kinds.DEADLOCKED:
+                return cycle and {other.id for other in blamed} & cycle
+            case kinds.TIMED_OUT:
+                # The first rank to time out is checked, and the others repeat its verdict.
+                return {other.id for other in blamed} <= self.may_blame[view.id]
+            case kinds.DISCONNECTED:
+                was_expelled = [other.has_failed for other in blamed] == [True]
+                return was_expelled or (self.had_long_outage and (not blamed or any(map(is_closed, blamed))))
+        return False
 
     def check_view(self, rank, old, new):
         self.tally["views"] += 1
@@ -397,6 +441,8 @@ class World:
                     rank.membership.disconnected("simulated", self.now)
             elif rank.fate == "frozen" and self.now >= rank.frozen_at + LIVENESS:  # it has not answered the pings
                 self.disconnect(rank)
+            if rank.fate != "alive" or rank.membership.away_since is not None:
+                rank.unheard_at = self.now
             if rank.fate == "alive":
                 away_since = rank.membership.away_since
                 self.had_long_outage |= away_since is not None and self.now >= away_since + 1.5
@@ -457,10 +503,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--histories", type=int, default=100_000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--steps", action="store_true", help="the histories of simulated_steps")
+    parser.add_argument("--of", choices=["steps", "launches"], help="the histories of simulated_steps or the like")
     arguments = parser.parse_args()
     seeds, lanes, started = range(arguments.first, arguments.first + arguments.histories), os.cpu_count(), time.time()
-    kind = importlib.import_module("simulated_steps").play if arguments.steps else play
+    kind = importlib.import_module(f"simulated_{arguments.of}").play if arguments.of else play
     with ProcessPoolExecutor(lanes) as pool:
         results = list(pool.map(kind, [seeds[lane::lanes] for lane in range(lanes)]))
     failures = [failure for _, some in results for failure in some]

@@ -34,6 +34,8 @@ class Endpoint:
     provisional: bool = False
     # For an embedded master: starts one on this host, with the same port and token. Returns whether one listens.
     start_here: Callable[[], bool] | None = None
+    # For a master that other hosts dial: what to tell a user when something seems to block its port.
+    port_advice: str = ""
 
 
 class Locator(Protocol):
@@ -45,7 +47,8 @@ def served_at(address: Address, token: str | None, tls: bool) -> Locator:
     """For a master that somebody else runs."""
     host = "" if is_loopback(address.host) else " --host 0.0.0.0 --token-file FILE"
     cure = f"Start a master there with: meshkit-master{host} --port {address.port}"
-    endpoint = Endpoint((address,), token, tls, cure)
+    advice = f"Check that port {address.port} is open in any firewall, and published if the master is in a container"
+    endpoint = Endpoint((address,), token, tls, cure, port_advice="" if is_loopback(address.host) else advice)
     return lambda *, retry, formed: endpoint
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from meshkit import forks, interrupts
 from meshkit.collectives.allgather import share_facts
@@ -15,37 +15,63 @@ from meshkit.group import Group, LocalPlace
 from meshkit.launch import rundir
 from meshkit.launch.launch import Launch
 from meshkit.launch.locate import locating
+from meshkit.launch.signs import check_alone
 from meshkit.settings import DEFAULT_JOIN_TIMEOUT, Settings, duration, read, tidy, unknown_variables
 from meshkit.text import printable, warn
 from meshkit.v1 import master_pb2 as pb
+
+if TYPE_CHECKING:
+    from meshkit.client.client import Client
 
 _XRT_WAIT = "XRT_MESH_CONNECT_WAIT"
 _FEWEST_DESCRIPTORS = 12
 
 
-def join(settings: Settings, launch: Launch, patience: float | None = None, store: Any | None = None) -> Group:
-    """A join on first use waits for slow ranks as its call would: for `patience` seconds. `store` is one of torch's."""
+class Reservation(NamedTuple):
+    """The ranks that a running job keeps free for a process which has asked for them, and may enter it later."""
+
+    slot: pb.Slot
+    # Its stream holds the slot.
+    client: Client
+
+
+def join(
+    settings: Settings,
+    launch: Launch,
+    patience: float | None = None,
+    store: Any | None = None,
+    slot: pb.Slot | None = None,
+) -> Group:
+    """Joins a job, and returns its group.
+
+    A join on first use waits for slow ranks as its call would: for `patience` seconds. `store` is one of torch's, and
+    `slot` that of a reservation.
+    """
+    group = join_or_reserve(settings, launch, patience, store, slot)
+    assert isinstance(group, Group)
+    return group
+
+
+def join_or_reserve(
+    settings: Settings, launch: Launch, patience: float | None, store: Any | None = None, slot: pb.Slot | None = None
+) -> Group | Reservation:
+    """As `join`. But a process that joins only to answer a query stays outside a job that is running already."""
     for name, meant in unknown_variables().items() if not launch.rank else ():
         if meant:
             warn(f"{printable(name, 100)} is no setting, and has no effect: did you mean {meant}?")
+    check_alone(launch, settings)
     if launch.world_size == 1 and not launch.for_steps:
         return Group(Communicator(settings, None, View.first(1)), owns_job=True)
-    if settings.sources.get("rank") != "rank" and forks.is_parents_identity(launch.origin):
+    if settings.sources.get("rank") != "rank" and forks.is_inherited(launch.variables):
         raise MeshError(
-            f"this process was forked from the one that is {launch.origin}, and cannot take its place. Call meshkit in "
-            "the parent. If the parent leaves the rank to this process, say so with init(rank=...)"
-        )
-    # An only child may well stand in for its parent, so this is no error.
-    if settings.sources.get("rank") != "rank" and forks.is_workers_inheritance(launch.origin):
-        warn(
-            f"this multiprocessing worker joins as its parent's rank ({launch.origin}), and so would any other worker "
-            "of that parent. Give each its own with init(rank=..., world_size=...), or set up torch.distributed first"
+            f"this process is a child of the one that is {launch.origin}, and cannot take its place. Call meshkit in "
+            "the parent, or start the child with MESHKIT_WORLD_SIZE=1 if it is meant to be alone. If the parent leaves "
+            "the rank to this process, say so with init(rank=...)"
         )
 
     _check_descriptors()
     # gRPC is loaded only now.
     from meshkit.client.client import Client
-    from meshkit.client.hello import check_peers
     from meshkit.client.join import Limit, await_formation
     from meshkit.transport.listener import check_network_settings
 
@@ -57,27 +83,44 @@ def join(settings: Settings, launch: Launch, patience: float | None = None, stor
         reach = gather
     if launch.embedded_at and settings.join_timeout is None and (wait := tidy(os.environ.get(_XRT_WAIT))):
         reach = Limit(read(_XRT_WAIT, wait, duration), _XRT_WAIT)
-    rank = -1 if launch.rank is None else launch.rank
-    hello = pb.Hello(
-        job=launch.job, rank=rank, world_size=launch.world_size, origin=launch.origin, steps=launch.for_steps
-    )
     is_the_launchers_job = launch.one_host and settings.rank is None and settings.world_size is None
-    with locating(settings, launch, store) as locate:
-        client = Client(settings, hello, locate, rundir.note_bystander)
+    with locating(settings, launch, store) as directions:
+        client = Client(settings, _hello(launch, directions.launch, slot), directions.locate, rundir.note_bystander)
         try:
             client.start()
-            connections = await_formation(client, reach, gather, rundir.first_end if is_the_launchers_job else None)
-            check_peers(connections.rank, connections.peers.values())
-            if connections.rank >= launch.world_size:  # a newcomer, which has been given all addresses
-                return Group(Communicator(settings, client, View.of(client.first_view)), True)
-            communicator = Communicator(settings, client, View.first(launch.world_size))
-            with contextlib.suppress(*[PeerLostError] * launch.for_steps):  # steps() finds the group broken
-                client.learn_of(_exchange_peer_info(communicator, connections.own, gather.seconds))
-                communicator.arrange()
-            return Group(communicator, True, _local_place(launch, len(communicator.topology.local_ranks())))
+            await_formation(client, reach, gather, rundir.first_end if is_the_launchers_job else None)
+            return Reservation(client.slot, client) if client.slot else _enter(client, launch, gather.seconds)
         except BaseException as error:
             client.leave(error)
             raise
+
+
+def _hello(launch: Launch, identity: str, slot: pb.Slot | None) -> pb.Hello:
+    return pb.Hello(
+        job=launch.job,
+        is_named=launch.is_named,
+        launch=identity,
+        is_self_contained=launch.is_local and launch.is_whole and not launch.is_named,
+        rank=-1 if launch.rank is None else launch.rank,
+        world_size=launch.world_size,
+        origin=launch.origin,
+        slot=slot or pb.Slot(rank=launch.rank, local_rank=launch.local_rank),
+        steps=launch.for_steps,
+        asks_for_slot=launch.for_query,
+    )
+
+
+def _enter(client: Client, launch: Launch, timeout: float) -> Group:
+    """Makes the group of a process that has just become a member."""
+    settings, connections = client.settings, client.connections
+    assert connections is not None
+    if connections.rank >= launch.world_size:  # a newcomer, which has been given all addresses
+        return Group(Communicator(settings, client, View.of(client.first_view)), True)
+    communicator = Communicator(settings, client, View.first(launch.world_size))
+    with contextlib.suppress(*[PeerLostError] * launch.for_steps):  # steps() finds the group broken
+        client.learn_of(_exchange_peer_info(communicator, connections.own, timeout))
+        communicator.arrange()
+    return Group(communicator, True, _local_place(launch, len(communicator.topology.local_ranks())))
 
 
 def _check_descriptors() -> None:

@@ -10,21 +10,20 @@ from collections.abc import Iterable, Iterator
 from meshkit.text import runs
 from meshkit.v1 import master_pb2 as pb
 
-# Between a rank and the master, which use the newest that both speak. 2 added a rank's further waits,
-# and 3 steps() and a master that moves.
-CONTROL_VERSIONS = range(1, 4)
-ELASTIC_VERSION = 3
-NEEDS_NEWER_MASTER = "steps() needs a newer master: this one runs meshkit 0.1.0. Upgrade it to this rank's release"
-# Between ranks: the handshake, the frames and the codec. 2 added the call's number ahead of bulk data.
-DATA_VERSION = 2
+# Covers all that travels: the master's messages, the handshake of links, their frames and the codec.
+VERSION = 4
 SERVICE = "meshkit.v1.Master"
 TOKEN_KEY = "meshkit-token-bin"
 DEFAULT_JOB = "default"
 # Starts the name of the abstract Unix socket by which an embedded master is found on its host.
 BEACON_PREFIX = "meshkit-master-"
+# A torchrun agent tells its workers the id of their round, which is their launch's identity.
+ROUND_VARIABLE = "_MESHKIT_ROUND"
 WHOLE_JOB = 0  # as a group id
-# Starts the cause of a loss if the rank's process is known to have ended.
-GONE = "is gone"
+# The departures with which a job gives a rank up.
+LOSSES = frozenset({pb.Departure.LOST, pb.Departure.DIED, pb.Departure.STOPPED})
+# In seconds. A master that has just started waits this long for the leases of the one before to run out.
+LONGEST_LEASE = 20.0
 # Why a rank under steps() leaves a view in which nothing has failed.
 MOVES_ON = "has turned to the next view"
 # Keeps a message's table of sequences under the smallest message limit.
@@ -59,10 +58,14 @@ def pack_ranks(ranks: Iterable[int]) -> pb.Ranks:
     return pb.Ranks(bounds=[bound for run in runs(ranks) for bound in (run.start, run.stop)])
 
 
-def common_version(oldest: int, newest: int) -> int | None:
-    """The control protocol to use with a peer that speaks those versions."""
-    version = min(max(oldest, newest), CONTROL_VERSIONS[-1])
-    return version if version >= max(oldest, CONTROL_VERSIONS[0]) else None
+def is_identified(hello: pb.Hello) -> bool:
+    """Whether a name or a launch tells the process's job from others. Only such a job takes in newcomers."""
+    return bool(hello.is_named or hello.launch)
+
+
+def needs_lease(hello: pb.Hello) -> bool:
+    """Whether the process's job commits steps only under a lease."""
+    return is_identified(hello) and not hello.embedded
 
 
 def neighbours(rank: int, size: int) -> list[int]:

@@ -14,10 +14,10 @@ from meshkit.communicator import checked_timeout
 from meshkit.core.eager import eager, eager_with
 from meshkit.errors import ConfigError, JoinError, MeshError
 from meshkit.group import Group
-from meshkit.joining import join
+from meshkit.joining import Reservation, join, join_or_reserve
 from meshkit.launch.launch import Launch
 from meshkit.launch.ordinals import detect_with_ordinals, thread_ordinal
-from meshkit.launch.signs import warn_of_siblings
+from meshkit.launch.signs import check_alone
 from meshkit.settings import Settings
 from meshkit.text import describe_exception
 
@@ -33,12 +33,15 @@ class _Seat:
         self.default: Group | None = None
         # Why a join on first use failed. To join again unasked would pair this rank's next call with others' first.
         self.failure: MeshError | None = None
+        # From a query that has found the job running, until the process enters it.
+        self.reservation: Reservation | None = None
         self._shares_process, self._is_joining = shares_process, False
         self._joined_with: tuple[Settings, Launch] | None = None
         # Stands in while no other rank is in sight. It is never the default, since some may yet appear.
         self._alone: tuple[Settings, Group] | None = None
 
-    def adopt(self, settings: Settings, launch: Launch, patience: float | None = None) -> Group:
+    def adopt(self, settings: Settings, launch: Launch, patience: float | None = None) -> Group | None:
+        """Returns None only for a query, which has then got a reservation."""
         if self._is_joining:  # the lock keeps other threads out
             raise MeshError(
                 "a signal handler has interrupted this rank as it joins, and no call can be made before that"
@@ -46,21 +49,53 @@ class _Seat:
         if launch.detected and not launch.provisional:
             try:
                 self._is_joining = True
-                self.default, self._joined_with, self._alone = (
-                    join(settings, launch, patience),
-                    (settings, launch),
-                    None,
-                )
+                slot = self.reservation.slot if self.reservation else None
+                joined = join_or_reserve(settings, launch, patience, slot=slot)
             finally:
                 self._is_joining = False
+            if isinstance(joined, Reservation):
+                self.reservation = joined
+                return None
+            self.default, self._joined_with, self._alone = joined, (settings, launch), None
+            self._cancel_reservation()
             if self._shares_process:  # to poll would hold the GIL, which the awaited rank needs
-                self.default._communicator.queue.policy.set(polls=False, spins=False)
-            return self.default
-        warn_of_siblings(launch, makes_a_call=True)
+                joined._communicator.queue.policy.set(polls=False, spins=False)
+            return joined
+        check_alone(launch, settings)
         self.default = None
         if self._alone is None or self._alone[0] != settings or not self._alone[1]._is_open():
             self._alone = (settings, join(settings, launch))
         return self._alone[1]
+
+    def group(self, timeout: object, adapt: Callable[[Settings, Launch], Launch] | None) -> Group | None:
+        """The default group, which is joined on first use. `adapt` says what that use is."""
+        with self.lock:
+            if self.default:
+                return self.default
+            if self.failure:
+                raise self.failure.with_traceback(None)
+            settings, launch = self.current()
+            patience = settings.timeout
+            if timeout is not None:
+                with interrupts.suppress(ConfigError):  # the call itself refuses it, and tells the other ranks
+                    patience = checked_timeout(timeout)
+            try:
+                return self.adopt(settings, adapt(settings, launch) if adapt else launch, patience)
+            except BaseException as error:
+                if isinstance(error, JoinError):
+                    self._note_failure(str(error), error.ranks)
+                elif interrupts.is_interrupt(error):
+                    self._note_failure(f"it was interrupted by {describe_exception(error)}", [])
+                raise
+
+    def _note_failure(self, cause: str, ranks: list[int]) -> None:
+        message = f"an earlier call could not join, and only init() tries again. The cause: {cause}"
+        self.failure = JoinError(message, ranks)
+
+    def _cancel_reservation(self) -> None:
+        reservation, self.reservation = self.reservation, None
+        if reservation:
+            reservation.client.leave(None)
 
     def current(self) -> tuple[Settings, Launch]:
         """What the environment says now, under the keywords of an `init` that found no launcher."""
@@ -82,6 +117,7 @@ class _Seat:
         with self.lock:
             groups = [self.default, self._alone and self._alone[1]]
             self.default = self._alone = self.failure = None
+            self._cancel_reservation()
         for group in filter(None, groups):
             group.close()
 
@@ -113,7 +149,8 @@ def connect(
 ) -> Group:
     """Joins a job and returns a free-standing group. Several can live in one process."""
     wanted, launch = _configure(master, {"rank": rank, "world_size": world_size, "job": job, **settings})
-    warn_of_siblings(launch, makes_a_call=True)
+    if None not in (rank, world_size, job):  # the script speaks for the job, which may span launches
+        launch = dataclasses.replace(launch, is_whole=False)
     return join(wanted, launch)
 
 
@@ -134,6 +171,7 @@ def init(
             seat.check_unchanged(wanted)
             return seat.default
         group, seat.failure = seat.adopt(wanted, launch), None
+        assert group is not None
         return group
 
 
@@ -144,7 +182,9 @@ def group_for_steps(may_grow: bool) -> Group:
         if launch.world_size > 1:
             return dataclasses.replace(launch, for_steps=True)
         if may_grow and settings.master:  # only through the master can others find it
-            return dataclasses.replace(launch, for_steps=True, provisional=False, job=settings.job or launch.job)
+            rank = launch.rank if launch.is_whole else settings.rank  # one that has come to be added claims none
+            job = settings.job or launch.job
+            return dataclasses.replace(launch, for_steps=True, provisional=False, job=job, rank=rank)
         return launch
 
     return default_group(adapt=for_steps)
@@ -152,25 +192,9 @@ def group_for_steps(may_grow: bool) -> Group:
 
 def default_group(timeout: object = None, adapt: Callable[[Settings, Launch], Launch] | None = None) -> Group:
     """`timeout` is that of the call which needs the group."""
-    seat = _seat()
-    with seat.lock:
-        if seat.default:
-            return seat.default
-        if seat.failure:
-            raise seat.failure.with_traceback(None)
-        settings, launch = seat.current()
-        patience = settings.timeout
-        if timeout is not None:
-            with interrupts.suppress(ConfigError):  # the call itself refuses it, and tells the other ranks
-                patience = checked_timeout(timeout)
-        try:
-            return seat.adopt(settings, adapt(settings, launch) if adapt else launch, patience)
-        except BaseException as error:
-            if isinstance(error, JoinError) or interrupts.is_interrupt(error):
-                cause = error if isinstance(error, JoinError) else f"it was interrupted by {describe_exception(error)}"
-                message = f"an earlier call could not join, and only init() tries again. The cause: {cause}"
-                seat.failure = JoinError(message, getattr(error, "ranks", ()))
-            raise
+    group = _seat().group(timeout, adapt)
+    assert group is not None
+    return group
 
 
 def has_launcher() -> bool:
@@ -198,13 +222,18 @@ def shrink(*, tag: str = "", timeout: float | None = None) -> Group:
 def _query(name: str) -> int:
     """The launcher's answer needs no join."""
     seat = _seat()
-    known: int | None = None
-    if seat.default is None:
-        launch = seat.current()[1]
-        forks.hold_identity(launch.origin)
-        warn_of_siblings(launch, makes_a_call=False)
-        known = getattr(launch, name)
-    return int(getattr(default_group(), name)()) if known is None else known
+    if seat.default is not None:
+        return int(getattr(seat.default, name)())
+    launch = seat.current()[1]
+    forks.hold(launch.variables)
+    if not seat.reservation:
+        if (known := getattr(launch, name)) is not None:
+            return int(known)
+        if group := seat.group(None, lambda settings, launch: dataclasses.replace(launch, for_query=True)):
+            return int(getattr(group, name)())
+    assert seat.reservation is not None
+    slot = seat.reservation.slot
+    return max(launch.world_size, slot.rank + 1) if name == "world_size" else int(getattr(slot, name))
 
 
 def rank() -> int:

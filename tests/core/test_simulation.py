@@ -22,14 +22,14 @@ def first_failure():
 
 @pytest.fixture
 def departures_before_views(monkeypatch):
-    """As ranks of protocol 1 repeat what they know."""
+    """The order in which a master that did not wait for a rank's last word would go wrong."""
     connected = Membership.connected
 
-    def in_the_old_order(membership, protocol):
-        connected(membership, protocol)
+    def in_that_order(membership):
+        connected(membership)
         membership._effects.sort(key=lambda effect: isinstance(effect, Tell) and effect.message.HasField("next_view"))
 
-    monkeypatch.setattr(Membership, "connected", in_the_old_order)
+    monkeypatch.setattr(Membership, "connected", in_that_order)
 
 
 def test_the_master_gives_one_list_to_ranks_that_repeat_their_departures_first(departures_before_views):

@@ -62,7 +62,8 @@ class World:
         rank.connection = next(self._numbers)
         self.by_connection[rank.connection] = rank
         hello = pb.Hello(
-            protocol=1, job=rank.job, rank=rank.rank, world_size=rank.size, joiner=rank.joiner,
+            protocol=protocol.VERSION, job=rank.job, is_named=True, rank=rank.rank, world_size=rank.size,
+            joiner=rank.joiner, process=rank.joiner,
             host=rank.job, pid=rank.joiner, liveness_timeout=LIVENESS, max_message_size=1 << 20,
         )  # fmt: skip
         if rank.formed:
@@ -72,8 +73,7 @@ class World:
         self.send(rank, hello=hello)
         for message in rank.memory:
             self.send(rank, **message)
-        if rank.wait:
-            self.send(rank, wait=rank.wait)
+        self.send(rank, **{"wait": rank.wait} if rank.wait else {"resumed": pb.Nothing()})
 
     def peer_info(self, rank):
         return pb.PeerInfo(host=rank.job, addresses=["there"], port=rank.joiner)
@@ -136,7 +136,7 @@ class World:
                 )
                 rank.formed, rank.members = message.formed, tuple(range(rank.size))
             case "refusal":
-                assert "stale" in message.refusal.reason and rank.was_frozen, message
+                assert message.refusal.expelled and rank.was_frozen, message
                 rank.fate = "refused"
                 self.disconnect(rank)
             case "departure":
@@ -268,7 +268,7 @@ def test_the_warning_and_the_status_stay_short_at_a_thousand_ranks():
         world.start_waiting(rank)
     world.advance(30)
     for rank in ranks[:600]:
-        world.send(rank, stall_query=pb.StallQuery())
+        world.send(rank, stall_query=pb.StallQuery(sequence=1))
     world.advance(1)
     (warning,) = world.findings
     assert warning.startswith("600 of 1000 ranks waited 30 s in barrier() at train.py:1 for ranks 600-999:\n")
@@ -299,7 +299,7 @@ def test_a_rank_that_times_out_first_is_not_missing_for_the_next(has_left):
     world.start_waiting(second)
     if has_left:
         world.send(first, departure=pb.Departure(rank=0, kind=pb.Departure.TIMED_OUT, blamed=[2]))
-    world.send(second, stall_query=pb.StallQuery(final=True))
+    world.send(second, stall_query=pb.StallQuery(final=True, sequence=1))
     world.send(first, resumed=pb.Nothing())
     world.send(absent, rank_state=pb.RankState(sequence=1))
     world.advance(TICK)
@@ -357,8 +357,8 @@ def test_a_join_that_times_out_blames_only_those_that_never_came():
 @pytest.mark.parametrize("first_ends", [True, False])
 def test_a_process_that_joins_anew_may_overtake_the_end_of_its_first_stream(first_ends):
     def answer(connection, joiner, now):
-        hello = pb.Hello(protocol=1, job="a", world_size=2, joiner=joiner, pid=7, liveness_timeout=LIVENESS)
-        hello.max_message_size = 1 << 20
+        hello = pb.Hello(protocol=protocol.VERSION, job="a", world_size=2, joiner=joiner, process=7)
+        hello.max_message_size, hello.liveness_timeout = 1 << 20, LIVENESS
         master.receive(connection, "there", pb.FromRank(hello=hello), now)
         return master.effects[-1]
 

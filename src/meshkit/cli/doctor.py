@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import importlib.util
 import os
+import secrets
 import socket
 import statistics
 import sys
@@ -58,10 +59,12 @@ def main(arguments: argparse.Namespace) -> int:
         # A master alone is a thing to check, and no sign of a half-set launcher.
         alone = detect(dataclasses.replace(given, master=None)) if given.world_size is None else None
         launch = alone if alone and not alone.detected else detect(given)
+        signs.check_alone(launch, given)
         lines += _describe_launch(launch) + (_check_master(given) if given.master else [])
         if launch.world_size == 1:
             if all(level != PROBLEM for level, _ in lines):
-                lines += meshkit.spawn(_try_a_link, (arguments.timeout,), nprocs=2)[0]
+                job = f"doctor-{secrets.token_hex(4)}"  # MESHKIT_JOB may name one that is running
+                lines += meshkit.spawn(_try_a_link, (job, arguments.timeout), nprocs=2)[0]
             lines += _check_nccl(meshkit.connect(world_size=1))
         elif all(level != PROBLEM for level, _ in lines):
             master, timeout = arguments.master and str(arguments.master), arguments.timeout
@@ -75,9 +78,9 @@ def main(arguments: argparse.Namespace) -> int:
     return int(any(level == PROBLEM for level, _ in lines))
 
 
-def _try_a_link(rank: int, timeout: float) -> list[Line]:
+def _try_a_link(rank: int, job: str, timeout: float) -> list[Line]:
     """In a job of two ranks on this host, which shows what no look at the settings can."""
-    with meshkit.connect(join_timeout=timeout, timeout=timeout) as group:
+    with meshkit.connect(job=job, join_timeout=timeout, timeout=timeout) as group:
         return [(level, f"a trial job on this host: {text}") for level, text in _check_links(group)]
 
 
@@ -127,8 +130,6 @@ def _check_names(given: Settings) -> list[Line]:
 
 
 def _describe_launch(launch: Launch) -> list[Line]:
-    if sign := signs.sign_of_siblings(launch, makes_a_call=False):
-        return [(NOTE, signs.describe_doubt(sign))]
     if not launch.detected:
         return [
             (OK, "no launcher, so a world of one. To check several hosts, run `-m meshkit doctor` under your launcher")

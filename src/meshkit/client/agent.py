@@ -17,8 +17,7 @@ class Agent(ReconnectingClient):
     def __init__(self, given: Settings, fields: dict[str, Any]) -> None:
         assert given.master is not None
         super().__init__(given, addresses.served_at(given.master, given.token, given.tls))
-        # Nothing that an agent says has changed since the first protocol, so it can speak to any master.
-        state = pb.Agent(protocol=protocol.CONTROL_VERSIONS[0], node=secrets.randbits(64), **fields)
+        state = pb.Agent(protocol=protocol.VERSION, node=secrets.randbits(64), **fields)
         self.state, self.roll = state, pb.Roll()
         self.master_host = given.master.host
         self._given_host = state.host

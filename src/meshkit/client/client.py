@@ -20,9 +20,11 @@ from meshkit import exits, protocol
 from meshkit.addresses import Endpoint, Locator
 from meshkit.client.effects import Effect, Gossip, ProbePeer, Tell, Verdict, Warn
 from meshkit.client.frames import describe_frames, frames_in, frames_of, own_frames
-from meshkit.client.hello import complete_hello, is_expulsion, process_age
+from meshkit.client.hello import complete_hello, process_age
+from meshkit.client.lease import Lease, lease_clock
 from meshkit.client.loop import EventLoop
 from meshkit.client.membership import Membership
+from meshkit.client.pausing import pause
 from meshkit.client.reconnecting import ReconnectingClient
 from meshkit.client.searching import Search
 from meshkit.client.stream import MasterConnection, MasterStream
@@ -73,11 +75,13 @@ class Client(ReconnectingClient):
         self.launch_size = hello.world_size
         # It has waited to enter a running job; and that job has finished without it.
         self.is_spare = self.is_dismissed = False
+        # The ranks that a running job has left free for this process, if it has only asked for those.
+        self.slot: pb.Slot | None = None
         # The view in which this rank has entered the job.
         self.first_view = pb.NextView()
         # For an embedded master, once all the peers are known. The stream's thread owns it from then on.
         self._search: Search | None = None
-        self._endpoint: Endpoint | None = None
+        self.endpoint: Endpoint | None = None
         self._has_waited = False
         # By group. The thread that makes a group adds its queue, so that an exit cannot miss it.
         self._queues: dict[int, WorkQueue] = {}
@@ -87,6 +91,7 @@ class Client(ReconnectingClient):
         self._listener: Listener | None = None
         self._loop, self._tasks = EventLoop(self._on_failure), Tasks()
         self._timer: asyncio.TimerHandle | None = None
+        self._renewal: asyncio.TimerHandle | None = None
         self._settling: asyncio.TimerHandle | None = None
         self._has_news = False
         self._is_blocked, self._clocks = False, (time.monotonic(), time.process_time())
@@ -120,8 +125,8 @@ class Client(ReconnectingClient):
         return self.connections.own
 
     @property
-    def is_for_steps(self) -> bool:
-        return self._hello.steps
+    def may_be_newcomer(self) -> bool:
+        return self._hello.steps or self._hello.asks_for_slot
 
     @property
     def lacks_peers(self) -> bool:
@@ -132,12 +137,20 @@ class Client(ReconnectingClient):
         """Also for the event loop."""
         assert self.connections is not None
         self.connections.peers.update({peer.rank: peer for peer in peers})
-        if self._hello.embedded and self._endpoint and not (self._search or self.lacks_peers):
+        if self._hello.embedded and self.endpoint and not (self._search or self.lacks_peers):
             peers_now = self.connections.peers.copy()
-            self._search = Search(self.settings, self._locate, self._endpoint, self.membership, peers_now)
+            self._search = Search(self.settings, self._locate, self.endpoint, self.membership, peers_now)
 
     def begin_steps(self) -> None:
         self._loop.post(self._on_steps)
+
+    def await_lease(self, must_renew: bool) -> None:
+        """Returns once this rank may commit a step. With `must_renew`, a lease that it holds already will not do."""
+        lease, now = self.membership.lease, lease_clock()
+        assert lease is not None
+        if must_renew or not lease.allows_commit(now):
+            self._loop.post(self._on_renewal_due)
+            pause(self.membership, self.settings, now, lambda: self._ending)
 
     def close_subgroups(self, job: GroupState, failure: PeerLostError | None) -> None:
         """For steps(), before it asks for the next view. Without a failure, async calls are finished first."""
@@ -212,12 +225,16 @@ class Client(ReconnectingClient):
 
     def _opening(self, connection: MasterConnection) -> pb.FromRank:
         opening = pb.FromRank(hello=self._hello)
-        hello, self._endpoint = opening.hello, connection.endpoint
+        hello, self.endpoint = opening.hello, connection.endpoint
         self._hello.embedded = hello.embedded = connection.endpoint.start_here is not None
         hello.process_age, hello.was_spare = process_age(), self.is_spare
+        if self.slot:
+            hello.slot.CopyFrom(self.slot)
         if hello.HasField("resume"):
             hello.steps |= self.membership.has_looped
             hello.resume.view.CopyFrom(self.membership.view)
+            if (lease := self.membership.lease) and (left := lease.seconds_left(lease_clock())) > -math.inf:
+                hello.resume.lease_left = left
             if self._search:
                 hello.resume.epoch, hello.resume.peeks = self._search.epoch, self._search.peeks
         return opening
@@ -238,7 +255,7 @@ class Client(ReconnectingClient):
         self.is_dismissed = refusal.dismissed
         if refusal.dismissed:
             self.trouble = printable(refusal.reason)
-        return not self._established or is_expulsion(refusal)
+        return not self._established or refusal.expelled
 
     def _handle(self, stream: MasterStream, message: pb.ToRank) -> None:
         if self._search and message.HasField("greeting"):
@@ -265,15 +282,17 @@ class Client(ReconnectingClient):
             case "spares":
                 self.membership.spares = message.spares
                 return
-            case "greeting" if (
-                self._hello.steps and not self.connections and message.greeting.protocol < protocol.ELASTIC_VERSION
-            ):
-                self.fatal = JoinError(protocol.NEEDS_NEWER_MASTER)
+            case "lease" if self.membership.lease:
+                self.membership.lease.on_answer(message.lease)
+                self._schedule_renewal()
+                return
             case "greeting":
                 self._stream = stream
-                self.membership.connected(message.greeting.protocol or 1)
+                self.membership.connected()
                 self._watchdog.connected()
-                self._carry_out_effects()
+                self._on_renewal_due()
+            case "slot":
+                self.slot, self.is_spare = message.slot, True
             case "listen" if not (self._leaving or self.fatal):
                 self.is_spare = message.listen.as_spare
                 stream.send(pb.FromRank(peer_info=self._listen(message.listen.several_hosts, stream).peer_info))
@@ -300,7 +319,19 @@ class Client(ReconnectingClient):
     def _on_steps(self) -> None:
         if self._stream:
             self._stream.send(pb.FromRank(stepping=pb.Nothing()))
+        self._on_renewal_due()
         self.learn_of(())
+
+    def _on_renewal_due(self) -> None:
+        self.membership.ask_for_lease(lease_clock())
+        self._carry_out_effects()
+        self._schedule_renewal()
+
+    def _schedule_renewal(self) -> None:
+        if self._renewal:
+            self._renewal.cancel()
+        if (lease := self.membership.lease) and self.membership.has_looped:
+            self._renewal = self._loop.call_later(lease.renewal_interval(lease_clock()), self._on_renewal_due)
 
     def _on_disconnect(self, trouble: str) -> None:
         self._stream, self.membership.expelled = None, self.fatal
@@ -442,13 +473,15 @@ class Client(ReconnectingClient):
         assert self._listener is not None
         self.message_limit = min(self.message_limit, formed.max_message_size)
         resume = pb.Resume(attempt=formed.attempt, number=formed.number, peer_info=self._listener.peer_info)
-        resume.secret, resume.several_hosts = formed.secret, self._listener.several_hosts
+        resume.secret, resume.several_hosts, resume.launch = formed.secret, self._listener.several_hosts, formed.launch
         self.first_view = self.membership.view = formed.view if formed.view.id else first_view(self.launch_size)
         self.membership.master_is_embedded = self._hello.embedded
         self.membership.master_can_move = self._hello.embedded and resume.several_hosts
+        self.membership.lease = Lease() if protocol.needs_lease(self._hello) else None
         hello = pb.FromRank(hello=self._hello).hello  # a copy, since the stream's thread reads it
         hello.rank = self.membership.rank = formed.rank
         hello.resume.CopyFrom(resume)
+        hello.slot.CopyFrom(formed.slot)
         self._hello = hello
         self.connections = ConnectionManager(
             self._listener, formed, self.settings, self, self._loop.post, self._on_notice

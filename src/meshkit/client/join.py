@@ -12,7 +12,7 @@ from meshkit.client.client import Client
 from meshkit.core import stacks
 from meshkit.errors import JoinError, MeshTimeoutError
 from meshkit.text import format_duration, printable, warn
-from meshkit.transport.connections import ConnectionManager
+from meshkit.v1 import master_pb2 as pb
 
 _ANSWER_TIMEOUT = 1.0
 _JOIN_EARLY = "With meshkit.init() at the top of the script, a rank is watched from the start"
@@ -29,19 +29,20 @@ class JoinTimeoutError(JoinError, MeshTimeoutError):
 
 def await_formation(
     client: Client, reach: Limit, gather: Limit, first_end: Callable[[], tuple[int, str] | None] | None
-) -> ConnectionManager:
-    """`reach` bounds the wait for a master, and `gather` the wait for the other ranks.
+) -> None:
+    """Returns once the process is a member, or has been given a slot in a running job.
 
+    `reach` bounds the wait for a master, and `gather` the wait for the other ranks.
     `first_end` gives a rank whose process the launcher has seen end, and how.
     """
     started, site = time.monotonic(), stacks.call_site()
     warn_after = client.settings.stall_warning
     gave_up_at = report = None
     # After init(), a replacement could not come in.
-    advice = "" if client.is_for_steps else f". {_JOIN_EARLY}"
+    advice = "" if client.may_be_newcomer else f". {_JOIN_EARLY}"
     while True:
-        if client.connections:
-            return client.connections
+        if client.connections or client.slot:
+            return
         if client.is_dismissed:
             warn(f"{client.trouble}, which therefore ends")
             raise SystemExit(0)
@@ -62,14 +63,14 @@ def await_formation(
                 gave_up_at = now
                 client.ask_who_is_missing(final=True)
             if away_since is not None or (report and report.final) or now > gave_up_at + _ANSWER_TIMEOUT:
-                reason = printable(report.text, 4000) if report else client.trouble
+                reason = _explain(report, client) if report else client.trouble
                 raise JoinTimeoutError(
                     f"gave up joining {heading} ({(gather if overdue else reach).setting}): {reason}",
                     report.missing if report else (),
                 )
         elif report:
             late = f". A rank joins at its first call, so it may be slow, or have ended without one{advice}"
-            warn(f"still joining {heading}: {printable(report.text, 4000)}{'' if client.is_spare else late}")
+            warn(f"still joining {heading}: {_explain(report, client)}{late if report.missing else ''}")
         elif waited >= warn_after:
             warn_after *= 2
             if away_since is None:
@@ -79,3 +80,11 @@ def await_formation(
         report = None
         with interrupts.suppress(queue.Empty):
             report = client.join_news.get(timeout=0.1)
+
+
+def _explain(report: pb.StallReport, client: Client) -> str:
+    """The master cannot tell a rank that has not started from one that cannot reach it."""
+    text = printable(report.text, 4000)
+    if report.missing and client.endpoint and client.endpoint.port_advice:
+        text += f". A rank that runs on another host may be unable to reach the master. {client.endpoint.port_advice}"
+    return text

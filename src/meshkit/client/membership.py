@@ -10,9 +10,10 @@ import itertools
 from collections.abc import Iterable, Mapping
 
 from meshkit.client.effects import Effect, Gossip, Tell
+from meshkit.client.lease import Lease
 from meshkit.core.view import View
 from meshkit.errors import MeshError
-from meshkit.protocol import MOST_SEQUENCES, WHOLE_JOB, RankSet
+from meshkit.protocol import LOSSES, MOST_SEQUENCES, WHOLE_JOB, RankSet
 from meshkit.text import describe_ending
 from meshkit.v1 import master_pb2 as pb
 
@@ -20,8 +21,7 @@ from meshkit.v1 import master_pb2 as pb
 class Membership:
     def __init__(self, effects: list[Effect], now: float) -> None:
         self.rank = -1
-        # The control protocol of the master at hand; or since when there is none, and why.
-        self.protocol = 1
+        # Since when there is no master, and why.
         self.away_since: float | None = now
         self.trouble = ""
         # Set if the job has given this rank up.
@@ -32,6 +32,8 @@ class Membership:
         # The last of the job's own group.
         self.view = pb.NextView()
         self.master_is_embedded = self.master_can_move = False
+        # Set if the job commits steps only under a lease.
+        self.lease: Lease | None = None
         # So many wait to be admitted.
         self.spares = 0
         # The script's thread writes these: whether steps() has run, runs, and absorbs a loss now; and its step.
@@ -47,11 +49,11 @@ class Membership:
         """The members of the last view that are not known to have left."""
         known = [*self.departures, *self._own_departures.copy()]
         left = {d.rank for d in known if d.group == WHOLE_JOB}
-        left.update(rank for d in known if d.kind == pb.Departure.LOST for rank in d.blamed)
+        left.update(rank for d in known if d.kind in LOSSES for rank in d.blamed)
         return [rank for rank in RankSet(self.view.survivors) if rank not in left or rank == self.rank]
 
     @property
-    def must_pause(self) -> bool:
+    def must_regroup(self) -> bool:
         """Whether another master could be going on with ranks that were given up."""
         return self.away_since is not None and self.view.is_contested
 
@@ -66,13 +68,18 @@ class Membership:
     def _concerns_view(self, departure: pb.Departure) -> bool:
         return departure.group in (WHOLE_JOB, self.view.id) and departure.rank in RankSet(self.view.survivors)
 
-    def connected(self, protocol: int) -> None:
-        self.protocol, self.away_since = protocol, None
+    def connected(self) -> None:
+        self.away_since = None
         if self.has_looped:
             self._effects.append(Tell(pb.FromRank(stepping=pb.Nothing())))
         # Views go first: a master that heard only that this rank has closed the group could make another.
         self._effects += [Tell(pb.FromRank(next_view=view)) for view in self.next_views.values()]
         self._effects += [Tell(pb.FromRank(departure=known)) for known in [*self.departures, *self._own_departures]]
+
+    def ask_for_lease(self, now: float) -> None:
+        """`now` is on the clock for leases."""
+        if self.lease and self.has_looped:
+            self._effects.append(Tell(pb.FromRank(lease=pb.Lease(asked_at=now))))
 
     def disconnected(self, trouble: str, now: float) -> None:
         self.trouble, self.spares = trouble, 0

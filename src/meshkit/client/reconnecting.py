@@ -144,6 +144,9 @@ class ReconnectingClient(abc.ABC):
                     self.message_limit = min(self.message_limit, message.greeting.max_message_size)
                     self.away_since = None
                     self._count_stream(stream)
+                elif message.HasField("ping"):
+                    stream.send(pb.FromRank(heartbeat=pb.Nothing()))
+                    continue
                 elif message.HasField("refusal"):
                     reason = printable(message.refusal.reason, 4000)
                     if self._is_final(message.refusal):

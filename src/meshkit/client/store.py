@@ -19,7 +19,6 @@ from meshkit.v1 import master_pb2 as pb
 # A long wait is made of short ones, so that a warning can come in between.
 _LONGEST_POLL = 5.0
 _RETRY = 0.05
-_QUEUE_VERBS = {number for name, number in pb.StoreRequest.Verb.items() if name.startswith("QUEUE_")}
 
 
 class StoreClient(ReconnectingClient):
@@ -108,8 +107,6 @@ class StoreClient(ReconnectingClient):
         if stream is None or stream is not self._stream_in_use:
             return None
         request.epoch = self._hold.epoch
-        if request.verb in _QUEUE_VERBS and not self._hold.has_queues:
-            raise MeshError("a store's queues need a master of meshkit 0.2 or later: upgrade meshkit-master")
         if (size := sum(map(len, request.values))) > self._hold.quota:
             raise PayloadError(
                 f"{format_size(size)} is more than a store may hold ({format_size(self._hold.quota)}). "

@@ -250,9 +250,13 @@ def _sniff(address: Address, target: Address, endpoint: Endpoint, settings: Sett
     try:
         connection = socket.create_connection(target, _CONNECT_TIMEOUT)
     except ConnectionRefusedError:
-        raise _VacantError(f"nothing is listening on {address}. {endpoint.cure}") from None
+        blocked = (
+            endpoint.port_advice and f". If the master does run there, its port is blocked. {endpoint.port_advice}"
+        )
+        raise _VacantError(f"nothing is listening on {address}. {endpoint.cure}{blocked}") from None
     except OSError as error:
-        raise UnreachableError(f"{address} cannot be reached ({error})") from None
+        blocked = endpoint.port_advice and f": its host is down, or its port is filtered. {endpoint.port_advice}"
+        raise UnreachableError(f"{address} cannot be reached ({error}){blocked}") from None
     try:
         own_host = str(connection.getsockname()[0])
         if connection.getsockname() == connection.getpeername():  # TCP can connect a socket to itself

@@ -10,8 +10,8 @@ from meshkit.client.membership import Membership
 from meshkit.core.call import VIEW_CHANGE
 from meshkit.core.state import Wait
 from meshkit.core.watching import REPORT_AFTER
-from meshkit.protocol import GONE, MOST_SEQUENCES, pack_ranks, strands
-from meshkit.settings import Settings
+from meshkit.protocol import MOST_SEQUENCES, pack_ranks, strands
+from meshkit.settings import DEFAULT_JOIN_TIMEOUT, Settings
 from meshkit.text import format_duration, printable_lines
 from meshkit.transport.link import Path
 from meshkit.v1 import master_pb2 as pb
@@ -23,7 +23,7 @@ _GOSSIP_TIME = 0.4
 _RECONNECT_TIME = 2.0
 # For the ranks to notice that an embedded master is gone, start another, and meet there.
 _MOVING_TIME = 10.0
-# A message holds so many waits, and under protocol 1 just one. Where there are more, they take turns of this length.
+# A message holds so many waits. Where there are more, they take turns of this length.
 _MOST_WAITS, _TURN = 32, 1.5
 
 
@@ -93,8 +93,7 @@ class Watchdog:
         self._reported = None
 
     def on_stall_report(self, report: pb.StallReport) -> None:
-        sequence = report.sequence or (self._reported.wait.sequence if self._reported else 0)
-        several = [tracked for tracked in self._all_tracked() if tracked.wait.sequence == sequence]
+        several = [tracked for tracked in self._all_tracked() if tracked.wait.sequence == report.sequence]
         if several and not report.final:
             self._effects.append(Warn(printable_lines(report.text)))
         for tracked in several:
@@ -180,11 +179,13 @@ class Watchdog:
             needs_master |= self._membership.is_in_step and seconds >= patience  # the others may be frozen
         elif tracked.message.HasField("regrouping") and not tracked.message.regrouping.failed:
             needs_master = False  # nothing is amiss, and it has a deadline
+        elif tracked.message.HasField("regrouping") and self._membership.lease:
+            patience = self._settings.join_timeout or DEFAULT_JOIN_TIMEOUT  # as for the lease itself
         # From another host, a refusal may be a firewall's, unless there was a link until now.
         if tracked.peer_alive is False and (wait.path is Path.CLOSED or self._is_local(wait.peer)):
             if seconds >= _GOSSIP_TIME:
-                cause = f"{GONE}: its process has ended, and the master is not there to say why"
-                self._end(tracked, pb.Departure.LOST, [wait.peer], cause)
+                cause = "is gone: its process has ended, and the master is not there to say why"
+                self._end(tracked, pb.Departure.DIED, [wait.peer], cause)
         elif tracked.message.HasField("closed"):
             if min(seconds, away) >= _RECONNECT_TIME or self._host_is_silent(tracked, now):
                 cause = f"{name([own])} has lost both the master and {name([wait.peer])}"
@@ -203,10 +204,10 @@ class Watchdog:
             is_urgent = tracked.wait.overdue or tracked.message.HasField("closed") or tracked.message.changes_view
             if is_urgent or now >= tracked.wait.since + REPORT_AFTER:
                 ripe.setdefault(tracked.wait.sequence, tracked)
-        chosen, room = list(ripe.values()), _MOST_WAITS if self._membership.protocol > 1 else 1
-        if len(chosen) > room:
-            first = 0 if chosen[0].wait.overdue else int(now / _TURN) * room % len(chosen)
-            chosen = (chosen[first:] + chosen)[:room]
+        chosen = list(ripe.values())
+        if len(chosen) > _MOST_WAITS:
+            first = 0 if chosen[0].wait.overdue else int(now / _TURN) * _MOST_WAITS % len(chosen)
+            chosen = (chosen[first:] + chosen)[:_MOST_WAITS]
         report = pb.FromRank(wait=chosen[0].message) if chosen else pb.FromRank(resumed=pb.Nothing())
         for tracked in chosen[1:]:
             report.wait.others.append(tracked.message)

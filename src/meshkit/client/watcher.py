@@ -35,8 +35,7 @@ class WatcherClient(ReconnectingClient):
         return pb.FromRank(watcher=pb.Watcher(hello=self._hello, stall_warning=self.settings.stall_warning))
 
     def _is_final(self, refusal: pb.Refusal) -> bool:
-        # A master of 0.1.0 takes the opening for a Hello without a version.
-        self.refusal = "it is too old: upgrade it" if "(protocol 0)" in refusal.reason else refusal.reason
+        self.refusal = refusal.reason
         return False
 
     def _handle(self, stream: MasterStream, message: pb.ToRank) -> None:

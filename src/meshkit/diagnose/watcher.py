@@ -14,10 +14,11 @@ from meshkit import exits, forks
 from meshkit.client.watcher import Inbox, WatcherClient
 from meshkit.diagnose.observer import Observer, Subject
 from meshkit.errors import ConfigError
+from meshkit.launch.channels import torch_distributed
 from meshkit.launch.detect import detect
 from meshkit.launch.launch import Launch
 from meshkit.launch.locate import locating
-from meshkit.launch.sources import torch_distributed
+from meshkit.protocol import DEFAULT_JOB
 from meshkit.settings import Settings
 from meshkit.text import describe_ending, describe_exception, format_duration, printable, warn
 from meshkit.v1 import master_pb2 as pb
@@ -39,7 +40,7 @@ class Watcher:
         with contextlib.suppress(ConfigError):  # torch.distributed may yet settle it
             launch = detect(settings)
             # A DataLoader's worker may run the top of the script again, with its parent's variables.
-            if not (forks.is_parents_identity(launch.origin) or forks.is_workers_inheritance(launch.origin)):
+            if not forks.is_inherited(launch.variables):
                 self._launch = launch
         self._client: WatcherClient | None = None
         self._locating = contextlib.ExitStack()
@@ -105,12 +106,13 @@ class Watcher:
         return self._client is not None
 
     def _open(self, launch: Launch) -> WatcherClient:
-        job = launch.job + _SUFFIX
+        job, is_identified = launch.job + _SUFFIX, launch.job != DEFAULT_JOB
+        settings = dataclasses.replace(self._settings, job=job if is_identified else None)
         launch = dataclasses.replace(launch, job=job, embedded_at=None)
-        settings = dataclasses.replace(self._settings, job=job if launch.identity or self._settings.job else None)
-        locate = self._locating.enter_context(locating(settings, launch, early=self._is_early))
+        directions = self._locating.enter_context(locating(settings, launch, early=self._is_early))
         hello = pb.Hello(job=job, rank=launch.rank, world_size=launch.world_size, origin=launch.origin)
-        return WatcherClient(settings, hello, locate, self._inbox)
+        hello.launch = directions.launch
+        return WatcherClient(settings, hello, directions.locate, self._inbox)
 
     def _disconnect(self, goodbye: pb.FromRank | None) -> None:
         client, self._client, self._told = self._client, None, None

@@ -9,16 +9,30 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 from meshkit import world
+from meshkit.client.lease import lease_clock
 from meshkit.client.membership import Membership
 from meshkit.communicator import Communicator
 from meshkit.core.eager import eager
 from meshkit.core.view import View
 from meshkit.elastic import transfer
-from meshkit.elastic.progress import Compare, Confirm, Course, Progress, Regroup, Standing, Terms, Transfer, Vote
+from meshkit.elastic.progress import (
+    LAST_STEP,
+    AwaitLease,
+    Compare,
+    Confirm,
+    Course,
+    Progress,
+    Regroup,
+    Request,
+    Standing,
+    Terms,
+    Transfer,
+    Vote,
+)
 from meshkit.errors import ConfigError, MeshError, MismatchError, PeerLostError
 from meshkit.group import Group
 from meshkit.launch import rundir
-from meshkit.protocol import ELASTIC_VERSION, NEEDS_NEWER_MASTER, RankSet
+from meshkit.protocol import RankSet
 from meshkit.settings import DEFAULT_JOIN_TIMEOUT, MAX_WORLD_SIZE
 from meshkit.text import warn
 from meshkit.unwinding import as_failure
@@ -27,8 +41,6 @@ from meshkit.v1 import master_pb2 as pb
 T = TypeVar("T")
 
 _VOTE = "end of step"
-# A ballot is a float, and holds twice the step's number.
-_LAST_STEP = 1 << 51
 _last_loops: weakref.WeakKeyDictionary[Membership, Progress] = weakref.WeakKeyDictionary()
 
 
@@ -48,8 +60,8 @@ def steps(
     if not isinstance(state, MutableMapping):
         raise ConfigError(f"state must be a dict, such as {{'model': model}}, not {type(state).__name__}")
     transfer.check(state)
-    start = _whole_number("start", start, 0, _LAST_STEP)
-    total = total if total is None else _whole_number("total", total, 0, _LAST_STEP)
+    start = _whole_number("start", start, 0, LAST_STEP)
+    total = total if total is None else _whole_number("total", total, 0, LAST_STEP)
     min_size = _whole_number("min_size", min_size, 1, MAX_WORLD_SIZE)
     max_size = max_size if max_size is None else _whole_number("max_size", max_size, min_size, MAX_WORLD_SIZE)
     return _steps(state, total, start, min_size, max_size)
@@ -140,8 +152,6 @@ class _Loop:
             raise ConfigError(f"max_size={max_size} is less than the job's {group.world_size()} ranks")
         if min_size > (terms.max_size if self.client else 1):
             raise ConfigError(f"min_size={min_size} cannot be reached by a job that is launched with {launch_size}")
-        if self.client and membership.protocol < ELASTIC_VERSION:
-            raise MeshError(NEEDS_NEWER_MASTER)
         before, host = _last_loops.get(membership), self.client.own.host_id if self.client else 0
         own_start = None if before is None and membership.rank >= launch_size else start
         self._progress = Progress(terms, own_start, host, group.rank(), group.world_size(), before)
@@ -166,8 +176,9 @@ class _Loop:
     @eager
     def conclude(self, failure: PeerLostError | None) -> bool:
         membership = self.membership
-        asks = (membership.spares > 0 and self._progress.has_room) or membership.must_pause
-        return self._follow(self._progress.conclude(failure, asks))
+        asks = (membership.spares > 0 and self._progress.has_room) or membership.must_regroup
+        is_short = membership.lease is not None and membership.lease.is_short(lease_clock())
+        return self._follow(self._progress.conclude(failure, asks, is_short))
 
     def leave(self, error: BaseException) -> None:
         """The others must not wait for this rank, even if its script catches the exception."""
@@ -195,11 +206,14 @@ class _Loop:
             self.leave(error)
             raise
 
-    def _carry_out(self, request: Vote | Compare | Transfer | Confirm | Regroup) -> Any:
+    def _carry_out(self, request: Request) -> Any:
         group = self.group
         match request:
             case Vote(ballot):
                 return group._gather_as(_VOTE, ballot)
+            case AwaitLease(must_renew):
+                if self.client and self.membership.lease:
+                    self.client.await_lease(must_renew)
             case Compare(standing):
                 if self.client and self.client.lacks_peers:
                     raise PeerLostError("a rank was lost before this one had its address")
@@ -239,8 +253,6 @@ class _Loop:
         except MeshError as error:
             raise error from cause
         view = self.membership.view
-        if self.membership.protocol < ELASTIC_VERSION or view.group != old.view.id:
-            raise MeshError(NEEDS_NEWER_MASTER)
         if not view.is_elastic:  # it is kept for this rank's own shrink()
             return view
         self.group._take_on(Communicator(old.settings, self.client, View.of(view)))

@@ -14,6 +14,8 @@ The rules:
    their commits are those of the loop before. The standings tell the loops apart.
 6. Or it may find them in a shrink() behind the loop, so they have committed its last step. This rank then leaves the
    loop in the old view, to meet the loss where they did.
+7. The script learns of a commit only while the rank has its lease. If one rank's is running out, all wait for a renewal
+   behind the same vote, so that none is left in a call whose `timeout` could pass.
 
 A PeerLostError is thrown into the generator. One from a change of view is final, and all others are absorbed.
 """
@@ -29,6 +31,11 @@ from meshkit.text import name_ranks, odd_ones, printable_lines, ranks_by
 from meshkit.v1 import master_pb2 as pb
 
 T = TypeVar("T")
+
+# A ballot is a step's number, and below that two bits for what the rank asks of all.
+_REGROUP, _RENEW, _BALLOTS_PER_STEP = 1, 2, 4
+# A float holds every ballot up to this step's.
+LAST_STEP = 1 << 50
 
 
 class Terms(NamedTuple):
@@ -84,7 +91,14 @@ class Regroup(NamedTuple):
     cause: PeerLostError | None
 
 
-Course = Generator[Vote | Compare | Transfer | Confirm | Regroup, Any, T]
+class AwaitLease(NamedTuple):
+    """Waits until this rank has a lease, if its job needs one. With `must_renew`, until it has a new one."""
+
+    must_renew: bool
+
+
+Request = Vote | Compare | Transfer | Confirm | Regroup | AwaitLease
+Course = Generator[Request, Any, T]
 
 
 class Progress:
@@ -134,7 +148,7 @@ class Progress:
                     yield from self._synchronise()
                 elif self.is_done:
                     # A rank that left after the last commit could take the only word of that commit with it.
-                    yield from self._vote(False)
+                    yield from self._vote(0)
                     return False
                 else:
                     return True
@@ -147,37 +161,49 @@ class Progress:
             raise PeerLostError("steps() cannot go on, because another rank is outside it and has called shrink()")
         return False
 
-    def conclude(self, failure: PeerLostError | None, asks_to_regroup: bool) -> Course[bool]:
+    def conclude(self, failure: PeerLostError | None, asks_to_regroup: bool, lease_is_short: bool) -> Course[bool]:
         """For the end of a step's block, which `failure` may have cut short. Returns whether the step commits."""
         assert self.step is not None
         cause = failure
         if cause is None:
             try:
-                self._is_asked_to_regroup = yield from self._vote(asks_to_regroup)
+                wishes = yield from self._vote(_REGROUP * asks_to_regroup + _RENEW * lease_is_short)
             except PeerLostError as error:
                 cause = error
             else:
                 self.step += 1
+                self._is_asked_to_regroup = bool(wishes & _REGROUP)
+                yield AwaitLease(bool(wishes & _RENEW))
                 return True
+        has_committed = yield from self._recover(cause, has_finished_block=failure is None)
+        if has_committed:
+            self.step += 1
+            yield AwaitLease(False)
+        return has_committed
+
+    def _recover(self, cause: PeerLostError, has_finished_block: bool) -> Course[bool]:
+        """Enters the next view, and returns whether the step has committed all the same, by rules 2 and 6."""
+        assert self.step is not None
         view = yield from self._regroup(cause)
         if not view.is_elastic:
-            self.step += failure is None
-            return failure is None
+            return has_finished_block
         if view.step == self.step:
             return False
-        if failure or view.step != self.step + 1:
+        if not has_finished_block or view.step != self.step + 1:
             raise MeshError(f"the ranks are out of step: this one is in step {self.step}, and another at {view.step}")
-        self.step += 1
         return True
 
-    def _vote(self, asks_to_regroup: bool) -> Course[bool]:
+    def _vote(self, wishes: int) -> Course[int]:
+        """Returns all that any rank wishes."""
         assert self.step is not None
-        plain = 2.0 * self.step
-        ballots = yield Vote(plain + asks_to_regroup)
-        if min(ballots) < plain or max(ballots) > plain + 1:
-            groups = ranks_by((rank, int(ballot // 2)) for rank, ballot in enumerate(ballots))
-            raise _disagreement("the ranks are in different steps", groups)
-        return bool(max(ballots) > plain)
+        plain = _BALLOTS_PER_STEP * self.step
+        ballots = yield Vote(float(plain + wishes))
+        for ballot in set(ballots):
+            if not plain <= ballot < plain + _BALLOTS_PER_STEP:
+                groups = ranks_by((rank, int(each // _BALLOTS_PER_STEP)) for rank, each in enumerate(ballots))
+                raise _disagreement("the ranks are in different steps", groups)
+            wishes |= int(ballot) - plain
+        return wishes
 
     def _regroup(self, cause: PeerLostError | None) -> Course[pb.NextView]:
         request = pb.Regrouping(step=self.commits, can_found=self._start is not None, failed=cause is not None)

@@ -24,6 +24,7 @@ def detect(settings: Settings) -> Launch:
     if launch and launch.world_size == 1 and sources.complaint and not is_meant:
         launch = None
     launch = _overridden(launch, settings) if launch else _without_launcher(settings, sources.complaint)
+    launch = dataclasses.replace(launch, is_named=_is_named(settings))
     if launch.rank is not None and launch.rank >= launch.world_size:
         raise ConfigError(f"there is no rank {launch.rank} in a world of {launch.world_size} ({launch.origin})")
     if launch.world_size == 1:
@@ -33,9 +34,13 @@ def detect(settings: Settings) -> Launch:
     if host and host != launch.host:
         launch = dataclasses.replace(launch, host=host, on_host=None)
     # An embedded master has a port to itself. Only on a shared one need the host tell jobs apart.
-    place = port and (Address(host, port) if host and settings.master else f"port-{port}")
-    identity = "@".join(str(part) for part in (launch.identity, place) if part) or None
-    return dataclasses.replace(launch, identity=identity, job=settings.job or identity or DEFAULT_JOB, torch_port=port)
+    place = port and (Address(host, port) if host and settings.master and not launch.key else f"port-{port}")
+    name = "@".join(str(part) for part in (launch.identity, place) if part)
+    return dataclasses.replace(launch, job=settings.job or name or DEFAULT_JOB, torch_port=port)
+
+
+def _is_named(settings: Settings) -> bool:
+    return settings.job not in (None, DEFAULT_JOB)
 
 
 def _given(settings: Settings) -> str:
@@ -43,20 +48,31 @@ def _given(settings: Settings) -> str:
     return ", ".join(f"{settings.sources[name]}={getattr(settings, name)}" for name in names)
 
 
+def _given_variables(settings: Settings) -> tuple[str, ...]:
+    sources = (settings.sources.get(name, name) for name in ("rank", "world_size"))
+    return tuple(source for source in sources if source.startswith("MESHKIT_"))
+
+
 def _overridden(launch: Launch, settings: Settings) -> Launch:
     size = settings.world_size or launch.world_size
     rank = settings.rank if settings.rank is not None or size == 1 else launch.rank
+    if size > launch.world_size and settings.rank is None and settings.master and _is_named(settings):
+        rank = None  # the launch is a part of a job, and its own ranks would collide with those of the other parts
+    # These must come out alike on all ranks, so they do not depend on whether the rank is the launcher's.
+    is_whole = size == launch.world_size and settings.world_size != 1
+    launch = dataclasses.replace(launch, is_whole=is_whole, is_local=launch.one_host and size <= launch.world_size)
     if (rank, size) != (launch.rank, launch.world_size):
         launch = dataclasses.replace(launch, local_rank=None, local_world_size=None, on_host=None)
     if launch.world_size == 1 < size:  # the job is made of several launches, and this one cannot speak for it
-        launch = dataclasses.replace(launch, identity=None, host=None)
+        launch = dataclasses.replace(launch, identity=None, domain=None, key=None, host=None)
     origin = "; ".join(filter(None, [_given(settings), launch.origin]))
-    return dataclasses.replace(launch, rank=rank, world_size=size, origin=origin)
+    variables = _given_variables(settings) + (launch.variables if settings.rank is None else ())
+    return dataclasses.replace(launch, rank=rank, world_size=size, origin=origin, variables=variables)
 
 
 def _without_launcher(settings: Settings, complaint: str | None) -> Launch:
     if settings.world_size is not None and (settings.rank is not None or settings.master or settings.world_size == 1):
-        return Launch(settings.rank, settings.world_size, _given(settings))
+        return Launch(settings.rank, settings.world_size, _given(settings), variables=_given_variables(settings))
     if settings.world_size is not None:
         complaint = f"{settings.sources['world_size']} is set, but MESHKIT_RANK is not"
     elif not complaint and (settings.rank is not None or settings.master):

@@ -17,9 +17,19 @@ class Launch:
     origin: str
     local_rank: int | None = None
     local_world_size: int | None = None
-    # The same on all ranks of one launch, and different between launches that may meet.
+    # The variables that gave the rank and the size. None did if the script or a library has given them.
+    variables: tuple[str, ...] = ()
+    # What the launcher calls the launch; and where that is unique, such as on a cluster's node, if it says.
     identity: str | None = None
+    domain: str | None = None
+    # Random, if meshkit itself has started the launch.
+    key: str | None = None
+    # The launcher has started all the job's ranks; and it has done so on this host.
+    is_whole: bool = False
+    is_local: bool = False
+    # The name that the user has chosen, or else one that follows from the launcher's variables.
     job: str = DEFAULT_JOB
+    is_named: bool = False
     # The host of the embedded master, and the port that torch.distributed uses there.
     host: str | None = None
     torch_port: int | None = None
@@ -34,8 +44,9 @@ class Launch:
     provisional: bool = False
     # Why rank 0 may not come under this launcher, and the cure.
     caveat: str = ""
-    # The first call is steps(), so the process may be a newcomer.
+    # The first call is steps(), or a query that only the master can answer. So the process may be a newcomer.
     for_steps: bool = False
+    for_query: bool = False
 
     @property
     def one_host(self) -> bool:
@@ -49,6 +60,7 @@ class Launch:
         """For one of `count` ranks that take this process's place, where every process has as many."""
         return dataclasses.replace(
             self,
+            variables=(),
             rank=None if self.rank is None else self.rank * count + index,
             world_size=self.world_size * count,
             local_rank=None if self.local_rank is None else self.local_rank * count + index,

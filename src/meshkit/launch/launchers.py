@@ -15,7 +15,9 @@ from meshkit import interrupts
 from meshkit import settings as parsers
 from meshkit.addresses import Address, loopback_host, parse_address, parse_host
 from meshkit.errors import ConfigError
+from meshkit.launch import rundir
 from meshkit.launch.variables import count_in, rank_in, text, variable
+from meshkit.protocol import ROUND_VARIABLE
 
 _PMI_TIMEOUT = 30.0
 
@@ -23,7 +25,8 @@ _PMI_TIMEOUT = 30.0
 class Layer(enum.IntEnum):
     """How launchers usually nest, from the inside out."""
 
-    TORCH = enum.auto()
+    # A library that the script itself has set up: torch.distributed or jax.distributed.
+    SCRIPT = enum.auto()
     LIGHTNING = enum.auto()
     TORCHRUN = enum.auto()
     # RANK and WORLD_SIZE from no known launcher: set by hand for each process, or by a platform for each pod.
@@ -59,12 +62,17 @@ def _named(launcher: str, *names: str) -> Callable[[], dict[str, Any]]:
 
 def _torchrun() -> dict[str, Any]:
     run_id = text("TORCHELASTIC_RUN_ID")
-    return {"identity": None if run_id == "none" else run_id}
+    key = text(ROUND_VARIABLE) if run_id else rundir.launch_key()
+    return {"identity": None if run_id == "none" else run_id, "key": key}
+
+
+def _horovod() -> dict[str, Any]:
+    return _named("horovod", "HOROVOD_GLOO_RENDEZVOUS_PORT")() | {"domain": text("HOROVOD_GLOO_RENDEZVOUS_ADDR")}
 
 
 def _xrt() -> dict[str, Any]:
     address = variable("XRT_MESH_SERVICE_ADDRESS", parse_address)
-    return {"embedded_at": address, "identity": address and f"xrt-{address.port}"}
+    return {"embedded_at": address, "identity": address and f"xrt-{address.port}", "domain": address and address.host}
 
 
 def _open_mpi() -> dict[str, Any]:
@@ -115,7 +123,7 @@ def _ask_pmi(proxy: Address, rank: int) -> int:
 
 def _flux() -> dict[str, Any]:
     here = count_in("FLUX_JOB_SIZE") if text("FLUX_JOB_NNODES") == "1" else None
-    return {"identity": f"flux-{text('FLUX_JOB_ID')}", "local_world_size": here}
+    return _named("flux", "FLUX_JOB_ID")() | {"local_world_size": here}
 
 
 def first_slurm_host(nodes: str) -> str:
@@ -140,7 +148,8 @@ def _slurm() -> dict[str, Any]:
     node, tasks_here = variable("SLURM_NODEID", parsers.rank_number), text("SLURM_GTIDS")
     by_position = counts[node] if node is not None and node < len(counts) else None
     return {
-        "identity": f"slurm-{text('SLURM_JOB_ID')}.{text('SLURM_STEP_ID')}",
+        "identity": (job := text("SLURM_JOB_ID")) and f"slurm-{job}.{text('SLURM_STEP_ID')}",
+        "domain": first,
         "host": first,
         "on_host": own == first if own and first else None,
         "local_world_size": len(tasks_here.split(",")) if tasks_here else by_position,
@@ -157,7 +166,13 @@ def _aws_batch() -> dict[str, Any]:
     is_main = text("AWS_BATCH_JOB_NODE_INDEX") == (text("AWS_BATCH_JOB_MAIN_NODE_INDEX") or "0")
     main = socket.gethostname() if is_main else variable("AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS", parse_host)
     job = (text("AWS_BATCH_JOB_ID") or "").partition("#")[0]
-    return {"identity": f"batch-{job}", "host": main, "on_host": is_main, "local_rank": 0, "local_world_size": 1}
+    return {
+        "identity": f"batch-{job}" if job else None,
+        "host": main,
+        "on_host": is_main,
+        "local_rank": 0,
+        "local_world_size": 1,
+    }
 
 
 def _with_prefix(layer: Layer, prefix: str, more: Callable[[], dict[str, Any]]) -> Launcher:
@@ -168,7 +183,7 @@ TORCHRUN = Launcher(Layer.TORCHRUN, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_W
 _MPICH = Launcher(Layer.MPI, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", _mpich, "MPI_LOCALRANKID")
 OTHERS = [
     Launcher(Layer.XRT, "XRT_SHARD_ORDINAL", "XRT_SHARD_WORLD_SIZE", "XRT_SHARD_LOCAL_ORDINAL", more=_xrt),
-    _with_prefix(Layer.HOROVOD, "HOROVOD", _named("horovod", "HOROVOD_GLOO_RENDEZVOUS_PORT")),
+    _with_prefix(Layer.HOROVOD, "HOROVOD", _horovod),
     _with_prefix(Layer.MPI, "OMPI_COMM_WORLD", _open_mpi),
     _MPICH,
     _MPICH._replace(rank="PMI_ID", world_size="", more=_mpich_by_port, only_with="PMI_PORT", ask_size=_pmi_size),

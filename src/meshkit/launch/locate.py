@@ -5,27 +5,23 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-import os
 import secrets
 import zlib
 from collections.abc import Iterator
-from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshkit import addresses
 from meshkit.addresses import Address, Endpoint, Locator
 from meshkit.errors import ConfigError
+from meshkit.launch.channels import Channel, TorchStore, channel_of
 from meshkit.launch.embedded import CannotListenError, start_master
+from meshkit.launch.identity import has_identity, identity_of
 from meshkit.launch.launch import Launch
-from meshkit.launch.rundir import run_directory
-from meshkit.launch.sources import torch_distributed
-from meshkit.launch.variables import count_in
 from meshkit.settings import Settings
 
 # Below the ports that systems hand out by themselves, and below torch's favourites.
 DERIVED_PORTS = range(10000, 29000)
 _NEIGHBOURHOOD = 64
-_STORE_TIMEOUT = timedelta(seconds=60)
 _RANK_0_STARTS_IT = (
     "Rank 0 starts the master there as it joins, on a port other than MASTER_PORT: "
     "check that rank 0 runs, and on that host. "
@@ -45,22 +41,36 @@ def derived_port(torch_port: int | None, name: str = "") -> int:
     return DERIVED_PORTS[index]
 
 
+class Directions(NamedTuple):
+    """How a process finds its master, and the identity of its launch."""
+
+    locate: Locator
+    launch: str
+
+
 @contextlib.contextmanager
-def locating(settings: Settings, launch: Launch, store: Any | None = None, early: bool = False) -> Iterator[Locator]:
+def locating(settings: Settings, launch: Launch, store: Any | None = None, early: bool = False) -> Iterator[Directions]:
     """Spans the join, and the locator outlives it. `store` is a torch store that all ranks share, if there is one.
 
     `early` says that other ranks may not have set up torch.distributed yet, even if this one has.
     """
-    if address := settings.master or launch.served_at:
-        yield addresses.served_at(address, settings.token, settings.tls)
-    elif store := store or _shared_store(launch, early):
-        published = _Published(settings, launch, store)
+    address = settings.master or launch.served_at
+    channel: Channel | None = None
+    if address is None or has_identity(launch):
+        channel = TorchStore(store) if store else channel_of(launch, early)
+    identity = identity_of(launch, settings, channel)
+    # To keep the channel would keep its server up, where the script's next process group would meet it.
+    if address:
+        del channel
+        yield Directions(addresses.served_at(address, settings.token, settings.tls), identity)
+    elif channel:
+        published = _Published(settings, launch, channel)
         try:
-            yield published
-        finally:  # to keep it would keep its server up, where the script's next process group would meet it
-            published.store = None
+            yield Directions(published, identity)
+        finally:
+            published.channel = None
     else:
-        yield _Agreed(settings, launch, launch.embedded_at or _derived_address(settings, launch))
+        yield Directions(_Agreed(settings, launch, launch.embedded_at or _derived_address(settings, launch)), identity)
 
 
 def _derived_address(settings: Settings, launch: Launch) -> Address:
@@ -70,35 +80,10 @@ def _derived_address(settings: Settings, launch: Launch) -> Address:
             f"this is rank {launch.rank} of {launch.world_size} ({launch.origin}), but nothing says where rank 0 is. "
             "Set MASTER_ADDR and MASTER_PORT, or start `meshkit-master` and set MESHKIT_MASTER"
         )
-    if launch.identity is None and settings.job is None:
+    if not (launch.identity or launch.torch_port or settings.job):
         raise ConfigError("MASTER_PORT is not set, and nothing else tells this job from another. Set it to a free port")
     name = settings.job or ("" if launch.torch_port else launch.job)
     return Address(host, derived_port(launch.torch_port, name))
-
-
-def _shared_store(launch: Launch, early: bool) -> Any | None:
-    if run_directory():  # its environment has a port and a token, whether or not a rank has set up torch yet
-        return None
-    module = None if early else torch_distributed()
-    if module and module.get_world_size() < launch.world_size:
-        module = None
-    has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    # A larger process group is of the children of torchrun's processes, and may span several of its launches.
-    if (
-        has_agent
-        and launch.host
-        and launch.torch_port
-        and not (module and module.get_world_size() != count_in("WORLD_SIZE"))
-    ):
-        from torch.distributed import TCPStore  # type: ignore[attr-defined]
-
-        try:
-            return TCPStore(launch.host, launch.torch_port, timeout=_STORE_TIMEOUT)
-        except RuntimeError as error:
-            raise ConfigError(
-                f"torchrun's store at {launch.host}:{launch.torch_port} does not answer: {error}"
-            ) from None
-    return module.distributed_c10d._get_default_store() if module else None
 
 
 class _Host:
@@ -115,6 +100,11 @@ class _Host:
             )
         if self.tls and starts_it and not settings.tls_cert:
             raise ConfigError(f"rank {launch.rank} starts the master, which needs tls_cert and tls_key to use TLS")
+
+    def port_advice(self, port: int, alternative: str) -> str:
+        if self.local:
+            return ""
+        return f"Its port is {port}, which must be open in any firewall, and published by a container. Or {alternative}"
 
     def start_if_free(self, port: int, token: str | None) -> int | None:
         """Whatever holds the port is dialled instead. It may be this job's master; if not, dialling says so."""
@@ -143,7 +133,8 @@ class _Agreed:
         # A host's own name need not resolve on it.
         own = [Address(addresses.loopback_host(), address.port)] if launch.on_host and not self._host.local else []
         stand_in = functools.partial(self._host.stand_in, address.port, settings.token)
-        self._endpoint = Endpoint((dial, *own), settings.token, self._host.tls, cure, start_here=stand_in)
+        advice = self._host.port_advice(address.port, "run `meshkit-master` on a port that is, and set MESHKIT_MASTER")
+        self._endpoint = Endpoint((dial, *own), settings.token, self._host.tls, cure, False, stand_in, advice)
 
     def __call__(self, *, retry: bool, formed: bool) -> Endpoint:
         address = self._endpoint.addresses[0]
@@ -153,17 +144,16 @@ class _Agreed:
 
 
 class _Published:
-    """Rank 0 picks a port and a token, and puts them in torch's store.
+    """Rank 0 picks a port and a token, and puts them in the launch's channel.
 
     Keys outlive restarts, so what is there may be an earlier attempt's. Rank 0 therefore reuses that master
     if it still answers, and the others read the key again on every retry.
     """
 
-    def __init__(self, settings: Settings, launch: Launch, store: Any) -> None:
-        self._settings, self.store, self._key = settings, store, f"meshkit/master/{launch.job}"
-        while hasattr(store, "underlying_store"):
-            store = store.underlying_store
-        self._name: str | None = launch.host or getattr(store, "host", None)
+    def __init__(self, settings: Settings, launch: Launch, channel: Channel) -> None:
+        self._settings, self._key = settings, f"meshkit/master/{launch.job}"
+        self.channel: Channel | None = channel
+        self._name = launch.host or channel.host
         self._host = _Host(settings, launch, self._name, launch.rank == 0)
         self._is_host = launch.rank == 0
         self._record: dict[str, Any] | None = None
@@ -172,20 +162,20 @@ class _Published:
     def __call__(self, *, retry: bool, formed: bool) -> Endpoint | None:
         if self._is_host and self._record and (formed or self._published):
             self._host.start_if_free(self._record["port"], self._settings.token or self._record["token"])
-        elif not formed and (store := self.store) is not None:
-            # A read that does not wait for the key. Older torch has no `check`.
-            if published := store.compare_set(self._key, "", ""):
+        elif not formed and (channel := self.channel):
+            if published := channel.get(self._key):
                 self._record = json.loads(published)
             if self._is_host and (retry or self._record is None):
-                self._publish(store)
+                self._publish(channel)
         if self._record is None:
             return None
         found = tuple(Address(host, self._record["port"]) for host in self._record["hosts"])
         token = self._settings.token or self._record["token"]
         stand_in = functools.partial(self._host.stand_in, self._record["port"], token)
-        return Endpoint(found, token, self._host.tls, _RANK_0_STARTS_IT, not self._published, stand_in)
+        advice = self._host.port_advice(self._record["port"], "set MESHKIT_PORT_RANGE to some ports that are")
+        return Endpoint(found, token, self._host.tls, _RANK_0_STARTS_IT, not self._published, stand_in, advice)
 
-    def _publish(self, store: Any) -> None:
+    def _publish(self, channel: Channel) -> None:
         token = self._settings.token or secrets.token_urlsafe(24)
         ports = [0] if self._host.local else self._settings.port_range or [0]
         port = next(filter(None, (self._host.start_if_free(port, token) for port in ports)), None)
@@ -198,5 +188,5 @@ class _Published:
             hosts = [*filter(None, [self._name]), *own] or [addresses.loopback_host()]
         # The user's own token is not for the store, which anyone on the network can read.
         self._record = {"hosts": hosts, "port": port, "token": None if self._settings.token else token}
-        store.set(self._key, json.dumps(self._record))
+        channel.set(self._key, json.dumps(self._record))
         self._published = True

@@ -3,7 +3,7 @@
 The rules, in order:
 
 1. A world of one hides no larger one. Only torchrun and `meshkit run` may mean it, and are judged like any other.
-2. An initialised torch.distributed is the script's own word.
+2. An initialised torch.distributed or jax.distributed is the script's own word.
 3. The variables that were set closest to this process are the innermost launcher's.
 4. Where that does not tell, as on a node to which a launcher has copied all variables, the usual nesting does.
 5. What is still unclear is an error.
@@ -27,7 +27,7 @@ def innermost(sources: Sequence[Source], must_be_clear: bool) -> Launch:
     """`sources` are in the order of their layers."""
     if any(source.launch.world_size > 1 for source in sources):
         sources = [source for source in sources if source.launch.world_size > 1 or source.layer is Layer.TORCHRUN]
-    chosen, rivals = _beside_torch(*sources) if sources[0].layer is Layer.TORCH else _among_launchers(sources)
+    chosen, rivals = _choose(sources)
     if must_be_clear and chosen.problem:
         raise ConfigError(f"this process's place is not known ({chosen.launch.origin}): {chosen.problem}")
     for rival in rivals if must_be_clear else ():
@@ -43,20 +43,26 @@ def _agree(one: Source, other: Source) -> bool:
     return (one.launch.rank, one.launch.world_size) == (other.launch.rank, other.launch.world_size)
 
 
-def _beside_torch(torch: Source, *others: Source) -> tuple[Source, Sequence[Source]]:
+def _choose(sources: Sequence[Source]) -> tuple[Source, Sequence[Source]]:
     """Returns the choice, and the sources that must agree with it."""
-    launcher = _among_launchers(others)[0] if others else None
-    if launcher and launcher.layer in (Layer.TORCHRUN, Layer.PLAIN) and _agree(torch, launcher):
-        return launcher, ()  # it knows more, and other ranks may have joined by it before they set up torch
+    libraries = [source for source in sources if source.layer is Layer.SCRIPT]
+    if not libraries:
+        return _among_launchers(sources)
+    own, *rivals = libraries
+    launcher = _among_launchers(others)[0] if (others := sources[len(libraries) :]) else None
+    if launcher and launcher.layer in (Layer.TORCHRUN, Layer.PLAIN) and _agree(own, launcher):
+        return launcher, rivals  # it knows more, and other ranks may have joined by it before they set up the library
     # torchrun starts one process for each rank. A larger group is of those processes' children, and another is odd.
-    is_odd = launcher and launcher.layer is Layer.TORCHRUN and launcher.launch.world_size >= torch.launch.world_size
-    return torch, [launcher] if launcher and is_odd else ()
+    if launcher and launcher.layer is Layer.TORCHRUN and launcher.launch.world_size >= own.launch.world_size:
+        rivals.append(launcher)
+    return own, rivals
 
 
 def _among_launchers(sources: Sequence[Source]) -> tuple[Source, Sequence[Source]]:
     if len(sources) == 1:
         return sources[0], ()
-    ages = [generations(source.names) if source.names else None for source in sources]
+    # DMLC's trackers set its variables first, and then start the workers through MPI or Slurm. So their age is no help.
+    ages = [None if source.layer is Layer.DMLC else generations(source.launch.variables) for source in sources]
     youngest = min(age for age in ages if age is not None)
     first, *tied = [source for source, age in zip(sources, ages, strict=True) if age in (None, youngest)]
     if first.launch.world_size == 1:

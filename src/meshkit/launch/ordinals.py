@@ -45,7 +45,7 @@ def detect_with_ordinals(settings: Settings) -> Launch:
         return detect(settings)
     rank, size = runtime.global_ordinal(), runtime.global_device_count()
     if size == 1:
-        return dataclasses.replace(detect(settings), provisional=False)
+        return dataclasses.replace(detect(settings), provisional=False, variables=())
     local_rank, local_size = runtime.local_ordinal(), runtime.local_device_count()
     origin = f"torch_xla's ordinal {rank} of {size}"
     # A runtime that knows only this host's devices may be one of several, each under a rank of another launcher.
@@ -54,11 +54,12 @@ def detect_with_ordinals(settings: Settings) -> Launch:
         return dataclasses.replace(outer, origin=f"{origin} under {outer.origin}")
     launch = detect(dataclasses.replace(settings, rank=rank, world_size=size))
     launch = dataclasses.replace(launch, origin=origin, local_rank=local_rank, local_world_size=local_size)
+    launch = dataclasses.replace(launch, is_whole=True, is_local=launch.one_host)
     if not launch.one_host:
         launch, identity = _on_a_pod(launch)
     else:
         identity = f"xla-{os.getpid() if runtime.addressable_device_count() == size else os.getppid()}"
-    if launch.identity or not identity:
+    if launch.identity or launch.torch_port or not identity:
         return launch
     return dataclasses.replace(launch, identity=identity, job=settings.job or identity)
 

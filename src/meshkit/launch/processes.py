@@ -10,7 +10,6 @@ import secrets
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from types import TracebackType
@@ -61,7 +60,7 @@ class LocalRanks:
     """A context manager. Each rank leads a process group, so that its own children end with it."""
 
     def __init__(self, count: int) -> None:
-        self.directory = tempfile.mkdtemp(prefix="meshkit-")
+        self.directory = rundir.make()
         self._count = count
         self._port = _choose_port()
         self._running: dict[int, subprocess.Popen[bytes]] = {}
@@ -75,9 +74,7 @@ class LocalRanks:
     def start(self, command: Sequence[str], respawns: bool = False) -> None:
         shared = {name: value for name, value in os.environ.items() if not name.startswith(_OUTER_LAUNCHERS)}
         shared.setdefault("OMP_NUM_THREADS", str(max(1, core_count() // self._count)))
-        if shared.get("MESHKIT_MASTER", "").strip():
-            shared.setdefault("MESHKIT_JOB", f"run-{secrets.token_hex(4)}")
-        else:
+        if not shared.get("MESHKIT_MASTER", "").strip():
             shared["MESHKIT_TOKEN"] = secrets.token_urlsafe(24)
         shared |= {
             rundir.VARIABLE: self.directory,

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import secrets
 import shutil
+import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -21,6 +23,16 @@ def run_directory() -> str | None:
     """None under any other launcher, also one that runs inside ours."""
     directory = os.environ.get(VARIABLE)
     return directory if directory and "TORCHELASTIC_RUN_ID" not in os.environ else None
+
+
+def make() -> str:
+    """Makes a directory whose name no other launch has, on any host."""
+    return tempfile.mkdtemp(prefix=f"meshkit-{secrets.token_hex(4)}-")
+
+
+def launch_key() -> str | None:
+    directory = run_directory()
+    return directory and os.path.basename(directory)
 
 
 def remove(directory: str, patience: float) -> None:

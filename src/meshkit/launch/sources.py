@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
-import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from meshkit.addresses import Address, parse_host, parse_port
 from meshkit.launch import rundir
+from meshkit.launch.channels import jax_distributed, torch_distributed
 from meshkit.launch.launch import Launch
 from meshkit.launch.launchers import OTHERS, TORCHRUN, Launcher, Layer
+from meshkit.launch.shells import is_under_slurms_shell
 from meshkit.launch.variables import count_in, generations, rank_in, text, variable
 from meshkit.settings import Settings
 
@@ -27,16 +28,8 @@ _LIGHTNING_CAVEAT = (
 class Source(NamedTuple):
     layer: Layer
     launch: Launch
-    # The variables that its launcher has set.
-    names: Sequence[str] = ()
     # Why it cannot give the rank and the size, although it has started this process.
     problem: str = ""
-
-
-def torch_distributed() -> Any | None:
-    """The module, if the script has a default process group."""
-    module = sys.modules.get("torch.distributed")
-    return module if module and hasattr(module, "is_initialized") and module.is_initialized() else None
 
 
 class Sources(list[Source]):
@@ -52,8 +45,10 @@ class Sources(list[Source]):
         if plain and not is_torchrun and _is_lightnings_node(plain.launch.rank):
             plain = None
         dmlc, others = self._dmlc(), [*filter(None, map(self._read, OTHERS))]
+        if is_under_slurms_shell():  # what is typed there runs once, however many tasks the step has
+            others = [_alone(source) if source.layer in (Layer.SCHEDULER, Layer.PMI) else source for source in others]
         lightning = None if plain else _lightning(others)
-        self += filter(None, [_torch(), lightning, plain, dmlc, *others, self._sagemaker()])
+        self += filter(None, [_torch(), _jax(), lightning, plain, dmlc, *others, self._sagemaker()])
 
     def _complain(self, complaint: str) -> None:
         self.complaint = self.complaint or complaint
@@ -73,8 +68,8 @@ class Sources(list[Source]):
             names = (launcher.world_size, launcher.rank) if rank is None else (launcher.rank, launcher.world_size)
             self._complain("{} is set, but {} is not".format(*names))
             if rank and launcher.layer is Layer.SCHEDULER:  # it has siblings, whatever a launcher further out says
-                unknown = Launch(rank, rank + 1, f"{launcher.rank}={rank}")
-                return Source(launcher.layer, unknown, [launcher.rank], _NO_SIZE)
+                unknown = Launch(rank, rank + 1, f"{launcher.rank}={rank}", variables=(launcher.rank,))
+                return Source(launcher.layer, unknown, _NO_SIZE)
             return None
         fields = {
             "local_rank": rank_in(launcher.local_rank),
@@ -82,9 +77,8 @@ class Sources(list[Source]):
             **launcher.more(),
         }
         marks = ("TORCHELASTIC_RUN_ID", rundir.VARIABLE) if launcher.layer is Layer.TORCHRUN else ()
-        return Source(
-            launcher.layer, Launch(rank, size, origin, **fields), (launcher.rank, launcher.world_size, *marks)
-        )
+        variables = (launcher.rank, launcher.world_size, *marks)
+        return Source(launcher.layer, Launch(rank, size, origin, variables=variables, **fields))
 
     def _dmlc(self) -> Source | None:
         if (size := count_in("DMLC_NUM_WORKER")) is None:
@@ -93,9 +87,9 @@ class Sources(list[Source]):
         if not (host and port) and size > 1 and self._settings.master is None:
             self._complain(f"DMLC_NUM_WORKER is set, but {'DMLC_PS_ROOT_PORT' if host else 'DMLC_PS_ROOT_URI'} is not")
             return None
-        # Its trackers set its variables first, and then start the workers through MPI or Slurm. So it has no `names`.
         master = Address(host, port) if host and port else None
-        return Source(Layer.DMLC, Launch(None, size, f"DMLC_NUM_WORKER={size}", served_at=master))
+        launch = Launch(None, size, f"DMLC_NUM_WORKER={size}", variables=("DMLC_NUM_WORKER",), served_at=master)
+        return Source(Layer.DMLC, launch)
 
     def _sagemaker(self) -> Source | None:
         hosts, own = variable("SM_HOSTS", _host_list), text("SM_CURRENT_HOST")
@@ -104,9 +98,16 @@ class Sources(list[Source]):
         if own not in hosts:
             self._complain("SM_HOSTS is set, but SM_CURRENT_HOST is not one of them")
             return None
-        origin, identity = f"SM_CURRENT_HOST={own}, SM_HOSTS", text("TRAINING_JOB_NAME") or "sagemaker"
-        launch = Launch(hosts.index(own), len(hosts), origin, 0, 1, identity, host=hosts[0])
-        return Source(Layer.PLATFORM, launch, ("SM_CURRENT_HOST", "SM_HOSTS"))
+        origin, variables = f"SM_CURRENT_HOST={own}, SM_HOSTS", ("SM_CURRENT_HOST", "SM_HOSTS")
+        # Every job there has the same host names, so only its own name tells it from others on a shared master.
+        identity = text("TRAINING_JOB_NAME") or (None if self._settings.master else "sagemaker")
+        launch = Launch(hosts.index(own), len(hosts), origin, 0, 1, variables, identity, host=hosts[0])
+        return Source(Layer.PLATFORM, launch)
+
+
+def _alone(source: Source) -> Source:
+    launch = source.launch
+    return Source(source.layer, Launch(0, 1, "a shell from srun --pty", 0, 1, launch.variables))
 
 
 def _host_list(listed: str) -> list[str]:
@@ -122,7 +123,15 @@ def _torch() -> Source | None:
     rank, size = module.get_rank(), module.get_world_size()
     # Where WORLD_SIZE counts something else, LOCAL_RANK does too.
     local_rank = rank_in("LOCAL_RANK") if count_in("WORLD_SIZE") in (None, size) else None
-    return Source(Layer.TORCH, Launch(rank, size, f"torch.distributed's rank {rank} of {size}", local_rank))
+    return Source(Layer.SCRIPT, Launch(rank, size, f"torch.distributed's rank {rank} of {size}", local_rank))
+
+
+def _jax() -> Source | None:
+    if (module := jax_distributed()) is None:
+        return None
+    # On a TPU pod this need not be the id that the process was started with, and it is what scripts shard by.
+    rank, size = module.process_index(), module.process_count()
+    return Source(Layer.SCRIPT, Launch(rank, size, f"jax.distributed's process {rank} of {size}"))
 
 
 def _is_lightnings_node(rank: int | None) -> bool:
@@ -139,8 +148,9 @@ def _lightning(others: Sequence[Source]) -> Source | None:
     if local_rank is None or node is None or size is None:
         return None
     # Beside a launcher that has started just as many processes, these variables only repeat its own.
-    if any(other.launch.world_size == size and "WORLD_SIZE" not in other.names for other in others):
+    if any(other.launch.world_size == size and "WORLD_SIZE" not in other.launch.variables for other in others):
         return None
     origin = f"LOCAL_RANK={local_rank}, NODE_RANK={node}, WORLD_SIZE={size}"
-    launch = Launch(None if node else local_rank, size, origin, local_rank, caveat=_LIGHTNING_CAVEAT)
-    return Source(Layer.LIGHTNING, launch, ("LOCAL_RANK", "NODE_RANK", "WORLD_SIZE"), _NOT_YET if node else "")
+    variables = ("LOCAL_RANK", "NODE_RANK", "WORLD_SIZE")
+    launch = Launch(None if node else local_rank, size, origin, local_rank, None, variables, caveat=_LIGHTNING_CAVEAT)
+    return Source(Layer.LIGHTNING, launch, _NOT_YET if node else "")

@@ -4,22 +4,24 @@ Verdicts are pulled, not broadcast: a rank hears of a departure only when it rep
 departure strands. So a job's end costs one message a rank, and a rank that finishes early harms nobody.
 A tick looks only at what events have marked, and at what is due.
 
-Invariants: a rank leaves the job once and for good; a group has one next view; of several departures that
-strand a wait, the earliest is named.
+Invariants: a rank leaves the job once and for good; of several departures that strand a wait, the earliest is named.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
-from meshkit.master import wording
+from meshkit.master import takeover, wording
 from meshkit.master.departures import Departures, Exit, earliest
-from meshkit.master.effects import Effect, Note, PortState, ProbePort, refuse
+from meshkit.master.effects import Effect, Note, PortState, ProbePort, WatchPort, refuse
+from meshkit.master.elastic import Elastic
 from meshkit.master.job import MOST_HANGS, Hang, Job
-from meshkit.master.member import DIED, RECONNECT_GRACE, Member
+from meshkit.master.member import DIED, RECONNECT_GRACE, Loss, Member
 from meshkit.master.queries import StallQueries
 from meshkit.master.stalls import CallKey, Stall, Stalls, Waiter
-from meshkit.protocol import WHOLE_JOB, RankSet, pack_ranks, strands
+from meshkit.master.views import Views
+from meshkit.protocol import LOSSES, MOVES_ON, WHOLE_JOB, RankSet, strands
 from meshkit.v1 import master_pb2 as pb
 
 # A dying process closes its stream a moment before its port.
@@ -28,38 +30,73 @@ _FIRST_PORT_PROBE, _PORT_PROBE_INTERVAL = 0.2, 1.0
 _CONFIRMATION = 0.5
 # How long after a wait is reported the ranks' stacks are fetched, in case the job does not live to its first warning.
 _SURVEY_AFTER = 0.5
+_PING_INTERVAL = 0.5
 
 
 class Attempt(Job):
     def __init__(
-        self, job: str, key: bytes, number: int, size: int, liveness: float, now: float, effects: list[Effect]
+        self, founding: pb.Hello, is_own: bool, now: float, effects: list[Effect], random_bytes: Callable[[int], bytes]
     ) -> None:
-        super().__init__(job, f"attempt {number}", size, liveness, effects)
-        self.key, self.number, self.launch_size = key, number, size
+        """`founding` describes the job, as a resuming rank's hello does. `is_own` if this master has formed it."""
+        resume, size = founding.resume, founding.world_size
+        super().__init__(founding.job, f"attempt {resume.number}", size, founding.liveness_timeout, effects)
+        self.key, self.number, self.launch_size = resume.attempt, resume.number, size
+        self.launch, self.is_named = resume.launch, founding.is_named
+        self.epoch, self.secret, self.several_hosts = resume.epoch, resume.secret, resume.several_hosts
+        self.is_movable = founding.embedded and self.several_hosts
+        self.started_at = now
         # Those that this master has formed it of, by Hello.joiner.
         self.joiners: list[int] = []
         self.stalls = Stalls()
         self.departures = Departures(size)
-        self._started_at = now
-        # When the last next view was made. The job has got over what failed before that.
-        self._regrouped_at = -math.inf
+        self.views = Views(self, is_own, random_bytes)
+        # Set once a rank has begun steps().
+        self.elastic: Elastic | None = None
+        # It cannot reach a quorum, and must let its ranks look for another master.
+        self.is_deposed = False
+        # This master has granted a member a lease.
+        self.is_leased = False
         # Neither connected nor departed.
-        self._absent = {member.rank: member for member in self.members}
+        self.absent = {member.rank: member for member in self.members}
         self._has_proxy = False
-        self._next_views: dict[int, pb.NextView] = {}
-        self._queries = StallQueries(self.members, self.stalls, self.probe, self._send)
+        self._pinged_at = -math.inf
+        self._queries = StallQueries(self.members, self.stalls, self.probe, self.send)
         # The stalls that may be ripe for a verdict or a view, and when a cycle of waits may next be confirmed.
         self._marked: dict[CallKey, None] = {}
         self._cycle_due = math.inf
+        if founding.steps:
+            self.begin_steps()
+        elif self.is_movable:
+            self.watch_ports()
 
     @property
-    def intact(self) -> bool:
-        return not self._absent and not any(member.departure for member in self.members)
+    def is_fenced(self) -> bool:
+        """Whether a next view needs a quorum. See `lineage`."""
+        return bool(self.elastic) or self.is_movable
+
+    @property
+    def in_view(self) -> list[Member]:
+        """The members of the job's last view."""
+        return [self.members[rank] for rank in RankSet(self.views.last.survivors)]
+
+    @property
+    def attending(self) -> set[int]:
+        return {member.rank for member in self.in_view if member.is_attending}
+
+    @property
+    def may_recover(self) -> bool:
+        return bool(self.elastic and self.attending)
 
     def is_over(self, now: float) -> bool:
-        return not self.connected and all(
-            now >= member.forgotten_at(self.liveness, self._started_at) for member in self._absent.values()
-        )
+        if self.connected:
+            return False
+        may_return = any(now < member.forgotten_at(self.liveness, self.started_at) for member in self.absent.values())
+        return not may_return and now >= self.leased_until()
+
+    def leased_until(self) -> float:
+        """When the last lease runs out that a process may still use. One that was given up may not know it."""
+        holders = (m for m in self.members if not m.has_ended and (not m.departure or m.departure.kind in LOSSES))
+        return max((member.leased_until for member in holders), default=-math.inf)
 
     def hangs(self, now: float) -> list[Hang]:
         hangs = []
@@ -72,34 +109,47 @@ class Attempt(Job):
         return [
             item
             for item in self.departures.failures()
-            if item.at > self._regrouped_at and item.departure.group not in self._next_views
+            if not self.views.has_got_over(item) and item.departure.cause != MOVES_ON
         ]
 
     # ---- Events ----
 
+    def begin_steps(self) -> None:
+        if not self.elastic:
+            self.elastic = Elastic(self)
+            self.watch_ports()
+
     def register(self, member: Member, now: float) -> None:
         """Takes in a rank that has not departed, in place of any earlier stream of its own."""
-        self.connected += self.members[member.rank].connection is None
+        before = self.members[member.rank]
+        self.connected += before.connection is None
         self.members[member.rank] = member
         member.registered_at = member.heard_at = now
-        self._absent.pop(member.rank, None)
+        member.leased_until = max(member.leased_until, before.leased_until)
+        self.absent.pop(member.rank, None)
         self._set_wait(member, None, now)
-        if not self._absent:
+        if not self.absent:
             self._forget_false_alarm()
+            self.views.on_all_present()
+        if self.is_fenced:
+            self._watch_port(member)
         if member.peer_info.behind_proxy and not self._has_proxy:
             self._has_proxy = True
-            for other in self._absent.values():  # this master has not seen them, but they will have come the same way
+            for other in self.absent.values():  # this master has not seen them, but they will have come the same way
                 if not other.hello.pid:
                     other.peer_info.behind_proxy, other.next_port_probe = True, now + RECONNECT_GRACE
 
     def dropped(self, member: Member, now: float) -> None:
+        if self.elastic and member in self.elastic.spares:
+            self.elastic.spares.remove(member)
+            return
         if not member.departure:
             self.preserve_scene(now)
         member.connection, member.dropped_at = None, now
         self.connected -= 1
         self._set_wait(member, None, now)
         if not member.departure:
-            self._absent[member.rank] = member
+            self.absent[member.rank] = member
             # Behind a NAT or a forwarder, a probe would reach some other machine.
             if member.peer_info.behind_proxy or member.source in member.peer_info.addresses:
                 member.next_port_probe = now + _FIRST_PORT_PROBE
@@ -107,11 +157,21 @@ class Attempt(Job):
                 member.port_state = PortState.SILENT
 
     def port_probed(self, rank: int, state: PortState) -> None:
-        if rank in self._absent:
-            self._absent[rank].port_state = state
+        if rank in self.absent:
+            self.absent[rank].port_state = state
+
+    def is_watching(self, rank: int, port: int) -> bool:
+        return rank < len(self.members) and self.members[rank].peer_info.port == port
+
+    def port_closed(self, rank: int, port: int) -> None:
+        if self.is_watching(rank, port):
+            self.members[rank].has_ended = True
 
     def receive(self, member: Member, message: pb.FromRank, now: float) -> None:
         """Raises ValueError for a message that no rank would send."""
+        if self.elastic and member in self.elastic.spares:
+            self.elastic.spares.receive(member, message)
+            return
         member.heard_at = now
         match message.WhichOneof("body"):
             case "packet":
@@ -119,34 +179,35 @@ class Attempt(Job):
             case "wait" | "resumed" as body:
                 member.caught_up = True
                 self._set_wait(member, message.wait if body == "wait" else None, now)
-            case "heartbeat":
-                # A rank of protocol 1 marks the end of what it repeats in no other way.
-                member.caught_up |= not member.hello.newest_protocol
+            case "stepping":
+                self.begin_steps()
             case "stall_query":
                 self._queries.ask(member, message.stall_query, now)
             case "rank_state":
                 member.rank_state, member.located_at = message.rank_state, now
                 self._queries.on_rank_state(member, message.rank_state)
-            case "port_report" if absent := self._absent.get(message.port_report.rank):
+            case "port_report" if absent := self.absent.get(message.port_report.rank):
                 self._hear_of_port(absent, message.port_report, now)
             case "departure":
                 self._hear_of(message.departure, now)
             case "next_view":
-                self._hear_of_view(message.next_view, now)
+                self.views.hear_of(message.next_view, now)
 
     def tick(self, now: float) -> None:
-        for member in self._absent.values():
+        if self.elastic:
+            self.elastic.tick(now)
+        for member in self.absent.values():
             if now >= member.next_port_probe:
                 member.next_port_probe = now + _PORT_PROBE_INTERVAL
                 self._probe_port(member)
         self._find_losses(now)
         # A rank that dropped a moment ago may yet prove to be the first cause.
-        drops = (member.dropped_at for member in self._absent.values())
+        drops = (member.dropped_at for member in self.absent.values())
         undecided_since = min((at for at in drops if now < at + RECONNECT_GRACE), default=math.inf)
         for key in list(self._marked):
             stall = self.stalls.get(key)
             if stall is None or (
-                self._change_view(stall, now) if stall.wait.changes_view else self._judge(stall, undecided_since, now)
+                self.views.change(stall, now) if stall.wait.changes_view else self._judge(stall, undecided_since, now)
             ):
                 del self._marked[key]
         if now >= self._cycle_due:
@@ -156,37 +217,84 @@ class Attempt(Job):
 
     def probe(self, member: Member, sequence: int, now: float) -> bool:
         """Asks a rank where it is. Returns whether an answer can come."""
-        if member.connection is None or member.departure:
+        if not member.is_attending:
             return False
         member.probed_at = now
-        self._send(member, pb.ToRank(probe=pb.Probe(sequence=sequence)))
+        self.send(member, pb.ToRank(probe=pb.Probe(sequence=sequence)))
         return True
+
+    def welcome(self, member: Member, max_message_size: int, peers: list[pb.PeerInfo]) -> pb.Formed:
+        """What a process is told as it becomes a member."""
+        return pb.Formed(
+            attempt=self.key,
+            number=self.number,
+            secret=self.secret,
+            launch=self.launch,
+            rank=member.rank,
+            slot=member.hello.slot,
+            max_message_size=max_message_size,
+            peers=peers,
+        )
+
+    def ping(self, now: float) -> None:
+        """Asks the members for a sign of life. An open stream is none, since its host may have fallen silent."""
+        if now >= self._pinged_at + _PING_INTERVAL:
+            self._pinged_at = now
+            self.tell_all(pb.ToRank(ping=pb.Nothing()))
+
+    def tell_all(self, message: pb.ToRank) -> None:
+        for member in self.in_view:
+            if member.is_attending:
+                self.send(member, message)
+
+    def lose(self, member: Member, loss: Loss, now: float, reason: str = "") -> None:
+        """Gives a rank up. `reason` is what the rank is told, in place of the usual words."""
+        if member.departure:
+            return
+        if member.connection is None:
+            self._record(Exit(member.dropped_at, loss.of(member.rank)), now)
+        else:
+            self._record(Exit(now, loss.of(member.rank)), now)
+            reason = reason or wording.stale(member.rank, loss.cause)
+            self.effects.append(refuse(member.connection, reason, [member.rank], expelled=True))
+
+    def watch_ports(self) -> None:
+        """Looks for proof of the members' deaths from now on, which a quorum may need."""
+        for member in self.in_view:
+            if member.connection is not None:
+                self._watch_port(member)
+            elif not member.hello.pid:
+                member.next_port_probe = self.started_at + RECONNECT_GRACE
+
+    def check_ranks(self, *sets: pb.Ranks, one: int = 0) -> None:
+        if one >= len(self.members) or not all(RankSet(ranks).fits(len(self.members)) for ranks in sets):
+            raise ValueError("it names a rank outside the job")
 
     # ---- Bookkeeping ----
 
+    def _watch_port(self, member: Member) -> None:
+        if member.source in member.peer_info.addresses and not member.peer_info.behind_proxy:
+            self.effects.append(WatchPort(self.key, member.rank, member.source, member.peer_info.port))
+
     def _probe_port(self, member: Member) -> None:
         if member.source and not member.peer_info.behind_proxy:
-            self._effects.append(ProbePort(self.key, member.rank, member.source, member.peer_info.port))
+            self.effects.append(ProbePort(self.key, member.rank, member.source, member.peer_info.port))
         elif self.stalls.by_rank:  # a rank that waits is free to look
-            self._send(self.members[next(iter(self.stalls.by_rank))], pb.ToRank(port_query=member.rank))
+            self.send(self.members[next(iter(self.stalls.by_rank))], pb.ToRank(port_query=member.rank))
 
     def _hear_of_port(self, member: Member, report: pb.PortReport, now: float) -> None:
         member.port_state = PortState.OPEN if report.open else PortState.REFUSED if report.refused else PortState.SILENT
         member.silent_since = math.inf if report.open else min(member.silent_since, now)
 
-    def _check_ranks(self, *sets: pb.Ranks, one: int = 0) -> None:
-        if one >= len(self.members) or not all(RankSet(ranks).fits(len(self.members)) for ranks in sets):
-            raise ValueError("it names a rank outside the job")
-
     def _relay(self, sender: Member, packet: pb.Packet) -> None:
-        self._check_ranks(one=packet.peer)
+        self.check_ranks(one=packet.peer)
         passed_on = pb.ToRank(packet=pb.Packet(peer=sender.rank, payload=packet.payload))
-        self._send(self.members[packet.peer], passed_on)
+        self.send(self.members[packet.peer], passed_on)
 
     def _set_wait(self, member: Member, first: pb.Wait | None, now: float) -> None:
         waits = [] if first is None or member.departure else [first, *first.others]
         for wait in waits:
-            self._check_ranks(wait.members, wait.parties, one=wait.closed)
+            self.check_ranks(wait.members, wait.parties, one=wait.closed)
             stall = self.stalls.get((wait.sequence, wait.number))
             if wait.HasField("closed") and stall and (earlier := stall.waiters.get(member.rank)):
                 wait.seconds = now - earlier.since  # the end of a link woke the rank, and is no progress
@@ -200,27 +308,20 @@ class Attempt(Job):
             self._cycle_due = min(self._cycle_due, now + _CONFIRMATION)
 
     def _hear_of(self, departure: pb.Departure, now: float) -> None:
-        self._check_ranks(one=max([departure.rank, *departure.blamed]))
-        if departure.kind == pb.Departure.LOST:
+        self.check_ranks(one=max([departure.rank, *departure.blamed]))
+        if departure.kind in LOSSES:
             # An earlier master's verdict, or one that the ranks reached without any. It stands.
             for rank in departure.blamed:
                 if self._believes_loss(departure, self.members[rank]):
-                    self._lose(self.members[rank], departure.cause, now)
+                    self.lose(self.members[rank], Loss(departure.kind, departure.cause), now)
             if departure.group == WHOLE_JOB and not self._believes_loss(departure, self.members[departure.rank]):
                 return
         self._record(Exit(now, departure), now)
 
     def _believes_loss(self, departure: pb.Departure, member: Member) -> bool:
-        return True
-
-    def _hear_of_view(self, view: pb.NextView, now: float) -> None:
-        self._check_ranks(view.survivors, view.lost)
-        # A view was replaced only if all who knew it were given up, so the later one has fewer survivors.
-        known = self._next_views.get(view.group, view)
-        self._next_views[view.group] = min(known, view, key=lambda each: len(RankSet(each.survivors)))
-        for rank in RankSet(view.lost):
-            self._lose(self.members[rank], "was gone or silent when the others regrouped", now)
-        self._regrouped_at, self.scene = now, None
+        """The fence keeps views apart, so the word of a rank that was cut off need not cost a sound one."""
+        is_about_now = departure.group in (WHOLE_JOB, self.views.last.id)
+        return not self.is_fenced or (member.connection is None and is_about_now)
 
     def _record(self, item: Exit, now: float) -> None:
         departure, member = item.departure, self.members[item.departure.rank]
@@ -230,34 +331,24 @@ class Attempt(Job):
             self.preserve_scene(now)
         if departure.group == WHOLE_JOB:
             member.departure = departure
-            self._absent.pop(member.rank, None)
+            self.absent.pop(member.rank, None)
             self.stalls.replace(member, [], item.at)
             if departure.kind != pb.Departure.FINISHED:
-                event = "rank_lost" if departure.kind == pb.Departure.LOST else "rank_failed"
-                self._effects.append(Note(event, self.job, wording.describe_departure(departure, self.members)))
+                event = "rank_lost" if departure.kind in LOSSES else "rank_failed"
+                self.effects.append(Note(event, self.job, wording.describe_departure(departure, self.members)))
         for stall in self.stalls.values():
             if strands(departure, stall.wait):
                 stall.cause = earliest([stall.cause, item])
                 self._marked[stall.key] = None
-
-    def _lose(self, member: Member, cause: str, now: float, reason: str = "") -> None:
-        """`reason` is what the rank is told, in place of the usual words."""
-        if member.departure:
-            return
-        lost = pb.Departure(rank=member.rank, kind=pb.Departure.LOST, blamed=[member.rank], cause=cause)
-        if member.connection is None:
-            self._record(Exit(member.dropped_at, lost), now)
-        else:
-            self._record(Exit(now, lost), now)
-            reason = reason or wording.stale(member.rank, cause)
-            self._effects.append(refuse(member.connection, reason, [member.rank], expelled=True))
+        if self.elastic:
+            self.elastic.on_departure(departure, now)
 
     # ---- Verdicts ----
 
     def _find_losses(self, now: float) -> None:
         """An absence becomes a loss only once a connected rank waits, so a partition alone ends nothing."""
         # No witness has been here for longer than the attempt has.
-        overdue = [m for m in self._absent.values() if now >= m.lost_at(self.liveness, self._started_at)]
+        overdue = [m for m in self.absent.values() if now >= m.lost_at(self.liveness, self.started_at)]
         for stall in list(self.stalls.values()) if overdue else ():
             if concerned := [member for member in overdue if member.rank in stall.members]:
                 witness_since = min(waiter.member.registered_at for waiter in stall.waiters.values())
@@ -266,13 +357,20 @@ class Attempt(Job):
                         self._give_up_on(member, now)
 
     def _give_up_on(self, member: Member, now: float) -> None:
-        self._lose(member, member.describe_loss(self.liveness), now)
+        # Also one that has come here, if its stream broke before the greeting.
+        may_be_searching = self.is_movable and not member.caught_up and member.port_state in (None, PortState.OPEN)
+        if may_be_searching and now < self.started_at + self.liveness + 2 * takeover.PATIENCE:
+            return  # it may be waiting at another master, which will get no majority
+        if self.elastic and self.is_movable and self.views.lacks_quorum():
+            self.is_deposed = True
+        else:
+            self.lose(member, member.loss(self.liveness), now)
 
     def _judge(self, stall: Stall, undecided_since: float, now: float) -> bool:
         """Returns whether the stall needs no further look until the next event that concerns it."""
         for waiter in stall.waiters.values():
-            if waiter.wait.gone and waiter.wait.closed in self._absent:
-                self._lose(self._absent[waiter.wait.closed], DIED, now)
+            if waiter.wait.gone and waiter.wait.closed in self.absent:
+                self.lose(self.absent[waiter.wait.closed], DIED, now)
         settled = True
         for waiter in list(stall.waiters.values()):
             cut_off = waiter.wait.HasField("closed")
@@ -314,29 +412,4 @@ class Attempt(Job):
 
     def _pronounce(self, stall: Stall, waiter: Waiter, departure: pb.Departure) -> None:
         self.stalls.release(stall, waiter.member.rank)
-        self._send(waiter.member, pb.ToRank(departure=departure))
-
-    def _change_view(self, stall: Stall, now: float) -> bool:
-        """Hands out the group's next view, and returns True, once no member can still bring one from another master."""
-        group, parties = stall.wait.group, [self.members[rank] for rank in stall.parties]
-        if not all(member.caught_up or member.departure for member in parties):
-            return False
-        if group not in self._next_views:
-            if not all(self.members[r].departure or self.departures.has_closed(group, r) for r in stall.others()):
-                return False
-            if (view := self._make_view(stall, now)) is None:
-                return False
-            self._next_views[group], self._regrouped_at, self.scene = view, now, None
-        for waiter in list(stall.waiters.values()):
-            self.stalls.release(stall, waiter.member.rank)
-            self._hand_out(self._next_views[group], waiter.member, waiter.wait)
-        return True
-
-    def _make_view(self, stall: Stall, now: float) -> pb.NextView | None:
-        """For when every live member has asked. None if there can be no view yet."""
-        left = {rank: self.members[rank].departure for rank in stall.others()}
-        lost = [rank for rank, departure in left.items() if departure and departure.kind == pb.Departure.LOST]
-        return pb.NextView(group=stall.wait.group, survivors=pack_ranks(stall.waiters), lost=pack_ranks(lost))
-
-    def _hand_out(self, view: pb.NextView, member: Member, wait: pb.Wait) -> None:
-        self._send(member, pb.ToRank(next_view=view))
+        self.send(waiter.member, pb.ToRank(departure=departure))

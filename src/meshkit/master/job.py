@@ -43,8 +43,8 @@ class Job(abc.ABC):
         self.members = [Member(rank) for rank in range(size)]
         self.connected = 0
         self.scene: Scene | None = None
-        self._effects = effects
-        self._survey = Survey(self.members, self._send)
+        self.effects = effects
+        self._survey = Survey(self.members, self.send)
 
     @abc.abstractmethod
     def receive(self, member: Member, message: pb.FromRank, now: float) -> None:
@@ -96,9 +96,7 @@ class Job(abc.ABC):
         if not all(item.departure.secondary for item in exits):
             exits = [item for item in exits if not item.departure.secondary]
         if gone := min(self.vanished(now), key=lambda member: member.dropped_at, default=None):
-            cause = gone.describe_loss(self.liveness)
-            lost = pb.Departure(rank=gone.rank, kind=pb.Departure.LOST, blamed=[gone.rank], cause=cause)
-            exits = [*exits, Exit(gone.dropped_at, lost)]
+            exits = [*exits, Exit(gone.dropped_at, gone.loss(self.liveness).of(gone.rank))]
         return min(exits, key=lambda item: item.at + _HEAD_START * item.departure.secondary, default=None)
 
     def explain(self, failure: pb.Departure) -> Hang:
@@ -117,6 +115,6 @@ class Job(abc.ABC):
         if self.scene and not self.failures():
             self.scene = None
 
-    def _send(self, member: Member, message: pb.ToRank) -> None:
+    def send(self, member: Member, message: pb.ToRank) -> None:
         if member.connection is not None:
-            self._effects.append(Send(member.connection, message))
+            self.effects.append(Send(member.connection, message))

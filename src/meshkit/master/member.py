@@ -4,14 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 from meshkit.master.effects import PortState
-from meshkit.protocol import GONE
 from meshkit.text import format_duration, printable
 from meshkit.v1 import master_pb2 as pb
 
 # A live rank whose stream was merely reset is back well within this time.
 RECONNECT_GRACE = 1.0
+
+
+class Loss(NamedTuple):
+    """How a job has lost a rank."""
+
+    kind: pb.Departure.Kind
+    # Completes a sentence about the rank.
+    cause: str
+
+    def of(self, rank: int) -> pb.Departure:
+        return pb.Departure(rank=rank, kind=self.kind, blamed=[rank], cause=self.cause)
+
+
+DIED = Loss(pb.Departure.DIED, "is gone: its process ended without a word (killed, crashed or out of memory)")
+LEFT_OUT = Loss(pb.Departure.LOST, "was gone or silent when the others regrouped")
 
 
 @dataclasses.dataclass(eq=False)
@@ -36,6 +51,8 @@ class Member:
     caught_up: bool = False
     # Set once, for good, when it leaves the job.
     departure: pb.Departure | None = None
+    # Until then it may commit steps, wherever it is.
+    leased_until: float = -math.inf
 
     # Its first wait, which holds any others.
     wait: pb.Wait | None = None
@@ -56,8 +73,17 @@ class Member:
         """Whether the last probe is unanswered."""
         return self.located_at < self.probed_at
 
-    def describe_loss(self, liveness_timeout: float) -> str:
-        return DIED if self.seems_dead(liveness_timeout) else fell_silent(liveness_timeout)
+    @property
+    def is_attending(self) -> bool:
+        """Whether it is connected, and has not left the job."""
+        return self.connection is not None and not self.departure
+
+    def loss(self, liveness_timeout: float) -> Loss:
+        """What its absence comes down to."""
+        if self.seems_dead(liveness_timeout):
+            return DIED
+        silence = format_duration(liveness_timeout)
+        return Loss(pb.Departure.LOST, f"has not answered for {silence}: it is frozen or cut off")
 
     def seems_dead(self, liveness_timeout: float) -> bool:
         """Whether its stream ended as a process's end does, and not after a long silence."""
@@ -84,10 +110,5 @@ class Member:
         return self.lost_at(liveness_timeout, started_at)
 
 
-DIED = f"{GONE}: its process ended without a word (killed, crashed or out of memory)"
 # Takes the place of each member that left an elastic job some views ago, so that a job may lose any number.
 RETIRED = Member(0, departure=pb.Departure(kind=pb.Departure.LOST, cause="was left out when the others regrouped"))
-
-
-def fell_silent(liveness_timeout: float) -> str:
-    return f"has not answered for {format_duration(liveness_timeout)}: it is frozen or cut off"

@@ -90,10 +90,10 @@ class Postmortems:
 
     def _first_cause(self, job: Job, scene: Scene, now: float) -> tuple[str, list[int]] | None:
         """With the ranks at fault. None if the job has not failed."""
-        if all(member.departure and member.departure.cause == "finished" for member in job.listed):
+        if all(member.departure and member.departure.kind == pb.Departure.FINISHED for member in job.listed):
             return None  # the script has caught whatever went wrong
         first = job.first_failure(now)
-        is_silent = first is None or first.departure.kind == pb.Departure.LOST
+        is_silent = first is None or first.departure.kind in (pb.Departure.LOST, pb.Departure.DIED)
         if is_silent and (first.at if first else now) > self._sigterm_at - _TOGETHER > -math.inf:
             return ("the job was sent SIGTERM while ranks were waiting", scene.awaited) if scene.waits else None
         if first is None:
@@ -126,7 +126,7 @@ def _report(job: Job, scene: Scene, cause: tuple[str, list[int]], time: datetime
         if wait := scene.waits.get(member.rank):
             rank.call = printable(wait.call, 200)
         summary.ranks.append(rank)
-        lost = member.describe_loss(job.liveness) if member in vanished else ""
+        lost = member.loss(job.liveness).cause if member in vanished else ""
         ending = printable(member.departure.cause) if member.departure else lost
         details.append(reports.Details(_last_calls(member) or [*filter(None, [rank.call])], ending))
     return reports.make(summary, time, *cause, details)

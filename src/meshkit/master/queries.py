@@ -35,7 +35,7 @@ class StallQueries:
         self._warned_at = -math.inf
 
     def ask(self, member: Member, query: pb.StallQuery, now: float) -> None:
-        sequence = query.sequence or (member.wait.sequence if member.wait else 0)
+        sequence = query.sequence
         stall = self._stalls.by_rank.get(member.rank, {}).get(sequence)
         if stall is None:
             return

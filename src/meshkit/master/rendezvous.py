@@ -1,7 +1,9 @@
-"""The joiners of one job's next attempt."""
+"""The processes of one launch that wait to form a job."""
 
 from __future__ import annotations
 
+import collections
+import math
 from collections.abc import Collection
 
 from meshkit.addresses import is_loopback
@@ -15,12 +17,13 @@ ANY_RANK = -1
 _ENDING_TIME = 2.0
 
 
+def may_be_newcomer(hello: pb.Hello) -> bool:
+    """Whether a process has done nothing yet that keeps it from entering a running job."""
+    return hello.steps or hello.asks_for_slot
+
+
 def _introduce(member: Member) -> str:
     return f"({member.process}; {printable(member.hello.origin)})"
-
-
-def _data_protocol(member: Member) -> int:
-    return member.hello.data_protocol or 1
 
 
 class Rendezvous:
@@ -30,14 +33,22 @@ class Rendezvous:
     whether the job spans several hosts or can stay on loopback.
     """
 
-    def __init__(self, job: str, world_size: int, effects: list[Effect]) -> None:
-        self.job = job
-        self.world_size = world_size
+    def __init__(self, first: pb.Hello, effects: list[Effect]) -> None:
+        self.job, self.launch, self.is_named = first.job, first.launch, first.is_named
+        self.world_size = first.world_size
+        self.full_at = math.inf
+        # For people: why the full set has to wait.
+        self.obstacle = ""
+        self.has_asked_for_peers = False
         self.joiners: dict[int, Member] = {}  # by Hello.joiner, in order of arrival
         self.peers: dict[int, pb.PeerInfo] = {}  # likewise
         self._claimed: dict[int, Member] = {}
         self._contested_at: dict[int, float] = {}  # by rank
         self._effects = effects
+
+    @property
+    def first(self) -> Member:
+        return next(iter(self.joiners.values()))
 
     @property
     def full(self) -> bool:
@@ -52,21 +63,21 @@ class Rendezvous:
         """Whether the job spans hosts, or may come to: newcomers can be wherever a standalone master can be reached."""
         joiners = self.joiners.values()
         return len({member.hello.host_id for member in joiners}) > 1 or any(
-            member.hello.steps and not member.hello.embedded and not is_loopback(member.source) for member in joiners
+            may_be_newcomer(m.hello) and not m.hello.embedded and not is_loopback(m.source) for m in joiners
         )
 
     @property
-    def is_for_steps(self) -> bool:
-        return all(member.hello.steps for member in self.joiners.values())
+    def may_be_newcomers(self) -> bool:
+        return all(may_be_newcomer(member.hello) for member in self.joiners.values())
 
     def is_too_late(self, hello: pb.Hello) -> bool:
         """Whether a process is to be a spare of the attempt that is about to form."""
-        return self.full and self.is_for_steps and hello.joiner not in self.joiners
+        return self.full and self.may_be_newcomers and hello.joiner not in self.joiners
 
     def is_too_early(self, hello: pb.Hello, now: float) -> bool:
         """Whether the rank is held by the same process, which may have given up that join and be trying again."""
         rival = self._claimed.get(hello.rank)
-        if rival is None or (rival.hello.host_id, rival.hello.pid) != (hello.host_id, hello.pid):
+        if rival is None or rival.hello.process != hello.process:
             return False
         return now < self._contested_at.setdefault(hello.rank, now) + _ENDING_TIME
 
@@ -79,13 +90,6 @@ class Rendezvous:
                 f"the ranks disagree about the world size: rank {first.rank} {_introduce(first)} says "
                 f"{self.world_size}, and rank {newcomer.rank} {_introduce(newcomer)} says "
                 f"{newcomer.hello.world_size}. Give every process the same world size"
-            )
-            ranks = {first.rank, newcomer.rank}
-        elif first and _data_protocol(newcomer) != _data_protocol(first):
-            reason = (
-                f"rank {first.rank} {_introduce(first)} runs meshkit {printable(first.hello.version, 50)}, and rank "
-                f"{newcomer.rank} {_introduce(newcomer)} runs {printable(newcomer.hello.version, 50)}. "
-                "These cannot talk to each other: give all ranks the same release"
             )
             ranks = {first.rank, newcomer.rank}
         elif rival:
@@ -102,8 +106,11 @@ class Rendezvous:
         cure = "; if they belong to different jobs, give each job its own MESHKIT_JOB"
         return pb.Refusal(reason=reason + cure, ranks=sorted(ranks - {ANY_RANK}))
 
-    def add(self, member: Member) -> None:
+    def add(self, member: Member, now: float) -> None:
         self.joiners[member.hello.joiner] = member
+        member.registered_at = now
+        if self.full:
+            self.full_at = now
         if member.rank != ANY_RANK:
             self._claimed[member.rank] = member
 
@@ -112,8 +119,10 @@ class Rendezvous:
         self._claimed.pop(member.rank, None)
         self._contested_at.pop(member.rank, None)
         self.peers.clear()
+        self.obstacle, self.has_asked_for_peers = "", False
 
     def ask_for_peer_info(self) -> None:
+        self.has_asked_for_peers = True
         listen = pb.ToRank(listen=pb.Listen(several_hosts=self.several_hosts))
         for member in self.joiners.values():
             assert member.connection is not None
@@ -126,15 +135,22 @@ class Rendezvous:
         for member, rank in zip(unranked, self._unclaimed(), strict=True):
             member.rank = rank
         members = sorted(self.joiners.values(), key=lambda member: member.rank)
+        on_host: collections.Counter[int] = collections.Counter()
         for member in members:
             member.peer_info = self.peers[member.hello.joiner]
-            member.peer_info.rank = member.rank
+            member.peer_info.rank = member.hello.slot.rank = member.rank
+            if not member.hello.slot.HasField("local_rank"):
+                member.hello.slot.local_rank = on_host[member.hello.host_id]
+            on_host[member.hello.host_id] += 1
         return members
 
     def stall_report(self, gave_up: Collection[int] = ()) -> pb.StallReport:
         """The ranks that `gave_up` waiting did come, and so are not at fault."""
         text = f"{len(self.joiners)} of {self.world_size} ranks have joined job '{printable(self.job)}'"
-        if self.full:
+        if self.obstacle:
+            missing = []
+            text += f", but {self.obstacle}"
+        elif self.full:
             missing = [m.rank for key, m in self.joiners.items() if key not in self.peers and m.rank >= 0]
             text += f", but {name_ranks(missing) if missing else 'some'} stopped answering"
         elif len(self._claimed) == len(self.joiners):

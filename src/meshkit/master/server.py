@@ -96,7 +96,13 @@ def _open_stores(config: Config) -> StoreService:
 
 class Server:
     def __init__(self, config: Config) -> None:
-        self.master = Master(config.max_message_size, config.only_job, config.max_jobs)
+        self.master = Master(
+            config.max_message_size,
+            config.only_job,
+            config.max_jobs,
+            liveness_timeout=config.liveness_timeout,
+            may_have_predecessor=config.port != 0,  # no job can be waiting for a port that is only now being picked
+        )
         self.store_service = _open_stores(config) if config.has_stores else None
         self.streams_served = self.relayed_bytes = 0
         self.events: collections.Counter[str] = collections.Counter(dict.fromkeys(EVENTS, 0))
@@ -288,7 +294,7 @@ class Server:
                     continue  # a heartbeat
                 if message.HasField("hold") and self.store_service:
                     outbox.put_nowait(self.master.greeting())
-                    outbox.put_nowait(self.store_service.hold(connection, message.hold))
+                    outbox.put_nowait(self.store_service.hold(connection, message.hold, self.clock()))
                     continue
                 self.master.receive(connection, source, message, self.clock())
                 self._carry_out_effects()

@@ -1,17 +1,31 @@
-"""The processes that wait to be admitted to a running job. They have no rank, and the job owes them nothing."""
+"""The processes that want to enter a running job. They have no rank, and the job owes them nothing.
+
+Such a process is a *candidate* until the job has shown a sign of life since it came. Only then is it a spare, and
+shares the job's fate. So the relaunch of a job whose hosts have all fallen silent is not lost with that job.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+import enum
+import itertools
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
 
-from meshkit.master.member import Member
+from meshkit.master.effects import refuse
+from meshkit.master.member import RECONNECT_GRACE, Member
 from meshkit.text import printable
 from meshkit.v1 import master_pb2 as pb
 
-_WHY = (
+if TYPE_CHECKING:
+    from meshkit.master.attempt import Attempt
+
+_IS_SPARE = (
     "the job is running, and this process is a spare. "
     "It is admitted between two steps of the job's first loop, if max_size leaves room"
+)
+_IS_CANDIDATE = (
+    "a job of this name has ranks that do not answer. "
+    "This process takes their place, or starts the job anew, once they count as lost (liveness_timeout)"
 )
 # In seconds: from a process's start to its steps(), and how exactly its age is known.
 _LONGEST_START, _AGE_ERROR = 600.0, 0.02
@@ -20,16 +34,25 @@ _LONGEST_START, _AGE_ERROR = 600.0, 0.02
 class Ending(NamedTuple):
     """From the moment that a member has finished, a process that comes may belong to the next launch of that name."""
 
+    launch: str
     started_at: float
     at: float
-    # Host id and pid of the members that came in later. Like the first ones, they may join anew.
-    newcomers: frozenset[tuple[int, int]]
+    # The members of the last view: their processes, which may join anew, and their slots, which needed no replacement.
+    processes: frozenset[int]
+    slots: frozenset[int]
+
+    @classmethod
+    def of(cls, attempt: Attempt, now: float) -> Ending:
+        sound = [m.hello for m in attempt.in_view if not m.departure or m.departure.kind == pb.Departure.FINISHED]
+        slots = frozenset(hello.slot.rank for hello in sound if hello.slot.HasField("rank"))
+        return cls(attempt.launch, attempt.started_at, now, frozenset(hello.process for hello in sound), slots)
 
     def has_missed(self, hello: pb.Hello, now: float) -> bool:
         """Whether a process was started while the job ran, and so to be its spare."""
-        is_recent, began_at = now < self.at + _LONGEST_START, now - hello.process_age
-        is_stranger = (hello.host_id, hello.pid) not in self.newcomers
-        return is_recent and is_stranger and self.started_at < began_at < self.at - _AGE_ERROR
+        if hello.launch not in ("", self.launch) or hello.process in self.processes or hello.rank in self.slots:
+            return False
+        began_at = now - hello.process_age
+        return now < self.at + _LONGEST_START and self.started_at < began_at < self.at - _AGE_ERROR
 
 
 def dismissal(job: str, has_finished: bool) -> pb.ToRank:
@@ -37,40 +60,46 @@ def dismissal(job: str, has_finished: bool) -> pb.ToRank:
     return pb.ToRank(refusal=pb.Refusal(reason=f"job '{printable(job)}' {reason}", dismissed=has_finished))
 
 
-def check_alike(spare: pb.Hello, member: pb.Hello) -> None:
-    if spare.world_size != member.world_size:
-        raise ValueError(
-            f"its world size is {spare.world_size}, and the running job was started with {member.world_size}. "
-            "Give a newcomer the job's own variables, or another job its own MESHKIT_JOB"
-        )
-    if (spare.data_protocol, spare.max_message_size) != (member.data_protocol, member.max_message_size):
-        release = printable(member.version, 50)
-        raise ValueError(f"a newcomer needs the running job's release, {release}, and its max_message_size")
+class _Stage(enum.Enum):
+    CANDIDATE = enum.auto()
+    # It has only asked for its slot, and holds that for as long as its stream lasts.
+    HOLDS_SLOT = enum.auto()
+    OPENS_PORT = enum.auto()
+    READY = enum.auto()
+    REFUSED = enum.auto()
 
 
 class Spares:
-    def __init__(self, send: Callable[[Member, pb.ToRank], None]) -> None:
-        self._send = send
-        # In order of arrival. A spare is ready once it has opened a port.
-        self.all: dict[Member, bool] = {}
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._stages: dict[Member, _Stage] = {}  # in order of arrival
 
     def __contains__(self, member: Member) -> bool:
-        return member in self.all
+        return member in self._stages
 
     @property
     def ready(self) -> list[Member]:
-        return [member for member, is_ready in self.all.items() if is_ready]
+        """Those that can be admitted now."""
+        return self._at(_Stage.READY)
 
     def includes(self, peer: pb.PeerInfo) -> bool:
         process = (peer.host_id, peer.pid, peer.port)
         return any((m.peer_info.host_id, m.peer_info.pid, m.peer_info.port) == process for m in self.ready)
 
-    def add(self, member: Member, several_hosts: bool) -> None:
-        self.all[member] = False
-        self._send(member, pb.ToRank(listen=pb.Listen(several_hosts=several_hosts, as_spare=True)))
+    def add(self, member: Member, now: float) -> None:
+        """Raises ValueError for a process that could never be admitted."""
+        attempt = self._attempt
+        if attempt.is_movable:
+            raise ValueError(
+                "its job is running on several hosts, where newcomers need a standalone master. "
+                "Start `meshkit-master`, and set MESHKIT_MASTER for the whole job"
+            )
+        member.registered_at = now
+        self._stages[member] = _Stage.CANDIDATE
+        attempt.ping(now)
 
     def remove(self, member: Member) -> None:
-        del self.all[member]
+        del self._stages[member]
 
     def take(self, count: int) -> list[Member]:
         taken = self.ready[:count]
@@ -78,12 +107,91 @@ class Spares:
             self.remove(member)
         return taken
 
-    def dismiss(self, job: str, has_finished: bool) -> None:
-        for member in self.all:
-            self._send(member, dismissal(job, has_finished))
+    def dismiss(self) -> None:
+        """Ends the spares of a job that is over. Candidates come again, and find its name free."""
+        attempt = self._attempt
+        has_finished = any(m.departure and m.departure.kind == pb.Departure.FINISHED for m in attempt.in_view)
+        for member, stage in self._stages.items():
+            if stage in (_Stage.OPENS_PORT, _Stage.READY) or member.hello.was_spare:
+                attempt.send(member, dismissal(attempt.job, has_finished))
 
     def receive(self, member: Member, message: pb.FromRank) -> None:
-        if message.HasField("peer_info"):
-            member.peer_info, self.all[member] = message.peer_info, True
+        stage = self._stages[member]
+        if message.HasField("peer_info") and stage is _Stage.OPENS_PORT:
+            member.peer_info, self._stages[member] = message.peer_info, _Stage.READY
         elif message.HasField("stall_query"):
-            self._send(member, pb.ToRank(stall_report=pb.StallReport(text=_WHY, final=message.stall_query.final)))
+            text = _IS_CANDIDATE if stage is _Stage.CANDIDATE else _IS_SPARE
+            self._attempt.send(
+                member, pb.ToRank(stall_report=pb.StallReport(text=text, final=message.stall_query.final))
+            )
+
+    def tick(self, now: float) -> None:
+        for candidate in self._at(_Stage.CANDIDATE):
+            try:
+                self._review(candidate, now)
+            except ValueError as error:
+                assert candidate.connection is not None
+                self._stages[candidate] = _Stage.REFUSED
+                self._attempt.effects.append(refuse(candidate.connection, f"the master refused this process: {error}"))
+
+    def _at(self, wanted: _Stage) -> list[Member]:
+        return [member for member, stage in self._stages.items() if stage is wanted]
+
+    def _review(self, candidate: Member, now: float) -> None:
+        attempt, hello = self._attempt, candidate.hello
+        members = [member for member in attempt.in_view if not member.departure]
+        rivals = [member for member in members if _may_have_rank(member, hello)]
+        for rival in rivals:
+            # A replacement may be quicker than the end of the process that it replaces.
+            if rival.is_attending and rival.heard_at > candidate.registered_at + RECONNECT_GRACE:
+                raise ValueError(
+                    f"it claims to be rank {hello.rank} of job '{printable(attempt.job)}', and that is "
+                    f"{rival.process}, which is running. Give another launch a MESHKIT_JOB of its own. "
+                    "To add a process to this job, give it MESHKIT_WORLD_SIZE and no rank"
+                )
+        if rivals or not any(member.is_attending and member.heard_at > candidate.registered_at for member in members):
+            attempt.ping(now)
+            return
+        _check_alike(hello, next(member.hello for member in members if member.is_attending))
+        if hello.steps:
+            self._stages[candidate] = _Stage.OPENS_PORT
+            attempt.send(candidate, pb.ToRank(listen=pb.Listen(several_hosts=attempt.several_hosts, as_spare=True)))
+        else:
+            self._stages[candidate] = _Stage.HOLDS_SLOT
+            others = [other.hello for other in [*members, *self._stages] if other is not candidate]
+            hello.slot.CopyFrom(_free_slot(hello, others))
+            attempt.send(candidate, pb.ToRank(slot=hello.slot))
+
+
+def _may_have_rank(member: Member, hello: pb.Hello) -> bool:
+    """Whether a member has the rank that a process claims, or is unknown to this master and so may have it."""
+    if hello.rank < 0 or hello.was_spare or member.hello.process == hello.process:
+        return False
+    slot = member.hello.slot
+    return not member.hello.pid or (slot.HasField("rank") and slot.rank == hello.rank)
+
+
+def _check_alike(spare: pb.Hello, member: pb.Hello) -> None:
+    if spare.world_size != member.world_size:
+        raise ValueError(
+            f"its world size is {spare.world_size}, and the running job was started with {member.world_size}. "
+            "Give a newcomer the job's own variables, or another job its own MESHKIT_JOB"
+        )
+    if spare.max_message_size != member.max_message_size:
+        raise ValueError("a newcomer needs the running job's max_message_size")
+
+
+def _free_slot(hello: pb.Hello, others: list[pb.Hello]) -> pb.Slot:
+    """The lowest rank, and the lowest local rank on the process's host, that no other has. It keeps what it has."""
+    rank = _lowest_free(other.slot.rank for other in others if other.slot.HasField("rank"))
+    here = [o.slot.local_rank for o in others if o.host_id == hello.host_id and o.slot.HasField("local_rank")]
+    local_rank = _lowest_free(here)
+    slot = pb.Slot(rank=rank, local_rank=local_rank)
+    slot.MergeFrom(hello.slot)
+    slot.local_world_size = max([slot.local_rank, *here]) + 1
+    return slot
+
+
+def _lowest_free(numbers: Iterable[int]) -> int:
+    taken = set(numbers)
+    return next(number for number in itertools.count() if number not in taken)

@@ -7,11 +7,12 @@ import statistics
 from collections.abc import Iterator
 
 from meshkit.master.attempt import Attempt
-from meshkit.master.elastic import ElasticAttempt
+from meshkit.master.elastic import Elastic
 from meshkit.master.job import Hang, Job
 from meshkit.master.member import Member
 from meshkit.master.runs import Run
 from meshkit.master.state import Master
+from meshkit.protocol import LOSSES
 from meshkit.settings import MIN_MESSAGE_SIZE
 from meshkit.text import format_duration, indented, name_ranks, printable
 from meshkit.v1 import master_pb2 as pb
@@ -31,8 +32,8 @@ def probe_everyone(master: Master, now: float) -> list[Member]:
 
 
 def report(master: Master, with_stacks: bool, now: float) -> list[pb.JobStatus]:
-    jobs = [_run_status(run) for run in master.runs.values()]
-    for rendezvous in master.rendezvous.values():
+    jobs = [_run_status(run) for run in master.runs.by_name.values()]
+    for rendezvous in master.lobby.rendezvous.values():
         ranks = [rank_status(member, "joining", False, 0) for member in rendezvous.joiners.values()]
         conclusions = [rendezvous.stall_report().text]
         jobs.append(
@@ -49,31 +50,30 @@ def report(master: Master, with_stacks: bool, now: float) -> list[pb.JobStatus]:
 
 def _job_status(job: Job, with_stacks: bool, now: float) -> pb.JobStatus:
     lateness, hangs = _lateness(job.members), job.hangs(now)
-    elastic = job if isinstance(job, ElasticAttempt) and job.is_elastic else None
-    shown = elastic.in_view if elastic else job.members
+    shown = job.in_view if isinstance(job, Attempt) and job.elastic else job.members
     ranks = [rank_status(m, state_of(m), with_stacks, lateness.get(m.rank, 0)) for m in shown]
     awaited = {rank for hang in hangs for rank in hang.awaited}
     for rank in ranks:
         rank.awaited = rank.rank in awaited
     status = pb.JobStatus(job=job.job, stage=job.stage, world_size=len(ranks), ranks=ranks)
-    if elastic:
-        _add_steps(status, elastic)
+    if isinstance(job, Attempt) and job.elastic:
+        _add_steps(status, job, job.elastic)
     status.conclusions.extend(_conclusions(job, hangs, lateness, now))
     return status
 
 
-def _add_steps(status: pb.JobStatus, attempt: ElasticAttempt) -> None:
-    view, spares = attempt.lineage.view, attempt.spares.ready
+def _add_steps(status: pb.JobStatus, attempt: Attempt, elastic: Elastic) -> None:
+    view, spares = attempt.views.last, elastic.spares.ready
     told: list[pb.NextView | pb.RankState] = [
         view,
         *(member.rank_state for member in attempt.in_view if member.rank_state),
     ]
     step = max((each.step for each in told if each.HasField("step")), default=None)
-    status.elastic.CopyFrom(pb.ElasticStatus(view=view.number, step=step, spares=len(spares), changes=attempt.changes))
+    status.elastic.CopyFrom(pb.ElasticStatus(view=view.number, step=step, spares=len(spares), changes=elastic.changes))
     where = "; ".join(spare.process for spare in spares[:_SPARES_SHOWN]) + "; ..." * (len(spares) > _SPARES_SHOWN)
     waiting = f"{len(spares)} spare{'s' * (len(spares) > 1)} ({where})" if spares else "no spares"
     heading = f"in view {view.number}, {'before the first step' if step is None else f'at step {step:,}'}"
-    status.conclusions.append(f"{heading}, with {waiting}{indented(list(attempt.changes))}")
+    status.conclusions.append(f"{heading}, with {waiting}{indented(list(elastic.changes))}")
 
 
 def _run_status(run: Run) -> pb.JobStatus:
@@ -107,7 +107,8 @@ def _conclusions(job: Job, hangs: list[Hang], lateness: dict[int, float], now: f
 
 def state_of(member: Member) -> str:
     if member.departure:
-        return pb.Departure.Kind.Name(member.departure.kind).lower()
+        kind = member.departure.kind
+        return "lost" if kind in LOSSES else pb.Departure.Kind.Name(kind).lower()
     if member.connection is None:
         return "absent"
     if member.wait:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
+import fcntl
 import os
 import secrets
 import sqlite3
@@ -49,27 +52,43 @@ class _RefusedError(Exception):
     """Undoes the whole request."""
 
 
-def _open(directory: str | None) -> sqlite3.Connection:
-    path = ":memory:"
-    if directory is not None:
-        Path(directory).mkdir(mode=0o700, parents=True, exist_ok=True)
-        path = os.path.join(directory, FILE_NAME)
-        os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+def _lock(directory: str) -> int:
+    """Returns a descriptor that keeps other masters out of the directory."""
+    Path(directory).mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise ConfigError(f"cannot keep state in {directory}: another master uses it") from None
+    return descriptor
+
+
+def _open(path: str) -> sqlite3.Connection:
+    """Writes nothing to a file that is in order, so that its stores can be read while the disk is full."""
     database = sqlite3.connect(path, timeout=0)
-    for setting in ("locking_mode = EXCLUSIVE", "auto_vacuum = FULL", "journal_mode = WAL", "synchronous = FULL"):
-        database.execute(f"PRAGMA {setting}")
-    database.execute("PRAGMA foreign_keys = ON")
+    try:
+        _prepare(database, path)
+    except BaseException:
+        database.close()
+        raise
+    return database
+
+
+def _prepare(database: sqlite3.Connection, path: str) -> None:
+    database.execute("PRAGMA locking_mode = EXCLUSIVE")
     (found,) = database.execute("PRAGMA user_version").fetchone()
+    if found == 0:
+        database.execute("PRAGMA auto_vacuum = FULL")
+    for setting in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+        database.execute(f"PRAGMA {setting}")
     if found == 0:
         database.executescript(_SCHEMA)
     elif found != FORMAT:
-        database.close()
         raise ConfigError(f"{path} has format {found}, and this release reads format {FORMAT}: upgrade meshkit")
     if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
-        database.close()
         raise sqlite3.DatabaseError(f"{FILE_NAME} is damaged")
     database.executescript(_QUEUES)
-    return database
 
 
 class Stores:
@@ -80,13 +99,42 @@ class Stores:
 
     def __init__(self, directory: str | None, quota: int, total_quota: int) -> None:
         self.quota, self._total_quota = quota, total_quota
+        self._directory, self._lock = directory, -1
+        self._opened: sqlite3.Connection | None = None
+        self.epochs: dict[str, int] = {}
+        self.size = 0
         try:
-            self._database = _open(directory)
-            self.epochs: dict[str, int] = dict(self._database.execute("SELECT name, epoch FROM stores"))
-            self.size: int = self._database.execute("SELECT coalesce(sum(size), 0) FROM stores").fetchone()[0]
+            # The disk may have room again by the time that a store is wanted. Jobs that want none are served meanwhile.
+            with contextlib.suppress(sqlite3.OperationalError):
+                self.open()
         except (OSError, sqlite3.Error) as error:
-            cure = "another master uses it" if "locked" in str(error) else "choose another --state-dir"
-            raise ConfigError(f"cannot keep state in {directory}: {error}; {cure}") from None
+            self.close()
+            raise ConfigError(f"cannot keep state in {directory}: {error}; choose another --state-dir") from None
+
+    def open(self) -> None:
+        """Opens the database, unless that has been done."""
+        if self._opened:
+            return
+        path = ":memory:"
+        if self._directory is not None:
+            path = os.path.join(self._directory, FILE_NAME)
+            try:
+                if self._lock < 0:
+                    self._lock = _lock(self._directory)
+                os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise sqlite3.OperationalError(error.strerror) from None
+                raise
+        database = _open(path)
+        self.epochs.update(database.execute("SELECT name, epoch FROM stores"))
+        self.size = database.execute("SELECT coalesce(sum(size), 0) FROM stores").fetchone()[0]
+        self._opened = database
+
+    @property
+    def _database(self) -> sqlite3.Connection:
+        assert self._opened is not None, "a store is held before it is used"
+        return self._opened
 
     def create(self, name: str) -> None:
         epoch = secrets.randbits(62) + 1
@@ -102,7 +150,11 @@ class Stores:
         self.size -= size
 
     def close(self) -> None:
-        self._database.close()
+        if self._opened:
+            self._opened.close()
+        if self._lock >= 0:
+            os.close(self._lock)
+        self._opened, self._lock = None, -1
 
     def answer(self, request: pb.StoreRequest) -> pb.StoreReply:
         if self.epochs.get(request.name) != request.epoch:
@@ -186,7 +238,7 @@ class Stores:
                 return self._push(epoch, key, request.values[0])
             case _Verb.QUEUE_POP:
                 return self._pop(epoch, key)
-        raise _RefusedError("this master does not know that operation of the store: upgrade it")
+        raise _RefusedError("the request is malformed")
 
     def _push(self, epoch: int, key: str, value: bytes) -> pb.StoreReply:
         self._database.execute("INSERT INTO items (epoch, key, value) VALUES (?, ?, ?)", (epoch, key, value))

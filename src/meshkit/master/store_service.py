@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator
 
 from google.protobuf.message import DecodeError
 
+from meshkit.errors import ConfigError
 from meshkit.master.store import Stores
 from meshkit.protocol import STORE_READS, STORE_WAITS
 from meshkit.text import printable
@@ -24,7 +25,7 @@ _LONGEST_WAIT = 60.0
 _REQUEST_SLACK = 1 << 20
 
 
-def _storage_failure(error: sqlite3.Error, name: str) -> str:
+def _storage_failure(error: Exception, name: str) -> str:
     """Jobs that need no store are served all the same."""
     text = f"the master's storage has failed ({error}): check the disk of its --state-dir"
     _log.error("store '%s': %s", printable(name, 200), text, extra={"event": "storage_failed", "job": name})
@@ -45,8 +46,14 @@ class StoreService:
     def holds(self, connection: int) -> bool:
         return connection in self._held
 
-    def hold(self, connection: int, hold: pb.Hold) -> pb.ToRank:
+    def hold(self, connection: int, hold: pb.Hold, now: float) -> pb.ToRank:
         name, epochs = hold.name, self.stores.epochs
+        try:
+            self.stores.open()
+        except (OSError, sqlite3.Error, ConfigError) as error:
+            return pb.ToRank(refusal=pb.Refusal(reason=_storage_failure(error, name)))
+        if len(epochs) > len(self._holders) + len(self._unheld_since):  # the file could not be opened until now
+            self._unheld_since = dict.fromkeys(epochs, now)
         if hold.epoch and epochs.get(name) != hold.epoch:
             reason = (
                 f"the keys of the store '{printable(name, 200)}' were lost: the master restarted, or did not hear "
@@ -64,7 +71,7 @@ class StoreService:
         self._held[connection] = name
         self._holders[name] += 1
         self._unheld_since.pop(name, None)
-        return pb.ToRank(hold=pb.Hold(name=name, epoch=epochs[name], quota=self.stores.quota, has_queues=True))
+        return pb.ToRank(hold=pb.Hold(name=name, epoch=epochs[name], quota=self.stores.quota))
 
     def dropped(self, connection: int, now: float) -> None:
         if (name := self._held.pop(connection, None)) is not None:

@@ -28,13 +28,13 @@ class Survey:
 
     def start(self, now: float, sequence: int = 0, thorough: bool = False) -> None:
         self._asked_at, self._heard_at, self._due = now, now, now + _REFRESH
-        self._unanswered = [member for member in self._members if _can_answer(member)]
+        self._unanswered = [member for member in self._members if member.is_attending]
         probe = pb.ToRank(probe=pb.Probe(sequence=sequence, thorough=thorough))
         for member in self._unanswered:
             self._send(member, probe)
 
     def awaits_answers(self, now: float) -> bool:
-        left = [member for member in self._unanswered if member.located_at < self._asked_at and _can_answer(member)]
+        left = [member for member in self._unanswered if member.located_at < self._asked_at and member.is_attending]
         if len(left) < len(self._unanswered):
             self._unanswered, self._heard_at = left, now
         if now >= self._heard_at + _ANSWER_TIME:
@@ -48,7 +48,3 @@ class Survey:
             self._due = math.inf
             if is_needed:
                 self.start(now, sequence)
-
-
-def _can_answer(member: Member) -> bool:
-    return member.connection is not None and not member.departure

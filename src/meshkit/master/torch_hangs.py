@@ -149,7 +149,7 @@ def _describe(member: Member, liveness: float) -> str:
     if not member.hello.pid:
         return "has not been heard from: it has not started, has not reached watch(), or cannot reach the master"
     if member.connection is None:
-        return member.describe_loss(liveness)
+        return member.loss(liveness).cause
     if member.is_silent:
         return SILENT
     if state is None:

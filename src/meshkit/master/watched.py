@@ -14,7 +14,7 @@ from meshkit.master.effects import Effect, Note, PortState
 from meshkit.master.job import Hang, Job
 from meshkit.master.member import RECONNECT_GRACE, Member
 from meshkit.master.survey import Survey
-from meshkit.protocol import RankSet
+from meshkit.protocol import LOSSES, RankSet
 from meshkit.text import name_ranks, printable
 from meshkit.v1 import master_pb2 as pb
 
@@ -25,6 +25,7 @@ _MOST_WITNESSES = 8
 class WatchedJob(Job):
     def __init__(self, first: pb.Watcher, now: float, effects: list[Effect]) -> None:
         super().__init__(first.hello.job, "watched", first.hello.world_size, first.hello.liveness_timeout, effects)
+        self.launch = first.hello.launch
         self._stall_warning, self._started_at, self._dropped_at = first.stall_warning, now, now
         self._waiters: dict[int, Member] = {}
         self._absent: set[int] = set()
@@ -48,7 +49,7 @@ class WatchedJob(Job):
             return bool(self.connected) or now - hello.process_age < self._dropped_at
         elif rival.hello.joiner == hello.joiner:
             return True
-        if rival and rival.connection is not None and not rival.departure:
+        if rival and rival.is_attending:
             raise ValueError(
                 f"job '{printable(self.job)}' is watched already, with {len(self.members)} ranks, of which rank "
                 f"{rival.rank} is {rival.process}. Give each job its own MESHKIT_JOB"
@@ -62,7 +63,7 @@ class WatchedJob(Job):
         return self._failures
 
     def explain(self, failure: pb.Departure) -> Hang:
-        if self._difference and (failure.secondary or failure.kind == pb.Departure.LOST):
+        if self._difference and (failure.secondary or failure.kind in LOSSES):
             return self._difference
         text, at_fault = super().explain(failure)
         if failure.secondary and self._has_left_early:
@@ -149,7 +150,7 @@ class WatchedJob(Job):
         if departure.kind != pb.Departure.FINISHED:
             self.preserve_scene(now)
             self._failures.append(Exit(now, departure))
-            self._effects.append(Note("rank_failed", self.job, wording.describe_departure(departure, self.members)))
+            self.effects.append(Note("rank_failed", self.job, wording.describe_departure(departure, self.members)))
         elif not self.scene:
             self._finishers.append(member.rank)
         member.departure = departure
@@ -192,4 +193,4 @@ class WatchedJob(Job):
         self._has_named_the_cause = True
 
     def _tell(self, member: Member, text: str) -> None:
-        self._send(member, pb.ToRank(stall_report=pb.StallReport(text=text)))
+        self.send(member, pb.ToRank(stall_report=pb.StallReport(text=text)))

@@ -48,10 +48,10 @@ class _Metrics(Collector):
         server, master = self._server, self._server.master
         jobs = GaugeMetricFamily("meshkit_jobs", "Jobs, by stage.", labels=["stage"])
         stages: dict[str, Sized] = {
-            "joining": master.rendezvous,
+            "joining": master.lobby.rendezvous,
             "running": master.attempts,
             "watched": master.watched,
-            "torchrun": master.runs,
+            "torchrun": master.runs.by_name,
         }
         for stage, found in stages.items():
             jobs.add_metric([stage], len(found))

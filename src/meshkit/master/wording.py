@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from meshkit.master.member import Member
 from meshkit.master.stalls import Stall
+from meshkit.protocol import LOSSES
 from meshkit.text import format_duration, indented, name_ranks, printable, printable_lines, ranks_by
 from meshkit.v1 import master_pb2 as pb
 
@@ -48,7 +49,7 @@ def list_members(members: Sequence[Member], describe: Callable[[Member], str]) -
 
 
 def describe_departure(departure: pb.Departure, members: Sequence[Member]) -> str:
-    if departure.kind in (pb.Departure.FAILED, pb.Departure.LOST):
+    if departure.kind == pb.Departure.FAILED or departure.kind in LOSSES:
         member = members[next(iter(departure.blamed), departure.rank)]
         return f"rank {member.rank} ({member.process}) {printable(departure.cause)}"
     return printable_lines(departure.cause[:4000])
@@ -76,7 +77,7 @@ def call_and_site(wait: pb.Wait) -> str:
 
 
 def stale(rank: int, cause: str) -> str:
-    """A rank that meets a master of protocol 1 knows its expulsion by the first words."""
+    """What a rank is told that comes back after the job has given it up."""
     return f"rank {rank} is stale: the job gave it up, because it {printable(cause)}. Restart this process"
 
 

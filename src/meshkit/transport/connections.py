@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import os
 import socket
 import time
@@ -266,7 +267,8 @@ class ConnectionManager:
 
 
 def _inability(action: str, error: BaseException) -> str:
-    cure = ". Close what the script has leaked, or raise `ulimit -n`" if "open files" in str(error) else ""
+    lacks_descriptors = isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
+    cure = ". Close what the script has leaked, or raise `ulimit -n`" if lacks_descriptors else ""
     return f"cannot {action}: {describe_exception(error)}{cure}"
 
 

@@ -25,14 +25,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from meshkit.errors import ConfigError
-from meshkit.protocol import DATA_VERSION
+from meshkit.protocol import VERSION
 from meshkit.settings import MIN_MESSAGE_SIZE
 from meshkit.transport.nonblocking import send_all, when_ready
 from meshkit.transport.sockets import track
 
 NOTICE_CHANNEL = 255
 
-_MAGIC = b"meshkit" + bytes([DATA_VERSION])
+_MAGIC = b"meshkit" + bytes([VERSION])
 _HELLO = struct.Struct("<8sQBII16s")
 _LENGTH = struct.Struct("<I")
 _NONCE_SIZE, _PROOF_SIZE = 16, 32

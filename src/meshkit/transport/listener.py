@@ -18,14 +18,12 @@ from typing import Any
 
 from meshkit import addresses
 from meshkit.errors import ConfigError
-from meshkit.protocol import DATA_VERSION
 from meshkit.settings import Settings
 from meshkit.transport.cores import core_mask
 from meshkit.transport.handshake import Identity
 from meshkit.transport.nonblocking import Tasks, until_readable
 from meshkit.transport.sockets import track
 from meshkit.v1 import master_pb2 as pb
-from meshkit.version import __version__
 
 # The system cuts it to its own limit. Python's SOMAXCONN may be an older system's.
 _BACKLOG = 65535
@@ -89,8 +87,6 @@ class Listener:
             port=self._sockets[0].getsockname()[1],
             cores=core_mask(),
             accepts_tls=self.identity is not None,
-            data_protocol=DATA_VERSION,
-            version=__version__,
         )
         if sys.platform == "linux" and settings.transport == "auto":
             self.peer_info.local_name = f"meshkit-{secrets.token_hex(8)}"

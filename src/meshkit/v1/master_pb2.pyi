@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class FromRank(_message.Message):
-    __slots__ = ("hello", "peer_info", "heartbeat", "wait", "resumed", "stall_query", "rank_state", "departure", "next_view", "packet", "hold", "agent", "port_report", "watcher", "stepping")
+    __slots__ = ("hello", "peer_info", "heartbeat", "wait", "resumed", "stall_query", "rank_state", "departure", "next_view", "packet", "hold", "agent", "port_report", "watcher", "stepping", "lease")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     PEER_INFO_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
@@ -23,6 +23,7 @@ class FromRank(_message.Message):
     PORT_REPORT_FIELD_NUMBER: _ClassVar[int]
     WATCHER_FIELD_NUMBER: _ClassVar[int]
     STEPPING_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     peer_info: PeerInfo
     heartbeat: Nothing
@@ -38,10 +39,11 @@ class FromRank(_message.Message):
     port_report: PortReport
     watcher: Watcher
     stepping: Nothing
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., stall_query: _Optional[_Union[StallQuery, _Mapping]] = ..., rank_state: _Optional[_Union[RankState, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., agent: _Optional[_Union[Agent, _Mapping]] = ..., port_report: _Optional[_Union[PortReport, _Mapping]] = ..., watcher: _Optional[_Union[Watcher, _Mapping]] = ..., stepping: _Optional[_Union[Nothing, _Mapping]] = ...) -> None: ...
+    lease: Lease
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., stall_query: _Optional[_Union[StallQuery, _Mapping]] = ..., rank_state: _Optional[_Union[RankState, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., agent: _Optional[_Union[Agent, _Mapping]] = ..., port_report: _Optional[_Union[PortReport, _Mapping]] = ..., watcher: _Optional[_Union[Watcher, _Mapping]] = ..., stepping: _Optional[_Union[Nothing, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ...) -> None: ...
 
 class ToRank(_message.Message):
-    __slots__ = ("greeting", "refusal", "listen", "formed", "probe", "stall_report", "departure", "next_view", "packet", "hold", "roll", "port_query", "spares")
+    __slots__ = ("greeting", "refusal", "listen", "formed", "probe", "stall_report", "departure", "next_view", "packet", "hold", "roll", "port_query", "spares", "lease", "ping", "slot")
     GREETING_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     LISTEN_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +57,9 @@ class ToRank(_message.Message):
     ROLL_FIELD_NUMBER: _ClassVar[int]
     PORT_QUERY_FIELD_NUMBER: _ClassVar[int]
     SPARES_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    PING_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
     greeting: Greeting
     refusal: Refusal
     listen: Listen
@@ -68,14 +73,17 @@ class ToRank(_message.Message):
     roll: Roll
     port_query: int
     spares: int
-    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., listen: _Optional[_Union[Listen, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., stall_report: _Optional[_Union[StallReport, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., roll: _Optional[_Union[Roll, _Mapping]] = ..., port_query: _Optional[int] = ..., spares: _Optional[int] = ...) -> None: ...
+    lease: Lease
+    ping: Nothing
+    slot: Slot
+    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., listen: _Optional[_Union[Listen, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., stall_report: _Optional[_Union[StallReport, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., roll: _Optional[_Union[Roll, _Mapping]] = ..., port_query: _Optional[int] = ..., spares: _Optional[int] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., ping: _Optional[_Union[Nothing, _Mapping]] = ..., slot: _Optional[_Union[Slot, _Mapping]] = ...) -> None: ...
 
 class Nothing(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "version", "job", "rank", "world_size", "origin", "joiner", "host", "host_id", "pid", "process_age", "liveness_timeout", "max_message_size", "resume", "newest_protocol", "data_protocol", "steps", "was_spare", "embedded")
+    __slots__ = ("protocol", "version", "job", "rank", "world_size", "origin", "joiner", "host", "host_id", "pid", "process_age", "liveness_timeout", "max_message_size", "resume", "steps", "was_spare", "embedded", "is_named", "launch", "process", "asks_for_slot", "slot", "is_self_contained")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
@@ -90,11 +98,15 @@ class Hello(_message.Message):
     LIVENESS_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
-    NEWEST_PROTOCOL_FIELD_NUMBER: _ClassVar[int]
-    DATA_PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     WAS_SPARE_FIELD_NUMBER: _ClassVar[int]
     EMBEDDED_FIELD_NUMBER: _ClassVar[int]
+    IS_NAMED_FIELD_NUMBER: _ClassVar[int]
+    LAUNCH_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    ASKS_FOR_SLOT_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    IS_SELF_CONTAINED_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     job: str
@@ -109,15 +121,39 @@ class Hello(_message.Message):
     liveness_timeout: float
     max_message_size: int
     resume: Resume
-    newest_protocol: int
-    data_protocol: int
     steps: bool
     was_spare: bool
     embedded: bool
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., origin: _Optional[str] = ..., joiner: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., process_age: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., max_message_size: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., newest_protocol: _Optional[int] = ..., data_protocol: _Optional[int] = ..., steps: bool = ..., was_spare: bool = ..., embedded: bool = ...) -> None: ...
+    is_named: bool
+    launch: str
+    process: int
+    asks_for_slot: bool
+    slot: Slot
+    is_self_contained: bool
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., origin: _Optional[str] = ..., joiner: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., process_age: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., max_message_size: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., steps: bool = ..., was_spare: bool = ..., embedded: bool = ..., is_named: bool = ..., launch: _Optional[str] = ..., process: _Optional[int] = ..., asks_for_slot: bool = ..., slot: _Optional[_Union[Slot, _Mapping]] = ..., is_self_contained: bool = ...) -> None: ...
+
+class Slot(_message.Message):
+    __slots__ = ("rank", "local_rank", "local_world_size")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_RANK_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    local_rank: int
+    local_world_size: int
+    def __init__(self, rank: _Optional[int] = ..., local_rank: _Optional[int] = ..., local_world_size: _Optional[int] = ...) -> None: ...
+
+class Lease(_message.Message):
+    __slots__ = ("asked_at", "seconds", "reason")
+    ASKED_AT_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    asked_at: float
+    seconds: float
+    reason: str
+    def __init__(self, asked_at: _Optional[float] = ..., seconds: _Optional[float] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Resume(_message.Message):
-    __slots__ = ("attempt", "number", "peer_info", "view", "secret", "several_hosts", "epoch", "peeks")
+    __slots__ = ("attempt", "number", "peer_info", "view", "secret", "several_hosts", "epoch", "peeks", "launch", "lease_left")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     PEER_INFO_FIELD_NUMBER: _ClassVar[int]
@@ -126,6 +162,8 @@ class Resume(_message.Message):
     SEVERAL_HOSTS_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     PEEKS_FIELD_NUMBER: _ClassVar[int]
+    LAUNCH_FIELD_NUMBER: _ClassVar[int]
+    LEASE_LEFT_FIELD_NUMBER: _ClassVar[int]
     attempt: bytes
     number: int
     peer_info: PeerInfo
@@ -134,17 +172,17 @@ class Resume(_message.Message):
     several_hosts: bool
     epoch: int
     peeks: bool
-    def __init__(self, attempt: _Optional[bytes] = ..., number: _Optional[int] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., view: _Optional[_Union[NextView, _Mapping]] = ..., secret: _Optional[bytes] = ..., several_hosts: bool = ..., epoch: _Optional[int] = ..., peeks: bool = ...) -> None: ...
+    launch: str
+    lease_left: float
+    def __init__(self, attempt: _Optional[bytes] = ..., number: _Optional[int] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., view: _Optional[_Union[NextView, _Mapping]] = ..., secret: _Optional[bytes] = ..., several_hosts: bool = ..., epoch: _Optional[int] = ..., peeks: bool = ..., launch: _Optional[str] = ..., lease_left: _Optional[float] = ...) -> None: ...
 
 class Greeting(_message.Message):
-    __slots__ = ("max_message_size", "protocol", "epoch")
+    __slots__ = ("max_message_size", "epoch")
     MAX_MESSAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
-    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     max_message_size: int
-    protocol: int
     epoch: int
-    def __init__(self, max_message_size: _Optional[int] = ..., protocol: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
+    def __init__(self, max_message_size: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("reason", "ranks", "expelled", "dismissed")
@@ -167,7 +205,7 @@ class Listen(_message.Message):
     def __init__(self, several_hosts: bool = ..., as_spare: bool = ...) -> None: ...
 
 class PeerInfo(_message.Message):
-    __slots__ = ("rank", "host", "host_id", "pid", "addresses", "port", "local_name", "cores", "accepts_tls", "data_protocol", "version", "behind_proxy")
+    __slots__ = ("rank", "host", "host_id", "pid", "addresses", "port", "local_name", "cores", "accepts_tls", "behind_proxy")
     RANK_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     HOST_ID_FIELD_NUMBER: _ClassVar[int]
@@ -177,8 +215,6 @@ class PeerInfo(_message.Message):
     LOCAL_NAME_FIELD_NUMBER: _ClassVar[int]
     CORES_FIELD_NUMBER: _ClassVar[int]
     ACCEPTS_TLS_FIELD_NUMBER: _ClassVar[int]
-    DATA_PROTOCOL_FIELD_NUMBER: _ClassVar[int]
-    VERSION_FIELD_NUMBER: _ClassVar[int]
     BEHIND_PROXY_FIELD_NUMBER: _ClassVar[int]
     rank: int
     host: str
@@ -189,10 +225,8 @@ class PeerInfo(_message.Message):
     local_name: str
     cores: bytes
     accepts_tls: bool
-    data_protocol: int
-    version: str
     behind_proxy: bool
-    def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., port: _Optional[int] = ..., local_name: _Optional[str] = ..., cores: _Optional[bytes] = ..., accepts_tls: bool = ..., data_protocol: _Optional[int] = ..., version: _Optional[str] = ..., behind_proxy: bool = ...) -> None: ...
+    def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., port: _Optional[int] = ..., local_name: _Optional[str] = ..., cores: _Optional[bytes] = ..., accepts_tls: bool = ..., behind_proxy: bool = ...) -> None: ...
 
 class PortReport(_message.Message):
     __slots__ = ("rank", "open", "refused")
@@ -205,7 +239,7 @@ class PortReport(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., open: bool = ..., refused: bool = ...) -> None: ...
 
 class Formed(_message.Message):
-    __slots__ = ("attempt", "number", "secret", "rank", "max_message_size", "peers", "view")
+    __slots__ = ("attempt", "number", "secret", "rank", "max_message_size", "peers", "view", "launch", "slot")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
@@ -213,6 +247,8 @@ class Formed(_message.Message):
     MAX_MESSAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
+    LAUNCH_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
     attempt: bytes
     number: int
     secret: bytes
@@ -220,7 +256,9 @@ class Formed(_message.Message):
     max_message_size: int
     peers: _containers.RepeatedCompositeFieldContainer[PeerInfo]
     view: NextView
-    def __init__(self, attempt: _Optional[bytes] = ..., number: _Optional[int] = ..., secret: _Optional[bytes] = ..., rank: _Optional[int] = ..., max_message_size: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[PeerInfo, _Mapping]]] = ..., view: _Optional[_Union[NextView, _Mapping]] = ...) -> None: ...
+    launch: str
+    slot: Slot
+    def __init__(self, attempt: _Optional[bytes] = ..., number: _Optional[int] = ..., secret: _Optional[bytes] = ..., rank: _Optional[int] = ..., max_message_size: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[PeerInfo, _Mapping]]] = ..., view: _Optional[_Union[NextView, _Mapping]] = ..., launch: _Optional[str] = ..., slot: _Optional[_Union[Slot, _Mapping]] = ...) -> None: ...
 
 class Ranks(_message.Message):
     __slots__ = ("bounds",)
@@ -357,12 +395,16 @@ class Departure(_message.Message):
         TIMED_OUT: _ClassVar[Departure.Kind]
         DEADLOCKED: _ClassVar[Departure.Kind]
         DISCONNECTED: _ClassVar[Departure.Kind]
+        DIED: _ClassVar[Departure.Kind]
+        STOPPED: _ClassVar[Departure.Kind]
     FINISHED: Departure.Kind
     FAILED: Departure.Kind
     LOST: Departure.Kind
     TIMED_OUT: Departure.Kind
     DEADLOCKED: Departure.Kind
     DISCONNECTED: Departure.Kind
+    DIED: Departure.Kind
+    STOPPED: Departure.Kind
     class CompletedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -462,16 +504,14 @@ class Recorded(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., group: _Optional[str] = ..., entered: _Optional[int] = ..., calls: _Optional[_Iterable[_Union[Recorded.Call, _Mapping]]] = ...) -> None: ...
 
 class Hold(_message.Message):
-    __slots__ = ("name", "epoch", "quota", "has_queues")
+    __slots__ = ("name", "epoch", "quota")
     NAME_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     QUOTA_FIELD_NUMBER: _ClassVar[int]
-    HAS_QUEUES_FIELD_NUMBER: _ClassVar[int]
     name: str
     epoch: int
     quota: int
-    has_queues: bool
-    def __init__(self, name: _Optional[str] = ..., epoch: _Optional[int] = ..., quota: _Optional[int] = ..., has_queues: bool = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., epoch: _Optional[int] = ..., quota: _Optional[int] = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ("data",)
@@ -568,18 +608,20 @@ class Agent(_message.Message):
     def __init__(self, run: _Optional[str] = ..., node: _Optional[int] = ..., min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ..., last_call: _Optional[float] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., waiting: bool = ..., closed: bool = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class Round(_message.Message):
-    __slots__ = ("id", "rank", "size", "host", "port")
+    __slots__ = ("id", "rank", "size", "host", "port", "number")
     ID_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
     id: int
     rank: int
     size: int
     host: str
     port: int
-    def __init__(self, id: _Optional[int] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., host: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
+    number: int
+    def __init__(self, id: _Optional[int] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., number: _Optional[int] = ...) -> None: ...
 
 class Roll(_message.Message):
     __slots__ = ("round", "changes", "closed", "reason")

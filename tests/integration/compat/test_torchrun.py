@@ -110,7 +110,7 @@ class Agents:
 
     def tell(self, node, **changes):
         state = self.states.setdefault(
-            node, pb.Agent(protocol=protocol.CONTROL_VERSIONS[0], node=node, waiting=True, **self._template)
+            node, pb.Agent(protocol=protocol.VERSION, node=node, waiting=True, **self._template)
         )
         for name, value in changes.items():
             setattr(state, name, value)
@@ -173,4 +173,4 @@ def test_an_agent_with_other_bounds_is_refused_and_an_ended_run_is_forgotten():
     agents.tell(1), agents.advance(1), agents.tell(2, max_nodes=2)
     assert "Give each job its own --rdzv-id" in agents.master.effects[-1].message.refusal.reason
     agents.tell(1, closed=True), agents.advance(1)
-    assert agents.master.runs == {}
+    assert agents.master.runs.by_name == {}

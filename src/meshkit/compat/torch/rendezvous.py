@@ -36,14 +36,14 @@ def _free_port() -> int:
         return int(trial.getsockname()[1])
 
 
-def _run_name(parameters: Any) -> str:
+def _run_name(parameters: Any, master: addresses.Address) -> str:
     """Without --rdzv-id, torchrun calls every job `none`."""
     if parameters.run_id != "none":
         return str(parameters.run_id)
     if parameters.max_nodes == 1:
         return f"alone-{secrets.token_hex(8)}"
-    if parameters.min_nodes < parameters.max_nodes:
-        raise ConfigError("an elastic job needs --rdzv-id, or the nodes of any other job could join it")
+    if parameters.min_nodes < parameters.max_nodes or not addresses.is_loopback(master.host):
+        raise ConfigError("a job of several nodes needs --rdzv-id, or the nodes of any other job could join it")
     return protocol.DEFAULT_JOB
 
 
@@ -66,7 +66,7 @@ class Handler(api.RendezvousHandler):
         _pass_to_workers(self._settings)
         self._agent = internal.open_agent(
             self._settings,
-            run=_run_name(parameters),
+            run=_run_name(parameters, self._settings.master),
             min_nodes=parameters.min_nodes,
             max_nodes=parameters.max_nodes,
             last_call=last_call,
@@ -89,6 +89,7 @@ class Handler(api.RendezvousHandler):
             agent.tell()
         state.round.CopyFrom(self._await_round())
         state.waiting = False
+        os.environ[protocol.ROUND_VARIABLE] = f"round-{state.round.id:x}"  # the workers start with a copy
         agent.tell()
         if self._store is not None:
             self._store.close()

@@ -15,7 +15,6 @@ from meshkit.errors import ConfigError
 from meshkit.launch import rundir, spawning
 from meshkit.launch.detect import detect
 from meshkit.launch.launch import Launch
-from meshkit.protocol import DEFAULT_JOB
 
 # What `meshkit.spawn` changes to make its ranks a job of one host.
 _ONE_HOST = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", rundir.VARIABLE)
@@ -77,7 +76,8 @@ def _variables_of(launch: Launch) -> dict[str, str]:
         "LOCAL_RANK": launch.local_rank,
         "LOCAL_WORLD_SIZE": launch.local_world_size,
         "MASTER_ADDR": launch.host,
-        "MESHKIT_JOB": None if launch.job == DEFAULT_JOB else launch.job,
+        # The ordinals cannot see the outer launcher's identity. Its port they have already.
+        "MESHKIT_JOB": launch.job if launch.identity else None,
         "MESHKIT_MASTER": launch.served_at,
     }
     return {name: str(value) for name, value in values.items() if value is not None}

@@ -1,0 +1,50 @@
+"""A launch's identity: a text that is the same on all its ranks, and differs between launches that may meet."""
+
+from __future__ import annotations
+
+import secrets
+import socket
+
+from meshkit import addresses
+from meshkit.addresses import Address, parse_host
+from meshkit.errors import ConfigError
+from meshkit.launch.channels import Channel
+from meshkit.launch.launch import Launch
+from meshkit.launch.variables import variable
+from meshkit.settings import Settings
+from meshkit.transport.listener import host_id
+
+
+def has_identity(launch: Launch) -> bool:
+    """The launches that make up a named job have none, since the name is all that they share."""
+    return launch.is_whole or not launch.is_named
+
+
+def identity_of(launch: Launch, settings: Settings, channel: Channel | None) -> str:
+    """Empty if there is none. Raises ConfigError if the ranks could then be taken for those of another launch."""
+    if not has_identity(launch):
+        return ""
+    if channel:
+        return channel.propose("meshkit/launch", f"store-{secrets.token_hex(8)}")
+    # A rank's children may form a job of their own, on another port.
+    port = f"port {launch.torch_port}" if launch.torch_port else None
+    if launch.key:
+        return _joined(launch.key, port)
+    named_host = variable("MASTER_ADDR", parse_host)
+    meeting_place = str(Address(named_host, launch.torch_port)) if named_host and launch.torch_port else None
+    # These say the same on every host, so the host itself must be added.
+    domain = launch.domain or named_host
+    is_local = (launch.is_local and not launch.domain) or (domain is not None and addresses.is_loopback(domain))
+    host = f"on {socket.gethostname()} ({host_id():x})" if is_local else None
+    if launch.identity or meeting_place or (host and launch.is_local):
+        return _joined(launch.identity, launch.domain, meeting_place or port, host)
+    if launch.is_named or not settings.master or addresses.is_loopback(settings.master.host):
+        return _joined(port)
+    raise ConfigError(
+        f"nothing tells this launch ({launch.origin}) from others on the master at {settings.master}, so their ranks "
+        "could mix. Give it a name of its own with MESHKIT_JOB or job=, the same on all its ranks"
+    )
+
+
+def _joined(*parts: str | None) -> str:
+    return " ".join(filter(None, parts))

@@ -1,0 +1,171 @@
+"""The processes that wait to form jobs. Each launch has a rendezvous of its own, so no job is made of two."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from meshkit.master.effects import Close, Effect, Note, Send, refuse
+from meshkit.master.history import History
+from meshkit.master.member import Member
+from meshkit.master.names import Name, Names
+from meshkit.master.rendezvous import ANY_RANK, Rendezvous, may_be_newcomer
+from meshkit.text import format_duration, printable
+from meshkit.v1 import master_pb2 as pb
+
+# Processes of a launch whose join has failed are told why if they arrive within this time.
+_FAILURE_MEMORY = 5.0
+
+# A job's name and a launch.
+_Key = tuple[str, str]
+
+
+def _key(holder: pb.Hello | Rendezvous) -> _Key:
+    return holder.job, holder.launch
+
+
+@dataclasses.dataclass
+class _FailedJoin:
+    at: float
+    refusal: pb.Refusal
+    told: set[int]  # by Hello.process
+
+
+class Lobby:
+    def __init__(self, names: Names, effects: list[Effect], form: Callable[[Rendezvous, float], None]) -> None:
+        """`form` is given each rendezvous that is complete, and with it the streams of its joiners."""
+        self.rendezvous: dict[_Key, Rendezvous] = {}
+        self.joiners: dict[int, Member] = {}  # by connection
+        self._names, self._effects, self._form = names, effects, form
+        self._failed: dict[_Key, _FailedJoin] = {}
+        # For each rank whose join has timed out since its launch last formed a job, when.
+        self._gave_up = History[_Key, dict[int, float]]()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.rendezvous or self._failed)
+
+    def rendezvous_of(self, hello: pb.Hello) -> Rendezvous | None:
+        return self.rendezvous.get(_key(hello))
+
+    def add(self, member: Member, now: float) -> None:
+        hello, key = member.hello, _key(member.hello)
+        assert member.connection is not None
+        failure = self._failed.get(key)
+        if failure and hello.process not in failure.told and now - hello.process_age < failure.at:
+            self._tell_of_failure(member, failure)
+            return
+        earlier = self.rendezvous[key].joiners.get(hello.joiner) if key in self.rendezvous else None
+        if earlier and earlier.connection is not None:
+            self._effects.append(refuse(earlier.connection, "the rank has opened a newer stream"))
+            self.remove(earlier.connection)
+        if member.rank == ANY_RANK and hello.slot.HasField("rank") and hello.slot.rank < hello.world_size:
+            member.rank = hello.slot.rank  # its script has been told so, by a job that has ended since
+        rendezvous = self.rendezvous.setdefault(key, Rendezvous(hello, self._effects))
+        if rendezvous.is_too_early(hello, now):
+            self._effects.append(Close(member.connection))  # it comes again
+        elif refusal := rendezvous.conflict(member):
+            self._tell_of_failure(member, self._fail(rendezvous, refusal, now))
+        else:
+            rendezvous.add(member, now)
+            self.joiners[member.connection] = member
+            if rendezvous.full:
+                self._advance(rendezvous, now)
+
+    def remove(self, connection: int) -> None:
+        member = self.joiners.pop(connection)
+        rendezvous = self.rendezvous[_key(member.hello)]
+        rendezvous.remove(member)
+        if not rendezvous.joiners:
+            del self.rendezvous[_key(rendezvous)]
+
+    def receive(self, connection: int, message: pb.FromRank, now: float) -> None:
+        member = self.joiners[connection]
+        rendezvous = self.rendezvous[_key(member.hello)]
+        if message.HasField("peer_info") and rendezvous.has_asked_for_peers:
+            rendezvous.peers[member.hello.joiner] = message.peer_info
+            if rendezvous.ready:
+                self._advance(rendezvous, now)
+        # The earliest joiner gives the warnings for all.
+        elif message.stall_query.final or (message.HasField("stall_query") and member is rendezvous.first):
+            report = self._stall_report(member, rendezvous, now)
+            report.final = message.stall_query.final
+            self._effects.append(Send(connection, pb.ToRank(stall_report=report)))
+            if report.final:
+                key = _key(rendezvous)
+                self._gave_up.remember(key, self._gave_up.get(key, {}) | {member.rank: now})
+
+    def tick(self, now: float) -> None:
+        for rendezvous in list(self.rendezvous.values()):
+            if rendezvous.full or may_be_newcomer(rendezvous.first.hello):
+                self._advance(rendezvous, now)
+        for key, failure in list(self._failed.items()):
+            if now > failure.at + _FAILURE_MEMORY:
+                del self._failed[key]
+
+    def _advance(self, rendezvous: Rendezvous, now: float) -> None:
+        """Takes a rendezvous as far as the holder of its name allows."""
+        running = self._names.open_to(rendezvous.first.hello)
+        if running and running.elastic and not running.elastic.ending and rendezvous.may_be_newcomers:
+            for connection in self._empty(rendezvous):
+                self._effects.append(Close(connection))  # they got here before the job did, and come again as newcomers
+            return
+        if not rendezvous.full:
+            return
+        obstacle = self._names.obstacle(rendezvous, now)
+        rendezvous.obstacle = obstacle.text if obstacle else ""
+        if obstacle:
+            if obstacle.is_final:
+                self._fail(rendezvous, pb.Refusal(reason=obstacle.text), now)
+        elif not rendezvous.has_asked_for_peers:
+            rendezvous.ask_for_peer_info()
+        elif rendezvous.ready:
+            self._empty(rendezvous)
+            self._gave_up.pop(_key(rendezvous), None)
+            self._form(rendezvous, now)
+
+    def _empty(self, rendezvous: Rendezvous) -> list[int]:
+        """Forgets a rendezvous, and returns the connections of its joiners."""
+        del self.rendezvous[_key(rendezvous)]
+        connections = [member.connection for member in rendezvous.joiners.values() if member.connection is not None]
+        for connection in connections:
+            del self.joiners[connection]
+        return connections
+
+    def _fail(self, rendezvous: Rendezvous, refusal: pb.Refusal, now: float) -> _FailedJoin:
+        failure = self._failed[_key(rendezvous)] = _FailedJoin(now, refusal, set())
+        self._effects.append(Note("join_failed", rendezvous.job, f"join failed: {refusal.reason}"))
+        self._empty(rendezvous)
+        for member in rendezvous.joiners.values():
+            self._tell_of_failure(member, failure)
+        return failure
+
+    def _tell_of_failure(self, member: Member, failure: _FailedJoin) -> None:
+        assert member.connection is not None
+        failure.told.add(member.hello.process)
+        self._effects.append(Send(member.connection, pb.ToRank(refusal=failure.refusal)))
+
+    def _stall_report(self, member: Member, rendezvous: Rendezvous, now: float) -> pb.StallReport:
+        hello = member.hello
+        # Whoever gave up before this process began belongs to an earlier launch.
+        began_at = member.registered_at - hello.process_age
+        gave_up = {rank for rank, at in self._gave_up.get(_key(hello), {}).items() if at >= began_at}
+        report = rendezvous.stall_report(gave_up)
+        if rendezvous.full:
+            return report
+        rivals = (other for other in self.rendezvous.values() if other is not rendezvous)
+        if not may_be_newcomer(hello) and self._names.open_to(hello):
+            report.text += ". That job is running already, and admits only a process whose first call is steps()"
+        elif hello.steps and (ending := self._names.ending_of(hello)):
+            ago = format_duration(now - ending.at)
+            report.text += f". A job of that name finished {ago} ago: if this process is a replacement, end it"
+        elif rival := next((other for other in rivals if Name.of(other) == Name.of(hello)), None):
+            report.text += (
+                f". Rank {rival.first.rank} ({rival.first.process}) waits under that name too, but its launch is "
+                f"{_describe(rival.launch)}, and this one is {_describe(hello.launch)}. Two launches never form one job"
+            )
+        return report
+
+
+def _describe(launch: str) -> str:
+    return printable(launch, 200) or "only a part of a job"
