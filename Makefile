@@ -30,6 +30,7 @@ simulate: $(VENV)/.dev
 
 chaos: $(VENV)/.dev
 	$(BIN)/python tests/chaos.py --rounds 500
+	$(BIN)/python tests/rivals.py --rounds 300
 
 soak: $(VENV)/.dev
 	$(BIN)/python tests/soak.py --faults 2000

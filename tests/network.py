@@ -1,7 +1,10 @@
 """Several hosts on one machine: network namespaces on a bridge, each with its own name and hosts file."""
 
+import ctypes
 import functools
+import os
 import shutil
+import socket
 import subprocess
 import uuid
 
@@ -10,6 +13,9 @@ def _run(*command, text=None):
     done = subprocess.run(list(map(str, command)), input=text, capture_output=True, text=True, check=False)
     assert done.returncode == 0, f"{command}: {done.stderr}"
     return done.stdout
+
+
+_NEW_NAME, _NEW_NETWORK = 0x04000000, 0x40000000
 
 
 class Host:
@@ -23,6 +29,14 @@ class Host:
         setup = 'hostname "$1" && mount --bind "$2" /etc/hosts && mount --bind "$3" /etc/resolv.conf && shift 3'
         self.prefix = ["ip", "netns", "exec", namespace, "unshare", "--uts", "sh", "-c", f'{setup} && exec "$@"', "-"]
         self.prefix += [name, self._hosts_file, resolver]
+
+    def enter(self):
+        """Moves the calling process here, which is quicker than starting one with `prefix`. It keeps its hosts file."""
+        libc = ctypes.CDLL(None)
+        descriptor = os.open(f"/run/netns/{self.namespace}", os.O_RDONLY)
+        assert (libc.setns(descriptor, _NEW_NETWORK), libc.unshare(_NEW_NAME)) == (0, 0)
+        os.close(descriptor)
+        socket.sethostname(self.name)
 
     def set_hosts_file(self, text):
         self._hosts_file.write_text(f"127.0.0.1 localhost\n{text}\n")

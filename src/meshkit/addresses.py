@@ -47,7 +47,7 @@ def served_at(address: Address, token: str | None, tls: bool) -> Locator:
     """For a master that somebody else runs."""
     host = "" if is_loopback(address.host) else " --host 0.0.0.0 --token-file FILE"
     cure = f"Start a master there with: meshkit-master{host} --port {address.port}"
-    advice = f"Check that port {address.port} is open in any firewall, and published if the master is in a container"
+    advice = f"Open port {address.port} in any firewall, and publish it if the master is in a container"
     endpoint = Endpoint((address,), token, tls, cure, port_advice="" if is_loopback(address.host) else advice)
     return lambda *, retry, formed: endpoint
 

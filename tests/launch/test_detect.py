@@ -1,9 +1,13 @@
+import socket
+from contextlib import nullcontext
+
 import pytest
 
 import meshkit
-from meshkit.launch import signs
+from meshkit import forks
 from meshkit.launch.detect import detect
-from meshkit.launch.launchers import first_slurm_host
+from meshkit.launch.identity import identity_of
+from meshkit.launch.launchers import OTHERS, TORCHRUN, first_slurm_host
 from meshkit.launch.locate import derived_port
 from meshkit.settings import Settings
 
@@ -132,14 +136,94 @@ def test_the_main_node_of_aws_batch_may_have_any_index(monkeypatch):
         ('TF_CONFIG={"cluster":{"worker":["a:1","b:1"]}}', "TF_CONFIG lists several tasks"),
         ("TPU_WORKER_HOSTNAMES=a,b", "one host of a TPU pod"),
         ('TF_CONFIG={"cluster":{"worker":["a:1"]}}', None),
+        ("ALPS_APP_PE=0", "ALPS_APP_PE is set"),
+        ("NODE_RANK=1", "not the first node"),
+        ("LOCAL_RANK=0 LOCAL_WORLD_SIZE=2", "LOCAL_WORLD_SIZE counts several"),
         ("TF_CONFIG=[", None),
+        ("PMIX_RANK=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1", None),
+        ("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_JOB_ID=7", None),
         ("PMIX_RANK=1 MESHKIT_WORLD_SIZE=1", None),
         ("PMIX_RANK=0 OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1", None),
     ],
 )
-def test_a_sign_of_siblings_draws_one_warning(monkeypatch, caplog, variables, sign):
-    signs._warn_once.cache_clear()
+def test_a_process_that_may_have_siblings_knows_its_rank_but_makes_no_call(monkeypatch, caplog, variables, sign):
     launch_in(monkeypatch, variables)
-    assert [meshkit.all_reduce(1), meshkit.all_reduce(1), meshkit.world_size()] == [1, 1, 1]
-    meshkit.shutdown()
-    assert [sign in message for message in caplog.messages] == [True] * bool(sign)
+    assert (meshkit.rank(), meshkit.world_size()) == (0, 1)
+    for call in (meshkit.barrier, meshkit.init, meshkit.connect, lambda: next(meshkit.steps({}))):
+        with pytest.raises(meshkit.ConfigError, match=f"{sign}.*MESHKIT_WORLD_SIZE=1") if sign else nullcontext():
+            call()
+        meshkit.shutdown()
+    assert caplog.messages == []
+
+
+def test_a_child_can_tell_every_launchers_variables():
+    names = {name for launcher in [TORCHRUN, *OTHERS] for name in (launcher.rank, launcher.world_size) if name}
+    assert [name for name in names if not forks.RANK_VARIABLE.fullmatch(name)] == []
+
+
+def identity(variables, host="a"):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(socket, "gethostname", lambda: host)
+        launch = launch_in(patch, f"MESHKIT_MASTER=head {variables}")
+        return identity_of(launch, Settings.load({}), None)
+
+
+BY_HAND = "RANK={rank} WORLD_SIZE=2 MASTER_ADDR={launch} MASTER_PORT=29500"
+ONE_HOST = "RANK={rank} WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 TORCHELASTIC_RUN_ID=none MASTER_ADDR=node MASTER_PORT=29500"
+
+
+@pytest.mark.parametrize("name", ["", "MESHKIT_JOB=training"])
+@pytest.mark.parametrize(
+    "variables",
+    [
+        BY_HAND,
+        BY_HAND.replace("{launch}", "head") + " TORCHELASTIC_RUN_ID={launch}",
+        "RANK={rank} WORLD_SIZE=2 TORCHELASTIC_RUN_ID=run MASTER_ADDR=host{rank} MASTER_PORT=1 _MESHKIT_ROUND={launch}",
+        "OMPI_COMM_WORLD_RANK={rank} OMPI_COMM_WORLD_SIZE=2 PMIX_NAMESPACE={launch}",
+        "MV2_COMM_WORLD_RANK={rank} MV2_COMM_WORLD_SIZE=2 MPIRUN_ID={launch}",
+        "HOROVOD_RANK={rank} HOROVOD_SIZE=2 HOROVOD_GLOO_RENDEZVOUS_PORT=7 HOROVOD_GLOO_RENDEZVOUS_ADDR={launch}",
+        "XRT_SHARD_ORDINAL={rank} XRT_SHARD_WORLD_SIZE=2 XRT_MESH_SERVICE_ADDRESS={launch}:7",
+        "SLURM_PROCID={rank} SLURM_STEP_NUM_TASKS=2 SLURM_JOB_ID=7 SLURM_STEP_ID={launch}",
+        "SLURM_PROCID={rank} SLURM_STEP_NUM_TASKS=2 SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NODELIST={launch}[1-2]",
+        "FLUX_TASK_RANK={rank} FLUX_JOB_SIZE=2 FLUX_JOB_ID={launch}",
+        "JSM_NAMESPACE_RANK={rank} JSM_NAMESPACE_SIZE=2 PMIX_NAMESPACE={launch}",
+        "PALS_RANKID={rank} PMI_SIZE=2 PALS_APID={launch}",
+        "JOB_COMPLETION_INDEX={rank} WORLD_SIZE=2 MASTER_ADDR={launch} MASTER_PORT=29500",
+        "LWS_WORKER_INDEX={rank} LWS_GROUP_SIZE=2 LWS_LEADER_ADDRESS={launch}",
+        "AWS_BATCH_JOB_NODE_INDEX={rank} AWS_BATCH_JOB_NUM_NODES=2 AWS_BATCH_JOB_ID={launch}#{rank}",
+        'SM_HOSTS=["algo-0","algo-1"] SM_CURRENT_HOST=algo-{rank} TRAINING_JOB_NAME={launch}',
+    ],
+)
+def test_the_ranks_of_a_launch_have_one_identity_and_another_launch_has_another(variables, name):
+    first, second = (
+        {identity(f"{name} {variables.format(rank=rank, launch=launch)}", f"host{rank}") for rank in range(2)}
+        for launch in ("x", "y")
+    )
+    assert (len(first), len(second), len(first | second)) == (1, 1, 2)
+
+
+@pytest.mark.parametrize("variables", [ONE_HOST, BY_HAND.replace("{launch}", "localhost")])
+def test_launches_that_differ_only_in_their_host_have_two_identities(variables):
+    first, second = ({identity(variables.format(rank=rank), host) for rank in range(2)} for host in "ab")
+    assert (len(first), len(second), len(first | second)) == (1, 1, 2)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        "MESHKIT_WORLD_SIZE=2",
+        "RANK=0 WORLD_SIZE=2",
+        "RANK=0 WORLD_SIZE=2 MASTER_PORT=29500",
+        "PMI_RANK=0 PMI_SIZE=2",
+        'SM_HOSTS=["algo-1","algo-2"] SM_CURRENT_HOST=algo-1',
+    ],
+)
+def test_ranks_that_nothing_tells_apart_need_a_name_on_a_master_across_the_network(variables):
+    with pytest.raises(meshkit.ConfigError, match=r"could mix.*MESHKIT_JOB"):
+        identity(variables)
+    identity(f"{variables} MESHKIT_JOB=mine"), identity(f"{variables} MESHKIT_MASTER=localhost")
+
+
+def test_a_launch_that_is_smaller_than_its_named_job_is_a_part_of_it_and_claims_no_rank(monkeypatch):
+    variables = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_JOB_ID=7 MESHKIT_JOB=training MESHKIT_WORLD_SIZE=8"
+    assert (identity(variables), launch_in(monkeypatch, f"{variables} MESHKIT_MASTER=head").rank) == ("", None)

@@ -24,8 +24,7 @@ DERIVED_PORTS = range(10000, 29000)
 _NEIGHBOURHOOD = 64
 _RANK_0_STARTS_IT = (
     "Rank 0 starts the master there as it joins, on a port other than MASTER_PORT: "
-    "check that rank 0 runs, and on that host. "
-    "Or start `meshkit-master`, and set MESHKIT_MASTER"
+    "check that rank 0 runs, and on that host, or set MESHKIT_MASTER to a `meshkit-master`"
 )
 _FIRST_THERE_STARTS_IT = (
     "That host's first rank starts the master as it joins: check that it runs. "
@@ -104,7 +103,7 @@ class _Host:
     def port_advice(self, port: int, alternative: str) -> str:
         if self.local:
             return ""
-        return f"Its port is {port}, which must be open in any firewall, and published by a container. Or {alternative}"
+        return f"Open port {port} in any firewall, and publish it if the master is in a container. Or {alternative}"
 
     def start_if_free(self, port: int, token: str | None) -> int | None:
         """Whatever holds the port is dialled instead. It may be this job's master; if not, dialling says so."""
@@ -133,7 +132,7 @@ class _Agreed:
         # A host's own name need not resolve on it.
         own = [Address(addresses.loopback_host(), address.port)] if launch.on_host and not self._host.local else []
         stand_in = functools.partial(self._host.stand_in, address.port, settings.token)
-        advice = self._host.port_advice(address.port, "run `meshkit-master` on a port that is, and set MESHKIT_MASTER")
+        advice = self._host.port_advice(address.port, "set MESHKIT_MASTER to a `meshkit-master` on an open port")
         self._endpoint = Endpoint((dial, *own), settings.token, self._host.tls, cure, False, stand_in, advice)
 
     def __call__(self, *, retry: bool, formed: bool) -> Endpoint:
@@ -172,7 +171,7 @@ class _Published:
         found = tuple(Address(host, self._record["port"]) for host in self._record["hosts"])
         token = self._settings.token or self._record["token"]
         stand_in = functools.partial(self._host.stand_in, self._record["port"], token)
-        advice = self._host.port_advice(self._record["port"], "set MESHKIT_PORT_RANGE to some ports that are")
+        advice = self._host.port_advice(self._record["port"], "set MESHKIT_PORT_RANGE to some open ports")
         return Endpoint(found, token, self._host.tls, _RANK_0_STARTS_IT, not self._published, stand_in, advice)
 
     def _publish(self, channel: Channel) -> None:

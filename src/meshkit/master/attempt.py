@@ -252,7 +252,7 @@ class Attempt(Job):
         if member.departure:
             return
         if member.connection is None:
-            self._record(Exit(member.dropped_at, loss.of(member.rank)), now)
+            self._record(Exit(max(member.dropped_at, self.started_at), loss.of(member.rank)), now)
         else:
             self._record(Exit(now, loss.of(member.rank)), now)
             reason = reason or wording.stale(member.rank, loss.cause)

@@ -99,9 +99,12 @@ class Postmortems:
         if first is None:
             return None
         text, at_fault = job.explain(first.departure)
+        stopped = [m.departure for m in job.listed if m.departure and m.departure.kind == pb.Departure.STOPPED]
+        if stopped and first.departure.kind != pb.Departure.STOPPED:  # the job would have got over the first failure
+            return f"{text}. Then {job.explain(stopped[0]).text}", at_fault
         if not is_silent:
             return text, at_fault
-        leader = job.members[first.departure.rank]
+        leader = job.members[next(iter(first.departure.blamed), first.departure.rank)]
         has_ended = [member.departure or _vanished_by(member, first.at + _TOGETHER) for member in job.listed]
         # Among ranks that are stopped together it is chance who goes first, so the hang says more.
         if scene.hangs and leader.rank not in scene.awaited and all(has_ended):

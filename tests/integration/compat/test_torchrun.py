@@ -168,6 +168,50 @@ def test_a_restarted_master_forms_no_round_behind_the_running_nodes_backs():
     assert agents.places() == {1: (0, 2), 2: (1, 2)}
 
 
+@pytest.mark.parametrize("has_restarted", [False, True])
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_node_that_comes_back_stops_its_workers_and_is_a_late_node(is_replaced, has_restarted):
+    agents, healthy = Agents(1, 2), [1, 3] if is_replaced else [1]
+    agents.tell(1), agents.tell(2), agents.advance(1)
+    agents.master.dropped(2, agents.now), agents.advance(5)
+    for node in reversed(healthy):
+        agents.tell(node, waiting=True)
+    agents.advance(1)
+    if has_restarted:
+        agents.restart()
+    for node in [2, *healthy]:
+        agents.tell(node)
+    agents.advance(5)
+    assert (agents.changes(2), set(agents.changes(*healthy))) == ([1], {0})
+    agents.tell(2, waiting=True), agents.advance(1)
+    assert set(agents.changes(*healthy)) == {0 if is_replaced else 1}
+    agents.tell(2, closed=True), agents.advance(1)
+    assert (agents.rolls[1].closed, set(agents.changes(*healthy))) == (False, {0})
+
+
+def test_a_node_that_comes_back_to_its_own_round_disturbs_nobody():
+    agents = Agents(2, 2)
+    agents.tell(1), agents.tell(2), agents.advance(1)
+    agents.master.dropped(2, agents.now), agents.advance(5), agents.tell(2), agents.advance(1)
+    assert agents.changes(1, 2) == [0, 0]
+
+
+def test_a_node_that_comes_back_after_its_job_has_ended_does_not_run_it_again():
+    agents = Agents(1, 2)
+    agents.tell(1), agents.tell(2), agents.advance(1)
+    agents.master.dropped(2, agents.now), agents.advance(5), agents.tell(1, waiting=True), agents.advance(1)
+    agents.tell(1, closed=True), agents.advance(1), agents.tell(2), agents.advance(1)
+    assert (agents.changes(2), agents.rolls[2].closed) == ([1], True)
+    agents.tell(2, waiting=True), agents.advance(10)
+    assert (agents.rolls[2].closed, agents.master.runs.by_name) == (True, {})
+
+
+def test_a_second_launch_of_one_node_is_told_who_has_its_id():
+    agents = Agents(1, 1)
+    agents.tell(1, host="node-a"), agents.advance(1), agents.tell(2)
+    assert "--rdzv-id=run is running already, on node-a" in agents.master.effects[-1].message.refusal.reason
+
+
 def test_an_agent_with_other_bounds_is_refused_and_an_ended_run_is_forgotten():
     agents = Agents(1, 1)
     agents.tell(1), agents.advance(1), agents.tell(2, max_nodes=2)

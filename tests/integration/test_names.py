@@ -1,0 +1,280 @@
+"""Who belongs to a job: launches on one master, names, leases, and children of ranks."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import meshkit
+
+import rivals
+from harness import BIN, free_port, heavy, until
+from network import Network
+
+
+def trainer(flags, who, **arguments):
+    """Commits until told to stop. Returns whose state it has trained, its first step and its GPU."""
+
+    def work(rank=None):
+        gpu, state, first = meshkit.local_rank(), {"owner": who}, None
+        for step in meshkit.steps(state, **arguments):
+            with step:
+                time.sleep(0.01)
+                stop = meshkit.all_reduce(flags.is_set("stop"))
+            if step.committed:
+                first = step.number if first is None else first
+                flags.set(f"{who}-{gpu}"), flags.set(who)
+                if stop:
+                    return state["owner"], first, gpu
+
+    return work
+
+
+def pods(lab, master, work, count, **variables):
+    common = {"MESHKIT_MASTER": master.address, "MESHKIT_JOB": "training", "MESHKIT_WORLD_SIZE": 2}
+    return [lab.call(work, **common | variables) for _ in range(count)]
+
+
+@pytest.mark.parametrize("is_watched", [False, *heavy(True)])
+def test_two_users_torchrun_with_one_port_run_side_by_side_on_a_teams_master(lab, network, flags, is_watched):
+    head, *hosts = (network.host() for _ in range(3))
+    lab.master("--host", "0.0.0.0", port=29870, prefix=head.prefix, MESHKIT_TOKEN="team")
+    text = """
+        import os, pathlib, socket, time, meshkit
+        if os.environ["WATCHED"] == "True":
+            import torch
+            meshkit.watch()
+        # Each launch's first rank is a different one, and comes before the other launch's second.
+        if os.environ["RANK"] != os.environ["FIRST"]:
+            while not pathlib.Path("flag-go").exists():
+                time.sleep(0.01)
+        assert meshkit.all_gather(socket.gethostname()) == [socket.gethostname()] * 2
+    """
+    command = [BIN / "torchrun", "--nproc-per-node=2", "--master-port=29500", lab.script(text)]
+    team = {"MESHKIT_MASTER": head.address, "MESHKIT_TOKEN": "team", "WATCHED": is_watched}
+    jobs = [lab.start(command, prefix=host.prefix, FIRST=number, **team) for number, host in enumerate(hosts)]
+
+    def stages():
+        status = lab.start([BIN / "meshkit", "status", "--json"], prefix=head.prefix, **team).succeed()
+        return sorted((job["stage"], len(job["ranks"])) for job in json.loads(status)["jobs"])
+
+    until(lambda: stages() == [("joining", 1)] * 2 + [("watched", 2)] * 2 * is_watched)
+    flags.set("go")
+    assert [job.wait() for job in jobs] == [0, 0]
+
+
+@pytest.mark.parametrize("has_steps", [True, False])
+def test_a_second_launch_under_a_name_is_told_who_holds_it_and_runs_once_that_has_ended(lab, flags, has_steps):
+    def plain(rank):
+        while not meshkit.all_reduce(flags.is_set("stop")):
+            flags.set("first")
+            time.sleep(0.01)
+
+    def launch(work, number):
+        srun = {"SLURM_JOB_ID": number, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2, "MESHKIT_JOB": "training"}
+        return [
+            lab.call(work, r, SLURM_PROCID=r, SLURM_LOCALID=r, MESHKIT_MASTER=master.address, **srun) for r in (0, 1)
+        ]
+
+    master = lab.master()
+    first = launch(trainer(flags, "first", max_size=4) if has_steps else plain, 1)
+    flags.wait("first")
+    for rank in launch(trainer(flags, "second", max_size=4), 2):
+        message = str(rank.error(meshkit.JoinError))
+        assert "'training' is running already" in message and "slurm-1.0" in message
+        assert any(f"pid {holder.pid}" in message for holder in first)
+    flags.set("stop")
+    assert [rank.wait() for rank in first] == [0, 0]
+    assert [rank.value() for rank in launch(trainer(flags, "third"), 3)] == [("third", 0, 0), ("third", 0, 1)]
+
+
+def test_a_process_that_claims_a_live_members_rank_is_no_spare(lab, flags):
+    port = free_port()
+    first = lab.ranks(trainer(flags, "first", max_size=4), 2, MASTER_PORT=port, LOCAL_RANK=0)
+    flags.wait("first")
+    for number, rank in enumerate(lab.ranks(trainer(flags, "second", max_size=4), 2, MASTER_PORT=port, LOCAL_RANK=0)):
+        assert f"claims to be rank {number}" in str(error := rank.error(meshkit.JoinError))
+        assert f"pid {first[number].pid}" in str(error)
+
+
+def test_newcomers_that_ask_for_their_gpu_first_get_free_ones_and_enter_the_running_job(lab, flags):
+    master = lab.master()
+    founders = pods(lab, master, trainer(flags, "old", max_size=4), 2)
+    flags.wait("old-0", "old-1")
+    founders[0].kill()
+    newcomers = pods(lab, master, trainer(flags, "new", max_size=4), 2)
+    flags.wait("new-2")
+    until(lambda: flags.is_set("new-0") or flags.is_set("new-1"))
+    flags.set("stop")
+    owners, firsts, gpus = zip(*(rank.value() for rank in [founders[1], *newcomers]), strict=True)
+    assert (set(owners), min(firsts[1:]) > 0, sorted(gpus)) == ({"old"}, True, [0, 1, 2])
+
+
+def test_without_its_master_a_job_pauses_says_why_and_goes_on_although_its_calls_have_a_timeout(lab, flags):
+    master = lab.master("--liveness-timeout", 1)
+    ranks = pods(lab, master, trainer(flags, "job"), 2, MESHKIT_LIVENESS_TIMEOUT=1, MESHKIT_TIMEOUT=1.5)
+    flags.wait("job")
+    killed_at = master.kill()
+    until(lambda: all("has paused" in rank.stderr for rank in ranks))
+    assert flags.wait("job") < killed_at + 1.5
+    assert "only under a lease from its master, and gets none: nothing is listening" in ranks[0].stderr
+    lab.master("--liveness-timeout", 1, port=master.port)
+    flags.set("stop")
+    assert [rank.value()[:2] for rank in ranks] == [("job", 0)] * 2
+    assert all(rank.stderr.endswith("has a lease again, and goes on\n") for rank in ranks)
+
+
+@pytest.mark.parametrize("restarts", [False, *heavy(True)])
+def test_a_relaunch_starts_once_the_silent_jobs_lease_is_out_and_the_old_ranks_raise(lab, flags, restarts):
+    master, short = lab.master("--liveness-timeout", 2), {"MESHKIT_LIVENESS_TIMEOUT": 2}
+    old = pods(lab, master, trainer(flags, "old"), 2, **short)
+    flags.wait("old")
+    silent_at = max(rank.signal(signal.SIGSTOP) for rank in old)
+    if restarts:
+        master.kill()
+        lab.master("--liveness-timeout", 2, port=master.port)
+    new = pods(lab, master, trainer(flags, "new"), 2, **short)
+    assert flags.wait("new") > silent_at + 1.4  # the lease was renewed at most half a second before
+    for rank in old:
+        rank.signal(signal.SIGCONT)
+    assert all("has started anew" in str(rank.error(meshkit.PeerLostError)) for rank in old)
+    flags.set("stop")
+    assert [rank.value()[:2] for rank in new] == [("new", 0)] * 2
+
+
+def test_random_rounds_of_rival_launches():
+    if reason := Network.why_not():
+        pytest.skip(reason)
+    tally, failures = rivals.play(range(2))
+    assert (failures, tally["commits"] > 0, tally["cut and replace"] > 0) == ([], True, True)
+
+
+CHILD = """
+    import multiprocessing, os, subprocess, sys
+    import meshkit
+
+    def helper():
+        try:
+            print(meshkit.rank(), meshkit.all_reduce(1000, timeout=5))
+        except meshkit.MeshError as error:
+            print(meshkit.rank(), error)
+
+    if __name__ == "__main__":
+        if sys.argv[1] == "helper":
+            sys.exit(helper())
+        if os.environ["PLACE"] == "0":
+            subprocess.run([sys.executable, __file__, "helper"], env={**os.environ})
+            subprocess.run(f"{sys.executable} {__file__} helper; true", shell=True)
+            for method in ("fork", "spawn"):
+                child = multiprocessing.get_context(method).Process(target=helper)
+                child.start(), child.join()
+        print(meshkit.all_reduce(1))
+"""
+
+
+@pytest.mark.parametrize(
+    ("rank", "size"), [("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"), *heavy(("MESHKIT_RANK", "MESHKIT_WORLD_SIZE"))]
+)
+def test_no_child_takes_its_parents_rank_but_a_wrapper_hands_it_on(lab, rank, size):
+    wrapper = "import subprocess, sys; sys.exit(subprocess.call([sys.executable, *sys.argv[1:]]))"
+    command = [sys.executable, "-c", wrapper, lab.script(CHILD), "parent"]
+    common = {size: 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    parent, peer = [lab.start(command, PLACE=number, **common | {rank: number}) for number in (0, 1)]
+    *children, own = parent.succeed().splitlines()
+    assert [line.startswith("0 this process is a child of the one that is") for line in children] == [True] * 4
+    assert (own, peer.succeed()) == ("2", "2\n")
+
+
+def test_the_processes_of_jax_distributed_are_a_job(lab):
+    pytest.importorskip("jax")
+    text = """
+        import sys, jax, meshkit
+        jax.distributed.initialize(sys.argv[1], num_processes=2, process_id=int(sys.argv[2]))
+        print(meshkit.all_gather(jax.process_index()), meshkit.rank())
+    """
+    command = [sys.executable, lab.script(text), f"127.0.0.1:{free_port()}"]
+    processes = [lab.start([*command, number], JAX_PLATFORMS="cpu") for number in (0, 1)]
+    assert [process.succeed().splitlines()[-1] for process in processes] == ["[0, 1] 0", "[0, 1] 1"]
+
+
+@pytest.mark.parametrize(("task", "size"), [(["bash", "--norc"], 1), (["bash", "-c", "$COMMAND; true"], 4)])
+def test_only_what_is_typed_into_slurms_terminal_is_alone(lab, task, size):
+    command = f"{sys.executable} -c 'import meshkit; print(meshkit.world_size())' > {lab.directory}/size"
+    step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "4"}
+    variables = lab.environment | step | {"SLURM_PTY_PORT": "1", "PMI_RANK": "0", "PMI_SIZE": "4", "PMIX_RANK": "0"}
+    keyboard, terminal = os.openpty()
+    task = [word.replace("$COMMAND", command) for word in task]
+    with subprocess.Popen(task, stdin=terminal, env=variables | {"HISTFILE": ""}, start_new_session=True) as shell:
+        os.write(keyboard, f"{command}\nexit\n".encode())
+        assert shell.wait(60) == 0
+    os.close(keyboard), os.close(terminal)
+    assert (lab.directory / "size").read_text() == f"{size}\n"
+
+
+@pytest.mark.parametrize("rule", ["drop", *heavy("reject with tcp reset")])
+def test_a_blocked_port_is_named_on_both_sides(lab, network, rule):
+    hosts = [network.host(), network.host()]
+    hosts[0].filter_input(f"ip saddr {hosts[1].address} meta l4proto tcp {rule}")
+    variables = {"MASTER_ADDR": hosts[0].address, "MASTER_PORT": 29500, "MESHKIT_JOIN_TIMEOUT": 3}
+    for rank in lab.ranks(lambda _: meshkit.barrier(), 2, prefixes=[host.prefix for host in hosts], **variables):
+        message = str(rank.error(meshkit.JoinError))
+        assert "Open port 15500 in any firewall, and publish it" in message and "MESHKIT_MASTER" in message
+
+
+def test_a_master_starts_on_a_full_disk_and_serves_all_but_changes_to_stores(lab, network):
+    def use_store(address, changes):
+        from meshkit.addresses import served_at
+        from meshkit.client.store import StoreClient
+        from meshkit.settings import Settings
+        from meshkit.v1.master_pb2 import StoreRequest
+
+        settings = Settings.load({"master": address})
+        store = StoreClient(settings, served_at(settings.master, settings.token, False), "run")
+        if changes:
+            store.call(StoreRequest(verb=StoreRequest.SET, keys=["key"], values=[changes]), 9)
+        return store.call(StoreRequest(verb=StoreRequest.GET, keys=["key"]), 9).values[0]
+
+    (disk := lab.directory / "disk").mkdir()
+    mount = ["unshare", "-m", "sh", "-c", f"mount -t tmpfs -o size=1m test {disk} && echo && exec sleep 999"]
+    holder = lab.start(mount)
+    until(lambda: holder.stdout)
+    there = ["nsenter", "-m", "-t", holder.pid]
+    master = lab.master("--state-dir", disk / "used", prefix=there)
+    lab.call(use_store, master.address, b"kept").value()
+    master.signal(signal.SIGTERM), master.succeed()
+    lab.start(["sh", "-c", f"cat /dev/zero > {disk}/filler"], prefix=there).wait()
+    used, fresh = (lab.master("--state-dir", disk / name, prefix=there) for name in ("used", "fresh"))
+    assert lab.call(use_store, used.address, None).value() == b"kept"
+    for master in (used, fresh):
+        assert lab.values(lambda _: meshkit.all_reduce(1), 2, master=master) == [2, 2]
+        assert "check the disk" in str(lab.call(use_store, master.address, b"new").error(meshkit.MeshError))
+    lab.start(["rm", disk / "filler"], prefix=there).succeed()
+    assert [lab.call(use_store, master.address, b"new").value() for master in (used, fresh)] == [b"new"] * 2
+
+
+def test_a_job_that_handles_a_mismatch_and_exits_leaves_no_report(lab):
+    text = """
+        import sys, meshkit
+        try:
+            meshkit.barrier(str(meshkit.rank()))
+        except meshkit.MismatchError:
+            sys.exit(0)
+    """
+    lab.start([BIN / "meshkit", "run", "-n", 2, lab.script(text)]).succeed()
+    assert (lab.embedded_masters(), lab.reports()) == ([], [])
+
+
+@pytest.mark.heavy
+def test_the_report_names_a_lost_majority(lab, flags):
+    master = lab.master("--liveness-timeout", 2)
+    survivor, frozen = pods(lab, master, trainer(flags, "job"), 2, MESHKIT_LIVENESS_TIMEOUT=2)
+    flags.wait("job")
+    frozen.signal(signal.SIGSTOP), master.kill()
+    lab.master("--liveness-timeout", 2, port=master.port)
+    survivor.error(meshkit.PeerLostError)
+    cause = until(lab.reports)[0]["first_cause"]["text"]
+    assert "frozen or cut off. Then rank" in cause and "only 1 of the last view's 2 ranks can be reached" in cause
