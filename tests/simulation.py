@@ -29,7 +29,7 @@ from meshkit.core.topology import Topology
 from meshkit.core.view import View, derive_id
 from meshkit.core.waiting import any_ready
 from meshkit.core.watching import WaitReporter
-from meshkit.errors import JoinError, MeshError, MeshTimeoutError, MismatchError
+from meshkit.errors import JoinError, MeshError, MeshTimeoutError
 from meshkit.master import effects as master
 from meshkit.master.state import Master
 from meshkit.settings import Settings

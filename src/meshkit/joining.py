@@ -64,9 +64,9 @@ def join_or_reserve(
         return Group(Communicator(settings, None, View.first(1)), owns_job=True)
     if settings.sources.get("rank") != "rank" and forks.is_inherited(launch.variables):
         raise MeshError(
-            f"this process is a child of the one that is {launch.origin}, and cannot take its place. Call meshkit in "
-            "the parent, or start the child with MESHKIT_WORLD_SIZE=1 if it is meant to be alone. If the parent leaves "
-            "the rank to this process, say so with init(rank=...)"
+            f"this process was started by or forked from the one that is {launch.origin}, and cannot take its place. "
+            "Call meshkit in the parent, or give the child MESHKIT_WORLD_SIZE=1 if it is meant to be alone. If the "
+            "parent leaves the rank to this process, say so with init(rank=...)"
         )
 
     _check_descriptors()

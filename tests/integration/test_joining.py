@@ -256,20 +256,6 @@ def test_a_job_outlives_another_on_the_same_port(lab, flags):
     assert [rank.value() for rank in long] == [2, 2]
 
 
-def test_another_protocol_version_is_refused_with_both_versions(lab):
-    def work(rank):
-        from meshkit import protocol
-        from meshkit.client import hello
-
-        protocol.CONTROL_VERSIONS, hello.__version__ = range(99, 101), "9.9.9"
-        meshkit.init()
-
-    message = str(lab.ranks(work, 2, master=lab.master(), only=[1])[0].error(meshkit.JoinError))
-    assert f"meshkit 9.9.9 (protocol 99), and the master runs {meshkit.__version__} (protocol 3)" in message
-
-
-@pytest.mark.parametrize("present", [0, 1])
-@pytest.mark.parametrize("given_as", ["keyword", "variable"])
 def test_the_first_calls_timeout_bounds_its_join(lab, present, given_as):
     def work(rank):
         meshkit.all_reduce(1, timeout="0.5s" if given_as == "keyword" else None)

@@ -158,15 +158,17 @@ def test_a_python_without_sqlite_runs_a_job(lab):
     assert len(lines(run(lab, 2, REPORT, PYTHONPATH=path))) == 2
 
 
-def test_a_multiprocessing_child_that_acts_alone_is_warned_of_only_if_it_makes_a_call(lab):
+def test_a_multiprocessing_child_is_no_world_of_one_but_may_ask_for_its_rank(lab):
     script = lab.script("""
         import multiprocessing, meshkit
         for work in (meshkit.rank, meshkit.barrier):
             child = multiprocessing.get_context("fork").Process(target=work)
             child.start(), child.join()
+            print(child.exitcode)
     """)
-    job = lab.start([sys.executable, script])
-    assert (job.wait(), job.stderr.count("acts as a world of one, but multiprocessing has started it")) == (0, 1)
+    for launcher in ([sys.executable], [BIN / "meshkit", "run", "-n", 1]):
+        job = lab.start([*launcher, script])
+        assert (job.succeed(), job.stderr.count("but multiprocessing has started it")) == ("0\n1\n", 1)
 
 
 def test_ranks_and_master_end_with_a_launcher_that_is_killed(lab, flags):
@@ -311,8 +313,8 @@ def test_multiprocessing_children_say_goodbye(lab):
     assert ") raised ValueError: bad batch" in parent.stderr
 
 
-@pytest.mark.parametrize(("own_rank", "warnings"), [(False, 1), (True, 0)])
-def test_a_spawned_worker_that_takes_its_parents_rank_is_warned(lab, own_rank, warnings):
+@pytest.mark.parametrize(("own_rank", "errors"), [(False, 1), (True, 0)])
+def test_a_spawned_worker_has_its_parents_rank_only_if_the_script_says_so(lab, own_rank, errors):
     script = lab.script(f"""
         import multiprocessing, os, meshkit
         def work():
@@ -324,4 +326,4 @@ def test_a_spawned_worker_that_takes_its_parents_rank_is_warned(lab, own_rank, w
     """)
     place = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     for pod in [lab.start([sys.executable, script], RANK=rank, **place) for rank in range(2)]:
-        assert (pod.wait(), pod.stderr.count("joins as its parent's rank")) == (0, warnings)
+        assert (pod.wait(), pod.stderr.count("cannot take its place")) == (errors, errors)

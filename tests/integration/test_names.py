@@ -185,7 +185,9 @@ def test_no_child_takes_its_parents_rank_but_a_wrapper_hands_it_on(lab, rank, si
     common = {size: 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     parent, peer = [lab.start(command, PLACE=number, **common | {rank: number}) for number in (0, 1)]
     *children, own = parent.succeed().splitlines()
-    assert [line.startswith("0 this process is a child of the one that is") for line in children] == [True] * 4
+    assert [line.startswith("0 this process was started by or forked from the one that is") for line in children] == [
+        True
+    ] * 4
     assert (own, peer.succeed()) == ("2", "2\n")
 
 

@@ -50,6 +50,7 @@ def test_the_master_by_short_name_full_name_address_and_alias(lab, network):
             rank,
             prefix=worker.prefix,
             MESHKIT_MASTER=f"{name}:{master.port}",
+            MESHKIT_JOB="job",
             RANK=rank,
             WORLD_SIZE=4,
         )

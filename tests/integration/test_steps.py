@@ -10,6 +10,7 @@ import sys
 import time
 import types
 import urllib.request
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -17,6 +18,7 @@ import pytest
 
 import meshkit
 from meshkit.elastic import loop, transfer
+from meshkit.launch.locate import derived_port
 
 import gpus
 from harness import BIN, ROOT, free_port, heavy, until
@@ -47,6 +49,13 @@ def hold_until_size(size, flags, at):
             until(lambda: membership.spares >= size - meshkit.world_size())
 
     return inside
+
+
+def one_more(lab, function, master, size=1, **variables):
+    """Starts a process without a rank, which founds the job or is added to it. It comes in a list, as ranks do."""
+    return [
+        lab.call(function, 0, MESHKIT_MASTER=master.address, MESHKIT_JOB="job", MESHKIT_WORLD_SIZE=size, **variables)
+    ]
 
 
 def test_alone_it_counts_steps_and_names_each_misuse():
@@ -119,9 +128,9 @@ def test_a_step_commits_everywhere_if_one_survivor_has_finished_the_vote(lab):
 
         def vote(group, verb, ballot):
             ballots = gather(group, verb, ballot)
-            if ballot == 2 * 3.0 and rank == 2:
+            if ballot // 4 == 3 and rank == 2:
                 die()
-            if ballot == 2 * 3.0 and rank == 1:  # as if rank 2 had died before its ballot got here
+            if ballot // 4 == 3 and rank == 1:  # as if rank 2 had died before its ballot got here
                 raise meshkit.PeerLostError("lost")
             return ballots
 
@@ -138,7 +147,7 @@ def test_a_last_step_commits_everywhere_if_the_only_rank_to_finish_its_vote_has_
 
         def vote(group, verb, ballot):
             ballots = gather(group, verb, ballot)
-            if ballot == 2 * 1.0 and rank:
+            if ballot // 4 == 1 and rank:
                 flags.set("held"), flags.wait("spare"), flags.wait("left")
                 rank == 1 or die()
                 raise meshkit.PeerLostError("lost")
@@ -157,7 +166,7 @@ def test_a_last_step_commits_everywhere_if_the_only_rank_to_finish_its_vote_has_
     master = lab.master()
     first, second, _ = lab.ranks(work, 3, master)
     flags.wait("held")
-    (spare,) = lab.ranks(work, 3, master, only=[2], MESHKIT_STALL_WARNING=0.2)
+    (spare,) = one_more(lab, work, master, 3, MESHKIT_STALL_WARNING=0.2)
     until(lambda: "this process is a spare" in spare.stderr)
     flags.set("spare")
     assert first.value() == [True, True]
@@ -173,7 +182,7 @@ def test_a_loss_that_finds_one_rank_in_the_next_loop_costs_no_step_of_either(lab
 
         def vote(group, verb, ballot):
             ballots = gather(group, verb, ballot)
-            if ballot == 2.0 * (total or 1) and rank and group.world_size() == 3:
+            if ballot // 4 == (total or 1) and rank and group.world_size() == 3:
                 rank == 1 or die()
                 raise meshkit.PeerLostError("lost")
             return ballots
@@ -202,7 +211,7 @@ def test_a_loss_that_finds_one_rank_in_a_shrink_behind_the_loop_takes_the_others
 
         def vote(group, verb, ballot):
             ballots = gather(group, verb, ballot)
-            if ballot == 2.0 * (total or 1) and rank and group.world_size() == 3:
+            if ballot // 4 == (total or 1) and rank and group.world_size() == 3:
                 rank == 1 or die()
                 group.recv(2)
             return ballots
@@ -293,10 +302,14 @@ def test_newcomers_fill_up_to_min_size_and_spares_wait_for_room(lab, flags, is_s
         return train(6, inside, salt=0 if name == 0 else 5, min_size=2)
 
     master = lab.master() if is_standalone else None
-    variables = {"MASTER_PORT": free_port(), "MESHKIT_STALL_WARNING": 0.6}
+    variables = {"MASTER_PORT": free_port(), "MESHKIT_STALL_WARNING": 0.6, "MESHKIT_JOB": "job"}
 
     def start(name, function=work):
         return lab.ranks(lambda rank: function(name), 2, master, only=[int(name == 1)], **variables)[0]
+
+    def add(name):
+        where = master or SimpleNamespace(address=f"127.0.0.1:{derived_port(variables['MASTER_PORT'], 'job')}")
+        return one_more(lab, lambda rank: work(name), where, 2, MESHKIT_STALL_WARNING=0.6)[0]
 
     first, second = start(0), start(1)
     until(lambda: "down to 1 of the 2 ranks that min_size asks for" in second.stderr)
@@ -308,9 +321,9 @@ def test_newcomers_fill_up_to_min_size_and_spares_wait_for_room(lab, flags, is_s
         assert words in str(rank.error(meshkit.MismatchError))
     newcomer = start("newcomer")
     flags.wait("newcomer steps")
-    spare = start("spare")
+    spare = add("spare")
     until(lambda: "this process is a spare" in spare.stderr)
-    idle = start("idle")
+    idle = add("idle")
     until(lambda: "this process is a spare" in idle.stderr)
     flags.set("spare")
     assert newcomer.value() == (undisturbed(6), [(2, 2, True, True), (3, 2, False, True), *newcomer.value()[1][2:]])
@@ -343,9 +356,9 @@ def test_a_state_that_cannot_be_sent_stops_the_start_on_all_ranks_and_later_only
     for rank in lab.ranks(lambda rank: work(rank, make), 2):
         assert words in str(rank.error(meshkit.MismatchError))
     master = lab.master()
-    (holder,) = lab.ranks(work, 1, master)
+    (holder,) = one_more(lab, work, master)
     flags.wait("held")
-    (newcomer,) = lab.ranks(work, 1, master)
+    (newcomer,) = one_more(lab, work, master)
     assert words in str(newcomer.error(meshkit.MismatchError))
     assert holder.value() == 2 and "no newcomer can come in" in holder.stderr
 
@@ -365,9 +378,9 @@ def test_a_newcomer_gets_keys_that_the_loop_has_added_and_its_own_lists_and_dict
         return history, seen, best, state["added"].tolist(), state["a"], state["b"]
 
     master = lab.master()
-    ranks = lab.ranks(work, 1, master)
+    ranks = one_more(lab, work, master)
     flags.wait("held")
-    for rank in ranks + lab.ranks(work, 1, master):
+    for rank in ranks + one_more(lab, work, master):
         assert rank.value() == ([0, 1, 2], {0, 1, 2}, {"at": [0, 1, 2]}, [1, 1], [1], [2])
 
 
@@ -387,9 +400,9 @@ def test_a_newcomer_raises_if_the_loop_has_put_an_object_in_place_of_a_none(lab,
         return "refused"
 
     master = lab.master()
-    (first,) = lab.ranks(work, 1, master)
+    (first,) = one_more(lab, work, master)
     flags.wait("held")
-    assert [rank.value() for rank in (*lab.ranks(newcomer, 1, master), first)] == ["refused", 1]
+    assert [rank.value() for rank in (*one_more(lab, newcomer, master), first)] == ["refused", 1]
 
 
 Layer = collections.namedtuple("Layer", "weights log")
@@ -417,9 +430,9 @@ def test_on_a_newcomer_what_is_shared_or_nested_stays_so_and_a_replaced_slice_le
         return repr([state, held, data, flat])
 
     master = lab.master()
-    (holder,) = lab.ranks(work, 1, master)
+    (holder,) = one_more(lab, work, master)
     flags.wait("held")
-    assert lab.ranks(work, 1, master)[0].value() == holder.value()
+    assert one_more(lab, work, master)[0].value() == holder.value()
 
 
 def test_a_shared_object_stays_one_and_a_deques_limit_and_a_defaultdicts_factory_are_the_jobs(lab):
@@ -456,7 +469,7 @@ def test_the_next_launch_of_a_name_is_no_spare_of_the_one_that_is_finishing(lab,
 
 def test_a_replacement_that_comes_too_late_ends_or_says_why_it_waits(lab, flags):
     def work(rank):
-        train(2, lambda step: (flags.set("running"), flags.wait("started")))
+        train(2, lambda step: (flags.set("running"), rank and die(), flags.wait("started")))
 
     def slow(rank):
         time.sleep(0.1)  # its age tells it from the next launch
@@ -468,7 +481,7 @@ def test_a_replacement_that_comes_too_late_ends_or_says_why_it_waits(lab, flags)
     flags.wait("running")
     time.sleep(0.02)  # a process's age is known to a tick
     (replacement,) = lab.ranks(slow, 2, master, only=[1])
-    ranks[0].succeed(), ranks[1].succeed()
+    ranks[0].succeed()
     flags.set("over")
     assert (replacement.wait(10), "has finished without this spare" in replacement.stderr) == (0, True)
     (later,) = lab.ranks(work, 2, master, only=[1], MESHKIT_STALL_WARNING=0.2)
@@ -513,11 +526,11 @@ def test_a_change_of_members_waits_for_a_master_that_has_long_been_away(lab, fla
         train(2, inside)
 
     master = lab.master()
-    survivor, _ = lab.ranks(work, 2, master, MESHKIT_LIVENESS_TIMEOUT=2)
+    survivor, _ = lab.ranks(work, 2, master, MESHKIT_LIVENESS_TIMEOUT=1, MESHKIT_JOIN_TIMEOUT=4)
     flags.wait(0, 1)
     master.kill(), flags.set("no master")
     assert "needs the master" in str(survivor.error(meshkit.PeerLostError))
-    assert survivor.ended_at - flags.wait("dead") > 2
+    assert survivor.ended_at - flags.wait("dead") > 4
 
 
 def test_a_job_that_loses_all_its_ranks_leaves_a_report(lab):
@@ -574,11 +587,11 @@ def test_a_job_of_one_grows_and_a_donors_death_is_one_more_loss(lab, flags):
         return train(6, inside, salt=name != "first", max_size=3, width=100_000)
 
     master = lab.master()
-    (first,) = lab.ranks(lambda rank: work("first"), 1, master)
+    (first,) = one_more(lab, lambda rank: work("first"), master)
     flags.wait("held")
-    (giver,) = lab.ranks(lambda rank: work("second"), 1, master)
+    (giver,) = one_more(lab, lambda rank: work("second"), master)
     flags.wait("second steps")
-    (third,) = lab.ranks(lambda rank: work("third"), 1, master)
+    (third,) = one_more(lab, lambda rank: work("third"), master)
     assert first.value()[0] == third.value()[0] == undisturbed(6, 100_000)
     assert giver.wait() == -signal.SIGKILL
 

@@ -30,6 +30,8 @@ def identity_of(launch: Launch, settings: Settings, channel: Channel | None) -> 
     port = f"port {launch.torch_port}" if launch.torch_port else None
     if launch.key:
         return _joined(launch.key, port)
+    if not settings.master:  # only ranks that have worked out the same address meet there, by whatever name
+        return _joined(launch.identity, port)
     named_host = variable("MASTER_ADDR", parse_host)
     meeting_place = str(Address(named_host, launch.torch_port)) if named_host and launch.torch_port else None
     # These say the same on every host, so the host itself must be added.
@@ -38,7 +40,7 @@ def identity_of(launch: Launch, settings: Settings, channel: Channel | None) -> 
     host = f"on {socket.gethostname()} ({host_id():x})" if is_local else None
     if launch.identity or meeting_place or (host and launch.is_local):
         return _joined(launch.identity, launch.domain, meeting_place or port, host)
-    if launch.is_named or not settings.master or addresses.is_loopback(settings.master.host):
+    if launch.is_named or addresses.is_loopback(settings.master.host):
         return _joined(port)
     raise ConfigError(
         f"nothing tells this launch ({launch.origin}) from others on the master at {settings.master}, so their ranks "

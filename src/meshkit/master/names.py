@@ -177,7 +177,8 @@ def _living(attempt: Attempt, but: Collection[int] = ()) -> list[Member]:
 
 def _held_by(attempt: Attempt, rendezvous: Rendezvous, now: float) -> Obstacle | None:
     """What an attempt has against a new one under its name. Its own processes may make a second group."""
-    others = _living(attempt, but={joiner.hello.process for joiner in rendezvous.joiners.values()})
+    processes = {joiner.hello.process for joiner in rendezvous.joiners.values()}
+    others = _living(attempt, but=processes if protocol.is_identified(rendezvous.first.hello) else ())
     job = printable(attempt.job)
     if not others:
         if _living(attempt) or now >= attempt.leased_until():
