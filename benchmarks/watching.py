@@ -20,6 +20,7 @@ from meshkit.v1 import master_pb2 as pb
 from contest import format_time, use_test_harness
 
 use_test_harness()
+from crowd import open_stream  # noqa: E402
 from harness import BIN, Lab  # noqa: E402
 
 MOST_COST, MOST_SECONDS, MOST_LINES = 0.01, 2.0, 20
@@ -115,9 +116,8 @@ async def explain(lab: Lab, size: int) -> bool:
             f"/{protocol.SERVICE}/Attend", pb.FromRank.SerializeToString, pb.ToRank.FromString
         )()
         hello = pb.Hello(job="crowd", rank=rank, world_size=size, joiner=rank, host=f"node{rank // 8}")
-        hello.protocol = protocol.VERSION
         hello.pid, hello.liveness_timeout, hello.max_message_size = os.getpid(), 60, 1 << 20
-        await stream.write(pb.FromRank(watcher=pb.Watcher(hello=hello, stall_warning=STALL_WARNING)))
+        await open_stream(stream, pb.FromRank(watcher=pb.Watcher(hello=hello, stall_warning=STALL_WARNING)))
         assert (await stream.read()).HasField("greeting")
         return channel, stream
 

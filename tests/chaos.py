@@ -84,7 +84,7 @@ class Soak:
         self._master = None
 
     def _start_master(self):
-        flags = ("--host", self._head.address, "--no-auth", "--liveness-timeout", LIVENESS)
+        flags = ("--host", self._head.address, "--liveness-timeout", LIVENESS)
         self._master = self._lab.master(*flags, port=20000, prefix=self._head.prefix)
 
     def play(self, seed):

@@ -1,17 +1,34 @@
 """Thousands of simulated ranks in one process: each has its own connection and speaks the real protocol."""
 
 import asyncio
+import functools
 import os
 import random
 import resource
 import time
 
 from meshkit import protocol
+from meshkit.addresses import Endpoint
+from meshkit.client.authentication import Authentication
 from meshkit.protocol import pack_ranks
+from meshkit.settings import Settings
+from meshkit.tokens import secret_of
 from meshkit.v1 import master_pb2 as pb
 
 with protocol.quiet_grpc():
     import grpc
+
+
+async def open_stream(stream, opening):
+    """Proves the user's own secret."""
+    authentication = Authentication(_own_secret(), Endpoint((), False, ""), "the master", opening)
+    await stream.write(authentication.request())
+    await stream.write(authentication.respond(await stream.read()))
+
+
+@functools.cache
+def _own_secret():
+    return secret_of(Settings())
 
 
 class Crowd:
@@ -29,7 +46,7 @@ class Crowd:
 
     async def _join(self, rank):
         hello = pb.Hello(
-            protocol=protocol.VERSION, job=self._job, is_named=True, process=random.getrandbits(64),
+            job=self._job, is_named=True, process=random.getrandbits(64),
             rank=rank, world_size=self.size, joiner=random.getrandbits(64),
             host=f"node{rank // 8}", host_id=rank // 8, pid=os.getpid(), liveness_timeout=60, max_message_size=1 << 20,
         )  # fmt: skip
@@ -40,7 +57,7 @@ class Crowd:
             attend = f"/{protocol.SERVICE}/Attend"
             stream = channel.stream_stream(attend, pb.FromRank.SerializeToString, pb.ToRank.FromString)()
             try:
-                await stream.write(pb.FromRank(hello=hello))
+                await open_stream(stream, pb.FromRank(hello=hello))
                 while not (message := await stream.read()).HasField("formed"):
                     assert not message.HasField("refusal"), message
                     if message.HasField("listen"):

@@ -1,7 +1,8 @@
 """Seeded histories of several launches on one master: names, newcomers, leases, partitions and restarts.
 
 Launches have equal or different names, or none. Each is whole, with an identity, or is made of pods that share only a
-name. Processes are replaced at any moment, also those that still live. All the rest is as in `simulated_steps`. The checks:
+name. Processes are replaced at any moment, also those that still live. All the rest is as in `simulated_steps`.
+The checks:
 
 - No mixing: every value carries the mark of its launch, and a call returns no other.
 - No fork: while one attempt commits, no rank of another under its name could. An attempt that has been overtaken never

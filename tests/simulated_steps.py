@@ -249,7 +249,7 @@ class Rank(simulation.Rank):
 
     def hello(self):
         hello = pb.Hello(job="job", rank=self.launch_rank, world_size=self.world.size, joiner=self.pid, pid=self.pid)
-        hello.protocol, hello.process, hello.is_named = protocol.VERSION, self.pid, True
+        hello.process, hello.is_named = self.pid, True
         hello.liveness_timeout, hello.max_message_size, hello.host_id = LIVENESS, 1 << 20, self.host
         hello.steps, hello.was_spare, hello.embedded = True, self.is_spare, self.world.mode != STANDALONE
         if self.formed:

@@ -16,7 +16,6 @@ import time
 import types
 from concurrent.futures import ProcessPoolExecutor
 
-from meshkit import protocol
 from meshkit.client import effects as client
 from meshkit.client.membership import Membership
 from meshkit.client.watchdog import TICK, Watchdog
@@ -276,7 +275,7 @@ class Rank:
                 self.world.gossip(self, departure)
 
     def hello(self):
-        versions = {"protocol": protocol.VERSION, "process": self.id + 1, "max_message_size": 1 << 20}
+        versions = {"process": self.id + 1, "max_message_size": 1 << 20}
         size = len(self.world.ranks)
         hello = pb.Hello(rank=self.id, world_size=size, joiner=self.id + 1, liveness_timeout=LIVENESS, **versions)
         if self.formed:

@@ -150,7 +150,7 @@ class Job:
         self.ranks = [Rank(self, number, self.hosts[host]) for number, host in enumerate(layout)]
 
     def _start_master(self):
-        flags = ("--host", self.head.address, "--no-auth", "--liveness-timeout", LIVENESS, "--report-dir", "none")
+        flags = ("--host", self.head.address, "--liveness-timeout", LIVENESS, "--report-dir", "none")
         self.master = self.lab.master(*flags, port=20000, prefix=self.head.prefix)
 
     def _masters(self):

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 DEFAULT_PORT = 29870
+_SECURE_SCHEMES = ("https", "grpcs", "tls", "ssl")
 
 
 class Address(NamedTuple):
@@ -21,21 +22,29 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+class SecureAddress(Address):
+    """An address that was written with a scheme that promises TLS. Its text keeps that promise."""
+
+    def __str__(self) -> str:
+        return f"grpcs://{Address(*self)}"
+
+
 @dataclasses.dataclass(frozen=True)
 class Endpoint:
     """Where to dial the master."""
 
     addresses: tuple[Address, ...]
-    token: str | None = dataclasses.field(repr=False)
     tls: bool
     # What to tell a user when nothing listens there.
     cure: str
     # It may be left over from an earlier attempt, so that no answer from it is final.
     provisional: bool = False
-    # For an embedded master: starts one on this host, with the same port and token. Returns whether one listens.
+    # For an embedded master: starts one on this host, with the same port and ticket. Returns whether one listens.
     start_here: Callable[[], bool] | None = None
     # For a master that other hosts dial: what to tell a user when something seems to block its port.
     port_advice: str = ""
+    # Admits this launch's ranks to its embedded master, on hosts that do not share its secret.
+    ticket: str = dataclasses.field(default="", repr=False)
 
 
 class Locator(Protocol):
@@ -45,10 +54,10 @@ class Locator(Protocol):
 
 def served_at(address: Address, token: str | None, tls: bool) -> Locator:
     """For a master that somebody else runs."""
-    host = "" if is_loopback(address.host) else " --host 0.0.0.0 --token-file FILE"
+    host = "" if is_loopback(address.host) else " --host 0.0.0.0"
     cure = f"Start a master there with: meshkit-master{host} --port {address.port}"
     advice = f"Open port {address.port} in any firewall, and publish it if the master is in a container"
-    endpoint = Endpoint((address,), token, tls, cure, port_advice="" if is_loopback(address.host) else advice)
+    endpoint = Endpoint((address,), tls, cure, port_advice="" if is_loopback(address.host) else advice)
     return lambda *, retry, formed: endpoint
 
 
@@ -67,13 +76,15 @@ def parse_host(text: str) -> str:
 
 def parse_address(text: str) -> Address:
     """Reads `host`, `host:1`, `tcp://host:1/`, `[::1]:1` and a bare IPv6 address."""
-    text = re.sub(r"^\w+:/{2,3}", "", text).rstrip("/")
+    scheme = re.match(r"(\w+):/{2,3}", text)
+    kind = SecureAddress if scheme and scheme[1].lower() in _SECURE_SCHEMES else Address
+    text = text[scheme.end() if scheme else 0 :].rstrip("/")
     host, colon, port = text.rpartition(":")
     if not host and port.isdecimal():
         raise ValueError(f"that is only a port, and the host is missing. Write HOST:{port}, such as localhost:{port}")
     if not colon or as_ip(text.strip("[]")):
-        return Address(parse_host(text), DEFAULT_PORT)
-    return Address(parse_host(host), parse_port(port))
+        return kind(parse_host(text), DEFAULT_PORT)
+    return kind(parse_host(host), parse_port(port))
 
 
 def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
@@ -93,7 +104,7 @@ def is_loopback(host: str) -> bool:
 def resolve(address: Address) -> list[Address]:
     """The IP addresses of a host, as the system's resolver gives them now."""
     if as_ip(address.host):
-        return [address]
+        return [Address(*address)]
     found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
     return list(dict.fromkeys(Address(str(entry[4][0]), address.port) for entry in found))
 

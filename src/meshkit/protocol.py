@@ -13,12 +13,16 @@ from meshkit.v1 import master_pb2 as pb
 # Covers all that travels: the master's messages, the handshake of links, their frames and the codec.
 VERSION = 4
 SERVICE = "meshkit.v1.Master"
-TOKEN_KEY = "meshkit-token-bin"
 DEFAULT_JOB = "default"
+# Sets a watched job apart from the one that the same ranks may form by calling meshkit.
+WATCHED_SUFFIX = "/torch"
 # Starts the name of the abstract Unix socket by which an embedded master is found on its host.
 BEACON_PREFIX = "meshkit-master-"
 # A torchrun agent tells its workers the id of their round, which is their launch's identity.
 ROUND_VARIABLE = "_MESHKIT_ROUND"
+SHARE_A_TOKEN = (
+    "Set MESHKIT_TOKEN to one secret for the master and every rank, or MESHKIT_AUTH=off on a trusted network"
+)
 WHOLE_JOB = 0  # as a group id
 # The departures with which a job gives a rank up.
 LOSSES = frozenset({pb.Departure.LOST, pb.Departure.DIED, pb.Departure.STOPPED})
@@ -28,6 +32,8 @@ LONGEST_LEASE = 20.0
 MOVES_ON = "has turned to the next view"
 # Keeps a message's table of sequences under the smallest message limit.
 MOST_SEQUENCES = 2000
+# Room in a message for what wraps a chunk.
+_CHUNK_OVERHEAD = 128
 # The store's verbs that wait for their keys, and all those that change nothing.
 STORE_WAITS = frozenset({pb.StoreRequest.GET, pb.StoreRequest.WAIT, pb.StoreRequest.QUEUE_WAIT})
 STORE_READS = STORE_WAITS | {pb.StoreRequest.CHECK, pb.StoreRequest.LIST, pb.StoreRequest.QUEUE_LEN}
@@ -68,6 +74,11 @@ def needs_lease(hello: pb.Hello) -> bool:
     return is_identified(hello) and not hello.embedded
 
 
+def is_called(job: str, name: str) -> bool:
+    """Whether a user who gives that name means the job."""
+    return job in (name, name + WATCHED_SUFFIX)
+
+
 def neighbours(rank: int, size: int) -> list[int]:
     """The ranks that `rank` sends to in an opening round: those at distances 1, 2, 4, ..."""
     return [(rank + (1 << step)) % size for step in range((size - 1).bit_length())]
@@ -84,9 +95,9 @@ def strands(departure: pb.Departure, wait: pb.Wait) -> bool:
     return departure.rank in RankSet(affected) and departure.completed.get(wait.sequence, 0) < wait.number
 
 
-def chunks(data: bytes, message_limit: int) -> Iterator[pb.Chunk]:
-    step = min(message_limit, 1 << 20) - 64
-    return (pb.Chunk(data=data[start : start + step]) for start in range(0, len(data), step))
+def chunks(data: bytes, message_limit: int) -> Iterator[bytes]:
+    step = min(message_limit, 1 << 20) - _CHUNK_OVERHEAD
+    return (data[start : start + step] for start in range(0, len(data), step))
 
 
 def grpc_options(max_message_size: int, liveness_timeout: float) -> list[tuple[str, int | str]]:

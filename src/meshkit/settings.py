@@ -7,11 +7,14 @@ import difflib
 import math
 import os
 import re
+import shlex
+import stat
 from collections.abc import Callable, Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
-from meshkit.addresses import Address, parse_address, parse_port
+from meshkit.addresses import Address, SecureAddress, parse_address, parse_port
 from meshkit.errors import ConfigError
 from meshkit.text import format_size, printable
 
@@ -25,6 +28,8 @@ NO_FOLDER = "none"
 
 # Kubernetes gives every pod such variables for a service called meshkit or meshkit-master.
 _KUBERNETES_SERVICE = re.compile(r"(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT(_\d+_\w+)?)")
+# To ignore such a variable would leave a job open, in the clear, or mixed with another.
+_GUARDS_A_JOB = re.compile(r"TOKEN|SECRET|PASSW|AUTH|TLS|SSL|CERT|JOB|_(CA|KEY|NAME|RUN_ID)(_|$)")
 _SIZE_UNITS = {
     prefix + suffix: 1024**power
     for power, prefix in enumerate(["", "k", "m", "g", "t"])
@@ -137,6 +142,23 @@ def readable_file(text: str) -> str:
     return path
 
 
+def token_in_file(path: str) -> str:
+    file = Path(readable_file(path))
+    if file.stat().st_mode & stat.S_IROTH:
+        raise ValueError(f"every user can read it. Run: chmod 600 {printable(shlex.quote(str(file)))}")
+    token = tidy(file.read_text(encoding="utf-8-sig", errors="replace"))
+    if not token:
+        raise ValueError("the file is empty")
+    if "\ufffd" in token or not token.isprintable():
+        raise ValueError("expected one line of text in UTF-8")
+    return short_text(token)
+
+
+def token_file(text: str) -> str:
+    token_in_file(text)
+    return readable_file(text)
+
+
 def folder_or_none(text: str) -> str:
     if "\0" in text:
         raise ValueError("expected the path of a folder, or 'none'")
@@ -160,7 +182,7 @@ def read(name: str, value: object, parse: Callable[[str], T]) -> T:
     try:
         return parse(tidy(value))
     except ValueError as error:
-        shown = "" if "token" in name.lower() else f"='{printable(tidy(value), 100)}'"
+        shown = "" if name.lower().endswith("token") else f"='{printable(tidy(value), 100)}'"
         raise ConfigError(f"{name}{shown} is not valid: {error}") from None
 
 
@@ -175,6 +197,8 @@ class Settings:
     world_size: int | None = _setting(None, rank_count)
     job: str | None = _setting(None, short_text)
     token: str | None = _setting(None, short_text, secret=True)
+    token_file: str | None = _setting(None, token_file)
+    auth: bool = _setting(True, switch)
     transport: str = _setting("auto", one_of("auto", "tcp", "relay"))
     timeout: float = _setting(math.inf, duration)
     join_timeout: float | None = _setting(None, duration)
@@ -202,7 +226,7 @@ class Settings:
 
     @property
     def tls(self) -> bool:
-        return bool(self.tls_ca or self.tls_cert)
+        return bool(self.tls_ca or self.tls_cert) or isinstance(self.master, SecureAddress)
 
     @classmethod
     def load(cls, arguments: Mapping[str, object], keeping: Settings | None = None) -> Settings:
@@ -211,6 +235,13 @@ class Settings:
             close = difflib.get_close_matches(name, _PARSERS, n=1)
             cure = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(_PARSERS)}"
             raise ConfigError(f"there is no setting called {name!r}: {cure}")
+        for variable, meant in unknown_variables().items():
+            if (_GUARDS_A_JOB.search(variable.upper()) or meant in _GUARDS) and tidy(os.environ[variable]):
+                cure = f"did you mean {meant}?" if meant else f"those are {', '.join(_GUARDS)}"
+                raise ConfigError(
+                    f"{printable(variable, 100)} is no setting, but looks like one for a token, TLS or the job's "
+                    f"name: {cure}"
+                )
         values: dict[str, Any] = {}
         sources = {}
         for name, parse in _PARSERS.items():
@@ -226,15 +257,17 @@ class Settings:
 
 
 _PARSERS = {field.name: field.metadata["parse"] for field in dataclasses.fields(Settings) if field.metadata}
+_VARIABLES = {f"MESHKIT_{name.upper()}" for name in _PARSERS}
+_GUARDS = sorted(filter(_GUARDS_A_JOB.search, _VARIABLES))
 
 
 def unknown_variables() -> dict[str, str | None]:
     """Each MESHKIT_* variable that is no setting, with the one that may be meant."""
     known = [name.upper() for name in _PARSERS]
     unknown = {}
-    for variable in sorted(os.environ):
+    for variable in sorted(name for name in os.environ if name.startswith("MESHKIT_") and name not in _VARIABLES):
         name = variable.removeprefix("MESHKIT_")
-        if name != variable and name not in known and not _KUBERNETES_SERVICE.fullmatch(name):
+        if not _KUBERNETES_SERVICE.fullmatch(name):
             close = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0.8)
             unknown[variable] = f"MESHKIT_{close[0]}" if close else None
     return unknown

@@ -118,7 +118,6 @@ def test_a_signal_stops_the_master_cleanly(lab, number):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--host", "0.0.0.0"], "--token-file FILE, or --no-auth"),
         (["--max-message-size", "1kb"], "expected a size from 64 KiB"),
         (["--port", "http"], "expected a port"),
         (["--token-file", "/dev/null"], "readable file"),

@@ -32,7 +32,7 @@ def on(lab, hosts, work, **options):
 
 
 def master_on(lab, host, *flags):
-    return lab.master("--host", host.address, "--no-auth", *flags, prefix=host.prefix)
+    return lab.master("--host", host.address, *flags, prefix=host.prefix)
 
 
 def assert_direct(ranks, kinds=frozenset(["tcp"])):
@@ -43,7 +43,7 @@ def test_the_master_by_short_name_full_name_address_and_alias(lab, network):
     head, worker = network.host("head"), network.host()
     for host in (head, worker):
         host.set_hosts_file(f"{head.address} head.cluster.test head scheduler")
-    master = lab.master("--host", "head.cluster.test", "--no-auth", prefix=head.prefix)
+    master = lab.master("--host", "head.cluster.test", prefix=head.prefix)
     ranks = [
         lab.call(
             reduce_and_report,
@@ -65,9 +65,7 @@ def test_the_master_by_short_name_full_name_address_and_alias(lab, network):
 def test_a_name_that_cannot_be_listened_on_is_explained(lab, network, name, words):
     head, other = network.host(), network.host()
     head.set_hosts_file(f"{other.address} elsewhere")
-    master = lab.start(
-        [sys.executable.rpartition("/")[0] + "/meshkit-master", "--host", name, "--no-auth"], prefix=head.prefix
-    )
+    master = lab.start([sys.executable.rpartition("/")[0] + "/meshkit-master", "--host", name], prefix=head.prefix)
     assert (master.wait(), words in master.stderr) == (1, True)
 
 

@@ -19,6 +19,9 @@ import numpy as np
 import pytest
 
 import meshkit
+from meshkit.client.hello import user_name
+from meshkit.settings import Settings
+from meshkit.tokens import secret_of
 
 import gpus
 import proxies
@@ -29,6 +32,8 @@ DOCTOR = [sys.executable, "-m", "meshkit", "doctor"]
 
 
 def fetch(url, **headers):
+    """With the user's own secret, unless other credentials are given."""
+    headers.setdefault("Authorization", f"Bearer {secret_of(Settings()).key}")
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with opener.open(urllib.request.Request(url, headers=headers), timeout=10) as response:
         return response.read().decode()
@@ -56,7 +61,10 @@ def test_status_gives_the_conclusion_first_and_names_the_straggler(lab, flags):
     ranks, status = stuck_job(lab, flags, lab.master(), MESHKIT_JOB=MARKUP)
     text = lab.start(status).succeed()
     heading, conclusion, _, straggler, *rows = text.splitlines()
-    assert (heading, "\x1b" in text) == (f"job '{ascii(MARKUP)[1:-1]}', attempt 1, 3 ranks", False)
+    assert (heading, "\x1b" in text) == (
+        f"job '{ascii(MARKUP)[1:-1]}', attempt 1, 3 ranks, owned by {user_name()}",
+        False,
+    )
     assert re.fullmatch(
         r"2 of 3 ranks waited .* in barrier\('<img.*'\) at .*test_service.py:\d+ for rank 2:", conclusion
     )
@@ -144,7 +152,8 @@ def test_the_page_in_a_browser_shows_the_straggler_and_keeps_markup_as_text(lab,
         *(f"--disable-{x}" for x in quiet),
     ]
     options += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", *["--no-sandbox"] * (os.geteuid() == 0)]
-    page = Elements(lab.start(["chromium", *options, "--dump-dom", master.page]).succeed())
+    link = lab.start([BIN / "meshkit", "status", "--master", master.address]).succeed().split()[-1]
+    page = Elements(lab.start(["chromium", *options, "--dump-dom", link]).succeed())
     assert not {"img", "script"} & {tag for tag, _ in page.found}
     assert (page.text.count(MARKUP[:-4]), "meshkit: 1 job" in page.text) == (2, True)
     assert [attributes["class"] for _, attributes in page.found if "title" in attributes] == [
@@ -154,7 +163,7 @@ def test_the_page_in_a_browser_shows_the_straggler_and_keeps_markup_as_text(lab,
     ]
 
 
-def test_the_page_is_for_loopback_or_for_the_token(lab, network):
+def test_the_page_takes_the_token_as_a_password_or_a_bearer_token(lab, network):
     with pytest.raises(urllib.error.HTTPError, match="403"):
         fetch(lab.master("--http-port", 0).page, Host="rebound.example")
 
@@ -176,7 +185,6 @@ def test_the_page_is_for_loopback_or_for_the_token(lab, network):
 
     head, visitor = network.host(), network.host()
     flags = ("--http-host", head.address, "--http-port", 0)
-    assert lab.start([BIN / "meshkit-master", *flags], prefix=head.prefix).wait() == 1
     master = lab.master(*flags, prefix=head.prefix, MESHKIT_TOKEN="hunter2")
     assert lab.call(visit, master.page, prefix=visitor.prefix).value() == [401, 401, 401, True, True]
 
@@ -207,6 +215,7 @@ def test_the_deployment_files_start_a_master(lab, network, name):
     text = (ROOT / "deploy" / name).read_text()
     flags = re.search(r"(?:ExecStart=\S+ |args: \[)([^\]\n]*)", text)[1]
     (lab.directory / "token").write_text("hunter2")
+    (lab.directory / "token").chmod(0o400)
     flags = re.sub(r'[",]', "", re.sub(r"%S|\${CREDENTIALS_DIRECTORY}|(?<= )(?=/state)", str(lab.directory), flags))
     master = lab.master(*flags.split(), port=29870, prefix=network.host().prefix, MESHKIT_TOKEN="hunter2")
     assert (master.address, master.page.endswith(":29871/")) == ("0.0.0.0:29870", True)

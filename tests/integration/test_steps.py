@@ -560,7 +560,8 @@ def test_status_and_the_page_show_the_view_the_step_the_spares_and_the_changes(l
     change = f"view 1, at step 1: rank 0 ({host}, pid {lost.pid}) is gone"
     assert job[0]["elastic"] == {"view": 1, "step": 3, "spares": 1, "changes": [mock.ANY]}
     assert [rank["rank"] for rank in job[0]["ranks"]] == [1]
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(master.page) as page:
+    link = lab.start([BIN / "meshkit", "status", "--master", master.address]).succeed().split()[-1]
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(link) as page:
         for text in (lab.start(status).succeed(), page.read().decode()):
             assert f"in view 1, at step 3, with 1 spare ({host}, pid {spare.pid})" in text and change in text
 

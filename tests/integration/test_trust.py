@@ -47,6 +47,7 @@ def test_a_local_job_listens_on_loopback_only_and_shows_no_token(lab, flags):
 @pytest.mark.parametrize("token", [None, "wrong"])
 def test_a_wrong_token_is_refused(lab, token):
     (lab.directory / "token").write_text("\ufeffhünter2\r\n")
+    (lab.directory / "token").chmod(0o600)
     master = lab.master("--token-file", lab.directory / "token")
     with pytest.raises(meshkit.JoinError, match="token is wrong or missing"):
         meshkit.connect(master.address, rank=0, world_size=2, token=token)

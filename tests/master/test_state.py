@@ -62,7 +62,7 @@ class World:
         rank.connection = next(self._numbers)
         self.by_connection[rank.connection] = rank
         hello = pb.Hello(
-            protocol=protocol.VERSION, job=rank.job, is_named=True, rank=rank.rank, world_size=rank.size,
+            job=rank.job, is_named=True, rank=rank.rank, world_size=rank.size,
             joiner=rank.joiner, process=rank.joiner,
             host=rank.job, pid=rank.joiner, liveness_timeout=LIVENESS, max_message_size=1 << 20,
         )  # fmt: skip
@@ -357,7 +357,7 @@ def test_a_join_that_times_out_blames_only_those_that_never_came():
 @pytest.mark.parametrize("first_ends", [True, False])
 def test_a_process_that_joins_anew_may_overtake_the_end_of_its_first_stream(first_ends):
     def answer(connection, joiner, now):
-        hello = pb.Hello(protocol=protocol.VERSION, job="a", world_size=2, joiner=joiner, process=7)
+        hello = pb.Hello(job="a", world_size=2, joiner=joiner, process=7)
         hello.max_message_size, hello.liveness_timeout = 1 << 20, LIVENESS
         master.receive(connection, "there", pb.FromRank(hello=hello), now)
         return master.effects[-1]

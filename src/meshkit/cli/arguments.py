@@ -6,7 +6,6 @@ import argparse
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import TypeVar
 
 from meshkit import settings
@@ -24,16 +23,6 @@ def typed(parse: Callable[[str], T]) -> Callable[[str], T]:
             raise argparse.ArgumentTypeError(str(error).removeprefix("value=")) from None
 
     return read
-
-
-def token_in_file(path: str) -> str:
-    try:
-        token = settings.tidy(Path(settings.readable_file(path)).read_text(encoding="utf-8-sig"))
-    except UnicodeError:
-        raise ValueError("expected a text file") from None
-    if not token:
-        raise ValueError("the file is empty")
-    return settings.short_text(token)
 
 
 def add_script(parser: argparse.ArgumentParser) -> None:

@@ -23,6 +23,7 @@ from meshkit.launch.detect import detect
 from meshkit.launch.launch import Launch
 from meshkit.settings import Settings
 from meshkit.text import format_duration, format_size, name_ranks, printable, printable_lines, ranks_by
+from meshkit.tokens import secret_of
 
 if TYPE_CHECKING:
     from meshkit.group import Group
@@ -54,6 +55,8 @@ def main(arguments: argparse.Namespace) -> int:
     try:
         given = Settings.load({"master": arguments.master})
         lines += _check_variables(given)
+        secret = secret_of(given)
+        lines.append((OK if secret.key else NOTE, f"meshkit uses {secret.origin}"))
         check_network_settings(given)
         lines += _check_names(given)
         # A master alone is a thing to check, and no sign of a half-set launcher.
@@ -151,13 +154,13 @@ def _describe_launch(launch: Launch) -> list[Line]:
 
 
 def _check_master(given: Settings) -> list[Line]:
-    from meshkit.client.stream import fetch_status
+    from meshkit.client.status import fetch_status
 
     assert given.master is not None
     endpoint: Endpoint | None = addresses.served_at(given.master, given.token, given.tls)(retry=False, formed=False)
     assert endpoint is not None
     try:
-        fetch_status(endpoint, given, with_stacks=False)
+        fetch_status(endpoint, given, secret_of(given), with_stacks=False)
     except MeshError as error:
         return [(PROBLEM, str(error))]
     return [(OK, f"a meshkit master answers at {given.master}")]

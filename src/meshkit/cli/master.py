@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any
 
 from meshkit import addresses, protocol, settings
 from meshkit.addresses import Address
-from meshkit.cli.arguments import exit_code_of, token_in_file, typed
+from meshkit.cli.arguments import exit_code_of, typed
 from meshkit.errors import ConfigError
 from meshkit.settings import Settings
+from meshkit.tokens import secret_of
 from meshkit.version import __version__
 
 if TYPE_CHECKING:
@@ -63,12 +64,13 @@ def _parser() -> argparse.ArgumentParser:
     access = parser.add_mutually_exclusive_group()
     access.add_argument(
         "--token-file",
-        type=typed(token_in_file),
-        dest="token",
+        type=typed(settings.token_file),
         metavar="FILE",
-        help="ranks must show its content",
+        help="the secret that ranks must know (default: MESHKIT_TOKEN, or else this user's own)",
     )
-    access.add_argument("--no-auth", action="store_true", help="let in whoever can reach the port")
+    access.add_argument(
+        "--no-auth", dest="auth", action="store_const", const=False, help="let in whoever has MESHKIT_AUTH=off"
+    )
     add("--tls-cert", type=typed(settings.readable_file), metavar="FILE", help="PEM certificate chain")
     add("--tls-key", type=typed(settings.readable_file), metavar="FILE", help="PEM private key")
     add("--state-dir", metavar="DIR", help="keep the stores' keys here, across restarts (default: in memory)")
@@ -94,16 +96,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _serve(arguments: argparse.Namespace) -> int:
-    names = ("max_message_size", "liveness_timeout", "token", "tls_cert", "tls_key", "report_dir")
+    names = ("max_message_size", "liveness_timeout", "token_file", "auth", "tls_cert", "tls_key", "report_dir")
     given = Settings.load({name: getattr(arguments, name) for name in names})
     host = arguments.host or addresses.loopback_host()
     page = Address(arguments.http_host or addresses.loopback_host(), arguments.http_port or 0)
-    for exposed in (host, page.host):
-        if not (addresses.is_loopback(exposed) or given.token or arguments.no_auth):
-            raise ConfigError(
-                f"anyone who can reach {exposed} could see or disturb a job. "
-                "Give --token-file FILE, or --no-auth if the network is trusted"
-            )
+    secret = secret_of(given)
     stopping = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopping.set())
@@ -118,7 +115,7 @@ def _serve(arguments: argparse.Namespace) -> int:
         arguments.port,
         given.max_message_size,
         given.liveness_timeout,
-        token=None if arguments.no_auth else given.token,
+        secret.key,
         tls_cert=given.tls_cert,
         tls_key=given.tls_key,
         report_dir=given.report_dir,

@@ -9,16 +9,19 @@ import re
 import socket
 import sys
 import time
+import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
 
 from meshkit import addresses, protocol
+from meshkit import settings as parsers
 from meshkit.addresses import Address, Endpoint
-from meshkit.cli.arguments import token_in_file, typed
+from meshkit.cli.arguments import typed
 from meshkit.diagnose import reports
 from meshkit.errors import JoinError, MeshError
 from meshkit.settings import Settings
 from meshkit.text import format_duration, name_ranks, printable, printable_lines, ranks_by
+from meshkit.tokens import Secret, secret_of
 from meshkit.v1 import master_pb2 as pb
 
 _WATCH_INTERVAL = 2.0
@@ -34,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="HOST:PORT",
         help="default: MESHKIT_MASTER, or else this host's embedded masters",
     )
-    parser.add_argument("--token-file", type=typed(token_in_file), dest="token", metavar="FILE")
+    parser.add_argument("--token-file", type=typed(parsers.token_file), metavar="FILE", help="the master's secret")
+    parser.add_argument("--job", metavar="NAME", help="show only the jobs of this name")
     parser.add_argument("--json", action="store_true", help="print every rank, as JSON")
     when = parser.add_mutually_exclusive_group()
     when.add_argument("--watch", action="store_true", help="look again every two seconds")
@@ -43,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    settings = Settings.load({"master": arguments.master, "token": arguments.token})
+    settings = Settings.load({"master": arguments.master, "token_file": arguments.token_file})
     if arguments.last:
         print(_show_last(settings, arguments))
         return 0
@@ -60,40 +64,60 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _look(settings: Settings, arguments: argparse.Namespace) -> str:
-    from meshkit.client.stream import fetch_status
+    from meshkit.client.status import fetch_status
 
     embedded = [] if settings.master else list(_embedded_masters(settings))
     jobs: list[pb.JobStatus] = []
-    for endpoint in embedded:
+    footer = ""
+    for endpoint, secret in embedded:
         try:
-            jobs += fetch_status(endpoint, settings, arguments.stacks)
+            jobs += fetch_status(endpoint, settings, secret, arguments.stacks).jobs
         except JoinError as error:  # one job's master must not hide the others
             print(f"meshkit status: {error}", file=sys.stderr)
     if not embedded:
         cure = f"Name the master with --master HOST:PORT, or run this on the host of a job's rank 0. {_WHAT_IS_SEEN}"
         address = settings.master or Address(addresses.loopback_host(), addresses.DEFAULT_PORT)
-        jobs = fetch_status(Endpoint((address,), settings.token, settings.tls, cure), settings, arguments.stacks)
+        endpoint = Endpoint((address,), settings.tls, cure)
+        jobs, link = fetch_status(endpoint, settings, secret_of(settings), arguments.stacks)
+        footer = link and f"\n\nthe status page: {printable(_as_seen_from_here(link, address.host))}"
+    jobs = [job for job in jobs if not arguments.job or protocol.is_called(job.job, arguments.job)]
     if arguments.json:
         return json.dumps({"jobs": list(map(reports.as_dict, jobs))}, indent=None if arguments.watch else 2)
-    return "\n\n".join(map(_show, jobs)) or f"no jobs. {_WHAT_IS_SEEN}"
+    return ("\n\n".join(map(_show, jobs)) or f"no jobs{_called(arguments.job)}. {_WHAT_IS_SEEN}") + footer
+
+
+def _called(job: str | None) -> str:
+    return f" called '{printable(job)}'" if job else ""
+
+
+def _as_seen_from_here(link: str, masters_host: str) -> str:
+    """A page that listens on every address does not know which of them this host can reach."""
+    parts = urllib.parse.urlsplit(link)
+    ip = addresses.as_ip(parts.hostname or "")
+    if ip and ip.is_unspecified and parts.port:
+        return parts._replace(netloc=str(Address(masters_host, parts.port))).geturl()
+    return link
 
 
 def _show_last(settings: Settings, arguments: argparse.Namespace) -> str:
     """A master that somebody else runs keeps its reports on its own host, so it is asked too."""
     folder = reports.folder(settings.report_dir)
-    found = [report] if folder and (report := reports.newest(folder)) else []
+    found = [report] if folder and (report := reports.newest(folder, arguments.job)) else []
     if settings.master:
-        from meshkit.client.stream import fetch_last_report
+        from meshkit.client.status import fetch_last_report
 
-        endpoint = Endpoint((settings.master,), settings.token, settings.tls, "Only this host's reports are seen")
+        endpoint = Endpoint((settings.master,), settings.tls, "Only this host's reports are seen")
         try:
-            if data := fetch_last_report(endpoint, settings):
+            if data := fetch_last_report(endpoint, settings, secret_of(settings), arguments.job):
                 found.append(reports.decode(data, f"the report from {settings.master}"))
         except JoinError as error:
             print(f"meshkit status: {error}", file=sys.stderr)
     if not found:
         where = f"in {printable(str(folder))}" if folder else "here, since report_dir is none"
-        raise MeshError(f"there is no report {where}. A failed job leaves one on its master's host, usually rank 0's")
+        whose = f" of a job{_called(arguments.job)}" if arguments.job else ""
+        raise MeshError(
+            f"there is no report{whose} {where}. A failed job leaves one on its master's host, usually rank 0's"
+        )
     report = max(found, key=reports.time_of)
     if arguments.json:
         return json.dumps(report, indent=2)
@@ -104,7 +128,7 @@ def _show_last(settings: Settings, arguments: argparse.Namespace) -> str:
     return _show(job)
 
 
-def _embedded_masters(settings: Settings) -> Iterator[Endpoint]:
+def _embedded_masters(settings: Settings) -> Iterator[tuple[Endpoint, Secret]]:
     sockets = Path("/proc/net/unix")
     listed = sockets.read_text(errors="replace") if sockets.exists() else ""
     for name in sorted(set(re.findall(rf"@({protocol.BEACON_PREFIX}[\d-]+)$", listed, re.MULTILINE))):
@@ -114,12 +138,14 @@ def _embedded_masters(settings: Settings) -> Iterator[Endpoint]:
             directions = json.loads(beacon.recv(4096))
             local = addresses.is_loopback(directions["host"])
             address = Address(directions["host"] if local else addresses.loopback_host(), directions["port"])
-            yield Endpoint((address,), directions["token"], settings.tls and not local, "Its job has just ended")
+            endpoint = Endpoint((address,), settings.tls and not local, "Its job has just ended")
+            yield endpoint, Secret(directions["secret"], "the secret that the master has given")
 
 
 def _show(job: pb.JobStatus) -> str:
     size = f", {job.world_size} ranks" if job.world_size else ""
-    lines = [printable(f"job '{job.job}', {job.stage}{size}"), *map(printable_lines, job.conclusions)]
+    owner = f", owned by {job.owner}" if job.owner else ""
+    lines = [printable(f"job '{job.job}', {job.stage}{size}{owner}"), *map(printable_lines, job.conclusions)]
     brief = len(job.ranks) > _MOST_ROWS
     alike = ranks_by((i, (_doing(rank), tuple(rank.stack)) if brief else i) for i, rank in enumerate(job.ranks))
     for indices in list(alike.values())[:_MOST_ROWS]:

@@ -6,7 +6,8 @@ import secrets
 import socket
 from typing import Any
 
-from meshkit import addresses, protocol
+from meshkit import addresses
+from meshkit.client.hello import user_name
 from meshkit.client.reconnecting import ReconnectingClient
 from meshkit.client.stream import MasterConnection, MasterStream
 from meshkit.settings import Settings
@@ -17,7 +18,7 @@ class Agent(ReconnectingClient):
     def __init__(self, given: Settings, fields: dict[str, Any]) -> None:
         assert given.master is not None
         super().__init__(given, addresses.served_at(given.master, given.token, given.tls))
-        state = pb.Agent(protocol=protocol.VERSION, node=secrets.randbits(64), **fields)
+        state = pb.Agent(user=user_name(), node=secrets.randbits(64), **fields)
         self.state, self.roll = state, pb.Roll()
         self.master_host = given.master.host
         self._given_host = state.host

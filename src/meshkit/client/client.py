@@ -473,7 +473,7 @@ class Client(ReconnectingClient):
         assert self._listener is not None
         self.message_limit = min(self.message_limit, formed.max_message_size)
         resume = pb.Resume(attempt=formed.attempt, number=formed.number, peer_info=self._listener.peer_info)
-        resume.secret, resume.several_hosts, resume.launch = formed.secret, self._listener.several_hosts, formed.launch
+        resume.several_hosts, resume.launch = self._listener.several_hosts, formed.launch
         self.first_view = self.membership.view = formed.view if formed.view.id else first_view(self.launch_size)
         self.membership.master_is_embedded = self._hello.embedded
         self.membership.master_can_move = self._hello.embedded and resume.several_hosts

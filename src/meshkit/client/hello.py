@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import functools
 import os
+import pwd
 import secrets
 import socket
 import time
 
-from meshkit import protocol
 from meshkit.forks import process_facts
 from meshkit.settings import Settings
 from meshkit.transport.listener import host_id
 from meshkit.v1 import master_pb2 as pb
-from meshkit.version import __version__
 
 
 def complete_hello(hello: pb.Hello, settings: Settings) -> pb.Hello:
     hello.MergeFrom(
         pb.Hello(
-            protocol=protocol.VERSION,
-            version=__version__,
+            user=user_name(),
             joiner=secrets.randbits(64),
             host=socket.gethostname(),
             host_id=host_id(),
@@ -31,6 +29,13 @@ def complete_hello(hello: pb.Hello, settings: Settings) -> pb.Hello:
         )
     )
     return hello
+
+
+def user_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:  # as in many containers
+        return f"uid {os.geteuid()}"
 
 
 def process_age() -> float:

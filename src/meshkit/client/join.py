@@ -70,7 +70,7 @@ def await_formation(
                 )
         elif report:
             late = f". A rank joins at its first call, so it may be slow, or have ended without one{advice}"
-            warn(f"still joining {heading}: {_explain(report, client)}{late if report.missing else ''}")
+            warn(f"still joining {heading}: {_explain(report, client)}{late if _is_unexplained(report) else ''}")
         elif waited >= warn_after:
             warn_after *= 2
             if away_since is None:
@@ -82,9 +82,13 @@ def await_formation(
             report = client.join_news.get(timeout=0.1)
 
 
+def _is_unexplained(report: pb.StallReport) -> bool:
+    return bool(report.missing) and not report.is_explained
+
+
 def _explain(report: pb.StallReport, client: Client) -> str:
     """The master cannot tell a rank that has not started from one that cannot reach it."""
     text = printable(report.text, 4000)
-    if report.missing and client.endpoint and client.endpoint.port_advice:
+    if _is_unexplained(report) and client.endpoint and client.endpoint.port_advice:
         text += f". A rank that runs on another host may be unable to reach the master. {client.endpoint.port_advice}"
     return text

@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import abc
+import math
 import random
 import threading
 import time
 
 from meshkit import exits
 from meshkit.addresses import Endpoint, Locator
+from meshkit.client.authentication import AccessError
 from meshkit.client.stream import MasterConnection, MasterStream, SilentListenerError, UnreachableError
 from meshkit.errors import JoinError, MeshError
 from meshkit.settings import Settings
 from meshkit.text import describe_exception, printable, warn
+from meshkit.tokens import secret_of
 from meshkit.v1 import master_pb2 as pb
 
 _FIRST_RETRY, _LONGEST_RETRY = 0.02, 0.5
 _GOODBYE_TIMEOUT = 0.4
 _THREAD_TIMEOUT = 0.2
 _MANY_STREAMS = 8
+# An embedded master that refuses may be the last job's, which is about to make way.
+_REFUSAL_PATIENCE = 3.0
 
 
 class ReconnectingClient(abc.ABC):
     def __init__(self, settings: Settings, locate: Locator) -> None:
-        self.settings = settings
+        self.settings, self._secret = settings, secret_of(settings)
         # Written by the background thread, which then sets `changed`.
         self.changed = threading.Event()
         self.fatal: MeshError | None = None
@@ -99,7 +104,7 @@ class ReconnectingClient(abc.ABC):
 
     def _run(self) -> None:
         jitter = random.Random()
-        pause, retry, silences = _FIRST_RETRY, False, 0
+        pause, retry, silences, refused_since = _FIRST_RETRY, False, 0, math.inf
         while not self._over.is_set() and not self.fatal:
             established, endpoint = self._established, None
             try:
@@ -107,9 +112,16 @@ class ReconnectingClient(abc.ABC):
                 self.has_searched = True
                 if endpoint is None:
                     raise UnreachableError("rank 0 has not started the master yet")
-                connection = MasterConnection(endpoint, self.settings)
+                connection = MasterConnection(endpoint, self.settings, self._secret)
                 self._attend(MasterStream(connection, self.settings, self._opening(connection)))
+            except AccessError as error:
+                refused_since = min(refused_since, time.monotonic())
+                patience = _REFUSAL_PATIENCE if endpoint and endpoint.start_here else 0
+                if not established and time.monotonic() >= refused_since + patience:
+                    self.fatal = JoinError(str(error))
+                self.trouble = str(error)
             except (UnreachableError, JoinError) as error:
+                refused_since = math.inf
                 silences = silences + 1 if isinstance(error, SilentListenerError) else 0
                 final = isinstance(error, JoinError) or silences > 1
                 if final and not established and not (endpoint and endpoint.provisional):
@@ -149,7 +161,7 @@ class ReconnectingClient(abc.ABC):
                     continue
                 elif message.HasField("refusal"):
                     reason = printable(message.refusal.reason, 4000)
-                    if self._is_final(message.refusal):
+                    if not message.refusal.is_temporary and self._is_final(message.refusal):
                         self.fatal = JoinError(reason, message.refusal.ranks)
                     raise UnreachableError(reason)
                 self._handle(stream, message)

@@ -9,24 +9,24 @@ import socket
 import ssl
 import stat
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-
-from google.protobuf.message import Message
 
 from meshkit import addresses, protocol
 from meshkit.addresses import Address, Endpoint
+from meshkit.client.authentication import Authentication
 from meshkit.client.succession import Sighting
 from meshkit.errors import ConfigError, JoinError
 from meshkit.settings import Settings
 from meshkit.text import printable
+from meshkit.tokens import Secret
 from meshkit.v1 import master_pb2 as pb
+from meshkit.version import __version__
 
 with protocol.quiet_grpc():
     import grpc
 
 _CONNECT_TIMEOUT = 1.2
-_STATUS_TIMEOUT = 10.0
 _ANSWER_TIMEOUT = 4.0
 _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 _SETTINGS_FRAME = 4
@@ -49,22 +49,22 @@ class _VacantError(UnreachableError):
 class MasterConnection:
     """Raises JoinError if what listens there is certainly of no use, and UnreachableError otherwise."""
 
-    def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
+    def __init__(self, endpoint: Endpoint, settings: Settings, secret: Secret) -> None:
         options = [
             *protocol.grpc_options(settings.max_message_size, settings.liveness_timeout),
             # Shared connections would tie one group's fate, and backoff, to another's.
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.enable_retries", 0),
         ]
-        self.endpoint = endpoint
+        self.endpoint, self.secret = endpoint, secret
         self.own_host: str | None = None
         if settings.use_proxy:
-            self.address = self.dialled = endpoint.addresses[0]
+            self.address = endpoint.addresses[0]
+            self.dialled = Address(*self.address)
         else:
             options += [("grpc.enable_http_proxy", 0), ("grpc.address_http_proxy_enabled_addresses", "")]
             self.address, self.dialled, self.own_host = _find_listener(endpoint, settings)
-            options.append(("grpc.default_authority", str(self.address)))
-        self.metadata = [(protocol.TOKEN_KEY, endpoint.token.encode())] if endpoint.token else []
+            options.append(("grpc.default_authority", str(Address(*self.address))))
         # Naming the scheme keeps a host called "unix" a host, and an address away from gRPC's resolver.
         scheme = "dns:///" if settings.use_proxy else "ipv6:" if ":" in self.dialled.host else "ipv4:"
         target = scheme + str(self.dialled).replace("%", "%25")
@@ -78,8 +78,8 @@ class MasterConnection:
     def explain(self, error: grpc.RpcError) -> Exception:
         if error.code() == grpc.StatusCode.UNAUTHENTICATED:
             return JoinError(
-                f"the master at {self.address} refused this process: the token is wrong or missing. "
-                "Set MESHKIT_TOKEN to the content of the master's --token-file"
+                f"what listens on {self.address} wants a password to be sent, which meshkit {__version__} never does. "
+                "If it is a master of an earlier release, upgrade it"
             )
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
             return JoinError(f"the master at {self.address} refused this process: {printable(str(error.details()))}")
@@ -87,15 +87,21 @@ class MasterConnection:
             return _not_meshkit(self.address, "it is some other gRPC or HTTP/2 service")
         return UnreachableError(f"the connection to {self.address} failed: {printable(str(error.details()), 300)}")
 
-    def call_store(self, request: pb.StoreRequest, message_limit: int) -> pb.StoreReply:
-        call = self.grpc.stream_stream(f"/{protocol.SERVICE}/Store", pb.Chunk.SerializeToString, pb.Chunk.FromString)
+    def ask(
+        self, opening: pb.FromRank, rest: Iterable[pb.FromRank] = (), timeout: float | None = None
+    ) -> list[pb.ToRank]:
+        """One question and its whole answer, on a stream of their own."""
         try:
-            replies = call(protocol.chunks(request.SerializeToString(), message_limit), metadata=tuple(self.metadata))
-            return pb.StoreReply.FromString(b"".join(chunk.data for chunk in replies))
-        except grpc.RpcError as error:
-            raise self.explain(error) from None
+            answer = list(_Call(self, opening, iter(rest), timeout).incoming())
         except ValueError:  # another thread has just closed the channel
             raise UnreachableError(f"the connection to {self.address} failed") from None
+        if answer and answer[-1].HasField("refusal"):
+            raise JoinError(printable(answer[-1].refusal.reason, 4000))
+        return answer
+
+    def call_store(self, request: pb.StoreRequest, message_limit: int) -> pb.StoreReply:
+        parts = (pb.FromRank(chunk=chunk) for chunk in protocol.chunks(request.SerializeToString(), message_limit))
+        return pb.StoreReply.FromString(b"".join(part.chunk for part in self.ask(next(parts), parts)))
 
     def release_in_child(self) -> None:
         """Swaps a forked child's copy of the connection for /dev/null. gRPC does not tell which socket it is."""
@@ -108,35 +114,44 @@ class MasterConnection:
         os.close(nowhere)
 
 
-def _fetch(endpoint: Endpoint, settings: Settings, method: str, request: Message) -> list[bytes]:
-    try:
-        connection = MasterConnection(endpoint, settings)
-        with connection.grpc:
-            call: grpc.UnaryStreamMultiCallable[bytes, bytes] = connection.grpc.unary_stream(
-                f"/{protocol.SERVICE}/{method}"
-            )
-            try:
-                return list(call(request.SerializeToString(), _STATUS_TIMEOUT, tuple(connection.metadata)))
-            except grpc.RpcError as error:
-                raise connection.explain(error) from None
-    except UnreachableError as error:
-        raise JoinError(str(error)) from None
+class _Call:
+    """One gRPC call, from the proofs to its end."""
 
+    def __init__(
+        self, connection: MasterConnection, opening: pb.FromRank, rest: Iterator[pb.FromRank], timeout: float | None
+    ) -> None:
+        self._connection = connection
+        self._authentication = Authentication(connection.secret, connection.endpoint, connection.address, opening)
+        # gRPC's thread waits here for the reader to have checked the master. None if that has failed.
+        self._response: queue.SimpleQueue[pb.FromRank | None] = queue.SimpleQueue()
+        attend = connection.grpc.stream_stream(
+            f"/{protocol.SERVICE}/Attend", pb.FromRank.SerializeToString, pb.ToRank.FromString
+        )
+        self.grpc = attend(self._outgoing(rest), timeout)
 
-def fetch_last_report(endpoint: Endpoint, settings: Settings) -> bytes:
-    return b"".join(pb.Chunk.FromString(part).data for part in _fetch(endpoint, settings, "LastReport", pb.Nothing()))
+    def incoming(self) -> Iterator[pb.ToRank]:
+        try:
+            first = next(self.grpc, None)
+            if first is None:
+                raise UnreachableError(f"the master at {self._connection.address} has stopped")
+            self._response.put(self._authentication.respond(first))
+            for message in self.grpc:
+                if message.HasField("formed"):
+                    self._authentication.unmask(message.formed)
+                yield message
+        except grpc.RpcError as error:
+            raise self._connection.explain(error) from None
+        finally:
+            self.abandon()
 
+    def abandon(self) -> None:
+        self._response.put(None)
 
-def fetch_status(endpoint: Endpoint, settings: Settings, with_stacks: bool) -> list[pb.JobStatus]:
-    jobs: list[pb.JobStatus] = []
-    for part in map(
-        pb.JobStatus.FromString, _fetch(endpoint, settings, "Status", pb.StatusRequest(stacks=with_stacks))
-    ):
-        if part.continued and jobs:
-            jobs[-1].ranks.extend(part.ranks)
-        else:
-            jobs.append(part)
-    return jobs
+    def _outgoing(self, rest: Iterator[pb.FromRank]) -> Iterator[pb.FromRank]:
+        yield self._authentication.request()
+        if response := self._response.get():
+            yield response
+            yield from rest
 
 
 def _peer_of(descriptor: int) -> object:
@@ -160,11 +175,7 @@ class MasterStream:
         self.acknowledged = False
         self._heartbeat_interval = settings.liveness_timeout / 8
         self._outbox: queue.SimpleQueue[pb.FromRank | None] = queue.SimpleQueue()
-        self.send(opening)
-        attend = self.connection.grpc.stream_stream(
-            f"/{protocol.SERVICE}/Attend", pb.FromRank.SerializeToString, pb.ToRank.FromString
-        )
-        self._call = attend(self._outgoing(), metadata=tuple(self.connection.metadata))
+        self._call = _Call(connection, opening, self._outgoing(), None)
 
     def send(self, message: pb.FromRank) -> None:
         self._outbox.put(message)
@@ -173,20 +184,18 @@ class MasterStream:
         self._outbox.put(None)
 
     def cancel(self) -> None:
-        self._call.cancel()
+        self._call.grpc.cancel()
 
     def runs_through_a_proxy(self) -> bool:
         """Once a message has come. A master adds no header to its answer, and proxies add `server`, `date` or `via`."""
-        return any(name in ("server", "date", "via") for name, _ in self._call.initial_metadata() or ())
+        return any(name in ("server", "date", "via") for name, _ in self._call.grpc.initial_metadata() or ())
 
     def incoming(self) -> Iterator[pb.ToRank]:
-        try:
-            yield from self._call
-            self.acknowledged = True
-        except grpc.RpcError as error:
-            raise self.connection.explain(error) from None
+        yield from self._call.incoming()
+        self.acknowledged = True
 
     def close(self) -> None:
+        self._call.abandon()
         self.finish()
         self.ended.set()
         self.connection.grpc.close()
@@ -203,8 +212,9 @@ class MasterStream:
 
 
 def _trusted_file(settings: Settings) -> str:
-    trusted = settings.tls_ca or settings.tls_cert
-    assert trusted is not None
+    trusted = settings.tls_ca or settings.tls_cert or ssl.get_default_verify_paths().cafile
+    if trusted is None:
+        raise ConfigError(f"{settings.master} needs TLS, and this system trusts no authority. Set MESHKIT_TLS_CA")
     return trusted
 
 

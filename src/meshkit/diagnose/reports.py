@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from meshkit.errors import MeshError
+from meshkit.protocol import is_called
 from meshkit.settings import NO_FOLDER
 from meshkit.text import printable
 from meshkit.v1 import master_pb2 as pb
@@ -45,6 +46,7 @@ def as_dict(job: pb.JobStatus) -> dict[str, Any]:
     elastic = {"view": steps.view, "step": step, "spares": steps.spares, "changes": list(steps.changes)}
     return {
         "job": job.job,
+        "owner": job.owner,
         "stage": job.stage,
         "world_size": job.world_size,
         "conclusions": list(job.conclusions),
@@ -56,6 +58,7 @@ def as_dict(job: pb.JobStatus) -> dict[str, Any]:
 def as_status(report: Report) -> pb.JobStatus:
     return pb.JobStatus(
         **{name: report[name] for name in ("job", "stage", "world_size", "conclusions")},
+        owner=report.get("owner", ""),
         ranks=[pb.RankStatus(**{name: rank[name] for name in _RANK_FIELDS + _RANK_LISTS}) for rank in report["ranks"]],
     )
 
@@ -75,6 +78,11 @@ def make(job: pb.JobStatus, time: datetime, cause: str, at_fault: list[int], det
 
 def time_of(report: Report) -> datetime:
     return datetime.fromisoformat(report["time"])
+
+
+def is_about(report: Report, job: str | None) -> bool:
+    """Without a name, any job will do."""
+    return not job or is_called(report["job"], job)
 
 
 def encode(report: Report) -> bytes:
@@ -128,10 +136,11 @@ def write(path: Path, report: Report) -> bool:
     return is_new
 
 
-def newest(directory: Path) -> Report | None:
+def newest(directory: Path, job: str | None = None) -> Report | None:
     try:
         paths = _reports_in(directory) if directory.is_dir() else []
-        return decode(paths[-1].read_bytes(), printable(str(paths[-1]))) if paths else None
+        found = (decode(path.read_bytes(), printable(str(path))) for path in reversed(paths))
+        return next((report for report in found if is_about(report, job)), None)
     except OSError as error:
         raise MeshError(f"cannot read the reports: {printable(str(error))}") from None
 

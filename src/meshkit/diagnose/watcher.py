@@ -18,14 +18,12 @@ from meshkit.launch.channels import torch_distributed
 from meshkit.launch.detect import detect
 from meshkit.launch.launch import Launch
 from meshkit.launch.locate import locating
-from meshkit.protocol import DEFAULT_JOB
+from meshkit.protocol import DEFAULT_JOB, WATCHED_SUFFIX
 from meshkit.settings import Settings
 from meshkit.text import describe_ending, describe_exception, format_duration, printable, warn
 from meshkit.v1 import master_pb2 as pb
 
 _INTERVAL = 0.25
-# Sets a watched job apart from the one that the same ranks may form by calling meshkit.
-_SUFFIX = "/torch"
 # How long an exit may wait for a master that is only starting, and for each thread.
 _EXIT_PATIENCE = 2.0
 # After so long without a master, a waiting rank speaks for itself, and a refusal is passed on.
@@ -106,7 +104,7 @@ class Watcher:
         return self._client is not None
 
     def _open(self, launch: Launch) -> WatcherClient:
-        job, is_identified = launch.job + _SUFFIX, launch.job != DEFAULT_JOB
+        job, is_identified = launch.job + WATCHED_SUFFIX, launch.job != DEFAULT_JOB
         settings = dataclasses.replace(self._settings, job=job if is_identified else None)
         launch = dataclasses.replace(launch, job=job, embedded_at=None)
         directions = self._locating.enter_context(locating(settings, launch, early=self._is_early))

@@ -64,7 +64,7 @@ def _overridden(launch: Launch, settings: Settings) -> Launch:
     if (rank, size) != (launch.rank, launch.world_size):
         launch = dataclasses.replace(launch, local_rank=None, local_world_size=None, on_host=None)
     if launch.world_size == 1 < size:  # the job is made of several launches, and this one cannot speak for it
-        launch = dataclasses.replace(launch, identity=None, domain=None, key=None, host=None)
+        launch = dataclasses.replace(launch, identity=None, domain=None, key=None, password=None, host=None)
     origin = "; ".join(filter(None, [_given(settings), launch.origin]))
     variables = _given_variables(settings) + (launch.variables if settings.rank is None else ())
     return dataclasses.replace(launch, rank=rank, world_size=size, origin=origin, variables=variables)

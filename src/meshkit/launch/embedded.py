@@ -25,8 +25,8 @@ class CannotListenError(JoinError):
     pass
 
 
-def start_master(address: Address, token: str | None, job: str, tls: bool, settings: Settings) -> int:
-    """Returns its port, once it listens."""
+def start_master(address: Address, access: dict[str, str | None], tls: bool, settings: Settings) -> int:
+    """Returns its port, once it listens. `access` has the fields of its configuration that say whom it admits."""
     request = {
         "path": [os.path.abspath(entry) for entry in sys.path],
         "run_directory": run_directory(),
@@ -36,8 +36,7 @@ def start_master(address: Address, token: str | None, job: str, tls: bool, setti
             "max_message_size": settings.max_message_size,
             "liveness_timeout": settings.liveness_timeout,
             "report_dir": settings.report_dir,
-            "token": token,
-            "only_job": None if token else job,
+            **access,
             "tls_cert": settings.tls_cert if tls else None,
             "tls_key": settings.tls_key if tls else None,
         },

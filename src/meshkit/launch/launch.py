@@ -24,6 +24,8 @@ class Launch:
     domain: str | None = None
     # Random, if meshkit itself has started the launch.
     key: str | None = None
+    # A secret that the launcher has made for this launch, and has given only to its ranks.
+    password: str | None = dataclasses.field(default=None, repr=False)
     # The launcher has started all the job's ranks; and it has done so on this host.
     is_whole: bool = False
     is_local: bool = False

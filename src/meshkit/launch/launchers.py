@@ -76,7 +76,9 @@ def _xrt() -> dict[str, Any]:
 
 
 def _open_mpi() -> dict[str, Any]:
-    return {"identity": text("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")}
+    """Up to version 4, mpirun gives each job a random key for its transports."""
+    password = text("OMPI_MCA_orte_precondition_transports")
+    return {"identity": text("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"), "password": password}
 
 
 def _mpich() -> dict[str, Any]:

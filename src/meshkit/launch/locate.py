@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import json
 import secrets
@@ -10,14 +11,16 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from meshkit import addresses
-from meshkit.addresses import Address, Endpoint, Locator
+from meshkit import addresses, proofs
+from meshkit.addresses import Address, Endpoint, Locator, SecureAddress
 from meshkit.errors import ConfigError
 from meshkit.launch.channels import Channel, TorchStore, channel_of
 from meshkit.launch.embedded import CannotListenError, start_master
 from meshkit.launch.identity import has_identity, identity_of
 from meshkit.launch.launch import Launch
+from meshkit.launch.rundir import run_directory
 from meshkit.settings import Settings
+from meshkit.tokens import secret_of
 
 # Below the ports that systems hand out by themselves, and below torch's favourites.
 DERIVED_PORTS = range(10000, 29000)
@@ -26,6 +29,7 @@ _RANK_0_STARTS_IT = (
     "Rank 0 starts the master there as it joins, on a port other than MASTER_PORT: "
     "check that rank 0 runs, and on that host, or set MESHKIT_MASTER to a `meshkit-master`"
 )
+_HAS_STARTED = "Rank 0 has started a master there, for this join or for an earlier one"
 _FIRST_THERE_STARTS_IT = (
     "That host's first rank starts the master as it joins: check that it runs. "
     "Or start `meshkit-master`, and set MESHKIT_MASTER"
@@ -63,13 +67,14 @@ def locating(settings: Settings, launch: Launch, store: Any | None = None, early
         del channel
         yield Directions(addresses.served_at(address, settings.token, settings.tls), identity)
     elif channel:
-        published = _Published(settings, launch, channel)
+        published = _Published(settings, launch, identity, channel)
         try:
             yield Directions(published, identity)
         finally:
             published.channel = None
     else:
-        yield Directions(_Agreed(settings, launch, launch.embedded_at or _derived_address(settings, launch)), identity)
+        address = launch.embedded_at or _derived_address(settings, launch)
+        yield Directions(_Agreed(settings, launch, identity, address), identity)
 
 
 def _derived_address(settings: Settings, launch: Launch) -> Address:
@@ -86,12 +91,14 @@ def _derived_address(settings: Settings, launch: Launch) -> Address:
 
 
 class _Host:
-    """Where and how an embedded master listens."""
+    """Where and how an embedded master listens, and whom it admits."""
 
-    def __init__(self, settings: Settings, launch: Launch, name: str | None, starts_it: bool) -> None:
-        self._settings, self._launch = settings, launch
+    def __init__(self, settings: Settings, launch: Launch, identity: str, name: str | None, starts_it: bool) -> None:
+        self._settings, self._job, self._identity, self._secret = settings, launch.job, identity, secret_of(settings)
         self.local = launch.one_host or (name is not None and addresses.is_loopback(name))
         self.tls = settings.tls and not self.local
+        # Whoever can read a ticket could take a rank's place, so there is one only where the ranks may need it.
+        self.needs_ticket = self._secret.is_own and not self.local
         self.listen_on = addresses.wildcard_host()
         if self.local:
             self.listen_on = (
@@ -100,67 +107,86 @@ class _Host:
         if self.tls and starts_it and not settings.tls_cert:
             raise ConfigError(f"rank {launch.rank} starts the master, which needs tls_cert and tls_key to use TLS")
 
-    def port_advice(self, port: int, alternative: str) -> str:
-        if self.local:
-            return ""
-        return f"Open port {port} in any firewall, and publish it if the master is in a container. Or {alternative}"
+    def endpoint(self, found: tuple[Address, ...], ticket: str, cure: str, other_ports: str) -> Endpoint:
+        """`other_ports` tells a user how to move the master to a port that is open."""
+        port = found[0].port
+        advice = f"Open port {port} in any firewall, and publish it if the master is in a container. Or {other_ports}"
+        stand_in = functools.partial(self._stand_in, port, ticket)
+        return Endpoint(
+            found, self.tls, cure, start_here=stand_in, port_advice="" if self.local else advice, ticket=ticket
+        )
 
-    def start_if_free(self, port: int, token: str | None) -> int | None:
+    def start_if_free(self, port: int, ticket: str) -> int | None:
         """Whatever holds the port is dialled instead. It may be this job's master; if not, dialling says so."""
         address = Address(self.listen_on, port)
+        # Jobs may share a master if a token or `meshkit run` says that they belong together.
+        is_shared = bool(self._secret.key and not self._secret.is_own) or run_directory()
+        access = {
+            "secret": self._secret.key,
+            "ticket": ticket,
+            "only_job": None if is_shared and not ticket else self._job,
+            "only_launch": self._identity if ticket else None,
+        }
         with contextlib.suppress(CannotListenError):
             if addresses.is_free(address):
-                return start_master(address, token, self._launch.job, self.tls, self._settings)
+                return start_master(address, access, self.tls, self._settings)
         return None
 
-    def stand_in(self, port: int, token: str | None) -> bool:
+    def _stand_in(self, port: int, ticket: str) -> bool:
         """For a rank other than the one that started the first master."""
-        return bool(self._settings.tls_cert or not self.tls) and self.start_if_free(port, token) is not None
+        return bool(self._settings.tls_cert or not self.tls) and self.start_if_free(port, ticket) is not None
 
 
 class _Agreed:
-    """Every rank works out the same address."""
+    """Every rank works out the same address, and the same ticket if its launcher has given it a password."""
 
-    def __init__(self, settings: Settings, launch: Launch, address: Address) -> None:
-        self._host = _Host(settings, launch, address.host, launch.starts_master)
+    def __init__(self, settings: Settings, launch: Launch, identity: str, address: Address) -> None:
+        if isinstance(address, SecureAddress) and not settings.tls:
+            raise ConfigError(f"{address} promises TLS, which an embedded master has only with tls_cert and tls_key")
+        self._host = host = _Host(settings, launch, identity, address.host, launch.starts_master)
         self._starts_it = launch.starts_master
         # The host that the user has named need not be rank 0's.
-        can_serve = settings.tls_cert or not self._host.tls
-        self._may_start_it = launch.on_host is None and launch.local_rank == 0 and can_serve and not self._host.local
-        dial = Address(self._host.listen_on, address.port) if self._host.local else address
+        can_serve = settings.tls_cert or not host.tls
+        self._may_start_it = launch.on_host is None and launch.local_rank == 0 and can_serve and not host.local
+        dial = Address(host.listen_on, address.port) if host.local else address
         cure = launch.caveat or (_RANK_0_STARTS_IT if launch.on_host is None else _FIRST_THERE_STARTS_IT)
         # A host's own name need not resolve on it.
-        own = [Address(addresses.loopback_host(), address.port)] if launch.on_host and not self._host.local else []
-        stand_in = functools.partial(self._host.stand_in, address.port, settings.token)
-        advice = self._host.port_advice(address.port, "set MESHKIT_MASTER to a `meshkit-master` on an open port")
-        self._endpoint = Endpoint((dial, *own), settings.token, self._host.tls, cure, False, stand_in, advice)
+        own = [Address(addresses.loopback_host(), address.port)] if launch.on_host and not host.local else []
+        ticket = proofs.sign(launch.password, "ticket").hex() if launch.password and host.needs_ticket else ""
+        other_ports = "set MESHKIT_MASTER to a `meshkit-master` on an open port"
+        self._endpoint = host.endpoint((dial, *own), ticket, cure, other_ports)
 
     def __call__(self, *, retry: bool, formed: bool) -> Endpoint:
         address = self._endpoint.addresses[0]
         if self._starts_it or (self._may_start_it and addresses.is_this_host(address.host)):
-            self._host.start_if_free(address.port, self._endpoint.token)
+            self._host.start_if_free(address.port, self._endpoint.ticket)
         return self._endpoint
 
 
 class _Published:
-    """Rank 0 picks a port and a token, and puts them in the launch's channel.
+    """Rank 0 picks a port and a ticket, and puts them in the launch's channel, which anyone on the network may read.
 
     Keys outlive restarts, so what is there may be an earlier attempt's. Rank 0 therefore reuses that master
     if it still answers, and the others read the key again on every retry.
     """
 
-    def __init__(self, settings: Settings, launch: Launch, channel: Channel) -> None:
+    def __init__(self, settings: Settings, launch: Launch, identity: str, channel: Channel) -> None:
         self._settings, self._key = settings, f"meshkit/master/{launch.job}"
         self.channel: Channel | None = channel
         self._name = launch.host or channel.host
-        self._host = _Host(settings, launch, self._name, launch.rank == 0)
+        self._host = _Host(settings, launch, identity, self._name, launch.rank == 0)
         self._is_host = launch.rank == 0
         self._record: dict[str, Any] | None = None
         self._published = False
 
+    @property
+    def _ticket(self) -> str:
+        """A rank that needs none takes none, or anyone who can write to the channel could pose as its master."""
+        return str(self._record["ticket"]) if self._record and self._host.needs_ticket else ""
+
     def __call__(self, *, retry: bool, formed: bool) -> Endpoint | None:
         if self._is_host and self._record and (formed or self._published):
-            self._host.start_if_free(self._record["port"], self._settings.token or self._record["token"])
+            self._host.start_if_free(self._record["port"], self._ticket)
         elif not formed and (channel := self.channel):
             if published := channel.get(self._key):
                 self._record = json.loads(published)
@@ -169,15 +195,13 @@ class _Published:
         if self._record is None:
             return None
         found = tuple(Address(host, self._record["port"]) for host in self._record["hosts"])
-        token = self._settings.token or self._record["token"]
-        stand_in = functools.partial(self._host.stand_in, self._record["port"], token)
-        advice = self._host.port_advice(self._record["port"], "set MESHKIT_PORT_RANGE to some open ports")
-        return Endpoint(found, token, self._host.tls, _RANK_0_STARTS_IT, not self._published, stand_in, advice)
+        endpoint = self._host.endpoint(found, self._ticket, _HAS_STARTED, "set MESHKIT_PORT_RANGE to some open ports")
+        return dataclasses.replace(endpoint, provisional=not self._published)
 
     def _publish(self, channel: Channel) -> None:
-        token = self._settings.token or secrets.token_urlsafe(24)
+        ticket = secrets.token_hex() if self._host.needs_ticket else ""
         ports = [0] if self._host.local else self._settings.port_range or [0]
-        port = next(filter(None, (self._host.start_if_free(port, token) for port in ports)), None)
+        port = next(filter(None, (self._host.start_if_free(port, ticket) for port in ports)), None)
         if port is None:
             raise ConfigError("the embedded master finds no free port. Widen port_range")
         hosts = [self._host.listen_on]
@@ -185,7 +209,6 @@ class _Published:
             # A certificate is for the name. Without one, real addresses serve where the name does not resolve.
             own = [] if self._host.tls and self._name else addresses.own_addresses(self._settings.interface)
             hosts = [*filter(None, [self._name]), *own] or [addresses.loopback_host()]
-        # The user's own token is not for the store, which anyone on the network can read.
-        self._record = {"hosts": hosts, "port": port, "token": None if self._settings.token else token}
+        self._record = {"hosts": hosts, "port": port, "ticket": ticket}
         channel.set(self._key, json.dumps(self._record))
         self._published = True

@@ -6,7 +6,6 @@ import contextlib
 import math
 import os
 import random
-import secrets
 import signal
 import subprocess
 import sys
@@ -74,8 +73,6 @@ class LocalRanks:
     def start(self, command: Sequence[str], respawns: bool = False) -> None:
         shared = {name: value for name, value in os.environ.items() if not name.startswith(_OUTER_LAUNCHERS)}
         shared.setdefault("OMP_NUM_THREADS", str(max(1, core_count() // self._count)))
-        if not shared.get("MESHKIT_MASTER", "").strip():
-            shared["MESHKIT_TOKEN"] = secrets.token_urlsafe(24)
         shared |= {
             rundir.VARIABLE: self.directory,
             "MASTER_ADDR": addresses.loopback_host(),

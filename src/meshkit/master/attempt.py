@@ -42,7 +42,7 @@ class Attempt(Job):
         super().__init__(founding.job, f"attempt {resume.number}", size, founding.liveness_timeout, effects)
         self.key, self.number, self.launch_size = resume.attempt, resume.number, size
         self.launch, self.is_named = resume.launch, founding.is_named
-        self.epoch, self.secret, self.several_hosts = resume.epoch, resume.secret, resume.several_hosts
+        self.epoch, self.several_hosts = resume.epoch, resume.several_hosts
         self.is_movable = founding.embedded and self.several_hosts
         self.started_at = now
         # Those that this master has formed it of, by Hello.joiner.
@@ -224,11 +224,10 @@ class Attempt(Job):
         return True
 
     def welcome(self, member: Member, max_message_size: int, peers: list[pb.PeerInfo]) -> pb.Formed:
-        """What a process is told as it becomes a member."""
+        """What a process is told as it becomes a member. The shell adds the secret."""
         return pb.Formed(
             attempt=self.key,
             number=self.number,
-            secret=self.secret,
             launch=self.launch,
             rank=member.rank,
             slot=member.hello.slot,

@@ -48,6 +48,7 @@ class PortState(enum.Enum):
 
 # Their counters start at zero, since Prometheus sees no increase in one that first appears as 1.
 EVENTS = (
+    "access_refused",
     "attempt_formed",
     "attempt_resumed",
     "attempt_over",

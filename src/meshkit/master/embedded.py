@@ -1,6 +1,6 @@
 """The process that `meshkit.launch.embedded` starts.
 
-Its configuration comes as JSON on stdin, so that the token is on no command line. It answers with
+Its configuration comes as JSON on stdin, so that the secret is on no command line. It answers with
 one line on stdout, the port or why it cannot listen, and then lets go of all that it inherited.
 """
 
@@ -61,7 +61,7 @@ def main(request: dict[str, Any]) -> None:
 
     def announce(address: Address) -> None:
         if sys.platform == "linux":
-            _show_beacon({"host": address.host, "port": address.port, "token": config.token})
+            _show_beacon({"host": address.host, "port": address.port, "secret": config.secret})
         _answer({"port": address.port})
 
     try:

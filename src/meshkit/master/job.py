@@ -67,6 +67,10 @@ class Job(abc.ABC):
         return [member for member in self.members if member is not RETIRED]
 
     @property
+    def owner(self) -> str:
+        return next((member.hello.user for member in self.members if member.hello.user), "")
+
+    @property
     def is_troubled(self) -> bool:
         return bool(self.scene) or any(member.wait for member in self.members)
 

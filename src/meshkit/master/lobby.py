@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
+from meshkit.master.access import Refusals
 from meshkit.master.effects import Close, Effect, Note, Send, refuse
 from meshkit.master.history import History
 from meshkit.master.member import Member
@@ -32,11 +33,13 @@ class _FailedJoin:
 
 
 class Lobby:
-    def __init__(self, names: Names, effects: list[Effect], form: Callable[[Rendezvous, float], None]) -> None:
+    def __init__(
+        self, names: Names, refusals: Refusals, effects: list[Effect], form: Callable[[Rendezvous, float], None]
+    ) -> None:
         """`form` is given each rendezvous that is complete, and with it the streams of its joiners."""
         self.rendezvous: dict[_Key, Rendezvous] = {}
         self.joiners: dict[int, Member] = {}  # by connection
-        self._names, self._effects, self._form = names, effects, form
+        self._names, self._refusals, self._effects, self._form = names, refusals, effects, form
         self._failed: dict[_Key, _FailedJoin] = {}
         # For each rank whose join has timed out since its launch last formed a job, when.
         self._gave_up = History[_Key, dict[int, float]]()
@@ -154,7 +157,10 @@ class Lobby:
         if rendezvous.full:
             return report
         rivals = (other for other in self.rendezvous.values() if other is not rendezvous)
-        if not may_be_newcomer(hello) and self._names.open_to(hello):
+        if refusal := self._refusals.describe(hello.job, report.missing, now):
+            report.text += f". {refusal}"
+            report.is_explained = True
+        elif not may_be_newcomer(hello) and self._names.open_to(hello):
             report.text += ". That job is running already, and admits only a process whose first call is steps()"
         elif hello.steps and (ending := self._names.ending_of(hello)):
             ago = format_duration(now - ending.at)

@@ -122,7 +122,7 @@ def _report(job: Job, scene: Scene, cause: tuple[str, list[int]], time: datetime
     vanished, awaited = set(job.vanished(now)), set(scene.awaited)
     conclusions = [f"first failure: {cause[0]}", *(hang.text for hang in scene.hangs)]
     summary = pb.JobStatus(job=job.job, stage=job.stage, world_size=len(job.listed), conclusions=conclusions)
-    details = []
+    summary.owner, details = job.owner, []
     for member in job.listed:
         rank = status.rank_status(member, "lost" if member in vanished else status.state_of(member), True, 0)
         rank.awaited = member.rank in awaited

@@ -7,10 +7,8 @@ import collections
 import contextlib
 import dataclasses
 import gc
-import hmac
 import itertools
 import logging
-import math
 import sys
 import time
 import urllib.parse
@@ -21,12 +19,12 @@ from typing import TYPE_CHECKING, Any
 
 import grpc
 
-from meshkit import addresses, protocol
+from meshkit import addresses, proofs, protocol
 from meshkit.addresses import Address
 from meshkit.diagnose import reports
 from meshkit.errors import ConfigError
-from meshkit.master import status
-from meshkit.master.effects import EVENTS, Close, Note, PortState, ProbePort, Send, WatchPort
+from meshkit.master import access, ports, status
+from meshkit.master.effects import EVENTS, Close, Note, ProbePort, Send, WatchPort
 from meshkit.master.postmortem import Postmortems
 from meshkit.master.state import DEFAULT_MAX_JOBS, Master
 from meshkit.settings import MIN_MESSAGE_SIZE
@@ -36,13 +34,14 @@ from meshkit.v1 import master_pb2 as pb
 if TYPE_CHECKING:
     from meshkit.master.store_service import StoreService
 
+    _Context = grpc.aio.ServicerContext[pb.FromRank, pb.ToRank]
+
 _log = logging.getLogger("meshkit.master")
 
 _TICK = 0.05
-_PORT_PROBE_TIMEOUT = 0.5
 _PROBE_TIMEOUT = 0.4
-# A dying process closes its connections a moment before its port.
-_CLOSING_TIME, _BETWEEN_LOOKS = 0.5, 0.01
+# For a stream's proofs. A crowd of joiners may keep either end busy.
+_AUTH_TIMEOUT = 30.0
 # A master that is told to stop gives ranks that were told the same this long to end, so that it can report on them.
 _LAST_LOOK = 0.5
 # Relayed bytes beyond this are dropped; their senders send them again.
@@ -51,6 +50,8 @@ _PENDING_STREAMS = 1 << 20
 DEFAULT_STORE_QUOTA = 256 << 20
 # All stores together may hold this many times what one may.
 _FULL_STORES = 8
+_NO_STORES = "it is the embedded master of one job, and a store needs a meshkit-master"
+_CLIENT_HAS_GONE = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,8 +60,12 @@ class Config:
     port: int
     max_message_size: int
     liveness_timeout: float
-    token: str | None = dataclasses.field(default=None, repr=False)
+    # Empty to let in whoever can reach the port.
+    secret: str = dataclasses.field(repr=False)
+    # For an embedded master: what else admits the ranks of its launch, and the job and the launch that it serves.
+    ticket: str = dataclasses.field(default="", repr=False)
     only_job: str | None = None
+    only_launch: str | None = None
     tls_cert: str | None = None
     tls_key: str | None = None
     state_dir: str | None = None
@@ -100,6 +105,7 @@ class Server:
             config.max_message_size,
             config.only_job,
             config.max_jobs,
+            only_launch=config.only_launch,
             liveness_timeout=config.liveness_timeout,
             may_have_predecessor=config.port != 0,  # no job can be waiting for a port that is only now being picked
         )
@@ -107,6 +113,8 @@ class Server:
         self.streams_served = self.relayed_bytes = 0
         self.events: collections.Counter[str] = collections.Counter(dict.fromkeys(EVENTS, 0))
         self.config = config
+        # Makes a link that opens the status page, if one is served.
+        self.page_link: Callable[[], str] | None = None
         self.clock = _Clock()
         self._outboxes: dict[int, asyncio.Queue[pb.ToRank | None]] = {}
         self._stream_numbers = itertools.count()
@@ -176,7 +184,8 @@ class Server:
 
     def _note(self, note: Note) -> None:
         self.events[note.event] += 1
-        _log.info("job '%s': %s", printable(note.job), note.text, extra={"event": note.event, "job": note.job})
+        subject = f"job '{printable(note.job)}': " if note.job else ""
+        _log.info("%s%s", subject, note.text, extra={"event": note.event, "job": note.job})
 
     def _options(self) -> list[tuple[str, int | str]]:
         return [
@@ -192,21 +201,10 @@ class Server:
         ]
 
     def _handlers(self) -> grpc.GenericRpcHandler:
-        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            "Attend": grpc.stream_stream_rpc_method_handler(
-                self._attend, pb.FromRank.FromString, pb.ToRank.SerializeToString
-            ),
-            "Store": grpc.stream_stream_rpc_method_handler(
-                self._store, pb.Chunk.FromString, pb.Chunk.SerializeToString
-            ),
-            "Status": grpc.unary_stream_rpc_method_handler(
-                self._status, pb.StatusRequest.FromString, pb.JobStatus.SerializeToString
-            ),
-            "LastReport": grpc.unary_stream_rpc_method_handler(
-                self._last_report, pb.Nothing.FromString, pb.Chunk.SerializeToString
-            ),
-        }
-        return grpc.method_handlers_generic_handler(protocol.SERVICE, methods)
+        attend: grpc.RpcMethodHandler[Any, Any] = grpc.stream_stream_rpc_method_handler(
+            self._attend, pb.FromRank.FromString, pb.ToRank.SerializeToString
+        )
+        return grpc.method_handlers_generic_handler(protocol.SERVICE, {"Attend": attend})
 
     def _bind(self, server: grpc.aio.Server) -> int:
         config = self.config
@@ -241,32 +239,62 @@ class Server:
                 raise ConfigError(f"cannot listen on {target}: {cause}") from None
         return port
 
-    async def _authenticate(self, context: grpc.aio.ServicerContext[Any, Any]) -> None:
-        if self.config.token:
-            metadata: Any = context.invocation_metadata() or ()
-            offered = dict(metadata).get(protocol.TOKEN_KEY)
-            if not (isinstance(offered, bytes) and hmac.compare_digest(offered, self.config.token.encode())):
-                await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing token")
+    async def _attend(self, _: object, context: _Context) -> None:
+        source, task = _source_of(context.peer()), asyncio.current_task()
+        assert task is not None
+        deadline = asyncio.get_running_loop().call_later(_AUTH_TIMEOUT, task.cancel)
+        with contextlib.suppress(*_CLIENT_HAS_GONE):
+            try:
+                admitted = await self._authenticate(source, context)
+            finally:
+                deadline.cancel()
+            if isinstance(admitted, pb.Refusal):
+                await context.write(pb.ToRank(refusal=admitted))
+                return
+            admission, opening = admitted
+            match opening.WhichOneof("body"):
+                case "chunk":
+                    await self._answer_store(opening.chunk, context)
+                case "status_request":
+                    await self._answer_status(opening.status_request, context)
+                case "report_request":
+                    await self._answer_report(opening.report_request, context)
+                case _:
+                    await self._serve_stream(source, admission, opening, context)
 
-    async def _attend(self, messages: AsyncIterator[pb.FromRank], context: grpc.aio.ServicerContext[Any, Any]) -> None:
-        await self._authenticate(context)
+    async def _authenticate(self, source: str, context: _Context) -> tuple[access.Admission, pb.FromRank] | pb.Refusal:
+        request = (await _read(context) or pb.FromRank()).auth_request
+        admission = access.admit(request, self.config.secret, self.config.ticket)
+        if isinstance(admission, pb.Refusal):
+            if admission.access:
+                self.master.refused(source, request, self.clock())
+            return admission
+        await context.write(admission.challenge())
+        opening = admission.opening((await _read(context) or pb.FromRank()).auth_response)
+        return opening if isinstance(opening, pb.Refusal) else (admission, opening)
+
+    async def _serve_stream(
+        self, source: str, admission: access.Admission, opening: pb.FromRank, context: _Context
+    ) -> None:
         if self.connections >= self.config.max_connections:
             reason = (
-                f"it has {self.connections} connections, which is its limit. Try later, or raise its --max-connections"
+                f"the master refused this process: it has {self.connections} connections, which is its limit. "
+                "Try later, or raise its --max-connections"
             )
-            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
+            await context.write(pb.ToRank(refusal=pb.Refusal(reason=reason)))
+            return
         self.streams_served += 1
         connection = next(self._stream_numbers)
         outbox = self._outboxes[connection] = asyncio.Queue()
-        reader = self._start(self._read(connection, _source_of(context.peer()), messages, outbox))
+        reader = self._start(self._listen(connection, source, admission.by_ticket, opening, context))
         try:
             while (message := await outbox.get()) is not None:
                 self._relay_backlog -= _relayed_bytes(message)
-                await context.write(message)
+                await context.write(
+                    self._with_link_secret(message, admission) if message.HasField("formed") else message
+                )
                 if message.HasField("refusal"):
                     break
-        except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
-            pass  # the rank went away in mid-write
         finally:
             reader.cancel()
             del self._outboxes[connection]
@@ -277,50 +305,56 @@ class Server:
                 self.store_service.dropped(connection, self.clock())
             self._carry_out_effects()
 
-    async def _read(
-        self,
-        connection: int,
-        source: str,
-        messages: AsyncIterator[pb.FromRank],
-        outbox: asyncio.Queue[pb.ToRank | None],
+    def _with_link_secret(self, welcome: pb.ToRank, admission: access.Admission) -> pb.ToRank:
+        """The secret follows from the master's own, so a master that is started again can give it to newcomers."""
+        message = pb.ToRank(formed=welcome.formed)
+        message.formed.secret = admission.session.mask(proofs.sign(self.config.secret, "links", welcome.formed.attempt))
+        return message
+
+    async def _listen(
+        self, connection: int, source: str, by_ticket: bool, opening: pb.FromRank, context: _Context
     ) -> None:
+        outbox = self._outboxes[connection]
         try:
-            while True:
-                try:
-                    message = await anext(messages)
-                except Exception:  # the end of the stream, or bytes that are no message
+            if opening.HasField("hold"):
+                if self.store_service is None:
+                    outbox.put_nowait(pb.ToRank(refusal=pb.Refusal(reason=_NO_STORES)))
                     return
-                if self.store_service and self.store_service.holds(connection):
-                    continue  # a heartbeat
-                if message.HasField("hold") and self.store_service:
-                    outbox.put_nowait(self.master.greeting())
-                    outbox.put_nowait(self.store_service.hold(connection, message.hold, self.clock()))
-                    continue
-                self.master.receive(connection, source, message, self.clock())
+                outbox.put_nowait(self.master.greeting())
+                outbox.put_nowait(self.store_service.hold(connection, opening.hold, self.clock()))
+                while await _read(context) is not None:
+                    pass  # a heartbeat
+                return
+            message: pb.FromRank | None = opening
+            while message is not None:
+                self.master.receive(connection, source, message, self.clock(), by_ticket)
                 self._carry_out_effects()
+                message = await _read(context)
         finally:
             outbox.put_nowait(None)
 
-    async def _store(self, chunks: AsyncIterator[pb.Chunk], context: grpc.aio.ServicerContext[Any, Any]) -> None:
-        await self._authenticate(context)
-        if self.store_service is None:
-            await context.abort(grpc.StatusCode.UNIMPLEMENTED, "an embedded master has no stores")
-        reply = await self.store_service.answer(chunks)
-        # The client's own limit may be the smallest that there is.
-        for chunk in protocol.chunks(reply.SerializeToString(), MIN_MESSAGE_SIZE):
-            await context.write(chunk)
+    async def _answer_store(self, first: bytes, context: _Context) -> None:
+        async def chunks() -> AsyncIterator[bytes]:
+            yield first
+            while (message := await _read(context)) is not None:
+                yield message.chunk
 
-    async def _status(self, request: pb.StatusRequest, context: grpc.aio.ServicerContext[Any, Any]) -> None:
-        await self._authenticate(context)
+        if self.store_service is None:
+            await context.write(pb.ToRank(refusal=pb.Refusal(reason=_NO_STORES)))
+        else:
+            await _write_in_chunks((await self.store_service.answer(chunks())).SerializeToString(), context)
+
+    async def _answer_status(self, request: pb.StatusRequest, context: _Context) -> None:
         for job in await self.report(request.stacks):
             for part in status.in_parts(job):
-                await context.write(part)
+                await context.write(pb.ToRank(job_status=part))
+        if self.page_link:
+            await context.write(pb.ToRank(page_link=self.page_link()))
 
-    async def _last_report(self, request: pb.Nothing, context: grpc.aio.ServicerContext[Any, Any]) -> None:
-        await self._authenticate(context)
-        for report in self.postmortems.recent()[:1]:
-            for chunk in protocol.chunks(reports.encode(report), MIN_MESSAGE_SIZE):
-                await context.write(chunk)
+    async def _answer_report(self, request: pb.ReportRequest, context: _Context) -> None:
+        matches = (report for report in self.postmortems.recent() if reports.is_about(report, request.job))
+        if report := next(matches, None):
+            await _write_in_chunks(reports.encode(report), context)
 
     async def report(self, with_stacks: bool) -> list[pb.JobStatus]:
         asked_at = self.clock()
@@ -354,51 +388,37 @@ class Server:
         self.master.effects.clear()
 
     async def _probe_port(self, probe: ProbePort) -> None:
-        try:
-            _, writer = await asyncio.wait_for(asyncio.open_connection(probe.host, probe.port), _PORT_PROBE_TIMEOUT)
-        except ConnectionRefusedError:
-            port_state = PortState.REFUSED
-        except (OSError, OverflowError, asyncio.TimeoutError):
-            port_state = PortState.SILENT
-        else:
-            writer.close()
-            port_state = PortState.OPEN
-        self.master.port_probed(probe.attempt, probe.rank, port_state)
+        self.master.port_probed(probe.attempt, probe.rank, await ports.probe(probe))
 
     async def _watch_port(self, watch: WatchPort) -> None:
-        ended_at = -math.inf  # in good order, as a crowded listener may end it too
         try:
-            while self.master.is_watching(watch):
-                try:
-                    opening = asyncio.open_connection(watch.host, watch.port)
-                    reader, writer = await asyncio.wait_for(opening, self.config.liveness_timeout)
-                    with contextlib.closing(writer):
-                        if await self._outlasts(watch, reader):
-                            ended_at = self.clock()
-                except ConnectionRefusedError:
-                    if self.clock() < ended_at + _CLOSING_TIME:
-                        self.master.port_closed(watch)
-                    return
-                except ConnectionError:
-                    pass
-                except (OSError, OverflowError, asyncio.TimeoutError):
-                    return
-                await asyncio.sleep(_BETWEEN_LOOKS if self.clock() < ended_at + _CLOSING_TIME else _CLOSING_TIME)
+            if await ports.sees_end(
+                watch, lambda: self.master.is_watching(watch), self.clock, self.config.liveness_timeout
+            ):
+                self.master.port_closed(watch)
         finally:
             self._watches.discard(watch)
-
-    async def _outlasts(self, watch: WatchPort, reader: asyncio.StreamReader) -> bool:
-        """Whether the connection ends in good order while the watch is still wanted."""
-        while self.master.is_watching(watch):
-            with contextlib.suppress(asyncio.TimeoutError):
-                return not await asyncio.wait_for(reader.read(1), 1)
-        return False
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)  # the loop itself holds tasks weakly
         task.add_done_callback(self._tasks.discard)
         return task
+
+
+async def _read(context: _Context) -> pb.FromRank | None:
+    """None at the end of the stream, or for bytes that are no message."""
+    try:
+        message = await context.read()
+    except Exception:
+        return None
+    return message if isinstance(message, pb.FromRank) else None
+
+
+async def _write_in_chunks(data: bytes, context: _Context) -> None:
+    """The client's own limit may be the smallest that there is."""
+    for chunk in protocol.chunks(data, MIN_MESSAGE_SIZE):
+        await context.write(pb.ToRank(chunk=chunk))
 
 
 def _relayed_bytes(message: pb.ToRank | None) -> int:

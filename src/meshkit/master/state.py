@@ -9,6 +9,7 @@ import secrets
 from collections.abc import Callable
 
 from meshkit import protocol
+from meshkit.master.access import Refusals
 from meshkit.master.attempt import Attempt
 from meshkit.master.effects import Close, Effect, Note, PortState, Send, WatchPort, refuse
 from meshkit.master.history import History
@@ -23,9 +24,7 @@ from meshkit.master.takeover import Takeover
 from meshkit.master.watched import WatchedJob
 from meshkit.master.wording import stale
 from meshkit.settings import MAX_WORLD_SIZE, MIN_LIVENESS_TIMEOUT, MIN_MESSAGE_SIZE
-from meshkit.text import printable
 from meshkit.v1 import master_pb2 as pb
-from meshkit.version import __version__
 
 DEFAULT_MAX_JOBS = 4096
 
@@ -49,18 +48,23 @@ class Master:
         random_bytes: Callable[[int], bytes] = secrets.token_bytes,
         liveness_timeout: float = protocol.LONGEST_LEASE,
         may_have_predecessor: bool = False,
+        only_launch: str | None = None,
     ) -> None:
-        """`may_have_predecessor` if ranks may have known an earlier master at this one's address."""
+        """`may_have_predecessor` if ranks may have known an earlier master at this one's address.
+
+        An embedded master may serve `only_job`. If it has a ticket, it serves `only_launch`, whose ticket that is.
+        """
         self.effects: list[Effect] = []
         self.attempts: dict[bytes, Attempt] = {}
         self.watched: dict[tuple[str, str], WatchedJob] = {}  # by job and launch
         self.runs = Runs(self.effects, random_bytes)
         self._names = Names(self.attempts, liveness_timeout, may_have_predecessor)
-        self.lobby = Lobby(self._names, self.effects, self._form)
+        self._refusals = Refusals()
+        self.lobby = Lobby(self._names, self._refusals, self.effects, self._form)
         # Until `Postmortems` takes them, since a job may begin and end between two ticks.
         self.ended: list[Job] = []
         self._max_message_size, self._max_jobs = max_message_size, max_jobs
-        self._only_job = only_job
+        self._only_job, self._only_launch = only_job, only_launch
         self._has_had_a_rank = self._is_wanted = False
         self._random_bytes = random_bytes
         self._seats: dict[int, tuple[Member, Job | Takeover]] = {}  # by connection
@@ -92,8 +96,8 @@ class Master:
 
     # ---- Events ----
 
-    def receive(self, connection: int, source: str, message: pb.FromRank, now: float) -> None:
-        """`source` is the IP address that the stream comes from."""
+    def receive(self, connection: int, source: str, message: pb.FromRank, now: float, by_ticket: bool = False) -> None:
+        """`source` is the IP address that the stream comes from. `by_ticket` if it has proved no more than that."""
         try:
             if connection in self._seats:
                 member, place = self._seats[connection]
@@ -103,6 +107,8 @@ class Master:
                     place.receive(member, message, now)
             elif connection in self.lobby.joiners:
                 self.lobby.receive(connection, message, now)
+            elif by_ticket and (refusal := self._check_ticket(message)):
+                self._refuse(connection, Send(connection, pb.ToRank(refusal=refusal)), now)
             elif message.HasField("agent"):
                 self._receive_from_agent(connection, message.agent, now)
             elif message.HasField("watcher"):
@@ -124,6 +130,11 @@ class Master:
                 del place.waiting[member]
             else:
                 place.dropped(member, now)
+
+    def refused(self, source: str, request: pb.AuthRequest, now: float) -> None:
+        """A process has failed to prove the secret."""
+        if self._refusals.note(request, source, now):
+            self.effects.append(Note("access_refused", "", f"a process at {source} does not have the secret"))
 
     def port_probed(self, attempt: bytes, rank: int, port_state: PortState) -> None:
         if attempt in self.attempts:
@@ -161,13 +172,12 @@ class Master:
 
     def _admit(self, connection: int, hello: pb.Hello) -> bool:
         """Checks a hello. Returns False if an embedded master is about to make way for that job's own."""
-        if self._only_job not in (None, hello.job):
+        if self._only_job not in (None, hello.job) or self._only_launch not in (None, hello.launch):
             if self._has_ranks:
                 raise ValueError("it is the embedded master of another job. Give this job a MASTER_PORT of its own")
             self._is_wanted = self._has_had_a_rank
             self.effects.append(Close(connection))  # it tries again, and finds the port free
             return False
-        _check_protocol(hello.protocol, hello.version)
         lowest = 0 if hello.HasField("resume") else ANY_RANK
         ids = max(hello.world_size, hello.resume.view.frontier)
         if not (lowest <= hello.rank < ids <= MAX_WORLD_SIZE and hello.world_size):
@@ -177,13 +187,28 @@ class Master:
         self._has_had_a_rank, self._is_wanted = True, False
         return True
 
+    def _check_ticket(self, opening: pb.FromRank) -> pb.Refusal | None:
+        """A ticket admits one process as each rank, for as long as the job runs. Others may have read it too."""
+        hello = opening.watcher.hello if opening.HasField("watcher") else opening.hello
+        if not hello.job or hello.rank < 0:
+            return pb.Refusal(reason="the master refused this process: a ticket admits only the ranks of its launch")
+        if hello.resume.attempt and opening.HasField("hello"):
+            return None  # only a member knows its attempt's id
+        for job in self.jobs:
+            holder = job.members[hello.rank].hello if hello.rank < len(job.members) else None
+            is_free = holder is not None and isinstance(job, WatchedJob) and not holder.process
+            is_own = holder is not None and holder.process == hello.process != 0
+            if not (is_free or is_own) or (may_be_newcomer(hello) and hello.joiner not in self._welcomes):
+                reason = f"this launch's ticket has admitted a rank {hello.rank} already, and its job has not ended"
+                return pb.Refusal(reason=reason, is_temporary=True)
+        return None
+
     def _check_room(self) -> None:
         if len(self.lobby.rendezvous) + len(self.jobs) + len(self.runs.by_name) >= self._max_jobs:
             raise ValueError(f"it has {self._max_jobs} jobs, which is its limit. Try later, or raise its --max-jobs")
 
     def _receive_from_agent(self, connection: int, agent: pb.Agent, now: float) -> None:
         if not self.runs.knows(connection):
-            _check_protocol(agent.protocol, "")
             if self._only_job:
                 raise ValueError("it is the embedded master of one job, and torchrun needs a meshkit-master")
             if agent.run not in self.runs.by_name:
@@ -205,7 +230,7 @@ class Master:
             self.ended.append(job)
             job = None
         if job is None:
-            job = self.watched[key] = WatchedJob(watcher, now, self.effects)
+            job = self.watched[key] = WatchedJob(watcher, now, self.effects, self._refusals)
         self._unseat(job.members[hello.rank])
         member = Member(hello.rank, hello, connection)
         job.register(member, now)
@@ -341,7 +366,6 @@ class Master:
             resume=pb.Resume(
                 attempt=key,
                 number=number,
-                secret=self._random_bytes(32),
                 launch=rendezvous.launch,
                 several_hosts=rendezvous.several_hosts,
             ),
@@ -406,11 +430,3 @@ class Master:
         self.ended.append(self.attempts.pop(attempt.key))
         for joiner in attempt.joiners:
             self._welcomes.pop(joiner, None)
-
-
-def _check_protocol(number: int, release: str) -> None:
-    if number != protocol.VERSION:
-        raise ValueError(
-            f"it runs meshkit {printable(release, 50)} (protocol {number}), and the master runs {__version__} "
-            f"(protocol {protocol.VERSION}). Give both the same release"
-        )

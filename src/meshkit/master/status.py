@@ -39,6 +39,7 @@ def report(master: Master, with_stacks: bool, now: float) -> list[pb.JobStatus]:
         jobs.append(
             pb.JobStatus(
                 job=rendezvous.job,
+                owner=rendezvous.first.hello.user,
                 stage="joining",
                 world_size=rendezvous.world_size,
                 conclusions=conclusions,
@@ -55,7 +56,7 @@ def _job_status(job: Job, with_stacks: bool, now: float) -> pb.JobStatus:
     awaited = {rank for hang in hangs for rank in hang.awaited}
     for rank in ranks:
         rank.awaited = rank.rank in awaited
-    status = pb.JobStatus(job=job.job, stage=job.stage, world_size=len(ranks), ranks=ranks)
+    status = pb.JobStatus(job=job.job, owner=job.owner, stage=job.stage, world_size=len(ranks), ranks=ranks)
     if isinstance(job, Attempt) and job.elastic:
         _add_steps(status, job, job.elastic)
     status.conclusions.extend(_conclusions(job, hangs, lateness, now))
@@ -79,7 +80,8 @@ def _add_steps(status: pb.JobStatus, attempt: Attempt, elastic: Elastic) -> None
 def _run_status(run: Run) -> pb.JobStatus:
     waiting = sum(node.waiting for node in run.nodes.values())
     text = f"{len(run.nodes) - waiting} nodes are at work, and {waiting} wait for a round"
-    return pb.JobStatus(job=run.name, stage="torchrun", conclusions=[text])
+    owner = next((node.agent.user for node in run.nodes.values()), "")
+    return pb.JobStatus(job=run.name, owner=owner, stage="torchrun", conclusions=[text])
 
 
 def _lateness(members: list[Member]) -> dict[int, float]:
@@ -133,6 +135,7 @@ def rank_status(member: Member, state: str, with_stack: bool, late_by: float) ->
 def in_parts(job: pb.JobStatus) -> Iterator[pb.JobStatus]:
     """Splits a job's status so that each part fits the smallest message limit."""
     part = pb.JobStatus(job=job.job, stage=job.stage, world_size=job.world_size, conclusions=job.conclusions)
+    part.owner = job.owner
     if job.HasField("elastic"):
         part.elastic.CopyFrom(job.elastic)
     size = part.ByteSize()

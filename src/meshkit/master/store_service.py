@@ -43,9 +43,6 @@ class StoreService:
         self._unheld_since = dict.fromkeys(stores.epochs, 0.0)
         self._waiters: dict[tuple[str, str], set[asyncio.Event]] = {}  # by store and key
 
-    def holds(self, connection: int) -> bool:
-        return connection in self._held
-
     def hold(self, connection: int, hold: pb.Hold, now: float) -> pb.ToRank:
         name, epochs = hold.name, self.stores.epochs
         try:
@@ -91,10 +88,10 @@ class StoreService:
                 _storage_failure(error, name)
                 self._unheld_since[name] = now
 
-    async def answer(self, chunks: AsyncIterator[pb.Chunk]) -> pb.StoreReply:
+    async def answer(self, chunks: AsyncIterator[bytes]) -> pb.StoreReply:
         data = bytearray()
         async for chunk in chunks:
-            data += chunk.data
+            data += chunk
             if len(data) > self.stores.quota + _REQUEST_SLACK:
                 return pb.StoreReply(error="the request is larger than a store may be")
         try:

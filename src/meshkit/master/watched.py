@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 
 from meshkit.master import torch_hangs, wording
+from meshkit.master.access import Refusals
 from meshkit.master.departures import Exit
 from meshkit.master.effects import Effect, Note, PortState
 from meshkit.master.job import Hang, Job
@@ -23,9 +24,9 @@ _MOST_WITNESSES = 8
 
 
 class WatchedJob(Job):
-    def __init__(self, first: pb.Watcher, now: float, effects: list[Effect]) -> None:
+    def __init__(self, first: pb.Watcher, now: float, effects: list[Effect], refusals: Refusals) -> None:
         super().__init__(first.hello.job, "watched", first.hello.world_size, first.hello.liveness_timeout, effects)
-        self.launch = first.hello.launch
+        self.launch, self._refusals = first.hello.launch, refusals
         self._stall_warning, self._started_at, self._dropped_at = first.stall_warning, now, now
         self._waiters: dict[int, Member] = {}
         self._absent: set[int] = set()
@@ -173,7 +174,9 @@ class WatchedJob(Job):
         self._owes_warning = False
         if now >= self._next_warning() and (hangs := self.hangs(now)):  # the answers may show that it has moved on
             self._warned_at = now
-            self._tell(min(self._waiting(), key=lambda member: member.rank), "\n".join(hang.text for hang in hangs))
+            unseen = [member.rank for member in self.members if not member.hello.pid]
+            lines = filter(None, [*(hang.text for hang in hangs), self._refusals.describe(self.job, unseen, now)])
+            self._tell(min(self._waiting(), key=lambda member: member.rank), "\n".join(lines))
 
     def _name_the_cause(self, member: Member, now: float) -> None:
         """All that torch's own error says is that some connection has closed, or that time is up."""

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import base64
-import binascii
 import collections
-import hmac
 import importlib.resources
 import logging
 import ssl
@@ -23,6 +20,7 @@ from meshkit.addresses import Address
 from meshkit.diagnose import reports
 from meshkit.errors import ConfigError
 from meshkit.master import status
+from meshkit.master.page_access import PageAccess
 from meshkit.master.server import Server
 from meshkit.text import format_duration, name_ranks, printable, ranks_by
 from meshkit.v1 import master_pb2 as pb
@@ -34,6 +32,7 @@ _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
+    "Referrer-Policy": "no-referrer",
 }
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -82,18 +81,6 @@ def _grouped_stacks(job: pb.JobStatus) -> list[tuple[tuple[str, ...], list[int]]
     return sorted(groups.items(), key=lambda group: (awaited.isdisjoint(group[1]), len(group[1])))[:_MOST_STACKS]
 
 
-def _shows_token(request: web.Request, token: str) -> bool:
-    """As a bearer token, or as the password that a browser asks for."""
-    scheme, _, credentials = request.headers.get("Authorization", "").partition(" ")
-    offered = credentials.encode(errors="surrogateescape")
-    if scheme.lower() == "basic":
-        try:
-            offered = base64.b64decode(offered).partition(b":")[2]
-        except binascii.Error:
-            return False
-    return hmac.compare_digest(offered, token.encode())
-
-
 def _is_our_fault(record: logging.LogRecord) -> bool:
     """Bytes that are not HTTP get their answer, and deserve no traceback in the log."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
@@ -102,6 +89,7 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
 async def serve(server: Server, address: Address) -> tuple[web.AppRunner, str]:
     """Returns what must be cleaned up, and the page's URL."""
     config, local = server.config, addresses.is_loopback(address.host)
+    access = PageAccess(config.secret)
     source = importlib.resources.files("meshkit.master").joinpath("page.html").read_text()
     pages = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     pages.filters.update(printable=printable, duration=format_duration, ranks=name_ranks, stacks=_grouped_stacks)
@@ -113,9 +101,7 @@ async def serve(server: Server, address: Address) -> tuple[web.AppRunner, str]:
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         if local and not addresses.is_loopback(request.url.host or ""):  # another site, rebound to this machine
             raise web.HTTPForbidden(text="open this page as localhost")
-        if not local and config.token and not _shows_token(request, config.token):
-            challenge = {"WWW-Authenticate": 'Basic realm="meshkit", charset="UTF-8"'}
-            raise web.HTTPUnauthorized(headers=challenge, text="give the master's token as the password")
+        access.check(request)
         response = await handler(request)
         response.headers.update(_HEADERS)
         return response
@@ -145,4 +131,6 @@ async def serve(server: Server, address: Address) -> tuple[web.AppRunner, str]:
     except OSError as error:
         await runner.cleanup()
         raise ConfigError(f"cannot serve the page on {address}: {error.strerror}. Choose another --http-port") from None
-    return runner, f"http{'s' if tls else ''}://{Address(address.host, runner.addresses[0][1])}/"
+    url = f"http{'s' if tls else ''}://{Address(address.host, runner.addresses[0][1])}/"
+    server.page_link = lambda: url + access.link_query()
+    return runner, url

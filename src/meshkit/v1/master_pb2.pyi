@@ -7,7 +7,9 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class FromRank(_message.Message):
-    __slots__ = ("hello", "peer_info", "heartbeat", "wait", "resumed", "stall_query", "rank_state", "departure", "next_view", "packet", "hold", "agent", "port_report", "watcher", "stepping", "lease")
+    __slots__ = ("auth_request", "auth_response", "hello", "peer_info", "heartbeat", "wait", "resumed", "stall_query", "rank_state", "departure", "next_view", "packet", "hold", "agent", "port_report", "watcher", "stepping", "lease", "status_request", "report_request", "chunk")
+    AUTH_REQUEST_FIELD_NUMBER: _ClassVar[int]
+    AUTH_RESPONSE_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     PEER_INFO_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +26,11 @@ class FromRank(_message.Message):
     WATCHER_FIELD_NUMBER: _ClassVar[int]
     STEPPING_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
+    STATUS_REQUEST_FIELD_NUMBER: _ClassVar[int]
+    REPORT_REQUEST_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    auth_request: AuthRequest
+    auth_response: AuthResponse
     hello: Hello
     peer_info: PeerInfo
     heartbeat: Nothing
@@ -40,10 +47,13 @@ class FromRank(_message.Message):
     watcher: Watcher
     stepping: Nothing
     lease: Lease
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., stall_query: _Optional[_Union[StallQuery, _Mapping]] = ..., rank_state: _Optional[_Union[RankState, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., agent: _Optional[_Union[Agent, _Mapping]] = ..., port_report: _Optional[_Union[PortReport, _Mapping]] = ..., watcher: _Optional[_Union[Watcher, _Mapping]] = ..., stepping: _Optional[_Union[Nothing, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ...) -> None: ...
+    status_request: StatusRequest
+    report_request: ReportRequest
+    chunk: bytes
+    def __init__(self, auth_request: _Optional[_Union[AuthRequest, _Mapping]] = ..., auth_response: _Optional[_Union[AuthResponse, _Mapping]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., stall_query: _Optional[_Union[StallQuery, _Mapping]] = ..., rank_state: _Optional[_Union[RankState, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., agent: _Optional[_Union[Agent, _Mapping]] = ..., port_report: _Optional[_Union[PortReport, _Mapping]] = ..., watcher: _Optional[_Union[Watcher, _Mapping]] = ..., stepping: _Optional[_Union[Nothing, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., status_request: _Optional[_Union[StatusRequest, _Mapping]] = ..., report_request: _Optional[_Union[ReportRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
 
 class ToRank(_message.Message):
-    __slots__ = ("greeting", "refusal", "listen", "formed", "probe", "stall_report", "departure", "next_view", "packet", "hold", "roll", "port_query", "spares", "lease", "ping", "slot")
+    __slots__ = ("greeting", "refusal", "listen", "formed", "probe", "stall_report", "departure", "next_view", "packet", "hold", "roll", "port_query", "spares", "lease", "ping", "slot", "auth_challenge", "job_status", "chunk", "page_link")
     GREETING_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     LISTEN_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +70,10 @@ class ToRank(_message.Message):
     LEASE_FIELD_NUMBER: _ClassVar[int]
     PING_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
+    AUTH_CHALLENGE_FIELD_NUMBER: _ClassVar[int]
+    JOB_STATUS_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    PAGE_LINK_FIELD_NUMBER: _ClassVar[int]
     greeting: Greeting
     refusal: Refusal
     listen: Listen
@@ -76,16 +90,55 @@ class ToRank(_message.Message):
     lease: Lease
     ping: Nothing
     slot: Slot
-    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., listen: _Optional[_Union[Listen, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., stall_report: _Optional[_Union[StallReport, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., roll: _Optional[_Union[Roll, _Mapping]] = ..., port_query: _Optional[int] = ..., spares: _Optional[int] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., ping: _Optional[_Union[Nothing, _Mapping]] = ..., slot: _Optional[_Union[Slot, _Mapping]] = ...) -> None: ...
+    auth_challenge: AuthChallenge
+    job_status: JobStatus
+    chunk: bytes
+    page_link: str
+    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., listen: _Optional[_Union[Listen, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., stall_report: _Optional[_Union[StallReport, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., roll: _Optional[_Union[Roll, _Mapping]] = ..., port_query: _Optional[int] = ..., spares: _Optional[int] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., ping: _Optional[_Union[Nothing, _Mapping]] = ..., slot: _Optional[_Union[Slot, _Mapping]] = ..., auth_challenge: _Optional[_Union[AuthChallenge, _Mapping]] = ..., job_status: _Optional[_Union[JobStatus, _Mapping]] = ..., chunk: _Optional[bytes] = ..., page_link: _Optional[str] = ...) -> None: ...
 
 class Nothing(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
-class Hello(_message.Message):
-    __slots__ = ("protocol", "version", "job", "rank", "world_size", "origin", "joiner", "host", "host_id", "pid", "process_age", "liveness_timeout", "max_message_size", "resume", "steps", "was_spare", "embedded", "is_named", "launch", "process", "asks_for_slot", "slot", "is_self_contained")
+class AuthRequest(_message.Message):
+    __slots__ = ("protocol", "version", "nonce", "proof_by_secret", "proof_by_ticket", "job_digest", "rank")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    NONCE_FIELD_NUMBER: _ClassVar[int]
+    PROOF_BY_SECRET_FIELD_NUMBER: _ClassVar[int]
+    PROOF_BY_TICKET_FIELD_NUMBER: _ClassVar[int]
+    JOB_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    version: str
+    nonce: bytes
+    proof_by_secret: bytes
+    proof_by_ticket: bytes
+    job_digest: int
+    rank: int
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., nonce: _Optional[bytes] = ..., proof_by_secret: _Optional[bytes] = ..., proof_by_ticket: _Optional[bytes] = ..., job_digest: _Optional[int] = ..., rank: _Optional[int] = ...) -> None: ...
+
+class AuthChallenge(_message.Message):
+    __slots__ = ("nonce", "proof", "by_ticket")
+    NONCE_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    BY_TICKET_FIELD_NUMBER: _ClassVar[int]
+    nonce: bytes
+    proof: bytes
+    by_ticket: bool
+    def __init__(self, nonce: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., by_ticket: bool = ...) -> None: ...
+
+class AuthResponse(_message.Message):
+    __slots__ = ("opening", "proof")
+    OPENING_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    opening: bytes
+    proof: bytes
+    def __init__(self, opening: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("user", "job", "rank", "world_size", "origin", "joiner", "host", "host_id", "pid", "process_age", "liveness_timeout", "max_message_size", "resume", "steps", "was_spare", "embedded", "is_named", "launch", "process", "asks_for_slot", "slot", "is_self_contained")
+    USER_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -107,8 +160,7 @@ class Hello(_message.Message):
     ASKS_FOR_SLOT_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
     IS_SELF_CONTAINED_FIELD_NUMBER: _ClassVar[int]
-    protocol: int
-    version: str
+    user: str
     job: str
     rank: int
     world_size: int
@@ -130,7 +182,7 @@ class Hello(_message.Message):
     asks_for_slot: bool
     slot: Slot
     is_self_contained: bool
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., origin: _Optional[str] = ..., joiner: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., process_age: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., max_message_size: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., steps: bool = ..., was_spare: bool = ..., embedded: bool = ..., is_named: bool = ..., launch: _Optional[str] = ..., process: _Optional[int] = ..., asks_for_slot: bool = ..., slot: _Optional[_Union[Slot, _Mapping]] = ..., is_self_contained: bool = ...) -> None: ...
+    def __init__(self, user: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., origin: _Optional[str] = ..., joiner: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., process_age: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., max_message_size: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., steps: bool = ..., was_spare: bool = ..., embedded: bool = ..., is_named: bool = ..., launch: _Optional[str] = ..., process: _Optional[int] = ..., asks_for_slot: bool = ..., slot: _Optional[_Union[Slot, _Mapping]] = ..., is_self_contained: bool = ...) -> None: ...
 
 class Slot(_message.Message):
     __slots__ = ("rank", "local_rank", "local_world_size")
@@ -153,12 +205,11 @@ class Lease(_message.Message):
     def __init__(self, asked_at: _Optional[float] = ..., seconds: _Optional[float] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Resume(_message.Message):
-    __slots__ = ("attempt", "number", "peer_info", "view", "secret", "several_hosts", "epoch", "peeks", "launch", "lease_left")
+    __slots__ = ("attempt", "number", "peer_info", "view", "several_hosts", "epoch", "peeks", "launch", "lease_left")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     PEER_INFO_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
-    SECRET_FIELD_NUMBER: _ClassVar[int]
     SEVERAL_HOSTS_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     PEEKS_FIELD_NUMBER: _ClassVar[int]
@@ -168,13 +219,12 @@ class Resume(_message.Message):
     number: int
     peer_info: PeerInfo
     view: NextView
-    secret: bytes
     several_hosts: bool
     epoch: int
     peeks: bool
     launch: str
     lease_left: float
-    def __init__(self, attempt: _Optional[bytes] = ..., number: _Optional[int] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., view: _Optional[_Union[NextView, _Mapping]] = ..., secret: _Optional[bytes] = ..., several_hosts: bool = ..., epoch: _Optional[int] = ..., peeks: bool = ..., launch: _Optional[str] = ..., lease_left: _Optional[float] = ...) -> None: ...
+    def __init__(self, attempt: _Optional[bytes] = ..., number: _Optional[int] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., view: _Optional[_Union[NextView, _Mapping]] = ..., several_hosts: bool = ..., epoch: _Optional[int] = ..., peeks: bool = ..., launch: _Optional[str] = ..., lease_left: _Optional[float] = ...) -> None: ...
 
 class Greeting(_message.Message):
     __slots__ = ("max_message_size", "epoch")
@@ -185,16 +235,28 @@ class Greeting(_message.Message):
     def __init__(self, max_message_size: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class Refusal(_message.Message):
-    __slots__ = ("reason", "ranks", "expelled", "dismissed")
+    __slots__ = ("reason", "ranks", "expelled", "dismissed", "is_temporary", "access")
+    class Access(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        NOT_IN_QUESTION: _ClassVar[Refusal.Access]
+        WRONG_SECRET: _ClassVar[Refusal.Access]
+        MASTER_HAS_NO_SECRET: _ClassVar[Refusal.Access]
+    NOT_IN_QUESTION: Refusal.Access
+    WRONG_SECRET: Refusal.Access
+    MASTER_HAS_NO_SECRET: Refusal.Access
     REASON_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     EXPELLED_FIELD_NUMBER: _ClassVar[int]
     DISMISSED_FIELD_NUMBER: _ClassVar[int]
+    IS_TEMPORARY_FIELD_NUMBER: _ClassVar[int]
+    ACCESS_FIELD_NUMBER: _ClassVar[int]
     reason: str
     ranks: _containers.RepeatedScalarFieldContainer[int]
     expelled: bool
     dismissed: bool
-    def __init__(self, reason: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., expelled: bool = ..., dismissed: bool = ...) -> None: ...
+    is_temporary: bool
+    access: Refusal.Access
+    def __init__(self, reason: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., expelled: bool = ..., dismissed: bool = ..., is_temporary: bool = ..., access: _Optional[_Union[Refusal.Access, str]] = ...) -> None: ...
 
 class Listen(_message.Message):
     __slots__ = ("several_hosts", "as_spare")
@@ -374,16 +436,18 @@ class RankState(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., entered: _Optional[int] = ..., last_call: _Optional[str] = ..., stack: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., group: _Optional[int] = ..., calls: _Optional[int] = ..., waited: _Optional[float] = ..., own_frames: _Optional[_Iterable[str]] = ..., handling: _Optional[str] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., recorded: _Optional[_Iterable[_Union[Recorded, _Mapping]]] = ..., step: _Optional[int] = ...) -> None: ...
 
 class StallReport(_message.Message):
-    __slots__ = ("text", "missing", "final", "sequence")
+    __slots__ = ("text", "missing", "final", "sequence", "is_explained")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     MISSING_FIELD_NUMBER: _ClassVar[int]
     FINAL_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    IS_EXPLAINED_FIELD_NUMBER: _ClassVar[int]
     text: str
     missing: _containers.RepeatedScalarFieldContainer[int]
     final: bool
     sequence: int
-    def __init__(self, text: _Optional[str] = ..., missing: _Optional[_Iterable[int]] = ..., final: bool = ..., sequence: _Optional[int] = ...) -> None: ...
+    is_explained: bool
+    def __init__(self, text: _Optional[str] = ..., missing: _Optional[_Iterable[int]] = ..., final: bool = ..., sequence: _Optional[int] = ..., is_explained: bool = ...) -> None: ...
 
 class Departure(_message.Message):
     __slots__ = ("rank", "group", "completed", "kind", "blamed", "cause", "secondary", "next_step")
@@ -513,12 +577,6 @@ class Hold(_message.Message):
     quota: int
     def __init__(self, name: _Optional[str] = ..., epoch: _Optional[int] = ..., quota: _Optional[int] = ...) -> None: ...
 
-class Chunk(_message.Message):
-    __slots__ = ("data",)
-    DATA_FIELD_NUMBER: _ClassVar[int]
-    data: bytes
-    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
-
 class StoreRequest(_message.Message):
     __slots__ = ("name", "epoch", "client", "sequence", "verb", "keys", "values", "amount", "seconds")
     class Verb(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
@@ -582,7 +640,7 @@ class StoreReply(_message.Message):
     def __init__(self, values: _Optional[_Iterable[bytes]] = ..., missing: _Optional[_Iterable[str]] = ..., error: _Optional[str] = ..., lost: bool = ...) -> None: ...
 
 class Agent(_message.Message):
-    __slots__ = ("run", "node", "min_nodes", "max_nodes", "last_call", "host", "port", "round", "waiting", "closed", "protocol")
+    __slots__ = ("run", "node", "min_nodes", "max_nodes", "last_call", "host", "port", "round", "waiting", "closed", "user")
     RUN_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
     MIN_NODES_FIELD_NUMBER: _ClassVar[int]
@@ -593,7 +651,7 @@ class Agent(_message.Message):
     ROUND_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     CLOSED_FIELD_NUMBER: _ClassVar[int]
-    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
     run: str
     node: int
     min_nodes: int
@@ -604,8 +662,8 @@ class Agent(_message.Message):
     round: Round
     waiting: bool
     closed: bool
-    protocol: int
-    def __init__(self, run: _Optional[str] = ..., node: _Optional[int] = ..., min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ..., last_call: _Optional[float] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., waiting: bool = ..., closed: bool = ..., protocol: _Optional[int] = ...) -> None: ...
+    user: str
+    def __init__(self, run: _Optional[str] = ..., node: _Optional[int] = ..., min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ..., last_call: _Optional[float] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., waiting: bool = ..., closed: bool = ..., user: _Optional[str] = ...) -> None: ...
 
 class Round(_message.Message):
     __slots__ = ("id", "rank", "size", "host", "port", "number")
@@ -641,8 +699,14 @@ class StatusRequest(_message.Message):
     stacks: bool
     def __init__(self, stacks: bool = ...) -> None: ...
 
+class ReportRequest(_message.Message):
+    __slots__ = ("job",)
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    def __init__(self, job: _Optional[str] = ...) -> None: ...
+
 class JobStatus(_message.Message):
-    __slots__ = ("job", "stage", "world_size", "conclusions", "ranks", "continued", "elastic")
+    __slots__ = ("job", "stage", "world_size", "conclusions", "ranks", "continued", "elastic", "owner")
     JOB_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -650,6 +714,7 @@ class JobStatus(_message.Message):
     RANKS_FIELD_NUMBER: _ClassVar[int]
     CONTINUED_FIELD_NUMBER: _ClassVar[int]
     ELASTIC_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     job: str
     stage: str
     world_size: int
@@ -657,7 +722,8 @@ class JobStatus(_message.Message):
     ranks: _containers.RepeatedCompositeFieldContainer[RankStatus]
     continued: bool
     elastic: ElasticStatus
-    def __init__(self, job: _Optional[str] = ..., stage: _Optional[str] = ..., world_size: _Optional[int] = ..., conclusions: _Optional[_Iterable[str]] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., continued: bool = ..., elastic: _Optional[_Union[ElasticStatus, _Mapping]] = ...) -> None: ...
+    owner: str
+    def __init__(self, job: _Optional[str] = ..., stage: _Optional[str] = ..., world_size: _Optional[int] = ..., conclusions: _Optional[_Iterable[str]] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., continued: bool = ..., elastic: _Optional[_Union[ElasticStatus, _Mapping]] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class ElasticStatus(_message.Message):
     __slots__ = ("view", "step", "spares", "changes")

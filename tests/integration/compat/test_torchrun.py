@@ -8,7 +8,6 @@ import psutil
 import pytest
 import trustme
 
-from meshkit import protocol
 from meshkit.master.effects import Send
 from meshkit.master.state import Master
 from meshkit.v1 import master_pb2 as pb
@@ -109,9 +108,7 @@ class Agents:
         self.master = Master(1 << 20)
 
     def tell(self, node, **changes):
-        state = self.states.setdefault(
-            node, pb.Agent(protocol=protocol.VERSION, node=node, waiting=True, **self._template)
-        )
+        state = self.states.setdefault(node, pb.Agent(node=node, waiting=True, **self._template))
         for name, value in changes.items():
             setattr(state, name, value)
         self.master.receive(node, "", pb.FromRank(agent=state), self.now)

@@ -22,6 +22,7 @@ __all__: list[str] = []
 
 # torchrun adds `timeout` by itself. The others tune c10d's heartbeats, which meshkit's pings replace.
 _NOT_OURS = ("timeout", "rank", "is_host", "read_timeout", "close_timeout", "heartbeat_timeout", "keep_alive_")
+_SECRETS = {"token", "token_file", "auth"}
 
 
 class _RoundStore(Store):
@@ -50,7 +51,10 @@ def _run_name(parameters: Any, master: addresses.Address) -> str:
 def _pass_to_workers(given: Settings) -> None:
     """They inherit the variables, so that their own meshkit calls use this master too, unless they have another."""
     if settings.master_in_environment() in (None, given.master):
-        for name in ("master", "token", "tls_ca", "tls_cert", "tls_key", "use_proxy"):
+        if chosen := [name for name in _SECRETS if given.sources.get(name) == name]:
+            for name in _SECRETS - set(chosen):  # as variables, they would no longer be beaten
+                os.environ.pop(f"MESHKIT_{name.upper()}", None)
+        for name in ("master", *(chosen or _SECRETS), "tls_ca", "tls_cert", "tls_key", "use_proxy"):
             if name in given.sources:
                 os.environ[f"MESHKIT_{name.upper()}"] = str(getattr(given, name))
 

@@ -18,7 +18,7 @@ from meshkit.launch.launch import Launch
 
 # What `meshkit.spawn` changes to make its ranks a job of one host.
 _ONE_HOST = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", rundir.VARIABLE)
-_AS_BEFORE = ("MASTER_ADDR", "MASTER_PORT", "MESHKIT_TOKEN", "MESHKIT_JOB", "TORCHELASTIC_")
+_AS_BEFORE = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_")
 
 
 def spawn(

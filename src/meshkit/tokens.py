@@ -1,0 +1,104 @@
+"""Finds the secret that a process shares with its master: a token that the user has given, or else the user's own."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import secrets
+import stat
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from meshkit import interrupts
+from meshkit.errors import ConfigError
+from meshkit.settings import Settings, read, token_in_file
+from meshkit.text import printable
+
+_FILE_NAME = "token"
+# For a user whose home cannot be written. TMPDIR is left out, since it often differs between one user's processes.
+_HOST_FOLDERS = ("/tmp", "/dev/shm", "/var/tmp")
+
+
+@dataclasses.dataclass(frozen=True)
+class Secret:
+    # Empty with `auth=off`.
+    key: str = dataclasses.field(repr=False)
+    # For people: where it comes from.
+    origin: str
+    # It is the one in the user's own file, which other hosts may not have.
+    is_own: bool = False
+
+
+def secret_of(settings: Settings) -> Secret:
+    """Makes the user's own secret if that is needed for the first time."""
+    given = [name for name in ("token", "token_file") if getattr(settings, name)] + ["auth"] * (not settings.auth)
+    # A keyword or a flag beats a variable, whichever of the three settings each is for.
+    given = [name for name in given if settings.sources.get(name, name) == name] or given
+    sources = [settings.sources.get(name, name) for name in given]
+    if len(given) > 1:
+        raise ConfigError(f"{' and '.join(sources)} each say which secret to use. Keep only one")
+    if not settings.auth and given == ["auth"]:
+        return Secret("", f"no secret, since {sources[0]} is off")
+    if settings.token and given == ["token"]:
+        return Secret(settings.token, f"the token in {sources[0]}")
+    if settings.token_file:
+        token = read(sources[0], settings.token_file, token_in_file)
+        return Secret(token, f"the token in {printable(settings.token_file)}")
+    return _own_secret()
+
+
+def _own_secret() -> Secret:
+    troubles = []
+    for folder, owners in _places():
+        path = folder / _FILE_NAME
+        try:
+            _make_private_folder(folder, owners)
+            if not path.exists():
+                _create(path)
+        except OSError as error:
+            interrupts.reraise_interrupt(error)
+            troubles.append(f"{printable(str(folder))}: {error.strerror}")
+            continue
+        try:
+            return Secret(token_in_file(str(path)), f"this user's own secret in {printable(str(path))}", is_own=True)
+        except ValueError as error:
+            raise ConfigError(f"this user's own secret in {printable(str(path))} cannot be used: {error}") from None
+    raise ConfigError(f"there is no place for this user's own secret ({'; '.join(troubles)}). Set MESHKIT_TOKEN")
+
+
+def _places() -> Iterator[tuple[Path, set[int]]]:
+    """The folders to try, each with the users who may own it."""
+    user, home = os.geteuid(), os.path.expanduser("~")
+    config = os.environ.get("XDG_CONFIG_HOME", "")
+    config = config if os.path.isabs(config) else os.path.join(home, ".config")
+    if os.path.isabs(config):  # a user may have no home
+        # A network file system may show all of a home as some other user's.
+        yield Path(config, "meshkit"), {user, os.stat(home).st_uid} if os.path.isdir(home) else {user}
+    for folder in _HOST_FOLDERS:
+        yield Path(folder, f"meshkit-secret-{user}"), {user}
+
+
+def _make_private_folder(folder: Path, owners: set[int]) -> None:
+    """Raises OSError for one in which another user could have put a secret of their choice."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    for facts in (folder.lstat(), folder.stat()):
+        if facts.st_uid not in owners:
+            raise PermissionError(0, "it is another user's")
+    if facts.st_mode & stat.S_IWOTH:
+        raise PermissionError(0, "every user can write to it")
+
+
+def _create(path: Path) -> None:
+    """Of many processes that do this at once, on any hosts, one wins, and none sees a file that is half written."""
+    descriptor, draft = tempfile.mkstemp(prefix=".draft-", dir=path.parent)
+    try:
+        with open(descriptor, "w") as file:
+            file.write(secrets.token_hex() + "\n")
+            file.flush()
+            os.fsync(descriptor)
+        with contextlib.suppress(FileExistsError):
+            os.link(draft, path)  # unlike a rename it replaces nothing, also on NFS
+    finally:
+        os.unlink(draft)
