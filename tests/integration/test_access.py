@@ -379,15 +379,16 @@ def test_a_recording_of_a_join_holds_no_secret_and_its_replay_admits_nobody(lab)
             replay.sendall(recording[: recording.index(b"RANK=") + 400])
             heard = b""
             while b"its proof is not for this stream" not in heard:
-                assert (data := replay.recv(1 << 16)), heard
+                data = replay.recv(1 << 16)
+                assert data, heard
                 heard += data
     assert master.stderr.count("formed") == 1
 
 
 def test_a_strangers_master_learns_neither_the_secret_nor_the_job(lab):
-    with contextlib.closing(Recorder(lab.master(MESHKIT_TOKEN="theirs").port)) as recorder:
-        with pytest.raises(meshkit.JoinError, match=REFUSED):
-            meshkit.connect(recorder.address, rank=0, world_size=2, job="acquisition", token="ours, and long")
+    recorder = Recorder(lab.master(MESHKIT_TOKEN="theirs").port)
+    with contextlib.closing(recorder), pytest.raises(meshkit.JoinError, match=REFUSED):
+        meshkit.connect(recorder.address, rank=0, world_size=2, job="acquisition", token="ours, and long")
     assert not any(word in recording for recording in recorder.sent for word in (b"acquisition", b"ours, and long"))
 
 
