@@ -12,7 +12,7 @@ from meshkit.communicator import Communicator
 from meshkit.core.view import View, derive_id
 from meshkit.errors import MeshError, PeerLostError
 from meshkit.group import Group, LocalPlace
-from meshkit.launch import rundir
+from meshkit.launch import notes
 from meshkit.launch.launch import Launch
 from meshkit.launch.locate import locating
 from meshkit.launch.signs import check_alone
@@ -33,6 +33,19 @@ class Reservation(NamedTuple):
     slot: pb.Slot
     # Its stream holds the slot.
     client: Client
+
+
+class _LauncherNotes:
+    """Tells `meshkit run` what a client learns."""
+
+    def on_stranded(self) -> None:
+        notes.tell(notes.Note.BYSTANDER)
+
+    def on_given_up(self, pid: int) -> None:
+        notes.tell(notes.Note.GIVEN_UP, pid=pid)
+
+    def on_dismissed(self) -> None:
+        notes.tell(notes.Note.FINISHED)
 
 
 def join(
@@ -83,12 +96,12 @@ def join_or_reserve(
         reach = gather
     if launch.embedded_at and settings.join_timeout is None and (wait := tidy(os.environ.get(_XRT_WAIT))):
         reach = Limit(read(_XRT_WAIT, wait, duration), _XRT_WAIT)
-    is_the_launchers_job = launch.one_host and settings.rank is None and settings.world_size is None
+    is_the_launchers_job = launch.is_whole and launch.one_host and settings.rank is None and settings.world_size is None
     with locating(settings, launch, store) as directions:
-        client = Client(settings, _hello(launch, directions.launch, slot), directions.locate, rundir.note_bystander)
+        client = Client(settings, _hello(launch, directions.launch, slot), directions.locate, _LauncherNotes())
         try:
             client.start()
-            await_formation(client, reach, gather, rundir.first_end if is_the_launchers_job else None)
+            await_formation(client, reach, gather, notes.first_end if is_the_launchers_job else None)
             return Reservation(client.slot, client) if client.slot else _enter(client, launch, gather.seconds)
         except BaseException as error:
             client.leave(error)

@@ -40,8 +40,9 @@ def _announce(news: str) -> None:
 def main(arguments: argparse.Namespace) -> int:
     from meshkit.launch.processes import LocalRanks
 
-    settings.Settings.load({})  # one complaint about a bad variable, and not one from each rank
+    given = settings.Settings.load({})  # one complaint about a bad variable, and not one from each rank
     check_script(arguments)
+    is_part = bool(given.master and given.job and given.world_size)
 
     def interrupt(number: int, frame: object) -> None:
         raise _Signalled(number)
@@ -50,16 +51,13 @@ def main(arguments: argparse.Namespace) -> int:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, interrupt)
     try:
-        with LocalRanks(arguments.nprocs) as ranks:
+        with LocalRanks(arguments.nprocs, arguments.respawn or 0, is_part, given.liveness_timeout, _announce) as ranks:
             for number in (signal.SIGUSR1, signal.SIGUSR2):  # how schedulers warn that time is nearly up
                 signal.signal(number, lambda number, frame: ranks.pass_on(number))
             try:
                 command = [sys.executable, *(["-m"] if arguments.module else []), arguments.script, *arguments.args]
-                ranks.start(command, respawns=bool(arguments.respawn))
-                if arguments.respawn is None:
-                    failure = ranks.wait(arguments.keep_going)
-                else:
-                    failure = ranks.wait_and_respawn(arguments.respawn, _announce)
+                ranks.start(command)
+                failure = ranks.wait(arguments.keep_going) if arguments.respawn is None else ranks.wait_and_respawn()
             except _Signalled as signalled:
                 ranks.stop(signalled.number)  # a second signal cuts this short
                 raise

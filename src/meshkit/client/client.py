@@ -9,10 +9,12 @@ import asyncio
 import contextlib
 import functools
 import math
+import os
 import queue
 import threading
 import time
 from collections.abc import Callable, Iterable
+from typing import Protocol
 
 from google.protobuf.message import DecodeError
 
@@ -57,14 +59,30 @@ _OF_AN_OLD_VIEW = (
 )
 
 
-class Client(ReconnectingClient):
-    def __init__(self, settings: Settings, hello: pb.Hello, locate: Locator, on_stranded: Callable[[], None]) -> None:
-        """`hello` gives the job, rank, world size and origin.
+class Launcher(Protocol):
+    """What the process's launcher may want to know. Any thread may call it."""
 
-        `on_stranded` is called when a call fails through another rank's fault.
-        """
+    def on_stranded(self) -> None:
+        """A call has failed through another rank's fault."""
+
+    def on_given_up(self, pid: int) -> None:
+        """The job has given up a process on this host, which may be this one."""
+
+    def on_dismissed(self) -> None:
+        """The job has finished without this spare."""
+
+
+class Client(ReconnectingClient):
+    def __init__(self, settings: Settings, hello: pb.Hello, locate: Locator, launcher: Launcher) -> None:
+        """`hello` gives the job, rank, world size and origin."""
         super().__init__(settings, locate)
-        self.on_stranded = on_stranded
+        self.launcher = launcher
+        # Called if an exception ends the script.
+        self.on_uncaught: Callable[[], None] = lambda: None
+        # The job that it has founded takes the place of one that has lost all its ranks.
+        self.follows_a_loss = False
+        # It has left the job, and keeps its stream only to say how its script ends.
+        self.is_retired = False
         # For the thread that joins. It gets the master's reports, and None for any other news.
         self.join_news: queue.SimpleQueue[pb.StallReport | None] = queue.SimpleQueue()
         self.connections: ConnectionManager | None = None
@@ -123,6 +141,15 @@ class Client(ReconnectingClient):
     def own(self) -> pb.PeerInfo:
         assert self.connections is not None
         return self.connections.own
+
+    @property
+    def attempt(self) -> bytes:
+        return self._hello.resume.attempt
+
+    @property
+    def first_rank(self) -> int:
+        """What rank() told the script before it joined, or would have."""
+        return self._hello.slot.rank
 
     @property
     def may_be_newcomer(self) -> bool:
@@ -190,7 +217,17 @@ class Client(ReconnectingClient):
                 work.stop(wait=True)
             self._loop.join(_LEAVE_TIMEOUT)
 
+    def retire(self, reason: MeshError) -> None:
+        """For a rank that the master has let go. Its calls raise `reason`."""
+        self.is_retired = True
+        self._over.set()  # to come back would be to claim a seat again
+        for work in list(self._queues.values()):
+            work.state.end(reason)
+
     def leave_at_exit(self, error: BaseException | None, how: str) -> None:
+        # A retired rank's calls raise, and that is no failure of the job's.
+        if isinstance(error, Exception) and not (self.is_retired and isinstance(error, MeshError)):
+            self.on_uncaught()
         self.leave(error, how, _EXIT_PATIENCE * self.settings.liveness_timeout)
 
     def disown(self) -> None:
@@ -253,6 +290,11 @@ class Client(ReconnectingClient):
 
     def _is_final(self, refusal: pb.Refusal) -> bool:
         self.is_dismissed = refusal.dismissed
+        if refusal.start_anew and not self.slot:
+            self.is_spare, self.follows_a_loss = False, True
+            return False
+        if refusal.expelled and self.membership.has_looped:
+            self.launcher.on_given_up(os.getpid())
         if refusal.dismissed:
             self.trouble = printable(refusal.reason)
         return not self._established or refusal.expelled
@@ -303,10 +345,17 @@ class Client(ReconnectingClient):
             case "stall_report":
                 self._watchdog.on_stall_report(message.stall_report)
             case "departure":
-                self.membership.on_verdict(message.departure)
+                self._on_departure(message.departure)
             case "next_view":
                 self._on_next_view(message.next_view)
         self._on_news()
+
+    def _on_departure(self, departure: pb.Departure) -> None:
+        self.membership.on_verdict(departure)
+        if self.connections and self.membership.has_looped and departure.kind in protocol.LOSSES:
+            for peer in filter(None, map(self.connections.peers.get, departure.blamed)):
+                if peer.host_id == self.own.host_id:
+                    self.launcher.on_given_up(peer.pid)
 
     def _on_next_view(self, view: pb.NextView) -> None:
         peers = [*view.newcomers, *view.peers]
@@ -434,7 +483,7 @@ class Client(ReconnectingClient):
                     warn(text)
                 case Verdict(wait, departure):
                     if departure.kind not in NAMES_ITS_RANKS:
-                        self.on_stranded()
+                        self.launcher.on_stranded()
                     wait.call.scope.queue.reporter.verdicts.append((wait, departure))
                     wait.call.scope.queue.wakeup.wake()
 
@@ -475,6 +524,7 @@ class Client(ReconnectingClient):
         resume = pb.Resume(attempt=formed.attempt, number=formed.number, peer_info=self._listener.peer_info)
         resume.several_hosts, resume.launch = self._listener.several_hosts, formed.launch
         self.first_view = self.membership.view = formed.view if formed.view.id else first_view(self.launch_size)
+        self.follows_a_loss |= formed.follows_a_loss
         self.membership.master_is_embedded = self._hello.embedded
         self.membership.master_can_move = self._hello.embedded and resume.several_hosts
         self.membership.lease = Lease() if protocol.needs_lease(self._hello) else None

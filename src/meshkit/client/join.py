@@ -45,13 +45,14 @@ def await_formation(
             return
         if client.is_dismissed:
             warn(f"{client.trouble}, which therefore ends")
+            client.launcher.on_dismissed()
             raise SystemExit(0)
         if client.fatal:
             raise client.fatal
         # To leave sooner could leave a master behind that is still starting.
         if first_end and client.has_searched and not client.is_spare and (end := first_end()):
             rank, how = end
-            client.on_stranded()
+            client.launcher.on_stranded()
             raise JoinError(f"the job cannot form: rank {rank} {how} before it joined{advice}", [rank])
         now = time.monotonic()
         waited, away_since = now - started, client.away_since

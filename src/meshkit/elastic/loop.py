@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import weakref
-from collections.abc import Generator, Iterator, MutableMapping
-from types import TracebackType
-from typing import Any, TypeVar
+from collections.abc import Iterator, MutableMapping
+from typing import Any
 
 from meshkit import world
 from meshkit.client.lease import lease_clock
@@ -14,33 +14,24 @@ from meshkit.client.membership import Membership
 from meshkit.communicator import Communicator
 from meshkit.core.eager import eager
 from meshkit.core.view import View
+from meshkit.elastic import progress as requests
 from meshkit.elastic import transfer
-from meshkit.elastic.progress import (
-    LAST_STEP,
-    AwaitLease,
-    Compare,
-    Confirm,
-    Course,
-    Progress,
-    Regroup,
-    Request,
-    Standing,
-    Terms,
-    Transfer,
-    Vote,
-)
-from meshkit.errors import ConfigError, MeshError, MismatchError, PeerLostError
+from meshkit.elastic.progress import LAST_STEP, CallFailedError, Course, Progress, Standing, Terms
+from meshkit.elastic.step import Step
+from meshkit.errors import ConfigError, MeshError, MeshTimeoutError, MismatchError, PeerLostError
 from meshkit.group import Group
-from meshkit.launch import rundir
+from meshkit.launch import notes
+from meshkit.launch.notes import Note
 from meshkit.protocol import RankSet
 from meshkit.settings import DEFAULT_JOIN_TIMEOUT, MAX_WORLD_SIZE
 from meshkit.text import warn
 from meshkit.unwinding import as_failure
 from meshkit.v1 import master_pb2 as pb
 
-T = TypeVar("T")
-
-_VOTE = "end of step"
+_HAS_LEFT = (
+    "this rank has left the loop of steps() while others went on, and so it has left the job. "
+    "Leave the loop at the same step on every rank, or make no call behind it"
+)
 _last_loops: weakref.WeakKeyDictionary[Membership, Progress] = weakref.WeakKeyDictionary()
 
 
@@ -51,7 +42,7 @@ def steps(
     start: int = 0,
     min_size: int = 1,
     max_size: int | None = None,
-) -> Iterator[Step]:
+) -> Steps:
     """Yields the steps from `start` up to `total`, on the default group, while ranks are lost and others come in.
 
     `state` holds all that is the same on every rank: objects with `state_dict` and `load_state_dict`, arrays and
@@ -64,7 +55,7 @@ def steps(
     total = total if total is None else _whole_number("total", total, 0, LAST_STEP)
     min_size = _whole_number("min_size", min_size, 1, MAX_WORLD_SIZE)
     max_size = max_size if max_size is None else _whole_number("max_size", max_size, min_size, MAX_WORLD_SIZE)
-    return _steps(state, total, start, min_size, max_size)
+    return Steps(state, total, start, min_size, max_size)
 
 
 def _whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
@@ -73,76 +64,42 @@ def _whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
     return operator.index(value)
 
 
-def _steps(
-    state: transfer.State, total: int | None, start: int, min_size: int, max_size: int | None
-) -> Generator[Step, None, None]:
-    loop = _Loop(world.group_for_steps(may_grow=(max_size or 1) > 1), state, total, start, min_size, max_size)
-    loop.membership.is_looping = True
-    try:
-        while step := loop.next_step():
-            yield step
-            if step._committed is None:
-                loop.leave(error := MeshError(f"step {step.number} has had no vote: put its work in `with step:`"))
-                raise error
-    finally:
-        loop.membership.is_looping = False
+class Steps(Iterator[Step]):
+    """What `steps()` returns. The job is joined at the first step."""
 
+    def __init__(
+        self, state: transfer.State, total: int | None, start: int, min_size: int, max_size: int | None
+    ) -> None:
+        self._arguments = (state, total, start, min_size, max_size)
+        self._loop: Loop | None = None
 
-class Step:
-    """One try at a step. Leaving its `with` block is the vote."""
-
-    def __init__(self, loop: _Loop, number: int, regrouped: bool, rank: int, size: int) -> None:
-        self.number = number
-        # Whether it is the first since a change of view. Subgroups must then be made again.
-        self.regrouped = regrouped
-        self._loop, self._rank, self._size = loop, rank, size
-        self._is_entered = False
-        self._committed: bool | None = None
-
-    def __repr__(self) -> str:
-        return f"<meshkit step {self.number}>"
-
-    @property
-    def committed(self) -> bool:
-        """The same on every survivor. If it is False, the step comes again."""
-        if self._committed is None:
-            raise MeshError("a step is committed or not only after its `with` block: move this line behind it")
-        return self._committed
-
-    def share(self, sequence: T) -> T:
-        """This rank's part of a sequence, an array or a tensor, split as `np.array_split` does."""
-        whole: Any = sequence
+    def __iter__(self) -> Iterator[Step]:
+        """A generator of the `for` statement's own, so that a `break` ends it even if a progress bar holds `self`."""
         try:
-            length, extra = divmod(len(whole), self._size)
-            first = self._rank * length + min(self._rank, extra)
-            return whole[first : first + length + (self._rank < extra)]  # type: ignore[no-any-return]
-        except (TypeError, KeyError):
-            kind = type(sequence).__name__
-            raise ConfigError(f"share() takes a list, an array or the like, and cannot slice this {kind}") from None
+            while step := next(self, None):
+                yield step
+        finally:
+            self.close()
 
-    def __enter__(self) -> Step:
-        if self._is_entered:
-            raise MeshError("a step has one `with` block. One that did not commit comes again by itself")
-        self._is_entered = self._loop.membership.is_in_step = True
-        return self
+    def __next__(self) -> Step:
+        if self._loop is None:
+            *_, max_size = self._arguments
+            self._loop = Loop(world.group_for_steps(may_grow=(max_size or 1) > 1), *self._arguments)
+        if step := self._loop.next_step():
+            return step
+        raise StopIteration
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> bool:
-        if error is None or (isinstance(error, PeerLostError) and self._loop.client):
-            self._committed = self._loop.conclude(error)
-            return True
-        if isinstance(error, MismatchError):
-            self._loop.group._communicator.state.announce_mismatch(error)
-        self._loop.leave(error)
-        return False
+    def close(self) -> None:
+        """Ends the loop. If other ranks go on, this one has left the job."""
+        if self._loop:
+            self._loop.end()
 
 
-class _Loop:
+class Loop:
     def __init__(
         self, group: Group, state: transfer.State, total: int | None, start: int, min_size: int, max_size: int | None
     ) -> None:
-        self.group, self._state, self.client = group, state, group._communicator.client
+        self.group, self.state, self.client = group, state, group._communicator.client
         self.membership = membership = self.client.membership if self.client else Membership([], 0)
         if membership.is_looping:
             raise ConfigError("steps() is running already, and a job has one such loop at a time")
@@ -153,43 +110,107 @@ class _Loop:
         if min_size > (terms.max_size if self.client else 1):
             raise ConfigError(f"min_size={min_size} cannot be reached by a job that is launched with {launch_size}")
         before, host = _last_loops.get(membership), self.client.own.host_id if self.client else 0
-        own_start = None if before is None and membership.rank >= launch_size else start
-        self._progress = Progress(terms, own_start, host, group.rank(), group.world_size(), before)
+        self.is_newcomer = before is None and membership.rank >= launch_size
+        # Only the process that its script took for rank 0 is sure to have read the checkpoint.
+        is_founder = (self.client.first_rank if self.client and self.is_newcomer else group.rank()) == 0
+        self._progress = Progress(terms, start if is_founder else None, host, group.rank(), group.world_size(), before)
         _last_loops[membership] = self._progress
-        self._founder, membership.has_looped = group._communicator.view.members[0], True
-        self._pids: dict[int, int] = {}  # by member
+        # The last that the script has been given, and whether there will be no other.
+        self.step: Step | None = None
+        self._is_over = False
+        membership.has_looped = True
         if self.client:
             self.client.begin_steps()
             self._note_members()
 
+    @property
+    def rank(self) -> int:
+        return self._progress.rank
+
+    @property
+    def size(self) -> int:
+        return self._progress.size
+
+    # ---- For `Steps` ----
+
     @eager
     def next_step(self) -> Step | None:
-        progress = self._progress
-        self.membership.is_in_step = True
+        progress, membership = self._progress, self.membership
+        if self._is_over:
+            return None
+        if membership.is_looping and self.step and self.step._committed is None:
+            self.leave(error := MeshError(f"step {self.step.number} has had no vote: put its work in `with step:`"))
+            raise error
+        membership.is_looping = membership.is_in_step = True
         if not self._follow(progress.prepare()):
+            self._is_over, membership.is_looping = True, False
+            notes.tell(Note.FINISHED)
             return None
         assert progress.step is not None
-        step = Step(self, progress.step, progress.has_regrouped, progress.rank, progress.size)
-        self.membership.step, progress.has_regrouped = progress.step, False
-        return step
+        self.step = Step(self, progress.step, progress.has_regrouped)
+        membership.step, progress.has_regrouped = progress.step, False
+        return self.step
+
+    @eager
+    def end(self) -> None:
+        """For a script that has left the loop early. Python would only print what is raised from here."""
+        was_looping, self.membership.is_looping, self.step = self.membership.is_looping, False, None
+        if not (was_looping and self.client and self.group._is_open()):
+            return
+        # An exception ends the loop in the same way as a `break`, and is known only once it has ended the script.
+        self.client.on_uncaught = lambda: notes.tell(Note.RAISED)
+        self.membership.is_in_step = True
+        try:
+            self._follow(self._progress.end(), may_be_let_go=True)
+        except MeshError as error:
+            if not self.client.is_retired:
+                warn(f"this rank has left the job at the end of its loop: {error}")
+        else:
+            notes.tell(Note.FINISHED)
+
+    # ---- For `Step` ----
+
+    def begin_try(self) -> None:
+        """For the start of a step's block, or of a try at a task."""
+        self.membership.is_in_step = True
+
+    def absorb(self, error: BaseException) -> PeerLostError | None:
+        """The failure that an exception in a try stands for, if the job may get over it. Otherwise the rank leaves."""
+        if self.client and isinstance(error, PeerLostError):
+            return error
+        if self.client and isinstance(error, (MeshTimeoutError, MismatchError)):
+            return CallFailedError(error)
+        if self.step and self.step._committed and as_failure(error):
+            notes.tell(Note.RAISED)
+        self.leave(error)
+        return None
 
     @eager
     def conclude(self, failure: PeerLostError | None) -> bool:
+        """Ends a step's block. Returns whether the step has committed."""
         membership = self.membership
         asks = (membership.spares > 0 and self._progress.has_room) or membership.must_regroup
         is_short = membership.lease is not None and membership.lease.is_short(lease_clock())
         return self._follow(self._progress.conclude(failure, asks, is_short))
 
+    @eager
+    def conclude_task(self, failure: PeerLostError | None) -> bool:
+        """Ends a try at a task. Returns whether it has finished on all."""
+        return self._follow(self._progress.conclude_task(failure))
+
     def leave(self, error: BaseException) -> None:
         """The others must not wait for this rank, even if its script catches the exception."""
         self._step_out()
+        self._is_over, self.membership.is_looping = True, False
         if self.client:
             self.client.leave(as_failure(error))
+
+    # ---- The requests of `Progress` ----
 
     def _step_out(self) -> None:
         self.membership.is_in_step, self.membership.next_step = False, self._progress.commits or 0
 
-    def _follow(self, course: Course[bool]) -> bool:
+    def _follow(self, course: Course[bool], may_be_let_go: bool = False) -> bool:
         try:
             request = next(course)
             while True:
@@ -197,45 +218,69 @@ class _Loop:
                     result = self._carry_out(request)
                 except PeerLostError as error:
                     request = course.throw(error)
+                except (MeshTimeoutError, MismatchError) as error:
+                    if isinstance(request, requests.Regroup):
+                        raise
+                    request = course.throw(CallFailedError(error))
                 else:
                     request = course.send(result)
         except StopIteration as end:
             self._step_out()
             return bool(end.value)
         except BaseException as error:
-            self.leave(error)
+            if may_be_let_go and self._is_let_go():
+                self._retire()
+            else:
+                self.leave(error)
             raise
 
-    def _carry_out(self, request: Request) -> Any:
+    def _is_let_go(self) -> bool:
+        """Whether the master has answered that the others go on without this rank."""
+        answer = self.membership.next_views.get(self.group._communicator.view.id)
+        return answer is not None and self.membership.rank not in RankSet(answer.survivors)
+
+    def _retire(self) -> None:
+        assert self.client is not None
+        self._step_out()
+        self._is_over = True
+        self.client.retire(MeshError(_HAS_LEFT))
+        notes.tell(Note.LEFT)
+
+    def _carry_out(self, request: requests.Request) -> Any:
         group = self.group
         match request:
-            case Vote(ballot):
-                return group._gather_as(_VOTE, ballot)
-            case AwaitLease(must_renew):
+            case requests.Vote(ballot, is_for_task):
+                return group._gather_as("end of step.retry" if is_for_task else "end of step", ballot)
+            case requests.AwaitLease(must_renew):
                 if self.client and self.membership.lease:
                     self.client.await_lease(must_renew)
-            case Compare(standing):
-                if self.client and self.client.lacks_peers:
-                    raise PeerLostError("a rank was lost before this one had its address")
-                entries = group._gather_as("steps", (*standing[:-1], tuple(standing.terms)))
-                has_begun = any(entry[0] is not None for entry in entries)
-                if not (has_begun or group.rank() or self._founder == group._communicator.view.members[0]):
-                    warn("rank 0 was lost before it had passed on its state, so the job starts from another rank's")
-                return [Standing(step, start, host, loop, Terms(*terms)) for step, start, host, loop, terms in entries]
-            case Transfer(donor, receivers, aside):
-                return self._transfer(donor, receivers, aside)
-            case Confirm(complaint):
+            case requests.Compare(standing):
+                return self._compare(standing)
+            case requests.Transfer(donor, receivers):
+                return self._transfer(donor, receivers)
+            case requests.Confirm(complaint):
                 return group._gather_as("steps", complaint)
-            case Regroup(regrouping, cause):
+            case requests.Regroup(regrouping, cause):
                 return self._regroup(regrouping, cause), group.rank()
 
-    def _transfer(self, donor: int, receivers: list[int], aside: bool) -> str:
+    def _compare(self, own: Standing) -> list[Standing]:
+        if self.client and self.client.lacks_peers:
+            raise PeerLostError("a rank was lost before this one had its address")
+        entries = self.group._gather_as("steps", (*own[:-1], tuple(own.terms)))
+        standings = [Standing(step, start, host, loop, Terms(*terms)) for step, start, host, loop, terms in entries]
+        is_founding = own.start is not None and all(standing.step is None for standing in standings)
+        if is_founding and self.client and not own.loop and (self.is_newcomer or self.client.follows_a_loss):
+            self.client.follows_a_loss = False
+            warn(f"no rank has the job's state any more, so it starts anew at step {own.start:,}, from this script's")
+        return standings
+
+    def _transfer(self, donor: int, receivers: list[int]) -> str:
         group, ranks = self.group, sorted([donor, *receivers])
         part = group if len(ranks) == group.world_size() else group._subgroup(tuple(ranks), "state")
         try:
             if group.rank() != donor:
-                return transfer.take(part, self._state, ranks.index(donor), aside)
-            if (obstacle := transfer.give(part, self._state)) and self._progress.step is not None:
+                return transfer.take(part, self.state, ranks.index(donor), False)
+            if (obstacle := transfer.give(part, self.state)) and self._progress.step is not None:
                 warn(f"no newcomer can come in, because this rank {obstacle}")
             return ""
         finally:
@@ -246,7 +291,10 @@ class _Loop:
         old = self.group._communicator
         assert self.client is not None
         request.lacks_peers = self.client.lacks_peers
+        request.timeout = old.settings.timeout if old.settings.timeout < math.inf else 0
         patience = None if cause else old.settings.join_timeout or DEFAULT_JOIN_TIMEOUT
+        if request.needs_founder or self.size < request.at_least:
+            notes.tell(Note.WAITS, at_least=request.at_least, for_founder=request.needs_founder)
         self.client.close_subgroups(old.state, cause)
         try:
             old.agree_on_next_view("", patience, request)
@@ -257,12 +305,20 @@ class _Loop:
             return view
         self.group._take_on(Communicator(old.settings, self.client, View.of(view)))
         old.close()
-        rundir.note_given_up(self._pids[member] for member in RankSet(view.lost) if member in self._pids)
-        self._note_members()
+        # Whoever is lost behind the last commit may have had work to do there, and so still counts for the launcher.
+        if not request.is_leaving:
+            self._note_members()
         return view
 
     def _note_members(self) -> None:
-        if self.client and self.client.connections and not self.client.lacks_peers:
-            view, peers = self.group._communicator.view, self.client.connections.peers
-            self._pids = {member: peers[member].pid for member in view.members}
-            rundir.note_members(view.number, list(self._pids.values()))
+        assert self.client is not None and self.client.connections is not None
+        view, peers, host = self.group._communicator.view, self.client.connections.peers, self.client.own.host_id
+        pids = [peers[member].pid for member in view.members if member in peers and peers[member].host_id == host]
+        notes.tell(
+            Note.VIEW,
+            job=self.client.attempt.hex(),
+            number=view.number,
+            member=self.membership.rank,
+            pids=None if self.client.lacks_peers else pids,
+            size=len(view.members),
+        )

@@ -8,14 +8,19 @@ The rules:
    survivor has, or any rank that has said goodbye. A rank that is one behind has by rule 1 finished the block, and
    commits too.
 3. The first thing in each view is to compare standings. Whoever lacks the latest step gets the state from one who has
-   it, and counts as having none from the first byte to the last.
-4. Newcomers come in only after a vote in which some rank has asked for that, or after a failure.
+   it, and counts as having none from the first byte to the last. If nobody has it, it comes from the *founder*, which
+   is rank 0 or the process that replaces it.
+4. Newcomers come in only after a vote in which some rank has asked for that, or after a failure. They never come in a
+   view that commits a step, since the members may leave the loop on that commit.
 5. A failure at the end of a loop may find some ranks in the next one already. Until they have compared standings there,
    their commits are those of the loop before. The standings tell the loops apart.
 6. Or it may find them in a shrink() behind the loop, so they have committed its last step. This rank then leaves the
    loop in the old view, to meet the loss where they did.
 7. The script learns of a commit only while the rank has its lease. If one rank's is running out, all wait for a renewal
    behind the same vote, so that none is left in a call whose `timeout` could pass.
+8. A rank ends the loop with one more vote. If the others are in a further step instead, that vote fails, and the master
+   lets the rank go.
+9. A task of step.retry() is finished as a step is committed, by rules 1 and 2.
 
 A PeerLostError is thrown into the generator. One from a change of view is final, and all others are absorbed.
 """
@@ -32,10 +37,18 @@ from meshkit.v1 import master_pb2 as pb
 
 T = TypeVar("T")
 
-# A ballot is a step's number, and below that two bits for what the rank asks of all.
-_REGROUP, _RENEW, _BALLOTS_PER_STEP = 1, 2, 4
+# A ballot is a step's number, and below that three bits for what the rank asks of all.
+_REGROUP, _RENEW, _END, _BALLOTS_PER_STEP = 1, 2, 4, 8
 # A float holds every ballot up to this step's.
-LAST_STEP = 1 << 50
+LAST_STEP = 1 << 49
+
+
+class CallFailedError(PeerLostError):
+    """Stands for a timeout or a mismatch, which a rank that is stuck or has left the loop may have caused."""
+
+    def __init__(self, error: MeshError) -> None:
+        super().__init__(str(error), error.ranks)
+        self.error = error
 
 
 class Terms(NamedTuple):
@@ -50,7 +63,7 @@ class Terms(NamedTuple):
 class Standing(NamedTuple):
     # The number of the next step, if the rank holds the job's state.
     step: int | None
-    # Otherwise: its `start`, if it has a whole state of its own.
+    # Otherwise: its `start`, if it is the founder.
     start: int | None
     host: Hashable
     # How many loops it has been through before.
@@ -59,9 +72,10 @@ class Standing(NamedTuple):
 
 
 class Vote(NamedTuple):
-    """Gathers every rank's ballot."""
+    """Gathers every rank's ballot, at the end of a step or of a task."""
 
     ballot: float
+    is_for_task: bool = False
 
 
 class Compare(NamedTuple):
@@ -71,11 +85,10 @@ class Compare(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """Moves the state. With `aside`, this rank's own stays whole until all has arrived."""
+    """Moves the state."""
 
     donor: int
     receivers: list[int]
-    aside: bool
 
 
 class Confirm(NamedTuple):
@@ -105,50 +118,55 @@ class Progress:
     def __init__(
         self, terms: Terms, start: int | None, host: Hashable, rank: int, size: int, before: Progress | None = None
     ) -> None:
-        """A newcomer has no `start`. `before` is this rank's last loop in the job."""
+        """Only the founder has a `start`. `before` is this rank's last loop in the job."""
         self.terms, self.rank, self.size = terms, rank, size
         # The number of the next step, once this rank holds the job's state.
         self.step: int | None = None
-        # Whether the view has changed since the last step began.
-        self.has_regrouped: bool = before.has_regrouped if before else start is None
+        # Whether this is the process's first step, or the view has changed since the last began.
+        self.has_regrouped: bool = before.has_regrouped if before else True
         self._loop: int = before._loop + 1 if before else 0
-        self._step_before: int | None = before.step if before else None
+        self._position_before: tuple[int | None, int] = before._position if before else (None, 0)
+        # The tasks that have finished since the last commit.
+        self._tasks = 0
         # A newcomer would take a later loop for the first.
         self._start, self._host, self._admits = start, host, before is None
-        self._is_in_sync = self._is_asked_to_regroup = self._is_overtaken = False
+        self._is_founder = start is not None
+        self._is_in_sync = self._is_asked_to_regroup = self._is_overtaken = self._lacks_state = False
+        self._wants_to_end = False
 
     @property
     def commits(self) -> int | None:
         """The step up to which this rank knows all to have committed."""
-        return self._step_before if self.step is None else self.step
+        return self._position[0]
+
+    @property
+    def _position(self) -> tuple[int | None, int]:
+        return self._position_before if self.step is None else (self.step, self._tasks)
 
     @property
     def is_done(self) -> bool:
-        return self.terms.total is not None and self.step is not None and self.step >= self.terms.total
+        """Whether this rank makes no further step."""
+        has_all = self.terms.total is not None and self.step is not None and self.step >= self.terms.total
+        return has_all or self._wants_to_end
 
     @property
     def has_room(self) -> bool:
         return self._admits and self.size < self.terms.max_size
 
+    # ---- Between steps ----
+
     def prepare(self) -> Course[bool]:
         """Returns whether there is another step, once all ranks are ready for it."""
         while not self._is_overtaken:
-            is_short = self._is_in_sync and self.size < self.terms.min_size and not self.is_done
-            if is_short and not self._admits:
-                raise PeerLostError(
-                    f"the job is down to {self.size} of the {self.terms.min_size} ranks that min_size asks for, "
-                    "and only its first steps() admits newcomers. Use one loop, and count epochs from step.number"
-                )
-            if is_short or (self._is_asked_to_regroup and not self.is_done):
+            if self._needs_next_view():
                 yield from self._regroup(None)
-                if self._is_overtaken:
-                    break
+                continue
             try:
                 if not self._is_in_sync:
                     yield from self._synchronise()
                 elif self.is_done:
                     # A rank that left after the last commit could take the only word of that commit with it.
-                    yield from self._vote(0)
+                    yield from self._vote(_END)
                     return False
                 else:
                     return True
@@ -161,63 +179,110 @@ class Progress:
             raise PeerLostError("steps() cannot go on, because another rank is outside it and has called shrink()")
         return False
 
+    def end(self) -> Course[bool]:
+        """For a script that has left the loop. Raises PeerLostError if the others go on without it."""
+        self._wants_to_end = True
+        try:
+            return (yield from self.prepare())
+        finally:
+            self._wants_to_end = False  # if all have left, all may take the loop up again
+
+    def _needs_next_view(self) -> bool:
+        """Raises PeerLostError if the job lacks ranks that no view can bring."""
+        is_short = self._is_in_sync and self.size < self.terms.min_size and not self.is_done
+        if is_short and not self._admits:
+            raise PeerLostError(
+                f"the job is down to {self.size} of the {self.terms.min_size} ranks that min_size asks for, "
+                "and only its first steps() admits newcomers. Use one loop, and count epochs from step.number"
+            )
+        if self._lacks_state and not self._admits:
+            raise PeerLostError("rank 0 was lost before it had passed on its state, and a later loop admits nobody")
+        if self._lacks_state and self._is_founder:
+            raise PeerLostError(
+                "every rank that held the job's state was lost while this one received it. Start this process again, "
+                "and the job starts anew from what its script gives"
+            )
+        return is_short or self._lacks_state or (self._is_asked_to_regroup and not self.is_done)
+
+    # ---- The end of a block or a task ----
+
     def conclude(self, failure: PeerLostError | None, asks_to_regroup: bool, lease_is_short: bool) -> Course[bool]:
         """For the end of a step's block, which `failure` may have cut short. Returns whether the step commits."""
         assert self.step is not None
-        cause = failure
+        own_wishes = _REGROUP * asks_to_regroup + _RENEW * lease_is_short
+        wishes = yield from self._agree(failure, own_wishes, (self.step + 1, 0))
+        if wishes is None:
+            return False
+        self._is_asked_to_regroup = bool(wishes & _REGROUP)
+        yield AwaitLease(bool(wishes & _RENEW))
+        return True
+
+    def conclude_task(self, failure: PeerLostError | None) -> Course[bool]:
+        """For the end of a try at a task behind a commit. Returns whether it has finished on all."""
+        assert self.step is not None
+        if (yield from self._agree(failure, 0, (self.step, self._tasks + 1))) is not None:
+            return True
+        if self._is_overtaken:
+            raise PeerLostError("step.retry() cannot go on, because another rank has called shrink()")
+        yield AwaitLease(False)
+        return False
+
+    def _agree(self, failure: PeerLostError | None, wishes: int, target: tuple[int, int]) -> Course[int | None]:
+        """Moves on to a position if all survivors do, and then returns what they wish. Otherwise returns None."""
+        cause, is_for_task = failure, target[1] > 0
         if cause is None:
             try:
-                wishes = yield from self._vote(_REGROUP * asks_to_regroup + _RENEW * lease_is_short)
+                wishes = yield from self._vote(wishes, is_for_task)
             except PeerLostError as error:
                 cause = error
             else:
-                self.step += 1
-                self._is_asked_to_regroup = bool(wishes & _REGROUP)
-                yield AwaitLease(bool(wishes & _RENEW))
-                return True
-        has_committed = yield from self._recover(cause, has_finished_block=failure is None)
-        if has_committed:
-            self.step += 1
-            yield AwaitLease(False)
-        return has_committed
-
-    def _recover(self, cause: PeerLostError, has_finished_block: bool) -> Course[bool]:
-        """Enters the next view, and returns whether the step has committed all the same, by rules 2 and 6."""
-        assert self.step is not None
-        view = yield from self._regroup(cause)
-        if not view.is_elastic:
-            return has_finished_block
-        if view.step == self.step:
-            return False
-        if not has_finished_block or view.step != self.step + 1:
+                self.step, self._tasks = target
+                return wishes
+        view = yield from self._regroup(cause, admits=not is_for_task)
+        # By rule 6, ranks that have called shrink() have finished the vote.
+        reached = (view.step, view.tasks) if view.is_elastic else self._position if failure else target
+        # A newcomer has not counted the tasks before its first step.
+        if reached == self._position or (not is_for_task and reached[0] == self.step):
+            return None
+        if failure or reached != target:
             raise MeshError(f"the ranks are out of step: this one is in step {self.step}, and another at {view.step}")
-        return True
+        self.step, self._tasks = target
+        return 0
 
-    def _vote(self, wishes: int) -> Course[int]:
+    def _vote(self, wishes: int, is_for_task: bool = False) -> Course[int]:
         """Returns all that any rank wishes."""
         assert self.step is not None
-        plain = _BALLOTS_PER_STEP * self.step
-        ballots = yield Vote(float(plain + wishes))
+        plain, ends = _BALLOTS_PER_STEP * self.step, wishes & _END
+        ballots = yield Vote(float(plain + wishes), is_for_task)
         for ballot in set(ballots):
             if not plain <= ballot < plain + _BALLOTS_PER_STEP:
                 groups = ranks_by((rank, int(each // _BALLOTS_PER_STEP)) for rank, each in enumerate(ballots))
                 raise _disagreement("the ranks are in different steps", groups)
+            if int(ballot) & _END != ends:
+                raise PeerLostError("some ranks have left the loop, and others have not")
             wishes |= int(ballot) - plain
         return wishes
 
-    def _regroup(self, cause: PeerLostError | None) -> Course[pb.NextView]:
-        request = pb.Regrouping(step=self.commits, can_found=self._start is not None, failed=cause is not None)
-        request.at_least = 0 if cause else self.terms.min_size
-        request.at_most = self.terms.max_size if self._admits and not self.is_done else 0
+    # ---- A new view ----
+
+    def _regroup(self, cause: PeerLostError | None, admits: bool = True) -> Course[pb.NextView]:
+        step, tasks = self._position
+        request = pb.Regrouping(step=step, tasks=tasks, loop=self._loop, failed=cause is not None)
+        request.needs_founder, request.is_leaving = self._lacks_state, admits and self.is_done
+        request.at_least = 0 if cause or self._lacks_state else self.terms.min_size
+        request.at_most = self.terms.max_size if admits and self._admits and not self.is_done else 0
+        mismatch = cause.error if isinstance(cause, CallFailedError) else None
+        if isinstance(mismatch, MismatchError):
+            request.mismatch = str(mismatch)[:4000]
         entered: tuple[pb.NextView, int] = yield Regroup(request, cause)
         view, self.rank = entered
         if not view.is_elastic:
             self._is_overtaken = True
             return view
         self.size, self.has_regrouped = len(RankSet(view.survivors)), True
-        self._is_in_sync = self._is_asked_to_regroup = False
+        self._is_in_sync = self._is_asked_to_regroup = self._lacks_state = False
         if view.mismatch:
-            raise MismatchError(printable_lines(view.mismatch))
+            raise mismatch if isinstance(mismatch, MismatchError) else MismatchError(printable_lines(view.mismatch))
         return view
 
     def _synchronise(self) -> Course[None]:
@@ -227,13 +292,14 @@ class Progress:
             if self._is_overtaken and not self.is_done:
                 raise _disagreement("the ranks are in different loops", {f"loop {n}": at for n, at in loops.items()})
             return
-        self._step_before = None
+        self._position_before = (None, 0)
         steps = [standing.step for standing in standings]
         is_start = steps.count(None) == len(steps)
         if is_start:
             holders = [rank for rank, standing in enumerate(standings) if standing.start is not None][:1]
             if not holders:
-                raise PeerLostError("no rank holds the job's state")
+                self._lacks_state = True
+                return
             step = standings[holders[0]].start
         else:
             step = max(step for step in steps if step is not None)
@@ -242,11 +308,9 @@ class Progress:
         complaint = ""
         for donor, receivers in _pair_up(standings, holders).items():
             if self.rank == donor or self.rank in receivers:
-                # At the start there is one holder. Were it lost half way, no rank would have a whole state.
-                aside = is_start and self.rank == receivers[0] and self._start is not None
-                if self.rank != donor and not aside:
+                if self.rank != donor:
                     self.step = self._start = None
-                complaint = yield Transfer(donor, receivers, aside)
+                complaint = yield Transfer(donor, receivers)
         if complaint and not is_start:
             raise MismatchError(complaint, [self.rank])
         if not complaint:

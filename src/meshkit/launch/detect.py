@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 
+from meshkit import forks
 from meshkit.addresses import Address, parse_host, parse_port
 from meshkit.errors import ConfigError
 from meshkit.launch import rundir
 from meshkit.launch.launch import Launch
 from meshkit.launch.nesting import innermost
 from meshkit.launch.sources import Sources
-from meshkit.launch.variables import rank_in, text, variable
+from meshkit.launch.variables import count_in, rank_in, text, variable
 from meshkit.protocol import DEFAULT_JOB
 from meshkit.settings import Settings
 
 
 def detect(settings: Settings) -> Launch:
     """Settings beat the launcher. A half-set environment is an error, and never a world of one."""
+    if rundir.is_part() and settings.rank is None and settings.sources.get("world_size") == "MESHKIT_WORLD_SIZE":
+        return _part_of_a_job(settings)
     sources = Sources(settings)
     is_settled = settings.world_size == 1 or None not in (settings.rank, settings.world_size)
     launch = innermost(sources, must_be_clear=not is_settled) if sources else None
@@ -37,6 +40,16 @@ def detect(settings: Settings) -> Launch:
     place = port and (Address(host, port) if host and settings.master and not launch.key else f"port-{port}")
     name = "@".join(str(part) for part in (launch.identity, place) if part)
     return dataclasses.replace(launch, job=settings.job or name or DEFAULT_JOB, torch_port=port)
+
+
+def _part_of_a_job(settings: Settings) -> Launch:
+    """For a rank of a `meshkit run` that is one of several. Whatever started that launcher has no say."""
+    assert settings.world_size is not None
+    if settings.world_size == 1 and forks.is_inherited(["LOCAL_RANK"]):  # a rank's child that is meant to be alone
+        return Launch(0, 1, _given(settings), 0, 1)
+    local = rank_in("LOCAL_RANK"), count_in("LOCAL_WORLD_SIZE")
+    launch = Launch(None, settings.world_size, _given(settings), *local, variables=("LOCAL_RANK", rundir.VARIABLE))
+    return dataclasses.replace(launch, job=settings.job or DEFAULT_JOB, is_named=_is_named(settings))
 
 
 def _is_named(settings: Settings) -> bool:

@@ -7,6 +7,7 @@ import math
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -14,10 +15,12 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import NamedTuple
 
-from meshkit import addresses
+from meshkit import addresses, forks
 from meshkit.addresses import Address
-from meshkit.launch import rundir
+from meshkit.launch import notes, rundir
 from meshkit.launch.locate import DERIVED_PORTS, derived_port
+from meshkit.launch.notes import Note
+from meshkit.launch.supervisor import Failure, Process, Supervisor, how_it_ended
 from meshkit.transport.cores import core_count
 
 _POLL = 0.01
@@ -25,28 +28,21 @@ _POLL = 0.01
 _GRACE = 3.0
 # After the user's signal they may want to save their work.
 _SIGNAL_GRACE = 30.0
+# Ranks that wait for nobody get this long to tell their master so, for its report.
+_LAST_WORDS = 0.5
 # On Linux each rank starts through this, so that it dies even with a launcher that is killed outright.
 _DIE_WITH_PARENT = (
     "import ctypes, os, signal, sys; ctypes.CDLL(None).prctl(1, signal.SIGKILL); "
     "signal.signal(signal.SIGPIPE, signal.SIG_DFL); "
     "os.getppid() == int(sys.argv[1]) and os.execv(sys.argv[2], sys.argv[2:])"
 )
-_OUTER_LAUNCHERS = ("MESHKIT_RANK", "MESHKIT_WORLD_SIZE", "TORCHELASTIC_", "GROUP_RANK", "NODE_RANK", rundir.RESPAWNS)
+_OUTER_LAUNCHERS = {"MESHKIT_RANK", "GROUP_RANK", "NODE_RANK", "RANK", "WORLD_SIZE"}
+_OUTER_LAUNCHERS |= {rundir.RESPAWNS, rundir.IS_PART, forks.HOLDER_VARIABLE}
 
 
-class Failure(NamedTuple):
-    rank: int
-    # Negative for a signal.
-    status: int
-
-    def __str__(self) -> str:
-        return f"rank {self.rank} {_how_it_ended(self.status)}"
-
-
-def _how_it_ended(status: int) -> str:
-    return (
-        f"exited with code {status}" if status >= 0 else f"was killed by signal {-status} ({signal.strsignal(-status)})"
-    )
+class _Child(NamedTuple):
+    popen: subprocess.Popen[bytes]
+    notes: socket.socket
 
 
 def _choose_port() -> int:
@@ -58,108 +54,76 @@ def _choose_port() -> int:
 class LocalRanks:
     """A context manager. Each rank leads a process group, so that its own children end with it."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(
+        self,
+        count: int,
+        respawns: int = 0,
+        is_part: bool = False,
+        liveness_timeout: float = math.inf,
+        announce: Callable[[str], None] = lambda news: None,
+    ) -> None:
+        """`respawns` counts the replacements. `is_part` if the ranks are one host's part of a named job."""
         self.directory = rundir.make()
-        self._count = count
+        self._count, self._is_part, self._announce = count, is_part, announce
+        self._supervisor = Supervisor(count, respawns, is_part, liveness_timeout)
         self._port = _choose_port()
-        self._running: dict[int, subprocess.Popen[bytes]] = {}
-        self._failures: list[Failure] = []
+        self._running: dict[Process, _Child] = {}
+        # The first process that has ended before the job began, and that nothing replaces.
+        self._first_end: Process | None = None
         self._command: Sequence[str] = ()
         self._environment: dict[str, str] = {}
 
     def __enter__(self) -> LocalRanks:
         return self
 
-    def start(self, command: Sequence[str], respawns: bool = False) -> None:
-        shared = {name: value for name, value in os.environ.items() if not name.startswith(_OUTER_LAUNCHERS)}
+    def start(self, command: Sequence[str]) -> None:
+        shared = {name: value for name, value in os.environ.items() if not _is_outer_launchers(name)}
         shared.setdefault("OMP_NUM_THREADS", str(max(1, core_count() // self._count)))
-        shared |= {
-            rundir.VARIABLE: self.directory,
-            "MASTER_ADDR": addresses.loopback_host(),
-            "MASTER_PORT": str(self._port),
-            "WORLD_SIZE": str(self._count),
-            "LOCAL_WORLD_SIZE": str(self._count),
-        }
-        if respawns:
+        shared |= {rundir.VARIABLE: self.directory, "LOCAL_WORLD_SIZE": str(self._count)}
+        if self._is_part:
+            shared[rundir.IS_PART] = "1"
+        else:
+            shared.pop("MESHKIT_WORLD_SIZE", None)
+            shared |= {"MASTER_ADDR": addresses.loopback_host(), "MASTER_PORT": str(self._port)}
+            shared["WORLD_SIZE"] = str(self._count)
+        if self._supervisor.budget:
             shared[rundir.RESPAWNS] = "1"
         if sys.platform == "linux":
             command = [sys.executable, "-I", "-S", "-c", _DIE_WITH_PARENT, str(os.getpid()), *command]
         self._command, self._environment = command, shared
-        for rank in range(self._count):
-            self._start_rank(rank)
-
-    def _start_rank(self, rank: int) -> None:
-        self._running[rank] = subprocess.Popen(
-            self._command,
-            env=self._environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-            stdin=None if rank == 0 else subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        rundir.take_given_up(self.directory, self._running[rank].pid)  # about an earlier process with that pid
-
-    def wait_and_respawn(self, budget: int, announce: Callable[[str], None]) -> Failure | None:
-        """Replaces ranks that fail, `budget` times in all. Under steps(), the job is those of its last view."""
-        failures: dict[int, Failure] = {}  # by pid, of those that have not been replaced
-        replaced: dict[int, Failure] = {}
-        deadlines: dict[subprocess.Popen[bytes], float] = {}
-        members = None
-        while self._running and (members is None or members & {child.pid for child in self._running.values()}):
-            time.sleep(_POLL)
-            if budget:
-                self._kill_the_given_up(deadlines, announce)
-            for rank, child in self._ended():
-                members = rundir.last_members(self.directory)
-                goes_on = members is None or members & {other.pid for other in self._running.values()}
-                if child.returncode and budget and goes_on:
-                    budget -= 1
-                    replaced[child.pid] = Failure(rank, child.returncode)
-                    announce(f"{replaced[child.pid]}, and is replaced")
-                    self._start_rank(rank)
-                    continue
-                if child.returncode:
-                    failures[child.pid] = Failure(rank, child.returncode)
-                    if members and goes_on:
-                        announce(f"{failures[child.pid]}, and --respawn has no replacement left")
-                    elif members and budget and child.pid in members:
-                        announce(f"{failures[child.pid]}, and is not replaced, since no other rank has the state")
-                if members is None:
-                    rundir.note_end(self.directory, rank, _how_it_ended(child.returncode))
-        self.stop(signal.SIGTERM, _POLL)  # spares, and ranks that were given up
-        found = failures if members is None else {p: f for p, f in (replaced | failures).items() if p in members}
-        causes = [failure for failure in found.values() if not rundir.is_bystander(self.directory, failure.rank)]
-        return next(iter(causes or found.values()), None)
-
-    def _kill_the_given_up(
-        self, deadlines: dict[subprocess.Popen[bytes], float], announce: Callable[[str], None]
-    ) -> None:
-        now = time.monotonic()
-        for rank, child in self._running.items():
-            if rundir.take_given_up(self.directory, child.pid):
-                deadlines.setdefault(child, now + _GRACE)
-            if now >= deadlines.get(child, math.inf):
-                deadlines[child] = math.inf
-                announce(f"the job has given up rank {rank}, which has not ended by itself, and is therefore killed")
-                _signal_group(child, signal.SIGKILL)
+        for slot in range(self._count):
+            self._start_rank(slot, is_numbered=not self._is_part)
 
     def wait(self, keep_going: bool = False) -> Failure | None:
         """Returns the failure that caused the others. Unless `keep_going`, it ends the remaining ranks."""
-        while self._reap() and (keep_going or not self._failures):
-            time.sleep(_POLL)
-        self._wait_at_most(_GRACE)
-        own_failures = list(self._failures)
-        self.stop(signal.SIGTERM, _GRACE)
-        causes = [failure for failure in own_failures if not rundir.is_bystander(self.directory, failure.rank)]
-        return next(iter(causes or own_failures), None)
+        supervisor, dead_end = self._supervisor, None
+        while self._poll() and (keep_going or not supervisor.first_failure()):
+            if dead_end := supervisor.dead_end():
+                break
+        else:
+            self._wait_at_most(_GRACE)
+        failure = supervisor.first_failure()
+        return self._end(failure or (supervisor.verdict() if dead_end else None), dead_end)
+
+    def wait_and_respawn(self) -> Failure | None:
+        """Replaces ranks for as long as the budget lasts. Returns why the job has failed, if it has."""
+        supervisor, dead_end = self._supervisor, None
+        while not (supervisor.is_over() or dead_end):
+            self._poll()
+            self._kill_the_given_up()
+            dead_end = supervisor.dead_end()
+        return self._end(supervisor.verdict(), dead_end)
 
     def pass_on(self, number: int) -> None:
         """To each rank alone, since the signal could end its children."""
-        for child in list(self._running.values()):
+        for process in list(self._running):
             with contextlib.suppress(ProcessLookupError):
-                os.kill(child.pid, number)
+                os.kill(process.pid, number)
 
     def stop(self, number: int, grace: float = _SIGNAL_GRACE) -> None:
-        for child in self._running.values():
-            _signal_group(child, number)
+        self._supervisor.budget, self._announce = 0, lambda news: None
+        for process in self._running:
+            _signal_group(process, number)
         self._wait_at_most(grace)
 
     def __exit__(
@@ -169,33 +133,94 @@ class LocalRanks:
             if isinstance(error, KeyboardInterrupt):
                 self.stop(signal.SIGINT)
         finally:
-            for child in self._running.values():
-                _signal_group(child, signal.SIGKILL)
-                child.wait()
+            for process, child in self._running.items():
+                _signal_group(process, signal.SIGKILL)
+                child.popen.wait()
+                child.notes.close()
             rundir.remove(self.directory, patience=_GRACE)
 
-    def _reap(self) -> bool:
-        """Returns whether any rank still runs."""
-        for rank, child in self._ended():
-            if rundir.last_members(self.directory) is None:  # to a newcomer, an end says nothing
-                rundir.note_end(self.directory, rank, _how_it_ended(child.returncode))
-            if child.returncode:
-                self._failures.append(Failure(rank, child.returncode))
+    def _end(self, failure: Failure | None, dead_end: str | None) -> Failure | None:
+        if dead_end:
+            self._announce(f"the job cannot go on: {dead_end}, and no replacement is left (--respawn)")
+            time.sleep(_LAST_WORDS)
+        self.stop(signal.SIGTERM, _GRACE if failure else _POLL)  # without one, only spares and the given up are left
+        return failure
+
+    def _start_rank(self, slot: int, is_numbered: bool) -> None:
+        own_end, ranks_end, directions = notes.make_pair()
+        place = {"LOCAL_RANK": str(slot), notes.VARIABLE: directions} | ({} if self._is_part else {"RANK": str(slot)})
+        with ranks_end:
+            popen = subprocess.Popen(
+                self._command,
+                env=self._environment | place,
+                stdin=None if slot == 0 else subprocess.DEVNULL,
+                start_new_session=True,
+                pass_fds=[ranks_end.fileno()],
+            )
+        process = Process(slot, popen.pid, is_numbered)
+        self._running[process] = _Child(popen, own_end)
+        self._supervisor.started(process)
+        self._tell_of_first_end([process])
+
+    def _poll(self) -> bool:
+        """Waits a moment, and deals with the notes and the ends that have come. Returns whether any rank still runs."""
+        time.sleep(_POLL)
+        # A process's last notes come before its end, and another's may bear on it.
+        ended = [process for process, child in self._running.items() if child.popen.poll() is not None]
+        for process, child in self._running.items():
+            for note, fields in notes.receive(child.notes):
+                self._supervisor.on_note(process, note, fields, time.monotonic())
+        for process in ended:
+            child = self._running.pop(process)
+            child.notes.close()
+            _signal_group(process, signal.SIGKILL)
+            self._on_end(process, child.popen.returncode)
         return bool(self._running)
 
-    def _ended(self) -> list[tuple[int, subprocess.Popen[bytes]]]:
-        ended = [(rank, child) for rank, child in self._running.items() if child.poll() is not None]
-        for rank, child in ended:
-            del self._running[rank]
-            _signal_group(child, signal.SIGKILL)
-        return ended
+    def _on_end(self, process: Process, status: int) -> None:
+        supervisor = self._supervisor
+        if supervisor.on_end(process, status):
+            self._announce(f"{process.name} {how_it_ended(status)}, and is replaced")
+            self._start_rank(process.slot, is_numbered=process.is_numbered and not supervisor.has_begun_steps)
+        elif not supervisor.has_begun_steps:
+            if self._first_end is None:
+                self._first_end = process
+                self._tell_of_first_end(list(self._running))
+        elif status and rundir.RESPAWNS in self._environment and not (supervisor.is_over() or supervisor.is_finished):
+            self._announce(f"{process.name} {how_it_ended(status)}, and --respawn has no replacement left")
+
+    def _tell_of_first_end(self, processes: list[Process]) -> None:
+        if ended := self._first_end:
+            for process in processes:
+                how = how_it_ended(ended.status or 0)
+                notes.send(self._running[process].notes.fileno(), Note.ENDED, rank=ended.slot, how=how)
+
+    def _kill_the_given_up(self) -> None:
+        now = time.monotonic()
+        for process in self._running:
+            # Polls are counted, and not seconds, since a scheduler that suspends the job stops this process too.
+            self._supervisor.on_stopped(process, _POLL if _is_stopped(process) else None, now)
+            if now >= process.kill_at and not process.is_killed:
+                process.is_killed = True
+                self._announce(f"the job has given up {process.name}, which has not ended by itself, and is killed")
+                _signal_group(process, signal.SIGKILL)
 
     def _wait_at_most(self, seconds: float) -> None:
         until = time.monotonic() + seconds
-        while self._reap() and time.monotonic() < until:
-            time.sleep(_POLL)
+        while self._running and time.monotonic() < until:
+            self._poll()
 
 
-def _signal_group(child: subprocess.Popen[bytes], number: int) -> None:
+def _is_outer_launchers(name: str) -> bool:
+    return name in _OUTER_LAUNCHERS or name.startswith("TORCHELASTIC_")
+
+
+def _is_stopped(process: Process) -> bool:
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return forks.process_facts(process.pid)[0] == b"T"
+    return False
+
+
+def _signal_group(process: Process, number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(child.pid, number)
+        os.killpg(process.pid, number)

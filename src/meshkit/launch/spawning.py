@@ -19,7 +19,8 @@ import cloudpickle
 
 from meshkit import exits, settings
 from meshkit.errors import ConfigError, MeshError, PayloadError
-from meshkit.launch.processes import Failure, LocalRanks
+from meshkit.launch.processes import LocalRanks
+from meshkit.launch.supervisor import Failure
 from meshkit.text import describe_exception
 from meshkit.transport.cores import core_count
 

@@ -88,7 +88,7 @@ class Attempt(Job):
         return bool(self.elastic and self.attending)
 
     def is_over(self, now: float) -> bool:
-        if self.connected:
+        if any(member.is_attending for member in self.members):
             return False
         may_return = any(now < member.forgotten_at(self.liveness, self.started_at) for member in self.absent.values())
         return not may_return and now >= self.leased_until()
@@ -189,6 +189,8 @@ class Attempt(Job):
             case "port_report" if absent := self.absent.get(message.port_report.rank):
                 self._hear_of_port(absent, message.port_report, now)
             case "departure":
+                if self.elastic and (message.departure.rank, message.departure.group) == (member.rank, WHOLE_JOB):
+                    self.elastic.on_goodbye(member, message.departure)
                 self._hear_of(message.departure, now)
             case "next_view":
                 self.views.hear_of(message.next_view, now)
@@ -245,6 +247,13 @@ class Attempt(Job):
         for member in self.in_view:
             if member.is_attending:
                 self.send(member, message)
+
+    def depart(self, departure: pb.Departure, now: float) -> None:
+        """Takes a member out of the job without ending its stream."""
+        self._record(Exit(now, departure), now)
+
+    def root_cause(self) -> Hang | None:
+        return self.elastic.root_cause() if self.elastic else None
 
     def lose(self, member: Member, loss: Loss, now: float, reason: str = "") -> None:
         """Gives a rank up. `reason` is what the rank is told, in place of the usual words."""

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import collections
+import math
 from typing import TYPE_CHECKING
 
 from meshkit.master import wording
 from meshkit.master.effects import Note
-from meshkit.master.member import DIED, Loss, Member
+from meshkit.master.job import Hang
+from meshkit.master.member import DIED, RECONNECT_GRACE, Loss, Member
 from meshkit.master.spares import Ending, Spares
 from meshkit.master.stalls import Stall
-from meshkit.protocol import WHOLE_JOB, RankSet, pack_ranks
+from meshkit.protocol import LOSSES, WHOLE_JOB, RankSet, pack_ranks
 from meshkit.settings import MAX_WORLD_SIZE
-from meshkit.text import name_ranks
+from meshkit.text import format_duration, name_ranks, printable
 from meshkit.v1 import master_pb2 as pb
 
 if TYPE_CHECKING:
@@ -37,6 +39,8 @@ class Elastic:
         # The first failure in the view. All members are told, so that none waits for a rank that has turned away.
         self._alarm: pb.Departure | None = None
         self._spares_told = 0
+        # The ranks that have raised since the job last got further, the earliest first.
+        self._raised: list[tuple[Member, pb.Departure]] = []
 
     # ---- Events ----
 
@@ -52,11 +56,28 @@ class Elastic:
         if departure.group not in (WHOLE_JOB, view.id) or departure.rank not in RankSet(view.survivors):
             return
         if departure.kind != pb.Departure.FINISHED:
-            if not self._alarm:
-                self._alarm = departure
+            # Each loss is told, since a launcher may have to end that process.
+            if not self._alarm or (departure.group == WHOLE_JOB and departure.kind in LOSSES):
+                self._alarm = self._alarm or departure
                 attempt.tell_all(pb.ToRank(departure=departure))
         elif departure.group == WHOLE_JOB and not self.ending:
             self.ending = Ending.of(attempt, now)
+
+    def on_goodbye(self, member: Member, departure: pb.Departure) -> None:
+        """Takes in how a script has ended, also one that had left the loop before."""
+        if departure.kind == pb.Departure.FAILED and len(self._raised) < _CHANGES_SHOWN:
+            self._raised.append((member, departure))
+
+    def root_cause(self) -> Hang | None:
+        """The exception that began the job's end, if the job has made no step since."""
+        attempt, view = self._attempt, self._attempt.views.last
+        waits = attempt.scene.waits.values() if attempt.scene else ()
+        known = [wait.regrouping.step for wait in waits if wait.HasField("regrouping")]
+        known += [m.departure.next_step for m in attempt.in_view if m.departure and m.departure.kind not in LOSSES]
+        if not (self._raised and known and max(known) <= view.step):
+            return None
+        member, departure = self._raised[0]
+        return Hang(f"rank {member.rank} ({member.process}) {printable(departure.cause)}", [member.rank])
 
     def tick(self, now: float) -> None:
         attempt = self._attempt
@@ -69,6 +90,47 @@ class Elastic:
         self._tell_of_spares()
 
     # ---- A change of view, in order ----
+
+    def settle_members(self, stall: Stall, now: float) -> None:
+        """Lets go of the members that leave the loop while others go on, and gives up those that do not come."""
+        attempt, requests = self._attempt, {rank: w.wait.regrouping for rank, w in stall.waiters.items()}
+        going_on = {w.wait.regrouping.loop for w in stall.waiters.values() if _goes_on(w.wait)}
+        for rank, request in requests.items():
+            if request.is_leaving and request.loop in going_on:
+                self._let_go(attempt.members[rank], request, stall, now)
+        for rank, seconds in self._overdue(stall, now).items():
+            member, limit = (
+                attempt.members[rank],
+                f"the timeout of {format_duration(seconds)}" if seconds else "a timeout",
+            )
+            cause = f"did not come within {limit} ({wording.describe_member(member)})"
+            attempt.lose(member, Loss(pb.Departure.STOPPED, cause), now)
+
+    def _let_go(self, member: Member, request: pb.Regrouping, stall: Stall, now: float) -> None:
+        attempt, ending = self._attempt, self.ending
+        attempt.send(member, pb.ToRank(next_view=pb.NextView(group=stall.wait.group)))
+        attempt.depart(pb.Departure(rank=member.rank, cause="has left the loop", next_step=request.step), now)
+        self.ending = ending  # the job has not begun to finish
+
+    def _overdue(self, stall: Stall, now: float) -> dict[int, float]:
+        """The connected members that a timeout has passed by, each with that timeout if it is known."""
+        attempt = self._attempt
+        absent = [rank for rank in stall.others() if attempt.members[rank].is_attending]
+        if not absent or not all(waiter.wait.HasField("regrouping") for waiter in stall.waiters.values()):
+            return {}
+        timeout = max(request.timeout for request in _requests(stall))
+        # Those that a call has waited for in vain have had their time. They may be just about to come, though.
+        failures = (item.departure for item in attempt.departures.failures())
+        named = {
+            rank for departure in failures if departure.kind == pb.Departure.TIMED_OUT for rank in departure.blamed
+        }
+        asked_at = min(max(waiter.since, waiter.member.registered_at) for waiter in stall.waiters.values())
+        waits = {rank: RECONNECT_GRACE + (0 if rank in named else timeout or math.inf) for rank in absent}
+        return {
+            rank: timeout
+            for rank, wait in waits.items()
+            if now >= max(asked_at, attempt.members[rank].registered_at) + wait
+        }
 
     def thin_out(self, stall: Stall, now: float) -> bool:
         """Gives up a member if all of them together keep failing. Returns whether any is left."""
@@ -90,29 +152,39 @@ class Elastic:
     def plan(self, view: pb.NextView, stall: Stall, now: float) -> bool:
         """Adds the step and the newcomers to the next view. Returns False while there can be none."""
         attempt, requests = self._attempt, _requests(stall)
-        step, last, ready = _latest_step(requests), attempt.views.last, self.spares.ready
-        if step is None and not any(request.can_found for request in requests):
-            reason = "every rank that held the job's state has been lost. Start again from a checkpoint"
-            attempt.views.stop(stall, reason, now)
-            return False
-        failures = (item.departure for item in attempt.departures.failures())
-        view.mismatch = next(
-            (d.cause for d in failures if d.kind == pb.Departure.DEADLOCKED and d.group == last.id), ""
-        )
-        room = min(request.at_most for request in requests) - len(requests)
+        step, last = _latest_step(requests), attempt.views.last
+        tasks = max((request.tasks for request in requests if request.step == step), default=0)
         if step is not None and any(m.departure and m.departure.next_step == step + 1 for m in attempt.in_view):
-            # It has committed and left. The others may leave the loop there too, before a newcomer had the state.
-            step, room = step + 1, 0
-        count = 0 if view.mismatch else max(0, min(len(ready), room, MAX_WORLD_SIZE - last.frontier))
-        if len(requests) + count < min(request.at_least for request in requests) and not view.mismatch:
+            step, tasks = step + 1, 0  # it has committed and left
+        # A rank that was lost or has left the loop may explain a mismatch. If it is a bug, it will come again.
+        if not stall.others():
+            view.mismatch = next((request.mismatch for request in requests if request.mismatch), "")
+        room = min(request.at_most for request in requests) - len(requests)
+        # The members that this view gives a commit may leave the loop on it, and a newcomer would go on alone.
+        if view.mismatch or any(request.HasField("step") and request.step != step for request in requests):
+            room = 0
+        ready = self.spares.ready[: max(0, min(room, _MOST_NEWCOMERS, MAX_WORLD_SIZE - last.frontier))]
+        if any(request.needs_founder for request in requests):
+            if attempt.is_movable or not (attempt.is_named or attempt.launch):
+                reason = "no rank has the job's state, and this job takes in no replacement for its rank 0"
+                attempt.views.stop(stall, reason, now)
+                return False
+            ready = [spare for spare in self.spares.ready if spare.hello.slot.rank == 0][:1]
+            if not ready:
+                return False
+        wanted = min(request.at_least for request in requests)
+        if len(requests) + min(len(self.spares.ready), max(room, 0)) < wanted and not view.mismatch:
             return False
-        for rank, spare in enumerate(ready[: min(count, _MOST_NEWCOMERS)], last.frontier):
+        self.spares.choose(ready)
+        for rank, spare in enumerate(ready, last.frontier):
             view.newcomers.append(spare.peer_info)
             view.newcomers[-1].rank = rank
         view.survivors.CopyFrom(pack_ranks([*stall.waiters, *(newcomer.rank for newcomer in view.newcomers)]))
         view.is_elastic, view.retries = True, self._retries(stall)
         if step is not None:
-            view.step = step
+            view.step, view.tasks = step, tasks
+        if view.step != last.step:
+            self._raised = [entry for entry in self._raised if entry[1].next_step >= view.step]
         return True
 
     def forget_last_view(self) -> None:
@@ -120,7 +192,7 @@ class Elastic:
 
     def begin_view(self, view: pb.NextView, dropped: list[Member], now: float) -> None:
         """Admits the newcomers of a view that has just been made."""
-        attempt, newcomers = self._attempt, self.spares.take(len(view.newcomers))
+        attempt, newcomers = self._attempt, self.spares.take()
         for member, peer_info in zip(newcomers, view.newcomers, strict=True):
             member.rank, member.peer_info = peer_info.rank, peer_info
             attempt.register(member, now)
@@ -154,6 +226,10 @@ class Elastic:
         what = "; ".join(events) or ("a call failed, and no rank was lost" if view.retries else "the same ranks")
         self.changes.appendleft(f"view {view.number}, {when}: {what}")
         self._attempt.effects.append(Note("view_changed", self._attempt.job, self.changes[0]))
+
+
+def _goes_on(wait: pb.Wait) -> bool:
+    return wait.HasField("regrouping") and not wait.regrouping.is_leaving
 
 
 def _requests(stall: Stall) -> list[pb.Regrouping]:

@@ -103,6 +103,10 @@ class Job(abc.ABC):
             exits = [*exits, Exit(gone.dropped_at, gone.loss(self.liveness).of(gone.rank))]
         return min(exits, key=lambda item: item.at + _HEAD_START * item.departure.secondary, default=None)
 
+    def root_cause(self) -> Hang | None:
+        """A failure that the job seemed to have got over, and that has ended it after all."""
+        return None
+
     def explain(self, failure: pb.Departure) -> Hang:
         """What the first failure comes down to."""
         return Hang(describe_departure(failure, self.members), list(failure.blamed))

@@ -53,8 +53,8 @@ class Names:
         self._liveness_timeout, self._may_have_predecessor = liveness_timeout, may_have_predecessor
         # The key and the number of the last attempt that was formed or leased here.
         self._latest = History[Name, tuple[bytes, int]]()
-        # For a name whose last attempt has finished under steps().
-        self._endings = History[Name, Ending]()
+        # For a name whose last attempt ran under steps(): how that finished, or None if it lost all its ranks.
+        self._endings = History[Name, Ending | None]()
 
     # ---- Newcomers ----
 
@@ -92,6 +92,12 @@ class Names:
             wait = self._earlier_leases_end(first)
         return Obstacle(_just_started(wait - now)) if now < wait else None
 
+    def has_lost_all(self, name: Name) -> bool:
+        """Whether the last attempt under a name ran under steps(), and did not finish."""
+        for attempt in self._under(name):
+            return attempt.elastic is not None and attempt.elastic.ending is None
+        return name in self._endings and self._endings[name] is None
+
     def note_formed(self, name: Name, key: bytes) -> int:
         """Returns the new attempt's number."""
         number = self._latest.get(name, (b"", 0))[1] + 1
@@ -101,7 +107,7 @@ class Names:
 
     def note_over(self, attempt: Attempt) -> None:
         name = Name.of(attempt)
-        if attempt.elastic and attempt.elastic.ending and self._is_latest(name, attempt.key):
+        if attempt.elastic and self._is_latest(name, attempt.key):
             self._endings.remember(name, attempt.elastic.ending)
 
     def has_started_anew(self, hello: pb.Hello) -> bool:

@@ -92,6 +92,8 @@ class Postmortems:
         """With the ranks at fault. None if the job has not failed."""
         if all(member.departure and member.departure.kind == pb.Departure.FINISHED for member in job.listed):
             return None  # the script has caught whatever went wrong
+        if root_cause := job.root_cause():
+            return root_cause
         first = job.first_failure(now)
         is_silent = first is None or first.departure.kind in (pb.Departure.LOST, pb.Departure.DIED)
         if is_silent and (first.at if first else now) > self._sigterm_at - _TOGETHER > -math.inf:

@@ -1,7 +1,7 @@
 """The processes that want to enter a running job. They have no rank, and the job owes them nothing.
 
-Such a process is a *candidate* until the job has shown a sign of life since it came. Only then is it a spare, and
-shares the job's fate. So the relaunch of a job whose hosts have all fallen silent is not lost with that job.
+Such a process is a *candidate* until the job has shown a sign of life since it came. Only then is it a spare. If the
+job finishes, its spares end. If it loses all its ranks, they start it anew.
 """
 
 from __future__ import annotations
@@ -57,7 +57,8 @@ class Ending(NamedTuple):
 
 def dismissal(job: str, has_finished: bool) -> pb.ToRank:
     reason = "has finished without this spare" if has_finished else "has lost all its ranks, and so its state"
-    return pb.ToRank(refusal=pb.Refusal(reason=f"job '{printable(job)}' {reason}", dismissed=has_finished))
+    refusal = pb.Refusal(reason=f"job '{printable(job)}' {reason}", dismissed=has_finished, start_anew=not has_finished)
+    return pb.ToRank(refusal=refusal)
 
 
 class _Stage(enum.Enum):
@@ -73,6 +74,7 @@ class Spares:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._stages: dict[Member, _Stage] = {}  # in order of arrival
+        self._chosen: list[Member] = []
 
     def __contains__(self, member: Member) -> bool:
         return member in self._stages
@@ -101,16 +103,20 @@ class Spares:
     def remove(self, member: Member) -> None:
         del self._stages[member]
 
-    def take(self, count: int) -> list[Member]:
-        taken = self.ready[:count]
+    def choose(self, newcomers: list[Member]) -> None:
+        """Notes those that the view which is being made admits."""
+        self._chosen = newcomers
+
+    def take(self) -> list[Member]:
+        taken, self._chosen = self._chosen, []
         for member in taken:
             self.remove(member)
         return taken
 
     def dismiss(self) -> None:
-        """Ends the spares of a job that is over. Candidates come again, and find its name free."""
+        """Tells the spares how their job has ended. Candidates come again, and find its name free."""
         attempt = self._attempt
-        has_finished = any(m.departure and m.departure.kind == pb.Departure.FINISHED for m in attempt.in_view)
+        has_finished = attempt.elastic is not None and attempt.elastic.ending is not None
         for member, stage in self._stages.items():
             if stage in (_Stage.OPENS_PORT, _Stage.READY) or member.hello.was_spare:
                 attempt.send(member, dismissal(attempt.job, has_finished))
@@ -153,13 +159,13 @@ class Spares:
             attempt.ping(now)
             return
         _check_alike(hello, next(member.hello for member in members if member.is_attending))
+        others = [other.hello for other in [*members, *self._stages] if other is not candidate]
+        hello.slot.CopyFrom(_free_slot(hello, others))
         if hello.steps:
             self._stages[candidate] = _Stage.OPENS_PORT
             attempt.send(candidate, pb.ToRank(listen=pb.Listen(several_hosts=attempt.several_hosts, as_spare=True)))
         else:
             self._stages[candidate] = _Stage.HOLDS_SLOT
-            others = [other.hello for other in [*members, *self._stages] if other is not candidate]
-            hello.slot.CopyFrom(_free_slot(hello, others))
             attempt.send(candidate, pb.ToRank(slot=hello.slot))
 
 

@@ -276,6 +276,9 @@ class Master:
             self._seats[connection] = (member, running)
             return True
         rendezvous = self.lobby.rendezvous_of(hello)
+        if hello.was_spare and self._names.has_lost_all(Name.of(hello)):
+            self.effects.append(Send(connection, dismissal(hello.job, has_finished=False)))
+            return True
         if hello.was_spare or (rendezvous and rendezvous.is_too_late(hello)):
             self.effects.append(Close(connection))  # it comes again, and may then find the job running
             return True
@@ -355,6 +358,7 @@ class Master:
     def _form(self, rendezvous: Rendezvous, now: float) -> None:
         roster, key = rendezvous.roster(), self._random_bytes(16)
         hellos = [member.hello for member in roster]
+        follows_a_loss = self._names.has_lost_all(Name.of(rendezvous))
         number = self._names.note_formed(Name.of(rendezvous), key)
         founding = pb.Hello(
             job=rendezvous.job,
@@ -378,6 +382,7 @@ class Master:
             assert member.connection is not None
             peers = [roster[rank].peer_info for rank in protocol.neighbours(member.rank, len(roster))]
             self._welcomes[member.hello.joiner] = welcome = pb.ToRank(formed=attempt.welcome(member, limit, peers))
+            welcome.formed.follows_a_loss = follows_a_loss
             self._seat(member, attempt, now)
             self.effects.append(Send(member.connection, welcome))
 

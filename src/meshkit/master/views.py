@@ -100,6 +100,8 @@ class Views:
         """Hands out the group's next view, and returns True, once no member can still bring one from another master."""
         attempt, group = self._attempt, stall.wait.group
         members = attempt.members
+        if attempt.elastic and group == self.last.id:
+            attempt.elastic.settle_members(stall, now)
         if not all(members[rank].caught_up or members[rank].departure for rank in stall.parties):
             return False
         if group not in self._next:

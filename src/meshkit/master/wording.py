@@ -24,6 +24,11 @@ def describe_deadlock(cycle: Sequence[Stall]) -> str:
 def describe_stall(stall: Stall, missing: Sequence[Member], now: float) -> str:
     first = stall.longest_waiter
     waited = f"{format_duration(now - first.since)} in {call_and_site(first.wait)}"
+    if any(waiter.wait.regrouping.needs_founder for waiter in stall.waiters.values()):
+        return (
+            f"no rank has the job's state, and the job has waited {waited} for a process that replaces its rank 0. "
+            "Start the same script again, with that rank's variables"
+        )
     if wanted := min(waiter.wait.regrouping.at_least for waiter in stall.waiters.values()):
         return (
             f"the job is down to {len(stall.waiters)} of the {wanted} ranks that min_size asks for, and has waited "

@@ -235,7 +235,7 @@ class Greeting(_message.Message):
     def __init__(self, max_message_size: _Optional[int] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class Refusal(_message.Message):
-    __slots__ = ("reason", "ranks", "expelled", "dismissed", "is_temporary", "access")
+    __slots__ = ("reason", "ranks", "expelled", "dismissed", "is_temporary", "access", "start_anew")
     class Access(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NOT_IN_QUESTION: _ClassVar[Refusal.Access]
@@ -250,13 +250,15 @@ class Refusal(_message.Message):
     DISMISSED_FIELD_NUMBER: _ClassVar[int]
     IS_TEMPORARY_FIELD_NUMBER: _ClassVar[int]
     ACCESS_FIELD_NUMBER: _ClassVar[int]
+    START_ANEW_FIELD_NUMBER: _ClassVar[int]
     reason: str
     ranks: _containers.RepeatedScalarFieldContainer[int]
     expelled: bool
     dismissed: bool
     is_temporary: bool
     access: Refusal.Access
-    def __init__(self, reason: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., expelled: bool = ..., dismissed: bool = ..., is_temporary: bool = ..., access: _Optional[_Union[Refusal.Access, str]] = ...) -> None: ...
+    start_anew: bool
+    def __init__(self, reason: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., expelled: bool = ..., dismissed: bool = ..., is_temporary: bool = ..., access: _Optional[_Union[Refusal.Access, str]] = ..., start_anew: bool = ...) -> None: ...
 
 class Listen(_message.Message):
     __slots__ = ("several_hosts", "as_spare")
@@ -301,7 +303,7 @@ class PortReport(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., open: bool = ..., refused: bool = ...) -> None: ...
 
 class Formed(_message.Message):
-    __slots__ = ("attempt", "number", "secret", "rank", "max_message_size", "peers", "view", "launch", "slot")
+    __slots__ = ("attempt", "number", "secret", "rank", "max_message_size", "peers", "view", "launch", "slot", "follows_a_loss")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
@@ -311,6 +313,7 @@ class Formed(_message.Message):
     VIEW_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWS_A_LOSS_FIELD_NUMBER: _ClassVar[int]
     attempt: bytes
     number: int
     secret: bytes
@@ -320,7 +323,8 @@ class Formed(_message.Message):
     view: NextView
     launch: str
     slot: Slot
-    def __init__(self, attempt: _Optional[bytes] = ..., number: _Optional[int] = ..., secret: _Optional[bytes] = ..., rank: _Optional[int] = ..., max_message_size: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[PeerInfo, _Mapping]]] = ..., view: _Optional[_Union[NextView, _Mapping]] = ..., launch: _Optional[str] = ..., slot: _Optional[_Union[Slot, _Mapping]] = ...) -> None: ...
+    follows_a_loss: bool
+    def __init__(self, attempt: _Optional[bytes] = ..., number: _Optional[int] = ..., secret: _Optional[bytes] = ..., rank: _Optional[int] = ..., max_message_size: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[PeerInfo, _Mapping]]] = ..., view: _Optional[_Union[NextView, _Mapping]] = ..., launch: _Optional[str] = ..., slot: _Optional[_Union[Slot, _Mapping]] = ..., follows_a_loss: bool = ...) -> None: ...
 
 class Ranks(_message.Message):
     __slots__ = ("bounds",)
@@ -374,20 +378,30 @@ class Wait(_message.Message):
     def __init__(self, group: _Optional[int] = ..., members: _Optional[_Union[Ranks, _Mapping]] = ..., sequence: _Optional[int] = ..., number: _Optional[int] = ..., parties: _Optional[_Union[Ranks, _Mapping]] = ..., call: _Optional[str] = ..., site: _Optional[str] = ..., closed: _Optional[int] = ..., gone: bool = ..., blocks_rank: bool = ..., entered: _Optional[_Mapping[int, int]] = ..., changes_view: bool = ..., seconds: _Optional[float] = ..., others: _Optional[_Iterable[_Union[Wait, _Mapping]]] = ..., to_peer: bool = ..., is_confirmed: bool = ..., regrouping: _Optional[_Union[Regrouping, _Mapping]] = ...) -> None: ...
 
 class Regrouping(_message.Message):
-    __slots__ = ("step", "can_found", "failed", "at_least", "at_most", "lacks_peers")
+    __slots__ = ("step", "needs_founder", "failed", "at_least", "at_most", "lacks_peers", "tasks", "loop", "is_leaving", "mismatch", "timeout")
     STEP_FIELD_NUMBER: _ClassVar[int]
-    CAN_FOUND_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_FOUNDER_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     AT_LEAST_FIELD_NUMBER: _ClassVar[int]
     AT_MOST_FIELD_NUMBER: _ClassVar[int]
     LACKS_PEERS_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
+    LOOP_FIELD_NUMBER: _ClassVar[int]
+    IS_LEAVING_FIELD_NUMBER: _ClassVar[int]
+    MISMATCH_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     step: int
-    can_found: bool
+    needs_founder: bool
     failed: bool
     at_least: int
     at_most: int
     lacks_peers: bool
-    def __init__(self, step: _Optional[int] = ..., can_found: bool = ..., failed: bool = ..., at_least: _Optional[int] = ..., at_most: _Optional[int] = ..., lacks_peers: bool = ...) -> None: ...
+    tasks: int
+    loop: int
+    is_leaving: bool
+    mismatch: str
+    timeout: float
+    def __init__(self, step: _Optional[int] = ..., needs_founder: bool = ..., failed: bool = ..., at_least: _Optional[int] = ..., at_most: _Optional[int] = ..., lacks_peers: bool = ..., tasks: _Optional[int] = ..., loop: _Optional[int] = ..., is_leaving: bool = ..., mismatch: _Optional[str] = ..., timeout: _Optional[float] = ...) -> None: ...
 
 class StallQuery(_message.Message):
     __slots__ = ("final", "sequence")
@@ -495,7 +509,7 @@ class Departure(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., group: _Optional[int] = ..., completed: _Optional[_Mapping[int, int]] = ..., kind: _Optional[_Union[Departure.Kind, str]] = ..., blamed: _Optional[_Iterable[int]] = ..., cause: _Optional[str] = ..., secondary: bool = ..., next_step: _Optional[int] = ...) -> None: ...
 
 class NextView(_message.Message):
-    __slots__ = ("group", "survivors", "lost", "id", "number", "term", "frontier", "earlier", "ended", "is_contested", "is_elastic", "newcomers", "step", "retries", "mismatch", "peers")
+    __slots__ = ("group", "survivors", "lost", "id", "number", "term", "frontier", "earlier", "ended", "is_contested", "is_elastic", "newcomers", "step", "retries", "mismatch", "peers", "tasks")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     SURVIVORS_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
@@ -512,6 +526,7 @@ class NextView(_message.Message):
     RETRIES_FIELD_NUMBER: _ClassVar[int]
     MISMATCH_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
     group: int
     survivors: Ranks
     lost: Ranks
@@ -528,7 +543,8 @@ class NextView(_message.Message):
     retries: int
     mismatch: str
     peers: _containers.RepeatedCompositeFieldContainer[PeerInfo]
-    def __init__(self, group: _Optional[int] = ..., survivors: _Optional[_Union[Ranks, _Mapping]] = ..., lost: _Optional[_Union[Ranks, _Mapping]] = ..., id: _Optional[int] = ..., number: _Optional[int] = ..., term: _Optional[int] = ..., frontier: _Optional[int] = ..., earlier: _Optional[_Iterable[_Union[Ranks, _Mapping]]] = ..., ended: _Optional[_Union[Ranks, _Mapping]] = ..., is_contested: bool = ..., is_elastic: bool = ..., newcomers: _Optional[_Iterable[_Union[PeerInfo, _Mapping]]] = ..., step: _Optional[int] = ..., retries: _Optional[int] = ..., mismatch: _Optional[str] = ..., peers: _Optional[_Iterable[_Union[PeerInfo, _Mapping]]] = ...) -> None: ...
+    tasks: int
+    def __init__(self, group: _Optional[int] = ..., survivors: _Optional[_Union[Ranks, _Mapping]] = ..., lost: _Optional[_Union[Ranks, _Mapping]] = ..., id: _Optional[int] = ..., number: _Optional[int] = ..., term: _Optional[int] = ..., frontier: _Optional[int] = ..., earlier: _Optional[_Iterable[_Union[Ranks, _Mapping]]] = ..., ended: _Optional[_Union[Ranks, _Mapping]] = ..., is_contested: bool = ..., is_elastic: bool = ..., newcomers: _Optional[_Iterable[_Union[PeerInfo, _Mapping]]] = ..., step: _Optional[int] = ..., retries: _Optional[int] = ..., mismatch: _Optional[str] = ..., peers: _Optional[_Iterable[_Union[PeerInfo, _Mapping]]] = ..., tasks: _Optional[int] = ...) -> None: ...
 
 class Packet(_message.Message):
     __slots__ = ("peer", "payload")

@@ -48,6 +48,7 @@ class _Training:
         state._saved = self._last["saved"]
         self._steps: Any = meshkit.steps(self._last)
         self._step: Any = None
+        self._has_begun = False
 
     def run(self, function: Callable[[], T]) -> T | None:
         result = None
@@ -98,5 +99,6 @@ class _Training:
             _job.current = _job.Job(meshkit.init())
         self._state._saved = self._last["saved"]
         self._state.restore()
-        if self._step.regrouped:
+        if self._step.regrouped and (self._has_begun or self._step._loop.is_newcomer):
             self._state.on_reset()
+        self._has_begun = True

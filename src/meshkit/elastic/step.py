@@ -1,0 +1,88 @@
+"""`Step`: what the script holds of one try at a step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from meshkit.errors import ConfigError, MeshError
+
+if TYPE_CHECKING:
+    from meshkit.elastic.loop import Loop
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Step:
+    """One try at a step. Leaving its `with` block is the vote."""
+
+    def __init__(self, loop: Loop, number: int, regrouped: bool) -> None:
+        self.number = number
+        # Whether it is the process's first, or the first since a change of view. Subgroups must then be made.
+        self.regrouped = regrouped
+        self._loop, self._rank, self._size = loop, loop.rank, loop.size
+        self._is_entered = self._is_in_task = False
+        self._committed: bool | None = None
+
+    def __repr__(self) -> str:
+        return f"<meshkit step {self.number}>"
+
+    @property
+    def committed(self) -> bool:
+        """The same on every survivor. If it is False, the step comes again."""
+        if self._committed is None:
+            raise MeshError("a step is committed or not only after its `with` block: move this line behind it")
+        return self._committed
+
+    def share(self, sequence: T) -> T:
+        """This rank's part of a sequence, an array or a tensor, split as `np.array_split` does."""
+        whole: Any = sequence
+        try:
+            length, extra = divmod(len(whole), self._size)
+            first = self._rank * length + min(self._rank, extra)
+            return whole[first : first + length + (self._rank < extra)]  # type: ignore[no-any-return]
+        except (TypeError, KeyError):
+            kind = type(sequence).__name__
+            raise ConfigError(f"share() takes a list, an array or the like, and cannot slice this {kind}") from None
+
+    def retry(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Calls `fn` on every member, and after a loss again on the survivors, until it has finished on all.
+
+        It is for evaluating and saving behind a commit, and returns what the last call of `fn` returned.
+        """
+        if not self._committed or self._is_in_task or self._loop.step is not self:
+            raise MeshError("step.retry() is for the latest step, under `if step.committed`, and not within another")
+        try:
+            self._is_in_task = True
+            while True:
+                self._rank, self._size = self._loop.rank, self._loop.size
+                self._loop.begin_try()
+                try:
+                    result = fn(*args, **kwargs)
+                except BaseException as error:
+                    if not (failure := self._loop.absorb(error)):
+                        raise
+                    self._loop.conclude_task(failure)
+                else:
+                    if self._loop.conclude_task(None):
+                        return result
+        finally:
+            self._is_in_task = False
+
+    def __enter__(self) -> Step:
+        if self._is_entered:
+            raise MeshError("a step has one `with` block. One that did not commit comes again by itself")
+        self._is_entered = True
+        self._loop.begin_try()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        failure = None
+        if error is not None and not (failure := self._loop.absorb(error)):
+            return False
+        self._committed = self._loop.conclude(failure)
+        return True

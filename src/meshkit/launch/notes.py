@@ -1,0 +1,87 @@
+"""What a rank and `meshkit run` tell each other, over a socket that the rank inherits. It needs no disk."""
+
+from __future__ import annotations
+
+import enum
+import json
+import os
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+from meshkit import interrupts
+
+# The launcher's pid, and the descriptor and the inode of the rank's end.
+VARIABLE = "_MESHKIT_LAUNCHER"
+_LONGEST = 1 << 16
+
+
+class Note(str, enum.Enum):
+    # ---- From a rank ----
+    # If it fails, that is because another has. It may well exit first.
+    BYSTANDER = "bystander"
+    # It is a member under steps(). With the job's attempt, the view's number and size, its id and this host's pids.
+    VIEW = "view"
+    # The job has given up the process with this pid. One that is stuck would never end by itself.
+    GIVEN_UP = "given up"
+    # The job cannot go on without newcomers.
+    WAITS = "waits"
+    # It has left the loop, and the others go on.
+    LEFT = "left"
+    # It has raised behind a commit, so what it was to do there may be undone.
+    RAISED = "raised"
+    # The job's loop is over.
+    FINISHED = "finished"
+    # ---- From the launcher ----
+    # A rank's process has ended, and nothing replaces it. The master knows nothing of a rank that never joined.
+    ENDED = "ended"
+
+
+def make_pair() -> tuple[socket.socket, socket.socket, str]:
+    """The launcher's end, the rank's, and the value of the variable by which the rank finds that."""
+    own, ranks = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+    return own, ranks, f"{os.getpid()} {ranks.fileno()} {os.fstat(ranks.fileno()).st_ino}"
+
+
+def send(descriptor: int, note: Note, **fields: Any) -> None:
+    """Never waits. The note is lost if the other end has gone, or has not read for hundreds of notes."""
+    with interrupts.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as end:
+        end.send(json.dumps([note, fields]).encode(), socket.MSG_DONTWAIT)
+
+
+def receive(end: socket.socket) -> Iterator[tuple[Note, dict[str, Any]]]:
+    """The notes that have come."""
+    with interrupts.suppress(BlockingIOError, ConnectionError):
+        while data := end.recv(_LONGEST, socket.MSG_DONTWAIT):
+            note, fields = json.loads(data)
+            yield Note(note), fields
+
+
+# ---- In a rank ----
+
+
+def tell(note: Note, **fields: Any) -> None:
+    """Does nothing under another launcher."""
+    if (descriptor := _descriptor()) is not None:
+        send(descriptor, note, **fields)
+
+
+def first_end() -> tuple[int, str] | None:
+    """A rank whose process has ended for good, and how."""
+    if (descriptor := _descriptor()) is None:
+        return None
+    with interrupts.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as end:
+        _, fields = json.loads(
+            end.recv(_LONGEST, socket.MSG_DONTWAIT | socket.MSG_PEEK)
+        )  # it holds for later joins too
+        return fields["rank"], fields["how"]
+    return None
+
+
+def _descriptor() -> int | None:
+    """None in a rank's own children, and if the script has closed it."""
+    with interrupts.suppress(OSError, ValueError):
+        launcher, descriptor, inode = map(int, os.environ.get(VARIABLE, "").split())
+        if launcher == os.getppid() and os.fstat(descriptor).st_ino == inode:
+            return descriptor
+    return None
