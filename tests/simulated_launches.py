@@ -51,11 +51,13 @@ class Rank(simulated_steps.Rank):
         # Launches that nobody has named all have torchrun's usual port.
         hello.job, hello.is_named = self.launch.name or "127.0.0.1:29500", bool(self.launch.name)
         hello.launch, hello.process_age = self.launch.identity, self.world.now - self.started_at
-        if self.launch_rank >= 0:
-            hello.slot.rank = self.launch_rank
         return opening
 
     def handle(self, message):
+        if message.refusal.start_anew:
+            self.is_spare = False
+            self.world.disconnect(self)
+            return
         if message.HasField("refusal") and not self.formed:
             self.refusal = message.refusal
             self.world.check_refusal(self)

@@ -5,6 +5,7 @@ is a posting that takes time. The checks:
 
 - No split verdict: ranks that enter one view agree on the try that it ends.
 - No lost or repeated step: each begins with the state that an undisturbed job has there.
+- No task of step.retry() counts as finished on one survivor and not on another, and ranks that leave cost nothing.
 - Never two live versions: see `check_one_version`.
 - No hang, but see `_waits_aloud`; and no sound rank is lost unless the network was cut or ranks could not talk.
 """
@@ -23,8 +24,18 @@ from meshkit.client.watchdog import TICK
 from meshkit.collectives.view_change import change_view
 from meshkit.core.call import COLLECTIVE, VIEW_CHANGE
 from meshkit.core.view import View, derive_id, first_view
-from meshkit.elastic.progress import AwaitLease, Compare, Confirm, Progress, Regroup, Terms, Transfer, Vote
-from meshkit.errors import JoinError, MeshError, PeerLostError
+from meshkit.elastic.progress import (
+    AwaitLease,
+    CallFailedError,
+    Compare,
+    Confirm,
+    Progress,
+    Regroup,
+    Terms,
+    Transfer,
+    Vote,
+)
+from meshkit.errors import JoinError, MeshError, MismatchError, PeerLostError
 from meshkit.master import effects as master
 from meshkit.master.state import Master
 from meshkit.transport.link import Path, Until
@@ -80,14 +91,17 @@ class Rank(simulation.Rank):
     # ---- The script ----
 
     def _script(self):
-        world, membership, is_founder = self.world, self.membership, not self.formed.view.id
-        self.group = Group(self, View.of(membership.view))
-        self.state, membership.has_looped = [] if is_founder else None, True
-        progress, start = None, 0 if is_founder else None
+        world, membership = self.world, self.membership
+        self.group, membership.has_looped, progress = Group(self, View.of(membership.view)), True, None
+        # Only rank 0's script reads the checkpoint.
+        is_founder = self.formed.slot.rank == 0
+        self.state, start = [] if is_founder else None, 0
         for total in [STEPS // 2, STEPS] if world.seed % 4 == 1 else [STEPS]:
             size, rank = self.group.topology.size, self.group.topology.rank
-            progress = Progress(world.terms._replace(total=total), start, self.host, rank, size, progress)
-            yield from self._loop(progress)
+            own_start = start if (rank == 0 if progress else is_founder) else None
+            progress = Progress(world.terms._replace(total=total), own_start, self.host, rank, size, progress)
+            if (yield from self._loop(progress)) == "left":
+                return
             start = total
         assert self.state == expected(STEPS), "LOST OR REPEATED STEP"
 
@@ -104,6 +118,8 @@ class Rank(simulation.Rank):
                 total = yield from self._sum(sum(share))
             except PeerLostError as error:
                 failure = error
+            except MismatchError as error:
+                failure = CallFailedError(error)
             asks = (membership.spares > 0 and progress.has_room) or membership.must_regroup
             is_short = bool(membership.lease and membership.lease.is_short(world.now))
             committed = yield from self._follow(progress.conclude(failure, asks, is_short))
@@ -112,6 +128,30 @@ class Rank(simulation.Rank):
             world.tally["commits by a view"] += committed and view is not self.group.state.view
             if committed:
                 self.state = [*self.state, total]
+                for task in range(2 if number % 5 == 4 else 0):
+                    yield from self._task(progress, (number, task))
+                if world.is_stormy and world.random.random() < 0.01 and not progress.is_done:
+                    return (yield from self._leave_loop(progress))
+
+    def _task(self, progress, name):
+        has_finished = False
+        while not has_finished:
+            failure, view, self.membership.is_in_step = None, self.group.state.view, True
+            try:
+                yield TICK
+                assert (yield self._gather("task", name)) == [name] * len(view.members), "SPLIT VERDICT on a task"
+            except PeerLostError as error:
+                failure = error
+            has_finished = yield from self._follow(progress.conclude_task(failure))
+            self.world.note_verdict(self, view.id, name, has_finished)
+            self.world.tally["tasks tried again"] += not has_finished
+
+    def _leave_loop(self, progress):
+        self.has_failed = True  # to the checks, it is as good as lost
+        self.world.tally["leavers"] += 1
+        yield from self._follow(progress.end())
+        self.world.was_unfair = True  # it was the last, and has ended the job
+        return "left"
 
     def _sum(self, value):
         return sum((yield self._gather("all_reduce", value)))
@@ -125,6 +165,10 @@ class Rank(simulation.Rank):
                     result, error = (yield from self._carry_out_request(request)), None
                 except PeerLostError as failure:
                     error = failure
+                except MismatchError as failure:
+                    if isinstance(request, Regroup):
+                        raise
+                    error = CallFailedError(failure)
         except StopIteration as end:
             self.membership.is_in_step = False
             return end.value
@@ -132,8 +176,8 @@ class Rank(simulation.Rank):
     def _carry_out_request(self, request):
         world, group = self.world, self.group
         match request:
-            case Vote(ballot):
-                ballots = yield self._gather("vote", ballot)
+            case Vote(ballot, is_for_task):
+                ballots = yield self._gather("end of task" if is_for_task else "vote", ballot)
                 world.check_one_version(self, group.state.view.id)
                 return ballots
             case AwaitLease(must_renew):
@@ -143,10 +187,10 @@ class Rank(simulation.Rank):
                 return (yield self._gather("compare", standing))
             case Confirm(complaint):
                 return (yield self._gather("confirm", complaint))
-            case Transfer(donor, receivers, aside):
+            case Transfer(donor, receivers):
                 members, gives = group.state.view.members, donor == group.topology.rank
                 assert not gives or self.state is not None, "A TORN STATE IS PASSED ON"
-                if not (gives or aside):
+                if not gives:
                     self.state = None
                 call = group.call(COLLECTIVE, derive_id(group.state.view.id, f"{donor} to {receivers}"), "transfer")
                 ends = ([members[rank] for rank in receivers], []) if gives else ([], [members[donor]])
@@ -190,7 +234,14 @@ class Rank(simulation.Rank):
     def _gather(self, verb, value):
         members = self.group.state.view.members
         call = self.group.call(COLLECTIVE, self.group.state.collectives, verb)
-        call.steps = self._post(call, value, members, members)
+
+        def steps():
+            verbs, values = zip(*(yield from self._post(call, (verb, value), members, members)), strict=True)
+            if set(verbs) != {verb}:
+                raise MismatchError("the ranks are in different calls")
+            return list(values)
+
+        call.steps = steps()
         return call
 
     def _await(self, view, sequence, number, source):
@@ -252,6 +303,8 @@ class Rank(simulation.Rank):
         hello.process, hello.is_named = self.pid, True
         hello.liveness_timeout, hello.max_message_size, hello.host_id = LIVENESS, 1 << 20, self.host
         hello.steps, hello.was_spare, hello.embedded = True, self.is_spare, self.world.mode != STANDALONE
+        if self.launch_rank >= 0:
+            hello.slot.rank = self.launch_rank
         if self.formed:
             resume = pb.Resume(attempt=self.formed.attempt, peer_info=self.peer_info(), view=self.membership.view)
             resume.several_hosts, resume.epoch, resume.peeks = self.several_hosts, self.epoch, self.peeks
@@ -316,7 +369,8 @@ class Rank(simulation.Rank):
             case "next_view":
                 self._learn_of(message.next_view.newcomers)
                 membership.on_next_view(message.next_view)
-                world.note_view(message.next_view, self.stream.server)
+                if message.next_view.id:
+                    world.note_view(message.next_view, self.stream.server)
             case _:
                 super().handle(message)
 
@@ -435,10 +489,11 @@ class World:
     def check_ending(self, rank, error):
         if error is None or rank.has_failed or self.was_unfair:
             return
-        excuses = ("min_size asks for", "held the job's state has been lost")
+        excuses = ("min_size asks for", "held the job's state was lost", "has the job's state", "rank 0 was lost")
         needs_majority = "more than half" in str(error) or "can be reached" in str(error)
         is_excused = any(words in str(error) for words in excuses) or (needs_majority and self._lacks_majority(rank))
         is_short = len(protocol.RankSet(rank.membership.view.survivors)) < self.terms.min_size
+        is_short |= rank.state is None
         is_excused |= is_short and "for the job to regroup. The master cannot say" in str(error)
         assert is_excused, f"A SOUND RANK IS LOST: {error}"
 

@@ -101,7 +101,7 @@ class Job:
             rank.send(watcher=self.opening(rank.rank))
 
     def opening(self, rank, **fields):
-        hello = {"protocol": 1, "job": "job", "rank": rank, "world_size": len(self.ranks), "joiner": rank, "host": "h"}
+        hello = {"job": "job", "rank": rank, "world_size": len(self.ranks), "joiner": rank, "host": "h"}
         hello |= {"pid": 100 + rank, "liveness_timeout": 600, "max_message_size": 1 << 20}
         return pb.Watcher(hello=hello | fields, stall_warning=WARNING)
 

@@ -26,7 +26,7 @@ def test_format_1_opens_is_what_is_written_and_is_described():
     report = reports.decode(json.dumps(FORMAT_1 | {"a later field": 1}).encode(), "")
     details = [reports.Details(["barrier()"], "raised E")]
     made = reports.make(reports.as_status(report), reports.time_of(report), "rank 0 (a, pid 7) raised E", [0], details)
-    assert made | {"meshkit": "0.2.0"} == FORMAT_1
+    assert made | {"meshkit": "0.2.0"} == FORMAT_1 | {"owner": ""}
     manual = (ROOT / "docs/watching.md").read_text()
     assert [name for name in [*made, *made["ranks"][0]] if f"`{name}`" not in manual] == []
 

@@ -106,19 +106,20 @@ def test_many_forks_are_silent_and_harmless(lab, forks):
 
 @pytest.mark.parametrize("used_before", ["never", "after the join", "before the join"])
 def test_the_scripts_own_grpc_works_in_a_forked_child(lab, used_before):
-    address, method = lab.master().address, "/meshkit.v1.Master/LastReport"
+    address, method = lab.master().address, "/meshkit.v1.Master/Attend"
 
     def use_grpc():
         import grpc
 
         with grpc.insecure_channel(address) as channel:
-            assert not list(channel.unary_stream(method)(b"", timeout=10))
+            assert len(list(channel.unary_stream(method)(b"", timeout=10))) == 1  # a refusal
             with pytest.raises(grpc.RpcError):
                 channel.unary_unary("/no/method")(b"", timeout=10)
 
         async def read_to_the_end():
             async with grpc.aio.insecure_channel(address) as channel:
                 call = channel.stream_stream(method)(iter([b""]))
+                await call.read()
                 assert await call.read() is grpc.aio.EOF and await call.code() is grpc.StatusCode.OK
 
         return read_to_the_end

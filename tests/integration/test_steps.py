@@ -35,6 +35,10 @@ def die_in(module, name, after):
     setattr(module, name, lambda *arguments: function(*arguments) if next(calls) < after else die())
 
 
+def is_vote(verb, ballot, step):
+    return verb == "end of step" and ballot // 8 == step
+
+
 def failed(tries):
     return [number for number, _, _, committed in tries if not committed]
 
@@ -128,9 +132,9 @@ def test_a_step_commits_everywhere_if_one_survivor_has_finished_the_vote(lab):
 
         def vote(group, verb, ballot):
             ballots = gather(group, verb, ballot)
-            if ballot // 4 == 3 and rank == 2:
+            if is_vote(verb, ballot, 3) and rank == 2:
                 die()
-            if ballot // 4 == 3 and rank == 1:  # as if rank 2 had died before its ballot got here
+            if is_vote(verb, ballot, 3) and rank == 1:  # as if rank 2 had died before its ballot got here
                 raise meshkit.PeerLostError("lost")
             return ballots
 
@@ -147,7 +151,7 @@ def test_a_last_step_commits_everywhere_if_the_only_rank_to_finish_its_vote_has_
 
         def vote(group, verb, ballot):
             ballots = gather(group, verb, ballot)
-            if ballot // 4 == 1 and rank:
+            if is_vote(verb, ballot, 1) and rank:
                 flags.set("held"), flags.wait("spare"), flags.wait("left")
                 rank == 1 or die()
                 raise meshkit.PeerLostError("lost")
@@ -182,7 +186,7 @@ def test_a_loss_that_finds_one_rank_in_the_next_loop_costs_no_step_of_either(lab
 
         def vote(group, verb, ballot):
             ballots = gather(group, verb, ballot)
-            if ballot // 4 == (total or 1) and rank and group.world_size() == 3:
+            if is_vote(verb, ballot, total or 1) and rank and group.world_size() == 3:
                 rank == 1 or die()
                 raise meshkit.PeerLostError("lost")
             return ballots
@@ -211,7 +215,7 @@ def test_a_loss_that_finds_one_rank_in_a_shrink_behind_the_loop_takes_the_others
 
         def vote(group, verb, ballot):
             ballots = gather(group, verb, ballot)
-            if ballot // 4 == (total or 1) and rank and group.world_size() == 3:
+            if is_vote(verb, ballot, total or 1) and rank and group.world_size() == 3:
                 rank == 1 or die()
                 group.recv(2)
             return ballots

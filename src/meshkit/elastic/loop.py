@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 import weakref
@@ -75,11 +76,10 @@ class Steps(Iterator[Step]):
 
     def __iter__(self) -> Iterator[Step]:
         """A generator of the `for` statement's own, so that a `break` ends it even if a progress bar holds `self`."""
-        try:
+        with contextlib.suppress(GeneratorExit):  # or every error that `close` handles would seem to stem from it
             while step := next(self, None):
                 yield step
-        finally:
-            self.close()
+        self.close()
 
     def __next__(self) -> Step:
         if self._loop is None:

@@ -169,7 +169,10 @@ class LocalRanks:
         ended = [process for process, child in self._running.items() if child.popen.poll() is not None]
         for process, child in self._running.items():
             for note, fields in notes.receive(child.notes):
+                attempt = self._supervisor.attempt
                 self._supervisor.on_note(process, note, fields, time.monotonic())
+                if attempt and attempt != self._supervisor.attempt and not self._supervisor.is_finished:
+                    self._announce("the job has lost all its ranks, and starts anew from what its script gives")
         for process in ended:
             child = self._running.pop(process)
             child.notes.close()

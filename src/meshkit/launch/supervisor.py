@@ -85,8 +85,12 @@ class Supervisor:
         self.is_finished = False
 
     @property
+    def attempt(self) -> str:
+        return self._view[0]
+
+    @property
     def has_begun_steps(self) -> bool:
-        return bool(self._view[0])
+        return bool(self.attempt)
 
     # ---- Events ----
 

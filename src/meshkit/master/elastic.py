@@ -93,10 +93,14 @@ class Elastic:
 
     def settle_members(self, stall: Stall, now: float) -> None:
         """Lets go of the members that leave the loop while others go on, and gives up those that do not come."""
-        attempt, requests = self._attempt, {rank: w.wait.regrouping for rank, w in stall.waiters.items()}
-        going_on = {w.wait.regrouping.loop for w in stall.waiters.values() if _goes_on(w.wait)}
+        attempt, requests = self._attempt, {rank: waiter.wait.regrouping for rank, waiter in stall.waiters.items()}
+        # By loop: the furthest position of a rank that goes on. One that is behind may yet leave at the same place.
+        going_on: dict[int, tuple[int, int]] = {}
+        for request in requests.values():
+            if request.HasField("step") and not request.is_leaving:
+                going_on[request.loop] = max(going_on.get(request.loop, (0, 0)), (request.step, request.tasks))
         for rank, request in requests.items():
-            if request.is_leaving and request.loop in going_on:
+            if request.is_leaving and going_on.get(request.loop, (-1, 0)) >= (request.step, request.tasks):
                 self._let_go(attempt.members[rank], request, stall, now)
         for rank, seconds in self._overdue(stall, now).items():
             member, limit = (
@@ -226,10 +230,6 @@ class Elastic:
         what = "; ".join(events) or ("a call failed, and no rank was lost" if view.retries else "the same ranks")
         self.changes.appendleft(f"view {view.number}, {when}: {what}")
         self._attempt.effects.append(Note("view_changed", self._attempt.job, self.changes[0]))
-
-
-def _goes_on(wait: pb.Wait) -> bool:
-    return wait.HasField("regrouping") and not wait.regrouping.is_leaving
 
 
 def _requests(stall: Stall) -> list[pb.Regrouping]:
