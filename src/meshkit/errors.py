@@ -1,8 +1,12 @@
-"""Every error that meshkit raises."""
+"""Every error that meshkit raises. Code decides by an error's class and fields, and never by its message."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable
+from typing import TypeVar
+
+E = TypeVar("E", bound="MeshError")
 
 
 class MeshError(RuntimeError):
@@ -11,6 +15,12 @@ class MeshError(RuntimeError):
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
         self.ranks = sorted(ranks)
+
+    def reworded(self: E, message: str) -> E:
+        """Returns a new error with this one's class and fields."""
+        twin = copy.copy(self)
+        twin.args = (message,)
+        return twin
 
 
 class ConfigError(MeshError):
@@ -25,12 +35,19 @@ class PayloadError(MeshError):
     """A value cannot be sent, rebuilt or reduced."""
 
 
+class OutOfDataError(PayloadError):
+    """A rank in Horovod's `join()` has no value for the call. Its peers then describe the call to it."""
+
+
 class MismatchError(MeshError):
     """The ranks disagree about a call."""
 
 
 class PeerLostError(MeshError):
     """A rank that this call needs has died, frozen, left or given up."""
+
+    # Whether the peer had closed the group or ended in good order, so that nothing failed before this call.
+    peer_has_finished = False
 
 
 class MeshTimeoutError(MeshError, TimeoutError):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import re
 import secrets
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -19,7 +18,7 @@ from meshkit.core.call import PREPARING, Call, Steps
 from meshkit.core.eager import eager
 from meshkit.core.future import CallFuture
 from meshkit.core.stacks import call_site, look_past
-from meshkit.errors import PayloadError, PeerLostError
+from meshkit.errors import OutOfDataError, PayloadError
 from meshkit.group import Group
 from meshkit.joining import join
 from meshkit.launch import rundir
@@ -49,7 +48,6 @@ __all__ = [
     "look_past",
     "open_agent",
     "open_store",
-    "peer_has_finished",
     "planned_all_reduce",
     "sharing_memory",
     "stand_in",
@@ -140,11 +138,6 @@ def abort(group: Group, error: BaseException) -> None:
     group._close(error)
 
 
-def peer_has_finished(error: PeerLostError) -> bool:
-    """Whether the peer had closed the group or ended in good order, so that nothing failed before this call."""
-    return re.search(r" after call \d+, and this is call \d+", str(error)) is not None
-
-
 def join_through_store(store: Any, host: str | None, settings: Settings) -> Group:
     """A job of its own for the ranks that share one of torch's stores. `host` serves that, if it is a server."""
     # The first proposal stands. One left by an attempt before a restart serves as well, since all ranks read the same.
@@ -207,7 +200,6 @@ def init_keywords(group: Group) -> dict[str, Any]:
 # Such a rank cannot know the others' next reduction. It refuses it, which every rank hears in the opening round.
 # The others then describe the call and make it again. So a call pays nothing while all ranks have data.
 
-_STANDING_IN = "it has run out of data"
 _INQUIRY = "inquiry of a rank without data"
 
 
@@ -220,11 +212,8 @@ def all_reduce_with_stand_ins(
     verb = group._backend(call, value).all_reduce_
 
     def steps(call: Call, value: Any, op: str) -> Steps[Any]:
-        try:
+        with contextlib.suppress(OutOfDataError):
             return (yield from verb(call, value, op))
-        except PayloadError as error:
-            if not str(error).endswith(_STANDING_IN):
-                raise
         name = call.verb, call.tag
         yield from share_facts(_as_next_call(call, _INQUIRY, ""), describe())
         call.complete()
@@ -248,7 +237,7 @@ def stand_in(group: Group, note: Callable[[], Any]) -> list[Any]:
 
     def steps() -> Steps[list[Any]]:
         with contextlib.suppress(PayloadError):
-            yield from refuse_call(call, PayloadError(_STANDING_IN))
+            yield from refuse_call(call, OutOfDataError("it has run out of data"))
         return (yield from share_facts(_as_next_call(call, _INQUIRY, ""), note()))
 
     return group._run(call, steps())

@@ -12,7 +12,7 @@ from meshkit.collectives.allgather import all_gather
 from meshkit.collectives.concat import Placement
 from meshkit.core.call import Call, Steps
 from meshkit.errors import ConfigError, MismatchError, PayloadError
-from meshkit.text import name_ranks, printable, warn_once
+from meshkit.text import printable, warn_once
 from meshkit.values import libraries, pytree, rows, tensors
 from meshkit.values.concat import concatenate, map_rows
 from meshkit.values.memory import Array
@@ -127,7 +127,7 @@ def _check_coverage(present: Array, total: int) -> None:
         raise MismatchError(f"index {outside[0]} is outside the {total} rows that total= announces")
     if len(present) < total:
         first = np.setdiff1d(np.arange(min(total, len(present) + 8)), present)[:8].tolist()
-        missing = name_ranks(first).replace("rank", "row")
+        missing = f"{'row' if len(first) == 1 else 'rows'} {', '.join(map(str, first))}"
         raise MismatchError(
             f"{total - len(present)} of {total} rows came from no rank, starting with {missing}. " + advice
         )

@@ -31,7 +31,9 @@ from meshkit.values.packing import packer
 # More than any entry takes beside its payload: a tag, a failure's text, or a call site.
 ENTRY_OVERHEAD = 16 << 10
 _OFFER = "offer"  # in place of the terms
-_TOLD_AS_THEY_ARE = {kind.__name__: kind for kind in (errors.ConfigError, MismatchError, errors.MeshTimeoutError)}
+_TOLD_AS_THEY_ARE = {
+    kind.__name__: kind for kind in (errors.ConfigError, MismatchError, errors.MeshTimeoutError, errors.OutOfDataError)
+}
 
 T = TypeVar("T")
 Signature = tuple[int, str, str | None, str | None]  # number, verb, tag, terms

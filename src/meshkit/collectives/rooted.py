@@ -36,8 +36,12 @@ def broadcast_schedule(call: Call, root: int, nbytes: float) -> Schedule:
 
 def broadcast(call: Call, value: Any, root: int) -> Steps[Any]:
     root = check_rank(call.topology.size, "root", root)
+    own = Outgoing(call, value if call.topology.rank == root else None, call.scope.tuning.inline)
+    return (yield from broadcast_encoded(call, own, root))
+
+
+def broadcast_encoded(call: Call, own: Outgoing, root: int) -> Steps[Any]:
     is_root = call.topology.rank == root
-    own = Outgoing(call, value if is_root else None, call.scope.tuning.inline)
     envelope = (yield from open_call(call, f"root={root}", own.envelope))[root]
     if type(envelope) is not tuple:
         return envelope

@@ -111,9 +111,9 @@ class GroupState:
             return MeshError(str(self.error), self.error.ranks)
         if self.error is None or (call and call.kind is VIEW_CHANGE):
             lost = self._lost_sequences.get(call.sequence) if call else None
-            return lost and type(lost)(str(lost), lost.ranks)
+            return lost and lost.reworded(str(lost))
         message = f"this group is broken, and must be replaced by shrink() or by joining anew. The cause: {self.error}"
-        return type(self.error)(str(self.error) if self._is_leaving else message, self.error.ranks)
+        return self.error.reworded(str(self.error) if self._is_leaving else message)
 
     # ---- A call's course ----
 
@@ -160,6 +160,8 @@ class GroupState:
         named = kind in NAMES_ITS_RANKS
         text = printable_lines(cause) if named else f"{self.name(verdict.blamed)} {printable(cause, 2000)}"
         error = _ERRORS.get(kind, PeerLostError)(f"{call} cannot complete: {text}", self.view.ranks_of(verdict.blamed))
+        if isinstance(error, PeerLostError):
+            error.peer_has_finished = verdict.kind == _Departure.FINISHED
         if call.may_expire and wait.overdue and kind == _Departure.TIMED_OUT and verdict.rank == self.own:
             return error
         if named or not (is_independent and wait.stuck.peers):

@@ -36,7 +36,7 @@ class UnreadFailures(dict[Call, bool]):
         assert first.error is not None
         heading = f"nobody has read the failure of the async {first} at {first.where()}{more}"
         if isinstance(first.error, MeshError):
-            return type(first.error)(f"{heading}: {first.error}", first.error.ranks)
+            return first.error.reworded(f"{heading}: {first.error}")
         return PayloadError(f"{heading}: {describe_exception(first.error)}")
 
     def report(self) -> None:

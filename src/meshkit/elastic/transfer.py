@@ -10,6 +10,7 @@ from meshkit.algorithms import streams
 from meshkit.algorithms.executor import Executor
 from meshkit.collectives import rooted
 from meshkit.collectives.opening import open_call
+from meshkit.collectives.payloads import Outgoing
 from meshkit.core.call import Call, Steps
 from meshkit.elastic.containers import children_of, homes_for, is_buffer, rebuilt, refilled, ties_in
 from meshkit.errors import ConfigError, MeshError, PayloadError, PeerLostError
@@ -17,6 +18,7 @@ from meshkit.group import Group
 from meshkit.text import describe_exception, printable
 from meshkit.values import aliasing, blocks, pytree, staging, tensors
 from meshkit.values.blocks import Block, Spec
+from meshkit.values.encode import UnsendableError
 
 State = MutableMapping[Any, Any]
 
@@ -184,14 +186,23 @@ def _announce(group: Group, value: Any, donor: int) -> Any:
     """
     call = group._call(_VERB, "", None)
     try:
-        return group._run(call, rooted.broadcast(call, value, donor))
+        return group._run(call, _broadcast_or_explain(call, value, donor))
     except PayloadError as error:
         if donor in error.ranks:
-            reason = str(error).partition(": ")[2].replace("value[0]", "state", 1)
-            return reason if reason.startswith("cannot send") else f"cannot send it: {reason}"
+            return f"cannot send it: {error}"
         if group.rank() in error.ranks or not error.ranks:
             raise
         raise PeerLostError(str(error), error.ranks) from None
+
+
+def _broadcast_or_explain(call: Call, value: Any, donor: int) -> Steps[Any]:
+    inline = call.scope.tuning.inline
+    try:
+        own = Outgoing(call, value, inline)
+    except UnsendableError as error:
+        # The first step leads from the announcement to the state's outline.
+        own = Outgoing(call, f"cannot send state{printable(''.join(error.path[1:]), 200)}: {error.reason}", inline)
+    return (yield from rooted.broadcast_encoded(call, own, donor))
 
 
 def _pieces(buffer: Any) -> Iterator[Any]:

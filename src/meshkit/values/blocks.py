@@ -30,16 +30,24 @@ class Spec(NamedTuple):
         return self.itemsize * math.prod(self.shape)
 
     def __str__(self) -> str:
-        if self.kind == TENSOR:
-            return f"{with_article(printable(str(self.dtype), 50))} tensor of shape {self.shape}"
-        if self.kind != ARRAY:
+        return self.describe()
+
+    def describe(self, rows: str | None = None) -> str:
+        """Describes the block in words. `rows` stands in for the length of its first axis."""
+        if self.kind not in (ARRAY, TENSOR):
             return "text" if self.kind == TEXT else "bytes"
+        lengths = list(map(str, self.shape))
+        if rows:
+            lengths[0] = rows
+        shape = f"({', '.join(lengths)}{',' if len(lengths) == 1 else ''})"
+        if self.kind == TENSOR:
+            return f"{with_article(printable(str(self.dtype), 50))} tensor of shape {shape}"
         try:
             name = str(dtypes.rebuild(self.dtype))
         except Exception as error:
             reraise_interrupt(error)
             name = str(self.dtype)
-        return f"{with_article(printable(name, 200))} array of shape {self.shape}"
+        return f"{with_article(printable(name, 200))} array of shape {shape}"
 
 
 def read_spec(received: Any) -> Spec:

@@ -74,6 +74,12 @@ def join(parts: Parts, path: str, join_arrays: pytree.Visit) -> Any:
     raise PayloadError(f"cannot join the values: {_refusal(nodes[0], path)}")
 
 
+def _describe_rows(node: Any) -> str:
+    """Describes a shard without its length, in which the ranks may differ."""
+    spec = pytree.spec_of(node)
+    return spec.describe("n") if spec else pytree.describe(node)
+
+
 def concatenate(parts: Parts, path: str) -> Any:
     def form(node: Any) -> object:
         if adapter := libraries.with_rows(node):
@@ -85,9 +91,7 @@ def concatenate(parts: Parts, path: str) -> Any:
     nodes = list(parts.values())
     adapter = libraries.with_rows(nodes[0])
     if len(set(map(form, nodes))) > 1:
-        claims = {
-            rank: pytree.describe(node).replace(f"shape ({len(node)},", "shape (n,") for rank, node in parts.items()
-        }
+        claims = {rank: _describe_rows(node) for rank, node in parts.items()}
         advice = "Shards may differ only in the length of their first axis"
         if len({getattr(node, "shape", ())[1:] for node in nodes}) > 1 and (
             not adapter or libraries.is_jax_array(nodes[0])

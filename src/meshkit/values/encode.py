@@ -31,6 +31,20 @@ _PICKLE_CURE = (
 )
 
 
+class UnsendableError(PayloadError):
+    """A part of a value cannot travel."""
+
+    # The steps from the value to the part.
+    path: list[str]
+    reason: str
+
+    @classmethod
+    def at(cls, path: list[str], reason: str) -> UnsendableError:
+        error = cls(f"cannot send value{printable(''.join(path), 200)}: {reason}")
+        error.path, error.reason = path, reason
+        return error
+
+
 class Encoded(NamedTuple):
     treespec: bytes | bytearray
     blocks: list[Block]
@@ -53,9 +67,8 @@ def encode(value: Any, max_size: int, allow_pickle: bool, to_reduce: bool = Fals
                 raise
         return _pickle(value, max_size)
     except RefusalError as refusal:
-        path = printable("".join(reversed(refusal.path)), 200)
         cure = f". {_PICKLE_CURE}" if refusal.pickle_helps and not allow_pickle else ""
-        raise PayloadError(f"cannot send value{path}: {refusal.reason}{cure}") from None
+        raise UnsendableError.at(refusal.path[::-1], refusal.reason + cure) from None
     except TooLargeError as error:
         raise PayloadError(
             f"the value takes {format_size(error.size)} or more, and max_payload_size allows "

@@ -274,7 +274,7 @@ def test_errors_name_the_scripts_line(pool):
         y = hvd.allreduce(torch.ones(2, requires_grad=True))
         with pytest.raises(hvd.HorovodInternalError) as caught:
             y.sum().backward() if hvd.rank() else hvd.broadcast(y, 0)
-        assert str(caught.value).count(f"test_horovod.py:{caught.tb.tb_lineno}") == 2
+        assert str(caught.value).count(f"test_horovod.py:{caught.tb.tb_lineno}") == 3
 
     on_ranks(pool, 2, rank)
 

@@ -38,7 +38,7 @@ def join(zeros: Zeros) -> int:
             try:
                 task.result()
             except meshkit.PeerLostError as error:
-                if not internal.peer_has_finished(error):
+                if not error.peer_has_finished:
                     raise
                 # Every rank has just been heard from. So one has freed an optimizer that is still garbage here.
                 job().subgroups.discard(membership)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from types import TracebackType
 
@@ -80,6 +79,4 @@ class HorovodErrors:
             raise self.located(_COUNTERPARTS[kind], str(error), error.ranks) from error.__cause__
 
     def located(self, kind: type[meshkit.MeshError], message: str, ranks: Sequence[int]) -> meshkit.MeshError:
-        if not re.search(rf"{re.escape(str(self._site))}\b", message):
-            message += f"\nThis rank's call is at {self._site}"
-        return kind(message, ranks)
+        return kind(f"{message}\nThis rank's call is at {self._site}", ranks)
