@@ -26,6 +26,8 @@ from meshkit.launch.detect import detect
 from meshkit.launch.launch import Launch
 from meshkit.settings import Settings
 from meshkit.values import aliasing
+from meshkit.values.containers import has_state_dict
+from meshkit.values.pytree import map_leaves
 
 if TYPE_CHECKING:
     from meshkit.client.agent import Agent
@@ -41,11 +43,13 @@ __all__ = [
     "eager",
     "expects_newcomers",
     "export",
+    "has_state_dict",
     "init_keywords",
     "is_broken",
     "is_worker",
     "join_through_store",
     "look_past",
+    "map_leaves",
     "open_agent",
     "open_store",
     "planned_all_reduce",

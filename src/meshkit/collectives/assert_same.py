@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from meshkit.collectives.allgather import share_facts
-from meshkit.collectives.digests import digest_leaves, digest_of
 from meshkit.core.call import Call, Steps
 from meshkit.errors import MismatchError
 from meshkit.text import indented, name_ranks, odd_ones, printable, ranks_by
+from meshkit.values.digests import digest_leaves, digest_of
 
 _MOST_VERSIONS, _MOST_LEAVES = 4, 5
 

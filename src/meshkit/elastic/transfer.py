@@ -16,7 +16,7 @@ from meshkit.elastic.containers import children_of, homes_for, is_buffer, rebuil
 from meshkit.errors import ConfigError, MeshError, PayloadError, PeerLostError
 from meshkit.group import Group
 from meshkit.text import describe_exception, printable
-from meshkit.values import aliasing, blocks, pytree, staging, tensors
+from meshkit.values import aliasing, blocks, containers, pytree, staging, tensors
 from meshkit.values.blocks import Block, Spec
 from meshkit.values.encode import UnsendableError
 
@@ -76,7 +76,7 @@ def take(group: Group, state: State, donor: int, aside: bool) -> str:
 
 
 def _has_state_dict(thing: object) -> bool:
-    return callable(getattr(thing, "state_dict", None)) and callable(getattr(thing, "load_state_dict", None))
+    return containers.has_state_dict(thing, loads=True)
 
 
 def _snapshot(state: State) -> dict[Any, Any]:

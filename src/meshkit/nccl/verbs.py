@@ -95,7 +95,7 @@ class NcclVerbs:
             tensors.mark_changed(found)
         if verb[-1] == "_":
             return value
-        return _rebuilt(value, found, results) if results else None
+        return _rebuilt(value, results) if results else None
 
     def all_gather(self, call: Call, value: Any) -> Steps[list[Any]]:
         """A bare CUDA tensor is answered on its own device, whichever way the others' come."""
@@ -159,17 +159,9 @@ def _uploaded(values: list[Any], device: Any) -> list[Any]:
         return [upload(value, device) if tensors.is_tensor(value) else value for value in values]
 
 
-def _rebuilt(value: Any, found: Sequence[Any], results: list[Any]) -> Any:
-    if type(value) is list and len(value) == len(found) and all(map(tensors.is_tensor, value)):
+def _rebuilt(value: Any, results: list[Any]) -> Any:
+    """Returns the value with the results in place of its leaves."""
+    if type(value) is list and all(map(tensors.is_tensor, value)):
         return results
-    if len(set(map(id, found))) < len(found):  # a tensor that occurs twice has two results, which may differ
-        value = _mapped(value, lambda tensor: tensor.detach())
-        found = list(pytree.leaves(value).values())
-    by_id = dict(zip(map(id, found), results, strict=True))
-    return _mapped(value, lambda tensor: by_id[id(tensor)])
-
-
-def _mapped(node: Any, change: Callable[[Any], Any]) -> Any:
-    if pytree.is_container(node):
-        return pytree.descend({0: node}, "", lambda child, _: _mapped(child[0], change))
-    return change(node)
+    by_path = dict(zip(pytree.leaves(value), results, strict=True))
+    return pytree.map_leaves(value, lambda path, leaf: by_path[path])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
 from typing import Any
@@ -43,7 +44,9 @@ def row_count(node: Any) -> int | None:
 
 def is_listed(node: Any) -> bool:
     """A DataLoader makes a tuple of a batch's strings. Any other tuple is a record, whose items are columns."""
-    return isinstance(node, list) or (type(node) is tuple and bool(node) and {str, bytes}.issuperset(map(type, node)))
+    return isinstance(node, (list, deque)) or (
+        type(node) is tuple and bool(node) and {str, bytes}.issuperset(map(type, node))
+    )
 
 
 def _is_empty(node: Any) -> bool:
@@ -64,7 +67,7 @@ def join(parts: Parts, path: str, join_arrays: pytree.Visit) -> Any:
         return None
     listed = list(map(is_listed, nodes))
     if all(listed):
-        return (list if isinstance(nodes[0], list) else tuple)(itertools.chain.from_iterable(nodes))
+        return (tuple if isinstance(nodes[0], tuple) else list)(itertools.chain.from_iterable(nodes))
     if not any(listed) and all(map(row_count, nodes)):
         return join_arrays(filled, path)
     if not any(listed) and any(map(pytree.is_container, nodes)):

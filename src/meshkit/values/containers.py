@@ -1,4 +1,7 @@
-"""Opens a container into its children, and makes one like it around others.
+"""The one definition of a container, and how one is opened into its children and remade around others.
+
+A container is a mapping, a sequence (a list, tuple or deque), a record (a dataclass or namespace), or an instance of
+a class that is registered as a pytree. Everything else is a leaf.
 
 It works on the state that the codec sees. So a class's own methods never run on a result, and the model, which may
 be the caller's, never changes.
@@ -6,52 +9,117 @@ be the caller's, never changes.
 
 from __future__ import annotations
 
+import argparse
+import collections
 import dataclasses
+import enum
 import functools
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from meshkit.values import instances, registries
+import numpy as np
+
+from meshkit.values import instances, registries, tensors
+from meshkit.values.equality import key_text
 from meshkit.values.nodes import UnsupportedError
 
 Children = dict[Any, Any]
 
+MAPPING, SEQUENCE, RECORD, REGISTERED = "mapping", "sequence", "record", "registered"
+_COMMON_LEAVES = frozenset([type(None), bool, int, float, str, bytes, np.ndarray])
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+
 
 class Container(NamedTuple):
+    """One level of a nested value."""
+
+    family: str
     # By key, index or field.
     children: Children
     # The attributes that a remade one keeps as they are.
     extras: dict[str, Any]
     remake: Callable[[Children], Any]
+    # Otherwise a plain dict, list or tuple stands in for what cannot be remade.
+    keeps_class: bool = True
     # For a registered pytree.
     flattened: registries.Flattened | None = None
 
+    def step(self, key: Any) -> str:
+        """Returns the part of a path that leads to a child."""
+        if self.flattened:
+            return self.flattened.steps[key]  # type: ignore[no-any-return]
+        if self.family == MAPPING:
+            return f"[{key_text(key)}]"
+        return f"[{key}]" if type(key) is int else f".{key}"
 
-def open_container(node: Any) -> Container:
-    """A plain dict, list or tuple stands in for a container that cannot be remade."""
-    if type(node) is dict:
-        return Container(node, {}, dict)
-    if flattened := registries.flatten(node):
-        return _open_registered(flattened, stays_flat=flattened is node)
+
+def has_state_dict(thing: object, loads: bool = False) -> bool:
+    """Whether an object gives its state by `state_dict()`; and with `loads`, also takes one."""
+    if isinstance(thing, type):
+        return False
+    # Some mappings answer any attribute with an item, or with a KeyError.
+    owner = type(thing) if isinstance(thing, Mapping) else thing
+    names = ("state_dict", "load_state_dict") if loads else ("state_dict",)
+    return all(callable(getattr(owner, name, None)) for name in names)
+
+
+def registered(node: Any, as_stored: bool) -> registries.Flattened | None:
+    """Flattens a node by its registry. `as_stored` prefers a data class's own state, which has all of its fields."""
+    return None if as_stored and instances.is_data(type(node)) else registries.flatten(node)
+
+
+def family_of(node: Any, as_stored: bool = False) -> str | None:
+    """Returns the family of a container, and None for a leaf."""
+    kind = type(node)
+    if kind is dict:
+        return MAPPING
+    if kind is list or kind is tuple:
+        return SEQUENCE
+    if kind in _COMMON_LEAVES or tensors.is_tensor(node):
+        return None
+    if kind is registries.Flattened or registered(node, as_stored):
+        return REGISTERED
     if isinstance(node, Mapping):
-        return _open_mapping(node)
-    if not isinstance(node, (list, tuple)):
-        return _open_record(node)
+        return MAPPING
+    if isinstance(node, (list, tuple, collections.deque)):
+        return SEQUENCE
+    is_record = dataclasses.is_dataclass(kind) or isinstance(node, _NAMESPACES)
+    return RECORD if is_record and not isinstance(node, enum.Enum) else None
+
+
+def open_container(node: Any, as_stored: bool = False) -> Container | None:
+    """Returns None for a leaf."""
+    if type(node) is dict:
+        return Container(MAPPING, node, {}, dict)
+    family = family_of(node, as_stored)
+    return _OPENERS[family](node) if family else None
+
+
+def _open_sequence(node: Any) -> Container:
     kind, children = type(node), dict(enumerate(node))
     if hasattr(node, "_fields") and (state := _state_of(node)):
         attributes, children = state.attributes, dict(zip(node._fields, state.contents, strict=True))
-        return Container(children, attributes, lambda new: instances.rebuild(kind, list(new.values()), attributes, []))
+        return Container(
+            SEQUENCE, children, attributes, lambda new: instances.rebuild(kind, list(new.values()), attributes, [])
+        )
+    if isinstance(node, collections.deque):
+        keeps_class = kind is collections.deque
+        return Container(SEQUENCE, children, {}, lambda new: collections.deque(new.values(), node.maxlen), keeps_class)
     # What torch.topk and the like return has `n_fields`.
     make = list if isinstance(node, list) else kind if hasattr(node, "n_fields") else tuple
-    return Container(children, {}, lambda new: make(list(new.values())))
+    return Container(SEQUENCE, children, {}, lambda new: make(list(new.values())), make is kind)
 
 
-def _open_registered(flattened: registries.Flattened, stays_flat: bool) -> Container:
+def _open_registered(node: Any) -> Container:
+    flattened = registries.flatten(node)
+    assert flattened is not None
+
     def remake(new: Children) -> Any:
         remade = dataclasses.replace(flattened, children=list(new.values()))
-        return remade if stays_flat else remade.unflatten()
+        return remade if flattened is node else remade.unflatten()
 
-    return Container(dict(enumerate(flattened.children)), {}, remake, flattened)
+    return Container(REGISTERED, dict(enumerate(flattened.children)), {}, remake, flattened=flattened)
 
 
 def _state_of(node: Any) -> instances.State | None:
@@ -67,12 +135,12 @@ def _state_of(node: Any) -> instances.State | None:
 
 
 def _open_record(node: Any) -> Container:
-    names = [field.name for field in dataclasses.fields(node)]
+    names = vars(node) if isinstance(node, _NAMESPACES) else [field.name for field in dataclasses.fields(node)]
     children = {name: getattr(node, name) for name in names if hasattr(node, name)}
     if (state := _state_of(node)) is None:
-        return Container(children, {}, dict)
+        return Container(RECORD, children, {}, dict, keeps_class=False)
     extras = {name: item for name, item in state.attributes.items() if name not in children}
-    return Container(children, extras, lambda new: instances.rebuild(type(node), None, new | extras, []))
+    return Container(RECORD, children, extras, lambda new: instances.rebuild(type(node), None, new | extras, []))
 
 
 def _open_mapping(node: Mapping[Any, Any]) -> Container:
@@ -81,15 +149,19 @@ def _open_mapping(node: Mapping[Any, Any]) -> Container:
     if contents is not None:
         settled = {"default_factory", *(mirrored or ())}
         extras = {name: item for name, item in attributes.items() if name not in settled}
-        return Container(contents, extras, lambda new: instances.rebuild(kind, new, attributes, mirrored))
+        return Container(MAPPING, contents, extras, lambda new: instances.rebuild(kind, new, attributes, mirrored))
     # A wrapper, such as a UserDict, can be remade if one of its attributes is the dict of its items.
     stores = [name for name, item in attributes.items() if isinstance(item, dict) and item.keys() == set(node)]
     if len(stores) != 1:
-        return Container(dict(node.items()), {}, dict)
-    store = open_container(attributes[stores[0]])
+        return Container(MAPPING, dict(node.items()), {}, dict, keeps_class=False)
+    store = _open_mapping(attributes[stores[0]])
     extras = store.extras | {name: item for name, item in attributes.items() if name not in stores}
     return Container(
+        MAPPING,
         store.children,
         extras,
         lambda new: instances.rebuild(kind, None, attributes | {stores[0]: store.remake(new)}, []),
     )
+
+
+_OPENERS = {MAPPING: _open_mapping, SEQUENCE: _open_sequence, RECORD: _open_record, REGISTERED: _open_registered}

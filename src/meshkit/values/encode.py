@@ -10,8 +10,20 @@ import numpy as np
 
 from meshkit import interrupts
 from meshkit.errors import PayloadError
-from meshkit.text import describe_exception, format_size, printable
-from meshkit.values import arrays, blocks, classes, columns, instances, libraries, registries, standard, tensors
+from meshkit.text import describe_exception, printable
+from meshkit.values import (
+    arrays,
+    blocks,
+    classes,
+    columns,
+    containers,
+    instances,
+    libraries,
+    pytree,
+    registries,
+    standard,
+    tensors,
+)
 from meshkit.values.blocks import Block
 from meshkit.values.nodes import Form, Node, UnsupportedError
 from meshkit.values.writer import RefusalError, TooLargeError, Writer, block_node, check_depth
@@ -70,10 +82,7 @@ def encode(value: Any, max_size: int, allow_pickle: bool, to_reduce: bool = Fals
         cure = f". {_PICKLE_CURE}" if refusal.pickle_helps and not allow_pickle else ""
         raise UnsendableError.at(refusal.path[::-1], refusal.reason + cure) from None
     except TooLargeError as error:
-        raise PayloadError(
-            f"the value takes {format_size(error.size)} or more, and max_payload_size allows "
-            f"{format_size(max_size)}. Send it in parts, or raise MESHKIT_MAX_PAYLOAD_SIZE on every rank"
-        ) from None
+        raise pytree.too_large(error.size, max_size) from None
 
 
 def _walk(value: Any, max_size: int, allow_pickle: bool, to_reduce: bool) -> Encoded:
@@ -256,7 +265,7 @@ class Encoder(Writer):
             self.parts(Node.TORCH, torchs, depth)
         elif library := libraries.of(value):
             self._of_library(library, value, depth)
-        elif (self.to_reduce or not instances.is_data(kind)) and (flat := registries.flatten(value)):
+        elif flat := containers.registered(value, as_stored=not self.to_reduce):
             self._registered(flat, depth)
         else:
             contents, attributes, mirrored = instances.take_apart(value, lossless=self.allow_pickle)

@@ -106,6 +106,22 @@ def rebuild(kind: type, contents: Any, attributes: dict[str, Any], mirrored: lis
         instance: Any = tuple.__new__(kind, contents)  # type: ignore[type-var]
     else:
         instance = base.__new__(kind)
+    _set_state(instance, base, contents, attributes, mirrored)
+    return instance
+
+
+def overwrite(instance: Any, model: Any) -> None:
+    """Gives a data class's instance the state of another of its class. It is no tuple."""
+    base: Any = base_of(type(instance))
+    state = take_apart(model, lossless=True)
+    if issubclass(base, dict):
+        base.clear(instance)
+    if type(instance).__dictoffset__:
+        vars(instance).clear()
+    _set_state(instance, base, *state)
+
+
+def _set_state(instance: Any, base: Any, contents: Any, attributes: dict[str, Any], mirrored: list[str] | None) -> None:
     if issubclass(base, dict):
         for key, item in exactly(dict, contents).items():
             base.__setitem__(instance, key, item)
@@ -113,10 +129,9 @@ def rebuild(kind: type, contents: Any, attributes: dict[str, Any], mirrored: lis
         object.__setattr__(instance, "__dict__", instance)
     elif type(mirrored) is not list:
         raise ValueError("an instance has the wrong form")
-    slots = slots_of(kind)
+    slots = slots_of(type(instance))
     for name, item in (exactly(dict, attributes) | {name: contents[name] for name in mirrored or ()}).items():
         if name in slots:
             slots[name].__set__(instance, item)
         else:
             object.__getattribute__(instance, "__dict__")[name] = item
-    return instance

@@ -1,20 +1,20 @@
-"""Walks several ranks' nested values side by side."""
+"""The walker of nested values: over one value, or several ranks' side by side. `containers` says what it enters."""
 
 from __future__ import annotations
 
-import dataclasses
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from meshkit.errors import MismatchError, PayloadError
-from meshkit.text import indented, name_ranks, odd_ones, printable, ranks_by, with_article
-from meshkit.values import libraries, registries, tensors
+from meshkit.text import format_size, indented, name_ranks, odd_ones, printable, ranks_by, with_article
+from meshkit.values import containers, libraries, registries, tensors
 from meshkit.values.blocks import TENSOR, Slot, Spec, as_block
-from meshkit.values.containers import Container, open_container
+from meshkit.values.containers import MAPPING, RECORD, SEQUENCE, Container, open_container
 from meshkit.values.equality import key_text, same_label
 from meshkit.values.nodes import MAX_NESTING
 
@@ -61,83 +61,128 @@ def mismatch(parts: Parts, path: str, advice: str = "") -> MismatchError:
     return disagreement({rank: describe(node) for rank, node in parts.items()}, path, advice)
 
 
-def _family(node: Any) -> str | None:
-    """Containers of one family can be combined. None for a leaf."""
-    if flattened := registries.flatten(node):
-        return f"pytree {flattened.kind.__qualname__}"
-    if isinstance(node, Mapping):
-        return "mapping"
-    if isinstance(node, (list, tuple)):
-        return "sequence"
-    is_record = dataclasses.is_dataclass(node) and not isinstance(node, type)
-    return f"dataclass {type(node).__qualname__}" if is_record else None
-
-
 def is_container(node: Any) -> bool:
-    return _family(node) is not None
+    return containers.family_of(node) is not None
+
+
+# ---- One value ----
+
+
+def map_leaves(value: Any, change: Callable[[str, Any], Any], path: str = "", depth: int = 0) -> Any:
+    """Returns the value with `change(path, leaf)` in place of each leaf. A container is remade only if it changes."""
+    container = open_container(value)
+    if container is None:
+        return change(path, value)
+    _check_depth(depth)
+    old = container.children
+    new = {key: map_leaves(child, change, path + container.step(key), depth + 1) for key, child in old.items()}
+    return value if all(new[key] is child for key, child in old.items()) else container.remake(new)
 
 
 class Leaves(dict[str, Any]):
-    """What is in the lists, tuples and mappings of a value, by path, in an order that no dict's own affects."""
+    """A value's leaves by path, in an order that no mapping's own affects."""
+
+    def __init__(self) -> None:
+        # By path, the static fields of its registered pytrees.
+        self.static: dict[str, Any] = {}
 
 
-def leaves(value: Any) -> Leaves:
+def leaves(value: Any, limit: float = math.inf, check: Callable[[str, Any], None] | None = None) -> Leaves:
+    """Lists the leaves of a value that is to be combined or overwritten, and calls `check` on each as it is found.
+
+    It stops as soon as the bytes on the host, or the number of parts, are past `limit`. A small value can hold the
+    same list so many times that it could not be walked to its end.
+    """
     if type(value) is Leaves:
         return value
-    found = Leaves()
-    _add_leaves(value, "", 0, found)
-    return found
+    walk = _Walk(limit, check)
+    walk.visit(value, "", 0)
+    return walk.found
 
 
-def _add_leaves(node: Any, path: str, depth: int, found: Leaves) -> None:
-    if isinstance(node, (list, tuple)):
-        children: Iterable[tuple[Any, Any]] = enumerate(node)
-    elif type(node) is not np.ndarray and isinstance(node, Mapping):
-        by_text = {key_text(key): child for key, child in node.items()}
-        if len(by_text) < len(node):
+class _Walk:
+    def __init__(self, limit: float, check: Callable[[str, Any], None] | None) -> None:
+        self.found = Leaves()
+        self._limit, self._check = limit, check
+        self._bytes = self._parts = 0
+
+    def visit(self, node: Any, path: str, depth: int) -> None:
+        container = open_container(node)
+        if container is None:
+            self._add(node, path)
+            return
+        _check_depth(depth)
+        self._parts += len(container.children)
+        if self._parts > self._limit:
+            raise too_large(self._parts, self._limit)
+        if container.extras:
+            _check_extras([container], path)
+        if container.flattened:
+            self.found.static[path] = container.flattened.static
+        children = {container.step(key): child for key, child in container.children.items()}
+        if len(children) < len(container.children):
             raise PayloadError(
                 f"some keys of value{path[:200]} print alike, so the ranks cannot match them. "
                 "Use names as keys, or pass a list"
             )
-        children = sorted(by_text.items())
-    else:
-        found[path] = node
-        return
+        for step in sorted(children) if container.family == MAPPING else children:
+            self.visit(children[step], path + step, depth + 1)
+
+    def _add(self, leaf: Any, path: str) -> None:
+        if self._check:
+            self._check(path, leaf)
+        self.found[path] = leaf
+        if isinstance(leaf, np.ndarray) or (tensors.is_tensor(leaf) and leaf.is_cpu and tensors.is_dense(leaf)):
+            self._bytes += leaf.nbytes
+            if self._bytes > self._limit:
+                raise too_large(self._bytes, self._limit)
+
+
+def too_large(size: int, limit: float) -> PayloadError:
+    return PayloadError(
+        f"the value takes {format_size(size)} or more, and max_payload_size allows {format_size(limit)}. "
+        "Send it in parts, or raise MESHKIT_MAX_PAYLOAD_SIZE on every rank"
+    )
+
+
+def _check_depth(depth: int) -> None:
     if depth >= MAX_NESTING:
         raise PayloadError(f"the value is nested more than {MAX_NESTING} deep, or contains itself")
-    for key, child in children:
-        _add_leaves(child, f"{path}[{key}]", depth + 1, found)
+
+
+# ---- Several ranks' values, side by side ----
 
 
 def descend(parts: Parts, path: str, visit: Visit) -> Any:
     """Visits the children of containers that must be alike, and returns a container like the first of the results."""
     nodes = list(parts.values())
-    family = _family(nodes[0])
-    if family is None or any(_family(node) != family for node in nodes):
+    opened = [container for container in map(open_container, nodes) if container]
+    if len(opened) < len(nodes) or len(set(map(_sort_of, nodes, opened))) > 1:
         raise mismatch(parts, path)
-    opened = [open_container(node) for node in nodes]
-    children = [container.children for container in opened]
-    step: Callable[[Any], str] = (".{}" if family.startswith("dataclass") else "[{!r}]").format
-    if family == "sequence" and (fields := [node._fields for node in nodes if hasattr(node, "_fields")]):
-        if all(type(key) is str for own in children for key in own):
-            step = ".{}".format
-        elif len(set(fields)) > 1:
+    first, children = opened[0], [container.children for container in opened]
+    if first.family == SEQUENCE and not all(type(key) is str for own in children for key in own):
+        if len({node._fields for node in nodes if hasattr(node, "_fields")}) > 1:
             raise mismatch(parts, path, "Beside plain tuples, named tuples must have the same fields in the same order")
-        else:
-            children = [dict(enumerate(own.values())) for own in children]
+        children = [dict(enumerate(own.values())) for own in children]
     keys = dict.fromkeys(key for own in children for key in own)
     if any(len(own) < len(keys) for own in children) and not all(isinstance(node, Counter) for node in nodes):
         raise mismatch(parts, path)
-    _check_extras(opened, path, family == "mapping")
-    if flattened := opened[0].flattened:
+    _check_extras(opened, path)
+    if first.flattened:
         _check_static(dict(zip(parts, opened, strict=True)), path)
-        step = flattened.steps.__getitem__
     ranks = list(zip(parts, children, strict=True))
     try:
-        results = {key: visit({rank: own.get(key, 0) for rank, own in ranks}, path + step(key)) for key in keys}
+        results = {key: visit({rank: own.get(key, 0) for rank, own in ranks}, path + first.step(key)) for key in keys}
     except RecursionError:
         raise PayloadError(f"cannot combine value{printable(path, 100)}: it contains itself") from None
-    return opened[0].remake(results)
+    return first.remake(results)
+
+
+def _sort_of(node: Any, container: Container) -> tuple[str, str]:
+    """Returns what is equal for containers that can be combined."""
+    if container.flattened:
+        return container.family, container.flattened.kind.__qualname__
+    return container.family, type(node).__qualname__ if container.family == RECORD else ""
 
 
 def _check_static(opened: dict[int, Container], path: str) -> None:
@@ -148,8 +193,9 @@ def _check_static(opened: dict[int, Container], path: str) -> None:
         raise disagreement(claims, path, "Static fields are not combined, and must be equal on every rank")
 
 
-def _check_extras(opened: list[Container], path: str, is_mapping: bool) -> None:
+def _check_extras(opened: list[Container], path: str) -> None:
     """Only children are combined. Other data would be one rank's, beside everybody's, so only labels may stay."""
+    is_mapping = opened[0].family == MAPPING
     for name in dict.fromkeys(name for container in opened for name in container.extras):
         first, *others = [container.extras.get(name) for container in opened]
         # Equal counts would be wrong too. But a mapping may need private numbers for its own working.

@@ -53,7 +53,7 @@ def _filled(model: Any, shape: tuple[int, ...], value: Any, path: str) -> Any:
 
 def take(leaf: Any, rows: Array, path: str) -> Any:
     if is_listed(leaf):
-        return (list if isinstance(leaf, list) else tuple)(map(leaf.__getitem__, rows.tolist()))
+        return (tuple if isinstance(leaf, tuple) else list)(map(leaf.__getitem__, rows.tolist()))
     if adapter := libraries.with_rows(leaf):
         try:
             return adapter.take(leaf, rows)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TextIO, TypeVar
 
 from meshkit import world
 from meshkit.compat.xla import graph
+from meshkit.values.pytree import map_leaves
 from meshkit.values.tensors import is_tensor, torch
 
 T = TypeVar("T")
@@ -72,17 +72,14 @@ def save(data: Any, file_or_path: Any, master_only: bool = True, global_master: 
         torch().save(_on_cpu(data), file_or_path)
 
 
-def _on_cpu(value: Any, moved: dict[int, Any] | None = None) -> Any:
-    moved = {} if moved is None else moved  # by id, so that a tensor listed twice stays one
-    if is_tensor(value):
-        if id(value) not in moved:
-            moved[id(value)] = value if value.is_cpu else value.detach().cpu()
-        return moved[id(value)]
-    if isinstance(value, (dict, list)):
-        result = copy.copy(value)  # it keeps the class, and a state_dict's metadata
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            result[key] = _on_cpu(item, moved)
-        return result
-    if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
-        return getattr(value, "_make", tuple)(_on_cpu(item, moved) for item in value)
-    return value
+def _on_cpu(value: Any) -> Any:
+    moved: dict[int, Any] = {}  # by id, so that a tensor listed twice stays one
+
+    def move(path: str, leaf: Any) -> Any:
+        if not is_tensor(leaf) or leaf.is_cpu:
+            return leaf
+        if id(leaf) not in moved:
+            moved[id(leaf)] = leaf.detach().cpu()
+        return moved[id(leaf)]
+
+    return map_leaves(value, move)

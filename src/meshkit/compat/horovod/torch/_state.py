@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from meshkit import internal
 from meshkit.compat.horovod._basics import allgather_object, broadcast_object, rank
 from meshkit.compat.horovod.common.exceptions import HorovodErrors, MismatchError, UsageError
 from meshkit.compat.horovod.common.process_sets import global_process_set
@@ -61,12 +61,16 @@ def broadcast_optimizer_state(
 def _copy_state(optimizer: torch.optim.Optimizer, root_rank: int) -> bool:
     """Returns whether the root has any."""
     is_root = rank() == root_rank
-    own = tree_map_only(Tensor, Tensor.detach, optimizer.state_dict()) if is_root else {}
+    own = internal.map_leaves(optimizer.state_dict(), _detached) if is_root else {}
     state = broadcast_object(own, root_rank, _STATE)
     if not is_root:
         with keeping_param_groups(optimizer):
             optimizer.load_state_dict(state)
     return bool(state["state"])
+
+
+def _detached(path: str, leaf: Any) -> Any:
+    return leaf.detach() if isinstance(leaf, Tensor) else leaf
 
 
 def _step_on_zeros(optimizer: torch.optim.Optimizer, model: torch.nn.Module | None) -> None:

@@ -6,6 +6,7 @@ import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from meshkit import internal
 from meshkit.compat.horovod._basics import broadcast_object
 from meshkit.compat.horovod.common.exceptions import UsageError
 
@@ -65,7 +66,7 @@ class ObjectState:
             own = getattr(self, name)
             if name not in objects:
                 setattr(self, name, value)
-            elif _has_state_dict(own):
+            elif internal.has_state_dict(own, loads=True):
                 own.load_state_dict(value)
             else:
                 raise UsageError(
@@ -75,7 +76,7 @@ class ObjectState:
 
     def _snapshot(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in self._names}
-        objects = {name: own.state_dict() for name, own in values.items() if _has_state_dict(own)}
+        objects = {name: own.state_dict() for name, own in values.items() if internal.has_state_dict(own, loads=True)}
         return copy.deepcopy({**values, **objects, _OBJECTS: list(objects)})
 
 
@@ -84,7 +85,3 @@ class TorchState(ObjectState):
 
     def __init__(self, model: Any = None, optimizer: Any = None, **values: Any) -> None:
         super().__init__(model=model, optimizer=optimizer, **values)
-
-
-def _has_state_dict(thing: object) -> bool:
-    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")

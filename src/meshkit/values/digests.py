@@ -6,13 +6,12 @@ The codec's output would not do. It keeps the order of dicts and sets, and which
 from __future__ import annotations
 
 import copyreg
-import dataclasses
 import enum
 import hashlib
 import marshal
 import types
 import zlib
-from collections.abc import Iterable, Mapping, Set, ValuesView
+from collections.abc import Iterable, Iterator, Mapping, Set, ValuesView
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +19,8 @@ import numpy as np
 from meshkit.errors import PayloadError
 from meshkit.interrupts import reraise_interrupt
 from meshkit.text import describe_exception, printable
-from meshkit.values import libraries, standard, tensors
+from meshkit.values import containers, libraries, standard, tensors
 from meshkit.values.blocks import as_block, bytes_block
-from meshkit.values.equality import key_text
 from meshkit.values.memory import Array, boxes, bytes_of
 from meshkit.values.nodes import MAX_NESTING, UnsupportedError
 
@@ -130,11 +128,10 @@ def _is_long_and_plain(node: Any) -> bool:
 
 def _children(node: Any) -> Iterable[tuple[str, Any]]:
     """Each with its step of a path."""
-    if isinstance(node, Mapping):
-        return ((f"[{key_text(key)}]", child) for key, child in node.items())
-    if isinstance(node, (list, tuple)):
-        fields = getattr(node, "_fields", None)
-        return zip(map(".{}".format, fields) if fields else map("[{}]".format, range(len(node))), node, strict=True)
+    if containers.has_state_dict(node):
+        return [(".state_dict()", node.state_dict())]
+    if container := containers.open_container(node, as_stored=True):
+        return _contents(container)
     if isinstance(node, ValuesView):
         return _children(list(node))
     if isinstance(node, types.GeneratorType):
@@ -145,8 +142,6 @@ def _children(node: Any) -> Iterable[tuple[str, Any]]:
         return [(".__qualname__", node.__qualname__)]
     if isinstance(node, enum.Enum):
         return [(".value", node.value)]
-    if dataclasses.is_dataclass(node):
-        return ((f".{field.name}", getattr(node, field.name, None)) for field in dataclasses.fields(node))
     if isinstance(node, np.ma.MaskedArray):
         return [(".data", node.data), (".mask", np.ma.getmaskarray(node))]
     if isinstance(node, np.ndarray):
@@ -158,9 +153,18 @@ def _children(node: Any) -> Iterable[tuple[str, Any]]:
         return _parts(parts)
     if recipe := standard.recipe_for(node):
         return _parts(recipe.take_apart(node))
-    if callable(getattr(node, "state_dict", None)):
-        return [(".state_dict()", node.state_dict())]
     return _as_pickle_sees(node)
+
+
+def _contents(container: containers.Container) -> Iterator[tuple[str, Any]]:
+    """Yields the children, and whatever else the container holds. A mapping's private attributes are its own affair."""
+    for key, child in container.children.items():
+        yield container.step(key), child
+    for name, extra in container.extras.items():
+        if not (container.family == containers.MAPPING and name.startswith("_")):
+            yield f".{name}", extra
+    if container.flattened:
+        yield " (its static part)", container.flattened.static
 
 
 def _parts(parts: Iterable[Any]) -> Iterable[tuple[str, Any]]:

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from meshkit import PayloadError
-from meshkit.collectives import digests
+from meshkit.values import digests
 
 
 def digest(value):
@@ -99,9 +99,7 @@ def test_the_order_of_keys_and_the_sharing_of_strings_do_not_count(lab):
     text = "a long string " * 10
     assert digest({"a": 1, "b": 2}) == digest(collections.OrderedDict(b=2, a=1))
     assert digest([text] * 100) == digest([text[:1] + text[1:] for _ in range(100)])
-    code = (
-        "from meshkit.collectives.digests import *; print(digest_of(digest_leaves({frozenset('abc'): set('defgh')})))"
-    )
+    code = "from meshkit.values.digests import *; print(digest_of(digest_leaves({frozenset('abc'): set('defgh')})))"
     runs = [lab.start([sys.executable, "-c", code], PYTHONHASHSEED=seed) for seed in (1, 2)]
     assert runs[0].succeed() == runs[1].succeed()
 
