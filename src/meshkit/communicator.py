@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from meshkit import exits, interrupts
 from meshkit.algorithms import tuning
+from meshkit.collectives import inplace
 from meshkit.collectives.backend import HOST, Backend
 from meshkit.collectives.messages import Mailbox
 from meshkit.collectives.opening import ENTRY_OVERHEAD, refuse_call
@@ -26,14 +27,13 @@ from meshkit.core.view import View, derive_id
 from meshkit.core.waiting import WaitPolicy
 from meshkit.core.watching import WaitReporter
 from meshkit.core.work_queue import WorkQueue
-from meshkit.errors import ConfigError, MeshError, PayloadError
+from meshkit.errors import ConfigError, MeshError
 from meshkit.nccl.agreement import Agreement
 from meshkit.nccl.streams import SideStreams, callers_context
 from meshkit.nccl.verbs import NcclVerbs
 from meshkit.settings import Settings, duration, read
 from meshkit.text import describe_exception
 from meshkit.transport.channel import CLOSING_CHANNEL, SLOT_CHANNEL, Channel, GroupLinks, NoPeers
-from meshkit.values.pytree import leaves
 from meshkit.values.staging import cuda_in_use
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ class Communicator:
         exchanges = (
             topology.opening if is_known else [Exchange(to, source) for to, source, _ in topology.doubling_steps]
         )
-        rounds = Rounds(exchanges, self._channels[SLOT_CHANNEL] if has_board else None)
+        rounds = Rounds(topology, exchanges, self._channels[SLOT_CHANNEL] if has_board else None)
         largest_frame = max(sizes.inline_total, sizes.board_total) + len(members) * ENTRY_OVERHEAD
         self.scope, self._messages = (
             Scope(
@@ -146,9 +146,11 @@ class Communicator:
         return self._nccl_backend
 
     def start_in_place(self, call: Call, verb: Verb[Any], value: T, term: Any, owner: object) -> Future[T]:
-        buffers: Any = value
-        with interrupts.suppress(PayloadError):  # the call meets it again, and tells the other ranks
-            buffers = leaves(value)  # as they are now: the script may well refill its list
+        try:
+            buffers = inplace.leaves_of(call, value)  # as they are now: the script may well refill its list
+        except Exception as error:
+            interrupts.reraise_interrupt(error)
+            return self._submit(call, _failing(error), owner)
 
         def steps() -> Steps[T]:
             yield from verb(call, buffers, term)

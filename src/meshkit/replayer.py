@@ -32,6 +32,7 @@ class Replayer:
         queue, board, (last_tag, key) = self._queue, self._rounds.board, plan.last_tag
         if (
             not (board and plan.on_board)
+            or (plan.admits is not None and not plan.admits(value))
             or (timeout is not None and not ((type(timeout) is float or type(timeout) is int) and timeout > 0))
             or (PROFILER in _modules and getattr(_modules[PROFILER], "_is_profiler_enabled", False))
         ):

@@ -58,9 +58,9 @@ VERBS = {
     "all_to_all": ("", lambda call: rooted.all_to_all(call, [0, 1])),
 }
 ONE_BLOCK = msgpack.packb(msgpack.ExtType(0, bytes(4)))
-LAYOUT = inplace.facts_of("op=sum", (("", Spec(ARRAY, "<f8", 8, (3,))),))
-KEY = (Plan("all_reduce_", LAYOUT, NOTHING).key ^ 1).to_bytes(8, "little")
-briefs = st.just(b"") | st.binary(min_size=20, max_size=28).map(
+LAYOUT = inplace._facts_of("op=sum", (("", Spec(ARRAY, "<f8", 8, (3,))),), ())
+KEY = (Plan("all_reduce_", ("agree", "all_reduce_", LAYOUT), NOTHING).key ^ 1).to_bytes(8, "little")
+briefs = st.just(b"") | st.binary(max_size=8).map(
     lambda data: (struct.pack("<Q", 9 + len(data)) + b"\xc1" + KEY + data).ljust(64, b"\0")
 )
 atoms = st.sampled_from(

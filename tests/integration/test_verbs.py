@@ -99,6 +99,12 @@ def reference(op, parts):
     return REFERENCES[op](stack, axis=0).astype("i8" if dtype.kind == "b" and op in ("sum", "prod") else dtype)
 
 
+def holds_the_result(parts, op):
+    if parts[0].dtype.kind not in "iu" or op not in ("sum", "prod"):
+        return True
+    return (REFERENCES[op](np.stack(parts).astype(object), axis=0) == reference(op, parts).astype(object)).all()
+
+
 @pytest.mark.parametrize("size", [*range(1, 5), *heavy(5, 6, 7, 8, 9)])
 @given(st.lists(leaves, min_size=1, max_size=4), st.sampled_from(list(REFERENCES)), st.integers(0, 8))
 @settings(max_examples=30)
@@ -118,6 +124,10 @@ def test_reductions_match_numpy(pool, size, layout, op, root):
         everyone = [[make_leaf(*leaf, r, i) for i, leaf in enumerate(layout)] for r in range(size)]
         mine = [make_leaf(*leaf, rank, i) for i, leaf in enumerate(layout)]
         wanted = [reference(op, parts) for parts in zip(*everyone, strict=True)]
+        if not all(map(holds_the_result, zip(*everyone, strict=True), [op] * len(layout))):
+            with pytest.raises(meshkit.PayloadError, match="cannot hold"):
+                group.all_reduce(mine, op=op)
+            return
         same(group.all_reduce(mine, op=op), wanted)
         same(group.reduce_scatter(mine, op=op), [np.array_split(array, size)[rank] for array in wanted])
         on_root = group.reduce(mine, op=op, root=root)
@@ -218,7 +228,11 @@ def test_scalars_promote_and_containers_match_by_key(pool):
             ([0.5, np.int32(1), np.array(2, "i2")], "sum", np.array(3.5)),
             ([300, np.int8(1), np.int8(1)], "sum", np.int64(302)),
             ([-1, torch.tensor(1, dtype=torch.uint8), 0], "max", torch.tensor(1)),
-            ([-1, np.uint64(2**63), 0], "max", np.float64(2**63)),
+            ([-1, np.uint64(2**63), 0], "max", np.uint64(2**63)),
+            ([1001, torch.zeros((), dtype=torch.bfloat16), 0], "sum", torch.tensor(1001.0, dtype=torch.float64)),
+            ([0.1, np.float32(0), 0], "sum", np.float64(0.1)),
+            ([np.int64(-1), np.uint64(2**62 + 2), 0], "sum", np.int64(2**62 + 1)),
+            ([2**60 + 1, 0.5, 0], "max", 2**60 + 1),
             ([True, True, False], "sum", 2),
             ([np.True_, True, np.True_], "sum", np.int64(3)),
             ([True, False, True], "min", False),

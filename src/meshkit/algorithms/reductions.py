@@ -17,7 +17,7 @@ from meshkit.algorithms.windows import BufferPair, StagingBuffer, windows
 from meshkit.core.call import Call, Steps
 from meshkit.transport.link import ALIGN
 from meshkit.transport.slots import WINDOW, Board
-from meshkit.values.arithmetic import Arithmetic
+from meshkit.values.arithmetic import Arithmetic, Order
 from meshkit.values.memory import Array
 
 _BYTE = np.dtype(np.uint8)
@@ -61,6 +61,15 @@ class Reducer:
             else:
                 yield from self._run(schedules.halving_all_reduce(topology), [span], topology.size)
 
+    def all_reduce_in_order(self, pairs: Sequence[BufferPair], order: Order) -> Steps[None]:
+        """For small arrays. Every element is combined in the same order, wherever it lies."""
+        if self._board:
+            yield from self._all_reduce_on(self._board, pairs)
+            return
+        schedule = schedules.ordered_all_reduce(self._topology.rank, order.pairs_of(self._topology.size))
+        for span in StagingBuffer(self._arithmetic).spans(pairs, self._chunk * self._topology.size, self._fuse_below):
+            yield from self._run(schedule, [span], 1)
+
     def _all_reduce_on(self, board: Board, pairs: Sequence[BufferPair]) -> Steps[None]:
         """Each rank lays out the others' chunks in its window, where each then replaces its own with their sum."""
         rank, size, staging = board.rank, self._topology.size, self._staging_for(pairs[0])
@@ -79,8 +88,8 @@ class Reducer:
             out[:start], out[stop:] = own[:start], own[stop:]
 
     def _staging_for(self, pair: BufferPair) -> StagingBuffer:
-        """Narrow floats stay as they are."""
-        narrow = self._arithmetic._replace(accumulator=pair.source.dtype.newbyteorder("="), foreign=None)
+        """Narrow numbers stay as they are."""
+        narrow = self._arithmetic._replace(op="sum", accumulator=pair.source.dtype.newbyteorder("="), foreign=None)
         return StagingBuffer(narrow if self._arithmetic.is_narrow else self._arithmetic)
 
     def _all_reduce_narrow(self, pairs: Sequence[BufferPair]) -> Steps[None]:

@@ -167,6 +167,14 @@ def tree_reduce(topology: Topology, root: int) -> Schedule:
     return _up(*_tree(topology, root), _one(0), ends_here=topology.rank == root)
 
 
+@_cached
+def ordered_all_reduce(rank: int, pairs: tuple[tuple[int, int], ...]) -> Schedule:
+    """Up to rank 0 and down again. In each pair, the second rank's total goes into the first's."""
+    parent = next((first for first, second in pairs if second == rank), None)
+    children = [second for first, second in pairs if first == rank]
+    return (*_up(parent, children, _one(0), parent is None), *_down(parent, children, _one(0), from_input=False))
+
+
 # ---- In ceil(log2 P) steps, for any P, between ranks at distances 1, 2, 4, ... ----
 
 

@@ -17,7 +17,7 @@ class Tuning(NamedTuple):
     inline: int
     # Where every rank gets every value, the sum of all of them is bounded too.
     inline_total: int
-    # Up to this sum, a reduction's round in frames gathers the values, and so adds them in rank order.
+    # Up to this sum, a reduction's round in frames gathers the values. Above it, it carries partial sums.
     merge_above: int
     # So many ranks of one host have a board, which takes a socket for each pair of them.
     most_on_board: int

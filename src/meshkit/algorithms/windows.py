@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshkit.values.arithmetic import Arithmetic
+from meshkit.values.arithmetic import TRUNCATED_MEAN, Arithmetic
 from meshkit.values.memory import Array, paired_boxes
 
 
@@ -86,7 +86,7 @@ class StagingBuffer:
             self._unstored = (window, out)
         if mine is None:
             mine = out
-            if len(window) > 1 and not arithmetic.foreign:  # fused pairs are whole
+            if len(window) > 1 and not (arithmetic.foreign or arithmetic.op == TRUNCATED_MEAN):  # fused pairs are whole
                 np.concatenate([pair.source for pair, _, _ in window], axis=None, out=mine, casting="unsafe")
             else:
                 self._copy(window, mine, 0, lambda box, part: arithmetic.widen(part, box))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from meshkit.collectives import allgather, inplace, reducing, rooted
+from meshkit.collectives import allgather, planner, reducing, rooted
 from meshkit.core.call import Call, Steps
 from meshkit.values.ops import Op
 
@@ -24,9 +24,9 @@ class Backend(NamedTuple):
 HOST = Backend(
     allgather.all_gather,
     reducing.all_reduce,
-    inplace.all_reduce_,
+    planner.all_reduce_,
     lambda call, values, stay_on_gpu: rooted.all_to_all(call, values),
-    inplace.broadcast_,
+    planner.broadcast_,
     reducing.reduce,
     reducing.reduce_scatter,
 )

@@ -1,11 +1,12 @@
-"""`all_reduce_` and `broadcast_`: the ranks prove that their buffers are alike before any of them changes."""
+"""`all_reduce_` and `broadcast_` without a plan: the ranks prove that their buffers are alike before any changes."""
 
 from __future__ import annotations
 
+import collections
 import functools
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence, ValuesView
+from collections.abc import Iterator, Sequence, ValuesView
 from typing import Any, NoReturn
 
 import msgpack
@@ -13,17 +14,15 @@ import numpy as np
 
 from meshkit.algorithms import streams
 from meshkit.algorithms.executor import Executor
-from meshkit.algorithms.reductions import Reducer, quietly
-from meshkit.algorithms.windows import BufferPair
 from meshkit.collectives.allgather import share_facts
-from meshkit.collectives.layouts import Form, broadcast_array, joined, reduced_array
 from meshkit.collectives.opening import open_call
-from meshkit.collectives.plans import MOST_LEAVES, NOTHING, VOID, Layout, Plan, fits, follow, keep, merges
+from meshkit.collectives.plans import agree
+from meshkit.collectives.reduce_arrays import Operand, reduce_arrays
 from meshkit.collectives.rooted import broadcast_schedule, check_rank
-from meshkit.core.call import Call, Scope, Steps
+from meshkit.core.call import Call, Steps
 from meshkit.errors import MismatchError, PayloadError
-from meshkit.text import format_size, printable
-from meshkit.values import aliasing, pytree, staging, tensors
+from meshkit.text import printable
+from meshkit.values import aliasing, digests, pytree, staging, tensors
 from meshkit.values.arithmetic import Arithmetic, arithmetic_for
 from meshkit.values.blocks import TENSOR, Block, Spec, as_block
 from meshkit.values.ops import Op, as_op
@@ -36,105 +35,103 @@ _LAYOUTS_KEPT = 64
 _TIE_ALIKE = "Tie the same buffers on every rank, or give each its own memory with clone() or copy()"
 
 
+def leaves_of(call: Call, value: Any) -> pytree.Leaves:
+    """Lists a value's arrays and tensors. Raises at the first other leaf, and once the value is too large."""
+
+    def check(path: str, leaf: Any) -> None:
+        if type(leaf) in (np.ndarray, np.memmap) and not leaf.dtype.hasobject:
+            return
+        if tensors.is_tensor(leaf) and tensors.is_dense(leaf):
+            return
+        cure = f"Use {call.verb.rstrip('_')}, which returns a new value"
+        raise PayloadError(
+            f"value{path[:200]} is {pytree.describe(leaf)}, and {call.verb} changes only arrays, dense tensors, "
+            f"and containers of them. {'Make it a list(...)' if isinstance(leaf, (Iterator, ValuesView)) else cure}"
+        )
+
+    return pytree.leaves(value, call.scope.settings.max_payload_size, check)
+
+
 def all_reduce_(call: Call, value: Any, op: Op | str) -> Steps[Any]:
-    name = as_op(op).name
-    buffers, specs = _collect(call, value, reads=True, writes=True)
-    groups = _by_arithmetic(specs, name)
+    name, leaves = as_op(op).name, leaves_of(call, value)
+    buffers, specs = _collect(call, leaves, reads=True, writes=True)
+    groups: dict[Arithmetic, list[Operand]] = collections.defaultdict(list)
+    for (path, block), arithmetic in zip(buffers.items(), arithmetics_of(specs, name), strict=True):
+        groups[arithmetic].append(Operand(path, block.spec, block.array, block.array))
     if len(buffers) > 1:
         _check_disjoint(buffers)
-    if (yield from _open(call, "op=" + name, buffers, specs, (), lambda: reduction_layouts(call.scope, specs, name))):
-        executor = Executor(call)
-        for arithmetic, paths in groups if call.topology.size > 1 else ():
-            pairs = [BufferPair(array := buffers[path].array, array) for path in paths]
-            yield from quietly(Reducer(call, executor, arithmetic).all_reduce(pairs))
+    yield from _open(call, _with_static(f"op={name}", leaves), buffers, specs, ())
+    if call.topology.size > 1:
+        yield from reduce_arrays(call, groups)
     call.complete()
     _write_back(buffers)
     return value
 
 
-def reduction_layouts(scope: Scope, specs: Specs, op: str) -> list[Layout]:
-    arithmetics = {path: arithmetic for arithmetic, paths in _by_arithmetic(specs, op) for path in paths}
-    size, rank, merging = scope.topology.size, scope.topology.rank, merges(scope, sum([s.nbytes for _, s in specs]))
-    return [reduced_array(Form.of(s).dtype, s.shape, arithmetics[path], size, merging, rank=rank) for path, s in specs]
-
-
 @functools.lru_cache(maxsize=_LAYOUTS_KEPT)
-def _by_arithmetic(specs: Specs, op: str) -> list[tuple[Arithmetic, list[str]]]:
-    groups: dict[Arithmetic, list[str]] = {}
-    for path, spec in specs:
-        arithmetic = arithmetic_for(spec, op, path)
+def arithmetics_of(specs: Specs, op: str) -> list[Arithmetic]:
+    """Returns each buffer's, or raises if a result cannot be written in place."""
+    arithmetics = [arithmetic_for(spec, op, path) for path, spec in specs]
+    for (path, spec), arithmetic in zip(specs, arithmetics, strict=True):
         if arithmetic.dtype != spec.dtype:
             raise PayloadError(
                 f"the {op} of value{path}, {spec}, has another dtype, so it cannot be written in place. "
                 "Convert the value first"
             )
-        groups.setdefault(arithmetic, []).append(path)
-    return list(groups.items())
+    return arithmetics
 
 
 def broadcast_(call: Call, value: Any, root: int) -> Steps[Any]:
-    root = check_rank(call.topology.size, "root", root)
+    root, leaves = check_rank(call.topology.size, "root", root), leaves_of(call, value)
     is_root = call.topology.rank == root
-    buffers, specs = _collect(call, value, reads=is_root, writes=not is_root)
+    buffers, specs = _collect(call, leaves, reads=is_root, writes=not is_root)
     arrays, tuning = [block.array for block in buffers.values()], call.scope.tuning
-
-    def layouts() -> list[Layout]:
-        return [broadcast_array(array.dtype, array.shape, root, is_root) for array in arrays]
-
     # Memory that is one here and two on the root could not hold the root's values.
-    if (yield from _open(call, f"root={root}", buffers, specs, _ties(buffers) if len(buffers) > 1 else (), layouts)):
-        yield from Executor(call).run(
-            broadcast_schedule(call, root, sum([array.nbytes for array in arrays])),
-            lambda sends: streams.outgoing(arrays, tuning),
-            lambda steps: streams.incoming(arrays, tuning, steps[0].forward),
-        )
+    ties = _ties(buffers) if len(buffers) > 1 else ()
+    yield from _open(call, _with_static(f"root={root}", leaves), buffers, specs, ties)
+    yield from Executor(call).run(
+        broadcast_schedule(call, root, sum([array.nbytes for array in arrays])),
+        lambda sends: streams.outgoing(arrays, tuning),
+        lambda steps: streams.incoming(arrays, tuning, steps[0].forward),
+    )
     call.complete()
     if not is_root:
         _write_back(buffers)
     return value
 
 
+def _with_static(terms: str, leaves: pytree.Leaves) -> str:
+    """The static fields of registered pytrees stay as they are, and so must be equal on every rank."""
+    if not leaves.static:
+        return terms
+    return f"{terms}, static fields #{digests.digest_of(digests.digest_leaves(leaves.static)).hex()[:16]}"
+
+
 @functools.lru_cache(maxsize=_LAYOUTS_KEPT)
-def facts_of(terms: str, specs: Specs, ties: Ties = ()) -> bytes:
-    """What the ranks must agree on, however each one's buffers lie in its memory."""
+def _facts_of(terms: str, specs: Specs, ties: Ties) -> bytes:
+    """Returns a digest of what the ranks must agree on, however each one's buffers lie in its memory."""
     return hashlib.sha256(msgpack.packb((terms, specs, ties))).digest()
 
 
-def _open(
-    call: Call, terms: str, buffers: Buffers, specs: Specs, ties: Ties, layouts: Callable[[], list[Layout]]
-) -> Steps[bool]:
-    """Returns whether the data is still to be moved. Small buffers are done by then."""
-    scope, facts = call.scope, facts_of(terms, specs, ties)
-    if not (plan := scope.rounds.plans.get(facts)):
-        layout = joined(layouts()) if 0 < len(specs) <= MOST_LEAVES else NOTHING
-        plan = Plan(call.verb, facts, layout if fits(scope, layout) else NOTHING)
-        keep(scope, facts, plan)
-    arrays = [block.array for block in buffers.values()]
-    # The ranks may be alike even so: one may first have offered to use NCCL.
-    while (yield from follow(call, plan, arrays)) is VOID:
-        if (yield from open_call(call, terms, facts)).count(facts) < call.topology.size:
-            yield from _raise_mismatch(call, buffers, ties)
-    return plan.layout is NOTHING
+def _open(call: Call, terms: str, buffers: Buffers, specs: Specs, ties: Ties) -> Steps[None]:
+    facts = _facts_of(terms, specs, ties)
+    if (yield from agree(call, facts)):
+        return
+    # The ranks may be alike even so: one may first have tried a plan, or offered to use NCCL.
+    if (yield from open_call(call, terms, facts)).count(facts) < call.topology.size:
+        yield from _raise_mismatch(call, buffers, ties)
 
 
-def _collect(call: Call, value: Any, reads: bool, writes: bool) -> tuple[Buffers, Specs]:
-    if type(value) is np.ndarray:
-        return _buffers_of(call, value, writes)
-    return staging.staged(call, _buffers_of, call, value, writes, reads=reads)
+def _collect(call: Call, leaves: pytree.Leaves, reads: bool, writes: bool) -> tuple[Buffers, Specs]:
+    return staging.staged(call, _buffers_of, call, leaves, writes, reads=reads)
 
 
-def _buffers_of(call: Call, value: Any, writes: bool) -> tuple[Buffers, Specs]:
+def _buffers_of(call: Call, leaves: pytree.Leaves, writes: bool) -> tuple[Buffers, Specs]:
     buffers: Buffers = {}
-    specs = []
     size, limit = 0, call.scope.settings.max_payload_size
-    for path, leaf in (("", value),) if type(value) is np.ndarray else pytree.leaves(value).items():
+    for path, leaf in leaves.items():
         block = as_block(leaf)
-        if block is None:
-            raise PayloadError(
-                f"value{path[:200]} is {pytree.describe(leaf)}, and {call.verb} changes only arrays, dense tensors, "
-                "and lists or dicts of them. "
-                + ("Make it a list(...)" if isinstance(leaf, (Iterator, ValuesView)) else _use_other_verb(call))
-            )
+        assert block is not None
         array, flags = block.array, block.array.flags
         repeats = (block.is_copy or not flags.c_contiguous) and aliasing.overlaps_itself(leaf)
         if writes and array.size and (repeats or not flags.writeable):
@@ -143,18 +140,10 @@ def _buffers_of(call: Call, value: Any, writes: bool) -> tuple[Buffers, Specs]:
                 "result. Give it memory of its own with clone() or copy()"
             )
         buffers[path] = block
-        specs.append((path, block.spec))
         size += array.nbytes
-    if size > limit:
-        raise PayloadError(
-            f"the value takes {format_size(size)}, more than max_payload_size allows ({format_size(limit)}). "
-            "Raise MESHKIT_MAX_PAYLOAD_SIZE"
-        )
-    return buffers, tuple(specs)
-
-
-def _use_other_verb(call: Call) -> str:
-    return f"Use {call.verb.rstrip('_')}, which returns a new value"
+        if size > limit:  # now with the tensors on a GPU
+            raise pytree.too_large(size, limit)
+    return buffers, tuple([(path, block.spec) for path, block in buffers.items()])
 
 
 def _ties(buffers: Buffers) -> Ties:

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshkit.collectives.plans import Accessors, Layout
-from meshkit.values import dtypes, tensors
-from meshkit.values.arithmetic import Arithmetic, quiet_caller
+from meshkit.values import dtypes, integers, tensors
+from meshkit.values.arithmetic import Arithmetic, Order, quiet_caller
 from meshkit.values.blocks import ARRAY, Spec
 from meshkit.values.dtypes import DType
 from meshkit.values.memory import Array
-from meshkit.values.ops import Op
+from meshkit.values.ops import Op, unified
 
 Shape = tuple[int, ...]
 Memories = Sequence[memoryview]
@@ -50,9 +50,10 @@ def gathered_numbers(codes: str, keys: Sequence[str] | None) -> Layout:
     return Layout(8 * len(codes), bind)
 
 
-def reduced_numbers(codes: str, keys: Sequence[str] | None, op: Op, size: int, merges: bool) -> Layout:
+def reduced_numbers(codes: str, keys: Sequence[str] | None, op: Op, size: int, order: Order, merges: bool) -> Layout:
     numbers, combine, is_mean = struct.Struct("=" + codes), op.combine, op.name == "mean"
-    unpack = numbers.unpack
+    unpack, unifies_nans = numbers.unpack, order.unifies_nans
+    is_by_rank = merges or not order.pairs
 
     def merge(first: bytes, second: bytes) -> bytes | None:
         totals = list(map(combine, unpack(first), unpack(second)))
@@ -62,11 +63,17 @@ def reduced_numbers(codes: str, keys: Sequence[str] | None, op: Op, size: int, m
         first, *rest = arrived
 
         def get(_: Any) -> Any:
-            totals: Any = unpack(first)
-            for memory in rest:
-                totals = map(combine, totals, unpack(memory))
+            totals: Any
+            if is_by_rank:
+                totals = unpack(first)
+                for memory in rest:
+                    totals = map(combine, totals, unpack(memory))
+            else:
+                totals = order.fold(functools.partial(map, combine), [iter(unpack(memory)) for memory in arrived])
             if is_mean:
                 totals = map(operator.truediv, totals, itertools.repeat(size))
+            if unifies_nans:
+                totals = map(unified, totals)
             return next(iter(totals)) if keys is None else dict(zip(keys, totals))  # noqa: B905 (a keyword is slower)
 
         return _put_numbers(codes, keys, own), get
@@ -87,17 +94,20 @@ def _writer(view: Array) -> Callable[[Any], object]:
 
 
 def reduced_array(
-    dtype: DType, shape: Shape, arithmetic: Arithmetic, size: int, merges: bool, rows: Any = ..., rank: int = -1
+    form: Form, arithmetic: Arithmetic, size: int, order: Order, merges: bool, rows: Any = ..., rank: int = -1
 ) -> Layout:
     """With this rank's `rank`, the array to be filled is the value itself."""
     quietly, ufunc, add = quiet_caller(), arithmetic.ufunc, arithmetic.last_step(size)
-    if merges:
-        dtype = arithmetic.accumulator
+    dtype, shape = arithmetic.accumulator if merges else form.dtype, form.shape
 
     def merge(first: bytes, second: bytes) -> bytes:
         return quietly(ufunc, np.frombuffer(first, dtype), np.frombuffer(second, dtype)).tobytes()  # type: ignore[no-any-return]
 
     def bind(own: memoryview, arrived: Memories) -> Accessors:
+        put, fill = accessors(own, arrived)
+        return put, (lambda out: arithmetic.unify_nans(fill(out))) if order.unifies_nans else fill
+
+    def accessors(own: memoryview, arrived: Memories) -> Accessors:
         mine: Array = np.ndarray(shape, dtype, own)
         parts = [np.ndarray(shape, dtype, memory)[rows] for memory in arrived]
         first, second, rest = parts[0], parts[:2][-1], parts[2:]
@@ -108,7 +118,7 @@ def reduced_array(
             return out
 
         def from_parts(out: Array) -> Array:
-            quietly(arithmetic.reduce, parts, out)
+            quietly(arithmetic.reduce, parts, out, order)
             return out
 
         def directly(out: Array) -> Array:
@@ -119,7 +129,7 @@ def reduced_array(
 
         if merges:
             return functools.partial(quietly, arithmetic.widen, mine), from_total
-        if size == 1 or not arithmetic.is_direct(mine):
+        if size == 1 or order.pairs or not arithmetic.is_direct(mine):
             return _writer(mine), from_parts
         if size > 2 or ufunc is not np.add:
             return _writer(mine), from_parts if arithmetic.op == "mean" else directly
@@ -127,7 +137,9 @@ def reduced_array(
             return _writer(mine), functools.partial(quietly, add, first, second)
         return _writer(mine), lambda out: quietly(add, first, out, out) if rank else quietly(add, out, second, out)
 
-    return Layout(dtype.itemsize * math.prod(shape), bind, merge if merges else None)
+    # Larger integers are for the general path, which finds out whether their result fits.
+    admits = integers.safety_test(arithmetic.op, arithmetic.accumulator, size) if arithmetic.may_overflow else None
+    return Layout(dtype.itemsize * math.prod(shape), bind, merge if merges else None, admits=admits)
 
 
 def broadcast_array(dtype: DType, shape: Shape, root: int, is_root: bool) -> Layout:
@@ -189,7 +201,8 @@ def adapted(
         (put, fill), view = layout.bind(own, arrived), source.view
         return put if view is None else lambda tensor: put(view(tensor)), result_of(fill)
 
-    return layout._replace(bind=bind)
+    admits, view = layout.admits, source.view
+    return layout._replace(bind=bind, admits=(lambda tensor: admits(view(tensor))) if admits and view else admits)
 
 
 def in_place(layout: Layout, form: Form, writes: bool) -> Layout:
@@ -207,6 +220,26 @@ def in_place(layout: Layout, form: Form, writes: bool) -> Layout:
         return get if writes else lambda tensor: tensor
 
     return adapted(layout, form, result_of)
+
+
+def in_place_strided(layout: Layout, form: Form, writes: bool) -> Layout:
+    """As `in_place`, by way of a copy in C order. NumPy picks another of two NaNs where an operand is strided."""
+    is_tensor = form.view is not None
+
+    def view(buffer: Any) -> Array:
+        return tensors.memory_of(buffer)[0] if is_tensor else buffer
+
+    def result_of(fill: Callable[[Array], Array]) -> Callable[[Any], Any]:
+        def get(buffer: Any) -> Any:
+            array = view(buffer)
+            array[...] = fill(array.copy())
+            if is_tensor:
+                tensors.mark_changed([buffer])
+            return buffer
+
+        return get if writes else lambda buffer: buffer
+
+    return adapted(layout, form._replace(view=view), result_of)
 
 
 def without_result(layout: Layout) -> Layout:
@@ -261,4 +294,9 @@ def joined(layouts: Sequence[Layout], keys: Sequence[str] | None = None) -> Layo
 
         return put, get
 
-    return Layout(spans[-1].stop, bind, layouts[0].merge and merge, layouts[0].sends)
+    def admits(value: Any) -> bool:
+        pairs = zip(layouts, value.values() if keys else value, strict=True)
+        return all(layout.admits(leaf) for layout, leaf in pairs if layout.admits)
+
+    is_choosy = any(layout.admits for layout in layouts)
+    return Layout(spans[-1].stop, bind, layouts[0].merge and merge, layouts[0].sends, admits if is_choosy else None)

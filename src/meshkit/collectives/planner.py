@@ -16,12 +16,13 @@ import numpy as np
 from meshkit import interrupts
 from meshkit.collectives import allgather, inplace, layouts, reducing, rooted
 from meshkit.collectives.layouts import Form
-from meshkit.collectives.plans import MOST_LEAVES, NOTHING, Layout, Plan, fits, keep, merges
-from meshkit.core.call import Scope
-from meshkit.values import tensors
+from meshkit.collectives.plans import MOST_LEAVES, NOTHING, Layout, Plan, fits, keep, merges, replay
+from meshkit.core.call import Call, Scope, Steps
+from meshkit.values import aliasing, tensors
 from meshkit.values.arithmetic import arithmetic_for
 from meshkit.values.blocks import Spec, as_block
 from meshkit.values.ops import Op, as_op
+from meshkit.values.pytree import Leaves
 
 _ARRAY, _MODULES = np.ndarray, sys.modules
 _CODES = {float: "d", int: "q"}
@@ -44,6 +45,20 @@ def _kind_of_buffer(value: Any) -> Any:
     if kind is plain or (tensors.is_tensor(value) and kind.__module__ == "torch.nn.parameter"):
         return tensors.is_flat(value) and (kind, value.dtype, value.shape)
     return None
+
+
+def _kind_of_any_buffer(value: Any) -> Any:
+    """Returns what is equal for the leaves of a call in place that one plan serves. It starts with their flatness."""
+    if type(value) is _ARRAY:
+        is_flat = value.flags.carray
+        is_served = is_flat or (value.flags.writeable and not aliasing.overlaps_itself(value))
+    elif tensors.is_tensor(value) and value.is_cpu:
+        is_flat = tensors.is_flat(value)
+        is_lazy = not is_flat and (value.is_conj() or value.is_neg() or tensors.is_freed(value))
+        is_served = is_flat or not (is_lazy or aliasing.overlaps_itself(value))
+    else:
+        return None
+    return is_served and (is_flat, type(value), value.dtype, value.shape)
 
 
 def _kind_of_leaf(value: Any) -> Any:
@@ -80,7 +95,10 @@ class Planner:
     def __init__(self, scope: Scope) -> None:
         self._scope, self._known = scope, scope.rounds.plans.get
         self._rank, self._size = scope.topology.rank, scope.topology.size
-        self.barrier = Plan("barrier", (), NOTHING, lambda call, _: allgather.barrier(call))
+
+    @functools.cached_property
+    def barrier(self) -> Plan:
+        return Plan("barrier", (), NOTHING, lambda call, _: allgather.barrier(call))
 
     def all_reduce_(self, value: Any, op: Any) -> Plan | None:
         if type(op) is not str and type(op) is not Op:
@@ -89,7 +107,7 @@ class Planner:
             name: Hashable = value.flags.carray and (op, _ARRAY, value.dtype, value.shape)
         else:
             name = (kind := _kind_of_buffer(value)) and (op, kind)
-        return self._known(name) or self._make(name, self._plan_all_reduce_, value, op)
+        return self._known(name) or self._make(name, self._plan_in_place, "all_reduce_", value, op)
 
     def broadcast_(self, value: Any, root: Any) -> Plan | None:
         if type(root) is not int:
@@ -98,7 +116,16 @@ class Planner:
             name: Hashable = value.flags.carray and (root, _ARRAY, value.dtype, value.shape)
         else:
             name = (kind := _kind_of_buffer(value)) and (root, kind)
-        return self._known(name) or self._make(name, self._plan_broadcast_, value, root)
+        return self._known(name) or self._make(name, self._plan_in_place, "broadcast_", value, root)
+
+    def in_place(self, verb: str, leaves: Leaves, term: Any) -> Plan | None:
+        """For `all_reduce_` with its operation, or `broadcast_` with its root, on the leaves of any value."""
+        if type(term) not in (str, Op, int) or leaves.static or not 0 < len(leaves) <= MOST_LEAVES:
+            return None
+        kinds = tuple(map(_kind_of_any_buffer, leaves.values()))
+        name = all(kinds) and (verb, term, tuple(leaves), kinds)
+        plan = self._known(name) or self._make(name, self._plan_in_place, verb, leaves, term)
+        return None if plan and len(leaves) > 1 and aliasing.ties(list(leaves.values())) else plan
 
     def reduction(self, verb: str, value: Any, op: Any, root: int = 0) -> Plan | None:
         """For `mesh_reduce`, `all_reduce`, `reduce` and `reduce_scatter`."""
@@ -132,19 +159,27 @@ class Planner:
         is_allowed = plan and plan.weight + _OVERHEAD <= scope.settings.max_payload_size
         return keep(scope, name, plan if plan and is_allowed and fits(scope, plan.layout) else None)
 
-    def _plan_all_reduce_(self, value: Any, op: Op | str) -> Plan | None:
-        spec, name = _spec_of(value), as_op(op).name
-        (layout,) = inplace.reduction_layouts(self._scope, (("", spec),), name)
-        layout = layouts.in_place(layout, Form.of(spec), writes=True)
-        facts = inplace.facts_of(f"op={name}", (("", spec),))
-        return Plan("all_reduce_", facts, layout, functools.partial(inplace.all_reduce_, op=op))
-
-    def _plan_broadcast_(self, value: Any, root: int) -> Plan | None:
-        spec, is_root = _spec_of(value), rooted.check_rank(self._size, "root", root) == self._rank
-        form = Form.of(spec)
-        layout = layouts.in_place(layouts.broadcast_array(form.dtype, form.shape, root, is_root), form, not is_root)
-        facts = inplace.facts_of(f"root={root}", (("", spec),))
-        return Plan("broadcast_", facts, layout, functools.partial(inplace.broadcast_, root=root))
+    def _plan_in_place(self, verb: str, value: Any, term: Any) -> Plan | None:
+        """A bare buffer has the key and the memory of the leaves of one, so that a rank may have either."""
+        leaves = value if type(value) is Leaves else {"": value}
+        specs = tuple([(path, _spec_of(leaf)) for path, leaf in leaves.items()])
+        forms = [Form.of(spec) for _, spec in specs]
+        size, rank = self._size, self._rank
+        if verb == "all_reduce_":
+            term, order = as_op(term).name, self._scope.rounds.order
+            merging = merges(self._scope, sum([spec.nbytes for _, spec in specs]))
+            pairs = zip(forms, inplace.arithmetics_of(specs, term), strict=True)
+            parts = [layouts.reduced_array(*pair, size, order, merging, rank=rank) for pair in pairs]
+            writes, otherwise = True, functools.partial(inplace.all_reduce_, op=term)
+        else:
+            writes = rooted.check_rank(size, "root", term) != rank
+            parts = [layouts.broadcast_array(form.dtype, form.shape, term, not writes) for form in forms]
+            otherwise = functools.partial(inplace.broadcast_, root=term)
+        for index, leaf in enumerate(leaves.values()):
+            adapt = layouts.in_place if _kind_of_any_buffer(leaf)[0] else layouts.in_place_strided
+            parts[index] = adapt(parts[index], forms[index], writes)
+        layout = layouts.joined(parts, tuple(leaves)) if leaves is value else parts[0]
+        return Plan(verb, (term, specs), layout, otherwise)
 
     def _plan_gather(self, verb: str, value: Any) -> Plan | None:
         keys, leaves = _flattened(value)
@@ -163,7 +198,7 @@ class Planner:
         if verb == "reduce_scatter":
             reducing.check_divisible(value, "")
         if type(value) is not list and (codes := _codes_of(leaves)):
-            layout = layouts.reduced_numbers(codes, keys, op, self._size, merging)
+            layout = layouts.reduced_numbers(codes, keys, op, self._size, self._scope.rounds.order, merging)
         else:
             parts = [self._reduced_leaf(kind, op, merging, verb == "reduce_scatter") for kind in kinds]
             layout = layouts.joined(parts, keys) if type(value) in (dict, list) else parts[0]
@@ -173,19 +208,36 @@ class Planner:
         return Plan(verb, (op.name, root, type(value) is list, keys, kinds), layout, otherwise)
 
     def _reduced_leaf(self, kind: str | tuple[Spec, bool], op: Op, merging: bool, in_shares: bool) -> Layout:
+        order = self._scope.rounds.order
         if isinstance(kind, str):
-            return layouts.reduced_numbers(kind, None, op, self._size, merging)
+            return layouts.reduced_numbers(kind, None, op, self._size, order, merging)
         spec, is_scalar = kind
         source, arithmetic, shape = Form.of(spec), arithmetic_for(spec, op.name, ""), spec.shape
         rows: Any = ...
         if in_shares:
             rows = reducing.share_of(shape[0], self._size, self._rank)
             shape = (rows.stop - rows.start, *shape[1:])
-        layout = layouts.reduced_array(source.dtype, source.shape, arithmetic, self._size, merging, rows)
+        layout = layouts.reduced_array(source, arithmetic, self._size, order, merging, rows)
         result = Form.of(arithmetic.result_spec(spec.kind, shape))
         if is_scalar:
             return layouts.adapted(layout, source, lambda fill: lambda _: fill(result.empty())[()])
         return layouts.adapted(layout, source, result.filled_by)
+
+
+def all_reduce_(call: Call, value: Any, op: Op | str) -> Steps[Any]:
+    return _in_place(call, value, op, inplace.all_reduce_)
+
+
+def broadcast_(call: Call, value: Any, root: int) -> Steps[Any]:
+    return _in_place(call, value, root, inplace.broadcast_)
+
+
+def _in_place(call: Call, value: Any, term: Any, general: Callable[[Call, Any, Any], Steps[Any]]) -> Steps[Any]:
+    """For a call in place that is async, or whose value must be walked before its plan can be found."""
+    leaves = inplace.leaves_of(call, value)
+    plan = Planner(call.scope).in_place(call.verb, leaves, term)
+    yield from replay(call, plan, leaves) if plan else general(call, leaves, term)
+    return value
 
 
 def _flattened(value: Any) -> tuple[tuple[str, ...] | None, list[Any]]:

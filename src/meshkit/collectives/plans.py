@@ -1,7 +1,8 @@
 """Plans: all that a small call works out from its arguments, kept so that the same call again is one brief round.
 
 A plan's key is a digest of the verb, the terms and the value's layout. The round shows it, mixed with the call's number
-and its tag. The first call makes the plan and then follows it as later ones do, so all have the same bits.
+and its tag. `planner` makes every verb's plans, and `replay` is their one entry. A plan only saves time: the general
+path gives the same bits, and takes over whenever the ranks' keys differ.
 """
 
 from __future__ import annotations
@@ -36,19 +37,22 @@ class Layout(NamedTuple):
     merge: Merge | None = None
     # Whether this rank has any data to add.
     sends: bool = True
+    # Whether it can serve a value, if that depends on more than the value's kind.
+    admits: Callable[[Any], bool] | None = None
 
 
 NOTHING = Layout(0, lambda own, arrived: (id, id))
 
 
 class Plan:
-    __slots__ = ("in_frames", "key", "last_tag", "layout", "on_board", "otherwise", "verb", "weight")
+    __slots__ = ("admits", "in_frames", "key", "last_tag", "layout", "on_board", "otherwise", "verb", "weight")
 
     def __init__(
         self, verb: str, facts: object, layout: Layout, otherwise: Callable[[Call, Any], Steps[Any]] | None = None
     ) -> None:
         """`facts` must be the same on all ranks, and print alike. `otherwise` makes the call after a void round."""
         self.verb, self.layout, self.otherwise = verb, layout, otherwise
+        self.admits = layout.admits
         self.key = _digest(text := repr((verb, facts)))
         self.weight = layout.nbytes + len(text)  # with the keys of a dict
         # With the key that it makes.
@@ -80,17 +84,27 @@ def merges(scope: Scope, nbytes: int) -> bool:
     return not scope.rounds.is_for_board and size > 2 and size * nbytes > scope.tuning.merge_above
 
 
-def fits(scope: Scope, layout: Layout) -> bool:
-    tuning, size = scope.tuning, scope.topology.size
+def is_small(scope: Scope, nbytes: int) -> bool:
+    """Whether arrays of so many bytes could have a plan, or travel with the opening round."""
     if scope.rounds.is_for_board:
-        return layout.nbytes * max(size, 2) <= tuning.board_total
-    return layout.nbytes <= (tuning.inline if layout.merge else tuning.inline_limit(size))
+        return nbytes * max(scope.topology.size, 2) <= scope.tuning.board_total
+    return nbytes <= scope.tuning.inline
+
+
+def fits(scope: Scope, layout: Layout) -> bool:
+    if scope.rounds.is_for_board or layout.merge:
+        return is_small(scope, layout.nbytes)
+    return layout.nbytes <= scope.tuning.inline_limit(scope.topology.size)
 
 
 def replay(call: Call, plan: Plan, value: Any, posted: tuple[Board, int] | None = None) -> Steps[Any]:
     """Makes the call by its plan, or else by the general path. `posted` is for one that is on the board already."""
-    steps = _finish_on_board(call, posted[0], plan, value, posted[1]) if posted else follow(call, plan, value)
-    result = yield from steps
+    if posted:
+        result = yield from _finish_on_board(call, posted[0], plan, value, posted[1])
+    elif plan.admits is None or plan.admits(value):
+        result = yield from follow(call, plan, value)
+    else:
+        result = VOID
     return (yield from plan.otherwise(call, value)) if result is VOID and plan.otherwise else result
 
 

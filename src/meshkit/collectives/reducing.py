@@ -3,33 +3,33 @@
 from __future__ import annotations
 
 import collections
-import functools
 import hashlib
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgpack
 import numpy as np
 
 from meshkit import interrupts
 from meshkit.algorithms.executor import Executor
-from meshkit.algorithms.reductions import Reducer, quietly
+from meshkit.algorithms.reductions import Reducer
 from meshkit.algorithms.windows import BufferPair
 from meshkit.collectives.allgather import share_blocks, share_headers
 from meshkit.collectives.opening import everywhere, open_call, vote
 from meshkit.collectives.payloads import Incoming, Outgoing
 from meshkit.collectives.plans import agree
+from meshkit.collectives.reduce_arrays import Algorithm, Operand, pairs_of, reduce_arrays, to_all
 from meshkit.collectives.rooted import check_rank
 from meshkit.core.call import Call, Steps
 from meshkit.errors import PayloadError
 from meshkit.text import printable
-from meshkit.values import libraries, pytree, tensors
+from meshkit.values import integers, libraries, pytree, tensors
 from meshkit.values.arithmetic import Arithmetic, arithmetic_for
-from meshkit.values.blocks import ARRAY, TENSOR, Slot, Spec, allocate
+from meshkit.values.blocks import ARRAY, TENSOR, Slot, Spec, allocate, as_block
 from meshkit.values.encode import is_one_block
 from meshkit.values.memory import Array
 from meshkit.values.nodes import Form, NoSketchError
-from meshkit.values.ops import Op, as_op, reduce_here
+from meshkit.values.ops import Op, as_op
 from meshkit.values.pytree import Parts
 from meshkit.values.registries import Flattened
 from meshkit.values.staging import Uploads
@@ -67,12 +67,6 @@ def share_of(rows: int, size: int, rank: int) -> slice:
     return slice(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
 
 
-class _Job(NamedTuple):
-    slots: Parts
-    source: Array
-    result: Array | None
-
-
 Shape = tuple[int, ...]
 
 
@@ -80,95 +74,89 @@ class _Reduction:
     def __init__(self, call: Call, value: Any, op: Op, on_cpu: bool = False) -> None:
         self._call, self._value, self._op, self._on_cpu = call, value, op, on_cpu
         self._payloads: list[Incoming] = []
+        # Whether this rank gets a result; and if only a share of each array, the rows for an array of some shape.
+        self._has_result = True
+        self._share_of: Callable[[Shape], slice] | None = None
         # In the order of rank 0's value, and so the same everywhere.
-        self._jobs: dict[Arithmetic, list[_Job]] = collections.defaultdict(list)
+        self._operands: dict[Arithmetic, list[Operand]] = collections.defaultdict(list)
+        # For each of those, every rank's array or the slot that stands for it.
+        self._parts: dict[Arithmetic, list[Parts]] = collections.defaultdict(list)
 
     def to_all(self) -> Steps[Any]:
-        steps = self._run("", lambda shape: slice(None), lambda reducer, jobs: reducer.all_reduce(_pairs(jobs)))
-        return self._restored((yield from steps))
+        return self._restored((yield from self._run("", to_all)))
 
     def to_root(self, root: int) -> Steps[Any]:
-        rows = slice(None) if self._call.topology.rank == root else None
-        steps = self._run(
-            f", root={root}", lambda shape: rows, lambda reducer, jobs: reducer.reduce(_pairs(jobs), root)
-        )
-        result = yield from steps
-        return self._restored(result) if rows else None
+        self._has_result = self._call.topology.rank == root
+        result = yield from self._run(f", root={root}", lambda reducer, arrays: reducer.reduce(pairs_of(arrays), root))
+        return self._restored(result) if self._has_result else None
 
     def in_shares(self) -> Steps[Any]:
         own, size = self._call.topology.rank, self._call.topology.size
+        self._share_of = lambda shape: share_of(shape[0], size, own)
 
-        def move(reducer: Reducer, jobs: list[_Job]) -> Steps[None]:
-            return reducer.reduce_scatter(
-                [
-                    [
-                        BufferPair(source[share_of(len(source), size, rank)], result if rank == own else None)
-                        for _, source, result in jobs
-                    ]
-                    for rank in range(size)
-                ]
-            )
+        def pair_for(rank: int, operand: Operand) -> BufferPair:
+            rows = share_of(len(operand.source), size, rank)
+            return BufferPair(operand.source[rows], operand.result if rank == own else None)
 
-        return self._restored((yield from self._run("", lambda shape: share_of(shape[0], size, own), move)))
+        def scatter(reducer: Reducer, operands: Sequence[Operand]) -> Steps[None]:
+            return reducer.reduce_scatter([[pair_for(rank, operand) for operand in operands] for rank in range(size)])
 
-    def _run(
-        self,
-        terms: str,
-        own_rows: Callable[[Shape], slice | None],
-        move: Callable[[Reducer, list[_Job]], Steps[None]],
-    ) -> Steps[Any]:
-        """`own_rows` gives the part of an array's result that this rank is to have."""
+        return self._restored((yield from self._run("", scatter)))
+
+    def _run(self, terms: str, algorithm: Algorithm) -> Steps[Any]:
         call = self._call
         self._own = Outgoing(call, self._value, to_reduce=True)
         terms, executor = f"op={self._op.name}{terms}", Executor(call)
         # Ranks that all hold the same kind of large, bare array have nothing to differ in.
         arithmetic = self._arithmetic_of_one_array() if call.topology.size > 1 else None
         if arithmetic and (yield from agree(call, (terms, spec := self._own.encoded.blocks[0].spec))):
-            result = self._plan_array(own_rows, {call.topology.rank: Slot(spec, 0)}, spec, arithmetic, "")
+            result = self._plan_array({call.topology.rank: Slot(spec, 0)}, spec, arithmetic, "")
         else:
             envelopes = yield from open_call(call, terms, self._own.envelope)
             if tuple not in map(type, envelopes):
                 call.complete()
-                return self._plan(envelopes, own_rows)
+                return self._plan(envelopes)
             self._payloads = yield from share_headers(call, executor, self._own, envelopes)
             form = max([payload.form for payload in self._payloads])
-            if form == Form.PICKLE:
-                return (yield from self._gather_and_reduce(executor, own_rows))
-            if call.topology.size == 1 or None not in [payload.blobs for payload in self._payloads]:
+            if form == Form.PICKLE:  # it shows its arrays only once it is whole
+                yield from share_blocks(call, executor, self._own, self._payloads)
+                values = yield from everywhere(call, self._open_payloads, last=False)
+                result = yield from self._agree_on_plan(lambda: values)
+            elif call.topology.size == 1 or None not in [payload.blobs for payload in self._payloads]:
                 if form == Form.NAMING:
-                    sketches = yield from everywhere(call, lambda: list(map(_sketch, self._payloads)))
+                    sketches = yield from everywhere(call, self._sketch_payloads)
                 else:
                     call.complete()
-                    sketches = list(map(_sketch, self._payloads))
-                result = self._plan(sketches, own_rows)
-                self._reduce_here(own_rows)
+                    sketches = self._sketch_payloads()
+                result = self._plan(sketches)
+                self._reduce_here()
                 return result
-            result = yield from self._agree_on_plan(own_rows)
-        for arithmetic, jobs in self._jobs.items():
-            yield from quietly(move(Reducer(call, executor, arithmetic), jobs))
+            else:
+                result = yield from self._agree_on_plan(self._sketch_payloads)
+        if call.topology.size == 1:
+            self._reduce_here()
+        else:
+            yield from reduce_arrays(call, self._operands, algorithm)
         call.complete()
         return result
 
-    def _gather_and_reduce(self, executor: Executor, own_rows: Callable[[Shape], slice | None]) -> Steps[Any]:
-        """A pickle shows its arrays only once it is whole."""
+    def _open_payloads(self) -> list[Any]:
+        return [payload.open(to_reduce=True) for payload in self._payloads]
 
-        def on_arrays(parts: Parts, spec: Spec, arithmetic: Arithmetic, path: str) -> Any:
-            return reduce_here(parts, spec, arithmetic, path)[own_rows(spec.shape) or slice(None)]
+    def _sketch_payloads(self) -> list[Any]:
+        return list(map(_sketch, self._payloads))
 
-        yield from share_blocks(self._call, executor, self._own, self._payloads)
-        values = yield from everywhere(self._call, lambda: [each.open(to_reduce=True) for each in self._payloads])
-        return self._op.merge(dict(enumerate(values)), "", on_arrays)
-
-    def _agree_on_plan(self, own_rows: Callable[[Shape], slice | None]) -> Steps[Any]:
+    def _agree_on_plan(self, values: Callable[[], list[Any]]) -> Steps[Any]:
         """A plan depends on more than the envelopes: on a rank's classes, their methods, and its libraries."""
         result = failure = None
         try:
-            result = self._plan(list(map(_sketch, self._payloads)), own_rows)
+            result = self._plan(values())
         except Exception as error:
             interrupts.reraise_interrupt(error)
             failure = error
-        blocks = [[(slots[0].index, slots[0].spec) for slots, _, _ in jobs] for jobs in self._jobs.values()]
-        yield from vote(self._call, hashlib.sha256(msgpack.packb(blocks)).digest(), failure)
+        slots = [parts[0].index for group in self._parts.values() for parts in group if type(parts[0]) is Slot]
+        specs = [[operand.spec for operand in operands] for operands in self._operands.values()]
+        yield from vote(self._call, hashlib.sha256(msgpack.packb((slots, specs))).digest(), failure)
         return result
 
     def _arithmetic_of_one_array(self) -> Arithmetic | None:
@@ -185,35 +173,42 @@ class _Reduction:
             interrupts.reraise_interrupt(error)
             return None
 
-    def _plan(self, values: list[Any], own_rows: Callable[[Shape], slice | None]) -> Any:
+    def _plan(self, values: list[Any]) -> Any:
         """Checks that the values agree, and returns the result, whose arrays are not filled yet."""
-        return self._op.merge(dict(enumerate(values)), "", functools.partial(self._plan_array, own_rows))
+        return self._op.merge(dict(enumerate(values)), "", self._plan_array, self._call.scope.rounds.order)
 
-    def _plan_array(
-        self, own_rows: Callable[[Shape], slice | None], slots: Parts, spec: Spec, arithmetic: Arithmetic, path: str
-    ) -> Any:
-        result, rows = None, own_rows(spec.shape)
-        if rows is not None:
-            result = allocate(arithmetic.result_spec(spec.kind, (len(range(spec.shape[0])[rows]), *spec.shape[1:])))
-        source = self._own.encoded.blocks[slots[self._call.topology.rank].index].array
-        self._jobs[arithmetic].append(_Job(slots, source, result.array if result else None))
+    def _plan_array(self, parts: Parts, spec: Spec, arithmetic: Arithmetic, path: str) -> Any:
+        rows = self._share_of(spec.shape) if self._share_of else None
+        shape = (rows.stop - rows.start, *spec.shape[1:]) if rows else spec.shape
+        result = allocate(arithmetic.result_spec(spec.kind, shape)) if self._has_result else None
+        own = parts[self._call.topology.rank]
+        block = self._own.encoded.blocks[own.index] if type(own) is Slot else as_block(own)
+        assert block is not None
+        self._operands[arithmetic].append(Operand(path, spec, block.array, result.array if result else None, rows))
+        self._parts[arithmetic].append(parts)
         return result.origin if result else None
 
-    def _reduce_here(self, own_rows: Callable[[Shape], slice | None]) -> None:
+    def _reduce_here(self) -> None:
+        """For arrays that have all come with the opening round."""
+        order = self._call.scope.rounds.order
         with np.errstate(all="ignore"):
-            for arithmetic, jobs in self._jobs.items():
-                for slots, source, result in jobs:
-                    if result is not None and result.size:
-                        arrays = [self._inline_array(rank, slot.index, source) for rank, slot in slots.items()]
-                        arithmetic.reduce([array[own_rows(source.shape)] for array in arrays], result)
+            for arithmetic, operands in self._operands.items():
+                for (path, _, source, result, rows), parts in zip(operands, self._parts[arithmetic], strict=True):
+                    arrays = [self._inline_array(rank, part, source) for rank, part in parts.items()]
+                    if arithmetic.may_overflow:
+                        integers.check(arithmetic.op, arithmetic.accumulator, arrays, path)
+                    if result is None or not result.size:
+                        continue
+                    arithmetic.reduce([array[rows] for array in arrays] if rows else arrays, result, order)
+                    if order.unifies_nans:
+                        arithmetic.unify_nans(result)
 
-    def _inline_array(self, rank: int, index: int, own: Array) -> Array:
+    def _inline_array(self, rank: int, part: Any, own: Array) -> Array:
+        """This rank's is read as the others read it. NumPy picks another of two NaNs where an operand is strided."""
         blobs = self._payloads[rank].blobs
-        return (
-            own
-            if blobs is None or rank == self._call.topology.rank
-            else np.frombuffer(blobs[index], own.dtype).reshape(own.shape)
-        )
+        if blobs is None or type(part) is not Slot:  # in a world of one
+            return own
+        return np.frombuffer(blobs[part.index], own.dtype).reshape(own.shape)
 
     def _restored(self, result: Any) -> Any:
         if not self._own.encoded.needs_restoring:
@@ -240,7 +235,3 @@ def _sketch(payload: Incoming) -> Any:
         if isinstance(error.__cause__, NoSketchError):
             raise PayloadError(f"in the value of rank {payload.sender}, {error.__cause__}", error.ranks) from None
         raise
-
-
-def _pairs(jobs: list[_Job]) -> list[BufferPair]:
-    return [BufferPair(job.source, job.result) for job in jobs]

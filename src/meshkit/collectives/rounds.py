@@ -16,11 +16,12 @@ from msgpack import unpackb
 from meshkit.algorithms.executor import await_verdict, garbled
 from meshkit.algorithms.frames import exchange
 from meshkit.core.call import PREPARING, Call, Steps
-from meshkit.core.topology import BEFORE, INSTEAD, Exchange
+from meshkit.core.topology import BEFORE, INSTEAD, Exchange, Topology
 from meshkit.interrupts import reraise_interrupt
 from meshkit.transport.channel import Channel, DeadLink
 from meshkit.transport.link import Link, Path
 from meshkit.transport.slots import Board, SlotReceiveLink, SlotSendLink
+from meshkit.values.arithmetic import RANK_ORDER, Order
 from meshkit.values.packing import packer
 
 if TYPE_CHECKING:
@@ -37,10 +38,15 @@ Merge = Callable[[bytes, bytes], bytes | None]
 class Rounds:
     """What a group's rounds keep from call to call."""
 
-    def __init__(self, exchanges: Sequence[Exchange], slots: Channel | None) -> None:
+    def __init__(self, topology: Topology, exchanges: Sequence[Exchange], slots: Channel | None) -> None:
         """With a channel for `slots`, the group's first collective tries to set up a board."""
         self.exchanges, self.slots, self.is_for_board = exchanges, slots, slots is not None
         self.board: Board | None = None
+        # That of every small reduction, whatever its path: the one in which a round can combine the parts.
+        self.order = RANK_ORDER
+        if not self.is_for_board and topology.size > 1:
+            is_by_rank = topology.merge_order == RANK_ORDER.pairs_of(topology.size)
+            self.order = Order(() if is_by_rank else topology.merge_order, unifies_nans=True)
         self.plans: dict[Hashable, Plan | None] = {}
         # Where plans find the data of a round in frames.
         self.scratch = memoryview(bytearray())

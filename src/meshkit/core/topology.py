@@ -69,7 +69,7 @@ class Topology:
         if parent is None:
             # Doubling takes a power of two, so the first few leaders each stand in for the next one too.
             leaders = [team[0] for team in teams]
-            paired = 2 * (len(leaders) - (1 << len(leaders).bit_length() - 1))
+            paired = _paired(len(leaders))
             if (index := leaders.index(self.rank)) < paired and index % 2:
                 parent = leaders[index - 1]
             else:
@@ -78,6 +78,21 @@ class Topology:
         if parent is not None:
             across = [Exchange(parent, parent, INSTEAD)]
         return [*(Exchange(None, child) for child in children), *across, *(Exchange(c, None) for c in children[::-1])]
+
+    @functools.cached_property
+    def merge_order(self) -> tuple[tuple[int, int], ...]:
+        """The order in which `opening` merges: in each pair, the second rank's part goes into the first's."""
+        teams = self.teams if self.host_count > 1 else [[rank] for rank in self.ring]
+        leaders = [team[0] for team in teams]
+        paired = _paired(len(leaders))
+        pairs = [pair for team in teams for pair in _neighbours_first(team)]
+        pairs += zip(leaders[:paired:2], leaders[1:paired:2], strict=True)
+        return (*pairs, *_neighbours_first(leaders[:paired:2] + leaders[paired:]))
+
+
+def _paired(leaders: int) -> int:
+    """Returns how many of the leaders pair up, so that a power of two is left."""
+    return 2 * (leaders - (1 << leaders.bit_length() - 1))
 
 
 def _doubling(ranks: list[int], rank: int) -> list[Exchange]:
@@ -92,3 +107,9 @@ def binomial_tree(ranks: Sequence[int], rank: int) -> tuple[int | None, list[int
     span = index & -index or len(ranks)
     distances = [1 << step for step in range((span - 1).bit_length())]
     return ranks[index - span] if index else None, [ranks[index + far] for far in distances if index + far < len(ranks)]
+
+
+def _neighbours_first(ranks: Sequence[int]) -> list[tuple[int, int]]:
+    """Returns the pairs that merge along a binomial tree: those at distance 1, then 2, 4 and so on."""
+    distances = [1 << step for step in range((len(ranks) - 1).bit_length())]
+    return [(ranks[at], ranks[at + far]) for far in distances for at in range(0, len(ranks) - far, 2 * far)]

@@ -5,16 +5,24 @@ from __future__ import annotations
 import contextvars
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from meshkit.errors import PayloadError
-from meshkit.values import dtypes, tensors
+from meshkit.values import dtypes, integers, tensors
 from meshkit.values.blocks import TENSOR, Spec
 from meshkit.values.memory import Array
 
+T = TypeVar("T")
+
+# For the adapters, whose originals treat integers so. On other numbers they are the plain sum and mean.
+WRAPPING_SUM, TRUNCATED_MEAN = "wrapping sum", "truncated mean"
+_PLAIN_OPS = {WRAPPING_SUM: "sum", TRUNCATED_MEAN: "mean"}
+
 UFUNCS: dict[str, Callable[..., Any]] = {
+    WRAPPING_SUM: np.add,
+    TRUNCATED_MEAN: np.add,
     "sum": np.add,
     "mean": np.add,
     "min": np.minimum,
@@ -25,6 +33,30 @@ UFUNCS: dict[str, Callable[..., Any]] = {
 _BLOCK = 1 << 15
 _HALF = np.dtype(np.float16)
 _ADDED_WIDE = ("float16", "bfloat16")  # by torch, in float32
+_BFLOAT16_MAGNITUDE, _BFLOAT16_INFINITY, _BFLOAT16_NAN = 0x7FFF, 0x7F80, 0x7FC0
+
+
+class Order(NamedTuple):
+    """How the ranks' parts of a small reduction are combined, on which the bits of a float result depend."""
+
+    # Each says that the second rank's total goes into the first's. Without any, all go into rank 0's in turn.
+    pairs: tuple[tuple[int, int], ...] = ()
+    # Whether the result's NaNs are replaced by one NaN. Which of two NaNs wins differs between processors.
+    unifies_nans: bool = False
+
+    def pairs_of(self, size: int) -> tuple[tuple[int, int], ...]:
+        return self.pairs or tuple((0, rank) for rank in range(1, size))
+
+    def fold(self, combine: Callable[[T, T], T], parts: Sequence[T]) -> T:
+        if not self.pairs:
+            return functools.reduce(combine, parts)
+        totals = list(parts)
+        for first, second in self.pairs:
+            totals[first] = combine(totals[first], totals[second])
+        return totals[0]
+
+
+RANK_ORDER = Order()
 
 
 class Arithmetic(NamedTuple):
@@ -35,6 +67,8 @@ class Arithmetic(NamedTuple):
     itemsize: int
     # A torch dtype that NumPy lacks, such as bfloat16. Its memory appears as integers, so torch converts it.
     foreign: str | None
+    # Whether a result may be too large for its integer dtype, and must then be refused.
+    may_overflow: bool = False
 
     @property
     def ufunc(self) -> Callable[..., Any]:
@@ -42,7 +76,7 @@ class Arithmetic(NamedTuple):
 
     @property
     def is_narrow(self) -> bool:
-        """Whether it is a float that is summed in more bits than it has."""
+        """Whether it is summed in more bits than it has."""
         return self.itemsize < self.accumulator.itemsize
 
     def result_spec(self, kind: int, shape: tuple[int, ...]) -> Spec:
@@ -60,41 +94,72 @@ class Arithmetic(NamedTuple):
     def widen(self, accumulator: Array, array: Array) -> None:
         if name := self._converted_by_torch(array):
             tensors.torch().from_numpy(accumulator).copy_(tensors.over(_writable(array), name))
+        elif self.op == TRUNCATED_MEAN:
+            integers.split(accumulator, array)
         else:
             np.copyto(accumulator, array, casting="unsafe")
 
     def narrow(self, array: Array, accumulator: Array) -> None:
         if name := self._converted_by_torch(array):
             tensors.over(array, name).copy_(tensors.torch().from_numpy(accumulator))
+        elif self.op == TRUNCATED_MEAN:
+            integers.join(array, accumulator)
         else:
             np.copyto(array, accumulator, casting="unsafe")
 
     def finish(self, accumulator: Array, count: int) -> None:
         if self.op == "mean":
             np.divide(accumulator, count, out=accumulator)
+        elif self.op == TRUNCATED_MEAN:
+            integers.divide(accumulator, count)
 
     def last_step(self, count: int) -> Callable[..., Any]:
         """In place of the ufunc, for the step that adds the last of so many contributions."""
-        if self.op != "mean":
+        if self.op not in ("mean", TRUNCATED_MEAN):
             return UFUNCS[self.op]
-        return lambda mine, arrived, out: np.divide(np.add(mine, arrived, out=out), count, out=out)
 
-    def reduce(self, arrays: Sequence[Array], result: Array) -> None:
-        """Reduces arrays that are all at hand, in their order. `result` must not be one of them."""
+        def add_and_divide(mine: Array, arrived: Array, out: Array) -> Array:
+            self.finish(np.add(mine, arrived, out=out), count)
+            return out
+
+        return add_and_divide
+
+    def reduce(self, arrays: Sequence[Array], result: Array, order: Order = RANK_ORDER) -> None:
+        """Reduces arrays that are all at hand. `result` must not be one of them."""
         accumulator, ufunc = self.accumulator, UFUNCS[self.op]
-        if len(arrays) > 1 and arrays[0].dtype == result.dtype == accumulator and not self.foreign:
+        if order.pairs:
+            total = order.fold(lambda one, other: ufunc(one, other, out=one), list(map(self._widened, arrays)))
+        elif len(arrays) > 1 and arrays[0].dtype == result.dtype == accumulator and not self.foreign:
             total = ufunc(arrays[0], arrays[1], out=result)
             for array in arrays[2:]:
                 ufunc(total, array, out=total)
         else:
-            total, widened = np.empty(result.shape, accumulator), np.empty(result.shape, accumulator)
-            self.widen(total, arrays[0])
+            total, widened = self._widened(arrays[0]), np.empty(result.shape, accumulator)
             for array in arrays[1:]:
                 self.widen(widened, array)
                 ufunc(total, widened, out=total)
         self.finish(total, len(arrays))
         if total is not result:
             self.narrow(result, total)
+
+    def _widened(self, array: Array) -> Array:
+        accumulator = np.empty(array.shape, self.accumulator)
+        self.widen(accumulator, array)
+        return accumulator
+
+    def unify_nans(self, result: Array) -> Array:
+        """Gives all NaNs in a result the same bits, and returns it."""
+        kind = result.dtype.kind
+        if kind == "f" and result.size:
+            largest = result.item(result.argmax())  # a NaN if there is one, and found sooner than by `isnan`
+            if largest != largest:
+                result[np.isnan(result)] = np.nan
+        elif kind == "c":
+            self.unify_nans(result.real)
+            self.unify_nans(result.imag)
+        elif self.foreign == "bfloat16":
+            result[(result & _BFLOAT16_MAGNITUDE) > _BFLOAT16_INFINITY] = _BFLOAT16_NAN
+        return result
 
     def reduce_over(self, arrays: Sequence[Array], spare: Array, result: Array, rooms: list[Array]) -> None:
         """As `reduce_narrow`, for any dtype. `spare` is one of the first two arrays, and may be overwritten."""
@@ -159,6 +224,9 @@ def arithmetic_for(spec: Spec, op: str, path: str) -> Arithmetic:
 def _choose(kind: int, described: Any, itemsize: int, op: str) -> Arithmetic:
     dtype = tensors.numpy_dtype(described) if kind == TENSOR else dtypes.rebuild_plain(described)
     name = described if dtype is None else dtype.name
+    is_integer = dtype is not None and dtype.kind in "iu"
+    if not is_integer:
+        op = _PLAIN_OPS.get(op, op)
     if name.startswith("complex") and op in ("min", "max"):
         raise ValueError("complex numbers have no order")
     short_float = name.startswith(("float16", "bfloat16", "float8", "complex32"))
@@ -167,11 +235,13 @@ def _choose(kind: int, described: Any, itemsize: int, op: str) -> Arithmetic:
         return Arithmetic(op, accumulator, described, itemsize, described if dtype is None else None)
     if dtype is None or dtype.kind not in "biufc" or dtype.isbuiltin == 2:
         raise ValueError("it does not hold plain numbers")
+    if op == TRUNCATED_MEAN:
+        return Arithmetic(op, integers.HALVES, described, itemsize, None)
     wider: dtypes.DType
     if op == "mean" and dtype.kind in "biu":
         wider = np.dtype(np.float64)
     elif op in ("sum", "prod") and dtype.kind == "b":
         wider = np.dtype(np.int64)
     else:
-        return Arithmetic(op, dtype.newbyteorder("="), described, itemsize, None)
+        return Arithmetic(op, dtype.newbyteorder("="), described, itemsize, None, is_integer and op in ("sum", "prod"))
     return Arithmetic(op, wider, wider.name if kind == TENSOR else wider.str, wider.itemsize, None)

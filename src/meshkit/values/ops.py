@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import numbers
 import operator
 from collections.abc import Callable, Sequence
@@ -12,8 +13,8 @@ import numpy as np
 
 from meshkit.errors import ConfigError, PayloadError
 from meshkit.text import describe_exception, printable
-from meshkit.values import libraries, pytree, tensors
-from meshkit.values.arithmetic import Arithmetic, arithmetic_for
+from meshkit.values import integers, libraries, pytree, tensors
+from meshkit.values.arithmetic import RANK_ORDER, TRUNCATED_MEAN, WRAPPING_SUM, Arithmetic, Order, arithmetic_for
 from meshkit.values.blocks import ARRAY, TENSOR, Spec, allocate, as_block
 from meshkit.values.pytree import Parts
 
@@ -40,25 +41,25 @@ class Op:
     def __reduce__(self) -> str:
         return self.name.upper()
 
-    def merge(self, parts: Parts, path: str, on_arrays: ArrayVisit) -> Any:
+    def merge(self, parts: Parts, path: str, on_arrays: ArrayVisit, order: Order = RANK_ORDER) -> Any:
         nodes = list(parts.values())
         if _PLAIN_NUMBERS.issuperset(map(type, nodes)):
-            return self._of_scalars(nodes, path, typed=False)
+            return self._of_scalars(nodes, path, order, typed=False)
         if pytree.is_container(nodes[0]):
-            return pytree.descend(parts, path, lambda children, at: self.merge(children, at, on_arrays))
+            return pytree.descend(parts, path, lambda children, at: self.merge(children, at, on_arrays, order))
         if all(node is None for node in nodes):
             return None
         if models := list(filter(libraries.is_jax_array, nodes)):
             jax = libraries.module("jax")
             on_host = {rank: jax.to_numpy(n) if libraries.is_jax_array(n) else n for rank, n in parts.items()}
-            return jax.like(models[0], self.merge(on_host, path, on_arrays))
+            return jax.like(models[0], self.merge(on_host, path, on_arrays, order))
         specs = [pytree.spec_of(node) for node in nodes]
         if all(
             spec.shape == () if spec else isinstance(n, (numbers.Number, np.generic))
             for n, spec in zip(nodes, specs, strict=True)
         ):
             typed = any(specs) or any(isinstance(node, np.generic) for node in nodes)
-            return self._of_scalars(nodes, path, typed)
+            return self._of_scalars(nodes, path, order, typed)
         spec = specs[0]
         if spec and spec.kind in (ARRAY, TENSOR) and specs.count(spec) == len(specs):
             return on_arrays(parts, spec, arithmetic_for(spec, self.name, printable(path, 200)), path)
@@ -69,68 +70,111 @@ class Op:
             "Pass numbers, arrays and dense tensors, or reduce with a function of your own"
         )
 
-    def _of_scalars(self, nodes: list[Any], path: str, typed: bool) -> Any:
+    def _of_scalars(self, nodes: list[Any], path: str, order: Order, typed: bool) -> Any:
         try:
-            return self._of_typed_scalars(nodes, path) if typed else self.of_numbers(nodes)
+            return self._of_typed_scalars(nodes, path, order) if typed else self._of_numbers(nodes, order)
         except PayloadError:
             raise
         except (TypeError, ValueError, ArithmeticError, RuntimeError) as error:
             reason = describe_exception(error)
             raise PayloadError(f"cannot take the {self.name} of value{printable(path, 200)}: {reason}") from None
 
-    def of_numbers(self, values: list[Any]) -> Any:
-        first = int(values[0]) if type(values[0]) is bool and self.name not in ("min", "max") else values[0]
-        total = functools.reduce(self.combine, values[1:], first)
-        if self.name in ("min", "max") and float in map(type, values):
-            return float(total)
-        return total / len(values) if self.name == "mean" else total
+    def _of_numbers(self, values: list[Any], order: Order) -> Any:
+        picks = self.name in ("min", "max")
+        first = int(values[0]) if type(values[0]) is bool and not picks else values[0]
+        total = order.fold(self.combine, [first, *values[1:]])
+        if picks and float in map(type, values) and _is_exact_as_float(total):
+            total = float(total)
+        if self.name == "mean":
+            total = total / len(values)
+        return unified(total) if order.unifies_nans else total
 
-    def _of_typed_scalars(self, values: list[Any], path: str) -> Any:
+    def _of_typed_scalars(self, values: list[Any], path: str, order: Order) -> Any:
         as_tensor = any(map(tensors.is_tensor, values))
-        promoted = _promote_to_tensors(values) if as_tensor else _promote_to_arrays(values)
-        spec = pytree.spec_of(promoted[0])
-        if spec is None:
+        widened = list(map(_in_64_bits, values))
+        promoted = _promote_to_tensors(widened) if as_tensor else _promote_to_arrays(widened)
+        if not as_tensor and promoted[0].dtype.kind == "f" and all(map(_is_integer, values)):
+            result = self._of_signed_and_unsigned(list(map(int, values)), path)
+        elif spec := pytree.spec_of(promoted[0]):
+            arithmetic = arithmetic_for(spec, self.name, printable(path, 200))
+            result = reduce_here(dict(enumerate(promoted)), spec, arithmetic, path, order)
+        else:
             raise TypeError("these numbers have no common dtype")
-        arithmetic = arithmetic_for(spec, self.name, printable(path, 200))
-        result = reduce_here(dict(enumerate(promoted)), spec, arithmetic, path)
         return result if as_tensor or any(isinstance(value, np.ndarray) for value in values) else result[()]
+
+    def _of_signed_and_unsigned(self, values: list[int], path: str) -> Any:
+        """NumPy has no integer dtype for both, and would round them to floats."""
+        total = self._of_numbers(values, RANK_ORDER)
+        if type(total) is int and not -(1 << 63) <= total < 1 << 64:
+            raise integers.does_not_fit(self.name, np.dtype(np.int64), total, path)
+        return np.array(_in_64_bits(total), np.int64 if total == 0 and type(total) is int else None)
+
+
+def unified(number: Any) -> Any:
+    """Returns the number, or for any float NaN the same one."""
+    return math.nan if type(number) is float and number != number else number
+
+
+def _is_exact_as_float(number: Any) -> bool:
+    try:
+        return bool(float(number) == number)
+    except OverflowError:
+        return False
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, int) or getattr(getattr(value, "dtype", None), "kind", "f") in "biu"
+
+
+def _in_64_bits(value: Any) -> Any:
+    """Gives a Python number a dtype, so that it is never narrowed. A zero, as of a rank without data, takes any."""
+    if hasattr(value, "dtype") or type(value) is bool or value == 0:
+        return value
+    if isinstance(value, int):
+        return np.int64(value) if value < 1 << 63 else np.uint64(value)
+    return np.complex128(value) if isinstance(value, complex) else np.float64(value)
 
 
 def _promote_to_arrays(values: list[Any]) -> list[Any]:
-    """Python's numbers choose the kind but not the width, as in NumPy 2, whichever NumPy this is."""
+    """The Python numbers that are left choose the kind but not the width, as in NumPy 2, whichever NumPy this is."""
     dtype = np.result_type(*(value.dtype for value in values if hasattr(value, "dtype")))
     for value in values:
-        if isinstance(value, complex) and dtype.kind != "c" and not hasattr(value, "dtype"):
+        if hasattr(value, "dtype") or type(value) is bool:
+            continue
+        if isinstance(value, complex) and dtype.kind != "c":
             dtype = np.result_type(dtype, np.complex64 if dtype.kind == "f" else np.complex128)
-        elif not hasattr(value, "dtype") and not isinstance(value, int) and dtype.kind in "biu":
+        elif not isinstance(value, int) and dtype.kind in "biu":
             dtype = np.dtype(np.float64)
-        elif type(value) is int and dtype.kind in "biu" and not _fits(value, dtype):
-            dtype = np.result_type(dtype, np.int64)
+        elif dtype.kind == "b":
+            dtype = np.dtype(np.int64)
     return [np.array(value, dtype) for value in values]
-
-
-def _fits(number: int, dtype: np.dtype[Any]) -> bool:
-    return dtype.kind != "b" and np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
 
 
 def _promote_to_tensors(values: list[Any]) -> list[Any]:
     torch = tensors.torch()
     values = [torch.from_numpy(np.array(v)) if isinstance(v, (np.generic, np.ndarray)) else v for v in values]
-    dtype = functools.reduce(torch.promote_types, [v.dtype for v in values if tensors.is_tensor(v)])
+    typed = list(filter(tensors.is_tensor, values))
+    dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in typed])
     for value in values:
         if not tensors.is_tensor(value):
             dtype = torch.result_type(torch.empty((), dtype=dtype, device="cpu"), value)
-        known = tensors.numpy_dtype(tensors.name_of(dtype))
-        if type(value) is int and known is not None and known.kind in "iu" and not _fits(value, known):
-            dtype = torch.promote_types(dtype, torch.int64)
+    # torch would round an integer to any float, however short.
+    counts = [t for t in typed if not (t.is_floating_point() or t.is_complex() or t.dtype is torch.bool) and t.item()]
+    if counts and (dtype.is_floating_point or dtype.is_complex):
+        dtype = torch.promote_types(dtype, torch.float64)
     return [torch.as_tensor(value, dtype=dtype, device="cpu") for value in values]
 
 
-def reduce_here(parts: Parts, spec: Spec, arithmetic: Arithmetic, path: str) -> Any:
-    blocks = [block for block in map(as_block, parts.values()) if block]
+def reduce_here(parts: Parts, spec: Spec, arithmetic: Arithmetic, path: str, order: Order = RANK_ORDER) -> Any:
+    """Reduces arrays or tensors that are all at hand."""
+    arrays = [block.array for block in map(as_block, parts.values()) if block]
+    if arithmetic.may_overflow:
+        integers.check(arithmetic.op, arithmetic.accumulator, arrays, path)
     result = allocate(arithmetic.result_spec(spec.kind, spec.shape))
     with np.errstate(all="ignore"):
-        arithmetic.reduce([block.array for block in blocks], result.array)
+        arithmetic.reduce(arrays, result.array, order)
+    if order.unifies_nans:
+        arithmetic.unify_nans(result.array)
     return result.origin
 
 
@@ -141,10 +185,11 @@ MIN = Op("min", lambda a, b: b if b < a or b != b else a)
 MAX = Op("max", lambda a, b: b if b > a or b != b else a)
 PROD = Op("prod", operator.mul)
 _BY_NAME = {op.name: op for op in (SUM, MEAN, MIN, MAX, PROD)}
+_FOR_ADAPTERS = {name: Op(name, operator.add) for name in (WRAPPING_SUM, TRUNCATED_MEAN)}
 
 
 def as_op(op: object) -> Op:
-    found = _BY_NAME.get(op.lower()) if isinstance(op, str) else op
+    found = (_BY_NAME.get(op.lower()) or _FOR_ADAPTERS.get(op)) if isinstance(op, str) else op
     if not isinstance(found, Op):
         raise ConfigError(f"op must be one of {', '.join(_BY_NAME)}, or meshkit.SUM and the like, not {op!r:.100}")
     return found

@@ -34,7 +34,14 @@ def to_numpy(array: Any) -> Any:
 
 
 def like(model: Any, numbers: Any) -> Any:
-    """A reduction's result, where its input was."""
+    """A reduction's result, where its input was. It stays NumPy's if it has 64 bits that JAX would cut off."""
+    result = np.asarray(numbers)
+    narrowed = jax.dtypes.canonicalize_dtype(result.dtype)
+    is_mean_of_integers = result.dtype.kind == "f" and result.ndim and model.dtype.kind in "biu"
+    if narrowed != result.dtype and not is_mean_of_integers:
+        with np.errstate(all="ignore"):
+            if not np.array_equal(result.astype(narrowed), result, equal_nan=True):
+                return numbers
     fits = np.shape(numbers) == model.shape and model.committed
     return jax.device_put(numbers, model.sharding) if fits else jnp.asarray(numbers)
 

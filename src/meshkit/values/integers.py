@@ -1,0 +1,120 @@
+"""Exact results for integers of a fixed width.
+
+Arithmetic that wraps round is exact whenever the true result fits, whatever happens on the way. So reductions wrap,
+and what is here tells whether their result fits: mostly from the extremes of the inputs, and else element by element.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from meshkit.errors import PayloadError
+from meshkit.text import printable
+from meshkit.values.dtypes import DType
+from meshkit.values.memory import Array, boxes
+
+# A lower and an upper bound.
+Bounds = tuple[int, int]
+
+# So many bytes stay in the cache between the search for their least and for their greatest.
+_BLOCK = 256 << 10
+_EXACT_IN_A_FLOAT = 1 << 53
+
+
+def bounds_of(arrays: Iterable[Array]) -> Bounds:
+    """Returns bounds that hold zero and every element."""
+    low = high = 0
+    for array in arrays:
+        step = _BLOCK // array.itemsize
+        for start in range(0, array.size, step):
+            for box in boxes(array, start, min(start + step, array.size)):
+                high = max(high, int(box.max()))
+                if box.dtype.kind == "i":
+                    low = min(low, int(box.min()))
+    return low, high
+
+
+def surely_fits(op: str, dtype: DType, bounds: Sequence[Bounds]) -> bool:
+    """Whether the dtype holds the sum or product of any numbers within these bounds, one from each."""
+    limits = np.iinfo(dtype)
+    if op == "prod":
+        return math.prod(max(-low, high) for low, high in bounds) <= limits.max
+    return limits.min <= sum(low for low, _ in bounds) and sum(high for _, high in bounds) <= limits.max
+
+
+def safe_bounds(op: str, dtype: DType, count: int) -> Bounds:
+    """Returns bounds within which so many numbers cannot overflow."""
+    limits = np.iinfo(dtype)
+    if op == "prod":
+        largest = (1 << (limits.max.bit_length() // count)) - 1 or 1
+        return -largest, largest
+    return -(-limits.min // count), limits.max // count
+
+
+def safety_test(op: str, dtype: DType, count: int) -> Callable[[Any], bool]:
+    """Returns a quick test of whether a small, non-empty array is within `safe_bounds`."""
+    low, high = safe_bounds(op, dtype, count)
+    return lambda array: low <= array.item(array.argmin()) and array.item(array.argmax()) <= high
+
+
+def check(op: str, dtype: DType, arrays: Sequence[Array], path: str) -> None:
+    """Raises unless the dtype holds the sum or product of arrays that are all at hand."""
+    if surely_fits(op, dtype, [bounds_of([array]) for array in arrays]):
+        return
+    ufunc = np.add if op == "sum" else np.multiply
+    with np.errstate(all="ignore"):
+        wrapped = functools.reduce(ufunc, [array.astype(dtype).ravel() for array in arrays])
+        estimate = functools.reduce(ufunc, [array.astype(np.float64).ravel() for array in arrays])
+    if error := overflow(op, wrapped, estimate, path):
+        raise error
+
+
+def overflow(op: str, wrapped: Array, estimate: Array, path: str) -> PayloadError | None:
+    """Compares a flat result with the same in float64. Returns the error for an element that has wrapped round.
+
+    Such an element is off by a multiple of 2 ** bits, far more than a float's rounding explains. An estimate is NaN
+    only where a product has a factor of zero, and so fits.
+    """
+    with np.errstate(all="ignore"):
+        (wrong,) = (abs(estimate - wrapped) > 2.0 ** (8 * wrapped.itemsize - 1)).nonzero()
+    return does_not_fit(op, wrapped.dtype, float(estimate[wrong[0]]), path) if len(wrong) else None
+
+
+def does_not_fit(op: str, dtype: DType, number: float, path: str) -> PayloadError:
+    amount = f"{number:,.0f}" if abs(number) < _EXACT_IN_A_FLOAT else f"about {number:.3g}"
+    wider = "int64" if dtype.itemsize < 8 else "floats or Python's integers"
+    return PayloadError(
+        f"the {op} of value{printable(path, 200)} comes to {amount}, which {dtype} cannot hold. "
+        f"Convert the value to {wider} first"
+    )
+
+
+# ---- A mean that is rounded towards zero. It always fits, although its sum may need more than 64 bits. ----
+
+# Holds an integer's upper and lower 32 bits, as its real and imaginary part. Each adds up exactly, on 2 ** 21 ranks.
+HALVES = np.dtype(np.complex128)
+_HALF_BITS, _LOWER_HALF = 32, (1 << 32) - 1
+
+
+def split(halves: Array, array: Array) -> None:
+    wide = array.astype(np.uint64 if array.dtype.kind == "u" else np.int64)
+    halves.real = wide >> wide.dtype.type(_HALF_BITS)
+    halves.imag = wide & wide.dtype.type(_LOWER_HALF)
+
+
+def divide(halves: Array, count: int) -> None:
+    """Long division, with the halves as digits."""
+    upper, lower = halves.real.astype(np.int64), halves.imag.astype(np.int64)
+    upper, carried = np.divmod(upper + (lower >> _HALF_BITS), count)
+    lower, remainder = np.divmod((carried << _HALF_BITS) + (lower & _LOWER_HALF), count)
+    halves.real = upper
+    halves.imag = lower + ((upper < 0) & (remainder != 0))
+
+
+def join(array: Array, halves: Array) -> None:
+    np.copyto(array, (halves.real.astype(np.int64) << _HALF_BITS) + halves.imag.astype(np.int64), casting="unsafe")
