@@ -1,19 +1,13 @@
-"""`all_gather` and torch's autograd: the differentiable form, and a warning where the plain one cuts a graph."""
+"""The verbs and torch's autograd: the differentiable `all_gather`, and guards for what is changed in place."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from meshkit.core import stacks
-from meshkit.text import warn_once
-from meshkit.values import tensors
-
-# A model's output is neither wide nor deep, and a large value is not worth a second walk.
-_WIDEST, _DEEPEST = 16, 3
+from meshkit.values import graphs, pytree, tensors
 
 
 class Exchange(NamedTuple):
@@ -55,21 +49,12 @@ def _functions() -> tuple[Any, Any]:
     return Gather, SumOwn
 
 
-def warn_if_graph_is_cut(value: Any) -> None:
-    if _has_graph(value, _DEEPEST) and sys.modules["torch"].is_grad_enabled():
-        site = str(stacks.call_site())
-        warn_once(
-            site,
-            f"all_gather at {site} returns copies without a graph, so no gradient will flow back through them. "
-            "Pass one tensor with differentiable=True, or detach() it if that is meant",
-        )
-
-
-def _has_graph(value: Any, depth: int) -> bool:
-    """A scalar is a loss that is being logged, and a Parameter arrives as one."""
-    if tensors.is_tensor(value):
-        return bool(value.requires_grad and value.numel() > 1 and type(value).__name__ != "Parameter")
-    if not depth or not isinstance(value, (list, tuple, Mapping)):
-        return False
-    items = value.values() if isinstance(value, Mapping) else value
-    return any(_has_graph(item, depth - 1) for item in itertools.islice(items, _WIDEST))
+def guard_buffers(value: Any) -> None:
+    """Guards the tensors of a value that is changed in place."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.is_grad_enabled():
+        return
+    is_flat = type(value) is list and {torch.Tensor, torch.nn.Parameter}.issuperset(map(type, value))
+    for leaf in value if is_flat else pytree.leaves(value).values():
+        if getattr(leaf, "requires_grad", False):
+            graphs.guard_in_place(leaf)

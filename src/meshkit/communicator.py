@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from meshkit import exits, interrupts
 from meshkit.algorithms import tuning
-from meshkit.collectives import inplace
 from meshkit.collectives.backend import HOST, Backend
 from meshkit.collectives.messages import Mailbox
 from meshkit.collectives.opening import ENTRY_OVERHEAD, refuse_call
@@ -34,6 +33,7 @@ from meshkit.nccl.verbs import NcclVerbs
 from meshkit.settings import Settings, duration, read
 from meshkit.text import describe_exception
 from meshkit.transport.channel import CLOSING_CHANNEL, SLOT_CHANNEL, Channel, GroupLinks, NoPeers
+from meshkit.values.pytree import Leaves
 from meshkit.values.staging import cuda_in_use
 
 if TYPE_CHECKING:
@@ -145,18 +145,18 @@ class Communicator:
         call.capture_context = functools.partial(callers_context, value)
         return self._nccl_backend
 
-    def start_in_place(self, call: Call, verb: Verb[Any], value: T, term: Any, owner: object) -> Future[T]:
-        try:
-            buffers = inplace.leaves_of(call, value)  # as they are now: the script may well refill its list
-        except Exception as error:
-            interrupts.reraise_interrupt(error)
-            return self._submit(call, _failing(error), owner)
-
+    def start_in_place(
+        self, call: Call, verb: Verb[Any], buffers: Leaves, term: Any, result: T, owner: object
+    ) -> Future[T]:
         def steps() -> Steps[T]:
             yield from verb(call, buffers, term)
-            return value
+            return result
 
         return self._submit(call, self._forked(call, buffers, steps()), owner)
+
+    def start_failed(self, call: Call, error: Exception, owner: object) -> Future[Any]:
+        """Starts an async call that only tells the peers why it cannot be made."""
+        return self._submit(call, _failing(error), owner)
 
     def start_task(self, function: Callable[[], T], timeout: float | None, value: Any, owner: object) -> Future[T]:
         """`value` holds the tensors that the function works on."""

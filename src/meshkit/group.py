@@ -5,18 +5,17 @@ from __future__ import annotations
 import collections
 import functools
 import operator
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
-from meshkit import autograd
-from meshkit.collectives import allgather, assert_same, concat, gather_rows, reducing, rooted
+from meshkit import autograd, interrupts
+from meshkit.collectives import allgather, assert_same, concat, gather_rows, inplace, reducing, rooted
 from meshkit.collectives.opening import refuse_call
 from meshkit.collectives.planner import Planner
-from meshkit.communicator import Communicator
+from meshkit.communicator import Communicator, Verb
 from meshkit.core.call import Call, Steps
 from meshkit.core.eager import eager
 from meshkit.errors import ConfigError, MeshError, PayloadError
@@ -120,16 +119,18 @@ class Group:
         *,
         total: int | None = None,
         pad_value: float | None = None,
+        repeats: Literal["same", "first"] = "same",
         tag: str = "",
         timeout: Timeout = None,
     ) -> Any:
-        """Joins every rank's rows as CONCAT does, ordered by `index`, with repeated indices dropped.
+        """Joins every rank's rows as CONCAT does, ordered by `index`, with one row for each index.
 
+        Rows with one index must be the same but for rounding. With `repeats="first"` they may differ.
         With `total`, the indices must cover exactly 0 to `total - 1`, or be that many different strings.
         With `pad_value`, trailing axes that differ between ranks are padded to the longest.
         """
         call = self._call("gather_rows", tag, timeout)
-        return self._run(call, gather_rows.gather_rows(call, data, index, total, pad_value))
+        return self._run(call, gather_rows.gather_rows(call, data, index, total, pad_value, repeats))
 
     @eager
     def rendezvous(
@@ -164,8 +165,6 @@ class Group:
             return self._differentiable_gather(x, tag, timeout)
         if plan := self._plans.gather("all_gather", x):
             return self._replay(plan, x, tag, timeout)  # type: ignore[no-any-return]
-        if "torch" in sys.modules:
-            autograd.warn_if_graph_is_cut(x)
         call = self._call("all_gather", tag, timeout)
         return self._run(call, self._backend(call, x).all_gather(call, x))
 
@@ -294,14 +293,11 @@ class Group:
     def all_reduce_(
         self, x: Any, *, op: Op | str = "sum", tag: str = "", timeout: Timeout = None, async_op: bool = False
     ) -> Any:
-        """Reduces an array, a tensor, or a list or dict of them, in place. Returns `x`, or a Future of it."""
+        """Reduces an array, a tensor, or nested containers of them, in place. Returns `x`, or a Future of it."""
         if not async_op and (plan := self._plans.all_reduce_(x, op)):
             return self._replay(plan, x, tag, timeout)
         call = self._call("all_reduce_", tag, timeout)
-        verb = self._backend(call, x).all_reduce_
-        if async_op:
-            return self._communicator.start_in_place(call, verb, x, op, self)
-        return self._run(call, verb(call, x, op))
+        return self._in_place(call, self._backend(call, x).all_reduce_, x, op, async_op)
 
     @overload
     def broadcast_(
@@ -315,14 +311,24 @@ class Group:
     def broadcast_(
         self, x: Any, *, root: int = 0, tag: str = "", timeout: Timeout = None, async_op: bool = False
     ) -> Any:
-        """Overwrites an array, a tensor, or a list or dict of them, with the root's. Returns `x`, or a Future."""
+        """Overwrites an array, a tensor, or containers of them, with the root's. Returns `x`, or a Future of it."""
         if not async_op and (plan := self._plans.broadcast_(x, root)):
             return self._replay(plan, x, tag, timeout)
         call = self._call("broadcast_", tag, timeout)
-        verb = self._backend(call, x).broadcast_
-        if async_op:
-            return self._communicator.start_in_place(call, verb, x, root, self)
-        return self._run(call, verb(call, x, root))
+        return self._in_place(call, self._backend(call, x).broadcast_, x, root, async_op)
+
+    def _in_place(self, call: Call, verb: Verb[Any], x: Any, term: Any, async_op: bool) -> Any:
+        if not async_op:
+            self._run(call, verb(call, x, term))
+            autograd.guard_buffers(x)
+            return x
+        try:
+            buffers = inplace.leaves_of(call, x)  # as they are now: the script may well refill its list
+        except Exception as error:
+            interrupts.reraise_interrupt(error)
+            return self._communicator.start_failed(call, error, self)
+        autograd.guard_buffers(buffers)
+        return self._communicator.start_in_place(call, verb, buffers, term, x, self)
 
     # ---- Other groups ----
 

@@ -11,7 +11,8 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from meshkit.addresses import served_at
-from meshkit.collectives.allgather import share_facts
+from meshkit.collectives import rooted
+from meshkit.collectives.allgather import all_gather, share_facts
 from meshkit.collectives.opening import refuse_call
 from meshkit.communicator import ANY_RANK
 from meshkit.core.call import PREPARING, Call, Steps
@@ -25,8 +26,12 @@ from meshkit.launch import rundir
 from meshkit.launch.detect import detect
 from meshkit.launch.launch import Launch
 from meshkit.settings import Settings
-from meshkit.values import aliasing
+from meshkit.values import aliasing, integers
+from meshkit.values.arithmetic import TRUNCATED_MEAN, WRAPPING_SUM
+from meshkit.values.blocks import as_block
 from meshkit.values.containers import has_state_dict
+from meshkit.values.graphs import as_pickled, guard_in_place, guarded, has_graph
+from meshkit.values.ops import as_op
 from meshkit.values.pytree import map_leaves
 
 if TYPE_CHECKING:
@@ -34,15 +39,23 @@ if TYPE_CHECKING:
     from meshkit.client.store import StoreClient
 
 __all__ = [
+    "TRUNCATED_MEAN",
+    "WRAPPING_SUM",
     "abort",
     "act_as_process_group",
+    "all_gather_object",
     "all_reduce_with_stand_ins",
     "all_to_all_on_device",
+    "broadcast_object",
     "call_site",
+    "check_scaling",
     "default_timeout",
     "eager",
     "expects_newcomers",
     "export",
+    "guard_in_place",
+    "guarded",
+    "has_graph",
     "has_state_dict",
     "init_keywords",
     "is_broken",
@@ -53,6 +66,7 @@ __all__ = [
     "open_agent",
     "open_store",
     "planned_all_reduce",
+    "reduce_here",
     "sharing_memory",
     "stand_in",
     "start",
@@ -109,6 +123,34 @@ def is_worker(group: Group) -> bool:
 def sharing_memory(buffers: Sequence[Any]) -> set[int]:
     """The places of the buffers that share memory with another. The first of those that are joined is left out."""
     return {tie.buffer for tie in aliasing.ties(buffers) if tie.buffer != tie.first}
+
+
+def reduce_here(op: str, values: Sequence[Any]) -> Any:
+    """Reduces values that are all at hand, as a verb would the ranks'."""
+    return as_op(op)(values)
+
+
+def check_scaling(buffer: Any, factor: float) -> None:
+    """Raises if an array or tensor of integers cannot hold its multiple. Bools are let through."""
+    block = as_block(buffer)
+    if block and block.array.dtype.kind in "iu":
+        integers.check_scaling(block.array, factor)
+
+
+@eager
+def broadcast_object(group: Group, value: Any, root: int, tag: str) -> Any:
+    """`broadcast`, in which a tensor keeps `requires_grad` as it does in a pickle."""
+    call = group._call("broadcast", tag, None)
+    call.on_graph = as_pickled
+    return group._run(call, rooted.broadcast(call, value, root))
+
+
+@eager
+def all_gather_object(group: Group, value: Any, tag: str) -> list[Any]:
+    """`all_gather` through the host, in which a tensor keeps `requires_grad` as it does in a pickle."""
+    call = group._call("all_gather", tag, None)
+    call.on_graph = as_pickled
+    return group._run(call, all_gather(call, value))
 
 
 # ---- Groups ----
@@ -223,9 +265,7 @@ def all_reduce_with_stand_ins(
         call.complete()
         return (yield from verb(_as_next_call(call, *name), value, op))
 
-    if async_op:
-        return group._communicator.start_in_place(call, steps, value, op, group)
-    return group._run(call, steps(call, value, op))
+    return group._in_place(call, steps, value, op, async_op)
 
 
 def _as_next_call(call: Call, verb: str, tag: str) -> Call:

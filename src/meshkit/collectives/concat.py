@@ -18,6 +18,7 @@ from meshkit.errors import ConfigError
 from meshkit.values import pytree, tensors
 from meshkit.values.blocks import Slot, Spec, allocate
 from meshkit.values.concat import CONCAT, concatenate, join
+from meshkit.values.graphs import FunctionGuard
 from meshkit.values.pytree import Parts
 
 
@@ -70,14 +71,17 @@ def gather_for(call: Call, data: Any, fn: Any) -> tuple[Steps[list[Any]], Callab
     if fn is CONCAT:
         placement = Placement()
         return all_gather(call, data, "", placement.place_leaves), placement.join
-    if _only_concatenates(fn, data):
-        placement = Placement()
-        steps = all_gather(call, data, "", placement.place_whole)
-        return steps, lambda values: fn(values) if (whole := placement.joined(values)) is None else whole
     if not callable(fn):
         message = f"fn must be a function of the list of values, or an operation such as SUM, not {fn!r:.100}"
         return refuse_call(call, ConfigError(message)), fn
-    return all_gather(call, data), fn
+    if _only_concatenates(fn, data):
+        placement = Placement()
+        finish = FunctionGuard(lambda values: fn(values) if (whole := placement.joined(values)) is None else whole)
+        call.on_graph = finish.on_graph
+        return all_gather(call, data, "", placement.place_whole), finish
+    finish = FunctionGuard(fn)
+    call.on_graph = finish.on_graph
+    return all_gather(call, data), finish
 
 
 def _only_concatenates(fn: Any, data: Any) -> bool:

@@ -12,17 +12,17 @@ from meshkit.collectives.allgather import all_gather
 from meshkit.collectives.concat import Placement
 from meshkit.core.call import Call, Steps
 from meshkit.errors import ConfigError, MismatchError, PayloadError
-from meshkit.text import printable, warn_once
+from meshkit.text import name_ranks, printable
 from meshkit.values import libraries, pytree, rows, tensors
 from meshkit.values.concat import concatenate, map_rows
 from meshkit.values.memory import Array
 from meshkit.values.pytree import Parts
-
-# Of the rows that are dropped, so many are compared with those that are kept.
-_MOST_COMPARED = 64
+from meshkit.values.repeats import first_difference
 
 
-def gather_rows(call: Call, data: Any, index: Any, total: int | None, pad_value: Any) -> Steps[Any]:
+def gather_rows(call: Call, data: Any, index: Any, total: int | None, pad_value: Any, repeats: str) -> Steps[Any]:
+    if type(repeats) is not str or repeats not in ("same", "first"):
+        raise ConfigError(f'repeats must be "same" or "first", not {repeats!r:.100}')
     if total is not None and (not isinstance(total, (int, np.integer)) or total < 0):
         raise ConfigError(f"total must be a number of rows, or None, not {total!r:.100}")
     if pad_value is not None and not isinstance(pad_value, (numbers.Real, np.bool_)):
@@ -38,6 +38,7 @@ def gather_rows(call: Call, data: Any, index: Any, total: int | None, pad_value:
 
     map_rows(data, "", check)
     placement, terms = Placement(), f"total={total}" + ("" if pad_value is None else f", pad_value={pad_value}")
+    terms += ", repeats=first" if repeats == "first" else ""
     shards = yield from all_gather(call, (data, ids), terms, placement.place_leaves)
     indices = [shard[1] for shard in shards]
     all_ids = _joined_index(indices)
@@ -47,8 +48,10 @@ def gather_rows(call: Call, data: Any, index: Any, total: int | None, pad_value:
     present, first_seen, groups = np.unique(all_ids, return_index=True, return_inverse=True)
     if total is not None:
         _check_coverage(present, int(total))
-    if call.topology.rank == 0 and len(present) < len(all_ids):
-        _warn_of_lost_rows(call, joined, indices, all_ids, first_seen[groups], pad_value)
+    # A sampler makes the shards equal with fewer rows than there are ranks, and `total` has shown that none is missing.
+    most_unchecked = 0 if total is None else call.topology.size - 1
+    if repeats == "same" and len(all_ids) - len(present) > most_unchecked:
+        _refuse_different_repeats(joined, all_ids, first_seen[groups], list(map(len, indices)), pad_value)
     is_in_order = np.array_equal(first_seen, np.arange(len(all_ids)))
 
     def select(leaf: Any, path: str) -> Any:
@@ -65,9 +68,16 @@ def _checked_index(index: Any) -> Array | list[str]:
         if all(isinstance(item, str) for item in items):
             return list(map(str.__str__, items))  # without any subclass
         positions = np.asarray(items)
+    if positions.ndim == 1 and positions.dtype.kind in "fO" and _are_unsigned(index):
+        positions = np.array(list(index), np.uint64)  # NumPy makes floats of small and large ones together
     if positions.ndim != 1 or (positions.size and positions.dtype.kind not in "iu"):
         raise PayloadError("index must be a flat list, array or tensor of integers or of strings, one for each row")
-    return positions.astype(np.int64)
+    is_large = positions.size and int(positions.max()) >= 1 << 63
+    return positions.astype(np.uint64 if is_large else np.int64)
+
+
+def _are_unsigned(index: Any) -> bool:
+    return all(isinstance(item, (int, np.integer)) and 0 <= int(item) < 1 << 64 for item in index)
 
 
 def _joined_index(indices: list[Any]) -> Array:
@@ -76,7 +86,10 @@ def _joined_index(indices: list[Any]) -> Array:
         raise pytree.disagreement({rank: "strings" if own else "integers" for rank, own in sorts.items()}, "'s index")
     if any(sorts.values()):
         return np.array([name for index in indices for name in index], object)
-    return np.concatenate(indices)
+    if all(index.dtype == np.int64 for index in indices):
+        return np.concatenate(indices)
+    has_negative = any((index < 0).any() for index in indices)
+    return np.concatenate([index.astype(object if has_negative else np.uint64) for index in indices])
 
 
 def _concatenate(pad_value: Any, numbered: set[int], parts: Parts, path: str) -> Any:
@@ -88,36 +101,30 @@ def _concatenate(pad_value: Any, numbered: set[int], parts: Parts, path: str) ->
     return whole
 
 
-def _warn_of_lost_rows(call: Call, joined: Any, indices: list[Any], ids: Array, kept: Array, pad_value: Any) -> None:
-    """`kept` has, for each row, the position of the one that stands for it in the result."""
-    cure = "Give each row its own position in the whole data set, or its own id"
-    if _all_count_from_zero(indices):
-        lost = "every rank's index is 0, 1, 2, ..., so all but one rank's rows are dropped as repeats"
-        warn_once(call.where(), f"in gather_rows at {call.where()} {lost}. {cure}")
-        return
+def _refuse_different_repeats(joined: Any, ids: Array, kept: Array, counts: list[int], pad_value: Any) -> None:
+    """`kept` has, for each row, the position of the one that stands for it. `counts` are the ranks' numbers of rows."""
     (dropped,) = (kept != np.arange(len(kept))).nonzero()
-    sample, differing = dropped[:: -(-len(dropped) // _MOST_COMPARED)], []
 
-    def compare(leaf: Any, path: str) -> None:
-        if rows.clearly_differ(rows.take(leaf, kept[sample], path), rows.take(leaf, sample, path), pad_value):
-            differing.append(path)
+    def compare(leaf: Any, path: str) -> Any:
+        pair = first_difference(leaf, kept[dropped], dropped, pad_value, path)
+        if pair is None:
+            return leaf
+        positions = [kept[dropped[pair]], dropped[pair]]
+        ranks = set(np.searchsorted(np.cumsum(counts), positions, side="right").tolist())
+        raise MismatchError(
+            f"gather_rows would drop {len(dropped):,} of {len(ids):,} rows because their index repeats, but they are "
+            f"no copies: in value{printable(path, 200)}, the rows of {name_ranks(ranks)} with the index "
+            f"{printable(repr(ids[positions].tolist()[0]), 100)} differ. Give each row its own position in the whole "
+            'data set, or its own id. If they are one example that may come out differently, pass repeats="first"',
+            ranks,
+        )
 
     map_rows(joined, "", compare)
-    if differing:
-        lost = f"{len(dropped):,} of {len(ids):,} rows are dropped because their index repeats"
-        place = f"value{printable(differing[0], 200)}"
-        warn_once(call.where(), f"in gather_rows at {call.where()} {lost}, but in {place} they are no copies. {cure}")
-
-
-def _all_count_from_zero(indices: list[Any]) -> bool:
-    """No sampler pads like that. They are positions within the shards."""
-    longer = [index for index in indices if len(index) > 1]
-    return len(longer) > 1 and all(index[0] == 0 and np.array_equal(index, np.arange(len(index))) for index in longer)
 
 
 def _check_coverage(present: Array, total: int) -> None:
     advice = "Does the sampler or the loader drop its last batch?"
-    if present.dtype.hasobject:
+    if len(present) and isinstance(present[0], str):
         if len(present) != total:
             found = f"the ranks have {len(present)} different ids, and total= announces {total}"
             raise MismatchError(f"{found}. {advice}" if len(present) < total else found)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshkit.collectives.plans import Accessors, Layout
-from meshkit.values import dtypes, integers, tensors
+from meshkit.values import dtypes, graphs, integers, tensors
 from meshkit.values.arithmetic import Arithmetic, Order, quiet_caller
 from meshkit.values.blocks import ARRAY, Spec
 from meshkit.values.dtypes import DType
@@ -240,6 +240,16 @@ def in_place_strided(layout: Layout, form: Form, writes: bool) -> Layout:
         return get if writes else lambda buffer: buffer
 
     return adapted(layout, form._replace(view=view), result_of)
+
+
+def guarding(layout: Layout) -> Layout:
+    """For a tensor that requires grad."""
+
+    def bind(own: memoryview, arrived: Memories) -> Accessors:
+        put, get = layout.bind(own, arrived)
+        return put, lambda tensor: graphs.guarded(get(tensor))
+
+    return layout._replace(bind=bind)
 
 
 def without_result(layout: Layout) -> Layout:

@@ -17,9 +17,10 @@ import numpy as np
 
 from meshkit.algorithms import streams
 from meshkit.algorithms.executor import Piece, garbled
-from meshkit.core.call import Call
+from meshkit.core.call import COLLECTIVE, Call
 from meshkit.errors import PayloadError
 from meshkit.text import format_size
+from meshkit.values import graphs
 from meshkit.values.blocks import BYTES, TEXT, Slot, read_spec
 from meshkit.values.decode import Treespec, decode
 from meshkit.values.encode import Encoded, encode
@@ -31,6 +32,8 @@ from meshkit.values.staging import staged
 _BARE = frozenset([float, bool, type(None)])
 # A header may be this much longer than its value's payload, which does not count the specs.
 _HEADER_SLACK = 64 << 20
+# The collectives by which, as by a message, a value passes from one rank to others.
+_HANDING_OVER = ("broadcast", "scatter")
 
 
 def is_bare(value: Any) -> bool:
@@ -89,6 +92,8 @@ class Incoming:
     def __init__(self, call: Call, sender: int, envelope: Any) -> None:
         self._scope, self.sender = call.scope, sender
         self._bare = envelope
+        hands_over = call.kind is not COLLECTIVE or call.verb in _HANDING_OVER
+        self._on_graph = call.on_graph or (graphs.as_handed_over if hands_over else graphs.as_gathered)
         self.treespec: Treespec | None = None
         self.slots: list[Slot] = []
         self.blobs: Sequence[bytes] | None = ()
@@ -182,7 +187,9 @@ class Incoming:
             for slot, blob in zip(self.slots, self.blobs, strict=True):
                 fill(slot.make_room(), blob)
         try:
-            return decode(self.treespec, self.slots, self._scope.settings.allow_pickle, sketch, to_reduce)
+            return decode(
+                self.treespec, self.slots, self._scope.settings.allow_pickle, sketch, to_reduce, self._on_graph
+            )
         except PayloadError as error:
             message = f"rank {self._scope.topology.rank} cannot rebuild the value from rank {self.sender}: {error}"
             raise PayloadError(message, [self.sender]) from error.__cause__

@@ -37,13 +37,16 @@ def _kind_of_array(value: Any) -> Any:
     if kind is _ARRAY:
         return value.dtype.metadata is None and (kind, value.dtype, value.shape)
     is_tensor = kind is getattr(_MODULES.get("torch"), "Tensor", None)
-    return is_tensor and not value.__dict__ and tensors.is_flat(value) and (kind, value.dtype, value.shape)
+    if not is_tensor or value.__dict__ or not tensors.is_flat(value):
+        return None
+    return kind, value.dtype, value.shape, value.requires_grad
 
 
 def _kind_of_buffer(value: Any) -> Any:
     kind, plain = type(value), getattr(_MODULES.get("torch"), "Tensor", None)
     if kind is plain or (tensors.is_tensor(value) and kind.__module__ == "torch.nn.parameter"):
-        return tensors.is_flat(value) and (kind, value.dtype, value.shape)
+        # One with a history is to be guarded.
+        return value.is_leaf and tensors.is_flat(value) and (kind, value.dtype, value.shape)
     return None
 
 
@@ -187,6 +190,8 @@ class Planner:
         return Plan(verb, (keys, codes), layouts.gathered_numbers(codes, keys), allgather.all_gather) if codes else None
 
     def _plan_all_to_all(self, first: Any) -> Plan | None:
+        if getattr(first, "requires_grad", False):  # the receivers must learn of that
+            return None
         spec = _spec_of(first)
         return Plan("all_to_all", spec, layouts.exchanged(Form.of(spec), self._rank, self._size), rooted.all_to_all)
 
@@ -201,6 +206,9 @@ class Planner:
             layout = layouts.reduced_numbers(codes, keys, op, self._size, self._scope.rounds.order, merging)
         else:
             parts = [self._reduced_leaf(kind, op, merging, verb == "reduce_scatter") for kind in kinds]
+            for index, leaf in enumerate(leaves):
+                if getattr(leaf, "requires_grad", False):
+                    parts[index] = layouts.guarding(parts[index])
             layout = layouts.joined(parts, keys) if type(value) in (dict, list) else parts[0]
         if verb == "reduce" and root != self._rank:
             layout = layouts.without_result(layout)

@@ -23,7 +23,7 @@ from meshkit.collectives.rooted import check_rank
 from meshkit.core.call import Call, Steps
 from meshkit.errors import PayloadError
 from meshkit.text import printable
-from meshkit.values import integers, libraries, pytree, tensors
+from meshkit.values import graphs, integers, libraries, pytree, tensors
 from meshkit.values.arithmetic import Arithmetic, arithmetic_for
 from meshkit.values.blocks import ARRAY, TENSOR, Slot, Spec, allocate, as_block
 from meshkit.values.encode import is_one_block
@@ -217,9 +217,10 @@ class _Reduction:
             return self._like(self._value, result, upload)
 
     def _like(self, model: Any, result: Any, upload: Uploads) -> Any:
-        """Puts a filled result on the devices of this rank's own value, and into its registered classes."""
+        """Gives a filled result the devices and registered classes of this rank's own value, and its guards."""
         if tensors.is_tensor(model) and tensors.is_tensor(result):
-            return result if self._on_cpu else upload(result, model.device)
+            placed = result if self._on_cpu else upload(result, model.device)
+            return graphs.guarded(placed) if graphs.has_graph(model) else placed
         if libraries.is_jax_array(model) and not tensors.is_tensor(result):
             return libraries.module("jax").like(model, result)
         if not pytree.is_container(result):

@@ -101,6 +101,9 @@ class Call:
     # Is told the size of whatever moves in pieces.
     meter: Callable[[int], None] | None = None
 
+    # What becomes of the tensors that arrive and required grad, if not what is usual for the verb.
+    on_graph: Callable[[Any, bool], Any] | None = None
+
     # Its caller's thread is waiting in it, and touches nothing.
     parked = False
     # While that is for earlier collectives: the empty task that stands in line for it.

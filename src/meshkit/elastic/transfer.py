@@ -16,7 +16,7 @@ from meshkit.elastic.containers import children_of, homes_for, is_buffer, rebuil
 from meshkit.errors import ConfigError, MeshError, PayloadError, PeerLostError
 from meshkit.group import Group
 from meshkit.text import describe_exception, printable
-from meshkit.values import aliasing, blocks, containers, pytree, staging, tensors
+from meshkit.values import aliasing, blocks, containers, graphs, pytree, staging, tensors
 from meshkit.values.blocks import Block, Spec
 from meshkit.values.encode import UnsendableError
 
@@ -185,6 +185,7 @@ def _announce(group: Group, value: Any, donor: int) -> Any:
     A receiver that cannot rebuild the value raises. To the other ranks, that is a loss.
     """
     call = group._call(_VERB, "", None)
+    call.on_graph = graphs.as_pickled
     try:
         return group._run(call, _broadcast_or_explain(call, value, donor))
     except PayloadError as error:

@@ -13,6 +13,7 @@ from meshkit.values import arrays, classes, column_builders, instances, librarie
 from meshkit.values.arrays import flat
 from meshkit.values.blocks import TENSOR, TEXT, Slot, Spec, allocate
 from meshkit.values.encode import is_one_block
+from meshkit.values.graphs import OnGraph, as_handed_over
 from meshkit.values.memory import fill
 from meshkit.values.nodes import Form, Node, NoSketchError, exactly
 
@@ -20,7 +21,12 @@ Treespec = bytes | bytearray | memoryview
 
 
 def decode(
-    treespec: Treespec, slots: Sequence[Slot], allow_pickle: bool, sketch: bool = False, to_reduce: bool = False
+    treespec: Treespec,
+    slots: Sequence[Slot],
+    allow_pickle: bool,
+    sketch: bool = False,
+    to_reduce: bool = False,
+    on_graph: OnGraph = as_handed_over,
 ) -> Any:
     """A `sketch` has the slots themselves in place of their values, so it needs none of their memory.
 
@@ -30,8 +36,8 @@ def decode(
         if len(slots) == 1 and type(treespec) is bytes and is_one_block(treespec):
             return slots[0] if sketch else slots[0].value()
         if treespec[-1] == Form.PICKLE:
-            return _unpickle(treespec, slots, allow_pickle, sketch)
-        decoder = _Decoder(slots, allow_pickle, sketch, to_reduce)
+            return _unpickle(treespec, slots, allow_pickle, sketch, on_graph)
+        decoder = _Decoder(slots, allow_pickle, sketch, to_reduce, on_graph)
         return msgpack.unpackb(
             memoryview(treespec)[:-1],
             ext_hook=decoder.on_extension,
@@ -46,14 +52,14 @@ def decode(
         raise PayloadError(printable(str(error), 1000) if is_ours else describe_exception(error)) from error
 
 
-def _unpickle(treespec: Treespec, slots: Sequence[Slot], allow_pickle: bool, sketch: bool) -> Any:
+def _unpickle(treespec: Treespec, slots: Sequence[Slot], allow_pickle: bool, sketch: bool, on_graph: OnGraph) -> Any:
     if not allow_pickle:
         raise ValueError("it holds a pickle, and allow_pickle is off on this rank")
     if sketch:
         raise NoSketchError("it is a pickle")
     from meshkit.values import pickling
 
-    return pickling.load(treespec, slots)
+    return pickling.load(treespec, slots, on_graph)
 
 
 class _Marker:
@@ -62,7 +68,10 @@ class _Marker:
 
 
 class _Decoder:
-    def __init__(self, slots: Sequence[Slot], may_import: bool, sketch: bool, to_reduce: bool) -> None:
+    def __init__(
+        self, slots: Sequence[Slot], may_import: bool, sketch: bool, to_reduce: bool, on_graph: OnGraph
+    ) -> None:
+        self._on_graph = on_graph
         self._slots, self._may_import, self._sketch, self._to_reduce = slots, may_import, sketch, to_reduce
         self._taken: set[int] = set()
         self._texts: list[str] = []
@@ -109,6 +118,9 @@ class _Decoder:
             return libraries.UNBUILT
         return libraries.module(library, self._may_import).put_together(*parts)
 
+    def required_grad(self, was_recorded: bool, tensor: Any) -> Any:
+        return self._on_graph(tensor, exactly(bool, was_recorded)) if tensors.is_tensor(tensor) else tensor
+
     def registered(self, registry: str, steps: list[str], kind: type, static: list[Any], children: list[Any]) -> Any:
         flattened = registries.Flattened(registry, kind, static[0], exactly(list, children), exactly(list, steps))
         return flattened if self._sketch or self._to_reduce else flattened.unflatten()
@@ -145,5 +157,6 @@ _MARKERS: dict[int, _Marker] = {
     Node.SHARED_TEXTS: _Marker(_Decoder.shared_texts, is_method=True),
     Node.CLASS: _Marker(_Decoder.find_class, is_method=True),
     Node.LIBRARY: _Marker(_Decoder.of_library, is_method=True),
+    Node.REQUIRES_GRAD: _Marker(_Decoder.required_grad, is_method=True),
     Node.PYTREE: _Marker(_Decoder.registered, is_method=True),
 }

@@ -19,7 +19,7 @@ import numpy as np
 from meshkit.errors import PayloadError
 from meshkit.interrupts import reraise_interrupt
 from meshkit.text import describe_exception, printable
-from meshkit.values import containers, libraries, standard, tensors
+from meshkit.values import containers, handles, libraries, standard, tensors
 from meshkit.values.blocks import as_block, bytes_block
 from meshkit.values.memory import Array, boxes, bytes_of
 from meshkit.values.nodes import MAX_NESTING, UnsupportedError
@@ -78,7 +78,11 @@ def _visit(node: Any, path: str, depth: int, found: dict[str, Leaf]) -> None:
         raise
     except Exception as error:
         reraise_interrupt(error)
-        reason = f"it is {error}" if isinstance(error, UnsupportedError) else describe_exception(error)
+        reason = (
+            f"it is {handles.describe(node) or error}"
+            if isinstance(error, UnsupportedError)
+            else describe_exception(error)
+        )
         raise _refusal(path, reason) from None
     for step, child in children:
         _visit(child, path + step, depth + 1, found)
@@ -173,6 +177,8 @@ def _parts(parts: Iterable[Any]) -> Iterable[tuple[str, Any]]:
 
 def _as_pickle_sees(node: Any) -> Iterable[tuple[str, Any]]:
     """No pickle is made or loaded, so this needs no `allow_pickle`."""
+    if handle := handles.describe(node):
+        raise UnsupportedError(handle)
     registered = copyreg.dispatch_table.get(type(node))
     reduced = registered(node) if registered else node.__reduce_ex__(4)
     if isinstance(reduced, str):

@@ -17,6 +17,8 @@ from meshkit.values import (
     classes,
     columns,
     containers,
+    graphs,
+    handles,
     instances,
     libraries,
     pytree,
@@ -61,7 +63,7 @@ class Encoded(NamedTuple):
     treespec: bytes | bytearray
     blocks: list[Block]
     nbytes: int
-    # Whether a reduction's result needs a last pass, to put it on a device or into registered classes.
+    # Whether a reduction's result needs a last pass, to guard it, or put it on a device or into registered classes.
     needs_restoring: bool = False
 
 
@@ -106,6 +108,9 @@ def _pickle(value: Any, max_size: int) -> Encoded:
     try:
         pickling.dump(value, writer)
     except (TooLargeError, MemoryError):
+        raise
+    except RefusalError:
+        _Culprit(max_size, allow_pickle=True, to_reduce=False).find_in(value)  # for its path
         raise
     except Exception as error:
         interrupts.reraise_interrupt(error)
@@ -164,6 +169,8 @@ class Encoder(Writer):
                 self._refuse(value, str(unsupported))
 
     def _refuse(self, value: Any, what: str) -> None:
+        if handle := handles.describe(value):
+            raise RefusalError(f"it is {handle}", pickle_helps=False) from None
         raise RefusalError(f"it is {printable(what, 300)}") from None
 
     def _string(self, text: str) -> None:
@@ -279,6 +286,10 @@ class Encoder(Writer):
         attributes = {} if self.to_reduce else vars(tensor)
         if attributes:
             self.start(Node.WITH_ATTRIBUTES, 2)
+        if tensor.requires_grad and self.to_reduce:
+            self._needs_restoring = True
+        elif tensor.requires_grad:
+            self.node(Node.REQUIRES_GRAD, graphs.has_graph(tensor), more=1)
         if type(tensor).__name__ == "Parameter" or not tensors.is_dense(tensor):
             self.parts(Node.TORCH, tensors.take_apart(tensor) or (), depth)
         else:
@@ -337,6 +348,8 @@ class _Culprit(Encoder):
 
         try:
             pickling.dump(value, Writer(self.room))
+        except RefusalError:
+            raise
         except Exception as error:
             interrupts.reraise_interrupt(error)
             raise RefusalError(f"even pickle cannot take it ({describe_exception(error)})", False) from None

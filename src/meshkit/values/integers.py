@@ -85,6 +85,17 @@ def overflow(op: str, wrapped: Array, estimate: Array, path: str) -> PayloadErro
     return does_not_fit(op, wrapped.dtype, float(estimate[wrong[0]]), path) if len(wrong) else None
 
 
+def check_scaling(array: Array, factor: float) -> None:
+    """Raises unless an array's dtype holds its multiple, and float64 is exact enough for a fraction of it."""
+    limits = np.iinfo(array.dtype)
+    for extreme in bounds_of([array]):
+        scaled = extreme * int(factor) if factor % 1 == 0 else extreme * factor
+        if not limits.min - 1 < scaled < limits.max + 1:
+            raise does_not_fit("scaled result", array.dtype, scaled, "")
+        if factor % 1 and abs(extreme) > _EXACT_IN_A_FLOAT:
+            raise PayloadError(f"{extreme:,} cannot be scaled by {factor} exactly. Convert the value to floats first")
+
+
 def does_not_fit(op: str, dtype: DType, number: float, path: str) -> PayloadError:
     amount = f"{number:,.0f}" if abs(number) < _EXACT_IN_A_FLOAT else f"about {number:.3g}"
     wider = "int64" if dtype.itemsize < 8 else "floats or Python's integers"

@@ -36,6 +36,7 @@ class Node(enum.IntEnum):
     WITH_ATTRIBUTES = 17
     LIBRARY = 18
     PYTREE = 19
+    REQUIRES_GRAD = 20
 
     # Columns. Each stands for a list.
     CHAIN = 32

@@ -13,7 +13,7 @@ import numpy as np
 
 from meshkit.errors import ConfigError, PayloadError
 from meshkit.text import describe_exception, printable
-from meshkit.values import integers, libraries, pytree, tensors
+from meshkit.values import graphs, integers, libraries, pytree, tensors
 from meshkit.values.arithmetic import RANK_ORDER, TRUNCATED_MEAN, WRAPPING_SUM, Arithmetic, Order, arithmetic_for
 from meshkit.values.blocks import ARRAY, TENSOR, Spec, allocate, as_block
 from meshkit.values.pytree import Parts
@@ -175,7 +175,7 @@ def reduce_here(parts: Parts, spec: Spec, arithmetic: Arithmetic, path: str, ord
         arithmetic.reduce(arrays, result.array, order)
     if order.unifies_nans:
         arithmetic.unify_nans(result.array)
-    return result.origin
+    return graphs.guarded(result.origin) if any(map(graphs.has_graph, parts.values())) else result.origin
 
 
 # A NaN wins whichever rank has it, as in NumPy.

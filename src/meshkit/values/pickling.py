@@ -17,9 +17,10 @@ import cloudpickle
 import numpy as np
 
 from meshkit import interrupts
-from meshkit.values import blocks, classes, tensors
+from meshkit.values import blocks, classes, handles, libraries, tensors
 from meshkit.values.blocks import Slot
-from meshkit.values.writer import TooLargeError, Writer
+from meshkit.values.graphs import OnGraph, has_graph
+from meshkit.values.writer import RefusalError, TooLargeError, Writer
 
 _SMALL_ARRAY = 4096
 # A copy includes the globals that its code uses, which may be a whole model.
@@ -30,11 +31,16 @@ def dump(value: Any, writer: Writer) -> None:
     _Pickler(writer).dump(value)
 
 
-def load(data: bytes | bytearray | memoryview, slots: Sequence[Slot]) -> Any:
+def load(data: bytes | bytearray | memoryview, slots: Sequence[Slot], on_graph: OnGraph) -> Any:
+    def tensor_from(index: int, is_leaf: bool, was_recorded: bool) -> Any:
+        return on_graph(slots[index].value().requires_grad_(is_leaf), was_recorded)
+
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             if (module, name) == (__name__, _block.__name__):
                 return lambda index: slots[index].value()
+            if (module, name) == (__name__, _tensor_with_graph.__name__):
+                return tensor_from
             return super().find_class(module, name)
 
     return Unpickler(io.BytesIO(data)).load()
@@ -54,22 +60,35 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, writer: Writer) -> None:
         super().__init__(_File(writer))
         self._writer = writer
+        # The classes whose instances need nothing of what follows.
+        self._ordinary: set[type] = set()
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind in self._ordinary:
+            return NotImplemented
         if kind is np.ndarray and value.ndim and value.dtype.isbuiltin and not value.dtype.hasobject:
             if value.flags.f_contiguous and not value.flags.c_contiguous:
                 return np.transpose, (value.T,)
             if value.nbytes >= _SMALL_ARRAY or not value.flags.writeable:
                 return _block, (self._writer.add_block(blocks.array_block(value)),)
-        elif tensors.is_tensor(value) and kind is tensors.torch().Tensor and tensors.is_dense(value):
+        elif handle := handles.describe(value):
+            raise RefusalError(f"it is or holds {handle}", pickle_helps=False)
+        elif tensors.is_tensor(value) and kind is not tensors.torch().nn.Parameter and tensors.is_dense(value):
             self._writer.expect(value.numel() * value.element_size())
             index, state = self._writer.add_block(blocks.tensor_block(value)), vars(value)
-            return _block, (index,), (value.requires_grad and value.is_leaf, state), None, None, _set_tensor_state
+            if value.requires_grad:
+                return _tensor_with_graph, (index, value.is_leaf, has_graph(value)), state, None, None, _set_attributes
+            return _block, (index,), state, None, None, _set_attributes
+        elif libraries.of(value) == "datasets":  # its own pickle only names the files that hold its rows
+            adapter = libraries.module("datasets")
+            return adapter.put_together, adapter.take_apart(value)
         elif isinstance(value, type) and _is_the_scripts(value):
             return _find_class, (classes.reference_to(value), self._spare_copy(value))
         elif kind is types.FunctionType and classes.name_of(value)[0] == "__main__" and classes.is_named(value):
             return _find_function, (value.__qualname__, self._spare_copy(value))
+        elif not (isinstance(value, (type, types.FunctionType, np.ndarray)) or hasattr(kind, "dtype")):
+            self._ordinary.add(kind)
         return super().reducer_override(value)
 
     def _spare_copy(self, thing: Any) -> bytes | None:
@@ -89,9 +108,12 @@ def _block(index: int) -> Any:
     raise pickle.UnpicklingError("only meshkit can load this pickle, since it has the blocks")
 
 
-def _set_tensor_state(tensor: Any, state: tuple[bool, dict[str, Any]]) -> None:
-    tensor.requires_grad = state[0]
-    vars(tensor).update(state[1])
+def _tensor_with_graph(index: int, is_leaf: bool, was_recorded: bool) -> Any:
+    return _block(index)
+
+
+def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
 
 
 def _find_class(reference: bytes, copy: bytes | None) -> Any:

@@ -55,7 +55,7 @@ def is_sparse(value: Any) -> bool:
 def is_dense(tensor: Any) -> bool:
     """Whether it is one strided block of plain numbers. Subclasses such as DTensor mean more than their memory."""
     module = sys.modules["torch"]
-    plain = type(tensor) is module.Tensor or type(tensor) is module.nn.Parameter
+    plain = type(tensor) is module.Tensor or type(tensor) is module.nn.Parameter or hasattr(type(tensor), "is_guarded")
     return plain and tensor.layout is module.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 
 
@@ -209,8 +209,7 @@ def take_apart(value: Any) -> tuple[Any, ...] | None:
     if type(value) is module.nn.Parameter:
         return ("parameter", value.data, value.requires_grad)
     if type(value) is not module.Tensor:
-        plain = ", whose full_tensor() and to_local() are plain ones" if hasattr(value, "full_tensor") else ""
-        raise UnsupportedError(f"a tensor subclass, {type(value).__name__}{plain}")
+        raise UnsupportedError(f"a tensor subclass, {type(value).__name__}")
     if value.is_nested or value.is_meta:
         raise UnsupportedError("a nested or meta tensor")
     value, layout = value.detach(), name_of(value.layout)

@@ -160,12 +160,11 @@ def broadcast_object(
     """Returns a copy of the root's object."""
     membership = membership_in(process_set)
     with HorovodErrors():
-        received: T = membership.group.broadcast(obj, root=membership.root(root_rank), tag=name or "")
+        received: T = internal.broadcast_object(membership.group, obj, membership.root(root_rank), name or "")
     return received
 
 
 def allgather_object(obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set) -> list[Any]:
     """Returns every rank's object, in rank order."""
     with HorovodErrors():
-        # all_gather would warn of tensors that lose their graph, which nobody expects an object to keep.
-        return membership_in(process_set).group.mesh_reduce(name or "", obj, list)
+        return internal.all_gather_object(membership_in(process_set).group, obj, name or "")

@@ -1,7 +1,7 @@
 """The data stack. A module here is imported only when one of its library's values appears.
 
 Each has `take_apart(value)`, which gives a name and parts that the codec can write, and `put_together(name, *parts)`.
-Those whose values have rows also have `has_rows`, `form_of`, `concatenate` and `take`.
+Those whose values have rows also have `has_rows`, `form_of`, `concatenate`, `take` and `columns_of`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,13 @@ from types import ModuleType
 from typing import Any
 
 # The module here for each library, and the one that the script must have imported.
-_ADAPTERS = {"pandas": "frames", "pyarrow": "arrow", "scipy.sparse": "sparse", "jax": "jax_arrays"}
+_ADAPTERS = {
+    "pandas": "frames",
+    "pyarrow": "arrow",
+    "scipy.sparse": "sparse",
+    "jax": "jax_arrays",
+    "datasets": "hugging_face",
+}
 # In a sketch, in place of a value that would need its memory.
 UNBUILT = object()
 
@@ -25,6 +31,8 @@ def of(value: Any) -> str | None:
         return None if isinstance(value, tuple) else package  # `itertuples` gives ordinary named tuples
     if package in ("jax", "jaxlib"):
         return "jax" if is_jax_array(value) else None
+    if module == "datasets.arrow_dataset" and type(value).__name__ in ("Dataset", "Column"):
+        return "datasets"
     return "scipy.sparse" if module.startswith("scipy.sparse.") else None
 
 
@@ -51,4 +59,4 @@ def with_rows(value: Any) -> ModuleType | None:
 def least_size(value: Any) -> int:
     """For values whose parts are copies, so that a limit can be checked before those are made."""
     library = of(value)
-    return int(module(library).least_size(value)) if library in ("jax", "pyarrow") else 0
+    return int(module(library).least_size(value)) if library in ("jax", "pyarrow", "datasets") else 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,11 @@ import pyarrow as pa
 from meshkit.values.nodes import UnsupportedError, exactly
 
 _WITH_ROWS = (pa.Table, pa.RecordBatch, pa.ChunkedArray, pa.Array)
+# From Message.fbs: the fields of a Message, of a DictionaryBatch and of a RecordBatch; and two types of header.
+_HEADER_TYPE, _HEADER, _CUSTOM_METADATA = 1, 2, 4
+_DICTIONARY_DATA = 1
+_COMPRESSION = 3
+_DICTIONARY_BATCH, _RECORD_BATCH = 2, 3
 
 
 def least_size(value: Any) -> int:
@@ -40,10 +46,41 @@ def _extension_types(schema: Any) -> int:
     return sum(str(kind).count("extension<") for kind in schema.types)
 
 
+def _is_compressed(metadata: bytes) -> bool:
+    """Reads a message's header, a FlatBuffer that Arrow's Message.fbs defines. pyarrow only tells by expanding it."""
+
+    def number(code: str, position: int) -> int:
+        return int(struct.unpack_from(code, metadata, position)[0])
+
+    def field(table: int, index: int) -> int:
+        """Returns the position of a table's field, or 0 if it is absent."""
+        fields = table - number("<i", table)
+        entry = 4 + 2 * index
+        offset = number("<H", fields + entry) if entry < number("<H", fields) else 0
+        return offset and table + offset
+
+    def follow(position: int) -> int:
+        return position + number("<I", position)
+
+    message = follow(0)
+    if field(message, _CUSTOM_METADATA):  # where the format's version 4 names its codec
+        return True
+    kind = number("B", field(message, _HEADER_TYPE))
+    if kind not in (_DICTIONARY_BATCH, _RECORD_BATCH):
+        return False
+    batch = follow(field(message, _HEADER))
+    if kind == _DICTIONARY_BATCH:
+        batch = follow(field(batch, _DICTIONARY_DATA))
+    return bool(field(batch, _COMPRESSION))
+
+
 def put_together(name: str, extension_types: int, stream: Any) -> Any:
     if int(pa.__version__.partition(".")[0]) < 15:
         raise ValueError("old releases of pyarrow run a sender's code as they read. Upgrade it to 15 or later")
-    reader = pa.ipc.open_stream(pa.py_buffer(exactly(np.ndarray, stream)))
+    memory = pa.py_buffer(exactly(np.ndarray, stream))
+    if any(_is_compressed(message.metadata.to_pybytes()) for message in pa.ipc.MessageReader.open_stream(memory)):
+        raise ValueError("its Arrow data is compressed, and could expand past max_payload_size. meshkit sends none")
+    reader = pa.ipc.open_stream(memory)
     if _extension_types(reader.schema) != extension_types:
         raise ValueError("it has an Arrow extension type that is not registered here: register it on every rank")
     batches = list(reader)

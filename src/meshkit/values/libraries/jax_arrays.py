@@ -21,15 +21,22 @@ def least_size(array: Any) -> int:
     return 0 if _is_key(array) else int(array.size * array.dtype.itemsize)
 
 
-def to_numpy(array: Any) -> Any:
+def describe_handle(array: Any) -> str | None:
+    """Says why this process does not have all of an array's numbers, if it does not."""
     if isinstance(array, jax.core.Tracer):
-        raise UnsupportedError("an array that JAX is tracing: call meshkit outside jit, grad and vmap")
+        return "an array that JAX is tracing: call meshkit outside jit, grad and vmap"
+    if array.is_deleted():
+        return "a JAX array that has been deleted or donated"
+    if not (array.is_fully_addressable or array.is_fully_replicated):
+        return "a JAX array that spans several hosts: send the data of its addressable_shards"
+    return None
+
+
+def to_numpy(array: Any) -> Any:
+    if handle := describe_handle(array):
+        raise UnsupportedError(handle)
     if _is_key(array):
         raise UnsupportedError("a random key, which holds no numbers to reduce")
-    if array.is_deleted():
-        raise UnsupportedError("a JAX array that has been deleted or donated")
-    if not (array.is_fully_addressable or array.is_fully_replicated):
-        raise UnsupportedError("a JAX array that spans several hosts: send the data of its addressable_shards")
     return np.asarray(array)
 
 

@@ -1,0 +1,212 @@
+"""Keeps a backward pass from ending in silence at a verb's result, through which no gradient can flow.
+
+The copy of a tensor that had a graph gets a *guard*: a node of its own, with nothing behind it, that raises when a
+backward pass reaches it. Its class lets it be read as a detached tensor would be, so that logging needs no `detach()`.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+from meshkit.errors import PayloadError
+from meshkit.interrupts import reraise_interrupt
+from meshkit.values import pytree, tensors
+
+# Is given the copy of a tensor that required grad, and whether its sender was recording. Returns what is to arrive.
+OnGraph = Callable[[Any, bool], Any]
+
+# Methods that read a tensor's numbers. Most would refuse, warn of, or show its graph.
+_READERS = frozenset(
+    "numpy tolist __array__ __dlpack__ __float__ __complex__ __format__ __repr__ __deepcopy__ __reduce_ex__".split()  # noqa: SIM905
+)
+
+
+def has_graph(value: Any) -> bool:
+    """Whether it is a tensor whose uses this thread records."""
+    return tensors.is_tensor(value) and value.requires_grad and sys.modules["torch"].is_grad_enabled()
+
+
+def guarded(tensor: Any) -> Any:
+    """Returns a tensor with the same memory, and a guard in place of any graph. Integers never have one."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return tensor
+    guard, kind, anchor = _classes()
+    result = guard.apply(tensor.detach(), anchor, False)
+    if result.requires_grad and tensors.is_dense(result):
+        result.__class__ = kind
+    return result
+
+
+def guard_in_place(tensor: Any) -> None:
+    """Guards later uses of a tensor that a verb overwrites. A parameter, or a view of one, only has new values."""
+    if not has_graph(tensor) or tensor.is_leaf or (tensor._is_view() and tensor._base.is_leaf):
+        return
+    guard, _, anchor = _classes()
+    try:
+        guard.apply(tensor, anchor, True)
+    except RuntimeError as error:  # torch allows no new history for some views, such as those from split()
+        reraise_interrupt(error)
+        tensor.register_hook(_refuse)
+
+
+# ---- What can become of a tensor that arrives ----
+
+
+def as_gathered(tensor: Any, was_recorded: bool) -> Any:
+    """Guards the copy. That of a Parameter stays a Parameter."""
+    if not was_recorded:
+        return tensor
+    if not tensor.requires_grad:
+        return guarded(tensor)
+    tensor.register_hook(_refuse)
+    return tensor
+
+
+def as_handed_over(tensor: Any, was_recorded: bool) -> Any:
+    """Guards the copy, unless it is a Parameter. That is the receiver's to train."""
+    return tensor if tensor.requires_grad else as_gathered(tensor, was_recorded)
+
+
+def as_pickled(tensor: Any, was_recorded: bool) -> Any:
+    """Makes the copy a leaf that requires grad."""
+    return tensor.requires_grad_()
+
+
+class FunctionGuard:
+    """Lets a function of the script's work on plain copies, and guards what it makes of them."""
+
+    def __init__(self, function: Callable[[list[Any]], Any]) -> None:
+        self._function = function
+        self._cut: list[Any] = []
+
+    def on_graph(self, tensor: Any, was_recorded: bool) -> Any:
+        if was_recorded:
+            self._cut.append(tensor)
+        return tensor
+
+    def __call__(self, values: list[Any]) -> Any:
+        if not self._cut:
+            return self._function(values)
+        never_had_graph = {id(tensor): tensor for tensor in _tensors_in(values)}
+        for tensor in self._cut:
+            never_had_graph.pop(id(tensor), None)
+
+        def guard(path: str, leaf: Any) -> Any:
+            if not tensors.is_tensor(leaf) or id(leaf) in never_had_graph:
+                return leaf
+            if leaf.requires_grad and leaf.is_leaf:
+                return as_gathered(leaf, any(leaf is tensor for tensor in self._cut))
+            return guarded(leaf)
+
+        return pytree.map_leaves(self._function(values), guard)
+
+
+# ---- torch's side ----
+
+
+def _refuse(*_: object) -> NoReturn:
+    raise PayloadError(
+        "this backward pass has reached the result of a meshkit call, through which no gradient flows, so it would "
+        "not train what that result came from. Use all_gather(x, differentiable=True) for a term that is to train, "
+        "or detach() the input or the result of the call if it is meant as a constant"
+    )
+
+
+_refuse.__torch_unserializable__ = True  # type: ignore[attr-defined]  # or pickling a tensor with this hook warns
+
+
+def _tensors_in(value: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def note(path: str, leaf: Any) -> Any:
+        if tensors.is_tensor(leaf):
+            found.append(leaf)
+        return leaf
+
+    pytree.map_leaves(value, note)
+    return found
+
+
+def _leads_to_guard(outputs: Iterable[Any]) -> bool:
+    ahead, seen = [output.grad_fn for output in outputs], {None}
+    while ahead:
+        node = ahead.pop()
+        if getattr(node, "is_guard", False):
+            return True
+        if node not in seen:
+            seen.add(node)
+            ahead += [earlier for earlier, _ in node.next_functions]
+    return False
+
+
+def _run_on_guarded(kind: type, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Calls one of torch's functions, among whose arguments is a guarded tensor."""
+    torch, name = tensors.torch(), getattr(function, "__name__", "")
+    if name in _READERS:
+        return function(arguments[0].detach(), *arguments[1:], **keywords)
+    if name == "requires_grad_" or function == torch.Tensor.requires_grad.__set__:
+        # The script makes it a leaf of its own, as a pipeline's stage does with what it receives.
+        arguments[0].detach_()
+        arguments[0].__class__ = torch.Tensor
+        return function(*arguments, **keywords)
+    # A pass for chosen inputs leaves out the nodes that lead to none of them, and so would never reach the guard.
+    is_for_some = function is torch.autograd.grad or (name == "backward" and keywords.get("inputs"))
+    if is_for_some and _leads_to_guard(_tensors_in(arguments[0])):
+        _refuse()
+    given = _tensors_in((arguments, keywords))
+    has_real_graph = any(tensor.requires_grad and type(tensor) is not kind for tensor in given)
+    result = function(*arguments, **keywords)
+
+    def mark(path: str, leaf: Any) -> Any:
+        if not (tensors.is_tensor(leaf) and leaf.requires_grad):
+            return leaf
+        if not has_real_graph:
+            return guarded(leaf)  # anew, so that a running total grows no graph
+        if type(leaf) is torch.Tensor and tensors.is_dense(leaf) and not any(leaf is each for each in given):
+            leaf.__class__ = kind
+        return leaf
+
+    return pytree.map_leaves(result, mark)
+
+
+@functools.cache
+def _classes() -> tuple[Any, type, Any]:
+    """Returns the guard's Function, the class of guarded tensors, and the leaf that makes a guard require grad."""
+    torch: Any = tensors.torch()
+
+    class Guard(torch.autograd.Function):  # type: ignore[misc]
+        @staticmethod
+        def forward(context: Any, tensor: Any, anchor: Any, in_place: bool) -> Any:
+            context.is_guard = True
+            if not in_place:
+                return tensor.detach()
+            context.mark_dirty(tensor)
+            return tensor
+
+        backward = staticmethod(_refuse)
+
+    class GuardedTensor(torch.Tensor):  # type: ignore[misc]
+        """A verb's result, or what has been computed from one. `detach()` gives a plain tensor."""
+
+        is_guarded = True
+
+        @classmethod
+        def __torch_function__(cls, function: Any, kinds: Any, arguments: Any = (), keywords: Any = None) -> Any:
+            if not all(issubclass(cls, kind) for kind in kinds):
+                arguments = pytree.map_leaves(arguments, unmarked)
+                return function(*arguments, **pytree.map_leaves(keywords or {}, unmarked))
+            with torch._C.DisableTorchFunctionSubclass():
+                return _run_on_guarded(cls, function, arguments, keywords or {})
+
+    def unmarked(path: str, leaf: Any) -> Any:
+        """Keeps the guard and drops the class, for another subclass to deal with."""
+        if type(leaf) is not GuardedTensor:
+            return leaf
+        with torch._C.DisableTorchFunctionSubclass():
+            return leaf.as_subclass(torch.Tensor)
+
+    with torch.inference_mode(False):
+        return Guard, GuardedTensor, torch.empty(0, device="cpu", requires_grad=True)

@@ -1,0 +1,120 @@
+"""The `Dataset` of Hugging Face's datasets, and its columns, as the Arrow table of their rows.
+
+They arrive in memory, with their features and their format.
+"""
+
+from __future__ import annotations
+
+import json
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import datasets
+import pyarrow as pa
+
+from meshkit.values.libraries import arrow
+from meshkit.values.nodes import exactly
+from meshkit.values.writer import RefusalError
+
+_INFO = ("description", "citation", "homepage", "license")
+
+
+def _locate(value: Any) -> tuple[Any, list[str]]:
+    """Returns the Dataset behind a value, and for a column the names that lead to it."""
+    names: list[str] = []
+    while not isinstance(value, datasets.Dataset):
+        value, names = value.source, [value.column_name, *names]
+    return value, names
+
+
+def _table_of(value: Any) -> Any:
+    """Returns just its rows, in their order: a shard is a view of a larger table."""
+    dataset, names = _locate(value)
+    table = dataset.with_format("arrow", columns=names[:1] or None)[:]
+    return table.replace_schema_metadata().combine_chunks()
+
+
+def _details_of(value: Any) -> dict[str, Any]:
+    """Returns all of it but its rows, as plain data."""
+    dataset, names = _locate(value)
+    features, layout = dataset.features.to_dict(), dataset.format
+    if names:
+        features, layout = {names[0]: features[names[0]]}, layout | {"columns": None}
+    elif layout["columns"] == dataset.column_names:
+        layout = layout | {"columns": None}
+    return {
+        "names": names,
+        "features": json.dumps(features),
+        "format": layout,
+        "split": None if dataset.split is None else str(dataset.split),
+        "info": {name: getattr(dataset.info, name) for name in _INFO},
+    }
+
+
+def least_size(value: Any) -> int:
+    dataset, names = _locate(value)
+    table = dataset.data.table
+    whole = table.column(names[0]) if names else table
+    return int(arrow.least_size(whole)) if len(dataset) == len(table) else 0
+
+
+def take_apart(value: Any) -> tuple[Any, ...]:
+    dataset, _ = _locate(value)
+    if dataset.format["type"] == "custom":
+        reason = "it has a transform, which cannot travel with its rows. Send the Dataset's with_format(None)"
+        raise RefusalError(reason, pickle_helps=False)
+    if dataset.list_indexes():
+        reason = "it has a search index, which cannot travel with its rows. Call drop_index() first"
+        raise RefusalError(reason, pickle_helps=False)
+    return _details_of(value), *arrow.take_apart(_table_of(value))
+
+
+def put_together(details: dict[str, Any], *table: Any) -> Any:
+    return _made_of(arrow.put_together(*table), exactly(dict, details))
+
+
+def _made_of(table: Any, details: dict[str, Any]) -> Any:
+    features = datasets.Features.from_dict(json.loads(details["features"]))
+    info = datasets.DatasetInfo(features=features, **{name: details["info"][name] for name in _INFO})
+    # That of a slice, such as train[:100], is no name.
+    split = datasets.NamedSplit(details["split"]) if (details["split"] or "").isidentifier() else None
+    # Left to itself, it would hash all of its rows. The fingerprint keys the cache of map(), so it must be new.
+    value = datasets.Dataset(table.replace_schema_metadata(), info, split, fingerprint=secrets.token_hex(8))
+    layout = details["format"]
+    value.set_format(layout["type"], layout["columns"], layout["output_all_columns"], **layout["format_kwargs"])
+    for name in details["names"]:
+        value = value[name]
+    return value
+
+
+def has_rows(value: Any) -> bool:
+    return True
+
+
+def form_of(value: Any) -> str:
+    dataset, names = _locate(value)
+    if names:
+        return f"a Column {'.'.join(names)!r} of {dataset.features[names[0]]}"
+    return f"a Dataset with the features {dict(sorted(dataset.features.items()))}"
+
+
+def concatenate(values: Sequence[Any]) -> Any:
+    tables = list(map(_table_of, values))
+    joined = pa.concat_tables([table.select(tables[0].column_names) for table in tables])
+    return _made_of(joined, _details_of(values[0]))
+
+
+def take(value: Any, rows: Any) -> Any:
+    return _made_of(_table_of(value).take(rows), _details_of(value))
+
+
+def columns_of(value: Any) -> dict[Any, Any]:
+    """As NumPy arrays, to compare rows."""
+    table, (_, names) = _table_of(value), _locate(value)
+    if not names:
+        return arrow.columns_of(table)
+    column = table.column(0).combine_chunks()
+    for name in names[1:]:
+        column = column.field(name)
+    return arrow.columns_of(column)
