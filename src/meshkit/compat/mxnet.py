@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 import meshkit
+from meshkit import internal
 
 __all__: list[str] = []
 
@@ -93,7 +94,8 @@ class dist_meshkit(mxnet.kvstore.KVStoreBase):  # type: ignore[misc]
         """Writes the sum over all devices and workers to `out`, or else to `value`."""
         for tag, values, outs in _by_key(key, value, value if out is None else out):
             first, *others = (array.asnumpy() for array in values)
-            _store(self._group.all_reduce_(np.asarray(sum(others, first)), tag=tag), outs, tag)
+            op = internal.WRAPPING_SUM if first.dtype.kind in "iu" else "sum"  # as in MXNet's own stores
+            _store(self._group.all_reduce_(np.asarray(sum(others, first)), op=op, tag=tag), outs, tag)
 
     # Module calls this, and gives no way to reach the weights that worker 0's should replace.
     init = _left_out("init", f"{_NO_SERVERS}, and a Gluon Trainer in place of a Module")

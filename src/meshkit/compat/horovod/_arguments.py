@@ -29,6 +29,11 @@ class ScaledOp(NamedTuple):
     prescale: float = 1.0
     postscale: float = 1.0
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether reducing a result once more leaves it as it is. A gradient's two scales cancel out."""
+        return self.op in (Average, Min, Max)
+
     def check_differentiable(self) -> None:
         if self.op not in (Average, Sum):
             raise UnsupportedError(f"a reduction with hvd.{self.op.name} has no gradient. Detach its input")

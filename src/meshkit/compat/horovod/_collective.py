@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 from meshkit import internal
-from meshkit.compat.horovod._arguments import Average, ScaledOp
+from meshkit.compat.horovod._arguments import Average, ScaledOp, Sum
 from meshkit.compat.horovod._job import Membership
 from meshkit.compat.horovod.common.exceptions import (
     HorovodErrors,
@@ -45,6 +45,9 @@ class Collective(abc.ABC, Generic[A]):
 
     @abc.abstractmethod
     def as_float64(self, array: A) -> A: ...
+
+    @abc.abstractmethod
+    def as_int64(self, array: A) -> A: ...
 
     @abc.abstractmethod
     def concatenate(self, pieces: list[A], like: A) -> A: ...
@@ -87,7 +90,15 @@ class Collective(abc.ABC, Generic[A]):
     def _prepare(self, arrays: list[A], reduction: ScaledOp) -> str:
         """Returns the operation for meshkit."""
         self.scale_(arrays, reduction.prescale)
-        return "sum" if self._divides_afterwards(arrays, reduction) else reduction.op.value
+        if self._divides_afterwards(arrays, reduction):
+            return "sum"
+        if any(map(self.is_integral, arrays)):
+            # Horovod's average of integers is an integer, and its plain sum wraps round.
+            if reduction.op is Average:
+                return internal.TRUNCATED_MEAN
+            if reduction == ScaledOp(Sum):
+                return internal.WRAPPING_SUM
+        return reduction.op.value
 
     def finish_reduce_(self, arrays: list[A], reduction: ScaledOp) -> list[A]:
         self.scale_(arrays, reduction.postscale)
@@ -96,15 +107,20 @@ class Collective(abc.ABC, Generic[A]):
         return arrays
 
     def _divides_afterwards(self, arrays: list[A], reduction: ScaledOp) -> bool:
-        """Horovod's average of integers is an integer, and meshkit's is not."""
-        return reduction.op is Average and any(map(self.is_integral, arrays))
+        """An average of integers is scaled before it is rounded."""
+        return reduction.op is Average and reduction.postscale != 1 and any(map(self.is_integral, arrays))
 
     def scale_(self, arrays: list[A], factor: float) -> None:
-        for array in arrays if factor != 1 else ():
-            if self.is_integral(array):
-                array[...] = self.as_float64(array) * factor
-            else:
+        if factor == 1:
+            return
+        for array in arrays:
+            if not self.is_integral(array):
                 array *= factor
+                continue
+            with self._errors:
+                internal.check_scaling(array, factor)
+            # A whole factor is applied exactly, also to numbers that a float would round.
+            array[...] = self.as_float64(array) * factor if factor % 1 else self.as_int64(array) * int(factor)
 
     def _divide(self, arrays: list[A]) -> None:
         for array in arrays:

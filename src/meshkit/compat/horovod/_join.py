@@ -1,11 +1,14 @@
-"""`hvd.join()`: a rank that has run out of data gives zeros to the others' reductions, until all have run out."""
+"""`hvd.join()`: a rank that has run out of data adds nothing to the others' reductions, until all have run out."""
 
 from __future__ import annotations
 
 import functools
+import math
 import time
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 import meshkit
 from meshkit import Group, internal
@@ -57,8 +60,23 @@ def _stand_in(group: Group, zeros: Zeros, since: float) -> int:
             return notes.index(min(notes))  # waits can be compared between hosts, and times of day cannot
         tag, op, keys, arrays = call
         try:
-            buffers = keyed(keys, [zeros(*array) for array in arrays])
+            buffers = keyed(keys, [_neutral(zeros(*array), op) for array in arrays])
         except Exception as error:  # such as a lack of memory. The others are in the call already
             internal.abort(group, error)
             raise
         group.all_reduce_(buffers, op=op, tag=tag)
+
+
+def _neutral(zeros: Any, op: str) -> Any:
+    """Fills an array or tensor of zeros with the number that the operation ignores, and returns it."""
+    if op == "prod":
+        zeros[...] = 1
+    elif op in ("min", "max"):
+        dtype = str(zeros.dtype).removeprefix("torch.")
+        lowest, highest = -math.inf, math.inf
+        if dtype == "bool":
+            lowest, highest = False, True
+        elif dtype.startswith(("int", "uint")):
+            lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
+        zeros[...] = highest if op == "min" else lowest
+    return zeros

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from meshkit import world
+from meshkit import internal, world
 from meshkit.compat.xla import graph
 from meshkit.errors import ConfigError, MismatchError, PayloadError
 from meshkit.group import Group
@@ -79,13 +79,13 @@ def _all_reduce(reduce_type: str, inputs: Any, scale: float, groups: Groups, tag
     if world.world_size() == 1:
         return inputs.clone() if is_tensor(inputs) else inputs
     staged = _staged(values, copy=is_tensor(inputs))
-    if op := _elementwise(reduce_type, staged):
+    if op := _elementwise(reduce_type, staged, scale):
         replicas.group.all_reduce_(staged, op=op, tag=tag)
     else:
         _write(staged, _fold(reduce_type, replicas.group.all_gather(staged, tag=tag or reduce_type)))
     _scale(staged, scale)
     if is_tensor(inputs):
-        return _refusing_backward(staged[0].to(inputs.device), inputs)
+        return _guarded(staged[0].to(inputs.device), inputs)
     _write_back(values, staged)
     return inputs
 
@@ -104,10 +104,7 @@ def all_gather(
     gathered = replicas.as_listed(replicas.group.all_gather(_staged(_listed(value))))
     _check_alike(gathered, replicas.listed)
     joined = [torch().cat(torch().atleast_1d(column), dim) for column in zip(*gathered, strict=True)]
-    answer = _answer(joined, value, output)
-    if output is not None:
-        return answer
-    return _refusing_backward(answer, value) if is_tensor(value) else list(map(_refusing_backward, answer, value))
+    return _answer(joined, value, output)
 
 
 def reduce_scatter(
@@ -126,7 +123,7 @@ def reduce_scatter(
     replicas, values = _Replicas.of(groups), _listed(input)
     _check_reduction(reduce_type, values, scale)
     slices = [replicas.split(value, scatter_dim, shard_count) for value in _staged(values)]
-    if op := _elementwise(reduce_type, values):
+    if op := _elementwise(reduce_type, values, scale):
         shares = [share[0] for share in replicas.group.reduce_scatter([torch().stack(s) for s in slices], op=op)]
     else:
         shares = _fold(reduce_type, replicas.group.all_to_all(list(zip(*slices, strict=True)), tag=reduce_type))
@@ -147,7 +144,7 @@ def all_to_all(
     slices = replicas.split(_staged(_listed([value]))[0], split_dimension, split_count)
     arrived = replicas.as_listed(replicas.group.all_to_all(slices))
     _check_alike([[part] for part in arrived], replicas.listed)
-    return torch().cat(arrived, concat_dimension).to(value.device)
+    return _guarded(torch().cat(arrived, concat_dimension).to(value.device), value)
 
 
 def collective_permute(value: Tensor, pairs: Sequence[Sequence[int]]) -> Any:
@@ -161,9 +158,9 @@ def collective_permute(value: Tensor, pairs: Sequence[Sequence[int]]) -> Any:
     tag = f"pairs {zlib.crc32(repr(sorted(source_of.items())).encode()):08x}"  # so that all must give the same
     arrived = group.all_to_all([staged if source_of.get(target) == rank else None for target in ranks], tag=tag)
     if rank not in source_of:
-        return torch().zeros_like(value)
+        return _guarded(torch().zeros_like(value), value)
     _check_alike([[staged], [arrived[source_of[rank]]]], [rank, source_of[rank]])
-    return arrived[source_of[rank]].to(value.device)
+    return _guarded(arrived[source_of[rank]].to(value.device), value)
 
 
 def collective_broadcast(
@@ -237,30 +234,25 @@ def _write_back(values: list[Tensor], staged: list[Tensor]) -> None:
     for value, result in zip(values, staged, strict=True):
         if not value.is_cpu:
             _write([value], [result])
+        internal.guard_in_place(value)
 
 
 def _answer(results: list[Tensor], inputs: Any, output: Any) -> Any:
+    values = _listed(inputs)
     if output is None:
-        results = [result.to(value.device) for result, value in zip(results, _listed(inputs), strict=True)]
+        results = [_guarded(result.to(value.device), value) for result, value in zip(results, values, strict=True)]
         return results[0] if is_tensor(inputs) else results
     if _form(_listed(output)) != _form(results):
         raise ConfigError(f"output is {_form(_listed(output)):.200}, but the result is {_form(results):.200}")
+    if any(map(internal.has_graph, values)):
+        raise ConfigError("a result that is written to `output` has no gradient. Detach the input, or omit `output`")
     _write(_listed(output), results)
     return output
 
 
-def _refusing_backward(result: Any, value: Tensor) -> Any:
+def _guarded(result: Any, value: Tensor) -> Any:
     """Where torch_xla's result has a gradient, a detached one would quietly train something else."""
-
-    def refuse(gradient: Tensor) -> None:
-        raise PayloadError(
-            "meshkit's all_reduce and all_gather have no backward pass. Detach their input, or use torch_xla's own"
-        )
-
-    if value.requires_grad and torch().is_grad_enabled():
-        result = result.requires_grad_().clone()
-        result.register_hook(refuse)
-    return result
+    return internal.guarded(result) if internal.has_graph(value) else result
 
 
 # ---- Reducing ----
@@ -278,20 +270,36 @@ def _check_reduction(reduce_type: str, values: list[Tensor], scale: float) -> No
             raise PayloadError(f"a tensor of {value.dtype} cannot be scaled by {scale}: convert it to a float first")
 
 
-def _elementwise(reduce_type: str, values: list[Tensor]) -> str | None:
+def _elementwise(reduce_type: str, values: list[Tensor], scale: float) -> str | None:
     """None where every rank must see every value. meshkit would sum bools as integers."""
-    return None if any(value.dtype is torch().bool for value in values) else _ELEMENTWISE.get(reduce_type)
+    if any(value.dtype is torch().bool for value in values):
+        return None
+    if reduce_type == REDUCE_SUM and scale == 1 and any(map(_is_integer, values)):
+        return internal.WRAPPING_SUM  # as in torch_xla
+    return _ELEMENTWISE.get(reduce_type)
+
+
+def _is_integer(value: Tensor) -> bool:
+    return not (value.is_floating_point() or value.is_complex() or value.dtype is torch().bool)
 
 
 def _fold(reduce_type: str, gathered: Sequence[Sequence[Tensor]]) -> list[Tensor]:
     _check_alike(gathered, range(len(gathered)))
     others = {REDUCE_SUM: operator.add, REDUCE_MUL: operator.mul, REDUCE_MIN: torch().min, REDUCE_MAX: torch().max}
     combine = {**_BITWISE, **others}[reduce_type]
-    return [functools.reduce(combine, column) for column in zip(*gathered, strict=True)]
+
+    def fold(column: Sequence[Tensor]) -> Any:
+        if reduce_type == REDUCE_MUL and _is_integer(column[0]):
+            return internal.reduce_here("prod", column)
+        return functools.reduce(combine, column)
+
+    return list(map(fold, zip(*gathered, strict=True)))
 
 
 def _scale(values: list[Tensor], scale: float) -> None:
     for value in values if scale != 1 else ():
+        if _is_integer(value):
+            internal.check_scaling(value, scale)
         value.mul_(scale if scale % 1 else int(scale))
 
 

@@ -40,6 +40,9 @@ class ArrayCollective(Collective[Array]):
     def as_float64(self, array: Array) -> Array:
         return array.astype(np.float64)
 
+    def as_int64(self, array: Array) -> Array:
+        return array.astype(np.int64)
+
     def concatenate(self, pieces: list[Array], like: Array) -> Array:
         return np.concatenate(pieces)
 

@@ -1,16 +1,63 @@
-"""Reduces a model's gradients, for the tape and for the optimizers."""
+"""Reduces a model's gradients, for the tape and for the optimizers, and sees to it that that happens once.
+
+As in Horovod, a tape and an optimizer of Keras 2 reduce gradients where they compute them, so that the script clips
+what has been reduced. Gradients that come to an optimizer in any other way are reduced as they are applied. Which is
+the case is noted for each variable, while the step runs or is traced.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import enum
+import functools
+import weakref
+import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
-from meshkit.compat.horovod._arguments import ScaledOp
+from meshkit.compat.horovod._arguments import Max, ScaledOp
+from meshkit.compat.horovod.common.exceptions import OrderError, UnsupportedError
 from meshkit.compat.horovod.common.process_sets import ProcessSet
+from meshkit.compat.horovod.tensorflow._bridge import Array, collective, on_arrays
 from meshkit.compat.horovod.tensorflow._verbs import reduce
+
+
+class _Stage(enum.Enum):
+    """What has last been done with a variable's gradient."""
+
+    # Where it was computed: it was reduced, or kept to this rank, or left to be added up with later passes'.
+    REDUCED = enum.auto()
+    KEPT_LOCAL = enum.auto()
+    DEFERRED = enum.auto()
+    # An optimizer has taken it: reduced already, or not.
+    TAKEN_REDUCED = enum.auto()
+    TAKEN_UNREDUCED = enum.auto()
+
+
+class _Note(NamedTuple):
+    stage: _Stage
+    variable: weakref.ref[Any]
+    gradient: weakref.ref[Any]
+
+
+_notes: dict[int, _Note] = {}  # by id of the variable
+
+
+def _note(stage: _Stage, gradient: Any, variable: Any) -> None:
+    if gradient is not None:
+        forget = functools.partial(_notes.pop, id(variable))
+        _notes[id(variable)] = _Note(stage, weakref.ref(variable, forget), weakref.ref(gradient))
+
+
+def _recall(gradient: Any, variable: Any) -> tuple[_Stage | None, bool]:
+    """Returns the stage of a variable's last gradient, and whether this one is that very tensor."""
+    note = _notes.get(id(variable))
+    if note is None:
+        return None, False
+    return note.stage, note.gradient() is gradient and isinstance(gradient, (tf.Tensor, tf.IndexedSlices))
 
 
 @dataclasses.dataclass
@@ -30,7 +77,76 @@ class GradientReducer:
     def is_local(self, variable: Any) -> bool:
         return id(variable) in self._local
 
-    def __call__(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+    def computed(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        """Reduces gradients that have just been computed."""
+        results = self._reduce(gradients, variables)
+        for result, variable in zip(results, variables, strict=True):
+            _note(_Stage.KEPT_LOCAL if self.is_local(variable) else _Stage.REDUCED, result, variable)
+        return results
+
+    def defer(self, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
+        """Notes gradients that have just been computed, and are to be reduced once several passes are added up."""
+        for gradient, variable in zip(gradients, variables, strict=True):
+            _note(_Stage.DEFERRED, gradient, variable)
+
+    def refuse_changed(self, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
+        """Horovod would apply the script's change to the reduced sum of the passes, which does not exist yet."""
+        for gradient, variable in zip(gradients, variables, strict=True):
+            if gradient is not None and _recall(gradient, variable) == (_Stage.DEFERRED, False):
+                raise UnsupportedError(
+                    "with backward_passes_per_step, gradients cannot be changed between compute_gradients() and "
+                    "apply_gradients(). Clip with the optimizer's clipnorm, global_clipnorm or clipvalue"
+                )
+
+    def to_apply(self, gradients: Sequence[Any], variables: Sequence[Any], expects_unreduced: bool) -> list[Any]:
+        """Returns gradients that have been reduced once, or raises.
+
+        Those of unknown origin are averaged, which does no harm if they have been before. They are summed only by an
+        optimizer that `expects_unreduced` ones, as it has no other place to do so.
+        """
+        unreduced, to_compare, stages = [None] * len(gradients), [], []
+        for index, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
+            stage, is_same = _recall(gradient, variable)
+            is_local, is_fresh = self.is_local(variable), stage in (None, _Stage.TAKEN_UNREDUCED)
+            if stage is _Stage.DEFERRED:
+                needs_reducing = True
+            elif is_same or stage in (_Stage.REDUCED, _Stage.KEPT_LOCAL):
+                needs_reducing = False
+            else:
+                needs_reducing = is_local or self.reduction.is_repeatable or (expects_unreduced and is_fresh)
+            if needs_reducing:
+                unreduced[index] = gradient
+            elif not (gradient is None or is_same or is_local or stage is _Stage.KEPT_LOCAL):
+                to_compare.append(gradient)
+            stages.append(_Stage.TAKEN_UNREDUCED if is_fresh else _Stage.TAKEN_REDUCED)
+        self._refuse_unequal(to_compare)
+        reduced = self._reduce(unreduced, variables)
+        results = [given if new is None else new for given, new in zip(gradients, reduced, strict=True)]
+        for stage, result, variable in zip(stages, results, variables, strict=True):
+            _note(stage, result, variable)
+        return results
+
+    def _refuse_unequal(self, gradients: list[Any]) -> None:
+        """Compares checksums by a reduction, in which a rank in `join()` can take part."""
+        if not gradients or not self.process_set.included() or len(self.process_set.ranks) == 1:
+            return
+
+        def compare(*arrays: Array) -> list[bool]:
+            checksum = zlib.crc32(b"".join(b"%d " % zlib.crc32(np.ascontiguousarray(array).data) for array in arrays))
+            call = collective("allreduce", "checksum of the gradients", self.process_set)
+            ((highest, negated_lowest),) = call.reduce_([np.array([checksum, -checksum], np.int64)], ScaledOp(Max))
+            if highest != -negated_lowest:
+                raise OrderError(
+                    "the gradients that the optimizer is to apply differ between the ranks, although they should "
+                    "have been reduced by now. Take them from the optimizer's compute_gradients() or from a "
+                    "DistributedGradientTape, and change them alike on every rank"
+                )
+            return [True]
+
+        parts = [[each.values, each.indices] if isinstance(each, tf.IndexedSlices) else [each] for each in gradients]
+        on_arrays(compare, tf.nest.flatten(parts), [tf.bool])
+
+    def _reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         """A gradient that is None stays so, and must be None on every rank."""
         size = len(self.process_set.ranks)
         if not self.process_set.included() or size == 1:

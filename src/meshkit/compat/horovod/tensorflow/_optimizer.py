@@ -64,9 +64,11 @@ def _keras_3_methods(base: Any, reducer: GradientReducer, accumulator: _Accumula
             return base.apply(self, gradients, trainable_variables)
         if accumulator.passes > 1:  # no variable can be made in a branch
             build(self, variables)
-        return accumulator.apply(
-            self, gradients, variables, lambda sums: base.apply(self, reducer(sums, variables), trainable_variables)
-        )
+
+        def step(sums: Sequence[Any]) -> Any:
+            return base.apply(self, reducer.to_apply(sums, variables, expects_unreduced=True), trainable_variables)
+
+        return accumulator.apply(self, gradients, variables, step)
 
     def checked_build(self: Any, variables: Any) -> Any:
         _refuse_outer_loss_scaling(self)
@@ -76,22 +78,34 @@ def _keras_3_methods(base: Any, reducer: GradientReducer, accumulator: _Accumula
 
 
 def _keras_2_methods(base: Any, reducer: GradientReducer, accumulator: _Accumulator) -> Methods:
-    """Keras 2 has a hook for this, which a loss scaler also calls before it looks for an overflow."""
-    hook = "_aggregate_gradients" if is_legacy(base) else "aggregate_gradients"
+    """A loss scaler calls the hook that aggregates, before it looks for an overflow. A script may skip that hook."""
+    prefix = "_" if is_legacy(base) else ""
+    computing, aggregating = f"{prefix}compute_gradients", f"{prefix}aggregate_gradients"
+
+    def compute(self: Any, *arguments: Any, **options: Any) -> Any:
+        gradients, variables = _unzipped(getattr(base, computing)(self, *arguments, **options))
+        if accumulator.passes > 1:
+            reducer.defer(gradients, variables)
+        else:
+            gradients = reducer.computed(gradients, variables)
+        return list(zip(gradients, variables, strict=True))
+
+    def reduced_once(gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        return list(zip(reducer.to_apply(gradients, variables, expects_unreduced=False), variables, strict=True))
 
     def aggregate(self: Any, grads_and_vars: Iterable[Any]) -> Any:
-        gradients, variables = _unzipped(grads_and_vars)
-        return getattr(base, hook)(self, list(zip(reducer(gradients, variables), variables, strict=True)))
+        return getattr(base, aggregating)(self, reduced_once(*_unzipped(grads_and_vars)))
 
     def apply_gradients(self: Any, grads_and_vars: Iterable[Any], *arguments: Any, **options: Any) -> Any:
         gradients, variables = _unzipped(grads_and_vars)
+        reducer.refuse_changed(gradients, variables)
 
         def step(sums: Sequence[Any]) -> Any:
-            return base.apply_gradients(self, list(zip(sums, variables, strict=True)), *arguments, **options)
+            return base.apply_gradients(self, reduced_once(sums, variables), *arguments, **options)
 
         return accumulator.apply(self, gradients, variables, step)
 
-    return {hook: aggregate, "apply_gradients": apply_gradients}
+    return {computing: compute, aggregating: aggregate, "apply_gradients": apply_gradients}
 
 
 def _unzipped(pairs: Iterable[Any]) -> tuple[list[Any], list[Any]]:

@@ -61,7 +61,7 @@ class DistributedGradientTape:
         """The tape's own, reduced."""
         flat = tf.nest.flatten(sources)
         gradients = self._wrapped.gradient(target, flat, output_gradients, **options)
-        return tf.nest.pack_sequence_as(sources, self._reducer(gradients, flat))
+        return tf.nest.pack_sequence_as(sources, self._reducer.computed(gradients, flat))
 
     @untraced
     def get_local_and_global_gradients(

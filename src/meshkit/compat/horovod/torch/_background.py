@@ -12,7 +12,16 @@ from meshkit.compat.horovod._arguments import Average, ReduceOp, ScaledOp, reduc
 from meshkit.compat.horovod.common.exceptions import UsageError
 from meshkit.compat.horovod.common.process_sets import ProcessSet, global_process_set
 from meshkit.compat.horovod.torch._handle import Handle, in_current_modes
-from meshkit.compat.horovod.torch._verbs import Splits, TorchCollective, collective, copies, detached, like_splits
+from meshkit.compat.horovod.torch._verbs import (
+    Splits,
+    TorchCollective,
+    collective,
+    copies,
+    detached,
+    guards_for,
+    like_splits,
+    overwritten,
+)
 
 Tensors = Sequence[Tensor]
 
@@ -31,7 +40,7 @@ def grouped_allreduce_async_(
     """Starts `grouped_allreduce_`."""
     reduction = reduction_of(average, op, prescale_factor, postscale_factor)
     call, results = collective("allreduce", name, process_set), list(tensors)
-    buffers = detached(results)
+    buffers = overwritten(results)
 
     def finish(_: object) -> list[Tensor]:
         call.finish_reduce_(buffers, reduction)
@@ -50,7 +59,11 @@ def grouped_allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """Starts `grouped_allreduce`."""
-    return grouped_allreduce_async_(copies(tensors), average, name, op, prescale_factor, postscale_factor, process_set)
+    tensors = list(tensors)
+    handle = grouped_allreduce_async_(
+        copies(tensors), average, name, op, prescale_factor, postscale_factor, process_set
+    )
+    return handle.then(guards_for(tensors))
 
 
 def allreduce_async_(
@@ -77,7 +90,8 @@ def allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """Starts `allreduce`."""
-    return allreduce_async_(copies([tensor])[0], average, name, op, prescale_factor, postscale_factor, process_set)
+    handle = grouped_allreduce_async([tensor], average, name, op, prescale_factor, postscale_factor, process_set)
+    return handle.then(_only)
 
 
 def sparse_allreduce_async(
@@ -86,7 +100,13 @@ def sparse_allreduce_async(
     """Starts the average or sum of sparse COO tensors. Call the handle for the result, which is not coalesced."""
     if not (isinstance(tensor, Tensor) and tensor.is_sparse):
         raise UsageError("sparse_allreduce_async takes a sparse COO tensor. Use to_sparse(), or allreduce_async")
-    return start_sparse(collective("allreduce", name, process_set), tensor, reduction_of(None, op, 1, 1))
+    handle = start_sparse(collective("allreduce", name, process_set), tensor, reduction_of(None, op, 1, 1))
+    return _guarded(handle, tensor)
+
+
+def _guarded(handle: Handle, tensor: Tensor) -> Handle:
+    guard = guards_for([tensor])
+    return handle.then(lambda result: guard([result])[0])
 
 
 def start_sparse(call: TorchCollective, tensor: Tensor, reduction: ScaledOp) -> Handle:
@@ -108,7 +128,7 @@ def broadcast_async_(
     tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Handle:
     """Starts `broadcast_`."""
-    future = collective("broadcast", name, process_set).start_broadcast_(detached([tensor]), root_rank)
+    future = collective("broadcast", name, process_set).start_broadcast_(overwritten([tensor]), root_rank)
     return Handle(future, lambda _: tensor)
 
 
@@ -116,15 +136,18 @@ def broadcast_async(
     tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Handle:
     """Starts `broadcast`."""
-    return broadcast_async_(copies([tensor])[0], root_rank, name, process_set)
+    return _guarded(broadcast_async_(copies([tensor])[0], root_rank, name, process_set), tensor)
 
 
 def grouped_allgather_async(
     tensors: Tensors, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Handle:
     """Starts `grouped_allgather`."""
+    tensors = list(tensors)
     call, inputs = collective("allgather", name, process_set), detached(tensors)
-    return Handle(call.start(in_current_modes(lambda: [whole for whole, _ in call.gather(inputs)]), inputs))
+    return Handle(
+        call.start(in_current_modes(lambda: [whole for whole, _ in call.gather(inputs)]), inputs), guards_for(tensors)
+    )
 
 
 def allgather_async(tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set) -> Handle:
@@ -138,7 +161,8 @@ def alltoall_async(
     """Starts `alltoall`. The result is always the pair of the tensor and the number of rows from each rank."""
     call, inputs = collective("alltoall", name, process_set), detached([tensor])
     future = call.start(in_current_modes(lambda: call.exchange(inputs[0], splits)), inputs)
-    return Handle(future, lambda joined: (joined[0], like_splits(joined[1], splits)))
+    guard = guards_for([tensor])
+    return Handle(future, lambda joined: (*guard(joined[:1]), like_splits(joined[1], splits)))
 
 
 def grouped_reducescatter_async(
@@ -151,8 +175,11 @@ def grouped_reducescatter_async(
 ) -> Handle:
     """Starts `grouped_reducescatter`."""
     reduction = reduction_of(None, op, prescale_factor, postscale_factor)
+    tensors = list(tensors)
     call, inputs = collective("reducescatter", name, process_set), detached(tensors)
-    return Handle(call.start(in_current_modes(lambda: call.reduce_scatter(inputs, reduction)), inputs))
+    return Handle(
+        call.start(in_current_modes(lambda: call.reduce_scatter(inputs, reduction)), inputs), guards_for(tensors)
+    )
 
 
 def reducescatter_async(

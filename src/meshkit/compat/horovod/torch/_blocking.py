@@ -12,7 +12,7 @@ from meshkit.compat.horovod._arguments import Average, ReduceOp, gradient_of, re
 from meshkit.compat.horovod._basics import rank
 from meshkit.compat.horovod.common.process_sets import ProcessSet, global_process_set
 from meshkit.compat.horovod.torch._compression import Compression, Compressor
-from meshkit.compat.horovod.torch._verbs import Splits, collective, copies, detached, like_splits
+from meshkit.compat.horovod.torch._verbs import Splits, collective, copies, detached, like_splits, overwritten
 
 Tensors = Sequence[Tensor]
 Step = Callable[[list[Tensor]], Tensors]
@@ -86,7 +86,7 @@ def grouped_allreduce_(
 ) -> list[Tensor]:
     """`grouped_allreduce` in place."""
     reduction, tensors = reduction_of(average, op, prescale_factor, postscale_factor), list(tensors)
-    collective("allreduce", name, process_set).reduce_(detached(tensors), reduction)
+    collective("allreduce", name, process_set).reduce_(overwritten(tensors), reduction)
     return tensors
 
 
@@ -148,7 +148,7 @@ def broadcast_(
     tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
     """`broadcast` in place."""
-    collective("broadcast", name, process_set).broadcast_(detached([tensor]), root_rank)
+    collective("broadcast", name, process_set).broadcast_(overwritten([tensor]), root_rank)
     return tensor
 
 

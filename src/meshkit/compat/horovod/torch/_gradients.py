@@ -6,11 +6,12 @@ that use different parameters stay in step, also with other calls between `backw
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -27,7 +28,8 @@ from meshkit.compat.horovod.torch._handle import Handle
 from meshkit.compat.horovod.torch._verbs import TorchCollective
 
 BUCKET_BYTES = 16 << 20
-_SAMPLE = 1024
+_SAMPLE = 256
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Options(NamedTuple):
@@ -55,20 +57,16 @@ class _Bucket:
         self._flat = torch.empty(0)
         self._views: list[Tensor] = []
         self._own_uses = 0
-        self._smallest = min(self.parameters, key=Tensor.numel)
-        self._sample: Tensor | None = None
+        self._fingerprint = torch.empty(0)
 
-    def _take_sample(self) -> Tensor | None:
-        """As bytes, so that a NaN equals itself."""
-        gradient = self._smallest.grad
-        if gradient is None or gradient.is_sparse:
-            return None
-        return gradient.detach().flatten()[:_SAMPLE].clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    def _take_fingerprint(self) -> Tensor:
+        gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        parts = [part for gradient in gradients for part in _fingerprint_of(gradient)]
+        return torch.cat(parts) if parts else torch.empty(0)
 
-    def sample_has_changed(self) -> bool:
-        """Shows a change to all gradients that torch does not count in their versions, such as a GradScaler's."""
-        now = self._take_sample()
-        return now is not None and self._sample is not None and not torch.equal(now, self._sample)
+    def has_changed(self) -> bool:
+        """Shows a change since `start` that torch does not count in versions, as through `.data` or by a GradScaler."""
+        return not torch.equal(self._take_fingerprint(), self._fingerprint)
 
     def _allocate(self) -> None:
         first = self._dense[0]
@@ -82,10 +80,11 @@ class _Bucket:
         del parts
         self._own_uses = _uses_of(self._flat)
 
-    def start(self, membership: Membership) -> list[Handle]:
-        """Each handle writes its results back."""
+    def start(self, membership: Membership, is_early: bool) -> list[Handle]:
+        """Each handle writes its results back. If it `is_early`, the script goes on while they are under way."""
         with torch.inference_mode(False), torch.no_grad():  # the memory outlives the mode of this step
-            self._sample = self._take_sample()
+            if is_early:
+                self._fingerprint = self._take_fingerprint()
             for parameter in () if self._options.sparse_as_dense else self.parameters:
                 if (gradient := parameter.grad) is not None and gradient.is_sparse:
                     self._sparse[id(parameter)] = gradient.sparse_dim()
@@ -141,6 +140,15 @@ class _Bucket:
                 gradient.copy_(view)
 
 
+def _fingerprint_of(gradient: Tensor) -> list[Tensor]:
+    """Returns the sum of a gradient's bits, and a sample of them. Changes of sign may cancel out in the sum."""
+    numbers = gradient.detach()._values() if gradient.is_sparse else gradient.detach()
+    if numbers.is_complex():
+        numbers = torch.view_as_real(numbers.resolve_conj())
+    words = numbers.view(_WORDS[numbers.element_size()]).reshape(-1)
+    return [words.sum(0, keepdim=True, dtype=words.dtype), words[:: len(words) // _SAMPLE + 1]]
+
+
 def _uses_of(tensor: Tensor) -> int:
     """Grows with each tensor that views the same memory."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
@@ -181,6 +189,8 @@ class GradientReducer:
         _reducers.add(self)
         self._buckets: list[_Bucket] = []
         self._watched: set[int] = set()
+        # Whether the gradients have been reduced, and no step has used them yet.
+        self.is_reduced = False
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._begin_step()
 
@@ -208,6 +218,20 @@ class GradientReducer:
             self._watched.add(id(parameter))
             hook = parameter.register_post_accumulate_grad_hook(lambda p: reducer._on_gradient(p))  # type: ignore[no-untyped-call]
             weakref.finalize(self, hook.remove).atexit = False
+            if not self._options.reduction.is_repeatable:
+                check = functools.partial(_before_accumulating, reducer, weakref.ref(parameter))
+                weakref.finalize(self, parameter.register_hook(check).remove).atexit = False  # type: ignore[no-untyped-call]
+
+    def refuse_second_reduction(self, parameters: Iterable[Tensor]) -> None:
+        """Raises if a sum over the ranks is about to be summed again."""
+        if not self.is_reduced or self._options.reduction.is_repeatable:
+            return
+        gradients = [p.grad for p in parameters if p.grad is not None and id(p) not in self._passes]
+        if any((gradient._values() if gradient.is_sparse else gradient).any() for gradient in gradients):
+            raise OrderError(
+                f"synchronize() has reduced the gradients with hvd.{self._options.reduction.op.name}, and they would "
+                "now be reduced again. Call step() under skip_synchronize(), or zero_grad() before the next backward()"
+            )
 
     def _on_gradient(self, parameter: Tensor) -> None:
         with self._lock:
@@ -220,7 +244,7 @@ class GradientReducer:
             if (gradient := parameter.grad) is not None:
                 self._versions[id(gradient)] = self._versions[_storage_of(gradient)] = gradient._version
             while len(self._started) < len(self._buckets) and self._is_full(self._buckets[len(self._started)]):
-                self._start_next()
+                self._start_next(is_early=True)
 
     def _is_complete(self, parameter: Tensor) -> bool:
         return self._passes.get(id(parameter), 0) >= self.passes_per_step
@@ -229,10 +253,10 @@ class GradientReducer:
         # From the end, where the missing one nearly always is. A frozen one is missing too: it may thaw in this step.
         return all(map(self._is_complete, reversed(bucket.parameters)))
 
-    def _start_next(self) -> None:
+    def _start_next(self, is_early: bool) -> None:
         if self._job is not job():  # after a new init(), or a change of members
             self._make_group()
-        self._started.append(self._buckets[len(self._started)].start(self._membership))
+        self._started.append(self._buckets[len(self._started)].start(self._membership, is_early))
 
     def _was_changed(self, parameter: Tensor) -> bool:
         gradient = parameter.grad
@@ -242,20 +266,26 @@ class GradientReducer:
 
     def finish_step(self) -> None:
         """Starts the buckets that still wait, with zeros for missing gradients, and writes all results back."""
+        self.refuse_second_reduction(p for bucket in self._buckets for p in bucket.parameters)
         try:
             changed = any(self._is_complete(p) and self._was_changed(p) for b in self._buckets for p in b.parameters)
-            changed = changed or any(bucket.sample_has_changed() for bucket in self._buckets[: len(self._started)])
+            changed = changed or any(bucket.has_changed() for bucket in self._buckets[: len(self._started)])
             while len(self._started) < len(self._buckets):
-                self._start_next()
+                self._start_next(is_early=False)
             for handle in itertools.chain.from_iterable(self._started):
                 handle()
         finally:
             self._begin_step()
+        self.is_reduced = True
         if changed:
             raise OrderError(
                 "a gradient was changed after backward(), when it was already being reduced, so the change is lost. "
                 "Call optimizer.synchronize() before clipping or unscaling, and step() under skip_synchronize()"
             )
+
+
+def _before_accumulating(reducer: GradientReducer, parameter: weakref.ref[Tensor], gradient: Tensor) -> None:
+    reducer.refuse_second_reduction(each for each in [parameter()] if each is not None)
 
 
 _reducers: weakref.WeakSet[GradientReducer] = weakref.WeakSet()

@@ -24,7 +24,6 @@ class _Distributed(torch.optim.Optimizer):
     _reducer: GradientReducer
     # By id of the parameter, in the model's order.
     _names: dict[int, str]
-    _synchronized = False
     _skipping = False
 
     @property
@@ -53,7 +52,6 @@ class _Distributed(torch.optim.Optimizer):
         """Waits until every gradient is reduced."""
         self._watch_parameters()  # some may have been added or unfrozen
         self._reducer.finish_step()
-        self._synchronized = True
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -74,15 +72,16 @@ class _Distributed(torch.optim.Optimizer):
         if self._skipping:
             self._refuse_unreduced_gradients("step() under skip_synchronize()")
         elif closure is None:
-            if self._synchronized and not self._reducer.has_unreduced_gradients():
+            is_second_time = self._reducer.is_reduced and not self._reducer.has_unreduced_gradients()
+            self.synchronize()  # it raises if that would change the gradients
+            if is_second_time:
                 message = "step() after synchronize() reduces the gradients again. Call it under skip_synchronize()"
                 warnings.warn(message, stacklevel=2)
-            self.synchronize()
         arguments = [] if closure is None else [closure if self._skipping else closure_then_synchronize]
         try:
             return super().step(*arguments, **keywords)
         finally:
-            self._synchronized = False
+            self._reducer.is_reduced = False
 
     # The optimizer's own `step` runs the step hooks. Without this mark, loading a state would add them here too.
     step.hooked = True  # type: ignore[attr-defined]

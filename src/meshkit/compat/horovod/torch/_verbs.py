@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from meshkit import internal
 from meshkit.compat.horovod import _join
 from meshkit.compat.horovod._collective import Collective
 from meshkit.compat.horovod.common.exceptions import UsageError
@@ -26,6 +27,9 @@ class TorchCollective(Collective[Tensor]):
     def as_float64(self, array: Tensor) -> Tensor:
         return array.double()
 
+    def as_int64(self, array: Tensor) -> Tensor:
+        return array.long()
+
     def concatenate(self, pieces: list[Tensor], like: Tensor) -> Tensor:
         return torch.cat([piece.to(like.device) for piece in pieces])
 
@@ -38,7 +42,7 @@ def collective(kind: str, name: str | None, process_set: ProcessSet) -> TorchCol
 
 
 def join(device: int = -1) -> int:
-    """Gives zeros to the other ranks' reductions until they have called it too. Returns the last rank to do so.
+    """Adds nothing to the other ranks' reductions until they have called it too. Returns the last rank to do so.
 
     Zeros for CUDA tensors are on the GPU `device`, which is by default the current one.
     """
@@ -64,6 +68,25 @@ def detached(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 def copies(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [tensor.clone() for tensor in detached(tensors)]
+
+
+def overwritten(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """As `detached`, for a call in place. No gradient flows through that, so later uses of the tensors are guarded."""
+    tensors = list(tensors)
+    buffers = detached(tensors)
+    for tensor in tensors:
+        internal.guard_in_place(tensor)
+    return buffers
+
+
+def guards_for(inputs: Iterable[Tensor]) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    """Returns what guards the results of an async call, for those of its inputs that have a graph now."""
+    are_cut = list(map(internal.has_graph, inputs))
+
+    def guard(results: Sequence[Tensor]) -> list[Tensor]:
+        return [internal.guarded(each) if is_cut else each for each, is_cut in zip(results, are_cut, strict=True)]
+
+    return guard
 
 
 def like_splits(lengths: list[int], splits: Splits) -> Tensor:
