@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import secrets
+import sys
 import threading
 import time
 import urllib.parse
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -76,8 +77,8 @@ class Store(_Base):  # type: ignore[misc]
         """Lets go of the keys. So does dropping the store, once no `PrefixStore` or process group uses it either."""
         self._client.close()
 
-    def __del__(self) -> None:
-        if "_client" not in vars(self):
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing() or "_client" not in vars(self):  # at the exit, the modules may have been emptied
             return
         if self._client.is_closed:
             lifetime.keep_if_held(self)
