@@ -2,7 +2,8 @@
 
 It is as unkind as the real thing. An operation only queues a kernel on the thread's current stream, and its result
 holds garbage until that has run. Streams know nothing of each other but through events. A new thread is on GPU 0, and
-to select a GPU makes a context there. Division by a number multiplies by its reciprocal.
+to select a GPU makes a context there. Division by a number multiplies by its reciprocal. While any thread captures a
+graph, another spoils that by querying an event, unless it has left the global capture mode.
 """
 
 import collections
@@ -28,19 +29,21 @@ _DIVISIONS = {
 }
 _ALLOCATIONS = (aten.new_empty.default, aten.empty_like.default, aten.new_empty_strided.default)
 
-# How often a thread has waited for a stream, and copied to or from memory that is not pinned.
+# How often a thread has recorded an event to wait for, and copied to or from memory that is not pinned.
 counts = collections.Counter()
+pinned_sizes = []
 # While this is set, a thread that queues a kernel waits for all others to end, as when CUDA first loads a kernel.
 loading = threading.Event()
 # The kernels that are queued while this is set take a while. Others end as soon as it is their turn.
 slow = threading.Event()
 _contexts, _streams, _handles = set(), {}, itertools.count(1 << 40)
 _pinned = weakref.WeakValueDictionary()  # by address
+_captures = []
 _lock, _nccl = threading.RLock(), None
 
 
 class _Thread(threading.local):
-    device, capturing = 0, False
+    device, capturing, capture_mode = 0, False, 0
 
     def __init__(self):
         self.streams = {}
@@ -82,6 +85,8 @@ class Event:
     has_come = False
 
     def query(self):
+        if _captures and _thread.capture_mode == 0:
+            counts["spoilt captures"] += 1
         _advance()
         return self.has_come
 
@@ -105,6 +110,7 @@ class Stream:
             self.kernels.append(kernel)
 
     def record_event(self):
+        counts["waits"] += 1
         event = Event()
         self.queue(event._come)
         return event
@@ -117,7 +123,6 @@ class Stream:
         return not self.kernels
 
     def synchronize(self):
-        counts["waits"] += 1
         _wait(self.record_event().query)
 
 
@@ -147,10 +152,27 @@ def stream(chosen):
 @contextlib.contextmanager
 def graph(_):
     _thread.capturing = True
+    _captures.append(None)
     try:
         yield
     finally:
         _thread.capturing = False
+        _captures.pop()
+
+
+class _Driver:
+    """libcuda. It knows no GPU."""
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        _thread.capture_mode, mode._obj.value = mode._obj.value, _thread.capture_mode
+        return 0
+
+    def __getattr__(self, name):
+        return lambda *_: 100
+
+
+def _open_library(real, name, *arguments, **keywords):
+    return _Driver() if name == "libcuda.so.1" else real(name, *arguments, **keywords)
 
 
 def synchronize():
@@ -292,6 +314,7 @@ def _empty(empty, *arguments, pin_memory=False, **keywords):
         return _to(empty(*arguments, **{**keywords, "device": "cpu"}), place)
     tensor = empty(*arguments, **keywords)
     if pin_memory:
+        pinned_sizes.append(1 << (tensor.nbytes - 1).bit_length())  # as torch rounds each block up
         _pinned[tensor.data_ptr()] = _make(tensor, None).untyped_storage()
     return tensor
 
@@ -314,6 +337,7 @@ def install(nccl):
     }
     for name, replacement in on_tensors.items():
         setattr(torch.Tensor, name, replacement)
+    ctypes.CDLL = functools.partial(_open_library, ctypes.CDLL)
     torch.empty = functools.partial(_empty, torch.empty)
     torch._C._cuda_getCurrentRawStream = lambda gpu: current_stream(gpu).cuda_stream
     torch._C._cuda_hasPrimaryContext = lambda gpu: (

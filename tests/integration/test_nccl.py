@@ -263,7 +263,7 @@ def test_staging_is_pinned_and_waits_once_in_each_direction(lab, stand_in):
     once, twice = {"waits": 1}, {"waits": 2}
     assert lab.values(work, 2, **stand_in) == [
         [(twice, 30), (twice, 30), (once, 10), (once, 10), (once, 2)],
-        [(twice, 30), (twice, 30), (once, 10), ({}, 10), (once, 20)],
+        [(twice, 30), (twice, 30), (twice, 10), ({}, 10), (once, 20)],
     ]
 
 

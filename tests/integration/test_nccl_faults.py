@@ -157,9 +157,9 @@ def test_nccl_before_2_27_runs_in_blocking_mode_and_a_death_still_ends_the_wait(
         if rank:  # the peer's first launch on a communicator blocks until this one's
             Library.launch = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         error = failure_of(lambda: meshkit.new_group([0, 1]).all_reduce(tensors), meshkit.PeerLostError)
-        return [tensor.tolist()[0] for tensor in tensors], error.ranks, gpus.words()[-2:]
+        return [tensor.tolist()[0] for tensor in tensors], error.ranks, gpus.words()[-1]
 
-    assert lab.ranks(work, 2, MESHKIT_NCCL="on", **stand_in)[0].value() == ([1.5] * 3, [1], ["init", "abort"])
+    assert lab.ranks(work, 2, MESHKIT_NCCL="on", **stand_in)[0].value() == ([1.5] * 3, [1], "init")
 
 
 @pytest.mark.gpu
@@ -216,3 +216,116 @@ def test_a_close_that_waits_for_a_peer_holds_nobody(lab, stand_in):
         return total[0].item(), gpus.words()[-1]
 
     assert [(rank.value(20), rank.stderr) for rank in lab.ranks(work, 2, **stand_in)] == [((2, "finalize"), "")] * 2
+
+
+STAGED_VERBS = {
+    "all_reduce": lambda group, x, **options: group.all_reduce(x, **options),
+    "all_gather": lambda group, x, **options: group.all_gather({"loss": x}, **options),
+    "broadcast_": lambda group, x, **options: group.broadcast_(x, root=1, **options),
+    "broadcast": lambda group, x, **options: group.broadcast(x, **options),
+    "all_to_all": lambda group, x, **options: group.all_to_all([x, x], **options),
+    "assert_same": lambda group, x, **options: group.assert_same(x, **options),
+    "send": lambda group, x, **options: group.send(x, 1, **options),
+}
+
+
+def test_a_call_through_the_host_keeps_its_timeout_and_sees_a_death_behind_a_stuck_kernel(lab, flags, stand_in):
+    def work(rank):
+        from integration.test_nccl_faults import STAGED_VERBS
+
+        torch = gpus.attach()
+        world, loss = meshkit.init(), torch.ones(1).cuda()
+        groups = [world.new_group([0, 1]) for _ in STAGED_VERBS]
+        world.barrier()
+        if rank:
+            flags.wait("timed out")
+            os.kill(os.getpid(), signal.SIGKILL)
+        gpus.keep_busy(3600)
+        for group, verb in zip(groups, STAGED_VERBS.values(), strict=True):
+            with pytest.raises(meshkit.MeshTimeoutError):
+                verb(group, loss, timeout=0.05)
+        flags.set("timed out")
+        return failure_of(lambda: world.all_reduce(loss), meshkit.PeerLostError).ranks
+
+    assert lab.ranks(work, 2, **stand_in)[0].value(40) == [1]
+
+
+def test_a_world_of_one_copies_nothing_to_the_host(lab, stand_in):
+    def work(rank):
+        torch = gpus.attach()
+        import fake_cuda
+
+        x, counts = torch.arange(4.0).cuda(), torch.arange(4).cuda()
+        results = [meshkit.all_reduce_(x, op="mean"), meshkit.all_reduce_([x], async_op=True).result()[0]]
+        results += [meshkit.broadcast_(x), meshkit.all_reduce({"x": x})["x"], *meshkit.all_gather(x)]
+        results += [meshkit.reduce_scatter(x), meshkit.all_reduce(counts, op="mean")]
+        assert not fake_cuda.pinned_sizes
+        assert [result.data_ptr() == x.data_ptr() for result in results] == [True] * 3 + [False] * 4
+        assert all(result.is_cuda and result.tolist() == [0, 1, 2, 3] for result in results)
+        assert results[-1].dtype is torch.float64
+        failure_of(lambda: meshkit.all_reduce_([x, x]), meshkit.PayloadError)
+        failure_of(lambda: meshkit.all_reduce_(counts, op="mean"), meshkit.PayloadError)
+
+    lab.values(work, 1, **stand_in)
+
+
+def test_limits_on_the_hosts_memory_hold_for_the_host_and_not_for_nccl(lab, stand_in):
+    def work(rank):
+        from meshkit.values import staging
+
+        torch = gpus.attach()
+        import fake_cuda
+
+        group, large = meshkit.init(max_payload_size=1 << 20), torch.ones(300_000).cuda()
+        totals = [group.all_reduce_(large), group.all_reduce(large), group.all_gather(large)[1]]
+        assert [total.cpu()[0].item() for total in totals] == [2, 4, 2]
+        failure_of(lambda: group.broadcast(large), meshkit.PayloadError)
+
+        staging._MOST_PINNED, pieces = 1 << 16, [torch.ones(1025).cuda() for _ in range(20)]
+        fake_cuda.pinned_sizes.clear()
+        group.gather(pieces)
+        return sum(fake_cuda.pinned_sizes)
+
+    assert lab.values(work, 2, **stand_in) == [1 << 16] * 2
+
+
+def test_a_pending_async_call_does_not_spoil_a_graph_capture(lab, stand_in):
+    def work(rank):
+        torch = gpus.attach()
+        import fake_cuda
+
+        group, tensor = meshkit.init(nccl="on"), torch.ones(10).cuda()
+        group.all_reduce_(tensor)
+        gpus.set_fault("stalls at work")
+        future = group.all_reduce_(tensor, async_op=True)
+        until(lambda: gpus.words().count("launch") == 2)
+        with torch.cuda.graph(None):
+            gpus.set_fault("")
+            future.result()
+        return fake_cuda.counts["spoilt captures"], tensor.tolist()[0]
+
+    assert lab.values(work, 2, **stand_in) == [(0, 4)] * 2
+
+
+def test_integers_on_nccl_are_exact_or_refused_and_graphs_are_guarded(lab, either):
+    def work(rank):
+        import meshkit.compat.horovod.torch as hvd
+
+        torch = gpus.attach()
+        hvd.init()
+
+        def counts(number):
+            return torch.full([100_000], number, dtype=torch.int32).cuda()
+
+        assert meshkit.all_reduce(counts(1000)).cpu()[0] == 2000
+        assert hvd.allreduce(counts(-3 * rank)).cpu()[0] == -1
+        assert hvd.allreduce(counts(2**31 - 1), op=hvd.Sum).cpu()[0] == -2
+        assert gpus.is_real() or gpus.words().count("launch") == 3
+        assert meshkit.all_reduce_(counts(2_000_000_000 * rank), async_op=True).result().cpu()[0] == 2_000_000_000
+        assert hvd.allreduce(counts(2_000_000_000)).cpu()[0] == 2_000_000_000
+        with pytest.raises(meshkit.PayloadError, match="3,000,000,000, which int32 cannot hold"):
+            meshkit.all_reduce_(counts(1_500_000_000))
+        features = torch.ones(100_000).cuda().requires_grad_()
+        return [result.grad_fn.is_guard for result in (meshkit.all_reduce(features), *meshkit.all_gather(features))]
+
+    assert lab.values(work, 2, **either) == [[True] * 3] * 2

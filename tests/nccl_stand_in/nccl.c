@@ -10,6 +10,7 @@
  *  - Floats are rounded after each step, and an average multiplies first.
  *  - In non-blocking mode a launch comes some polls after its call. Before 2.27 that mode is refused.
  *  - In blocking mode, the start and the first launch wait for the peers.
+ *  - An abort while a thread is inside such a call is noted as forbidden.
  *  - Ending a communicator makes a context on the calling thread's device.
  */
 #include <math.h>
@@ -47,7 +48,7 @@ struct Launch {
 struct ncclComm {
   char name[33];
   int rank, size, device, blocking, busy_polls, connected, collectives, sends[MOST_RANKS], receives[MOST_RANKS];
-  _Atomic int joined, aborted, destroyed, unsent;
+  _Atomic int joined, aborted, destroyed, unsent, inside;
   ncclResult_t error;
   struct Launch *waiting, *ended;
 };
@@ -300,7 +301,9 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
 
 static ncclResult_t meet(ncclComm_t comm, const char *name) {
   publish(comm, name, "", 0);
+  comm->inside++;
   while (!all_published(comm, name) && !comm->aborted) usleep(1000);
+  comm->inside--;
   return comm->aborted ? fail(ncclInternalError, "aborted") : ncclSuccess;
 }
 
@@ -353,7 +356,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   pthread_mutex_lock(&lock);
   if (comm->destroyed || comm->aborted++) abort();
-  note("abort", comm->name);
+  note(comm->inside ? "forbidden-abort" : "abort", comm->name);
   contexts |= 1 << device;
   /* Kernels that are cut short still signal their peers, and may overrun what those have yet to read. */
   for (struct Launch *launch = running; launch; launch = launch->next)

@@ -9,6 +9,7 @@ from typing import Any
 
 from meshkit.algorithms import schedules, streams
 from meshkit.algorithms.executor import Executor
+from meshkit.collectives.from_gpu import staged
 from meshkit.collectives.opening import everywhere, open_call
 from meshkit.collectives.payloads import Incoming, Outgoing, is_bare
 from meshkit.core.call import Call, Steps
@@ -35,7 +36,7 @@ def all_gather(
     call: Call, value: Any, terms: str = "", place: Placer | None = None, last: bool = True
 ) -> Steps[list[Any]]:
     """`place` may choose where blocks arrive, unseen by the others. `last` says that nothing moves after this."""
-    own = None if is_bare(value) else Outgoing(call, value)
+    own = None if is_bare(value) else (yield from staged(call, Outgoing, call, value))
     envelopes = yield from open_call(call, terms, own.envelope if own else value)
     if tuple not in map(type, envelopes):
         return envelopes

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from meshkit.collectives.allgather import share_facts
+from meshkit.collectives.from_gpu import await_current_stream
 from meshkit.core.call import Call, Steps
 from meshkit.errors import MismatchError
 from meshkit.text import indented, name_ranks, odd_ones, printable, ranks_by
@@ -17,6 +18,7 @@ Table = dict[str, tuple[str, bytes]]
 
 
 def assert_same(call: Call, value: Any) -> Steps[None]:
+    yield from await_current_stream(call)
     leaves = digest_leaves(value)
     versions = list(ranks_by(enumerate((yield from share_facts(call, digest_of(leaves))))).values())
     if len(versions) == 1:

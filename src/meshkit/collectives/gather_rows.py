@@ -10,6 +10,7 @@ import numpy as np
 
 from meshkit.collectives.allgather import all_gather
 from meshkit.collectives.concat import Placement
+from meshkit.collectives.from_gpu import await_current_stream
 from meshkit.core.call import Call, Steps
 from meshkit.errors import ConfigError, MismatchError, PayloadError
 from meshkit.text import name_ranks, printable
@@ -28,6 +29,8 @@ def gather_rows(call: Call, data: Any, index: Any, total: int | None, pad_value:
     if pad_value is not None and not isinstance(pad_value, (numbers.Real, np.bool_)):
         raise ConfigError(f"pad_value must be a number, or None, not {pad_value!r:.100}")
     pad_value = pad_value.item() if isinstance(pad_value, np.generic) else pad_value
+    if tensors.is_tensor(index) and index.is_cuda:
+        yield from await_current_stream(call)
     ids = _checked_index(index)
 
     def check(leaf: Any, path: str) -> None:

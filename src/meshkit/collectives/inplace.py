@@ -15,6 +15,7 @@ import numpy as np
 from meshkit.algorithms import streams
 from meshkit.algorithms.executor import Executor
 from meshkit.collectives.allgather import share_facts
+from meshkit.collectives.from_gpu import staged
 from meshkit.collectives.opening import open_call
 from meshkit.collectives.plans import agree
 from meshkit.collectives.reduce_arrays import Operand, reduce_arrays
@@ -22,7 +23,7 @@ from meshkit.collectives.rooted import broadcast_schedule, check_rank
 from meshkit.core.call import Call, Steps
 from meshkit.errors import MismatchError, PayloadError
 from meshkit.text import printable
-from meshkit.values import aliasing, digests, pytree, staging, tensors
+from meshkit.values import aliasing, digests, pytree, tensors
 from meshkit.values.arithmetic import Arithmetic, arithmetic_for
 from meshkit.values.blocks import TENSOR, Block, Spec, as_block
 from meshkit.values.ops import Op, as_op
@@ -54,7 +55,7 @@ def leaves_of(call: Call, value: Any) -> pytree.Leaves:
 
 def all_reduce_(call: Call, value: Any, op: Op | str) -> Steps[Any]:
     name, leaves = as_op(op).name, leaves_of(call, value)
-    buffers, specs = _collect(call, leaves, reads=True, writes=True)
+    buffers, specs = yield from staged(call, _buffers_of, call, leaves, True)
     groups: dict[Arithmetic, list[Operand]] = collections.defaultdict(list)
     for (path, block), arithmetic in zip(buffers.items(), arithmetics_of(specs, name), strict=True):
         groups[arithmetic].append(Operand(path, block.spec, block.array, block.array))
@@ -84,7 +85,7 @@ def arithmetics_of(specs: Specs, op: str) -> list[Arithmetic]:
 def broadcast_(call: Call, value: Any, root: int) -> Steps[Any]:
     root, leaves = check_rank(call.topology.size, "root", root), leaves_of(call, value)
     is_root = call.topology.rank == root
-    buffers, specs = _collect(call, leaves, reads=is_root, writes=not is_root)
+    buffers, specs = yield from staged(call, _buffers_of, call, leaves, not is_root, reads=is_root)
     arrays, tuning = [block.array for block in buffers.values()], call.scope.tuning
     # Memory that is one here and two on the root could not hold the root's values.
     ties = _ties(buffers) if len(buffers) > 1 else ()
@@ -120,10 +121,6 @@ def _open(call: Call, terms: str, buffers: Buffers, specs: Specs, ties: Ties) ->
     # The ranks may be alike even so: one may first have tried a plan, or offered to use NCCL.
     if (yield from open_call(call, terms, facts)).count(facts) < call.topology.size:
         yield from _raise_mismatch(call, buffers, ties)
-
-
-def _collect(call: Call, leaves: pytree.Leaves, reads: bool, writes: bool) -> tuple[Buffers, Specs]:
-    return staging.staged(call, _buffers_of, call, leaves, writes, reads=reads)
 
 
 def _buffers_of(call: Call, leaves: pytree.Leaves, writes: bool) -> tuple[Buffers, Specs]:

@@ -13,12 +13,12 @@ from meshkit.algorithms import schedules
 from meshkit.algorithms.executor import Executor, garbled
 from meshkit.algorithms.frames import exchanged
 from meshkit.algorithms.schedules import Schedule
+from meshkit.collectives.from_gpu import staged
 from meshkit.collectives.opening import ENTRY_OVERHEAD, everywhere, open_call
 from meshkit.collectives.payloads import Incoming, Outgoing, copy_of
 from meshkit.core.call import Call, Steps
 from meshkit.errors import ConfigError, PayloadError
 from meshkit.values.packing import packer
-from meshkit.values.staging import staged
 
 
 def check_rank(size: int, name: str, rank: Any) -> int:
@@ -36,7 +36,9 @@ def broadcast_schedule(call: Call, root: int, nbytes: float) -> Schedule:
 
 def broadcast(call: Call, value: Any, root: int) -> Steps[Any]:
     root = check_rank(call.topology.size, "root", root)
-    own = Outgoing(call, value if call.topology.rank == root else None, call.scope.tuning.inline)
+    own = yield from staged(
+        call, Outgoing, call, value if call.topology.rank == root else None, call.scope.tuning.inline
+    )
     return (yield from broadcast_encoded(call, own, root))
 
 
@@ -61,7 +63,8 @@ def broadcast_encoded(call: Call, own: Outgoing, root: int) -> Steps[Any]:
 
 
 def gather(call: Call, value: Any, root: int) -> Steps[list[Any] | None]:
-    root, own = check_rank(call.topology.size, "root", root), Outgoing(call, value)
+    root = check_rank(call.topology.size, "root", root)
+    own = yield from staged(call, Outgoing, call, value)
     envelopes = yield from open_call(call, f"root={root}", own.envelope)
     schedule = schedules.direct_gather(call.topology, root)
     if call.topology.rank != root:
@@ -75,20 +78,20 @@ def gather(call: Call, value: Any, root: int) -> Steps[list[Any] | None]:
 
 def scatter(call: Call, values: Any, root: int) -> Steps[Any]:
     root = check_rank(call.topology.size, "root", root)
-    outgoing = _one_for_each(call, values) if call.topology.rank == root else {}
+    outgoing = (yield from _one_for_each(call, values)) if call.topology.rank == root else {}
     yield from open_call(call, f"root={root}", None)
     incoming = yield from _deliver(call, schedules.direct_scatter(call.topology, root), outgoing)
     return incoming[root].open()
 
 
 def all_to_all(call: Call, values: Any) -> Steps[list[Any]]:
-    outgoing = _one_for_each(call, values)
+    outgoing = yield from _one_for_each(call, values)
     yield from open_call(call, "", None)
     incoming = yield from _deliver(call, schedules.pairwise_all_to_all(call.topology), outgoing)
     return [incoming[rank].open() for rank in range(call.topology.size)]
 
 
-def _one_for_each(call: Call, values: Any) -> dict[int, Outgoing]:
+def _one_for_each(call: Call, values: Any) -> Steps[dict[int, Outgoing]]:
     size = call.topology.size
     has_rows = isinstance(values, Sequence) or len(getattr(values, "shape", ())) > 0
     count = len(values) if has_rows and not isinstance(values, (str, bytes)) else None

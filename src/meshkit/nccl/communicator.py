@@ -29,6 +29,7 @@ from meshkit.nccl.ordering import Place
 from meshkit.nccl.streams import current_stream, stream_of
 from meshkit.text import printable
 from meshkit.transport.link import Waitable
+from meshkit.values import staging
 
 # NCCL's own thread takes about this long to launch, which is less than a sleep does.
 _LAUNCH_TIME = 200e-6
@@ -98,7 +99,7 @@ class NcclCommunicator:
                 call.scope, call.in_flight = self._closing, True
                 if call.may_overlap:
                     yield ()  # the worker goes on with it once the calls before it have closed
-                if not done.query():
+                if not staging.has_come(done):
                     yield from _wait(call, lambda: self._has_ended(done))
                 # A rank that has launched a later call may abort that, and so spoil this one on a slower rank, after
                 # it has said that all is well. A second round has each say so once all kernels have ended.
@@ -130,7 +131,7 @@ class NcclCommunicator:
 
     def _has_ended(self, done: Any) -> bool:
         self._handle.is_idle()  # raises what NCCL has met meanwhile
-        return bool(done.query())
+        return staging.has_come(done)
 
     def _fail(self, call: Call, error: NcclError) -> Steps[None]:
         self._handle.condemn(error)

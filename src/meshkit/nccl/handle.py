@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from ctypes import c_void_p
 
 from meshkit.nccl.binding import Library, NcclError, Operation
-from meshkit.values import tensors
+from meshkit.values import staging, tensors
 
 _PAUSE = 0.001
 # For a thread that is inside NCCL to come out, before the communicator is freed under it.
@@ -60,9 +60,17 @@ class Handle:
     def free(self, abort: bool) -> None:
         """It may block for ever. Without `abort`, NCCL first sends what it still holds."""
         assert self.failure
+        self._await_disuse()
+        self._free_now(abort)
+
+    def _await_disuse(self) -> bool:
+        """Returns whether no thread is inside NCCL, after a short wait for that."""
         give_up = time.monotonic() + _PATIENCE
         while self._is_in_use and time.monotonic() < give_up:
             time.sleep(_PAUSE)
+        return not self._is_in_use
+
+    def _free_now(self, abort: bool) -> None:
         pointer, self._pointer = self._pointer, None
         if pointer is None:
             return
@@ -103,14 +111,14 @@ class BlockingHandle(Handle):
 
     def _serve(self) -> None:
         self._cuda.set_device(self._gpu)
+        staging.allow_captures()
         while job := self._jobs.get():
             try:
                 self._run(job[0], *job[1])
             except NcclError as error:
                 self.condemn(error)
             self._is_busy = False
-        if self._pointer:  # the start came through after all
-            super().free(abort=True)
+        self._free_now(abort=True)  # if this thread was inside NCCL until now
 
     def _run(self, function: Callable[..., object], *arguments: object) -> object:
         if self.failure:  # only one of the two threads may have the flag, and now this is not the one
@@ -118,7 +126,9 @@ class BlockingHandle(Handle):
         return super()._run(function, *arguments)
 
     def free(self, abort: bool) -> None:
+        """NCCL forbids an abort beside a call that blocks. So a thread that is in one aborts when it comes out."""
         try:
-            super().free(abort)
+            if self._await_disuse():
+                self._free_now(abort)
         finally:
             self._jobs.put(None)

@@ -20,7 +20,7 @@ from meshkit.nccl.binding import NcclError
 from meshkit.nccl.handle import Handle
 from meshkit.nccl.ordering import Place
 from meshkit.text import warn
-from meshkit.values import tensors
+from meshkit.values import staging, tensors
 
 _TICK = 0.25
 # A thread that waits for a call reports well within this time.
@@ -53,6 +53,7 @@ class Keeper:
 
     def _serve(self, place: Place) -> None:
         tensors.torch().cuda.set_device(place.gpu)  # a new thread is on GPU 0, where NCCL would make a context
+        staging.allow_captures()
         abort = self._watch()
         self._handle.condemn(NcclError("its communicator has been aborted"))
         place.leave()

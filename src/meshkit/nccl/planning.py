@@ -13,14 +13,16 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from meshkit import interrupts
 from meshkit.collectives.reducing import share_of
 from meshkit.errors import PayloadError
 from meshkit.nccl.binding import DataType, Operation, RedOp
 from meshkit.nccl.communicator import Work
 from meshkit.nccl.streams import on_gpu
-from meshkit.values import aliasing, pytree, tensors
-from meshkit.values.arithmetic import arithmetic_for
+from meshkit.values import aliasing, integers, pytree, tensors
+from meshkit.values.arithmetic import PLAIN_OPS, TRUNCATED_MEAN, arithmetic_for
 
 # The verb, the operation's name or None, the root, this rank, and the number of ranks.
 Request = tuple[str, str | None, int, int, int]
@@ -32,8 +34,8 @@ _BYTE = int(DataType.uint8)
 _PAIRS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 
 
-def plan_for(request: Request, value: Any) -> tuple[Plan | None, Sequence[Any]]:
-    """The plan, unless the call is the host's; and the value's leaves."""
+def plan_for(request: Request, value: Any, limit: int) -> tuple[Plan | None, Sequence[Any]]:
+    """The plan, unless the call is the host's; and the value's leaves. `limit` is for those on the host."""
     torch = sys.modules["torch"]
     tensor = torch.Tensor
     paths: object
@@ -42,8 +44,10 @@ def plan_for(request: Request, value: Any) -> tuple[Plan | None, Sequence[Any]]:
     elif type(value) is list and {tensor, torch.nn.Parameter}.issuperset(map(type, value)):
         paths, found = list, value.copy()
     else:
-        leaves = pytree.leaves(value)
+        leaves = pytree.leaves(value, limit)
         paths, found = tuple(leaves), list(leaves.values())
+        if leaves.static:  # the host compares those
+            return None, found
     try:
         if not (found and (found[0].is_cuda or any(map(on_gpu, found)))):
             return None, found
@@ -96,20 +100,25 @@ class Plan:
     """It holds no tensor. Raises PayloadError for a call that the host would refuse."""
 
     def __init__(self, request: Request, leaves: dict[str, Any]) -> None:
-        self._request = verb, op, root, rank, _ = request
+        verb, self._op, root, rank, size = request
+        # NCCL's own sum wraps round, and the adapters' operations differ from the plain ones only in their dtypes.
+        op = self._op and PLAIN_OPS.get(self._op, self._op)
+        self._request = verb, op, root, rank, size
+        # By position, for the tensors of integers that could overflow: the bounds within which they cannot.
+        self.safe_bounds: dict[int, integers.Bounds] = {}
         self.writes = verb == "all_reduce_" or (verb == "broadcast_" and rank != root)
         on_gpus = list(filter(on_gpu, leaves.values()))
         self.gpu: int = on_gpus[0].get_device()
         self.nbytes = sum(tensor.numel() * tensor.element_size() for tensor in on_gpus)
         # Why NCCL cannot serve, if it cannot.
         self.obstacle: str | None = None
-        self._parts = [part for path, leaf in leaves.items() if (part := self._part(path, leaf))]
-        self._layout = ascii((verb, op, root, [(path, pytree.describe(leaf)) for path, leaf in leaves.items()]))
+        self._parts = [part for n, item in enumerate(leaves.items()) if (part := self._part(n, *item))]
+        self._layout = ascii((verb, self._op, root, [(path, pytree.describe(leaf)) for path, leaf in leaves.items()]))
         self._placement: Placement | None = None
         # If NCCL alone does it all: the index, count and data type of each tensor that is not empty.
         self._direct: list[tuple[int, int, int]] | None = None
         needs_torch = op == "mean" or any(part.order is None or self._has_nans(part) for part in self._parts)
-        if verb in _IN_PLACE and not (self.obstacle or needs_torch):
+        if verb in _IN_PLACE and size > 1 and not (self.obstacle or needs_torch):
             counts = [_counted(tensor) if op else (tensor.nbytes, _BYTE) for tensor in on_gpus]
             self._direct = [(index, count, kind) for index, (count, kind) in enumerate(counts) if count]
 
@@ -117,8 +126,8 @@ class Plan:
         """NCCL's min and max ignore a NaN, where NumPy's pass it on. So the NaNs' places are reduced too."""
         return self._request[1] in ("min", "max") and part.wire.is_floating_point
 
-    def _part(self, path: str, leaf: Any) -> _Part | None:
-        verb, op, _, _, _ = self._request
+    def _part(self, position: int, path: str, leaf: Any) -> _Part | None:
+        verb, op, _, _, size = self._request
         spec = pytree.spec_of(leaf)
         if not (spec and on_gpu(leaf) and leaf.get_device() == self.gpu):
             cure = "pass it in a call of its own"
@@ -127,13 +136,20 @@ class Plan:
             )
             return None
         result = wire = spec.dtype
-        if op:
-            arithmetic = arithmetic_for(spec, op, path)
+        if op and self._op:
+            arithmetic = arithmetic_for(spec, self._op, path)
             result = wire = arithmetic.dtype
+            is_truncated = arithmetic.op == TRUNCATED_MEAN
+            if size > 1 and leaf.numel() and (arithmetic.may_overflow or is_truncated):
+                # torch has few operations on unsigned integers, so they are checked and divided as signed ones.
+                dtype = np.dtype(f"i{spec.itemsize}" if is_truncated else spec.dtype)
+                low, high = integers.safe_bounds(op, dtype, size)
+                self.safe_bounds[position] = (low if leaf.is_signed() else 0, high)
             # A sum of float16 may overflow where its mean would not. And 8 bits are too few to add in.
-            if _data_type(wire) is None or (op == "mean" and _data_type(wire) is DataType.float16):
+            is_too_short = op == "mean" and _data_type(wire) is DataType.float16
+            if not is_truncated and (_data_type(wire) is None or is_too_short):
                 wire = arithmetic.accumulator.name
-            if _data_type(wire) is None or (wire in _PAIRS and op == "prod"):
+            if size > 1 and (_data_type(wire) is None or (wire in _PAIRS and op == "prod")):
                 cure = "convert them to a dtype that it has, such as float32"
                 self.obstacle = self.obstacle or f"NCCL cannot take the {op} of {wire} tensors: {cure}"
         if self.writes and (result != spec.dtype or aliasing.overlaps_itself(leaf)):
@@ -169,6 +185,10 @@ class Plan:
     @functools.cached_property
     def _untied(self) -> tuple[bytes, str]:
         return self._digests(())
+
+    def alone(self, found: Sequence[Any]) -> list[Any]:
+        """Returns the results of a verb that gives new tensors, in a world of one."""
+        return [packed(tensor, part.dtype) for tensor, part in zip(found, self._parts, strict=True)]
 
     def work(self, found: Sequence[Any], keeps_order: bool = True) -> Work:
         """Unless it `keeps_order`, elements travel in C order. That is for ranks whose strides differ."""
@@ -235,6 +255,10 @@ def packed(tensor: Any, dtype: Any = None) -> Any:
     return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor.detach())
 
 
+def as_signed(tensor: Any) -> Any:
+    return tensor.view(tensors.dtype_named(f"int{8 * tensor.element_size()}"))
+
+
 def as_bytes(tensor: Any) -> tuple[int, int, int]:
     """Its address, count and data type where it is only moved."""
     return tensor.data_ptr(), tensor.nbytes, _BYTE
@@ -274,7 +298,9 @@ def _in_memory_order(tensor: Any) -> Any:
 def _divide(sums: Sequence[Any], count: int) -> None:
     torch, by_dtype = tensors.torch(), collections.defaultdict(list)
     for tensor in sums:
-        if tensor.numel():
+        if tensor.numel() and not (tensor.is_floating_point() or tensor.is_complex()):
+            as_signed(tensor).div_(count, rounding_mode="trunc")
+        elif tensor.numel():
             real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
             by_dtype[real.dtype].append(real)
     for dtype, several in by_dtype.items():

@@ -54,6 +54,7 @@ def _entered(streams: Mapping[int, Any]) -> Iterator[None]:
 def _context_of(streams: Mapping[int, Any]) -> Context:
     def enter() -> contextlib.AbstractContextManager[Any]:
         cuda = sys.modules["torch"].cuda
+        staging.allow_captures()
         # A new thread is on GPU 0, and going back there would make a context on it.
         if cuda.current_device() not in streams:
             cuda.set_device(next(iter(streams)))

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from meshkit import interrupts
 from meshkit.collectives.allgather import share_facts
 from meshkit.collectives.backend import HOST, Backend
+from meshkit.collectives.from_gpu import staged
 from meshkit.collectives.layouts import gathered_numbers
 from meshkit.collectives.plans import VOID, Plan, follow, keep
 from meshkit.collectives.reducing import check_divisible
@@ -18,10 +19,11 @@ from meshkit.errors import PayloadError
 from meshkit.nccl import exchanges, routing
 from meshkit.nccl.agreement import Agreement
 from meshkit.nccl.communicator import Work
-from meshkit.nccl.planning import plan_for
+from meshkit.nccl.planning import as_signed, packed, plan_for
 from meshkit.nccl.routing import Offer
 from meshkit.nccl.streams import aside, on_gpu
-from meshkit.values import pytree, staging, tensors
+from meshkit.values import graphs, pytree, staging, tensors
+from meshkit.values.integers import Bounds
 from meshkit.values.ops import Op, as_op
 
 T = TypeVar("T")
@@ -61,29 +63,39 @@ class NcclVerbs:
         topology, settings = call.topology, call.scope.settings
         name, root = None if op is _NO_OP else as_op(op).name, check_rank(topology.size, "root", root)
         plan = placement = None
-        if topology.size > 1 and settings.nccl != "off":
+        if topology.size == 1 or settings.nccl != "off":
             try:
-                plan, found = plan_for((verb, name, root, topology.rank, topology.size), value)
+                plan, found = plan_for(
+                    (verb, name, root, topology.rank, topology.size), value, settings.max_payload_size
+                )
             except PayloadError as error:  # the host meets it again, if it minds
                 interrupts.reraise_interrupt(error)
-        if plan and routing.wants_nccl(settings.nccl, plan.nbytes) and plan.nbytes <= settings.max_payload_size:
+        if plan and (not plan.obstacle if topology.size == 1 else routing.wants_nccl(settings.nccl, plan.nbytes)):
             placement = plan.place(found)
         if not (plan and placement):
             return (yield from aside(call, on_host()) if call.streams else on_host())
         if not call.streams:
             staging.refuse_capture()
+        if topology.size == 1:
+            if plan.writes:
+                tensors.mark_changed(found)
+            return value if verb[-1] == "_" else _rebuilt(value, found, plan.alone(found))
+        obstacle = plan.obstacle
+        if plan.safe_bounds and not obstacle:
+            check = _find_large_integers(call, found, plan.safe_bounds)
+            obstacle = yield from aside(call, check) if call.streams else check
 
         # A repeated call needs only the brief form of the opening round.
         stamps: Sequence[float] | None = None
         communicator, keeps_order = self._agreement.communicator, True
-        if communicator and communicator.gpu == plan.gpu and not plan.obstacle:
+        if communicator and communicator.gpu == plan.gpu and not obstacle:
             try:
                 stamps = yield from _open_briefly(call, placement.terms, communicator.place.propose_early())
             finally:
                 if not stamps:
                     communicator.place.withdraw()
         if not (stamps and communicator):
-            offer = Offer(placement.fingerprint, plan.gpu, plan.obstacle, settings.nccl == "on", True, placement.terms)
+            offer = Offer(placement.fingerprint, plan.gpu, obstacle, settings.nccl == "on", True, placement.terms)
             details = yield from self._agreement.reach(call, offer)
             if not (details and (communicator := self._agreement.communicator)):
                 return (yield from aside(call, on_host()) if call.streams else on_host())
@@ -95,15 +107,24 @@ class NcclVerbs:
             tensors.mark_changed(found)
         if verb[-1] == "_":
             return value
-        return _rebuilt(value, results) if results else None
+        return _rebuilt(value, found, results) if results else None
 
     def all_gather(self, call: Call, value: Any) -> Steps[list[Any]]:
         """A bare CUDA tensor is answered on its own device, whichever way the others' come."""
         return self._gather_tensors(call, value) if on_gpu(value) else HOST.all_gather(call, value)
 
     def _gather_tensors(self, call: Call, tensor: Any) -> Steps[list[Any]]:
+        if (
+            call.topology.size == 1
+            and type(tensor) is tensors.torch().Tensor
+            and _is_whole(tensor)
+            and not vars(tensor)
+        ):
+            staging.refuse_capture()
+            return _guarded_like(tensor, [packed(tensor)])
         if forms := (yield from self._offer_exchange(call, [tensor], exchanges.form_of)):
-            return (yield from self._run(call, lambda: exchanges.all_gather(call.topology, tensor, forms)))
+            results = yield from self._run(call, lambda: exchanges.all_gather(call.topology, tensor, forms))
+            return _guarded_like(tensor, results)
         return _uploaded((yield from HOST.all_gather(call, tensor)), tensor.device)
 
     def all_to_all(self, call: Call, values: Any, stay_on_gpu: bool = False) -> Steps[list[Any]]:
@@ -120,7 +141,8 @@ class NcclVerbs:
         forms = [theirs[topology.rank] for theirs in everyones]
         results = yield from self._run(call, lambda: exchanges.all_to_all(topology, pieces, forms))
         # Pinned memory is scarce, so the script gets none to keep.
-        return results if stay_on_gpu else [copy.clone() for copy in staging.download(results)]
+        results = results if stay_on_gpu else [copy.clone() for copy in staging.download(results)]
+        return _guarded_like(max(pieces, key=graphs.has_graph), results)
 
     def _offer_exchange(self, call: Call, pieces: list[Any], detail: Callable[[Any], Any]) -> Steps[list[Any] | None]:
         settings, gpu = call.scope.settings, pieces[0].get_device()
@@ -128,9 +150,7 @@ class NcclVerbs:
             return None
         for piece in pieces:
             is_plain = type(piece) is tensors.torch().Tensor or call.verb == "all_gather"
-            if not (is_plain and tensors.is_dense(piece) and piece.get_device() == gpu) or tensors.is_freed(piece):
-                return None
-            if piece.nbytes > settings.max_payload_size:
+            if not (is_plain and _is_whole(piece) and piece.get_device() == gpu):
                 return None
         staging.refuse_capture()
         wants = routing.wants_nccl(settings.nccl, sum(piece.nbytes for piece in pieces))
@@ -154,13 +174,32 @@ def _open_briefly(call: Call, terms: str, stamp: float) -> Steps[list[float] | N
     return None if stamps is VOID else stamps
 
 
+def _find_large_integers(call: Call, found: Sequence[Any], bounds: dict[int, Bounds]) -> Steps[str | None]:
+    """Returns an obstacle if some integers are so large that NCCL's result might wrap round."""
+    extremes = [extreme for position in bounds for extreme in as_signed(found[position].detach()).aminmax()]
+    numbers = yield from staged(call, lambda: [int(tensors.memory_of(extreme)[0]) for extreme in extremes])
+    for (low, high), least, greatest in zip(bounds.values(), numbers[::2], numbers[1::2], strict=True):
+        if least < low or greatest > high:
+            return "the integers are so large that their result may not fit, which NCCL cannot tell: use a wider dtype"
+    return None
+
+
+def _is_whole(tensor: Any) -> bool:
+    return tensors.is_dense(tensor) and not tensors.is_freed(tensor)
+
+
+def _guarded_like(tensor: Any, results: list[Any]) -> list[Any]:
+    return list(map(graphs.guarded, results)) if graphs.has_graph(tensor) else results
+
+
 def _uploaded(values: list[Any], device: Any) -> list[Any]:
     with staging.Uploads() as upload:
         return [upload(value, device) if tensors.is_tensor(value) else value for value in values]
 
 
-def _rebuilt(value: Any, results: list[Any]) -> Any:
+def _rebuilt(value: Any, found: Sequence[Any], results: list[Any]) -> Any:
     """Returns the value with the results in place of its leaves."""
+    results = [graphs.guarded(new) if graphs.has_graph(old) else new for old, new in zip(found, results, strict=True)]
     if type(value) is list and all(map(tensors.is_tensor, value)):
         return results
     by_path = dict(zip(pytree.leaves(value), results, strict=True))

@@ -2,27 +2,55 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
+import threading
 from _thread import get_ident
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from meshkit import interrupts
 from meshkit.errors import ConfigError
 
 T = TypeVar("T")
 
 # For one call. torch keeps pinned memory for good, and beyond this a wait costs nothing beside its copy.
 _MOST_PINNED = 1 << 30
+# CUDA's CU_STREAM_CAPTURE_MODE_RELAXED.
+_RELAXED = 2
 
 
-class _Batch:
+class Batch:
+    """The copies for one call, whose function takes a value's tensors through `on_host`.
+
+    The function's first run only finds the tensors that are on a GPU. They are then copied together, and a second run
+    gets the copies.
+    """
+
     def __init__(self, owner: object) -> None:
         self.owner = owner
         self.wanted: dict[Hashable, Any] = {}
         self.copies: dict[Hashable, Any] | None = None
 
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        thread = get_ident()
+        outer = _batches.get(thread)
+        try:
+            _batches[thread] = self
+            return function(*arguments)
+        finally:
+            _batches[thread] = outer
 
-_batches: dict[int, _Batch | None] = {}  # by thread
+    def start_copies(self, reads: bool) -> list[Any]:
+        """Returns the events that tell when the copies are there. Unless the function `reads`, they are mere room."""
+        refuse_capture()
+        found = list(self.wanted.values())
+        self.copies = dict(zip(self.wanted, _start_download(found) if reads else _room_for(found), strict=True))
+        return record_events(found)
+
+
+_batches: dict[int, Batch | None] = {}  # by thread
+_this_thread = threading.local()
 
 
 def cuda_in_use() -> bool:
@@ -35,29 +63,42 @@ def refuse_capture() -> None:
         raise ConfigError("a call on CUDA tensors cannot be captured in a CUDA graph: make it outside the capture")
 
 
-def staged(owner: object, function: Callable[..., T], *arguments: Any, reads: bool = True) -> T:
-    """Calls a function that takes a value's tensors through `on_host`.
+def allow_captures() -> None:
+    """Keeps one of meshkit's own threads from spoiling a CUDA graph that another thread captures meanwhile.
 
-    If any is on a GPU, that call only finds them. They are then copied together, and the function is called again.
-    Unless it `reads` them, it gets mere room. Nested calls with one `owner` share the copying.
+    In CUDA's default mode, even a query of an event does that. torch has no call that sets a thread's mode.
     """
-    if not cuda_in_use():
+    if hasattr(_this_thread, "allows_captures"):
+        return
+    _this_thread.allows_captures = True
+    if threading.current_thread().name.startswith("meshkit-"):
+        with interrupts.suppress(OSError, AttributeError):  # ROCm has no libcuda
+            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED)))
+
+
+def has_come(event: Any) -> bool:
+    allow_captures()
+    return bool(event.query())
+
+
+def record_events(tensors: Iterable[Any]) -> list[Any]:
+    """Returns events that come once the tensors' GPUs have done what this thread has queued."""
+    gpus = {tensor.get_device() for tensor in tensors if tensor.is_cuda}
+    return [sys.modules["torch"].cuda.current_stream(gpu).record_event() for gpu in gpus]
+
+
+def staged(owner: object, function: Callable[..., T], *arguments: Any) -> T:
+    """Runs a function in a `Batch`, and blocks until the copies are there. Within its owner's batch, it joins that."""
+    outer = cuda_in_use() and _batches.get(get_ident())
+    if outer is False or (outer and outer.owner is owner):
         return function(*arguments)
-    thread = get_ident()
-    outer, batch = _batches.get(thread), _Batch(owner)
-    if outer and outer.owner is owner:
-        return function(*arguments)
-    try:
-        _batches[thread] = batch
-        result = function(*arguments)
-        if not batch.wanted:
-            return result
-        refuse_capture()
-        found = list(batch.wanted.values())
-        batch.copies = dict(zip(batch.wanted, download(found) if reads else _room_for(found), strict=True))
-        return function(*arguments)
-    finally:
-        _batches[thread] = outer
+    batch = Batch(owner)
+    result = batch.run(function, *arguments)
+    if not batch.wanted:
+        return result
+    batch.start_copies(reads=True)
+    synchronize(batch.wanted.values())
+    return batch.run(function, *arguments)
 
 
 def on_host(tensor: Any) -> Any:
@@ -73,20 +114,30 @@ def on_host(tensor: Any) -> Any:
     return tensor.detach().cpu()
 
 
+def _pinned_size(tensor: Any) -> int:
+    """torch rounds each block of pinned memory up to a power of two."""
+    return 1 << int(tensor.nbytes - 1).bit_length() if tensor.nbytes else 0
+
+
 def _room_for(tensors: Sequence[Any]) -> list[Any]:
     empty, rooms, total = sys.modules["torch"].empty, [], 0
     for tensor in tensors:
-        total += tensor.nbytes
+        total += _pinned_size(tensor)
         rooms.append(empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=total <= _MOST_PINNED))
     return rooms
 
 
 def download(tensors: Sequence[Any]) -> list[Any]:
+    rooms = _start_download(tensors)
+    synchronize(tensors)
+    return rooms
+
+
+def _start_download(tensors: Sequence[Any]) -> list[Any]:
     rooms = _room_for(tensors)
     for room, tensor in zip(rooms, tensors, strict=True):
         # Otherwise torch would conjugate or negate the room, before the data is there.
         room.copy_(tensor.detach().resolve_conj().resolve_neg(), non_blocking=True)
-    synchronize(tensors)
     return rooms
 
 
@@ -114,7 +165,7 @@ class Uploads:
     def __call__(self, tensor: Any, device: Any) -> Any:
         if device.type != "cuda" or tensor.layout is not sys.modules["torch"].strided or tensor.is_quantized:
             return tensor.to(device)
-        self._total += tensor.nbytes
+        self._total += _pinned_size(tensor)
         source = tensor.pin_memory() if self._total <= _MOST_PINNED else tensor
         self._moved.append(source.to(device, non_blocking=True))
         return self._moved[-1]
