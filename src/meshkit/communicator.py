@@ -19,6 +19,7 @@ from meshkit.collectives.opening import ENTRY_OVERHEAD, refuse_call
 from meshkit.collectives.rooted import check_rank
 from meshkit.collectives.rounds import Rounds
 from meshkit.collectives.view_change import change_view
+from meshkit.core import unread
 from meshkit.core.call import ANY_SOURCE, RECEIVE, SEND, TASK, VIEW_CHANGE, Call, Scope, Steps
 from meshkit.core.state import GroupState
 from meshkit.core.topology import Exchange, Topology
@@ -27,6 +28,7 @@ from meshkit.core.waiting import WaitPolicy
 from meshkit.core.watching import WaitReporter
 from meshkit.core.work_queue import WorkQueue
 from meshkit.errors import ConfigError, MeshError
+from meshkit.interrupts import Handling
 from meshkit.nccl.agreement import Agreement
 from meshkit.nccl.streams import SideStreams, callers_context
 from meshkit.nccl.verbs import NcclVerbs
@@ -82,12 +84,18 @@ class Communicator:
         self._mailbox, self._side_streams = Mailbox(), SideStreams()
         self.state, reporter = client.open_group(view) if client else _open_alone(view)
         try:
-            self.queue = WorkQueue(self.state, reporter, WaitPolicy(), refuse_call)
+            self._set_up(reporter)
         except OSError as error:
             interrupts.reraise_interrupt(error)
             cause = f"cannot make a group: {describe_exception(error)}"
             self.state.give_up(failure := MeshError(f"{self.state.name([self.state.own])} {cause}"), cause)
+            if hasattr(self, "queue"):
+                self.queue.stop(wait=False)
             raise failure from None
+
+    def _set_up(self, reporter: WaitReporter) -> None:
+        client, view = self.client, self.view
+        self.queue = WorkQueue(self.state, reporter, WaitPolicy(), refuse_call)
         links = client.attach(self.queue) if client else GroupLinks(view.id)
         connector = client.connections if client and client.connections else NoPeers()
         self._channels = [Channel(connector, links, kind, view.members) for kind in range(SLOT_CHANNEL + 1)]
@@ -124,6 +132,8 @@ class Communicator:
     def collective(self, verb: str, tag: Any, timeout: Any) -> Call:
         """A call that still needs its steps. If its arguments are wrong, it has those that tell the peers."""
         call = Call(self.scope, self.state.collectives, verb, tag)
+        if interrupts.has_handlers():
+            self._note_handlers(call)
         if (
             timeout is not None
             or type(tag) is not str
@@ -138,6 +148,13 @@ class Communicator:
                 interrupts.reraise_interrupt(error)
                 call.steps = _failing(error)
         return call
+
+    def _note_handlers(self, call: Call) -> None:
+        """The calls of an adapter's task are made where the task was."""
+        if task := self.queue.on_worker():
+            call.handling = task.handling if task.kind is TASK else Handling.NO_HANDLER
+        else:
+            call.handling = interrupts.handling()
 
     def backend_for(self, call: Call, value: Any) -> Backend:
         if not cuda_in_use():
@@ -249,7 +266,9 @@ class Communicator:
         call.kind, call.regrouping = VIEW_CHANGE, regrouping
         if regrouping is None or timeout is not None:
             self._set_deadline(call, timeout)
-        return self.queue.run(call, change_view(call, self.client.membership.next_views if self.client else None))
+        view = self.queue.run(call, change_view(call, self.client.membership.next_views if self.client else None))
+        unread.accept_losses()
+        return view
 
     def check_open(self) -> None:
         if self.state.closed and (refusal := self.state.refusal()):

@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Protocol
 
 from meshkit import grpc_forks
+from meshkit.core import unread
 from meshkit.core.stacks import Site
 from meshkit.errors import MeshError
 from meshkit.transport import sockets
@@ -24,6 +25,7 @@ FORKED = (
     "this process was forked from a rank, and cannot use meshkit. "
     "Call it in the parent, or start the process with the 'spawn' method"
 )
+_FAILURE = 1
 
 
 class Leaver(Protocol):
@@ -71,6 +73,17 @@ class _AfterAllHandlers:
 
     def __del__(self) -> None:
         _leave_all()
+        if unread.are_any_left() and not _ending()[0]:
+            _exit_with_failure_at_last()
+
+
+def _exit_with_failure_at_last() -> None:
+    """Has the C library change the exit status, once Python has shut down.
+
+    Python ignores a SystemExit from here on, and `os._exit` would lose what the script's open files still hold.
+    """
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(_FAILURE), None)
 
 
 @functools.cache
@@ -89,6 +102,9 @@ def _install_hooks(pid: int) -> None:
             note_ending(sys.exc_info()[1])
             if multiprocessing.get_start_method(allow_none=True) != "spawn":  # the others skip atexit
                 _leave_all()
+                if unread.are_any_left() and not _ending()[0]:  # such a process ends by `os._exit` anyway
+                    util._flush_std_streams()  # type: ignore[attr-defined]
+                    os._exit(_FAILURE)
 
         util.Finalize(None, on_return, exitpriority=-100)
 
@@ -129,6 +145,7 @@ def _leave_all() -> None:
 
 
 def _disown_all() -> None:
+    unread.forget_all()
     if _open:
         sockets.release_in_child()
     for leaver in list(_open):

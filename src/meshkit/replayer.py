@@ -14,9 +14,10 @@ from meshkit.collectives.plans import Plan, key_of_tag, replay
 from meshkit.communicator import MAX_TAG_SIZE, Communicator
 from meshkit.core.call import NO_STEPS, Call
 from meshkit.core.observing import PROFILER
+from meshkit.interrupts import Handling
 from meshkit.transport.slots import PHASES, Board
 
-_modules = sys.modules
+_modules, _has_handlers = sys.modules, interrupts.has_handlers
 
 
 class Replayer:
@@ -33,6 +34,7 @@ class Replayer:
         if (
             not (board and plan.on_board)
             or (plan.admits is not None and not plan.admits(value))
+            or (_has_handlers() and interrupts.handling() is Handling.INSIDE)
             or (timeout is not None and not ((type(timeout) is float or type(timeout) is int) and timeout > 0))
             or (PROFILER in _modules and getattr(_modules[PROFILER], "_is_profiler_enabled", False))
         ):
@@ -72,6 +74,7 @@ class Replayer:
     def _poll(self, call: Call, board: Board, plan: Plan, value: Any, key: int, timeout: float | None) -> bool:
         """Returns whether all have come and agree. Otherwise the call has the steps with which to go on."""
         started = time.monotonic()
+        call.handling = interrupts.handling() if _has_handlers() else Handling.NO_HANDLER
         call.timeout = timeout or self._communicator.settings.timeout
         call.deadline, call.steps = started + call.timeout, replay(call, plan, value, (board, key))
         while type(outcome := board.meet(key, 0, posts=False)) is not bool:

@@ -105,7 +105,7 @@ def reduced_array(
 
     def bind(own: memoryview, arrived: Memories) -> Accessors:
         put, fill = accessors(own, arrived)
-        return put, (lambda out: arithmetic.unify_nans(fill(out))) if order.unifies_nans else fill
+        return put, (lambda out: arithmetic.unify_nans(fill(out))) if arithmetic.unifies_nans(order) else fill
 
     def accessors(own: memoryview, arrived: Memories) -> Accessors:
         mine: Array = np.ndarray(shape, dtype, own)

@@ -12,6 +12,7 @@ from meshkit.algorithms.executor import garbled
 from meshkit.algorithms.frames import exchange
 from meshkit.algorithms.schedules import Receive, Round, Send
 from meshkit.collectives import rooted
+from meshkit.collectives.from_gpu import staged
 from meshkit.collectives.opening import error_from, report_of
 from meshkit.collectives.payloads import Incoming, Outgoing, copy_of
 from meshkit.core.call import RECEIVE, Call, Steps
@@ -42,18 +43,20 @@ class Mailbox:
 
     def seal(self, call: Call, value: Any) -> OutgoingMessage:
         """Takes the value as it is now, but for the memory of its arrays. One for this rank itself has then arrived."""
-        try:
-            payload = Outgoing(call, value, call.scope.tuning.inline)
-        except Exception as error:
-            interrupts.reraise_interrupt(error)
-            return OutgoingMessage(Outgoing(call, None), error)
-        if call.peers[0] == call.topology.rank:
-            self._own.append((call.tag, copy_of(call, payload)))
-        return OutgoingMessage(payload)
+        message = _encode(call, value)
+        if call.peers[0] == call.topology.rank and not message.failure:
+            self._own.append((call.tag, copy_of(call, message.payload)))
+            call.scope.queue.wake_receives(call.sequence, call.tag)
+        return message
 
     def send(self, call: Call, value: Any) -> Steps[None]:
-        payload, failure = value if type(value) is OutgoingMessage else self.seal(call, value)
         (target,) = call.peers
+        if type(value) is OutgoingMessage:
+            payload, failure = value
+        elif target == call.topology.rank:
+            payload, failure = self.seal(call, value)
+        else:
+            payload, failure = yield from _encode_staged(call, value)
         if target != call.topology.rank:
             while not call.scope.queue.begin(call):
                 yield ()
@@ -138,12 +141,29 @@ class Mailbox:
                 waiting.append((payload, label[1]))
             else:
                 self._arrived[key] = collections.deque([(payload, label[1])])
+            call.scope.queue.wake_receives(call.sequence, label[0])
             del payload, frame  # the receiver may want the memory back
             yield None
 
     def close(self) -> None:
         """Lets go of the links."""
         self._readers = {}
+
+
+def _encode(call: Call, value: Any) -> OutgoingMessage:
+    try:
+        return OutgoingMessage(Outgoing(call, value, call.scope.tuning.inline))
+    except Exception as error:
+        interrupts.reraise_interrupt(error)
+        return OutgoingMessage(Outgoing(call, None), error)
+
+
+def _encode_staged(call: Call, value: Any) -> Steps[OutgoingMessage]:
+    try:
+        return (yield from staged(call, _encode, call, value))
+    except ConfigError as error:  # a CUDA graph is being captured
+        interrupts.reraise_interrupt(error)
+        return OutgoingMessage(Outgoing(call, None), error)
 
 
 def _hopeless(call: Call, sources: Sequence[int]) -> MeshError:

@@ -16,6 +16,7 @@ from meshkit.algorithms.executor import garbled
 from meshkit.collectives.rounds import begin, share_entries
 from meshkit.core.call import Call, Steps
 from meshkit.errors import MeshError, MismatchError, PayloadError
+from meshkit.interrupts import Handling
 from meshkit.text import (
     describe_call,
     describe_exception,
@@ -31,6 +32,13 @@ from meshkit.values.packing import packer
 # More than any entry takes beside its payload: a tag, a failure's text, or a call site.
 ENTRY_OVERHEAD = 16 << 10
 _OFFER = "offer"  # in place of the terms
+# In place of the tag, for a call that `may_cross`. Any tag is a string.
+_IN_A_HANDLER: Any = True
+_OUTSIDE = "outside its handlers"
+_SET_A_FLAG = (
+    "\nA signal can reach the ranks between different calls. Have the handler only set a flag, on which the ranks "
+    "agree in their loop. If these calls are meant for each other, give both the same tag"
+)
 _TOLD_AS_THEY_ARE = {
     kind.__name__: kind for kind in (errors.ConfigError, MismatchError, errors.MeshTimeoutError, errors.OutOfDataError)
 }
@@ -48,6 +56,8 @@ def open_call(call: Call, terms: str | None, body: Any, checked: bool = True) ->
     yield from begin(call)
     # A rank that failed gives no tag, since the tag may be what was wrong.
     tag = None if terms is None else call.tag if call.scope.settings.check_tags else ""
+    if call.may_cross and tag is not None:
+        tag = _IN_A_HANDLER
     signature = (call.number, call.verb, tag, terms)
     own, packed = packer.pack((signature, body)), None
     call.can_refuse = False
@@ -66,10 +76,34 @@ def open_call(call: Call, terms: str | None, body: Any, checked: bool = True) ->
     signatures, bodies = zip(*entries, strict=True)
     if checked and signatures.count(signature) == len(signatures):
         return list(bodies)
+    tags = [theirs[2] for theirs in signatures]
+    if _IN_A_HANDLER in tags and tags.count(_IN_A_HANDLER) < len(tags):
+        if None in tags:  # a rank has failed, and the call ends whoever made it
+            entries = [((*theirs[:2], None, theirs[3]), body) for theirs, body in entries]
+        else:
+            yield from _refuse_crossing(call)
+            return (yield from open_call(call, terms, body, checked))
     if not checked:
         return entries
     call.scope.on_offers(call, (yield from _offers_in(call, entries)))
     return (yield from open_call(call, terms, body))
+
+
+def _refuse_crossing(call: Call) -> Steps[None]:
+    """For a call that only some ranks make in a signal handler. Raises if the others have a handler of their own.
+
+    Their signal may be yet to come, and their handler's call is the one that is meant. Where they have none, their
+    call is the only partner that there is.
+    """
+    place = _OUTSIDE if call.handling is Handling.OUTSIDE else "in a signal handler" if call.may_cross else "as usual"
+    places = [body for _, body in (yield from open_call(call, None, place, checked=False))]
+    if _OUTSIDE not in places:
+        call.handling = Handling.NO_HANDLER
+        return
+    claims = [printable(str(each), 100) for each in places]
+    error = yield from _mismatch(call, claims, f"a signal handler's call has met another call, in {call}", _SET_A_FLAG)
+    call.scope.queue.state.give_up(error, f"gave up in {call}: {describe_exception(error)}")
+    raise error
 
 
 def circulate_offers(call: Call, offer: Any) -> Steps[list[Any]]:

@@ -44,9 +44,11 @@ def _kind_of_array(value: Any) -> Any:
 
 def _kind_of_buffer(value: Any) -> Any:
     kind, plain = type(value), getattr(_MODULES.get("torch"), "Tensor", None)
-    if kind is plain or (tensors.is_tensor(value) and kind.__module__ == "torch.nn.parameter"):
-        # One with a history is to be guarded.
-        return value.is_leaf and tensors.is_flat(value) and (kind, value.dtype, value.shape)
+    # A tensor that requires grad, and is no Parameter, may need a guard.
+    if (kind is plain and not value.requires_grad) or (
+        tensors.is_tensor(value) and kind.__module__ == "torch.nn.parameter"
+    ):
+        return tensors.is_flat(value) and (kind, value.dtype, value.shape)
     return None
 
 

@@ -22,6 +22,8 @@ _PLANS_KEPT = 256
 MOST_LEAVES = 64
 # What a plan gives when its round is void.
 VOID: Any = object()
+# Goes into the key of a call that `may_cross`.
+_IN_A_HANDLER = 0x9E3779B97F4A7C15
 
 # One writes a value into this rank's memory. The other, given the value again, makes the result from all ranks'.
 Accessors = tuple[Callable[[Any], object], Callable[[Any], Any]]
@@ -113,6 +115,8 @@ def follow(call: Call, plan: Plan, value: Any) -> Steps[Any]:
     scope = call.scope
     yield from begin(call)
     key = plan.key ^ call.number ^ (key_of_tag(call.tag) if call.tag and scope.settings.check_tags else 0)
+    if call.may_cross:
+        key ^= _IN_A_HANDLER
     if board := scope.rounds.board:
         if not plan.on_board:
             phases = [[data[: plan.layout.nbytes] for data in phase] for phase in board.data]

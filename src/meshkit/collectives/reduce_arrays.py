@@ -65,7 +65,7 @@ def reduce_arrays(call: Call, groups: Operands, algorithm: Algorithm = to_all) -
             yield from quietly(_in_order(call, reducer, arithmetic, operands))
         else:
             yield from quietly(algorithm(reducer, operands))
-        if small and order.unifies_nans:
+        if small and arithmetic.unifies_nans(order):
             for operand in operands:
                 if operand.result is not None:
                     arithmetic.unify_nans(operand.result)

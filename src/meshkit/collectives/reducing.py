@@ -15,6 +15,7 @@ from meshkit.algorithms.executor import Executor
 from meshkit.algorithms.reductions import Reducer
 from meshkit.algorithms.windows import BufferPair
 from meshkit.collectives.allgather import share_blocks, share_headers
+from meshkit.collectives.from_gpu import staged
 from meshkit.collectives.opening import everywhere, open_call, vote
 from meshkit.collectives.payloads import Incoming, Outgoing
 from meshkit.collectives.plans import agree
@@ -105,7 +106,7 @@ class _Reduction:
 
     def _run(self, terms: str, algorithm: Algorithm) -> Steps[Any]:
         call = self._call
-        self._own = Outgoing(call, self._value, to_reduce=True)
+        self._own = yield from staged(call, lambda: Outgoing(call, self._value, to_reduce=True))
         terms, executor = f"op={self._op.name}{terms}", Executor(call)
         # Ranks that all hold the same kind of large, bare array have nothing to differ in.
         arithmetic = self._arithmetic_of_one_array() if call.topology.size > 1 else None
@@ -200,7 +201,7 @@ class _Reduction:
                     if result is None or not result.size:
                         continue
                     arithmetic.reduce([array[rows] for array in arrays] if rows else arrays, result, order)
-                    if order.unifies_nans:
+                    if arithmetic.unifies_nans(order):
                         arithmetic.unify_nans(result)
 
     def _inline_array(self, rank: int, part: Any, own: Array) -> Array:

@@ -15,6 +15,7 @@ from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from meshkit.core import stacks
+from meshkit.interrupts import Handling
 from meshkit.text import describe_call
 from meshkit.transport.link import Waitable
 
@@ -57,6 +58,8 @@ class Phase(enum.Enum):
 # Looking a member up in its enum takes as long as a small function does.
 PREPARING, OPEN, COMPLETE = Phase
 COLLECTIVE, SEND, RECEIVE, TASK, VIEW_CHANGE = Kind
+
+_INSIDE = Handling.INSIDE
 
 # In place of a sequence, for a receive that takes a message from any of several.
 ANY_SOURCE = 0
@@ -101,6 +104,8 @@ class Call:
     # Is told the size of whatever moves in pieces.
     meter: Callable[[int], None] | None = None
 
+    # Whether a signal handler makes it, or could have made it.
+    handling = Handling.NO_HANDLER
     # What becomes of the tensors that arrive and required grad, if not what is usual for the verb.
     on_graph: Callable[[Any, bool], Any] | None = None
 
@@ -161,6 +166,11 @@ class Call:
         if self.kind is RECEIVE:
             return self.sequence, self.tag
         return self.sequence if self.kind is SEND else COLLECTIVE
+
+    @property
+    def may_cross(self) -> bool:
+        """Whether it is a signal handler's call without a tag, and so could pair with a call of the script's loop."""
+        return self.handling is _INSIDE and not self.tag
 
     def where(self) -> str:
         """The script's line. Until the call leaves its caller's thread, that thread's stack has it."""

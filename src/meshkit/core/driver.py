@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from meshkit import interrupts
 from meshkit.core.call import COLLECTIVE, OPEN, Call, Steps
@@ -11,9 +12,21 @@ from meshkit.core.unread import UnreadFailures
 from meshkit.core.waiting import any_ready
 from meshkit.core.watching import WaitReporter
 from meshkit.errors import MeshError
+from meshkit.text import describe_exception
+
+E = TypeVar("E", bound=BaseException)
 
 # The steps with which a collective tells its peers that it cannot be made.
 Refusal = Callable[[Call, Exception], Steps[None]]
+
+
+def as_mesh_error(call: Call, error: E) -> E | MeshError:
+    """Turns a failure of the operating system's, such as a lack of descriptors, into one of meshkit's."""
+    if not isinstance(error, OSError) or isinstance(error, MeshError):
+        return error
+    failure = MeshError(f"{call} failed: {describe_exception(error)}", [call.topology.rank])
+    failure.__cause__ = error
+    return failure
 
 
 class Driver:
@@ -37,7 +50,7 @@ class Driver:
             call.result = end.value
         except Exception as error:
             interrupts.reraise_interrupt(error)
-            self.fail(call, error)
+            self.fail(call, as_mesh_error(call, error))
             return
         if call.phase is OPEN:
             self._state.complete(call)
@@ -67,7 +80,9 @@ class Driver:
         if not self._state.error and (unread := self.unread.take()):
             self.fail(call, unread)
 
-    def apply_verdicts(self) -> None:
+    def apply_verdicts(self) -> list[Call]:
+        """Returns the calls that they have ended."""
+        ended = []
         while self._reporter.verdicts:
             wait, verdict = self._reporter.verdicts.popleft()
             call = wait.call
@@ -77,5 +92,7 @@ class Driver:
                 continue
             if error := self._state.judge(wait, verdict):
                 self.end(call, error)
+                ended.append(call)
             else:
                 call.blocked_on = ()
+        return ended

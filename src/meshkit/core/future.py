@@ -11,7 +11,7 @@ import math
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from meshkit.core.call import Call
+from meshkit.core.call import RECEIVE, Call
 from meshkit.core.eager import eager
 
 T = TypeVar("T")
@@ -86,7 +86,10 @@ class CallFuture(Future[T]):
         return bool(self._done_callbacks)  # type: ignore[attr-defined]
 
     def export(self) -> None:
-        self._call.exported = True
+        call = self._call
+        call.exported = True
+        if call.kind is RECEIVE:
+            call.scope.queue.wake_receives(call.sequence, call.tag)
 
     def _read(self, timeout: float | None) -> None:
         if self.wait(math.inf if timeout is None else timeout) and self._call.error:

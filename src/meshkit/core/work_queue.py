@@ -18,9 +18,21 @@ from sys import modules as _modules
 from typing import Any, TypeVar
 
 from meshkit import interrupts
-from meshkit.core import stacks
-from meshkit.core.call import NO_STEPS, OPEN, PREPARING, RECEIVE, SEND, TASK, VIEW_CHANGE, Call, Steps, no_steps
-from meshkit.core.driver import Driver, Refusal
+from meshkit.core import stacks, unread
+from meshkit.core.call import (
+    ANY_SOURCE,
+    NO_STEPS,
+    OPEN,
+    PREPARING,
+    RECEIVE,
+    SEND,
+    TASK,
+    VIEW_CHANGE,
+    Call,
+    Steps,
+    no_steps,
+)
+from meshkit.core.driver import Driver, Refusal, as_mesh_error
 from meshkit.core.future import CallFuture, Latch
 from meshkit.core.observing import PROFILER, traced
 from meshkit.core.state import GroupState
@@ -79,6 +91,12 @@ class WorkQueue:
         self.state.complete(call)
         self._release(call)
 
+    def wake_receives(self, sequence: int, tag: str) -> None:
+        """Says that a message has come. Any thread may."""
+        if self._backlogs or self._inbox:
+            self._worker.to_wake.extend([(sequence, tag), (ANY_SOURCE, tag)])
+            self._worker.wake()
+
     # ---- For callers ----
 
     def run(self, call: Call, steps: Steps[T]) -> T:
@@ -104,6 +122,8 @@ class WorkQueue:
                 current[thread] = None
         except BaseException as error:
             self.abandon(call, error)
+            if isinstance(error, OSError) and not (isinstance(error, MeshError) or interrupts.is_interrupt(error)):
+                raise as_mesh_error(call, error) from error
             raise
         return self.outcome(call)  # type: ignore[no-any-return]
 
@@ -180,7 +200,7 @@ class WorkQueue:
             call.restart_clock(time.monotonic())
             call.awaited = True
             if call.kind is RECEIVE:
-                self._worker.wake()
+                self.wake_receives(call.sequence, call.tag)
         thread = this_thread.ident
         if thread == self._worker.ident:
             self._worker.drive(lambda: call.latch.is_set, time.monotonic() + timeout)
@@ -210,6 +230,7 @@ class WorkQueue:
                 self.state.leave_early(cause)
                 if not interrupted:
                     warn(f"{self.state.name([self.state.own])} {cause}. Wait for an async call before the script ends")
+                    unread.note_abandoned_call()
                 return
 
     def stop(self, wait: bool) -> None:

@@ -3,6 +3,9 @@
 Calls wait in backlogs: one for collectives, one for the sends to each rank, and one for the receives of each
 source and tag. The first call of every backlog is under way, so no backlog holds up another. Behind
 collectives that are in flight on a GPU, the next one may be under way too.
+
+One receive is enough to read a source's link, whatever the tags. So the other backlogs of receives from that source
+are *dormant*, and cost nothing, until their message has come, somebody waits for them, or they are to fail.
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ import time
 from collections.abc import Callable, Hashable
 from threading import get_ident
 
-from meshkit.core.call import COLLECTIVE, OPEN, PREPARING, Call
+from meshkit.core.call import COLLECTIVE, OPEN, PREPARING, RECEIVE, Call
 from meshkit.core.driver import Driver
 from meshkit.core.future import Latch
 from meshkit.core.state import GroupState
@@ -46,6 +49,10 @@ class Worker:
         self._policy, self._turn, self._wakeup = policy, turn, wakeup
         self.inbox: collections.deque[Call] = collections.deque()
         self.backlogs: dict[Hashable, collections.deque[Call]] = {}
+        # By sequence and then by tag. While a sequence has any, it also has a backlog that is not dormant.
+        self._dormant: dict[int, dict[str, collections.deque[Call]]] = {}
+        # The sequences and tags of those that are to be woken, if they are dormant. Any thread may add to it.
+        self.to_wake: collections.deque[tuple[int, str]] = collections.deque()
         self.is_started, self._ended = False, Latch()
         self.ident: int | None = None
         # The innermost call whose steps or callbacks it is in.
@@ -99,7 +106,11 @@ class Worker:
 
     def pending(self) -> list[Call]:
         waiting = list(self.inbox)  # first, since calls move from here to the backlogs
-        return [call for backlog in list(self.backlogs.values()) for call in list(backlog)] + waiting
+        return [call for backlog in self._all_backlogs() for call in list(backlog)] + waiting
+
+    def _all_backlogs(self) -> list[collections.deque[Call]]:
+        dormant = [backlog for by_tag in list(self._dormant.values()) for backlog in list(by_tag.values())]
+        return [*list(self.backlogs.values()), *dormant]
 
     def _serve(self) -> None:
         self.ident, goes_on = get_ident(), True
@@ -121,6 +132,7 @@ class Worker:
         state.give_up(MeshError(f"{state.name([state.own])} {cause}", state.view.ranks_of([state.own])), cause)
         calls, self.inside = self.pending(), None
         self.backlogs.clear()
+        self._dormant.clear()
         for call in calls:
             if call in self.inbox:
                 self.inbox.remove(call)
@@ -134,19 +146,55 @@ class Worker:
             while self.inbox:
                 self._admit(self.inbox[0])
                 self.inbox.popleft()
+            if self._dormant or self.to_wake:
+                self._wake_receives()
             if self._reporter.verdicts:
-                self._driver.apply_verdicts()
-                self._retire_all()
+                self._retire_all(self._driver.apply_verdicts())
             for key, backlog in list(self.backlogs.items()):
                 if backlog and not backlog[0].on_stack:
                     self._step(key, backlog[0])
                 if backlog and backlog[0].in_flight and (call := _next_to_launch(backlog)):
                     self._step(key, call)
-            if not until():
+            if len(self.backlogs) > 1:
+                self._rest_receives()
+            if not (until() or self.to_wake):
                 self._wait(deadline)
+
+    def _rest_receives(self) -> None:
+        """Makes dormant the receives that are blocked, that nobody waits for, and whose link another reads."""
+        being_read = set()
+        for key, backlog in list(self.backlogs.items()):
+            head = backlog[0]
+            if head.kind is not RECEIVE or head.on_stack or head.done or not head.blocked_on:
+                continue
+            if head.sequence in being_read and not any(call.awaited or call.exported for call in backlog):
+                self._dormant.setdefault(head.sequence, {})[head.tag] = backlog
+                del self.backlogs[key]
+            being_read.add(head.sequence)
+
+    def _wake_receives(self) -> None:
+        while self.to_wake:
+            self._wake(*self.to_wake.popleft())
+        being_read = {backlog[0].sequence for backlog in self.backlogs.values() if not backlog[0].on_stack}
+        for sequence, by_tag in list(self._dormant.items()):
+            if self._state.error:
+                for tag in list(by_tag):
+                    self._wake(sequence, tag)
+            elif sequence not in being_read:
+                self._wake(sequence, next(iter(by_tag)))
+
+    def _wake(self, sequence: int, tag: str) -> None:
+        by_tag = self._dormant.get(sequence, {})
+        if backlog := by_tag.get(tag):
+            self.backlogs[sequence, tag], backlog[0].blocked_on = backlog, ()
+            del by_tag[tag]
+            if not by_tag:
+                del self._dormant[sequence]
 
     def _admit(self, call: Call, nested: bool = False) -> None:
         key = call.backlog
+        if call.kind is RECEIVE:
+            self._wake(call.sequence, call.tag)
         backlog = self.backlogs.get(key) or collections.deque()
         if call.phase is OPEN:  # its caller's thread began it, before all that is here
             backlog.appendleft(call)
@@ -180,7 +228,10 @@ class Worker:
             action()
         self.inside, call.on_stack = outer, False
 
-    def _retire_all(self) -> None:
+    def _retire_all(self, ended: list[Call]) -> None:
+        for call in ended:
+            if call.kind is RECEIVE:
+                self._wake(call.sequence, call.tag)
         for key, backlog in list(self.backlogs.items()):
             for call in list(backlog):
                 if call.done and not call.on_stack and not call.latch.is_set:
@@ -204,19 +255,22 @@ class Worker:
         self.backlogs[key].remove(call)
         if not self.backlogs[key]:
             del self.backlogs[key]
+            if self._dormant:
+                self._wake_receives()
 
     def _wait(self, until: float) -> None:
+        now = time.monotonic()
+        overdue = self._overdue(now)
         heads = [backlog[0] for backlog in self.backlogs.values() if not backlog[0].on_stack]
         if heads and (collectives := self.backlogs.get(COLLECTIVE)) and collectives[0].in_flight:
             heads += filter(None, [_next_to_launch(collectives)])
         blocked = [call for call in heads if call.blocked_on]
         waitables = [waitable for call in blocked for waitable in call.blocked_on]
-        now = time.monotonic()
-        pause = self._reporter.report(blocked, self._overdue(now), now)
+        pause = self._reporter.report(blocked, overdue, now)
         if len(blocked) < len(heads) or self.inbox or self._reporter.verdicts:
             self._reporter.is_stuck = False
             return
-        if any(self._state.refusal(call) for call in heads if self._state.error):
+        if self._state.error and (self._dormant or any(map(self._state.refusal, heads))):
             return
         if any(map(_is_worth_polling, heads)) and self._policy.poll(waitables):
             return
@@ -228,7 +282,7 @@ class Worker:
     def _overdue(self, now: float) -> list[tuple[Call, Call]]:
         if now < self._next_deadline:
             return []
-        waiting = [(call, backlog[0]) for backlog in self.backlogs.values() for call in backlog if not call.on_stack]
+        waiting = [(call, backlog[0]) for backlog in self._all_backlogs() for call in backlog if not call.on_stack]
         for call, _ in waiting:
             call.restart_clock(now)
         self._next_deadline = min((call.deadline for call, _ in waiting), default=math.inf)

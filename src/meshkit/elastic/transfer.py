@@ -9,6 +9,7 @@ from meshkit import interrupts
 from meshkit.algorithms import streams
 from meshkit.algorithms.executor import Executor
 from meshkit.collectives import rooted
+from meshkit.collectives.from_gpu import staged
 from meshkit.collectives.opening import open_call
 from meshkit.collectives.payloads import Outgoing
 from meshkit.core.call import Call, Steps
@@ -247,7 +248,7 @@ def _blocks_of(batch: list[Any]) -> list[Block]:
 def _move(call: Call, batch: list[Any], donor: int) -> Steps[None]:
     """As `broadcast_`, but on the host's links whatever the devices, and whichever buffers are tied."""
     gives, tuning = call.topology.rank == donor, call.scope.tuning
-    found = staging.staged(call, _blocks_of, batch, reads=gives)
+    found = yield from staged(call, _blocks_of, batch, reads=gives)
     arrays = [block.array for block in found]
     nbytes = sum(array.nbytes for array in arrays)
     yield from open_call(call, f"{nbytes} bytes", None)

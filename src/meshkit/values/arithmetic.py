@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 # For the adapters, whose originals treat integers so. On other numbers they are the plain sum and mean.
 WRAPPING_SUM, TRUNCATED_MEAN = "wrapping sum", "truncated mean"
-_PLAIN_OPS = {WRAPPING_SUM: "sum", TRUNCATED_MEAN: "mean"}
+PLAIN_OPS = {WRAPPING_SUM: "sum", TRUNCATED_MEAN: "mean"}
 
 UFUNCS: dict[str, Callable[..., Any]] = {
     WRAPPING_SUM: np.add,
@@ -147,6 +147,10 @@ class Arithmetic(NamedTuple):
         self.widen(accumulator, array)
         return accumulator
 
+    def unifies_nans(self, order: Order) -> bool:
+        """On one host NumPy picks the same of two NaNs on every rank, but for complex numbers strides sway it."""
+        return order.unifies_nans or self.accumulator.kind == "c"
+
     def unify_nans(self, result: Array) -> Array:
         """Gives all NaNs in a result the same bits, and returns it."""
         kind = result.dtype.kind
@@ -226,7 +230,7 @@ def _choose(kind: int, described: Any, itemsize: int, op: str) -> Arithmetic:
     name = described if dtype is None else dtype.name
     is_integer = dtype is not None and dtype.kind in "iu"
     if not is_integer:
-        op = _PLAIN_OPS.get(op, op)
+        op = PLAIN_OPS.get(op, op)
     if name.startswith("complex") and op in ("min", "max"):
         raise ValueError("complex numbers have no order")
     short_float = name.startswith(("float16", "bfloat16", "float8", "complex32"))

@@ -11,8 +11,8 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
+from meshkit import interrupts
 from meshkit.errors import PayloadError
-from meshkit.interrupts import reraise_interrupt
 from meshkit.values import pytree, tensors
 
 # Is given the copy of a tensor that required grad, and whether its sender was recording. Returns what is to arrive.
@@ -42,13 +42,17 @@ def guarded(tensor: Any) -> Any:
 
 def guard_in_place(tensor: Any) -> None:
     """Guards later uses of a tensor that a verb overwrites. A parameter, or a view of one, only has new values."""
-    if not has_graph(tensor) or tensor.is_leaf or (tensor._is_view() and tensor._base.is_leaf):
+    if not has_graph(tensor):
         return
     guard, _, anchor = _classes()
-    try:
+    # torch allows no new history for some views, such as those from split(). Once it has seen that one has changed,
+    # it refuses any further use of it by itself.
+    with interrupts.suppress(RuntimeError):
+        if tensor.is_leaf or (tensor._is_view() and tensor._base.is_leaf):
+            return
         guard.apply(tensor, anchor, True)
-    except RuntimeError as error:  # torch allows no new history for some views, such as those from split()
-        reraise_interrupt(error)
+        return
+    with interrupts.suppress(RuntimeError):
         tensor.register_hook(_refuse)
 
 

@@ -173,7 +173,7 @@ def reduce_here(parts: Parts, spec: Spec, arithmetic: Arithmetic, path: str, ord
     result = allocate(arithmetic.result_spec(spec.kind, spec.shape))
     with np.errstate(all="ignore"):
         arithmetic.reduce(arrays, result.array, order)
-    if order.unifies_nans:
+    if arithmetic.unifies_nans(order):
         arithmetic.unify_nans(result.array)
     return graphs.guarded(result.origin) if any(map(graphs.has_graph, parts.values())) else result.origin
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import sys
+from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
@@ -55,8 +57,9 @@ class AsyncWork(Work):
         # torch's future, once asked for. It is done a moment after ours, and its value may be read right after `wait`.
         self._exported: Any = None
 
-    def __del__(self) -> None:
-        lifetime.keep_if_held(self)
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # by then the modules may have been emptied
+            lifetime.keep_if_held(self)
 
     @internal.eager
     def wait(self, timeout: timedelta | None = None) -> bool:
