@@ -9,6 +9,7 @@ import pytest
 from meshkit.algorithms import schedules, tuning
 from meshkit.algorithms.schedules import Reduce, Round, Send
 from meshkit.core.topology import BEFORE, INSTEAD, Topology
+from meshkit.values.arithmetic import Order
 
 SIZES = range(1, 65)
 parts = operator.attrgetter("sends", "receives", "copies")
@@ -193,6 +194,16 @@ def test_the_opening_round_merges_all_ranks_alike_everywhere_in_the_rings_order(
         for topologies in layouts(size):
             (merged,) = {merged for merged, _ in open_round(topologies)}
             assert flattened(merged) == topologies[0].ring
+            assert Order(topologies[0].merge_order).fold(lambda first, second: (first, second), range(size)) == merged
+
+
+def test_ordered_all_reduce():
+    def plan(topology):
+        return schedules.ordered_all_reduce(topology.rank, topology.merge_order)
+
+    for size in SIZES[1:]:
+        for topologies in layouts(size):
+            assert_reduced(run(plan, topologies, in_place=size % 2), lambda rank: [0])
 
 
 def test_1024_ranks_on_128_hosts_take_few_network_steps():

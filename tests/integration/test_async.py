@@ -1,9 +1,13 @@
 """Calls in the background: messages, failures that nobody reads, timeouts, and cycles of waits."""
 
 import concurrent.futures
+import multiprocessing
+import os
+import signal
 import sys
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -104,15 +108,83 @@ def test_an_unread_failure_fails_the_next_blocking_call_on_every_rank(pool, read
 
 
 @pytest.mark.parametrize("size", [1, 2])
-def test_an_unread_failure_is_reported_at_exit(lab, size):
+def test_an_unread_failure_is_reported_at_exit_and_fails_the_process(lab, size):
     def work(rank):
+        sys.left_open = open(f"unflushed-{rank}", "w")  # noqa: SIM115
+        sys.left_open.write("kept")
         meshkit.all_reduce_(np.ones(2, int), op="mean", async_op=True)
         meshkit.irecv((rank + 1) % size)  # one that is never answered is no failure
 
-    for rank in lab.ranks(work, size):
-        assert rank.succeed() == ""
+    for number, rank in enumerate(lab.ranks(work, size)):
+        assert (rank.wait(), (lab.directory / f"unflushed-{number}").read_text()) == (1, "kept")
         assert rank.stderr.startswith("meshkit: nobody has read the failure of the async all_reduce_() at ")
         assert "has another dtype" in rank.stderr and rank.stderr.count("\n") == 1
+
+
+def test_the_exit_status_tells_whether_a_failure_was_ever_read(lab):
+    def work(ending):
+        def fail():
+            with meshkit.connect(world_size=1) as group:
+                return group.all_reduce_(np.ones(2, int), op="mean", async_op=True)
+
+        if ending == "in a forked child":
+            child = multiprocessing.get_context("fork").Process(target=fail)
+            child.start(), child.join()
+            sys.exit(10 + child.exitcode)
+        future = fail()
+        if ending == "read after the close":
+            assert future.exception()
+
+    endings = {"never read": 1, "read after the close": 0, "in a forked child": 11}
+    ranks = [lab.call(work, ending) for ending in endings]
+    assert [rank.wait() for rank in ranks] == list(endings.values())
+
+
+def test_a_job_that_goes_on_after_a_loss_need_not_read_what_failed_with_it(lab):
+    def work(rank):
+        subgroup = meshkit.new_group([0, 1])
+        meshkit.barrier()
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        concurrent.futures.wait([subgroup.all_reduce_(np.ones(2), async_op=True), meshkit.irecv(1)])
+        return meshkit.shrink().world_size()
+
+    assert lab.ranks(work, 2, master=lab.master())[0].value() == 1
+
+
+def test_receives_that_wait_cost_a_message_nothing_and_still_end(pool):
+    def check(group):
+        from meshkit.core.driver import Driver
+
+        tags = [f"layer {number}" for number in range(300)]
+        if group.rank() == 1:
+            for tag in tags[100:120]:
+                group.recv(0)
+                group.send(tag, 0, tag=tag)
+            group.recv(0)
+            for tag in tags[:100]:
+                group.send(tag, 0, tag=tag)
+            return group.close()
+        futures = [group.irecv(1, tag=tag) for tag in tags]
+        expiring, own = group.irecv(1, tag="late", timeout=0.05), [group.irecv(0, tag=tag) for tag in "ab"]
+        concurrent.futures.wait([expiring])
+        assert isinstance(expiring.exception(), meshkit.MeshTimeoutError) and "irecv('late')" in str(
+            expiring.exception()
+        )
+        with mock.patch.object(Driver, "advance", autospec=True, side_effect=Driver.advance) as advance:
+            for future in futures[100:120]:
+                group.send(None, 1)
+                concurrent.futures.wait([future])  # unseen by meshkit, so that only its message can wake it
+        for tag, future in zip("ba", own[::-1], strict=True):
+            group.isend(tag, 0, tag=tag).result()
+            concurrent.futures.wait([future])
+        group.send(None, 1)
+        concurrent.futures.wait(futures)
+        assert [future.result() for future in futures[:120] + own] == [*tags[:120], "a", "b"]
+        assert {type(future.exception()) for future in futures[120:]} == {meshkit.PeerLostError}
+        return advance.call_count
+
+    assert pool.run(2, lambda world: check(world.new_group([0, 1])))[0] < 20 * 10
 
 
 def test_an_unread_failure_is_not_forgotten_for_a_later_loss(lab):
@@ -124,10 +196,10 @@ def test_an_unread_failure_is_not_forgotten_for_a_later_loss(lab):
         concurrent.futures.wait([meshkit.isend(samples.Opaque(1), 0)])
         standing, read, _ = meshkit.irecv(1, tag="a"), meshkit.irecv(1), meshkit.isend(None, 1, tag="die")
         concurrent.futures.wait([standing])
-        return type(read.exception())
+        print(type(read.exception()).__name__)
 
     first, _ = lab.ranks(work, 2)
-    assert first.value() is meshkit.PeerLostError
+    assert (first.wait(), first.stdout) == (1, "PeerLostError\n")
     assert first.stderr.startswith("meshkit: nobody has read the failure of the async isend")
     assert "later ones" not in first.stderr
 

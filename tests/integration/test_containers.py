@@ -178,18 +178,6 @@ def test_what_torchs_functions_return_keeps_its_names(pool):
     assert pool.run(2, check) == [([[1], [5]], [[0], [1]], True)] * 2
 
 
-def test_gather_rows_warns_of_indices_that_count_within_each_shard(lab):
-    def work(rank):
-        meshkit.gather_rows(["a", "b"], [[0, 1], [2, 0]][rank])
-        return meshkit.gather_rows([rank] * (2 + rank), range(2 + rank))
-
-    ranks = lab.ranks(work, 2)
-    assert [(rank.value(), rank.stderr.count("every rank's index is 0, 1, 2")) for rank in ranks] == [
-        ([0, 0, 1], 1),
-        ([0, 0, 1], 0),
-    ]
-
-
 @pytest.mark.parametrize(
     ("call", "words"),
     [
@@ -207,3 +195,33 @@ def test_near_misses_are_told_their_cure(call, words):
         call(group)
     raised.match(words)
     assert str(raised.value).count("cannot") <= 1
+
+
+def test_dataclasses_and_registered_classes_are_changed_in_place(pool):
+    def check(group):
+        from values.test_walker import registered_class
+
+        rank, Pack = group.rank(), registered_class()
+        value = Labelled({"pack": Pack([np.ones(2)], "static"), "queue": collections.deque([np.full(2, rank + 1.0)])})
+        assert group.all_reduce_(value) is value
+        assert_same([value.hits["pack"].items[0], value.hits["queue"][0]], [np.full(2, 2.0), np.full(2, 3.0)])
+        with pytest.raises(meshkit.MismatchError, match="static fields"):
+            group.all_reduce_(Pack([np.ones(2)], rank))
+        with pytest.raises(meshkit.MismatchError):
+            group.all_reduce_([Point, Turned][rank](x=np.ones(1), y=np.zeros(1)))
+        value.hidden = np.ones(2)
+        with pytest.raises(meshkit.PayloadError, match=r"value\.hidden: it is an attribute"):
+            group.broadcast_(value)
+
+    pool.run(2, check, reuse=True)
+
+
+@pytest.mark.parametrize("leaf", [np.ones(1000), np.ones(0), [], 1.5])
+def test_the_in_place_verbs_refuse_a_huge_value_without_walking_it(leaf):
+    value = [[[[leaf] * 1000] * 1000] * 1000] * 1000
+    with meshkit.connect(world_size=1, max_payload_size=10_000) as group:
+        for verb in (group.all_reduce_, group.broadcast_, lambda x: group.all_reduce_(x, async_op=True).result()):
+            with pytest.raises(
+                meshkit.PayloadError, match="changes only" if type(leaf) is float else "max_payload_size"
+            ):
+                verb(value)

@@ -91,7 +91,7 @@ def test_an_exit_does_not_wait_for_ever_for_a_peer_that_never_comes(lab, flags):
         return rank and future.result()
 
     leaver, late = lab.ranks(work, 2)
-    assert leaver.value() == 0
+    assert leaver.wait() == 1
     assert "left while its all_reduce_() at " in leaver.stderr
     flags.set("gone")
     assert "left while its all_reduce_() at " in str(late.error(meshkit.PeerLostError))

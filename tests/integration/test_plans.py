@@ -1,6 +1,8 @@
 """Calls that follow a plan, against the general path; and the algorithms for several hosts and for 16 bits."""
 
+import collections
 import contextlib
+import itertools
 import time
 from unittest import mock
 
@@ -10,9 +12,10 @@ import pytest
 import meshkit
 from meshkit.collectives.planner import Planner
 from meshkit.core.topology import Topology
+from meshkit.values import pytree
 
 from harness import heavy
-from samples import assert_same
+from samples import Labelled, assert_same
 
 OPS = ["sum", "mean", "min", "max", "prod"]
 # Ranks, the transport, and the host that each rank is said to be on.
@@ -25,9 +28,18 @@ def regrouped(group, hosts):
         return group.new_group(range(group.world_size()))
 
 
-def without_plans(group):
-    other = group.new_group(range(group.world_size()))
-    other._plans._make = lambda *_: None
+class NoPlans(dict):
+    """Says of every verb's call that it has been found to have no plan."""
+
+    def __contains__(self, name):
+        return True
+
+
+def without_plans(group, hosts=None):
+    other = regrouped(group, hosts)
+    scope = other._communicator.scope
+    scope.rounds.plans = NoPlans()
+    other._plans = Planner(scope)
     return other
 
 
@@ -63,7 +75,7 @@ def outcome(call, *arguments, **keywords):
 @pytest.mark.parametrize(("size", "transport", "hosts"), [*SETUPS[:4], *heavy(SETUPS[4])])
 def test_a_plan_gives_what_the_general_path_gives(pool, size, transport, hosts):
     def check(group):
-        rank, planned, general = group.rank(), regrouped(group, hosts), without_plans(group)
+        rank, planned, general = group.rank(), regrouped(group, hosts), without_plans(group, hosts)
         for index, value in enumerate(values(rank)):
             calls = [("mesh_reduce", ("", value, list), {}), ("all_to_all", ([value] * size,), {})]
             for op in OPS[index % 2 :: 2] if size > 2 else OPS:
@@ -81,6 +93,70 @@ def test_a_plan_gives_what_the_general_path_gives(pool, size, transport, hosts):
         return sum(map(bool, planned._communicator.scope.rounds.plans.values()))
 
     assert min(pool.run(size, check, transport=transport, tiny=bool(hosts))) > 20
+
+
+def uneven(rank, length, dtype):
+    """Returns numbers of such different sizes that their sum and product depend on the order."""
+    dice = np.random.default_rng([rank, length])
+    return (dice.normal(size=length) * 2.0 ** dice.integers(-6, 7, length)).astype(dtype)
+
+
+def verbs_plans(group):
+    return [plan for name, plan in group._communicator.scope.rounds.plans.items() if plan and name[0] != "agree"]
+
+
+@pytest.mark.parametrize(
+    ("size", "transport", "hosts", "tiny"),
+    [
+        (3, "auto", None, True),
+        (4, "tcp", None, False),
+        (4, "tcp", "abab", True),
+        *heavy((5, "tcp", "abacb", True), (6, "auto", None, False)),
+    ],
+)
+def test_neither_a_plan_nor_a_container_changes_a_bit_where_the_order_counts(pool, size, transport, hosts, tiny):
+    def check(group):
+        rank, planned, general = group.rank(), regrouped(group, hosts), without_plans(group, hosts)
+        most_plans = 0
+        containers = [lambda x: [x], lambda x: (x,), lambda x: {"x": x}, Labelled]
+        # On both sides of each size at which the path changes.
+        for length in (5, 15, 23, 60, 70, 700) if tiny else (100, 1000, 16_380, 17_000):
+            for dtype, op in [("f4", "sum"), ("f2", "mean"), ("f8", "prod")]:
+                array, results = uneven(rank, length, dtype), collections.defaultdict(set)
+                for own, wrap in itertools.product([planned, general], [lambda x: x, *containers]):
+                    for verb in ("all_reduce", "all_reduce_", "reduce_scatter", "reduce"):
+                        found = pytree.leaves(getattr(own, verb)(wrap(array.copy()), op=op)).values()
+                        results[verb.rstrip("_")] |= {leaf.tobytes() for leaf in found if leaf is not None}
+                strided = np.repeat(array, 2)[::2] if rank else array.copy()
+                results["all_reduce"].add(planned.all_reduce_(strided, op=op, async_op=True).result().tobytes())
+                assert max(map(len, results.values())) == 1, (length, dtype)
+                most_plans = max(most_plans, len(verbs_plans(planned)))
+        numbers = dict(zip(map(str, range(60 if not tiny else 3)), uneven(rank, 60, "f8").tolist(), strict=False))
+        for value in (numbers, numbers["0"], np.float32(numbers["1"])):
+            assert_same(planned.all_reduce(value), general.all_reduce(value))
+        assert most_plans > 20 and not verbs_plans(general)
+        return planned.all_reduce(uneven(rank, 15, "f4"))
+
+    total = pool.run(size, check, transport=transport, tiny=tiny)[0]
+    parts = [uneven(rank, 15, "f4") for rank in range(size)]
+    np.testing.assert_allclose(total, sum(parts), rtol=1e-4, atol=1e-5)
+    assert len({sum(order).tobytes() for order in itertools.permutations(parts)}) > 1
+
+
+@pytest.mark.parametrize(("size", "transport"), [(2, "auto"), (3, "auto"), (3, "tcp")])
+def test_nans_have_the_same_bits_on_all_ranks_whatever_their_layout(pool, size, transport):
+    def check(group):
+        import torch
+
+        rank, nan = group.rank(), np.copysign(np.nan, (-1) ** group.rank())
+        for own, dtype, length in itertools.product([group, without_plans(group)], ["f4", "f8", "c8"], [1, 15, 300]):
+            for op in ("sum", "prod") if dtype == "c8" else ("sum", "prod", "min", "max"):
+                array = np.full((length, 2 if rank else 1), nan, dtype)[:, 0]
+                results = [own.all_reduce(array, op=op), own.all_reduce(nan, op=op), own.all_reduce_(array, op=op)]
+                short = torch.full((length, 2 if rank else 1), nan, dtype=torch.bfloat16)[:, 0]
+                group.assert_same([*results, own.all_reduce(short, op=op), own.all_reduce_(short, op=op)])
+
+    pool.run(size, check, transport=transport)
 
 
 @pytest.mark.parametrize(("size", "transport", "hosts"), SETUPS[2:])

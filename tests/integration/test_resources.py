@@ -1,9 +1,11 @@
 """What fails in the background becomes an error that names the rank and the cause."""
 
 import contextlib
+import errno
 import gc
 import os
 import resource
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -132,3 +134,20 @@ def test_a_rank_without_descriptors_for_grpc_says_so_and_is_not_aborted(lab):
 
     (rank,) = lab.ranks(work, 2, only=[1])
     assert "cannot join: Too many open files" in str(rank.error(meshkit.MeshError))
+
+
+def test_no_bare_os_error_leaves_a_verb(pool):
+    def check(world):
+        failure = OSError(errno.EMFILE, "Too many open files")
+        for target, call in [
+            ("meshkit.transport.connections.one_each", lambda group: group.new_group([0, 1])),
+            ("meshkit.collectives.allgather.share_headers", lambda group: group.all_gather([1])),
+            ("meshkit.core.waiting.Sleep.block", lambda group: group.recv(1 - group.rank(), tag="never")),
+        ]:
+            with world.new_group([0, 1]) as group:
+                group.barrier()
+                with mock.patch(target, side_effect=failure), pytest.raises(meshkit.MeshError, match="open files"):
+                    call(group)
+                world.barrier()
+
+    pool.run(2, check)

@@ -304,3 +304,44 @@ def test_a_handler_may_raise_or_call_while_its_rank_joins(lab):
 
     (rank,) = lab.ranks(work, 2, only=[1])
     assert "The cause: it was interrupted by TimeoutError" in str(rank.error(meshkit.JoinError))
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_a_handlers_untagged_call_never_pairs_with_the_loops(pool, transport):
+    def check(world):
+        def total(group, value, **options):  # so that the handler's call and the loop's are on one line
+            return group.all_reduce(value, **options)
+
+        class Handler:
+            def __call__(self, group, value, options, number, frame):
+                signal.signal(number, signal.SIG_DFL)
+                results.append(total(group, value, **options))
+
+        def signalled(group, value, handler_on=(0, 1), signal_on=(0,), **options):
+            results.clear()
+            group.barrier()
+            if group.rank() in handler_on:
+                signal.signal(signal.SIGUSR1, functools.partial(Handler(), group, value, options))
+            try:
+                total(group, value)
+                if group.rank() in signal_on:
+                    signal.raise_signal(signal.SIGUSR1)
+                else:
+                    results.append(total(group, value, **options))
+            finally:
+                signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+            return results
+
+        results = []
+        for value in (0.25, (0.25,)):  # with a plan, and without
+            with world.new_group([0, 1]) as group:
+                wanted = [total(group, value)]
+                assert signalled(group, value, signal_on=(0, 1)) == wanted
+                assert signalled(group, value, handler_on=(0,)) == wanted
+                assert signalled(group, value, tag="checkpoint") == wanted
+                with pytest.raises(meshkit.MismatchError, match=r"(?s)rank 0: in a signal handler at .*set a flag"):
+                    signalled(group, value)
+                assert not results
+                world.barrier()
+
+    pool.run(2, check, transport=transport)

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import enum
-import logging
 import sys
 
 import numpy as np
@@ -14,17 +13,6 @@ import meshkit
 import samples
 from environments import environment
 from harness import BIN, ROOT, free_port
-
-
-def warnings_of(call):
-    heard, handler = [], logging.Handler()
-    handler.emit = lambda record: heard.append(record.getMessage())
-    logging.getLogger("meshkit").addHandler(handler)
-    try:
-        call()
-    finally:
-        logging.getLogger("meshkit").removeHandler(handler)
-    return heard
 
 
 @pytest.mark.parametrize("seeds", [40, pytest.param(1500, marks=[pytest.mark.heavy, pytest.mark.timeout(900)])])
@@ -190,38 +178,6 @@ def test_gather_rows_pads_and_takes_strings(pool):
     assert (
         pool.run(3, work) == [(("q1", "q10", "q2"), [[1, 1, 1], short, short], [[7, -100, -100], [7] * 3, [7] * 3])] * 3
     )
-
-
-def test_dropped_rows_draw_one_warning_only_if_they_clearly_differ(lab):
-    def work(rank):
-        import torch
-
-        scores = np.random.default_rng(0).normal(size=(3, 500))[[rank + 1, 0]]
-        noisy = {"scores": torch.tensor(scores).bfloat16().float() if rank else torch.tensor(scores).float()}
-        noisy |= {"tokens": np.ones((2, 3 + rank), int), "text": [str(rank), "first"], "loss": [np.nan, 1e-4 * rank]}
-        heard = [warnings_of(lambda: meshkit.gather_rows(noisy, [rank + 1, 0], pad_value=-100))]
-        heard += [warnings_of(lambda: [meshkit.gather_rows({"x": scores}, [7 + rank] * 2) for _ in range(3)])]
-        heard += [warnings_of(lambda: meshkit.gather_rows(("a", f"{rank}"), [rank + 1, 0]))]
-        return heard
-
-    (padding, queries, texts), others = lab.values(work, 2)
-    assert (padding, len(queries), len(texts), others) == ([], 1, 1, [[]] * 3)
-    assert "2 of 4 rows are dropped because their index repeats, but in value['x']" in queries[0]
-
-
-def test_a_cut_graph_draws_one_warning_and_a_logged_loss_none(lab):
-    def work(rank):
-        import torch
-
-        features = torch.ones(2, 4, requires_grad=True) * 2
-        quiet = [features.sum(), {"loss": features.sum()}, features.detach(), torch.nn.Linear(2, 2).weight]
-        heard = warnings_of(lambda: list(map(meshkit.all_gather, quiet)))
-        with torch.no_grad():
-            heard += warnings_of(lambda: meshkit.all_gather(features))
-        return heard, warnings_of(lambda: [meshkit.all_gather({"image": features}) for _ in range(3)])
-
-    for quiet, (warning,) in lab.values(work, 2):
-        assert (quiet, "test_values.py" in warning, "differentiable=True" in warning) == ([], True, True)
 
 
 @pytest.mark.parametrize("rows", [[2, 2, 2], [3, 0, 1]])

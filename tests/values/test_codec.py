@@ -111,7 +111,6 @@ def test_sending_leaves_a_tensor_as_it_was_and_its_copy_is_an_ordinary_one():
     tensor = torch.ones(3)
     copy = round_trip(tensor)
     assert tensor.resize_(100).shape == copy.resize_(100).shape == (100,)
-    assert not round_trip(torch.ones(3, requires_grad=True) * 2).requires_grad
 
 
 @pytest.mark.filterwarnings("ignore")

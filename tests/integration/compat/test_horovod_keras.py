@@ -257,3 +257,61 @@ def test_errors_say_what_is_wrong_and_where(lab, keras):
     print("refused")
     """
     assert run(lab, keras, 2, text) == ["refused\n"] * 2
+
+
+@every_keras
+def test_gradients_are_reduced_once_and_where_horovod_reduces_them(lab, keras):
+    text = """
+    import meshkit.compat.horovod.tensorflow as hvt
+
+    def clipped(pairs):
+        return [(tf.clip_by_value(gradient, -1, 1), variable) for gradient, variable in pairs]
+
+    def by_tape(tape, loss, w, **options):
+        return zip(hvt.DistributedGradientTape(tape, **options).gradient(loss, [w]), [w])
+
+    def weight_after(step, in_graph, **options):
+        w, optimizer = tf.Variable(0.0), hvd.DistributedOptimizer(optimizers.SGD(1.0), **options)
+
+        def train():
+            with tf.GradientTape() as tape:
+                loss = w * [10.0, -4.0][rank]
+            step(optimizer, tape, loss, w)
+
+        train = tf.function(train) if in_graph else train
+        train(), train()
+        return float(w) / 2
+
+    plain = lambda o, tape, loss, w: o.apply_gradients(zip(tape.gradient(loss, [w]), [w]))
+    cases = [
+        (plain, {}, -3),
+        (lambda o, *rest: o.apply_gradients(by_tape(*rest, op=hvd.Sum)), {"op": hvd.Sum}, -6),
+        (lambda o, *rest: o.apply_gradients(clipped(by_tape(*rest, op=hvd.Sum))), {"op": hvd.Sum}, -1),
+    ]
+    if hasattr(optimizers.SGD, "stateless_apply"):
+        cases += [(plain, {"op": hvd.Sum}, -6)]
+    else:
+        is_legacy = optimizers is not keras.optimizers
+        skip = {"experimental_aggregate_gradients": False} if is_legacy else {"skip_gradients_aggregation": True}
+
+        def computed(o, tape, loss, w):
+            return (o._compute_gradients if is_legacy else o.compute_gradients)(loss, [w], tape=tape)
+
+        clipping = lambda o, *rest: o.apply_gradients(clipped(computed(o, *rest)))
+        minimize = lambda o, tape, loss, w: o.minimize(loss, [w], tape=tape)
+        cases += [
+            (minimize, {"op": hvd.Sum}, -6),
+            (minimize, {"op": hvd.Sum, "backward_passes_per_step": 2}, -6),
+            (clipping, {}, -1),
+            (lambda o, *rest: o.apply_gradients(computed(o, *rest), **skip), {}, -3),
+            (lambda o, tape, loss, w: o.apply_gradients(zip(tape.gradient(loss, [w]), [w]), **skip), {}, -3),
+        ]
+        with raises(ValueError, "differ between the ranks"):
+            weight_after(plain, False, op=hvd.Sum)
+        with raises(ValueError, "cannot be changed between"):
+            weight_after(clipping, False, backward_passes_per_step=2)
+    for number, (step, options, wanted) in enumerate(cases):
+        assert [weight_after(step, in_graph, **options) for in_graph in (False, True)] == [wanted] * 2, number
+    print("once")
+    """
+    assert run(lab, keras, 2, text) == ["once\n"] * 2

@@ -460,3 +460,34 @@ def test_resuming_from_a_checkpoint_that_only_the_root_has(pool):
         return distributed.param_groups[0]["lr"], distributed.param_groups[0]["betas"], len(distributed.state)
 
     assert on_ranks(pool, 2, rank) == [(2, (0.5, 0.1), 5)] * 2
+
+
+def test_a_change_through_data_to_any_gradient_raises(pool):
+    def rank(hvd, torch):
+        for change in (lambda data: data.clamp_(-1, 1), torch.Tensor.neg_, lambda data: data[3, 501].mul_(1.001)):
+            model = torch.nn.Linear(1000, 4)
+            optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=1))
+            model(torch.full((1, 1000), 1000.0)).mean().backward()
+            change(model.weight.grad.data)
+            with pytest.raises(AssertionError, match="the change is lost"):
+                optimizer.step()
+
+    on_ranks(pool, 2, rank)
+
+
+def test_a_sum_is_never_summed_again(pool):
+    def rank(hvd, torch):
+        weight = torch.nn.Parameter(torch.zeros(1))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1), op=hvd.Sum)
+        for again in (optimizer.step, optimizer.synchronize, lambda: weight.sum().backward()):
+            weight.grad = None
+            weight.sum().backward()
+            optimizer.synchronize()
+            with pytest.raises(AssertionError, match="reduced again"):
+                again()
+            assert weight.grad.item() == 2
+        with optimizer.skip_synchronize():
+            optimizer.step()
+        assert weight.item() == -2
+
+    on_ranks(pool, 2, rank)

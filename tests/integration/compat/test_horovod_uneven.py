@@ -209,3 +209,15 @@ def test_sync_batch_norm(pool, shape, rows, options):
         hvd.join()
 
     on_ranks(pool, 3, rank)
+
+
+def test_a_rank_in_join_changes_no_minimum_maximum_or_product(pool):
+    def rank(hvd, torch):
+        if hvd.rank() == 0:
+            for op in (hvd.Min, hvd.Max, hvd.Product):
+                values = [torch.tensor([5, -5], dtype=dtype) for dtype in (torch.int8, torch.bfloat16, torch.int64)]
+                values += [torch.tensor([True, False])] * (op is not hvd.Product)
+                torch.testing.assert_close(hvd.grouped_allreduce(values, op=op), values)
+        hvd.join()
+
+    on_ranks(pool, 2, rank)

@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import sqlite3
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -287,3 +288,14 @@ def test_the_init_method_gives_each_attempt_fresh_keys(lab):
     url = f"meshkit://{lab.master().address}"
     ranks = [lab.call(work, rank, url, GLOO_SOCKET_IFNAME="lo") for rank in range(2)]
     assert [(rank.value(), rank.stderr) for rank in ranks] == [([3, 3, 3], "")] * 2
+
+
+def test_a_store_that_lives_until_the_exit_prints_nothing(lab):
+    def work(address):
+        from meshkit.compat.torch import Store
+
+        # It is then freed late, after the modules that its finalizer uses.
+        sys.modules["__main__"].store = Store(address, "job")
+
+    rank = lab.call(work, lab.master().address, PYTHONHASHSEED=0)
+    assert (rank.succeed(), rank.stderr) == ("", "")

@@ -68,8 +68,7 @@ def test_what_is_left_out_or_wrong_says_so():
             "cannot be cut into 3": lambda: xm.all_to_all(ones, 0, 0, 3),
             "but the result is": lambda: xm.all_gather(ones, output=torch.ones(4)),
             "at most once on each side": lambda: xm.collective_permute(ones, [[0, 0], [0, 0]]),
-            "no backward pass": lambda: xm.all_gather(torch.ones(1, requires_grad=True)).sum().backward(),
-            "have no backward": lambda: xm.all_gather([torch.ones(1, requires_grad=True)])[0].sum().backward(),
+            "has no gradient": lambda: xm.all_gather(torch.ones(1, requires_grad=True), output=torch.ones(1)),
             "no root_ordinal 1": lambda: xm.collective_broadcast([ones], 1),
         }.items():
             with pytest.raises(meshkit.MeshError, match=text):
@@ -231,3 +230,31 @@ def test_xrts_connect_wait_bounds_the_wait_for_ordinal_0(lab):
     mesh = {"XRT_MESH_SERVICE_ADDRESS": f"localhost:{free_port()}", "XRT_MESH_CONNECT_WAIT": 0.2}
     rank = lab.call(lambda: xm.rendezvous("start"), XRT_SHARD_ORDINAL=1, XRT_SHARD_WORLD_SIZE=2, **mesh)
     assert "gave up joining" in str(rank.error(meshkit.JoinError))
+
+
+def test_no_collective_cuts_a_graph_or_wraps_an_integer_in_silence(run):
+    def body(rank):
+        weight, large = torch.ones(2, requires_grad=True), torch.tensor([2**30], dtype=torch.int32)
+
+        def in_place(x):
+            xm.collective_broadcast([x])
+            return x
+
+        for call in (
+            lambda x: xm.all_reduce("sum", x),
+            lambda x: xm.all_reduce("sum", [x])[0],
+            lambda x: xm.all_gather([x])[0],
+            lambda x: xm.reduce_scatter("sum", x, 1, 0, 2),
+            lambda x: xm.all_to_all(x, 0, 0, 2),
+            lambda x: xm.collective_permute(x, [[0, 1]]),
+            lambda x: xm.mesh_reduce("tag", x, sum),
+            in_place,
+        ):
+            with pytest.raises(meshkit.PayloadError, match="no gradient flows"):
+                (weight.sum() + call(weight * 2).sum()).backward()
+        assert xm.all_reduce("sum", large).item() == -(2**31)  # as in torch_xla
+        for reduce_type, value, scale in [("mul", large, 1), ("sum", large, 2), ("sum", large // 2, 4)]:
+            with pytest.raises(meshkit.PayloadError, match="int32 cannot hold"):
+                xm.all_reduce(reduce_type, value, scale)
+
+    run(2, body)
