@@ -1,13 +1,12 @@
 """Calls of two ranks on one host, beside the same calls at another commit: `against_commit.py COMMIT`.
 
-The two cannot share a process, so their jobs alternate. Each time is the median of the jobs' fastest rounds.
+The two cannot share a process, so their jobs alternate. Each time is the fastest round of all jobs.
 """
 
 from __future__ import annotations
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,15 +21,21 @@ import meshkit
 from contest import format_time
 
 ROOT = Path(__file__).parents[1]
-JOBS, ROUNDS, ROUND_SECONDS = 5, 9, 0.02
+JOBS, ROUNDS, ROUND_SECONDS = 7, 9, 0.02
 # The most that a time may be over the other commit's: the noise of one run, and what checking integers may cost.
 NOISE, FOR_INTEGERS = 1.15, 1.5
+
+
+def with_negatives(array: np.ndarray) -> np.ndarray:
+    array[:: 1 << 16] = -1
+    return array
 
 
 def cases(group: meshkit.Group) -> dict[str, Callable[[], object]]:
     tiny, medium, large = (np.zeros(size // 4, "f4") for size in (8, 1 << 20, 64 << 20))
     several, many = [np.zeros(100, "f4") for _ in range(10)], [np.zeros(5000, "f4") for _ in range(200)]
     strided, counts = np.zeros(200, "f4")[::2], np.zeros(16 << 20, "i4")
+    signed = np.zeros(16 << 20, "i4")
     metrics = {f"metric {number}": 0.5 for number in range(10)}
     records = [{"id": number, "text": f"row {number}", "score": number / 7} for number in range(10_000)]
     return {
@@ -47,6 +52,7 @@ def cases(group: meshkit.Group) -> dict[str, Callable[[], object]]:
         "all_reduce_, 1 MiB": lambda: group.all_reduce_(medium),
         "all_reduce_, 64 MiB": lambda: group.all_reduce_(large),
         "all_reduce_, 64 MiB of integers": lambda: group.all_reduce_(counts),
+        "all_reduce_, 64 MiB of signed integers": lambda: group.all_reduce_(with_negatives(signed)),
         "all_gather, a small object": lambda: group.all_gather({"name": "rank", "rows": [1, 2, 3]}),
         "mesh_reduce, a small object": lambda: group.mesh_reduce("", ("rank", 1), list),
         "all_gather, 10,000 records": lambda: group.all_gather(records),
@@ -86,7 +92,7 @@ def compare(commit: str) -> bool:
     print(f"| Call | {commit} | Now | Ratio |\n|---|---|---|---|")
     all_met = True
     for name in pairs[0][0]:
-        before, now = (statistics.median(pair[side][name] for pair in pairs) for side in (0, 1))
+        before, now = (min(pair[side][name] for pair in pairs) for side in (0, 1))
         most = FOR_INTEGERS if name.endswith("integers") else NOISE
         all_met &= now <= most * before
         verdict = "" if now <= most * before else f" (misses {most})"

@@ -3,7 +3,7 @@
 The target: within 5% from 16 MiB up, for async calls that are queued back to back. Blocking calls are shown too. They
 return when the work is done, so torch's are each followed by a wait for the stream.
 
-With one GPU, two ranks share it over NCCL's sockets, which says little about real hardware.
+With one GPU, two ranks share it over NCCL's sockets. That says little about real hardware, so there is no verdict.
 """
 
 from __future__ import annotations
@@ -65,7 +65,7 @@ def timed(entrant: Callable[[torch.Tensor, int], None], tensor: torch.Tensor, ca
 
 
 def measure(rank: int, seconds: float) -> bool:
-    """Prints a row for each size that fits into the time. Returns whether the target was met."""
+    """Prints a row for each size that fits into the time. Returns False if the target is missed."""
     end, show = time.monotonic() + seconds, functools.partial(print, flush=True) if rank == 0 else lambda _: None
     use_test_harness()
     import gpus
@@ -74,6 +74,9 @@ def measure(rank: int, seconds: float) -> bool:
     dist.init_process_group("nccl")
     ranks, verdicts, expected = meshkit.init(nccl="on").world_size(), [], 0.0
     show(f"{ranks} ranks on {torch.cuda.device_count()} x {torch.cuda.get_device_name()}, torch {torch.__version__}")
+    is_judged = torch.cuda.device_count() >= ranks
+    if not is_judged:
+        show("The ranks share a GPU, so these times are not judged against the target.")
     show("| Size | Async: meshkit | torch | Ratio | Blocking: meshkit | torch | Ratio |\n" + "|---" * 7 + "|")
     for size in SIZES:
         left = meshkit.all_reduce(end - time.monotonic(), op="min")
@@ -95,11 +98,12 @@ def measure(rank: int, seconds: float) -> bool:
             cells += [format_time(ours), format_time(theirs), f"{ours / theirs:.3f}"]
         if size >= TARGET_FROM:
             expected = max(medians) / size
+        if size >= TARGET_FROM and is_judged:
             verdicts.append(medians[0] <= TARGET * medians[1])
             cells[3] += f" ({'target' if verdicts[-1] else 'misses'} {TARGET})"
         show(f"| {' | '.join(cells)} |")
     dist.destroy_process_group()
-    return bool(verdicts) and all(verdicts)
+    return not is_judged or (bool(verdicts) and all(verdicts))
 
 
 if __name__ == "__main__":

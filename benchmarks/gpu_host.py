@@ -1,7 +1,8 @@
-"""The host's time for a repeated all_reduce_ of CUDA tensors, beside 0.1.0's. The target: a third of that.
+"""The host's fixed cost for a repeated all_reduce_ of CUDA tensors.
 
-It needs no GPU. NCCL is a library whose functions return at once, every event has already come, and the tensors are on
-the CPU but say otherwise. That spares 0.1.0 its sleeps, and both releases the time that CUDA's own calls take.
+It needs no GPU. NCCL is a library that does no work but to start a thread for each launch, as the real one does in its
+non-blocking mode. Every event has already come, and the tensors are on the CPU but say otherwise. So the time that
+CUDA's own calls take is left out.
 """
 
 from __future__ import annotations
@@ -20,20 +21,34 @@ from pathlib import Path
 
 from contest import format_time
 
-ROOT = Path(__file__).parents[1]
-FIRST_RELEASE = "144d092"
 # The number of tensors, whether the calls are async and queued back to back, and how many make a round.
 CASES = {"1": (1, False, 500), "300": (300, False, 10), "1, async": (1, True, 100), "300, async": (300, True, 10)}
-JOBS, ROUNDS, TARGET = 5, 7, 1 / 3
+JOBS, ROUNDS = 5, 7
 
-_IDLE = "GetUniqueId CommFinalize CommDestroy CommAbort GroupStart GroupEnd GetErrorString GetLastError"
-_IDLE += " AllReduce Reduce ReduceScatter Broadcast AllGather Send Recv"
-IDLE_NCCL = "".join(f"int nccl{name}() {{ return 0; }}\n" for name in _IDLE.split())
-IDLE_NCCL += """
-int ncclGetVersion(int *version) { *version = 22809; return 0; }
-int ncclCommInitRankConfig(void **comm) { *comm = comm; return 0; }
-int ncclCommGetAsyncError(void *comm, int *state) { *state = 0; return 0; }
+_IDLE = "GetUniqueId CommFinalize CommDestroy CommAbort GetErrorString GetLastError"
+_LAUNCHING = "AllReduce Reduce ReduceScatter Broadcast AllGather Send Recv"
+IDLE_NCCL = """
+#include <pthread.h>
+enum { SUCCESS = 0, IN_PROGRESS = 7 };
+static _Atomic int launching;
+static __thread int in_group;
+static void *finish(void *unused) { launching = 0; return 0; }
+static int launch(void) {
+  pthread_t thread;
+  if (in_group) return SUCCESS;
+  launching = 1;
+  pthread_create(&thread, 0, finish, 0);
+  pthread_detach(thread);
+  return IN_PROGRESS;
+}
+int ncclGroupStart(void) { in_group = 1; return SUCCESS; }
+int ncclGroupEnd(void) { in_group = 0; return launch(); }
+int ncclGetVersion(int *version) { *version = 22809; return SUCCESS; }
+int ncclCommInitRankConfig(void **comm) { *comm = comm; return SUCCESS; }
+int ncclCommGetAsyncError(void *comm, int *state) { *state = launching ? IN_PROGRESS : SUCCESS; return SUCCESS; }
 """
+IDLE_NCCL += "".join(f"int nccl{name}() {{ return SUCCESS; }}\n" for name in _IDLE.split())
+IDLE_NCCL += "".join(f"int nccl{name}() {{ return launch(); }}\n" for name in _LAUNCHING.split())
 
 
 def without_a_gpu(library: str):
@@ -79,31 +94,24 @@ def measure(library: str) -> None:
         print(json.dumps(medians))
 
 
-def job(source: Path, library: Path) -> dict[str, float]:
+def job(library: Path) -> dict[str, float]:
     command = [sys.executable, "-m", "meshkit", "run", "-n", "2", __file__, str(library)]
-    variables = {**os.environ, "PYTHONPATH": str(source), "OMP_NUM_THREADS": "1"}
+    variables = {**os.environ, "OMP_NUM_THREADS": "1"}
     output = subprocess.run(command, env=variables, stdout=subprocess.PIPE, text=True, check=True, timeout=120).stdout
     return json.loads(output[output.index("{") :])
 
 
-def main() -> bool:
+def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.run(["git", "archive", FIRST_RELEASE, "src"], cwd=ROOT, stdout=subprocess.PIPE, check=True)
-        subprocess.run(["tar", "x", "-C", folder], input=archive.stdout, check=True)
         library = Path(folder, "libnccl.so.2")
-        build = ["cc", "-shared", "-fPIC", "-O1", f"-Wl,-soname,{library.name}", "-x", "c", "-", "-o", library]
-        subprocess.run(build, input=IDLE_NCCL, text=True, check=True)
-        pairs = [(job(Path(folder, "src"), library), job(ROOT / "src", library)) for _ in range(JOBS)]
-    print("| Tensors | 0.1.0 | Now | Now over 0.1.0 | Lowest and highest |\n|---|---|---|---|---|")
-    missed = False
+        flags = ["-shared", "-fPIC", "-pthread", "-O1", f"-Wl,-soname,{library.name}"]
+        subprocess.run(["cc", *flags, "-x", "c", "-", "-o", library], input=IDLE_NCCL, text=True, check=True)
+        jobs = [job(library) for _ in range(JOBS)]
+    print("| Tensors | The host's time for a call | Lowest and highest |\n|---|---|---|")
     for name in CASES:
-        before, now = (format_time(statistics.median(pair[side][name] for pair in pairs)) for side in (0, 1))
-        ratios = [new[name] / old[name] for old, new in pairs]
-        ratio = statistics.median(ratios)
-        missed |= ratio > TARGET
-        verdict = f"{'misses' if ratio > TARGET else 'target'} {TARGET:.2f}"
-        print(f"| {name} | {before} | {now} | {ratio:.2f} ({verdict}) | {min(ratios):.2f} to {max(ratios):.2f} |")
-    return missed
+        times = [medians[name] for medians in jobs]
+        median, lowest, highest = (format_time(pick(times)) for pick in (statistics.median, min, max))
+        print(f"| {name} | {median} | {lowest} to {highest} |")
 
 
 if __name__ == "__main__":

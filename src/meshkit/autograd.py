@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from meshkit.values import graphs, pytree, tensors
 
 
@@ -54,7 +56,7 @@ def guard_buffers(value: Any) -> None:
     torch = sys.modules.get("torch")
     if torch is None or not torch.is_grad_enabled():
         return
-    is_flat = type(value) is list and {torch.Tensor, torch.nn.Parameter}.issuperset(map(type, value))
+    is_flat = type(value) is list and {np.ndarray, torch.Tensor, torch.nn.Parameter}.issuperset(map(type, value))
     for leaf in value if is_flat else pytree.leaves(value).values():
         if getattr(leaf, "requires_grad", False):
             graphs.guard_in_place(leaf)

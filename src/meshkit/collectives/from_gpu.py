@@ -22,7 +22,7 @@ def staged(call: Call, function: Callable[..., T], *arguments: Any, reads: bool 
     """Runs a function that takes a value's tensors, with those of a GPU copied to the host. See `staging.Batch`."""
     if not staging.cuda_in_use():
         return function(*arguments)
-    batch = staging.Batch(call)
+    batch = staging.Batch()
     result = batch.run(function, *arguments)
     if not batch.wanted:
         return result

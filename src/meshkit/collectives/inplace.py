@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence, ValuesView
 from typing import Any, NoReturn
 
 import msgpack
-import numpy as np
 
 from meshkit.algorithms import streams
 from meshkit.algorithms.executor import Executor
@@ -39,26 +38,23 @@ _TIE_ALIKE = "Tie the same buffers on every rank, or give each its own memory wi
 def leaves_of(call: Call, value: Any) -> pytree.Leaves:
     """Lists a value's arrays and tensors. Raises at the first other leaf, and once the value is too large."""
 
-    def check(path: str, leaf: Any) -> None:
-        if type(leaf) in (np.ndarray, np.memmap) and not leaf.dtype.hasobject:
-            return
-        if tensors.is_tensor(leaf) and tensors.is_dense(leaf):
-            return
+    def refuse(path: str, leaf: Any) -> None:
         cure = f"Use {call.verb.rstrip('_')}, which returns a new value"
         raise PayloadError(
             f"value{path[:200]} is {pytree.describe(leaf)}, and {call.verb} changes only arrays, dense tensors, "
             f"and containers of them. {'Make it a list(...)' if isinstance(leaf, (Iterator, ValuesView)) else cure}"
         )
 
-    return pytree.leaves(value, call.scope.settings.max_payload_size, check)
+    return pytree.leaves(value, call.scope.settings.max_payload_size, refuse)
 
 
 def all_reduce_(call: Call, value: Any, op: Op | str) -> Steps[Any]:
     name, leaves = as_op(op).name, leaves_of(call, value)
     buffers, specs = yield from staged(call, _buffers_of, call, leaves, True)
-    groups: dict[Arithmetic, list[Operand]] = collections.defaultdict(list)
-    for (path, block), arithmetic in zip(buffers.items(), arithmetics_of(specs, name), strict=True):
-        groups[arithmetic].append(Operand(path, block.spec, block.array, block.array))
+    groups = {
+        arithmetic: [Operand(path, (block := buffers[path]).spec, block.array, block.array) for path in paths]
+        for arithmetic, paths in _by_arithmetic(specs, name).items()
+    }
     if len(buffers) > 1:
         _check_disjoint(buffers)
     yield from _open(call, _with_static(f"op={name}", leaves), buffers, specs, ())
@@ -70,6 +66,13 @@ def all_reduce_(call: Call, value: Any, op: Op | str) -> Steps[Any]:
 
 
 @functools.lru_cache(maxsize=_LAYOUTS_KEPT)
+def _by_arithmetic(specs: Specs, op: str) -> dict[Arithmetic, list[str]]:
+    groups = collections.defaultdict(list)
+    for (path, _), arithmetic in zip(specs, arithmetics_of(specs, op), strict=True):
+        groups[arithmetic].append(path)
+    return groups
+
+
 def arithmetics_of(specs: Specs, op: str) -> list[Arithmetic]:
     """Returns each buffer's, or raises if a result cannot be written in place."""
     arithmetics = [arithmetic_for(spec, op, path) for path, spec in specs]

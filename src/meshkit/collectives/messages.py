@@ -19,6 +19,7 @@ from meshkit.core.call import RECEIVE, Call, Steps
 from meshkit.errors import ConfigError, MeshError, PayloadError, PeerLostError
 from meshkit.text import describe_call, describe_exception
 from meshkit.transport.link import Path, Until, Waitable
+from meshkit.values.staging import staged_now
 
 _WHOLE = range(1)
 _Reader = Generator[Sequence[Waitable] | None, None, None]
@@ -43,11 +44,14 @@ class Mailbox:
 
     def seal(self, call: Call, value: Any) -> OutgoingMessage:
         """Takes the value as it is now, but for the memory of its arrays. One for this rank itself has then arrived."""
-        message = _encode(call, value)
-        if call.peers[0] == call.topology.rank and not message.failure:
-            self._own.append((call.tag, copy_of(call, message.payload)))
+        try:
+            payload = staged_now(Outgoing, call, value, call.scope.tuning.inline)
+        except Exception as error:
+            return _unsendable(call, error)
+        if call.peers[0] == call.topology.rank:
+            self._own.append((call.tag, copy_of(call, payload)))
             call.scope.queue.wake_receives(call.sequence, call.tag)
-        return message
+        return OutgoingMessage(payload)
 
     def send(self, call: Call, value: Any) -> Steps[None]:
         (target,) = call.peers
@@ -56,7 +60,10 @@ class Mailbox:
         elif target == call.topology.rank:
             payload, failure = self.seal(call, value)
         else:
-            payload, failure = yield from _encode_staged(call, value)
+            try:
+                payload, failure = (yield from staged(call, Outgoing, call, value, call.scope.tuning.inline)), None
+            except Exception as error:
+                payload, failure = _unsendable(call, error)
         if target != call.topology.rank:
             while not call.scope.queue.begin(call):
                 yield ()
@@ -150,20 +157,9 @@ class Mailbox:
         self._readers = {}
 
 
-def _encode(call: Call, value: Any) -> OutgoingMessage:
-    try:
-        return OutgoingMessage(Outgoing(call, value, call.scope.tuning.inline))
-    except Exception as error:
-        interrupts.reraise_interrupt(error)
-        return OutgoingMessage(Outgoing(call, None), error)
-
-
-def _encode_staged(call: Call, value: Any) -> Steps[OutgoingMessage]:
-    try:
-        return (yield from staged(call, _encode, call, value))
-    except ConfigError as error:  # a CUDA graph is being captured
-        interrupts.reraise_interrupt(error)
-        return OutgoingMessage(Outgoing(call, None), error)
+def _unsendable(call: Call, error: Exception) -> OutgoingMessage:
+    interrupts.reraise_interrupt(error)
+    return OutgoingMessage(Outgoing(call, None), error)
 
 
 def _hopeless(call: Call, sources: Sequence[int]) -> MeshError:

@@ -27,7 +27,6 @@ from meshkit.values.encode import Encoded, encode
 from meshkit.values.memory import Array, fill
 from meshkit.values.nodes import Form
 from meshkit.values.packing import packer
-from meshkit.values.staging import staged
 
 _BARE = frozenset([float, bool, type(None)])
 # A header may be this much longer than its value's payload, which does not count the specs.
@@ -44,7 +43,10 @@ class Outgoing:
     """The sender's side."""
 
     def __init__(self, call: Call, value: Any, inline_limit: int | None = None, to_reduce: bool = False) -> None:
-        """Without a limit, the envelope is for the opening round, in which every rank has one."""
+        """Without a limit, the envelope is for the opening round, in which every rank has one.
+
+        Tensors on a GPU are copied to the host together if this is called through `staged`.
+        """
         self._tuning = tuning = call.scope.tuning
         self.encoded = _NOTHING
         self.envelope = value
@@ -55,7 +57,7 @@ class Outgoing:
         if inline_limit is None:
             inline_limit = tuning.inline_limit(call.topology.size)
         settings = call.scope.settings
-        encoded = staged(call, encode, value, settings.max_payload_size, settings.allow_pickle, to_reduce)
+        encoded = encode(value, settings.max_payload_size, settings.allow_pickle, to_reduce)
         self.encoded = encoded
         specs = tuple([block.spec for block in encoded.blocks])
         overhead = len(msgpack.packb(specs) if len(specs) > 1 else packer.pack(specs))

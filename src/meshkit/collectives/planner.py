@@ -49,7 +49,7 @@ def _kind_of_buffer(value: Any) -> Any:
         tensors.is_tensor(value) and kind.__module__ == "torch.nn.parameter"
     ):
         return tensors.is_flat(value) and (kind, value.dtype, value.shape)
-    return None
+    return _kind_of_any_buffer(value) if kind is _ARRAY else None
 
 
 def _kind_of_any_buffer(value: Any) -> Any:
@@ -108,8 +108,8 @@ class Planner:
     def all_reduce_(self, value: Any, op: Any) -> Plan | None:
         if type(op) is not str and type(op) is not Op:
             return None
-        if type(value) is _ARRAY:
-            name: Hashable = value.flags.carray and (op, _ARRAY, value.dtype, value.shape)
+        if type(value) is _ARRAY and value.flags.carray:
+            name: Hashable = (op, _ARRAY, value.dtype, value.shape)
         else:
             name = (kind := _kind_of_buffer(value)) and (op, kind)
         return self._known(name) or self._make(name, self._plan_in_place, "all_reduce_", value, op)
@@ -117,8 +117,8 @@ class Planner:
     def broadcast_(self, value: Any, root: Any) -> Plan | None:
         if type(root) is not int:
             return None
-        if type(value) is _ARRAY:
-            name: Hashable = value.flags.carray and (root, _ARRAY, value.dtype, value.shape)
+        if type(value) is _ARRAY and value.flags.carray:
+            name: Hashable = (root, _ARRAY, value.dtype, value.shape)
         else:
             name = (kind := _kind_of_buffer(value)) and (root, kind)
         return self._known(name) or self._make(name, self._plan_in_place, "broadcast_", value, root)

@@ -10,22 +10,15 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
 from meshkit.errors import PayloadError
 from meshkit.text import printable
-from meshkit.values import containers, instances, tensors
+from meshkit.values import containers, instances
 from meshkit.values.containers import MAPPING, Container
 from meshkit.values.nodes import MAX_NESTING
+from meshkit.values.pytree import is_plain_buffer
 
 _ATOMS = frozenset([type(None), bool, int, float, str, bytes])
 _COLLECTIONS = (list, set, collections.deque)
-
-
-def is_buffer(leaf: Any) -> bool:
-    if tensors.is_tensor(leaf):
-        return tensors.is_dense(leaf)
-    return type(leaf) in (np.ndarray, np.memmap) and not leaf.dtype.hasobject
 
 
 def _open(node: Any) -> Container | None:
@@ -54,7 +47,7 @@ def rebuilt(node: Any, path: str, swap: Callable[[str, Any], Any], every_leaf: b
     if container := _open(node):
         children = children_of(node, path)
         return container.remake({key: rebuilt(child, at, swap, every_leaf, depth + 1) for key, at, child in children})
-    return swap(path, node) if every_leaf or is_buffer(node) else node
+    return swap(path, node) if every_leaf or is_plain_buffer(node) else node
 
 
 def ties_in(values: dict[Any, Any]) -> dict[str, str]:
@@ -95,7 +88,7 @@ def _is_fillable(thing: object) -> bool:
 
 def _pairs(node: Any, own: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
     """Yields each container or object that may be changed, with its path and what `own` has in its place."""
-    if type(node) in _ATOMS or is_buffer(node):
+    if type(node) in _ATOMS or is_plain_buffer(node):
         return
     if path and not (isinstance(node, tuple) and _open(node)):
         yield path, node, own

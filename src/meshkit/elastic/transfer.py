@@ -13,7 +13,7 @@ from meshkit.collectives.from_gpu import staged
 from meshkit.collectives.opening import open_call
 from meshkit.collectives.payloads import Outgoing
 from meshkit.core.call import Call, Steps
-from meshkit.elastic.containers import children_of, homes_for, is_buffer, rebuilt, refilled, ties_in
+from meshkit.elastic.containers import children_of, homes_for, rebuilt, refilled, ties_in
 from meshkit.errors import ConfigError, MeshError, PayloadError, PeerLostError
 from meshkit.group import Group
 from meshkit.text import describe_exception, printable
@@ -106,7 +106,7 @@ def _load(state: State, arrived: dict[Any, Any], objects: list[Any], ties: dict[
         elif key in objects:
             cure = "Make it before the loop, or keep a copy of its state_dict() instead"
             return f"{heading} is an object with a state_dict() in the job, and none here to load that into. {cure}"
-        elif is_buffer(own) and not (is_buffer(value) and _spec(own) == _spec(value)):
+        elif pytree.is_plain_buffer(own) and not (pytree.is_plain_buffer(value) and _spec(own) == _spec(value)):
             cure = "An array is filled in place, so start one whose shape or dtype changes as None"
             return f"{heading} is {pytree.describe(own)}, and the job's is {pytree.describe(value)}. {cure}"
         else:
@@ -153,7 +153,7 @@ def _targets(table: list[tuple[str, Any, str, bool, bool]], own: dict[str, Any])
 def _is_part(buffer: Any) -> bool:
     """Whether it is a view of a larger array."""
     whole = buffer._base if tensors.is_tensor(buffer) else buffer.base
-    return is_buffer(whole) and bool(whole.nbytes > buffer.nbytes)
+    return pytree.is_plain_buffer(whole) and bool(whole.nbytes > buffer.nbytes)
 
 
 def _is_writable(buffer: Any) -> bool:
@@ -200,7 +200,7 @@ def _announce(group: Group, value: Any, donor: int) -> Any:
 def _broadcast_or_explain(call: Call, value: Any, donor: int) -> Steps[Any]:
     inline = call.scope.tuning.inline
     try:
-        own = Outgoing(call, value, inline)
+        own = yield from staged(call, Outgoing, call, value, inline)
     except UnsendableError as error:
         # The first step leads from the announcement to the state's outline.
         own = Outgoing(call, f"cannot send state{printable(''.join(error.path[1:]), 200)}: {error.reason}", inline)

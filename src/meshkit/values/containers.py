@@ -21,13 +21,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshkit.values import instances, registries, tensors
+from meshkit.values.blocks import Slot
 from meshkit.values.equality import key_text
 from meshkit.values.nodes import UnsupportedError
 
 Children = dict[Any, Any]
 
 MAPPING, SEQUENCE, RECORD, REGISTERED = "mapping", "sequence", "record", "registered"
-_COMMON_LEAVES = frozenset([type(None), bool, int, float, str, bytes, np.ndarray])
+_COMMON_LEAVES = frozenset([type(None), bool, int, float, str, bytes, np.ndarray, Slot])
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 
 
@@ -52,6 +53,12 @@ class Container(NamedTuple):
         if self.family == MAPPING:
             return f"[{key_text(key)}]"
         return f"[{key}]" if type(key) is int else f".{key}"
+
+    def steps(self) -> list[str]:
+        """Returns each child's `step`."""
+        if self.family == SEQUENCE and 0 in self.children:
+            return [f"[{index}]" for index in self.children]
+        return list(map(self.step, self.children))
 
 
 def has_state_dict(thing: object, loads: bool = False) -> bool:

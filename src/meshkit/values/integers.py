@@ -22,7 +22,7 @@ from meshkit.values.memory import Array, boxes
 Bounds = tuple[int, int]
 
 # So many bytes stay in the cache between the search for their least and for their greatest.
-_BLOCK = 256 << 10
+_BLOCK = 1 << 20
 _EXACT_IN_A_FLOAT = 1 << 53
 
 
@@ -30,12 +30,15 @@ def bounds_of(arrays: Iterable[Array]) -> Bounds:
     """Returns bounds that hold zero and every element."""
     low = high = 0
     for array in arrays:
-        step = _BLOCK // array.itemsize
+        step, largest = _BLOCK // array.itemsize, np.iinfo(array.dtype).max
+        unsigned = np.dtype(f"{array.dtype.byteorder}u{array.itemsize}")
         for start in range(0, array.size, step):
             for box in boxes(array, start, min(start + step, array.size)):
-                high = max(high, int(box.max()))
-                if box.dtype.kind == "i":
-                    low = min(low, int(box.min()))
+                # Until a negative number turns up, one pass is enough: without its sign, that is the largest.
+                if low == 0 and (greatest := int(box.view(unsigned).max())) <= largest:
+                    high = max(high, greatest)
+                else:
+                    low, high = min(low, int(box.min())), max(high, int(box.max()))
     return low, high
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Number
 from typing import Any
 
@@ -87,27 +87,27 @@ class Leaves(dict[str, Any]):
         self.static: dict[str, Any] = {}
 
 
-def leaves(value: Any, limit: float = math.inf, check: Callable[[str, Any], None] | None = None) -> Leaves:
-    """Lists the leaves of a value that is to be combined or overwritten, and calls `check` on each as it is found.
+def leaves(value: Any, limit: float = math.inf, on_other: Callable[[str, Any], None] | None = None) -> Leaves:
+    """Lists the leaves of a value that is to be combined or overwritten. `on_other` gets any that is no buffer.
 
     It stops as soon as the bytes on the host, or the number of parts, are past `limit`. A small value can hold the
     same list so many times that it could not be walked to its end.
     """
     if type(value) is Leaves:
         return value
-    walk = _Walk(limit, check)
+    walk = _Walk(limit, on_other)
     walk.visit(value, "", 0)
     return walk.found
 
 
 class _Walk:
-    def __init__(self, limit: float, check: Callable[[str, Any], None] | None) -> None:
+    def __init__(self, limit: float, on_other: Callable[[str, Any], None] | None) -> None:
         self.found = Leaves()
-        self._limit, self._check = limit, check
+        self._limit, self._on_other = limit, on_other
         self._bytes = self._parts = 0
 
     def visit(self, node: Any, path: str, depth: int) -> None:
-        container = open_container(node)
+        container = None if type(node) is np.ndarray else open_container(node)
         if container is None:
             self._add(node, path)
             return
@@ -119,23 +119,34 @@ class _Walk:
             _check_extras([container], path)
         if container.flattened:
             self.found.static[path] = container.flattened.static
-        children = {container.step(key): child for key, child in container.children.items()}
-        if len(children) < len(container.children):
-            raise PayloadError(
-                f"some keys of value{path[:200]} print alike, so the ranks cannot match them. "
-                "Use names as keys, or pass a list"
-            )
-        for step in sorted(children) if container.family == MAPPING else children:
-            self.visit(children[step], path + step, depth + 1)
+        children: Iterable[tuple[str, Any]] = zip(container.steps(), container.children.values(), strict=True)
+        if container.family == MAPPING:
+            by_step = dict(children)
+            if len(by_step) < len(container.children):
+                raise PayloadError(
+                    f"some keys of value{path[:200]} print alike, so the ranks cannot match them. "
+                    "Use names as keys, or pass a list"
+                )
+            children = sorted(by_step.items())
+        for step, child in children:
+            self.visit(child, path + step, depth + 1)
 
     def _add(self, leaf: Any, path: str) -> None:
-        if self._check:
-            self._check(path, leaf)
+        is_buffer = is_plain_buffer(leaf)
+        if not is_buffer and self._on_other:
+            self._on_other(path, leaf)
         self.found[path] = leaf
-        if isinstance(leaf, np.ndarray) or (tensors.is_tensor(leaf) and leaf.is_cpu and tensors.is_dense(leaf)):
+        if is_buffer and getattr(leaf, "is_cpu", True):
             self._bytes += leaf.nbytes
             if self._bytes > self._limit:
                 raise too_large(self._bytes, self._limit)
+
+
+def is_plain_buffer(leaf: Any) -> bool:
+    """Whether it is an array or a dense tensor that is nothing but its memory."""
+    if type(leaf) is np.ndarray or type(leaf) is np.memmap:
+        return not leaf.dtype.hasobject
+    return tensors.is_tensor(leaf) and tensors.is_dense(leaf)
 
 
 def too_large(size: int, limit: float) -> PayloadError:
@@ -157,7 +168,7 @@ def descend(parts: Parts, path: str, visit: Visit) -> Any:
     """Visits the children of containers that must be alike, and returns a container like the first of the results."""
     nodes = list(parts.values())
     opened = [container for container in map(open_container, nodes) if container]
-    if len(opened) < len(nodes) or len(set(map(_sort_of, nodes, opened))) > 1:
+    if len(opened) < len(nodes) or (len(nodes) > 1 and len(set(map(_sort_of, nodes, opened))) > 1):
         raise mismatch(parts, path)
     first, children = opened[0], [container.children for container in opened]
     if first.family == SEQUENCE and not all(type(key) is str for own in children for key in own):

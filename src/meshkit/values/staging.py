@@ -27,8 +27,7 @@ class Batch:
     gets the copies.
     """
 
-    def __init__(self, owner: object) -> None:
-        self.owner = owner
+    def __init__(self) -> None:
         self.wanted: dict[Hashable, Any] = {}
         self.copies: dict[Hashable, Any] | None = None
 
@@ -87,12 +86,11 @@ def record_events(tensors: Iterable[Any]) -> list[Any]:
     return [sys.modules["torch"].cuda.current_stream(gpu).record_event() for gpu in gpus]
 
 
-def staged(owner: object, function: Callable[..., T], *arguments: Any) -> T:
-    """Runs a function in a `Batch`, and blocks until the copies are there. Within its owner's batch, it joins that."""
-    outer = cuda_in_use() and _batches.get(get_ident())
-    if outer is False or (outer and outer.owner is owner):
+def staged_now(function: Callable[..., T], *arguments: Any) -> T:
+    """Runs a function in a `Batch`, and blocks until the copies are there."""
+    if not cuda_in_use():
         return function(*arguments)
-    batch = Batch(owner)
+    batch = Batch()
     result = batch.run(function, *arguments)
     if not batch.wanted:
         return result
