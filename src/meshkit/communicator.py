@@ -132,6 +132,8 @@ class Communicator:
     def collective(self, verb: str, tag: Any, timeout: Any) -> Call:
         """A call that still needs its steps. If its arguments are wrong, it has those that tell the peers."""
         call = Call(self.scope, self.state.collectives, verb, tag)
+        if self.queue.in_late_callback and not tag:
+            self.queue.refuse_late_callback(verb)
         if interrupts.has_handlers():
             self._note_handlers(call)
         if (

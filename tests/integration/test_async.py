@@ -356,3 +356,21 @@ def test_a_cycle_is_found_after_a_librarys_thread_has_taken_the_ident_of_one_tha
 
     for rank in lab.ranks(work, 2):
         assert "wait for each other" in str(rank.error(meshkit.MismatchError))
+
+
+def test_a_callback_that_is_added_behind_later_calls_may_make_no_untagged_collective(pool):
+    def check(world):
+        heard = []
+        with world.new_group([0, 1]) as group:
+            first, second = (group.all_reduce_(np.ones(1), async_op=True) for _ in range(2))
+            first.add_done_callback(lambda future: heard.append(future.result()[0]))
+            second.add_done_callback(lambda _: heard.append(group.all_reduce(5.0)))
+            group.barrier()
+            assert heard == [2, 10]
+            world.barrier()
+            first.add_done_callback(lambda _: heard.append(group.all_reduce(5.0)))
+            with pytest.raises(meshkit.MeshError, match="added after later async calls"):
+                group.barrier()
+        return heard
+
+    assert pool.run(2, check) == [[2, 10]] * 2

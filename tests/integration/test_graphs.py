@@ -102,9 +102,13 @@ def test_a_logged_loss_reads_as_before_and_keeps_no_graph(alone):
         numbers += [torch.stack([total, gathered]).max(0).values.tolist(), torch.tensor([total])[0], int(total)]
         assert numbers == [3] * 8 and (f"{total:.1f}", repr(total)) == ("3.0", "tensor(3.)")
         assert alone.all_reduce(total).item() == alone.all_reduce_(total).item() == 3
-    running = torch.zeros(())
-    for _ in range(3):
+    running, log = torch.zeros(()), torch.zeros(3)
+    for step in range(3):
         running += total
+        log[step] = total
+    assert log.numpy().tolist() == [3] * 3
+    with pytest.raises(meshkit.PayloadError, match=CURES):
+        (weight.sum() + log.sum()).backward()
     assert running.numpy() == 9 and all(
         not node or node.name().endswith("Grad") for node, _ in running.grad_fn.next_functions
     )

@@ -69,7 +69,7 @@ def test_several_async_calls_are_in_flight_and_end_in_order(lab, stand_in):
         for index, future in enumerate(futures):
             future.add_done_callback(lambda _, index=index: seen.append(index))
         # It is added so late that its call can only come behind those that have been launched.
-        futures[1].add_done_callback(lambda _: seen.append(group.all_gather(rank)))
+        futures[1].add_done_callback(lambda _: seen.append(group.all_gather(rank, tag="late")))
         assert seen == []
         gpus.set_fault("")
         group.barrier()

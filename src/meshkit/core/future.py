@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import _thread
 import math
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from meshkit.core.call import RECEIVE, Call
+from meshkit.core.call import COLLECTIVE, RECEIVE, Call
 from meshkit.core.eager import eager
 
 T = TypeVar("T")
@@ -58,6 +59,7 @@ class CallFuture(Future[T]):
         guard: Any = _Guard()
         guard.latch = call.latch = Latch()
         self._condition, self._call, self._owner = guard, call, owner
+        self._number = call.scope.queue.async_collectives
         self.set_running_or_notify_cancel()
 
     @eager
@@ -81,6 +83,25 @@ class CallFuture(Future[T]):
 
     def wait(self, seconds: float) -> bool:
         return self._call.scope.queue.wait(self._call, seconds, polls=seconds < math.inf)
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        """A callback that is added after later async collectives may make no untagged one on this group.
+
+        Those would come before the later ones on a rank where this call is still under way, and after them elsewhere.
+        """
+        call, queue = self._call, self._call.scope.queue
+        if call.backlog is not COLLECTIVE or queue.async_collectives == self._number or queue.on_worker():
+            super().add_done_callback(fn)
+            return
+
+        def late(future: Future[T]) -> None:
+            queue.in_late_callback.add(_thread.get_ident())
+            try:
+                fn(future)
+            finally:
+                queue.in_late_callback.discard(_thread.get_ident())
+
+        super().add_done_callback(late)
 
     def has_callbacks(self) -> bool:
         return bool(self._done_callbacks)  # type: ignore[attr-defined]

@@ -21,6 +21,7 @@ from meshkit import interrupts
 from meshkit.core import stacks, unread
 from meshkit.core.call import (
     ANY_SOURCE,
+    COLLECTIVE,
     NO_STEPS,
     OPEN,
     PREPARING,
@@ -59,6 +60,9 @@ class WorkQueue:
         self.shared_by_threads = False
         # Frees what the calls have used. It is told whether to wait for that.
         self.on_stop: Callable[[bool], None] = lambda wait: None
+        # How many the script's own threads have made; and the threads in a callback that came after further ones.
+        self.async_collectives = 0
+        self.in_late_callback: set[int] = set()
         self.wakeup = Wakeup()
         self._turn: Turn = {}
         self._caller: dict[None, Call] = {}  # at most one: the blocking call that a thread is in
@@ -145,7 +149,7 @@ class WorkQueue:
         if (
             self._caller.setdefault(None, call) is call
             and self._turn.setdefault(None, call) is call
-            and not (self._inbox or self._backlogs or self.state.error or self.unread)
+            and not (self._inbox or self._backlogs or self.state.error or self.unread or self.in_late_callback)
         ):
             self.state.open(call)
             return True
@@ -174,6 +178,8 @@ class WorkQueue:
         if call.steps is NO_STEPS:
             call.steps = steps if call.kind is TASK else traced(call, steps)
         self.check_order(call)
+        if call.backlog is COLLECTIVE and not self.on_worker():
+            self.async_collectives += 1
         future: CallFuture[T]
         future = call.future = CallFuture(call, owner)
         call.awaited = False
@@ -184,6 +190,16 @@ class WorkQueue:
             self._worker.wake()
             raise
         return future
+
+    def refuse_late_callback(self, verb: str) -> None:
+        """For a collective without a tag. It breaks the group, since Python only logs what a callback raises."""
+        if get_ident() in self.in_late_callback:
+            cause = (
+                f"has called {verb}() in a callback that was added after later async calls, so the order of those "
+                "calls is chance. Add such a callback right after its own call, or give its calls a tag"
+            )
+            self.state.give_up(error := MeshError(f"this rank {cause}"), cause)
+            raise error
 
     def check_order(self, call: Call) -> None:
         """For an async call, which a signal handler may be making."""

@@ -11,6 +11,7 @@ another still needs, and each may exit at once.
 
 from __future__ import annotations
 
+import os
 import struct
 import time
 from collections.abc import Callable, Sequence
@@ -89,6 +90,8 @@ class NcclCommunicator:
                     while not handle.is_idle():
                         if time.perf_counter() > until:
                             yield from _wait(call, handle.is_idle)
+                        else:
+                            os.sched_yield()  # that thread may need this core
                 results = []
                 if work.finish:
                     with stream_of(call):

@@ -34,6 +34,8 @@ def guarded(tensor: Any) -> Any:
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return tensor
     guard, kind, anchor = _classes()
+    if _runner[0] is _run_on_guarded and hasattr(compiler := sys.modules.get("torch._dynamo"), "disable"):
+        _runner[0] = compiler.disable(_run_on_guarded)  # type: ignore[union-attr]
     result = guard.apply(tensor.detach(), anchor, False)
     if result.requires_grad and tensors.is_dense(result):
         result.__class__ = kind
@@ -146,7 +148,26 @@ def _leads_to_guard(outputs: Iterable[Any]) -> bool:
     return False
 
 
+def _guard_anew(tensor: Any, kind: type) -> None:
+    """For a tensor that a guarded one has been written into, such as a log of losses. It is then one itself."""
+    guard, _, anchor = _classes()
+    whole = tensor._base if tensor._is_view() else tensor
+    if type(whole) is tensors.torch().Tensor and tensors.is_dense(whole):
+        whole.__class__ = kind
+    if whole is tensor:
+        guard.apply(tensor.detach_(), anchor, True)
+
+
 def _run_on_guarded(kind: type, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    with tensors.torch()._C.DisableTorchFunctionSubclass():
+        return _run_plainly(kind, function, arguments, keywords)
+
+
+# Once the script has loaded torch's compiler, this is kept out of it: using a guarded tensor is a graph break.
+_runner: list[Callable[..., Any]] = [_run_on_guarded]
+
+
+def _run_plainly(kind: type, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """Calls one of torch's functions, among whose arguments is a guarded tensor."""
     torch, name = tensors.torch(), getattr(function, "__name__", "")
     if name in _READERS:
@@ -162,14 +183,20 @@ def _run_on_guarded(kind: type, function: Any, arguments: tuple[Any, ...], keywo
         _refuse()
     given = _tensors_in((arguments, keywords))
     has_real_graph = any(tensor.requires_grad and type(tensor) is not kind for tensor in given)
+    histories = [] if has_real_graph else [(tensor, tensor.grad_fn) for tensor in given]
     result = function(*arguments, **keywords)
+    for tensor, history in histories:
+        if tensor.grad_fn is not history:
+            _guard_anew(tensor, kind)
 
     def mark(path: str, leaf: Any) -> Any:
         if not (tensors.is_tensor(leaf) and leaf.requires_grad):
             return leaf
+        if any(leaf is tensor for tensor in given):
+            return leaf
         if not has_real_graph:
             return guarded(leaf)  # anew, so that a running total grows no graph
-        if type(leaf) is torch.Tensor and tensors.is_dense(leaf) and not any(leaf is each for each in given):
+        if type(leaf) is torch.Tensor and tensors.is_dense(leaf):
             leaf.__class__ = kind
         return leaf
 
@@ -202,8 +229,7 @@ def _classes() -> tuple[Any, type, Any]:
             if not all(issubclass(cls, kind) for kind in kinds):
                 arguments = pytree.map_leaves(arguments, unmarked)
                 return function(*arguments, **pytree.map_leaves(keywords or {}, unmarked))
-            with torch._C.DisableTorchFunctionSubclass():
-                return _run_on_guarded(cls, function, arguments, keywords or {})
+            return _runner[0](cls, function, arguments, keywords or {})
 
     def unmarked(path: str, leaf: Any) -> Any:
         """Keeps the guard and drops the class, for another subclass to deal with."""

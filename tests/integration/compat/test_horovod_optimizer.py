@@ -464,10 +464,16 @@ def test_resuming_from_a_checkpoint_that_only_the_root_has(pool):
 
 def test_a_change_through_data_to_any_gradient_raises(pool):
     def rank(hvd, torch):
-        for change in (lambda data: data.clamp_(-1, 1), torch.Tensor.neg_, lambda data: data[3, 501].mul_(1.001)):
+        for change in (
+            lambda data: data.clamp_(-1, 1),
+            lambda data: data.neg_(),
+            lambda data: data[3, 501].mul_(1.001),
+            lambda data: data[3, 501:503].neg_(),
+            lambda data: data[3, 501:503].copy_(data[3, 501:503].flip(0)),
+        ):
             model = torch.nn.Linear(1000, 4)
             optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=1))
-            model(torch.full((1, 1000), 1000.0)).mean().backward()
+            model(torch.arange(1000.0)[None]).mean().backward()
             change(model.weight.grad.data)
             with pytest.raises(AssertionError, match="the change is lost"):
                 optimizer.step()

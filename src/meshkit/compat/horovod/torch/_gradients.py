@@ -28,7 +28,8 @@ from meshkit.compat.horovod.torch._handle import Handle
 from meshkit.compat.horovod.torch._verbs import TorchCollective
 
 BUCKET_BYTES = 16 << 20
-_SAMPLE = 256
+# A prime, so that the lanes follow no axis of a gradient.
+_LANES = 1021
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -141,12 +142,19 @@ class _Bucket:
 
 
 def _fingerprint_of(gradient: Tensor) -> list[Tensor]:
-    """Returns the sum of a gradient's bits, and a sample of them. Changes of sign may cancel out in the sum."""
+    """Returns a checksum of a gradient's bits, for which it is read once. A small one is its own.
+
+    Its words are added up in many lanes. An even number of changes of sign cancels out in one, so a sample goes along.
+    """
     numbers = gradient.detach()._values() if gradient.is_sparse else gradient.detach()
     if numbers.is_complex():
         numbers = torch.view_as_real(numbers.resolve_conj())
     words = numbers.view(_WORDS[numbers.element_size()]).reshape(-1)
-    return [words.sum(0, keepdim=True, dtype=words.dtype), words[:: len(words) // _SAMPLE + 1]]
+    if len(words) <= 2 * _LANES:
+        return [words]
+    rest = len(words) % _LANES
+    sums = words[rest:].view(-1, _LANES).sum(0, dtype=words.dtype)
+    return [words[:rest], sums, words[:: len(words) // _LANES]]
 
 
 def _uses_of(tensor: Tensor) -> int:
