@@ -33,7 +33,7 @@ class Replayer:
         queue, board, (last_tag, key) = self._queue, self._rounds.board, plan.last_tag
         if (
             not (board and plan.on_board)
-            or (plan.admits is not None and not plan.admits(value))
+            or (plan.admits is not None and (queue.has_async_calls() or not plan.admits(value)))
             or (_has_handlers() and interrupts.handling() is Handling.INSIDE)
             or (timeout is not None and not ((type(timeout) is float or type(timeout) is int) and timeout > 0))
             or (PROFILER in _modules and getattr(_modules[PROFILER], "_is_profiler_enabled", False))

@@ -91,10 +91,19 @@ def test_rounding_and_padding_are_no_difference():
             ([float(single), float(np.nextafter(single, 1))], {}),
             (np.array([[1.0, 1e-17], [1.0, -1e-17], [2, 3], [4, 5]]), {}),
             (np.array([[5, -100], [5, 0]]), {"pad_value": -100}),
-            ([np.ones(2), np.ones(3)], {"pad_value": 0}),
+            ([np.ones(2), np.array([1.0, 1, 0])], {"pad_value": 0}),
+            (np.array([[[1, 2], [-1, -1]], [[1, 2], [3, 4]]]), {"pad_value": -1}),
         ]:
             index = [0, *range(len(rows) - 1)]
             assert len(group.gather_rows(rows, index, **options)) == len(rows) - 1
+        for rows in (
+            np.array([0, 3]),
+            np.array([[0, 0], [1, 2]]),
+            np.array([[1, 0, 3], [1, 2, 3]]),
+            [np.ones(2), np.ones(3)],
+        ):
+            with pytest.raises(meshkit.MismatchError, match="no copies"):
+                group.gather_rows(rows, [0, 0], pad_value=0)
 
 
 def test_all_ranks_raise_for_one_row_among_many_and_a_samplers_padding_may_differ(pool):

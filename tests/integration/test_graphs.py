@@ -120,7 +120,7 @@ def test_only_what_had_a_graph_is_guarded_and_a_script_may_make_it_a_leaf(alone)
     weight = torch.ones(2, requires_grad=True)
     value = {"output": weight * 2, "target": torch.ones(2)}
     for result in (alone.all_gather(value)[0], alone.all_reduce(value), alone.mesh_reduce("", value, list)[0]):
-        (weight * result["target"]).type_as(result["output"]).sum().backward()
+        (weight * result["target"]).double().type_as(result["output"]).sum().backward()
         (weight * result["output"].detach()).sum().backward()
         stage_input = result["output"].requires_grad_()
         stage_input.sum().backward()

@@ -79,6 +79,10 @@ class WorkQueue:
         """Whether all that it has under way has been reported as waiting."""
         return not self._inbox and (self.reporter.is_stuck or not (self._turn or self._backlogs))
 
+    def has_async_calls(self) -> bool:
+        """Whether any are under way, and so may yet change the script's buffers."""
+        return bool(self._inbox or self._backlogs)
+
     def has_exported_calls(self) -> bool:
         return any(call.exported for call in self._worker.pending())
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NoReturn
 
 from meshkit import interrupts
@@ -136,19 +136,19 @@ def _tensors_in(value: Any) -> list[Any]:
     return found
 
 
-def _leads_to_guard(outputs: Iterable[Any]) -> bool:
-    ahead, seen = [output.grad_fn for output in outputs], {None}
+def _history_of(outputs: Iterable[Any], ends: Collection[Any] = ()) -> set[Any]:
+    """Returns the nodes that a backward pass from these tensors would reach, but none behind the `ends`."""
+    ahead, reached = [output.grad_fn for output in outputs], set()
     while ahead:
         node = ahead.pop()
-        if getattr(node, "is_guard", False):
-            return True
-        if node not in seen:
-            seen.add(node)
-            ahead += [earlier for earlier, _ in node.next_functions]
-    return False
+        if node is not None and node not in reached:
+            reached.add(node)
+            if node not in ends:
+                ahead += [earlier for earlier, _ in node.next_functions]
+    return reached
 
 
-def _guard_anew(tensor: Any, kind: type) -> None:
+def _guard_anew(tensor: Any, kind: Any) -> None:
     """For a tensor that a guarded one has been written into, such as a log of losses. It is then one itself."""
     guard, _, anchor = _classes()
     whole = tensor._base if tensor._is_view() else tensor
@@ -167,7 +167,7 @@ def _run_on_guarded(kind: type, function: Any, arguments: tuple[Any, ...], keywo
 _runner: list[Callable[..., Any]] = [_run_on_guarded]
 
 
-def _run_plainly(kind: type, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def _run_plainly(kind: Any, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """Calls one of torch's functions, among whose arguments is a guarded tensor."""
     torch, name = tensors.torch(), getattr(function, "__name__", "")
     if name in _READERS:
@@ -179,7 +179,7 @@ def _run_plainly(kind: type, function: Any, arguments: tuple[Any, ...], keywords
         return function(*arguments, **keywords)
     # A pass for chosen inputs leaves out the nodes that lead to none of them, and so would never reach the guard.
     is_for_some = function is torch.autograd.grad or (name == "backward" and keywords.get("inputs"))
-    if is_for_some and _leads_to_guard(_tensors_in(arguments[0])):
+    if is_for_some and any(hasattr(node, "is_guard") for node in _history_of(_tensors_in(arguments[0]))):
         _refuse()
     given = _tensors_in((arguments, keywords))
     has_real_graph = any(tensor.requires_grad and type(tensor) is not kind for tensor in given)
@@ -196,7 +196,10 @@ def _run_plainly(kind: type, function: Any, arguments: tuple[Any, ...], keywords
             return leaf
         if not has_real_graph:
             return guarded(leaf)  # anew, so that a running total grows no graph
-        if type(leaf) is torch.Tensor and tensors.is_dense(leaf):
+        # A guarded tensor may only have lent its shape or its dtype.
+        history = _history_of([leaf], ends={tensor.grad_fn for tensor in given})
+        is_derived = any(type(tensor) is kind and tensor.grad_fn in history for tensor in given)
+        if is_derived and type(leaf) is torch.Tensor and tensors.is_dense(leaf):
             leaf.__class__ = kind
         return leaf
 

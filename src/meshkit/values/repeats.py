@@ -94,7 +94,7 @@ def _compare_items(pairs: _Pairs, pad_value: Any) -> int | None:
             return origin
     for name, found in numbers.items():
         ones, others, origins = zip(*found, strict=True)
-        (wrong,) = _differing(np.concatenate(ones), np.concatenate(others), name, pad_value).nonzero()
+        (wrong,) = _differing(np.concatenate(ones), np.concatenate(others), name, None).nonzero()
         if len(wrong):
             return int(np.repeat(origins, list(map(len, ones)))[wrong[0]])
     return _first_of([_Pairs(*map(list, zip(*found, strict=True))) for found in nested.values()], pad_value)
@@ -106,6 +106,10 @@ def _aligned(one: Array, other: Array, pad_value: Any) -> tuple[Array, Array] | 
         if pad_value is None or one.ndim != other.ndim:
             return None
         common = tuple(map(slice, map(min, one.shape, other.shape)))
+        for row in (one, other):
+            is_data = ~_is_padding(row, pad_value)
+            if is_data.sum() > is_data[common].sum():
+                return None
         one, other = one[common], other[common]
     return one.ravel(), other.ravel()
 
@@ -138,7 +142,7 @@ def _differing(one: Array, other: Array, dtype: str | None, pad_value: Any) -> A
     with np.errstate(all="ignore"):
         differs: Array = (one != other) & ((one == one) | (other == other))  # a NaN or NaT equals its like
         if pad_value is not None and one.dtype.kind in "iuf" and differs.any():
-            differs &= ~(_is_padding(one, pad_value) | _is_padding(other, pad_value))
+            differs &= ~(_ends_in_padding(one, pad_value) | _ends_in_padding(other, pad_value))
         if one.dtype.kind not in "fc" or not differs.any():
             return differs
         sample = one.flat[:: -(-one.size // _SAMPLED_NUMBERS)]
@@ -159,6 +163,16 @@ def _is_padding(numbers: Array, pad_value: Any) -> Array:
     if pad_value is None:
         return np.zeros(numbers.shape, bool)
     found: Array = numbers == pad_value if pad_value == pad_value else numbers != numbers
+    return found
+
+
+def _ends_in_padding(numbers: Array, pad_value: Any) -> Array:
+    """Returns the places of a column's rows from which only padding follows along some axis. No row starts with it."""
+    is_padding, found = _is_padding(numbers, pad_value), np.zeros(numbers.shape, bool)
+    for axis in range(1, numbers.ndim):
+        to_the_end = np.flip(np.logical_and.accumulate(np.flip(is_padding, axis), axis), axis)
+        np.moveaxis(to_the_end, axis, 0)[:1] = False
+        found |= to_the_end
     return found
 
 

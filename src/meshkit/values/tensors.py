@@ -132,9 +132,10 @@ def viewer(dtype: Any, shape: tuple[int, ...]) -> Callable[[Any], Array]:
 
     def view(tensor: Any) -> Array:
         nonlocal last
-        if (address := tensor.data_ptr()) != last[0]:
-            last = (address, np.ndarray(shape, seen_as, memory_at(address)))
-        return last[1]  # type: ignore[no-any-return]
+        address, array = last  # read once, since several threads may be here
+        if address != tensor.data_ptr():
+            last = _, array = tensor.data_ptr(), np.ndarray(shape, seen_as, memory_at(tensor.data_ptr()))
+        return array  # type: ignore[no-any-return]
 
     return view
 

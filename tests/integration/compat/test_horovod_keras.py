@@ -312,6 +312,13 @@ def test_gradients_are_reduced_once_and_where_horovod_reduces_them(lab, keras):
             weight_after(clipping, False, backward_passes_per_step=2)
     for number, (step, options, wanted) in enumerate(cases):
         assert [weight_after(step, in_graph, **options) for in_graph in (False, True)] == [wanted] * 2, number
+    table = tf.Variable(tf.zeros((3, 1)))
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(tf.gather(table, [rank]))
+    (rows,) = hvt.DistributedGradientTape(tape, op=hvd.Sum).gradient(loss, [table])
+    (rows,), _ = tf.clip_by_global_norm([rows], 9)
+    hvd.DistributedOptimizer(optimizers.SGD(1.0), op=hvd.Sum).apply_gradients([(rows, table)])
+    np.testing.assert_allclose(flat([table]), [-1, -1, 0], rtol=1e-6)
     print("once")
     """
     assert run(lab, keras, 2, text) == ["once\n"] * 2

@@ -104,7 +104,7 @@ class GradientReducer:
         Those of unknown origin are averaged, which does no harm if they have been before. They are summed only by an
         optimizer that `expects_unreduced` ones, as it has no other place to do so.
         """
-        unreduced, to_compare, stages = [None] * len(gradients), [], []
+        unreduced, to_compare, stages = [None] * len(gradients), {}, []
         for index, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
             stage, is_same = _recall(gradient, variable)
             is_local, is_fresh = self.is_local(variable), stage in (None, _Stage.TAKEN_UNREDUCED)
@@ -117,19 +117,25 @@ class GradientReducer:
             if needs_reducing:
                 unreduced[index] = gradient
             elif not (gradient is None or is_same or is_local or stage is _Stage.KEPT_LOCAL):
-                to_compare.append(gradient)
+                to_compare[index] = gradient
             stages.append(_Stage.TAKEN_UNREDUCED if is_fresh else _Stage.TAKEN_REDUCED)
-        self._refuse_unequal(to_compare)
+        compared = dict(zip(to_compare, self._equal_everywhere(list(to_compare.values())), strict=True))
         reduced = self._reduce(unreduced, variables)
-        results = [given if new is None else new for given, new in zip(gradients, reduced, strict=True)]
+        results = [compared.get(n, gradients[n]) if new is None else new for n, new in enumerate(reduced)]
         for stage, result, variable in zip(stages, results, variables, strict=True):
             _note(stage, result, variable)
         return results
 
-    def _refuse_unequal(self, gradients: list[Any]) -> None:
-        """Compares checksums by a reduction, in which a rank in `join()` can take part."""
+    def passed_on(self, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
+        """Notes the tensors that Keras has made of those from `to_apply`, without a change."""
+        for gradient, variable in zip(gradients, variables, strict=True):
+            if stage := _recall(gradient, variable)[0]:
+                _note(stage, gradient, variable)
+
+    def _equal_everywhere(self, gradients: list[Any]) -> list[Any]:
+        """Returns the gradients once the ranks have compared them, by a reduction in which `join()` can take part."""
         if not gradients or not self.process_set.included() or len(self.process_set.ranks) == 1:
-            return
+            return gradients
 
         def compare(*arrays: Array) -> list[bool]:
             checksum = zlib.crc32(b"".join(b"%d " % zlib.crc32(np.ascontiguousarray(array).data) for array in arrays))
@@ -144,7 +150,8 @@ class GradientReducer:
             return [True]
 
         parts = [[each.values, each.indices] if isinstance(each, tf.IndexedSlices) else [each] for each in gradients]
-        on_arrays(compare, tf.nest.flatten(parts), [tf.bool])
+        with tf.control_dependencies(on_arrays(compare, tf.nest.flatten(parts), [tf.bool])):
+            return list(map(tf.identity, gradients))
 
     def _reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         """A gradient that is None stays so, and must be None on every rank."""

@@ -94,7 +94,9 @@ def _keras_2_methods(base: Any, reducer: GradientReducer, accumulator: _Accumula
         return list(zip(reducer.to_apply(gradients, variables, expects_unreduced=False), variables, strict=True))
 
     def aggregate(self: Any, grads_and_vars: Iterable[Any]) -> Any:
-        return getattr(base, aggregating)(self, reduced_once(*_unzipped(grads_and_vars)))
+        pairs = list(getattr(base, aggregating)(self, reduced_once(*_unzipped(grads_and_vars))))
+        reducer.passed_on(*_unzipped(pairs))
+        return pairs
 
     def apply_gradients(self: Any, grads_and_vars: Iterable[Any], *arguments: Any, **options: Any) -> Any:
         gradients, variables = _unzipped(grads_and_vars)
