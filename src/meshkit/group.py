@@ -375,6 +375,7 @@ class Group:
             communicator.queue.drain()
         else:
             communicator.state.give_up(MeshError("this group is closing"), describe_ending(error))
+            communicator.queue.unread.accept_break()
         for group in self._replica_groups.values():
             group._close(error)
         communicator.close()

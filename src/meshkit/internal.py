@@ -19,6 +19,7 @@ from meshkit.core.call import PREPARING, Call, Steps
 from meshkit.core.eager import eager
 from meshkit.core.future import CallFuture
 from meshkit.core.stacks import call_site, look_past
+from meshkit.core.unread import accept_losses
 from meshkit.errors import OutOfDataError, PayloadError
 from meshkit.group import Group
 from meshkit.joining import join
@@ -42,6 +43,7 @@ __all__ = [
     "TRUNCATED_MEAN",
     "WRAPPING_SUM",
     "abort",
+    "accept_losses",
     "act_as_process_group",
     "all_gather_object",
     "all_reduce_with_stand_ins",

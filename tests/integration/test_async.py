@@ -3,6 +3,7 @@
 import concurrent.futures
 import multiprocessing
 import os
+import random
 import signal
 import sys
 import threading
@@ -374,3 +375,23 @@ def test_a_callback_that_is_added_behind_later_calls_may_make_no_untagged_collec
         return heard
 
     assert pool.run(2, check) == [[2, 10]] * 2
+
+
+def test_receives_that_wait_are_served_from_within_callbacks_in_any_order(pool):
+    def check(group):
+        dice, tags = random.Random(0), list(map(str, range(60)))
+        order = dice.sample(tags, len(tags))
+        if group.rank():
+            group.barrier()
+            for tag in order:
+                group.send(tag, 0, tag=tag)
+            return None
+        futures = {tag: group.irecv(1, tag=tag) for tag in tags}
+        for tag in tags[::4]:
+            later = futures[dice.choice(order[order.index(tag) :])]
+            futures[tag].add_done_callback(lambda _, later=later: later.result())
+        group.barrier()
+        concurrent.futures.wait(futures.values())
+        return [future.result() for future in futures.values()] == tags
+
+    assert pool.run(2, check) == [True, None]

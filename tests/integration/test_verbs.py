@@ -196,7 +196,7 @@ def test_tensors_of_every_dtype(pool, length):
         assert_same(group.all_reduce(flags.long(), op="mean"), (torch.arange(length) % 3 + 1).double() / 3)
         assert_same(group.all_reduce_(flags, op="min"), torch.arange(length) % 3 == 2)
         weight, conjugate = torch.nn.Parameter(torch.full([length], rank + 1.0)), torch.full([length], 1j).conj()
-        assert_same(group.all_reduce({"w": weight}), {"w": torch.full([length], 6.0)})
+        assert_same(group.all_reduce({"w": weight})["w"].detach(), torch.full([length], 6.0))
         group.all_reduce_({"w": weight, "c": conjugate}, op=meshkit.MEAN)
         assert (weight.tolist(), conjugate.tolist()) == ([2.0] * length, [-1j] * length)
 

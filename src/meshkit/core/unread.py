@@ -34,6 +34,7 @@ class UnreadFailures(dict[Call, bool]):
             self.accept_break()
 
     def accept_break(self) -> None:
+        """If the group is broken, the script knows of that."""
         self._is_break_known = self._state.error is not None
         for call, with_the_group in self.copy().items():
             if with_the_group:

@@ -382,6 +382,7 @@ class WorkQueue:
         self._leave(thread, call)
         if not call.done:
             self.state.interrupt(call, error)
+        self.unread.accept_break()
         self._release(call)
         self._worker.wake()
         if not self._worker.has(call):

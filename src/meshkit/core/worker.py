@@ -151,7 +151,9 @@ class Worker:
             if self._reporter.verdicts:
                 self._retire_all(self._driver.apply_verdicts())
             for key, backlog in list(self.backlogs.items()):
-                if backlog and not backlog[0].on_stack:
+                if self.backlogs.get(key) is not backlog:  # a callback has driven it meanwhile
+                    continue
+                if not backlog[0].on_stack:
                     self._step(key, backlog[0])
                 if backlog and backlog[0].in_flight and (call := _next_to_launch(backlog)):
                     self._step(key, call)
@@ -167,7 +169,7 @@ class Worker:
             head = backlog[0]
             if head.kind is not RECEIVE or head.on_stack or head.done or not head.blocked_on:
                 continue
-            if head.sequence in being_read and not any(call.awaited or call.exported for call in backlog):
+            if head.sequence in being_read and not any(map(_must_stay_awake, backlog)):
                 self._dormant.setdefault(head.sequence, {})[head.tag] = backlog
                 del self.backlogs[key]
             being_read.add(head.sequence)
@@ -299,6 +301,10 @@ def _next_to_launch(backlog: collections.deque[Call]) -> Call | None:
         if call.future is None or call.future.has_callbacks():
             break
     return None
+
+
+def _must_stay_awake(call: Call) -> bool:
+    return call.awaited or call.exported or call.on_stack
 
 
 def _is_worth_polling(call: Call) -> bool:

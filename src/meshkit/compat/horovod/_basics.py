@@ -78,6 +78,7 @@ def init(comm: object = None, process_sets: Iterable[ProcessSet] | str | None = 
     group = meshkit.init()
     if _job.current and _job.current.group is group and _job.current.is_broken():
         shutdown()
+        internal.accept_losses()
         group = meshkit.init(**internal.init_keywords(group))
     if _job.current is None or _job.current.group is not group:
         _job.current = Job(group)
