@@ -107,9 +107,9 @@ class _Walk:
         self._bytes = self._parts = 0
 
     def visit(self, node: Any, path: str, depth: int) -> None:
-        container = None if type(node) is np.ndarray else open_container(node)
+        container = open_container(node)
         if container is None:
-            self._add(node, path)
+            self._add_buffer(node, path) if is_plain_buffer(node) else self._add_other(node, path)
             return
         _check_depth(depth)
         self._parts += len(container.children)
@@ -129,17 +129,22 @@ class _Walk:
                 )
             children = sorted(by_step.items())
         for step, child in children:
-            self.visit(child, path + step, depth + 1)
+            if is_plain_buffer(child):
+                self._add_buffer(child, path + step)
+            else:
+                self.visit(child, path + step, depth + 1)
 
-    def _add(self, leaf: Any, path: str) -> None:
-        is_buffer = is_plain_buffer(leaf)
-        if not is_buffer and self._on_other:
-            self._on_other(path, leaf)
+    def _add_buffer(self, leaf: Any, path: str) -> None:
         self.found[path] = leaf
-        if is_buffer and getattr(leaf, "is_cpu", True):
+        if type(leaf) is np.ndarray or getattr(leaf, "is_cpu", True):
             self._bytes += leaf.nbytes
             if self._bytes > self._limit:
                 raise too_large(self._bytes, self._limit)
+
+    def _add_other(self, leaf: Any, path: str) -> None:
+        if self._on_other:
+            self._on_other(path, leaf)
+        self.found[path] = leaf
 
 
 def is_plain_buffer(leaf: Any) -> bool:
