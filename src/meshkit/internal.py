@@ -5,52 +5,70 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import re
 import secrets
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from meshkit.addresses import served_at
-from meshkit.collectives.allgather import share_facts
+from meshkit.collectives import rooted
+from meshkit.collectives.allgather import all_gather, share_facts
 from meshkit.collectives.opening import refuse_call
 from meshkit.communicator import ANY_RANK
 from meshkit.core.call import PREPARING, Call, Steps
 from meshkit.core.eager import eager
 from meshkit.core.future import CallFuture
 from meshkit.core.stacks import call_site, look_past
-from meshkit.errors import PayloadError, PeerLostError
+from meshkit.core.unread import accept_losses
+from meshkit.errors import OutOfDataError, PayloadError
 from meshkit.group import Group
 from meshkit.joining import join
 from meshkit.launch import rundir
 from meshkit.launch.detect import detect
 from meshkit.launch.launch import Launch
 from meshkit.settings import Settings
-from meshkit.values import aliasing
+from meshkit.values import aliasing, integers
+from meshkit.values.arithmetic import TRUNCATED_MEAN, WRAPPING_SUM
+from meshkit.values.blocks import as_block
+from meshkit.values.containers import has_state_dict
+from meshkit.values.graphs import as_pickled, guard_in_place, guarded, has_graph
+from meshkit.values.ops import as_op
+from meshkit.values.pytree import map_leaves
 
 if TYPE_CHECKING:
     from meshkit.client.agent import Agent
     from meshkit.client.store import StoreClient
 
 __all__ = [
+    "TRUNCATED_MEAN",
+    "WRAPPING_SUM",
     "abort",
+    "accept_losses",
     "act_as_process_group",
+    "all_gather_object",
     "all_reduce_with_stand_ins",
     "all_to_all_on_device",
+    "broadcast_object",
     "call_site",
+    "check_scaling",
     "default_timeout",
     "eager",
     "expects_newcomers",
     "export",
+    "guard_in_place",
+    "guarded",
+    "has_graph",
+    "has_state_dict",
     "init_keywords",
     "is_broken",
     "is_worker",
     "join_through_store",
     "look_past",
+    "map_leaves",
     "open_agent",
     "open_store",
-    "peer_has_finished",
     "planned_all_reduce",
+    "reduce_here",
     "sharing_memory",
     "stand_in",
     "start",
@@ -109,6 +127,34 @@ def sharing_memory(buffers: Sequence[Any]) -> set[int]:
     return {tie.buffer for tie in aliasing.ties(buffers) if tie.buffer != tie.first}
 
 
+def reduce_here(op: str, values: Sequence[Any]) -> Any:
+    """Reduces values that are all at hand, as a verb would the ranks'."""
+    return as_op(op)(values)
+
+
+def check_scaling(buffer: Any, factor: float) -> None:
+    """Raises if an array or tensor of integers cannot hold its multiple. Bools are let through."""
+    block = as_block(buffer)
+    if block and block.array.dtype.kind in "iu":
+        integers.check_scaling(block.array, factor)
+
+
+@eager
+def broadcast_object(group: Group, value: Any, root: int, tag: str) -> Any:
+    """`broadcast`, in which a tensor keeps `requires_grad` as it does in a pickle."""
+    call = group._call("broadcast", tag, None)
+    call.on_graph = as_pickled
+    return group._run(call, rooted.broadcast(call, value, root))
+
+
+@eager
+def all_gather_object(group: Group, value: Any, tag: str) -> list[Any]:
+    """`all_gather` through the host, in which a tensor keeps `requires_grad` as it does in a pickle."""
+    call = group._call("all_gather", tag, None)
+    call.on_graph = as_pickled
+    return group._run(call, all_gather(call, value))
+
+
 # ---- Groups ----
 
 
@@ -138,11 +184,6 @@ def default_timeout(group: Group) -> float:
 def abort(group: Group, error: BaseException) -> None:
     """Closes the group without waiting for its calls, and tells the other members why."""
     group._close(error)
-
-
-def peer_has_finished(error: PeerLostError) -> bool:
-    """Whether the peer had closed the group or ended in good order, so that nothing failed before this call."""
-    return re.search(r" after call \d+, and this is call \d+", str(error)) is not None
 
 
 def join_through_store(store: Any, host: str | None, settings: Settings) -> Group:
@@ -207,7 +248,6 @@ def init_keywords(group: Group) -> dict[str, Any]:
 # Such a rank cannot know the others' next reduction. It refuses it, which every rank hears in the opening round.
 # The others then describe the call and make it again. So a call pays nothing while all ranks have data.
 
-_STANDING_IN = "it has run out of data"
 _INQUIRY = "inquiry of a rank without data"
 
 
@@ -220,19 +260,14 @@ def all_reduce_with_stand_ins(
     verb = group._backend(call, value).all_reduce_
 
     def steps(call: Call, value: Any, op: str) -> Steps[Any]:
-        try:
+        with contextlib.suppress(OutOfDataError):
             return (yield from verb(call, value, op))
-        except PayloadError as error:
-            if not str(error).endswith(_STANDING_IN):
-                raise
         name = call.verb, call.tag
         yield from share_facts(_as_next_call(call, _INQUIRY, ""), describe())
         call.complete()
         return (yield from verb(_as_next_call(call, *name), value, op))
 
-    if async_op:
-        return group._communicator.start_in_place(call, steps, value, op, group)
-    return group._run(call, steps(call, value, op))
+    return group._in_place(call, steps, value, op, async_op)
 
 
 def _as_next_call(call: Call, verb: str, tag: str) -> Call:
@@ -248,7 +283,7 @@ def stand_in(group: Group, note: Callable[[], Any]) -> list[Any]:
 
     def steps() -> Steps[list[Any]]:
         with contextlib.suppress(PayloadError):
-            yield from refuse_call(call, PayloadError(_STANDING_IN))
+            yield from refuse_call(call, OutOfDataError("it has run out of data"))
         return (yield from share_facts(_as_next_call(call, _INQUIRY, ""), note()))
 
     return group._run(call, steps())

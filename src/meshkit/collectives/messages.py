@@ -12,12 +12,14 @@ from meshkit.algorithms.executor import garbled
 from meshkit.algorithms.frames import exchange
 from meshkit.algorithms.schedules import Receive, Round, Send
 from meshkit.collectives import rooted
+from meshkit.collectives.from_gpu import staged
 from meshkit.collectives.opening import error_from, report_of
 from meshkit.collectives.payloads import Incoming, Outgoing, copy_of
 from meshkit.core.call import RECEIVE, Call, Steps
 from meshkit.errors import ConfigError, MeshError, PayloadError, PeerLostError
 from meshkit.text import describe_call, describe_exception
 from meshkit.transport.link import Path, Until, Waitable
+from meshkit.values.staging import staged_now
 
 _WHOLE = range(1)
 _Reader = Generator[Sequence[Waitable] | None, None, None]
@@ -43,17 +45,25 @@ class Mailbox:
     def seal(self, call: Call, value: Any) -> OutgoingMessage:
         """Takes the value as it is now, but for the memory of its arrays. One for this rank itself has then arrived."""
         try:
-            payload = Outgoing(call, value, call.scope.tuning.inline)
+            payload = staged_now(Outgoing, call, value, call.scope.tuning.inline)
         except Exception as error:
-            interrupts.reraise_interrupt(error)
-            return OutgoingMessage(Outgoing(call, None), error)
+            return _unsendable(call, error)
         if call.peers[0] == call.topology.rank:
             self._own.append((call.tag, copy_of(call, payload)))
+            call.scope.queue.wake_receives(call.sequence, call.tag)
         return OutgoingMessage(payload)
 
     def send(self, call: Call, value: Any) -> Steps[None]:
-        payload, failure = value if type(value) is OutgoingMessage else self.seal(call, value)
         (target,) = call.peers
+        if type(value) is OutgoingMessage:
+            payload, failure = value
+        elif target == call.topology.rank:
+            payload, failure = self.seal(call, value)
+        else:
+            try:
+                payload, failure = (yield from staged(call, Outgoing, call, value, call.scope.tuning.inline)), None
+            except Exception as error:
+                payload, failure = _unsendable(call, error)
         if target != call.topology.rank:
             while not call.scope.queue.begin(call):
                 yield ()
@@ -138,12 +148,18 @@ class Mailbox:
                 waiting.append((payload, label[1]))
             else:
                 self._arrived[key] = collections.deque([(payload, label[1])])
+            call.scope.queue.wake_receives(call.sequence, label[0])
             del payload, frame  # the receiver may want the memory back
             yield None
 
     def close(self) -> None:
         """Lets go of the links."""
         self._readers = {}
+
+
+def _unsendable(call: Call, error: Exception) -> OutgoingMessage:
+    interrupts.reraise_interrupt(error)
+    return OutgoingMessage(Outgoing(call, None), error)
 
 
 def _hopeless(call: Call, sources: Sequence[int]) -> MeshError:

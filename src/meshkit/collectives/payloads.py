@@ -17,20 +17,22 @@ import numpy as np
 
 from meshkit.algorithms import streams
 from meshkit.algorithms.executor import Piece, garbled
-from meshkit.core.call import Call
+from meshkit.core.call import COLLECTIVE, Call
 from meshkit.errors import PayloadError
 from meshkit.text import format_size
+from meshkit.values import graphs
 from meshkit.values.blocks import BYTES, TEXT, Slot, read_spec
 from meshkit.values.decode import Treespec, decode
 from meshkit.values.encode import Encoded, encode
 from meshkit.values.memory import Array, fill
 from meshkit.values.nodes import Form
 from meshkit.values.packing import packer
-from meshkit.values.staging import staged
 
 _BARE = frozenset([float, bool, type(None)])
 # A header may be this much longer than its value's payload, which does not count the specs.
 _HEADER_SLACK = 64 << 20
+# The collectives by which, as by a message, a value passes from one rank to others.
+_HANDING_OVER = ("broadcast", "scatter")
 
 
 def is_bare(value: Any) -> bool:
@@ -41,7 +43,10 @@ class Outgoing:
     """The sender's side."""
 
     def __init__(self, call: Call, value: Any, inline_limit: int | None = None, to_reduce: bool = False) -> None:
-        """Without a limit, the envelope is for the opening round, in which every rank has one."""
+        """Without a limit, the envelope is for the opening round, in which every rank has one.
+
+        Tensors on a GPU are copied to the host together if this is called through `staged`.
+        """
         self._tuning = tuning = call.scope.tuning
         self.encoded = _NOTHING
         self.envelope = value
@@ -52,7 +57,7 @@ class Outgoing:
         if inline_limit is None:
             inline_limit = tuning.inline_limit(call.topology.size)
         settings = call.scope.settings
-        encoded = staged(call, encode, value, settings.max_payload_size, settings.allow_pickle, to_reduce)
+        encoded = encode(value, settings.max_payload_size, settings.allow_pickle, to_reduce)
         self.encoded = encoded
         specs = tuple([block.spec for block in encoded.blocks])
         overhead = len(msgpack.packb(specs) if len(specs) > 1 else packer.pack(specs))
@@ -89,6 +94,8 @@ class Incoming:
     def __init__(self, call: Call, sender: int, envelope: Any) -> None:
         self._scope, self.sender = call.scope, sender
         self._bare = envelope
+        hands_over = call.kind is not COLLECTIVE or call.verb in _HANDING_OVER
+        self._on_graph = call.on_graph or (graphs.as_handed_over if hands_over else graphs.as_gathered)
         self.treespec: Treespec | None = None
         self.slots: list[Slot] = []
         self.blobs: Sequence[bytes] | None = ()
@@ -182,7 +189,9 @@ class Incoming:
             for slot, blob in zip(self.slots, self.blobs, strict=True):
                 fill(slot.make_room(), blob)
         try:
-            return decode(self.treespec, self.slots, self._scope.settings.allow_pickle, sketch, to_reduce)
+            return decode(
+                self.treespec, self.slots, self._scope.settings.allow_pickle, sketch, to_reduce, self._on_graph
+            )
         except PayloadError as error:
             message = f"rank {self._scope.topology.rank} cannot rebuild the value from rank {self.sender}: {error}"
             raise PayloadError(message, [self.sender]) from error.__cause__

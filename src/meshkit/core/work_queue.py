@@ -18,9 +18,22 @@ from sys import modules as _modules
 from typing import Any, TypeVar
 
 from meshkit import interrupts
-from meshkit.core import stacks
-from meshkit.core.call import NO_STEPS, OPEN, PREPARING, RECEIVE, SEND, TASK, VIEW_CHANGE, Call, Steps, no_steps
-from meshkit.core.driver import Driver, Refusal
+from meshkit.core import stacks, unread
+from meshkit.core.call import (
+    ANY_SOURCE,
+    COLLECTIVE,
+    NO_STEPS,
+    OPEN,
+    PREPARING,
+    RECEIVE,
+    SEND,
+    TASK,
+    VIEW_CHANGE,
+    Call,
+    Steps,
+    no_steps,
+)
+from meshkit.core.driver import Driver, Refusal, as_mesh_error
 from meshkit.core.future import CallFuture, Latch
 from meshkit.core.observing import PROFILER, traced
 from meshkit.core.state import GroupState
@@ -47,6 +60,9 @@ class WorkQueue:
         self.shared_by_threads = False
         # Frees what the calls have used. It is told whether to wait for that.
         self.on_stop: Callable[[bool], None] = lambda wait: None
+        # How many the script's own threads have made; and the threads in a callback that came after further ones.
+        self.async_collectives = 0
+        self.in_late_callback: set[int] = set()
         self.wakeup = Wakeup()
         self._turn: Turn = {}
         self._caller: dict[None, Call] = {}  # at most one: the blocking call that a thread is in
@@ -63,6 +79,10 @@ class WorkQueue:
         """Whether all that it has under way has been reported as waiting."""
         return not self._inbox and (self.reporter.is_stuck or not (self._turn or self._backlogs))
 
+    def has_async_calls(self) -> bool:
+        """Whether any are under way, and so may yet change the script's buffers."""
+        return bool(self._inbox or self._backlogs)
+
     def has_exported_calls(self) -> bool:
         return any(call.exported for call in self._worker.pending())
 
@@ -78,6 +98,12 @@ class WorkQueue:
     def complete(self, call: Call) -> None:
         self.state.complete(call)
         self._release(call)
+
+    def wake_receives(self, sequence: int, tag: str) -> None:
+        """Says that a message has come. Any thread may."""
+        if self._backlogs or self._inbox:
+            self._worker.to_wake.extend([(sequence, tag), (ANY_SOURCE, tag)])
+            self._worker.wake()
 
     # ---- For callers ----
 
@@ -104,6 +130,8 @@ class WorkQueue:
                 current[thread] = None
         except BaseException as error:
             self.abandon(call, error)
+            if isinstance(error, OSError) and not (isinstance(error, MeshError) or interrupts.is_interrupt(error)):
+                raise as_mesh_error(call, error) from error
             raise
         return self.outcome(call)  # type: ignore[no-any-return]
 
@@ -125,7 +153,7 @@ class WorkQueue:
         if (
             self._caller.setdefault(None, call) is call
             and self._turn.setdefault(None, call) is call
-            and not (self._inbox or self._backlogs or self.state.error or self.unread)
+            and not (self._inbox or self._backlogs or self.state.error or self.unread or self.in_late_callback)
         ):
             self.state.open(call)
             return True
@@ -154,6 +182,8 @@ class WorkQueue:
         if call.steps is NO_STEPS:
             call.steps = steps if call.kind is TASK else traced(call, steps)
         self.check_order(call)
+        if call.backlog is COLLECTIVE and not self.on_worker():
+            self.async_collectives += 1
         future: CallFuture[T]
         future = call.future = CallFuture(call, owner)
         call.awaited = False
@@ -164,6 +194,16 @@ class WorkQueue:
             self._worker.wake()
             raise
         return future
+
+    def refuse_late_callback(self, verb: str) -> None:
+        """For a collective without a tag. It breaks the group, since Python only logs what a callback raises."""
+        if get_ident() in self.in_late_callback:
+            cause = (
+                f"has called {verb}() in a callback that was added after later async calls, so the order of those "
+                "calls is chance. Add such a callback right after its own call, or give its calls a tag"
+            )
+            self.state.give_up(error := MeshError(f"this rank {cause}"), cause)
+            raise error
 
     def check_order(self, call: Call) -> None:
         """For an async call, which a signal handler may be making."""
@@ -180,7 +220,7 @@ class WorkQueue:
             call.restart_clock(time.monotonic())
             call.awaited = True
             if call.kind is RECEIVE:
-                self._worker.wake()
+                self.wake_receives(call.sequence, call.tag)
         thread = this_thread.ident
         if thread == self._worker.ident:
             self._worker.drive(lambda: call.latch.is_set, time.monotonic() + timeout)
@@ -210,6 +250,7 @@ class WorkQueue:
                 self.state.leave_early(cause)
                 if not interrupted:
                     warn(f"{self.state.name([self.state.own])} {cause}. Wait for an async call before the script ends")
+                    unread.note_abandoned_call()
                 return
 
     def stop(self, wait: bool) -> None:
@@ -341,6 +382,7 @@ class WorkQueue:
         self._leave(thread, call)
         if not call.done:
             self.state.interrupt(call, error)
+        self.unread.accept_break()
         self._release(call)
         self._worker.wake()
         if not self._worker.has(call):

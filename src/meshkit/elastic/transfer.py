@@ -9,14 +9,17 @@ from meshkit import interrupts
 from meshkit.algorithms import streams
 from meshkit.algorithms.executor import Executor
 from meshkit.collectives import rooted
+from meshkit.collectives.from_gpu import staged
 from meshkit.collectives.opening import open_call
+from meshkit.collectives.payloads import Outgoing
 from meshkit.core.call import Call, Steps
-from meshkit.elastic.containers import children_of, homes_for, is_buffer, rebuilt, refilled, ties_in
+from meshkit.elastic.containers import children_of, homes_for, rebuilt, refilled, ties_in
 from meshkit.errors import ConfigError, MeshError, PayloadError, PeerLostError
 from meshkit.group import Group
 from meshkit.text import describe_exception, printable
-from meshkit.values import aliasing, blocks, pytree, staging, tensors
+from meshkit.values import aliasing, blocks, containers, graphs, pytree, staging, tensors
 from meshkit.values.blocks import Block, Spec
+from meshkit.values.encode import UnsendableError
 
 State = MutableMapping[Any, Any]
 
@@ -74,7 +77,7 @@ def take(group: Group, state: State, donor: int, aside: bool) -> str:
 
 
 def _has_state_dict(thing: object) -> bool:
-    return callable(getattr(thing, "state_dict", None)) and callable(getattr(thing, "load_state_dict", None))
+    return containers.has_state_dict(thing, loads=True)
 
 
 def _snapshot(state: State) -> dict[Any, Any]:
@@ -103,7 +106,7 @@ def _load(state: State, arrived: dict[Any, Any], objects: list[Any], ties: dict[
         elif key in objects:
             cure = "Make it before the loop, or keep a copy of its state_dict() instead"
             return f"{heading} is an object with a state_dict() in the job, and none here to load that into. {cure}"
-        elif is_buffer(own) and not (is_buffer(value) and _spec(own) == _spec(value)):
+        elif pytree.is_plain_buffer(own) and not (pytree.is_plain_buffer(value) and _spec(own) == _spec(value)):
             cure = "An array is filled in place, so start one whose shape or dtype changes as None"
             return f"{heading} is {pytree.describe(own)}, and the job's is {pytree.describe(value)}. {cure}"
         else:
@@ -150,7 +153,7 @@ def _targets(table: list[tuple[str, Any, str, bool, bool]], own: dict[str, Any])
 def _is_part(buffer: Any) -> bool:
     """Whether it is a view of a larger array."""
     whole = buffer._base if tensors.is_tensor(buffer) else buffer.base
-    return is_buffer(whole) and bool(whole.nbytes > buffer.nbytes)
+    return pytree.is_plain_buffer(whole) and bool(whole.nbytes > buffer.nbytes)
 
 
 def _is_writable(buffer: Any) -> bool:
@@ -183,15 +186,25 @@ def _announce(group: Group, value: Any, donor: int) -> Any:
     A receiver that cannot rebuild the value raises. To the other ranks, that is a loss.
     """
     call = group._call(_VERB, "", None)
+    call.on_graph = graphs.as_pickled
     try:
-        return group._run(call, rooted.broadcast(call, value, donor))
+        return group._run(call, _broadcast_or_explain(call, value, donor))
     except PayloadError as error:
         if donor in error.ranks:
-            reason = str(error).partition(": ")[2].replace("value[0]", "state", 1)
-            return reason if reason.startswith("cannot send") else f"cannot send it: {reason}"
+            return f"cannot send it: {error}"
         if group.rank() in error.ranks or not error.ranks:
             raise
         raise PeerLostError(str(error), error.ranks) from None
+
+
+def _broadcast_or_explain(call: Call, value: Any, donor: int) -> Steps[Any]:
+    inline = call.scope.tuning.inline
+    try:
+        own = yield from staged(call, Outgoing, call, value, inline)
+    except UnsendableError as error:
+        # The first step leads from the announcement to the state's outline.
+        own = Outgoing(call, f"cannot send state{printable(''.join(error.path[1:]), 200)}: {error.reason}", inline)
+    return (yield from rooted.broadcast_encoded(call, own, donor))
 
 
 def _pieces(buffer: Any) -> Iterator[Any]:
@@ -235,7 +248,7 @@ def _blocks_of(batch: list[Any]) -> list[Block]:
 def _move(call: Call, batch: list[Any], donor: int) -> Steps[None]:
     """As `broadcast_`, but on the host's links whatever the devices, and whichever buffers are tied."""
     gives, tuning = call.topology.rank == donor, call.scope.tuning
-    found = staging.staged(call, _blocks_of, batch, reads=gives)
+    found = yield from staged(call, _blocks_of, batch, reads=gives)
     arrays = [block.array for block in found]
     nbytes = sum(array.nbytes for array in arrays)
     yield from open_call(call, f"{nbytes} bytes", None)

@@ -11,6 +11,7 @@ another still needs, and each may exit at once.
 
 from __future__ import annotations
 
+import os
 import struct
 import time
 from collections.abc import Callable, Sequence
@@ -29,6 +30,7 @@ from meshkit.nccl.ordering import Place
 from meshkit.nccl.streams import current_stream, stream_of
 from meshkit.text import printable
 from meshkit.transport.link import Waitable
+from meshkit.values import staging
 
 # NCCL's own thread takes about this long to launch, which is less than a sleep does.
 _LAUNCH_TIME = 200e-6
@@ -88,6 +90,8 @@ class NcclCommunicator:
                     while not handle.is_idle():
                         if time.perf_counter() > until:
                             yield from _wait(call, handle.is_idle)
+                        else:
+                            os.sched_yield()  # that thread may need this core
                 results = []
                 if work.finish:
                     with stream_of(call):
@@ -98,7 +102,7 @@ class NcclCommunicator:
                 call.scope, call.in_flight = self._closing, True
                 if call.may_overlap:
                     yield ()  # the worker goes on with it once the calls before it have closed
-                if not done.query():
+                if not staging.has_come(done):
                     yield from _wait(call, lambda: self._has_ended(done))
                 # A rank that has launched a later call may abort that, and so spoil this one on a slower rank, after
                 # it has said that all is well. A second round has each say so once all kernels have ended.
@@ -130,7 +134,7 @@ class NcclCommunicator:
 
     def _has_ended(self, done: Any) -> bool:
         self._handle.is_idle()  # raises what NCCL has met meanwhile
-        return bool(done.query())
+        return staging.has_come(done)
 
     def _fail(self, call: Call, error: NcclError) -> Steps[None]:
         self._handle.condemn(error)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
 from typing import Any
@@ -43,7 +44,9 @@ def row_count(node: Any) -> int | None:
 
 def is_listed(node: Any) -> bool:
     """A DataLoader makes a tuple of a batch's strings. Any other tuple is a record, whose items are columns."""
-    return isinstance(node, list) or (type(node) is tuple and bool(node) and {str, bytes}.issuperset(map(type, node)))
+    return isinstance(node, (list, deque)) or (
+        type(node) is tuple and bool(node) and {str, bytes}.issuperset(map(type, node))
+    )
 
 
 def _is_empty(node: Any) -> bool:
@@ -64,7 +67,7 @@ def join(parts: Parts, path: str, join_arrays: pytree.Visit) -> Any:
         return None
     listed = list(map(is_listed, nodes))
     if all(listed):
-        return (list if isinstance(nodes[0], list) else tuple)(itertools.chain.from_iterable(nodes))
+        return (tuple if isinstance(nodes[0], tuple) else list)(itertools.chain.from_iterable(nodes))
     if not any(listed) and all(map(row_count, nodes)):
         return join_arrays(filled, path)
     if not any(listed) and any(map(pytree.is_container, nodes)):
@@ -72,6 +75,12 @@ def join(parts: Parts, path: str, join_arrays: pytree.Visit) -> Any:
     if len(set(map(pytree.describe, nodes))) > 1:
         raise pytree.mismatch(filled, path)
     raise PayloadError(f"cannot join the values: {_refusal(nodes[0], path)}")
+
+
+def _describe_rows(node: Any) -> str:
+    """Describes a shard without its length, in which the ranks may differ."""
+    spec = pytree.spec_of(node)
+    return spec.describe("n") if spec else pytree.describe(node)
 
 
 def concatenate(parts: Parts, path: str) -> Any:
@@ -85,9 +94,7 @@ def concatenate(parts: Parts, path: str) -> Any:
     nodes = list(parts.values())
     adapter = libraries.with_rows(nodes[0])
     if len(set(map(form, nodes))) > 1:
-        claims = {
-            rank: pytree.describe(node).replace(f"shape ({len(node)},", "shape (n,") for rank, node in parts.items()
-        }
+        claims = {rank: _describe_rows(node) for rank, node in parts.items()}
         advice = "Shards may differ only in the length of their first axis"
         if len({getattr(node, "shape", ())[1:] for node in nodes}) > 1 and (
             not adapter or libraries.is_jax_array(nodes[0])

@@ -10,8 +10,22 @@ import numpy as np
 
 from meshkit import interrupts
 from meshkit.errors import PayloadError
-from meshkit.text import describe_exception, format_size, printable
-from meshkit.values import arrays, blocks, classes, columns, instances, libraries, registries, standard, tensors
+from meshkit.text import describe_exception, printable
+from meshkit.values import (
+    arrays,
+    blocks,
+    classes,
+    columns,
+    containers,
+    graphs,
+    handles,
+    instances,
+    libraries,
+    pytree,
+    registries,
+    standard,
+    tensors,
+)
 from meshkit.values.blocks import Block
 from meshkit.values.nodes import Form, Node, UnsupportedError
 from meshkit.values.writer import RefusalError, TooLargeError, Writer, block_node, check_depth
@@ -31,11 +45,25 @@ _PICKLE_CURE = (
 )
 
 
+class UnsendableError(PayloadError):
+    """A part of a value cannot travel."""
+
+    # The steps from the value to the part.
+    path: list[str]
+    reason: str
+
+    @classmethod
+    def at(cls, path: list[str], reason: str) -> UnsendableError:
+        error = cls(f"cannot send value{printable(''.join(path), 200)}: {reason}")
+        error.path, error.reason = path, reason
+        return error
+
+
 class Encoded(NamedTuple):
     treespec: bytes | bytearray
     blocks: list[Block]
     nbytes: int
-    # Whether a reduction's result needs a last pass, to put it on a device or into registered classes.
+    # Whether a reduction's result needs a last pass, to guard it, or put it on a device or into registered classes.
     needs_restoring: bool = False
 
 
@@ -53,14 +81,10 @@ def encode(value: Any, max_size: int, allow_pickle: bool, to_reduce: bool = Fals
                 raise
         return _pickle(value, max_size)
     except RefusalError as refusal:
-        path = printable("".join(reversed(refusal.path)), 200)
         cure = f". {_PICKLE_CURE}" if refusal.pickle_helps and not allow_pickle else ""
-        raise PayloadError(f"cannot send value{path}: {refusal.reason}{cure}") from None
+        raise UnsendableError.at(refusal.path[::-1], refusal.reason + cure) from None
     except TooLargeError as error:
-        raise PayloadError(
-            f"the value takes {format_size(error.size)} or more, and max_payload_size allows "
-            f"{format_size(max_size)}. Send it in parts, or raise MESHKIT_MAX_PAYLOAD_SIZE on every rank"
-        ) from None
+        raise pytree.too_large(error.size, max_size) from None
 
 
 def _walk(value: Any, max_size: int, allow_pickle: bool, to_reduce: bool) -> Encoded:
@@ -84,6 +108,9 @@ def _pickle(value: Any, max_size: int) -> Encoded:
     try:
         pickling.dump(value, writer)
     except (TooLargeError, MemoryError):
+        raise
+    except RefusalError:
+        _Culprit(max_size, allow_pickle=True, to_reduce=False).find_in(value)  # for its path
         raise
     except Exception as error:
         interrupts.reraise_interrupt(error)
@@ -142,6 +169,8 @@ class Encoder(Writer):
                 self._refuse(value, str(unsupported))
 
     def _refuse(self, value: Any, what: str) -> None:
+        if handle := handles.describe(value):
+            raise RefusalError(f"it is {handle}", pickle_helps=False) from None
         raise RefusalError(f"it is {printable(what, 300)}") from None
 
     def _string(self, text: str) -> None:
@@ -243,7 +272,7 @@ class Encoder(Writer):
             self.parts(Node.TORCH, torchs, depth)
         elif library := libraries.of(value):
             self._of_library(library, value, depth)
-        elif (self.to_reduce or not instances.is_data(kind)) and (flat := registries.flatten(value)):
+        elif flat := containers.registered(value, as_stored=not self.to_reduce):
             self._registered(flat, depth)
         else:
             contents, attributes, mirrored = instances.take_apart(value, lossless=self.allow_pickle)
@@ -257,6 +286,10 @@ class Encoder(Writer):
         attributes = {} if self.to_reduce else vars(tensor)
         if attributes:
             self.start(Node.WITH_ATTRIBUTES, 2)
+        if tensor.requires_grad and self.to_reduce:
+            self._needs_restoring = True
+        elif tensor.requires_grad:
+            self.node(Node.REQUIRES_GRAD, graphs.has_graph(tensor), more=1)
         if type(tensor).__name__ == "Parameter" or not tensors.is_dense(tensor):
             self.parts(Node.TORCH, tensors.take_apart(tensor) or (), depth)
         else:
@@ -315,6 +348,8 @@ class _Culprit(Encoder):
 
         try:
             pickling.dump(value, Writer(self.room))
+        except RefusalError:
+            raise
         except Exception as error:
             interrupts.reraise_interrupt(error)
             raise RefusalError(f"even pickle cannot take it ({describe_exception(error)})", False) from None

@@ -55,7 +55,7 @@ def is_sparse(value: Any) -> bool:
 def is_dense(tensor: Any) -> bool:
     """Whether it is one strided block of plain numbers. Subclasses such as DTensor mean more than their memory."""
     module = sys.modules["torch"]
-    plain = type(tensor) is module.Tensor or type(tensor) is module.nn.Parameter
+    plain = type(tensor) is module.Tensor or type(tensor) is module.nn.Parameter or hasattr(type(tensor), "is_guarded")
     return plain and tensor.layout is module.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 
 
@@ -132,9 +132,10 @@ def viewer(dtype: Any, shape: tuple[int, ...]) -> Callable[[Any], Array]:
 
     def view(tensor: Any) -> Array:
         nonlocal last
-        if (address := tensor.data_ptr()) != last[0]:
-            last = (address, np.ndarray(shape, seen_as, memory_at(address)))
-        return last[1]  # type: ignore[no-any-return]
+        address, array = last  # read once, since several threads may be here
+        if address != tensor.data_ptr():
+            last = _, array = tensor.data_ptr(), np.ndarray(shape, seen_as, memory_at(tensor.data_ptr()))
+        return array  # type: ignore[no-any-return]
 
     return view
 
@@ -209,8 +210,7 @@ def take_apart(value: Any) -> tuple[Any, ...] | None:
     if type(value) is module.nn.Parameter:
         return ("parameter", value.data, value.requires_grad)
     if type(value) is not module.Tensor:
-        plain = ", whose full_tensor() and to_local() are plain ones" if hasattr(value, "full_tensor") else ""
-        raise UnsupportedError(f"a tensor subclass, {type(value).__name__}{plain}")
+        raise UnsupportedError(f"a tensor subclass, {type(value).__name__}")
     if value.is_nested or value.is_meta:
         raise UnsupportedError("a nested or meta tensor")
     value, layout = value.detach(), name_of(value.layout)

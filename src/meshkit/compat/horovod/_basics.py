@@ -78,6 +78,7 @@ def init(comm: object = None, process_sets: Iterable[ProcessSet] | str | None = 
     group = meshkit.init()
     if _job.current and _job.current.group is group and _job.current.is_broken():
         shutdown()
+        internal.accept_losses()
         group = meshkit.init(**internal.init_keywords(group))
     if _job.current is None or _job.current.group is not group:
         _job.current = Job(group)
@@ -160,12 +161,11 @@ def broadcast_object(
     """Returns a copy of the root's object."""
     membership = membership_in(process_set)
     with HorovodErrors():
-        received: T = membership.group.broadcast(obj, root=membership.root(root_rank), tag=name or "")
+        received: T = internal.broadcast_object(membership.group, obj, membership.root(root_rank), name or "")
     return received
 
 
 def allgather_object(obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set) -> list[Any]:
     """Returns every rank's object, in rank order."""
     with HorovodErrors():
-        # all_gather would warn of tensors that lose their graph, which nobody expects an object to keep.
-        return membership_in(process_set).group.mesh_reduce(name or "", obj, list)
+        return internal.all_gather_object(membership_in(process_set).group, obj, name or "")
