@@ -201,7 +201,7 @@ class Rank(simulation.Rank):
                 return ""
             case Regroup(regrouping, cause):
                 old = group.state.view
-                group.state.give_up(MeshError("the job is regrouping"), "has turned to the next view")
+                group.state.move_on(cause)
                 call = group.call(VIEW_CHANGE, derive_id(old.id, "next view"), "steps")
                 call.regrouping, call.steps = regrouping, change_view(call, self.membership.next_views)
                 if cause is None:

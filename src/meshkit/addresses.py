@@ -52,7 +52,7 @@ class Locator(Protocol):
         """Called before each dial, and may start a master. None means that the address is not known yet."""
 
 
-def served_at(address: Address, token: str | None, tls: bool) -> Locator:
+def served_at(address: Address, tls: bool) -> Locator:
     """For a master that somebody else runs."""
     host = "" if is_loopback(address.host) else " --host 0.0.0.0"
     cure = f"Start a master there with: meshkit-master{host} --port {address.port}"

@@ -51,6 +51,7 @@ __all__ = [
     "broadcast_object",
     "call_site",
     "check_scaling",
+    "connect_as_launched",
     "default_timeout",
     "eager",
     "expects_newcomers",
@@ -186,6 +187,12 @@ def abort(group: Group, error: BaseException) -> None:
     group._close(error)
 
 
+def connect_as_launched(master: str, **keywords: Any) -> Group:
+    """`connect`, for a rank and a size that are the launcher's own, and so do not make the job span launches."""
+    settings = Settings.load({"master": master, **keywords})
+    return join(settings, detect(settings))
+
+
 def join_through_store(store: Any, host: str | None, settings: Settings) -> Group:
     """A job of its own for the ranks that share one of torch's stores. `host` serves that, if it is a server."""
     # The first proposal stands. One left by an attempt before a restart serves as well, since all ranks read the same.
@@ -215,7 +222,7 @@ def open_store(settings: Settings, name: str, rewrite: bool) -> StoreClient:
     from meshkit.client.store import StoreClient
 
     assert settings.master is not None
-    return StoreClient(settings, served_at(settings.master, settings.token, settings.tls), name, rewrite)
+    return StoreClient(settings, served_at(settings.master, settings.tls), name, rewrite)
 
 
 def open_agent(settings: Settings, **state: Any) -> Agent:

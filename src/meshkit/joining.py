@@ -14,7 +14,7 @@ from meshkit.errors import MeshError, PeerLostError
 from meshkit.group import Group, LocalPlace
 from meshkit.launch import notes
 from meshkit.launch.launch import Launch
-from meshkit.launch.locate import locating
+from meshkit.launch.locate import Directions, locating
 from meshkit.launch.signs import check_alone
 from meshkit.settings import DEFAULT_JOIN_TIMEOUT, Settings, duration, read, tidy, unknown_variables
 from meshkit.text import printable, warn
@@ -73,7 +73,8 @@ def join_or_reserve(
         if meant:
             warn(f"{printable(name, 100)} is no setting, and has no effect: did you mean {meant}?")
     check_alone(launch, settings)
-    if launch.world_size == 1 and not launch.for_steps:
+    takes_a_name = launch.is_named and launch.is_whole and settings.master and not launch.provisional
+    if launch.world_size == 1 and not (launch.for_steps or takes_a_name):
         return Group(Communicator(settings, None, View.first(1)), owns_job=True)
     if settings.sources.get("rank") != "rank" and forks.is_inherited(launch.variables):
         raise MeshError(
@@ -98,7 +99,7 @@ def join_or_reserve(
         reach = Limit(read(_XRT_WAIT, wait, duration), _XRT_WAIT)
     is_the_launchers_job = launch.is_whole and launch.one_host and settings.rank is None and settings.world_size is None
     with locating(settings, launch, store) as directions:
-        client = Client(settings, _hello(launch, directions.launch, slot), directions.locate, _LauncherNotes())
+        client = Client(settings, _hello(launch, directions, slot), directions.locate, _LauncherNotes())
         try:
             client.start()
             await_formation(client, reach, gather, notes.first_end if is_the_launchers_job else None)
@@ -108,17 +109,19 @@ def join_or_reserve(
             raise
 
 
-def _hello(launch: Launch, identity: str, slot: pb.Slot | None) -> pb.Hello:
+def _hello(launch: Launch, directions: Directions, slot: pb.Slot | None) -> pb.Hello:
     return pb.Hello(
         job=launch.job,
         is_named=launch.is_named,
-        launch=identity,
+        launch=directions.launch,
+        descent=directions.descent,
         is_self_contained=launch.is_local and launch.is_whole and not launch.is_named,
         rank=-1 if launch.rank is None else launch.rank,
         world_size=launch.world_size,
         origin=launch.origin,
         slot=slot or pb.Slot(rank=launch.rank, local_rank=launch.local_rank),
         steps=launch.for_steps,
+        loop=pb.Loop(total=launch.total) if launch.for_steps else None,
         asks_for_slot=launch.for_query,
     )
 

@@ -182,7 +182,9 @@ def read(name: str, value: object, parse: Callable[[str], T]) -> T:
     try:
         return parse(tidy(value))
     except ValueError as error:
-        shown = "" if name.lower().endswith("token") else f"='{printable(tidy(value), 100)}'"
+        # What is given for a token's file may be the token itself.
+        is_secret = name.lower().endswith("token") or ("token" in name.lower() and os.sep not in tidy(value))
+        shown = "" if is_secret else f"='{printable(tidy(value), 100)}'"
         raise ConfigError(f"{name}{shown} is not valid: {error}") from None
 
 
@@ -265,10 +267,10 @@ def unknown_variables() -> dict[str, str | None]:
     """Each MESHKIT_* variable that is no setting, with the one that may be meant."""
     known = [name.upper() for name in _PARSERS]
     unknown = {}
-    for variable in sorted(name for name in os.environ if name.startswith("MESHKIT_") and name not in _VARIABLES):
-        name = variable.removeprefix("MESHKIT_")
+    for variable in sorted({name for name in os.environ if name.upper().startswith("MESHKIT_")} - _VARIABLES):
+        name = variable.upper().removeprefix("MESHKIT_")
         if not _KUBERNETES_SERVICE.fullmatch(name):
-            close = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0.8)
+            close = difflib.get_close_matches(name.removesuffix("_ADDR"), known, n=1, cutoff=0.8)
             unknown[variable] = f"MESHKIT_{close[0]}" if close else None
     return unknown
 

@@ -111,16 +111,6 @@ def warn(message: str) -> None:
     logging.getLogger("meshkit").warning("meshkit: %s", message)
 
 
-_warned: set[tuple[str, str]] = set()
-
-
-def warn_once(site: str, message: str) -> None:
-    """Once for each line of the script and each verb, which is how the message starts."""
-    if (key := (site, message.partition(site)[0])) not in _warned:
-        _warned.add(key)
-        warn(message)
-
-
 def with_article(noun: str) -> str:
     """For the names of types, in which a U is sounded as in uint8."""
     return f"{'an' if noun.lower().startswith(tuple('aeio')) else 'a'} {noun}"

@@ -42,7 +42,8 @@ def secret_of(settings: Settings) -> Secret:
     if not settings.auth and given == ["auth"]:
         return Secret("", f"no secret, since {sources[0]} is off")
     if settings.token and given == ["token"]:
-        return Secret(settings.token, f"the token in {sources[0]}")
+        hint = ", which is a file's path: for that, use MESHKIT_TOKEN_FILE" if os.path.isfile(settings.token) else ""
+        return Secret(settings.token, f"the token in {sources[0]}{hint}")
     if settings.token_file:
         token = read(sources[0], settings.token_file, token_in_file)
         return Secret(token, f"the token in {printable(settings.token_file)}")

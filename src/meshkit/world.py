@@ -175,13 +175,15 @@ def init(
         return group
 
 
-def group_for_steps(may_grow: bool) -> Group:
+def group_for_steps(total: int | None, may_grow: bool) -> Group:
     """The default group. If this is the first call, the process may enter a running job."""
 
     def for_steps(settings: Settings, launch: Launch) -> Launch:
+        launch = dataclasses.replace(launch, total=total)
         if launch.world_size > 1:
             return dataclasses.replace(launch, for_steps=True)
-        if may_grow and settings.master:  # only through the master can others find it
+        # Only through the master can others find it, or learn that its name is taken.
+        if settings.master and (may_grow or launch.is_named):
             rank = launch.rank if launch.is_whole else settings.rank  # one that has come to be added claims none
             job = settings.job or launch.job
             return dataclasses.replace(launch, for_steps=True, provisional=False, job=job, rank=rank)

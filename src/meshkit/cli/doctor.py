@@ -157,7 +157,7 @@ def _check_master(given: Settings) -> list[Line]:
     from meshkit.client.status import fetch_status
 
     assert given.master is not None
-    endpoint: Endpoint | None = addresses.served_at(given.master, given.token, given.tls)(retry=False, formed=False)
+    endpoint: Endpoint | None = addresses.served_at(given.master, given.tls)(retry=False, formed=False)
     assert endpoint is not None
     try:
         fetch_status(endpoint, given, secret_of(given), with_stacks=False)

@@ -17,7 +17,7 @@ from meshkit.v1 import master_pb2 as pb
 class Agent(ReconnectingClient):
     def __init__(self, given: Settings, fields: dict[str, Any]) -> None:
         assert given.master is not None
-        super().__init__(given, addresses.served_at(given.master, given.token, given.tls))
+        super().__init__(given, addresses.served_at(given.master, given.tls))
         state = pb.Agent(user=user_name(), node=secrets.randbits(64), **fields)
         self.state, self.roll = state, pb.Roll()
         self.master_host = given.master.host

@@ -184,8 +184,7 @@ class Client(ReconnectingClient):
         queues = list(self._queues.values())
         for work in queues if failure is None else ():
             work.drain()
-        cause = f"gave up the step: {describe_exception(failure)}" if failure else protocol.MOVES_ON
-        job.give_up(MeshError("the job is regrouping"), cause)
+        job.move_on(failure)
         for work in queues:
             if work.state is not job:
                 work.state.close(_OF_AN_OLD_VIEW)
@@ -367,7 +366,7 @@ class Client(ReconnectingClient):
 
     def _on_steps(self) -> None:
         if self._stream:
-            self._stream.send(pb.FromRank(stepping=pb.Nothing()))
+            self._stream.send(pb.FromRank(stepping=self.membership.first_loop))
         self._on_renewal_due()
         self.learn_of(())
 

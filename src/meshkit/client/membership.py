@@ -38,6 +38,7 @@ class Membership:
         self.spares = 0
         # The script's thread writes these: whether steps() has run, runs, and absorbs a loss now; and its step.
         self.has_looped = self.is_looping = self.is_in_step = False
+        self.first_loop = pb.Loop()
         self.step: int | None = None
         # The step after its last commit. A rank that breaks out of the loop may be the only one to know of that commit.
         self.next_step = 0
@@ -71,7 +72,7 @@ class Membership:
     def connected(self) -> None:
         self.away_since = None
         if self.has_looped:
-            self._effects.append(Tell(pb.FromRank(stepping=pb.Nothing())))
+            self._effects.append(Tell(pb.FromRank(stepping=self.first_loop)))
         # Views go first: a master that heard only that this rank has closed the group could make another.
         self._effects += [Tell(pb.FromRank(next_view=view)) for view in self.next_views.values()]
         self._effects += [Tell(pb.FromRank(departure=known)) for known in [*self.departures, *self._own_departures]]

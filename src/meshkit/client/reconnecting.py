@@ -123,7 +123,9 @@ class ReconnectingClient(abc.ABC):
             except (UnreachableError, JoinError) as error:
                 refused_since = math.inf
                 silences = silences + 1 if isinstance(error, SilentListenerError) else 0
-                final = isinstance(error, JoinError) or silences > 1
+                # Where the user has said that a master runs, it is more likely frozen or busy than a stranger.
+                is_taken = silences > 1 and endpoint is not None and endpoint.start_here is not None
+                final = isinstance(error, JoinError) or is_taken
                 if final and not established and not (endpoint and endpoint.provisional):
                     self.fatal = JoinError(str(error))
                 self.trouble = str(error)

@@ -81,8 +81,6 @@ class MasterConnection:
                 f"what listens on {self.address} wants a password to be sent, which meshkit {__version__} never does. "
                 "If it is a master of an earlier release, upgrade it"
             )
-        if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
-            return JoinError(f"the master at {self.address} refused this process: {printable(str(error.details()))}")
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
             return _not_meshkit(self.address, "it is some other gRPC or HTTP/2 service")
         return UnreachableError(f"the connection to {self.address} failed: {printable(str(error.details()), 300)}")
@@ -277,7 +275,10 @@ def _sniff(address: Address, target: Address, endpoint: Endpoint, settings: Sett
         connection.sendall(_HTTP2_PREFACE)
         answer = connection.recv(64)
     except TimeoutError:
-        why = "it accepts connections and says nothing (unless it is one, and frozen)"
+        why = "it accepts connections and says nothing"
+        if not endpoint.start_here:
+            raise SilentListenerError(f"the master at {address} is frozen or busy, or it is no master: {why}") from None
+        why += " (unless it is one, and frozen)"
         raise SilentListenerError(str(_not_meshkit(address, why))) from None
     except ssl.SSLCertVerificationError as error:
         raise JoinError(

@@ -181,9 +181,10 @@ class GroupState:
         self._is_leaving = True
         self.give_up(MeshError(f"this rank {cause}"), cause)
 
-    def announce_mismatch(self, error: MismatchError) -> None:
-        """Breaks the group so that the other members raise the same."""
-        self._break(error, _Departure.DEADLOCKED, [self.own], str(error)[:4000])
+    def move_on(self, failure: MeshError | None) -> None:
+        """Breaks the view of steps(), which is about to ask for the next."""
+        cause = f"gave up the step: {describe_exception(failure)}" if failure else "has turned to the next view"
+        self._break(MeshError("the job is regrouping"), _Departure.FAILED, [self.own], cause, moves_on=not failure)
 
     def close(self, why: str = "this group has been closed") -> None:
         if not self.closed:
@@ -203,8 +204,11 @@ class GroupState:
             return f"rank {here[0]} of this group (rank {member} of the job; {self._describe(member)})"
         return f"rank {member} ({self._describe(member)})"
 
-    def _break(self, error: MeshError, kind: pb.Departure.Kind, blamed: Sequence[int], cause: str) -> None:
+    def _break(
+        self, error: MeshError, kind: pb.Departure.Kind, blamed: Sequence[int], cause: str, moves_on: bool = False
+    ) -> None:
         departure = self._departure(kind, blamed, cause)
+        departure.moves_on = moves_on
         if self.error is None:
             self._unannounced, self.error, self.was_broken = departure, error, True
         self._flush()

@@ -83,8 +83,8 @@ class Steps(Iterator[Step]):
 
     def __next__(self) -> Step:
         if self._loop is None:
-            *_, max_size = self._arguments
-            self._loop = Loop(world.group_for_steps(may_grow=(max_size or 1) > 1), *self._arguments)
+            _, total, *_, max_size = self._arguments
+            self._loop = Loop(world.group_for_steps(total, may_grow=(max_size or 1) > 1), *self._arguments)
         if step := self._loop.next_step():
             return step
         raise StopIteration
@@ -118,7 +118,8 @@ class Loop:
         # The last that the script has been given, and whether there will be no other.
         self.step: Step | None = None
         self._is_over = False
-        membership.has_looped = True
+        if not membership.has_looped:
+            membership.has_looped, membership.first_loop = True, pb.Loop(total=total)
         if self.client:
             self.client.begin_steps()
             self._note_members()

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 import secrets
 import socket
+import sys
 
-from meshkit import addresses
+from meshkit import addresses, forks
 from meshkit.addresses import Address, parse_host
 from meshkit.errors import ConfigError
 from meshkit.launch.channels import Channel
@@ -13,6 +16,7 @@ from meshkit.launch.launch import Launch
 from meshkit.launch.variables import variable
 from meshkit.settings import Settings
 from meshkit.transport.listener import host_id
+from meshkit.v1 import master_pb2 as pb
 
 
 def has_identity(launch: Launch) -> bool:
@@ -46,6 +50,20 @@ def identity_of(launch: Launch, settings: Settings, channel: Channel | None) -> 
         f"nothing tells this launch ({launch.origin}) from others on the master at {settings.master}, so their ranks "
         "could mix. Give it a name of its own with MESHKIT_JOB or job=, the same on all its ranks"
     )
+
+
+def descent_of(launch: Launch) -> pb.Descent | None:
+    """For ranks that only a meeting place holds together, since a second launch may be given the same."""
+    if launch.is_named or launch.identity or launch.key:
+        return None
+    descent = pb.Descent(command=_digest(ascii((os.geteuid(), sys.argv)).encode()))
+    if forks.is_multiprocessing_child():
+        descent.family = _digest(sys.modules["multiprocessing"].current_process().authkey)
+    return descent
+
+
+def _digest(data: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], "big")
 
 
 def _joined(*parts: str | None) -> str:

@@ -49,6 +49,8 @@ class Launch:
     # The first call is steps(), or a query that only the master can answer. So the process may be a newcomer.
     for_steps: bool = False
     for_query: bool = False
+    # As given to steps().
+    total: int | None = None
 
     @property
     def one_host(self) -> bool:

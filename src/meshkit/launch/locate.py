@@ -16,11 +16,12 @@ from meshkit.addresses import Address, Endpoint, Locator, SecureAddress
 from meshkit.errors import ConfigError
 from meshkit.launch.channels import Channel, TorchStore, channel_of
 from meshkit.launch.embedded import CannotListenError, start_master
-from meshkit.launch.identity import has_identity, identity_of
+from meshkit.launch.identity import descent_of, has_identity, identity_of
 from meshkit.launch.launch import Launch
 from meshkit.launch.rundir import run_directory
 from meshkit.settings import Settings
 from meshkit.tokens import secret_of
+from meshkit.v1 import master_pb2 as pb
 
 # Below the ports that systems hand out by themselves, and below torch's favourites.
 DERIVED_PORTS = range(10000, 29000)
@@ -45,10 +46,11 @@ def derived_port(torch_port: int | None, name: str = "") -> int:
 
 
 class Directions(NamedTuple):
-    """How a process finds its master, and the identity of its launch."""
+    """How a process finds its master, and what tells its launch from others."""
 
     locate: Locator
     launch: str
+    descent: pb.Descent | None
 
 
 @contextlib.contextmanager
@@ -61,20 +63,20 @@ def locating(settings: Settings, launch: Launch, store: Any | None = None, early
     channel: Channel | None = None
     if address is None or has_identity(launch):
         channel = TorchStore(store) if store else channel_of(launch, early)
-    identity = identity_of(launch, settings, channel)
+    identity, descent = identity_of(launch, settings, channel), None if channel else descent_of(launch)
     # To keep the channel would keep its server up, where the script's next process group would meet it.
     if address:
         del channel
-        yield Directions(addresses.served_at(address, settings.token, settings.tls), identity)
+        yield Directions(addresses.served_at(address, settings.tls), identity, descent)
     elif channel:
         published = _Published(settings, launch, identity, channel)
         try:
-            yield Directions(published, identity)
+            yield Directions(published, identity, descent)
         finally:
             published.channel = None
     else:
         address = launch.embedded_at or _derived_address(settings, launch)
-        yield Directions(_Agreed(settings, launch, identity, address), identity)
+        yield Directions(_Agreed(settings, launch, identity, address), identity, descent)
 
 
 def _derived_address(settings: Settings, launch: Launch) -> Address:

@@ -21,7 +21,7 @@ from meshkit.master.member import DIED, RECONNECT_GRACE, Loss, Member
 from meshkit.master.queries import StallQueries
 from meshkit.master.stalls import CallKey, Stall, Stalls, Waiter
 from meshkit.master.views import Views
-from meshkit.protocol import LOSSES, MOVES_ON, WHOLE_JOB, RankSet, strands
+from meshkit.protocol import LOSSES, WHOLE_JOB, RankSet, strands
 from meshkit.v1 import master_pb2 as pb
 
 # A dying process closes its stream a moment before its port.
@@ -109,7 +109,7 @@ class Attempt(Job):
         return [
             item
             for item in self.departures.failures()
-            if not self.views.has_got_over(item) and item.departure.cause != MOVES_ON
+            if not self.views.has_got_over(item) and not item.departure.moves_on
         ]
 
     # ---- Events ----
@@ -180,6 +180,7 @@ class Attempt(Job):
                 member.caught_up = True
                 self._set_wait(member, message.wait if body == "wait" else None, now)
             case "stepping":
+                member.hello.loop.CopyFrom(message.stepping)
                 self.begin_steps()
             case "stall_query":
                 self._queries.ask(member, message.stall_query, now)

@@ -167,13 +167,16 @@ class Elastic:
         # The members that this view gives a commit may leave the loop on it, and a newcomer would go on alone.
         if view.mismatch or any(request.HasField("step") and request.step != step for request in requests):
             room = 0
-        ready = self.spares.ready[: max(0, min(room, _MOST_NEWCOMERS, MAX_WORLD_SIZE - last.frontier))]
+        ready = sorted(self.spares.ready, key=lambda spare: not _is_founder(spare))
+        if step is None and not any(map(_is_founder, [*(w.member for w in stall.waiters.values()), *ready])):
+            room -= 1  # rank 0's replacement may be needed, and must then find a place
+        ready = ready[: max(0, min(room, _MOST_NEWCOMERS, MAX_WORLD_SIZE - last.frontier))]
         if any(request.needs_founder for request in requests):
             if attempt.is_movable or not (attempt.is_named or attempt.launch):
                 reason = "no rank has the job's state, and this job takes in no replacement for its rank 0"
                 attempt.views.stop(stall, reason, now)
                 return False
-            ready = [spare for spare in self.spares.ready if spare.hello.slot.rank == 0][:1]
+            ready = list(filter(_is_founder, self.spares.ready))[:1]
             if not ready:
                 return False
         wanted = min(request.at_least for request in requests)
@@ -230,6 +233,10 @@ class Elastic:
         what = "; ".join(events) or ("a call failed, and no rank was lost" if view.retries else "the same ranks")
         self.changes.appendleft(f"view {view.number}, {when}: {what}")
         self._attempt.effects.append(Note("view_changed", self._attempt.job, self.changes[0]))
+
+
+def _is_founder(member: Member) -> bool:
+    return member.hello.slot.rank == 0
 
 
 def _requests(stall: Stall) -> list[pb.Regrouping]:

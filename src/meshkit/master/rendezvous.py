@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 from collections.abc import Collection
 
@@ -26,6 +27,11 @@ def _introduce(member: Member) -> str:
     return f"({member.process}; {printable(member.hello.origin)})"
 
 
+def _are_strangers(one: pb.Hello, other: pb.Hello) -> bool:
+    """For processes on one host. A script that has started workers may be a rank beside them, and has no family."""
+    return one.user != other.user or len({one.descent.family, other.descent.family} - {0}) > 1
+
+
 class Rendezvous:
     """Collects a full set of ranks, then the addresses of each.
 
@@ -44,6 +50,8 @@ class Rendezvous:
         self.peers: dict[int, pb.PeerInfo] = {}  # likewise
         self._claimed: dict[int, Member] = {}
         self._contested_at: dict[int, float] = {}  # by rank
+        # By host: the joiners that have a descent.
+        self._by_hand: dict[int, list[Member]] = collections.defaultdict(list)
         self._effects = effects
 
     @property
@@ -98,6 +106,12 @@ class Rendezvous:
                 f"{_introduce(newcomer)}. Give each its own rank"
             )
             ranks = {rival.rank}
+        elif stranger := next((m for m in self._neighbours(newcomer) if _are_strangers(m.hello, newcomer.hello)), None):
+            reason = (
+                f"rank {stranger.rank} {_introduce(stranger)} and rank {newcomer.rank} {_introduce(newcomer)} were "
+                "started on one host by different users or scripts. If they are one job, give both one MESHKIT_JOB"
+            )
+            ranks = {stranger.rank, newcomer.rank}
         elif self.full:
             reason = f"{_introduce(newcomer)} is one process too many for a world of {self.world_size}"
             ranks = set()
@@ -109,6 +123,7 @@ class Rendezvous:
     def add(self, member: Member, now: float) -> None:
         self.joiners[member.hello.joiner] = member
         member.registered_at = now
+        self._neighbours(member).append(member)
         if self.full:
             self.full_at = now
         if member.rank != ANY_RANK:
@@ -116,6 +131,8 @@ class Rendezvous:
 
     def remove(self, member: Member) -> None:
         del self.joiners[member.hello.joiner]
+        with contextlib.suppress(ValueError):
+            self._neighbours(member).remove(member)
         self._claimed.pop(member.rank, None)
         self._contested_at.pop(member.rank, None)
         self.peers.clear()
@@ -161,6 +178,10 @@ class Rendezvous:
         else:
             missing = []
         return pb.StallReport(text=text, missing=missing[:1024])
+
+    def _neighbours(self, member: Member) -> list[Member]:
+        """The joiners on its host, if nothing but a meeting place says that they are of its launch."""
+        return self._by_hand[member.hello.host_id] if member.hello.HasField("descent") else []
 
     def _unclaimed(self) -> list[int]:
         return [rank for rank in range(self.world_size) if rank not in self._claimed]

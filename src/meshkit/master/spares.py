@@ -40,16 +40,21 @@ class Ending(NamedTuple):
     # The members of the last view: their processes, which may join anew, and their slots, which needed no replacement.
     processes: frozenset[int]
     slots: frozenset[int]
+    # That of any of them.
+    hello: pb.Hello
 
     @classmethod
     def of(cls, attempt: Attempt, now: float) -> Ending:
         sound = [m.hello for m in attempt.in_view if not m.departure or m.departure.kind == pb.Departure.FINISHED]
         slots = frozenset(hello.slot.rank for hello in sound if hello.slot.HasField("rank"))
-        return cls(attempt.launch, attempt.started_at, now, frozenset(hello.process for hello in sound), slots)
+        known = next((hello for hello in sound if hello.pid), pb.Hello())
+        return cls(attempt.launch, attempt.started_at, now, frozenset(hello.process for hello in sound), slots, known)
 
     def has_missed(self, hello: pb.Hello, now: float) -> bool:
         """Whether a process was started while the job ran, and so to be its spare."""
         if hello.launch not in ("", self.launch) or hello.process in self.processes or hello.rank in self.slots:
+            return False
+        if self.hello.pid and _unlikeness(hello, self.hello):
             return False
         began_at = now - hello.process_age
         return now < self.at + _LONGEST_START and self.started_at < began_at < self.at - _AGE_ERROR
@@ -158,7 +163,9 @@ class Spares:
         if rivals or not any(member.is_attending and member.heard_at > candidate.registered_at for member in members):
             attempt.ping(now)
             return
-        _check_alike(hello, next(member.hello for member in members if member.is_attending))
+        if unlikeness := _unlikeness(hello, next(member.hello for member in members if member.is_attending)):
+            raise ValueError(unlikeness)
+        _check_replacement(hello, attempt.members)
         others = [other.hello for other in [*members, *self._stages] if other is not candidate]
         hello.slot.CopyFrom(_free_slot(hello, others))
         if hello.steps:
@@ -177,14 +184,31 @@ def _may_have_rank(member: Member, hello: pb.Hello) -> bool:
     return not member.hello.pid or (slot.HasField("rank") and slot.rank == hello.rank)
 
 
-def _check_alike(spare: pb.Hello, member: pb.Hello) -> None:
+def _unlikeness(spare: pb.Hello, member: pb.Hello) -> str:
+    """Why a process cannot be meant for a member's job, or nothing."""
+    cure = "Start a newcomer as the job's own ranks were, or give another job its own MESHKIT_JOB"
     if spare.world_size != member.world_size:
-        raise ValueError(
-            f"its world size is {spare.world_size}, and the running job was started with {member.world_size}. "
-            "Give a newcomer the job's own variables, or another job its own MESHKIT_JOB"
-        )
+        return f"its world size is {spare.world_size}, and the running job was started with {member.world_size}. {cure}"
+    if spare.HasField("loop") and member.HasField("loop") and spare.loop != member.loop:
+        own, jobs = (hello.loop.total if hello.loop.HasField("total") else None for hello in (spare, member))
+        return f"its steps() has total={own}, and the running job's has total={jobs}. {cure}"
     if spare.max_message_size != member.max_message_size:
-        raise ValueError("a newcomer needs the running job's max_message_size")
+        return "a newcomer needs the running job's max_message_size"
+    return ""
+
+
+def _check_replacement(hello: pb.Hello, members: Iterable[Member]) -> None:
+    """Raises ValueError for a rank of what may be a second launch, which was given the first one's meeting place."""
+    if not hello.HasField("descent") or hello.rank < 0:
+        return
+    for member in members:
+        theirs = member.hello
+        if theirs.pid and theirs.slot.rank == hello.rank and theirs.descent.command != hello.descent.command:
+            raise ValueError(
+                f"a job is running at this MASTER_ADDR and MASTER_PORT, whose rank {hello.rank} ({member.process}) was "
+                "started by another command or user. Start a replacement in the same way, or name the job with "
+                "MESHKIT_JOB. For a new launch, end the old ranks first, or choose another MASTER_PORT"
+            )
 
 
 def _free_slot(hello: pb.Hello, others: list[pb.Hello]) -> pb.Slot:

@@ -15,7 +15,6 @@ from typing import Any
 
 import torch.distributed as dist
 
-import meshkit
 from meshkit import internal
 from meshkit.compat.torch import lifetime
 from meshkit.errors import ConfigError, MeshError
@@ -171,7 +170,7 @@ def from_url(url: str, timeout: timedelta = timedelta(minutes=5), **_: Any) -> I
     if unknown := query.keys() - {"rank", "world_size", "job"}:
         raise ConfigError(f"a meshkit:// URL takes rank, world_size and job, not {', '.join(sorted(unknown))}")
     joining: dict[str, Any] = {name: value for name, value in query.items() if value != "-1"}
-    with meshkit.connect(parts.netloc, join_timeout=timeout, **joining) as group:
+    with internal.connect_as_launched(parts.netloc, join_timeout=timeout, **joining) as group:
         name = group.broadcast(f"init_method/{secrets.token_hex(16)}", tag="store")
         store = Store(parts.netloc, name, timeout=timeout)
         group.barrier("store")
