@@ -2,7 +2,6 @@
 
 import json
 import multiprocessing
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -134,61 +133,6 @@ def test_the_workers_of_two_scripts_on_one_port_never_form_a_job(lab):
     assert [parent.value() for parent in [lab.call(script, rank, **place) for rank in (0, 1)]] == [0, 0]
 
 
-def test_neither_a_world_of_one_nor_a_loop_of_another_length_runs_under_a_held_name(lab, flags):
-    master = lab.master()
-    pods(lab, master, trainer(flags, "first", total=10**6), 2)
-    flags.wait("first")
-    (alone,) = pods(lab, master, trainer(flags, "second", total=10**6), 1, MESHKIT_WORLD_SIZE=1)
-    (longer,) = pods(lab, master, trainer(flags, "second", total=10**7), 1)
-    named = {"MESHKIT_MASTER": master.address, "MESHKIT_JOB": "training"}
-    script = "import meshkit; meshkit.barrier()"
-    launcher = lab.start([BIN / "meshkit", "run", "-n", "1", "--no-python", sys.executable, "-c", script], **named)
-    assert "its world size is 1" in str(alone.error(meshkit.JoinError))
-    assert "total=10000000, and the running job's has total=1000000" in str(longer.error(meshkit.JoinError))
-    assert launcher.wait() == 1 and "'training' is running already" in launcher.stderr
-
-
-@pytest.mark.heavy
-def test_ranks_wait_for_a_standalone_master_that_is_frozen(lab):
-    master = lab.master()
-    os.kill(master.pid, signal.SIGSTOP)
-    ranks = pods(lab, master, lambda: meshkit.all_reduce(1), 2, MESHKIT_STALL_WARNING=12)
-    until(lambda: all("is frozen or busy" in rank.stderr for rank in ranks))
-    os.kill(master.pid, signal.SIGCONT)
-    assert [rank.value() for rank in ranks] == [2, 2]
-
-
-def test_a_relaunch_by_hand_with_another_command_does_not_enter_what_is_left_of_the_job(lab, flags):
-    def other(rank):
-        sys.argv.append("--lr=0.5")
-        return trainer(flags, "second")()
-
-    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
-    first = [lab.call(trainer(flags, "first"), RANK=rank, LOCAL_RANK=rank, **place) for rank in (0, 1)]
-    flags.wait("first-0", "first-1")
-    first[1].kill()
-    assert "started by another command" in str(lab.call(other, 1, RANK=1, **place).error(meshkit.JoinError))
-    replacement = lab.call(trainer(flags, "third"), RANK=1, **place)
-    flags.wait("third")
-    flags.set("stop")
-    assert replacement.value()[0] == "first"
-
-
-def test_the_workers_of_two_scripts_on_one_port_never_form_a_job(lab):
-    def script(rank):
-        def worker():
-            with pytest.raises(meshkit.JoinError, match="by different users or scripts"):
-                meshkit.init(rank=rank, world_size=2)
-
-        multiprocessing.current_process().authkey = os.urandom(32)  # the lab's processes are forks of one
-        (process := multiprocessing.get_context("fork").Process(target=worker)).start()
-        process.join()
-        return process.exitcode
-
-    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    assert [parent.value() for parent in [lab.call(script, rank, **place) for rank in (0, 1)]] == [0, 0]
-
-
 def test_neither_a_world_of_one_nor_a_loop_of_another_length_runs_under_a_held_name(lab, flags, tmp_path):
     master = lab.master()
     pods(lab, master, trainer(flags, "first", total=10**6), 2)
@@ -203,6 +147,7 @@ def test_neither_a_world_of_one_nor_a_loop_of_another_length_runs_under_a_held_n
     assert launcher.wait() == 1 and "'training' is running already" in launcher.stderr
 
 
+@pytest.mark.heavy
 def test_ranks_wait_for_a_standalone_master_that_is_frozen(lab):
     master = lab.master()
     os.kill(master.pid, signal.SIGSTOP)
