@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import json
 import os
@@ -45,13 +46,13 @@ def make_pair() -> tuple[socket.socket, socket.socket, str]:
 
 def send(descriptor: int, note: Note, **fields: Any) -> None:
     """Never waits. The note is lost if the other end has gone, or has not read for hundreds of notes."""
-    with interrupts.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as end:
+    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as end:
         end.send(json.dumps([note, fields]).encode(), socket.MSG_DONTWAIT)
 
 
 def receive(end: socket.socket) -> Iterator[tuple[Note, dict[str, Any]]]:
     """The notes that have come."""
-    with interrupts.suppress(BlockingIOError, ConnectionError):
+    with contextlib.suppress(BlockingIOError, ConnectionError):
         while data := end.recv(_LONGEST, socket.MSG_DONTWAIT):
             note, fields = json.loads(data)
             yield Note(note), fields
@@ -71,9 +72,8 @@ def first_end() -> tuple[int, str] | None:
     if (descriptor := _descriptor()) is None:
         return None
     with interrupts.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as end:
-        _, fields = json.loads(
-            end.recv(_LONGEST, socket.MSG_DONTWAIT | socket.MSG_PEEK)
-        )  # it holds for later joins too
+        # It is left there, since it holds for later joins too.
+        _, fields = json.loads(end.recv(_LONGEST, socket.MSG_DONTWAIT | socket.MSG_PEEK))
         return fields["rank"], fields["how"]
     return None
 

@@ -1,0 +1,225 @@
+"""Ranks that leave a loop, are stuck in it or are lost with its state, and what `meshkit run` makes of them."""
+
+import os
+import signal
+
+import pytest
+
+import meshkit
+from meshkit.elastic import transfer
+
+from harness import BIN, free_port, heavy, until
+from training import train, undisturbed
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def run(lab, body, *flags, **variables):
+    """Runs two ranks of a script, in which `once(name)` is true in only one call of all processes."""
+    head = """
+import os, pathlib, signal, sys, time, meshkit, training
+
+def once(name):
+    try:
+        return not pathlib.Path(name).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+
+def say(text):
+    sys.stdout.write(f"{text}\\n")
+
+"""
+    script = lab.script(head + lab.script(body, "body.py").read_text(), f"script-{free_port()}.py")
+    return lab.start([BIN / "meshkit", "run", "-n", 2, *flags, script], **variables)
+
+
+def test_a_rank_that_breaks_alone_has_left_the_job_and_the_others_go_on_without_waiting_for_its_end(lab, flags):
+    def leaver():
+        for step in meshkit.steps({"n": 0}, total=6):
+            with step:
+                meshkit.barrier()
+            if step.committed and step.number == 2:
+                break
+        with pytest.raises(meshkit.MeshError, match="has left the job"):
+            meshkit.all_reduce(1)
+        flags.wait("finished")
+
+    def stayer():
+        sizes = []
+        for step in meshkit.steps({"n": 0}, total=6):
+            with step:
+                meshkit.barrier()
+            if step.committed:
+                sizes.append(meshkit.world_size())
+        total = meshkit.all_reduce(1)
+        flags.set("finished")
+        return sizes, total
+
+    assert lab.values(lambda rank: stayer() if rank else leaver(), 3) == [None, *[([3, 3, 3, 2, 2, 2], 2)] * 2]
+
+
+def test_ranks_that_all_break_stay_one_job(lab):
+    def work(rank):
+        for step in meshkit.steps({}):
+            with step:
+                pass
+            if step.number == 1:
+                break
+        return meshkit.all_gather(rank)
+
+    assert lab.values(work, 2) == [[0, 1]] * 2
+
+
+@pytest.mark.parametrize("victim", [0, *heavy(2)])
+def test_a_task_is_tried_again_until_it_has_finished_on_all_survivors(lab, victim):
+    def work(rank):
+        tries, results = [], []
+
+        def evaluate(step, samples):
+            tries.append(meshkit.world_size())
+            part = meshkit.all_reduce(sum(step.share(samples)))
+            if rank == victim:
+                die()  # behind its last call, so only the vote can tell
+            return part
+
+        def after(step):
+            if step.committed and step.number == 1:
+                results.append(step.retry(evaluate, step, samples=range(10)))
+
+        return train(4, after=after)[0], tries, results
+
+    survivors = [process for rank, process in enumerate(lab.ranks(work, 3)) if rank != victim]
+    assert [process.value() for process in survivors] == [(undisturbed(4), [3, 2], [45])] * 2
+
+
+def test_a_task_is_only_for_the_latest_commit():
+    steps = []
+    for step in meshkit.steps({}, total=2):
+        with step, pytest.raises(meshkit.MeshError, match="under `if step"):
+            step.retry(print)
+        with pytest.raises(meshkit.MeshError, match="not within another"):
+            steps.append(step)
+            steps[0].retry(steps[0].retry, print)
+        break
+
+
+def test_the_rank_that_does_not_come_within_the_timeout_is_the_loss(lab, flags):
+    def work(rank):
+        def inside(step):
+            if rank == 1 and step.number == 2:
+                flags.wait("finished")
+
+        result = train(5, inside)[0]
+        flags.set("finished")
+        return result
+
+    ranks = lab.ranks(work, 3, MESHKIT_TIMEOUT=2)
+    assert [ranks[0].value(), ranks[2].value()] == [undisturbed(5)] * 2
+    assert "did not come within" in str(ranks[1].error(meshkit.MeshError))
+
+
+@pytest.mark.parametrize("is_replaced", [True, *heavy(False)])
+def test_the_first_state_is_only_ever_rank_0s(lab, flags, is_replaced):
+    def work(rank, is_first=True):
+        if rank == 0 and is_first:
+            transfer.give = lambda *_: die()
+        return train(2, salt=rank)[0]
+
+    port, patience = free_port(), {} if is_replaced else {"MESHKIT_JOIN_TIMEOUT": 5}
+    founder, other = lab.ranks(work, 2, MASTER_PORT=port, **patience)
+    assert founder.wait() == -signal.SIGKILL
+    if is_replaced:
+        (replacement,) = lab.ranks(lambda rank: work(rank, False), 2, only=[0], MASTER_PORT=port)
+        assert [replacement.value(), other.value()] == [undisturbed(2)] * 2
+    else:
+        assert "rank 0" in str(other.error(meshkit.MeshError))
+
+
+def test_run_replaces_a_rank_that_exits_with_0_in_mid_job(lab):
+    body = """
+    def after(step):
+        if step.number == 2 and once("left"):
+            sys.exit(0)
+
+    say(training.train(6, after=after, min_size=2)[0])
+    """
+    launcher = run(lab, body, "--respawn", 1)
+    assert launcher.succeed() == f"{undisturbed(6)}\n" * 2
+    assert "exited with code 0, and is replaced" in launcher.stderr
+
+
+def test_run_starts_a_job_anew_that_has_lost_all_its_ranks(lab):
+    body = """
+    def inside(step):
+        if step.number == 2 and once(f"died-{os.environ['RANK']}"):
+            meshkit.barrier()
+            os._exit(3)
+
+    say(training.train(4, inside, min_size=2)[0])
+    """
+    launcher = run(lab, body, "--respawn", 2)
+    assert launcher.succeed() == f"{undisturbed(4)}\n" * 2
+    assert "starts anew" in launcher.stderr
+
+
+@pytest.mark.parametrize(("fault", "at"), [("raise OSError('full')", 1), *heavy(("os.kill(os.getpid(), 9)", 3))])
+def test_run_fails_if_work_behind_a_commit_may_be_undone(lab, fault, at):
+    body = f"""
+    def after(step):
+        if step.committed and step.number == {at} and once("failed"):
+            {fault}
+
+    training.train(4, after=after)
+    """
+    launcher = run(lab, body, "--respawn", 3)
+    assert launcher.wait() != 0
+    assert launcher.stderr.splitlines()[-1].startswith("meshkit run: the job failed, since rank ")
+
+
+@pytest.mark.heavy
+def test_run_kills_and_replaces_a_stuck_rank(lab):
+    body = """
+    def inside(step):
+        if step.number == 2 and once("stuck"):
+            time.sleep(1000)
+
+    say(training.train(4, inside, min_size=2)[0])
+    """
+    assert run(lab, body, "--respawn", 1, MESHKIT_TIMEOUT=2).succeed() == f"{undisturbed(4)}\n" * 2
+
+
+@pytest.mark.heavy
+def test_launchers_are_parts_of_one_job_and_a_new_one_takes_the_place_of_a_lost_host(lab, flags):
+    body = """
+    def inside(step):
+        if step.number == 3 and os.environ["HOST"] == "lost":
+            pathlib.Path("flag-held").write_text("0")
+            time.sleep(1000)
+
+    say(training.train(6, inside, min_size=4)[0])
+    """
+    job = {"MESHKIT_MASTER": lab.master().address, "MESHKIT_JOB": "training", "MESHKIT_WORLD_SIZE": 4}
+    kept, lost = (run(lab, body, "--respawn", 1, HOST=host, **job) for host in ("kept", "lost"))
+    flags.wait("held")
+    os.kill(lost.pid, signal.SIGTERM)
+    assert lost.wait() == 128 + signal.SIGTERM, lost.stderr
+    added = run(lab, body, "--respawn", 1, HOST="added", **job)
+    assert [kept.succeed(), added.succeed()] == [f"{undisturbed(6)}\n" * 2] * 2
+
+
+def test_the_report_names_the_exception_that_began_the_end(lab):
+    def work(rank):
+        def inside(step):
+            if rank == 1 and step.number == 1:
+                raise ZeroDivisionError("the true cause")
+
+        train(4, inside, min_size=2)
+
+    for rank in lab.ranks(work, 2, MESHKIT_JOIN_TIMEOUT=4):
+        assert rank.wait() != 0
+    until(lab.reports, "a report")
+    last = lab.start([BIN / "meshkit", "status", "--last"])
+    last.wait()
+    assert "ZeroDivisionError: the true cause" in last.stdout.split("  rank 0")[0]
