@@ -198,6 +198,8 @@ def test_near_misses_are_told_their_cure(call, words):
 
 
 def test_dataclasses_and_registered_classes_are_changed_in_place(pool):
+    pytest.importorskip("torch", minversion="2.2")
+
     def check(group):
         from values.test_walker import registered_class
 

@@ -55,10 +55,7 @@ class Prediction:
 
 
 def different_rows():
-    import pandas as pd
-    import pyarrow as pa
-    import torch
-
+    pd, pa, torch = map(pytest.importorskip, ["pandas", "pyarrow", "torch"])
     return [
         np.array([0.80, 0.81]), np.array([0.001, 0.002], "f4"), np.array([1, 1 + 2**-7], "f4"), np.array([np.nan, 7]),
         np.array([np.inf, 7]), np.array([np.inf, -np.inf]), np.array([256.0, 258.0]), np.array([1j, 2j]),
