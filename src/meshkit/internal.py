@@ -106,7 +106,7 @@ def start_receive(
 def wait(future: Future[Any], seconds: float) -> bool:
     """Returns whether the call is done."""
     assert isinstance(future, CallFuture)
-    return future.wait(seconds)
+    return future.finishes_within(seconds)
 
 
 def export(future: Future[Any]) -> None:

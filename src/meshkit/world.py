@@ -185,8 +185,7 @@ def group_for_steps(total: int | None, may_grow: bool) -> Group:
         # Only through the master can others find it, or learn that its name is taken.
         if settings.master and (may_grow or launch.is_named):
             rank = launch.rank if launch.is_whole else settings.rank  # one that has come to be added claims none
-            job = settings.job or launch.job
-            return dataclasses.replace(launch, for_steps=True, provisional=False, job=job, rank=rank)
+            return dataclasses.replace(launch, for_steps=True, provisional=False, rank=rank)
         return launch
 
     return default_group(adapt=for_steps)

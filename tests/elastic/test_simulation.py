@@ -24,8 +24,8 @@ def test_it_finds_the_second_version_of_a_master_without_a_fence(monkeypatch):
 def test_it_finds_the_split_verdict_of_ranks_that_ignore_each_others_commits(monkeypatch):
     regroup = Progress._regroup
 
-    def forgetful(progress, cause):
-        view = yield from regroup(progress, cause)
+    def forgetful(progress, cause, **options):
+        view = yield from regroup(progress, cause, **options)
         return type(view)(step=progress.step)
 
     monkeypatch.setattr(Progress, "_regroup", forgetful)

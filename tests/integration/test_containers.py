@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import types
 
 import numpy as np
 import pytest
@@ -227,3 +228,13 @@ def test_the_in_place_verbs_refuse_a_huge_value_without_walking_it(leaf):
                 meshkit.PayloadError, match="changes only" if type(leaf) is float else "max_payload_size"
             ):
                 verb(value)
+
+
+def test_the_order_in_which_a_namespace_got_its_fields_does_not_count(pool):
+    def work(group):
+        names = "ab" if group.rank() else "ba"
+        value = types.SimpleNamespace(**{name: np.full(2, float(ord(name))) for name in names})
+        group.all_reduce_(value)
+        return (value.a / group.world_size()).tolist(), (value.b / group.world_size()).tolist()
+
+    assert pool.run(2, work) == [([97, 97], [98, 98])] * 2

@@ -88,6 +88,7 @@ def test_rounding_and_padding_are_no_difference():
             ([float(single), float(np.nextafter(single, 1))], {}),
             (np.array([[1.0, 1e-17], [1.0, -1e-17], [2, 3], [4, 5]]), {}),
             (np.array([[5, -100], [5, 0]]), {"pad_value": -100}),
+            (np.array([[0.5, 0], [0.5, 0.7]]), {"pad_value": 0}),
             ([np.ones(2), np.array([1.0, 1, 0])], {"pad_value": 0}),
             (np.array([[[1, 2], [-1, -1]], [[1, 2], [3, 4]]]), {"pad_value": -1}),
         ]:
@@ -97,6 +98,7 @@ def test_rounding_and_padding_are_no_difference():
             np.array([0, 3]),
             np.array([[0, 0], [1, 2]]),
             np.array([[1, 0, 3], [1, 2, 3]]),
+            np.array([[1.0, 0, 0], [1, 1, 0]]),
             [np.ones(2), np.ones(3)],
         ):
             with pytest.raises(meshkit.MismatchError, match="no copies"):

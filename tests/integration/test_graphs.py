@@ -114,6 +114,25 @@ def test_a_logged_loss_reads_as_before_and_keeps_no_graph(alone):
     )
 
 
+def test_what_a_function_computes_is_guarded_wherever_it_puts_it(alone):
+    import torch
+
+    weight, kept, log = torch.ones(2, requires_grad=True), [], torch.zeros(2)
+
+    def fn(values):
+        kept.extend([values[0], torch.ones(()), values[0].detach() * 2])
+        log[0] += values[0].sum()
+        return torch.distributions.Normal(torch.cat(values).mean(), torch.ones(3))
+
+    for _ in range(2):
+        normal = alone.mesh_reduce("", weight * 2, fn)
+    for derived in (normal.log_prob(torch.zeros(3)), kept[0], log):
+        with pytest.raises(meshkit.PayloadError, match="differentiable=True"):
+            (weight.sum() + derived.sum()).backward()
+    (weight.sum() * kept[1] + kept[2].sum()).backward()
+    assert (log.numpy().tolist(), normal.mean.numpy().tolist()) == ([8, 0], [2] * 3)
+
+
 def test_only_what_had_a_graph_is_guarded_and_a_script_may_make_it_a_leaf(alone):
     import torch
 

@@ -17,7 +17,8 @@ import numpy as np
 import pytest
 
 import meshkit
-from meshkit.elastic import loop, transfer
+from meshkit.elastic import transfer
+from meshkit.elastic.step import Step
 from meshkit.launch.locate import derived_port
 
 import gpus
@@ -63,7 +64,7 @@ def one_more(lab, function, master, size=1, **variables):
 
 
 def test_alone_it_counts_steps_and_names_each_misuse():
-    assert train(5) == (undisturbed(5), [(number, 1, False, True) for number in range(5)])
+    assert train(5) == (undisturbed(5), [(number, 1, number == 0, True) for number in range(5)])
     for step in meshkit.steps({}, start=7, total=8):
         with pytest.raises(meshkit.MeshError, match="only after its `with` block"):
             _ = step.committed
@@ -89,7 +90,7 @@ def test_alone_it_counts_steps_and_names_each_misuse():
 def test_shares_are_those_of_array_split():
     for size in range(1, 7):
         for length in range(15):
-            shares = [loop.Step(None, 0, False, rank, size).share(list(range(length))) for rank in range(size)]
+            shares = [Step(SimpleNamespace(rank=r, size=size), 0, False).share([*range(length)]) for r in range(size)]
             assert shares == [part.tolist() for part in np.array_split(np.arange(length), size)]
 
 
@@ -122,7 +123,7 @@ def test_ranks_that_die_raise_and_leave_cost_a_step_each_and_subgroups_of_old_vi
     for rank in (ranks[1], ranks[4]):
         result, tries, errors, left = rank.value()
         assert (result, failed(tries), left, rank.stderr) == (undisturbed(8), [2, 4, 6], [1, 4], "")
-        assert [(n, size) for n, size, regrouped, _ in tries if regrouped] == [(2, 4), (4, 3), (6, 2)]
+        assert [(n, size) for n, size, regrouped, _ in tries if regrouped] == [(0, 5), (2, 4), (4, 3), (6, 2)]
         assert errors == [meshkit.MeshError] * 3
 
 
@@ -152,7 +153,7 @@ def test_a_last_step_commits_everywhere_if_the_only_rank_to_finish_its_vote_has_
         def vote(group, verb, ballot):
             ballots = gather(group, verb, ballot)
             if is_vote(verb, ballot, 1) and rank:
-                flags.set("held"), flags.wait("spare"), flags.wait("left")
+                flags.set("held"), flags.wait("spare")
                 rank == 1 or die()
                 raise meshkit.PeerLostError("lost")
             return ballots
@@ -173,9 +174,7 @@ def test_a_last_step_commits_everywhere_if_the_only_rank_to_finish_its_vote_has_
     (spare,) = one_more(lab, work, master, 3, MESHKIT_STALL_WARNING=0.2)
     until(lambda: "this process is a spare" in spare.stderr)
     flags.set("spare")
-    assert first.value() == [True, True]
-    flags.set("left")
-    assert second.value() == [True, True]
+    assert [first.value(), second.value()] == [[True, True]] * 2
     assert (spare.wait(), "has finished without this spare" in spare.stderr) == (0, True)
 
 
@@ -186,7 +185,7 @@ def test_a_loss_that_finds_one_rank_in_the_next_loop_costs_no_step_of_either(lab
 
         def vote(group, verb, ballot):
             ballots = gather(group, verb, ballot)
-            if is_vote(verb, ballot, total or 1) and rank and group.world_size() == 3:
+            if is_vote(verb, ballot, 2) and rank and group.world_size() == 3:
                 rank == 1 or die()
                 raise meshkit.PeerLostError("lost")
             return ballots
@@ -205,7 +204,7 @@ def test_a_loss_that_finds_one_rank_in_the_next_loop_costs_no_step_of_either(lab
         return state["done"], regrouped
 
     for rank in lab.ranks(work, 3)[:2]:
-        assert rank.value() == (["a0", "a1", "b0", "b1"], [False, False, True, False])
+        assert rank.value() == (["a0", "a1", "b0", "b1"], [True, False, True, False])
 
 
 @pytest.mark.parametrize("total", [2, None])
@@ -215,7 +214,7 @@ def test_a_loss_that_finds_one_rank_in_a_shrink_behind_the_loop_takes_the_others
 
         def vote(group, verb, ballot):
             ballots = gather(group, verb, ballot)
-            if is_vote(verb, ballot, total or 1) and rank and group.world_size() == 3:
+            if is_vote(verb, ballot, 2) and rank and group.world_size() == 3:
                 rank == 1 or die()
                 group.recv(2)
             return ballots
@@ -271,18 +270,6 @@ def test_a_rank_that_keeps_failing_for_no_loss_is_given_up(lab):
     assert "3 times in one step" in str(first.error(meshkit.PeerLostError))
     result, tries = second.value()
     assert (result, failed(tries)) == (undisturbed(3), [1, 1, 1])
-
-
-def test_the_job_starts_from_a_whole_state_if_rank_0_dies_while_giving_its_own(lab):
-    def work(rank):
-        transfer._BATCH = transfer._PIECE = 1 << 18
-        if rank == 0:
-            die_in(transfer, "_move", after=3)
-        return train(2, width=200_000, salt=rank - 1)[0]
-
-    ranks = lab.ranks(work, 3)
-    assert [rank.value() for rank in ranks[1:]] == [undisturbed(2, 200_000)] * 2
-    assert "rank 0 was lost before it had passed on its state" in ranks[1].stderr
 
 
 def test_ranks_that_start_unalike_all_raise(lab):
@@ -697,12 +684,12 @@ def test_run_replaces_failed_ranks_and_succeeds_if_the_job_does(lab, budget, min
     until(lambda: not lab.living(), "all to end", deadline=5)
 
 
-def test_run_says_why_it_does_not_replace_the_last_rank(lab, tmp_path):
+def test_run_gives_up_a_job_that_always_fails_once_no_replacement_is_left(lab, tmp_path):
     script = tmp_path / "train.py"
     script.write_text("import meshkit, os\nfor step in meshkit.steps({}):\n    os._exit(3)\n")
-    run = lab.start([BIN / "meshkit", "run", "-n", "2", "--respawn", "5", script])
-    assert (run.wait(), "is not replaced, since no other rank has the state" in run.stderr) == (3, True)
-    assert run.stderr.splitlines()[-1].startswith("meshkit run: the job failed, since rank ")
+    run = lab.start([BIN / "meshkit", "run", "-n", "2", "--respawn", "3", script])
+    assert (run.wait(), run.stderr.count("and is replaced")) == (3, 3)
+    assert run.stderr.splitlines()[-1].startswith("meshkit run: the job failed, since ")
 
 
 @pytest.mark.heavy

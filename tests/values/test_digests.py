@@ -73,6 +73,18 @@ def test_frames():
     assert_all_differ_and_copies_do_not([frame, frame[::-1], frame.assign(b=["x", "z"]), frame[["b", "a"]], frame.a])
 
 
+def test_arrow_data_counts_by_its_rows_and_a_difference_names_its_column():
+    import pyarrow as pa
+
+    rows = {"text": ["a", None, "ccc", "dd"], "ids": [[1], [], None, [2, 3]], "flag": [True, None, False, True]}
+    table = pa.table(rows)
+    same = [table.slice(0, 3), table.take([0, 1, 2]), pa.concat_tables([table.slice(0, 1), table.slice(1, 2)])]
+    first, *others = map(digests.digest_leaves, same)
+    assert others == [first] * 2
+    changed = digests.digest_leaves(pa.table(rows | {"ids": [[1], [], [], []]}).slice(0, 3))
+    assert [path for path in first if first[path] != changed[path]] == [" (column 1, 'ids')"]
+
+
 def test_large_arrays_notice_one_bit_and_swapped_pieces_but_not_their_layout():
     array = np.random.default_rng(0).integers(0, 256, (3, digests._PIECE), "u1")
     flipped = array.copy()

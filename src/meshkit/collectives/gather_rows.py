@@ -37,7 +37,10 @@ def gather_rows(call: Call, data: Any, index: Any, total: int | None, pad_value:
         if tensors.is_sparse(leaf):
             raise PayloadError(f"value{printable(path, 200)} is {pytree.describe(leaf)}: convert it with to_dense()")
         if len(leaf) != len(ids):
-            raise PayloadError(f"value{printable(path, 200)} has {len(leaf)} rows, and index has {len(ids)}")
+            message = f"value{printable(path, 200)} has {len(leaf)} rows, and index has {len(ids)}"
+            if isinstance(leaf, list) and leaf and pytree.spec_of(leaf[0]):
+                message += ". A list's items are its rows: pass columns as a tuple or a dict, and concatenate batches"
+            raise PayloadError(message)
 
     map_rows(data, "", check)
     placement, terms = Placement(), f"total={total}" + ("" if pad_value is None else f", pad_value={pad_value}")
@@ -50,7 +53,7 @@ def gather_rows(call: Call, data: Any, index: Any, total: int | None, pad_value:
     joined = placement.join(shards_with_rows, functools.partial(_concatenate, pad_value, numbered))
     present, first_seen, groups = np.unique(all_ids, return_index=True, return_inverse=True)
     if total is not None:
-        _check_coverage(present, int(total))
+        _check_coverage(present, int(total), has_enough=len(all_ids) >= total)
     # A sampler makes the shards equal with fewer rows than there are ranks, and `total` has shown that none is missing.
     most_unchecked = 0 if total is None else call.topology.size - 1
     if repeats == "same" and len(all_ids) - len(present) > most_unchecked:
@@ -118,15 +121,18 @@ def _refuse_different_repeats(joined: Any, ids: Array, kept: Array, counts: list
             f"gather_rows would drop {len(dropped):,} of {len(ids):,} rows because their index repeats, but they are "
             f"no copies: in value{printable(path, 200)}, the rows of {name_ranks(ranks)} with the index "
             f"{printable(repr(ids[positions].tolist()[0]), 100)} differ. Give each row its own position in the whole "
-            'data set, or its own id. If they are one example that may come out differently, pass repeats="first"',
+            "data set, or its own id. If they are one example that may come out differently, pass total= for the rows "
+            'that a sampler repeats, or repeats="first" for any',
             ranks,
         )
 
     map_rows(joined, "", compare)
 
 
-def _check_coverage(present: Array, total: int) -> None:
+def _check_coverage(present: Array, total: int, has_enough: bool) -> None:
     advice = "Does the sampler or the loader drop its last batch?"
+    if has_enough:
+        advice = "Others came twice. Does index count within a rank's shard, or does the sampler's seed differ by rank?"
     if len(present) and isinstance(present[0], str):
         if len(present) != total:
             found = f"the ranks have {len(present)} different ids, and total= announces {total}"

@@ -22,7 +22,7 @@ from meshkit.collectives.rooted import broadcast_schedule, check_rank
 from meshkit.core.call import Call, Steps
 from meshkit.errors import MismatchError, PayloadError
 from meshkit.text import printable
-from meshkit.values import aliasing, digests, pytree, tensors
+from meshkit.values import aliasing, containers, digests, pytree, tensors
 from meshkit.values.arithmetic import Arithmetic, arithmetic_for
 from meshkit.values.blocks import TENSOR, Block, Spec, as_block
 from meshkit.values.ops import Op, as_op
@@ -30,7 +30,8 @@ from meshkit.values.ops import Op, as_op
 Buffers = dict[str, Block]  # by path
 Specs = tuple[tuple[str, Spec], ...]  # with their paths
 Ties = tuple[aliasing.Tie, ...]
-# A training loop repeats a few.
+# A training loop repeats a few.from meshkit.values.containers import has_state_dict
+
 _LAYOUTS_KEPT = 64
 _TIE_ALIKE = "Tie the same buffers on every rank, or give each its own memory with clone() or copy()"
 
@@ -40,6 +41,7 @@ def leaves_of(call: Call, value: Any) -> pytree.Leaves:
 
     def refuse(path: str, leaf: Any) -> None:
         cure = f"Use {call.verb.rstrip('_')}, which returns a new value"
+        cure = "Pass its state_dict(), or a list of its tensors" if containers.has_state_dict(leaf) else cure
         raise PayloadError(
             f"value{path[:200]} is {pytree.describe(leaf)}, and {call.verb} changes only arrays, dense tensors, "
             f"and containers of them. {'Make it a list(...)' if isinstance(leaf, (Iterator, ValuesView)) else cure}"

@@ -81,7 +81,7 @@ class CallFuture(Future[T]):
             self.set_exception(call.error)
         self._owner = None
 
-    def wait(self, seconds: float) -> bool:
+    def finishes_within(self, seconds: float) -> bool:
         return self._call.scope.queue.wait(self._call, seconds, polls=seconds < math.inf)
 
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
@@ -113,5 +113,5 @@ class CallFuture(Future[T]):
             call.scope.queue.wake_receives(call.sequence, call.tag)
 
     def _read(self, timeout: float | None) -> None:
-        if self.wait(math.inf if timeout is None else timeout) and self._call.error:
+        if self.finishes_within(math.inf if timeout is None else timeout) and self._call.error:
             self._call.scope.queue.unread.mark_read(self._call)

@@ -27,7 +27,7 @@ def detect(settings: Settings) -> Launch:
     if launch and launch.world_size == 1 and sources.complaint and not is_meant:
         launch = None
     launch = _overridden(launch, settings) if launch else _without_launcher(settings, sources.complaint)
-    launch = dataclasses.replace(launch, is_named=_is_named(settings))
+    launch = dataclasses.replace(launch, job=settings.job or launch.job, is_named=_is_named(settings))
     if launch.rank is not None and launch.rank >= launch.world_size:
         raise ConfigError(f"there is no rank {launch.rank} in a world of {launch.world_size} ({launch.origin})")
     if launch.world_size == 1:

@@ -57,7 +57,9 @@ def descent_of(launch: Launch) -> pb.Descent | None:
     if launch.is_named or launch.identity or launch.key:
         return None
     descent = pb.Descent(command=_digest(ascii((os.geteuid(), sys.argv)).encode()))
-    if forks.is_multiprocessing_child():
+    # Where each parent is a rank, and has left that to a worker, the parents are the launch.
+    is_handed_on = (launch.is_whole and forks.is_inherited(["RANK"])) or forks.is_inherited(["MESHKIT_RANK"])
+    if forks.is_multiprocessing_child() and not is_handed_on:
         descent.family = _digest(sys.modules["multiprocessing"].current_process().authkey)
     return descent
 

@@ -65,7 +65,7 @@ class LocalRanks:
         """`respawns` counts the replacements. `is_part` if the ranks are one host's part of a named job."""
         self.directory = rundir.make()
         self._count, self._is_part, self._announce = count, is_part, announce
-        self._supervisor = Supervisor(count, respawns, is_part, liveness_timeout)
+        self._supervisor, self._replaces = Supervisor(count, respawns, is_part, liveness_timeout), False
         self._port = _choose_port()
         self._running: dict[Process, _Child] = {}
         # The first process that has ended before the job began, and that nothing replaces.
@@ -107,7 +107,7 @@ class LocalRanks:
 
     def wait_and_respawn(self) -> Failure | None:
         """Replaces ranks for as long as the budget lasts. Returns why the job has failed, if it has."""
-        supervisor, dead_end = self._supervisor, None
+        supervisor, dead_end, self._replaces = self._supervisor, None, True
         while not (supervisor.is_over() or dead_end):
             self._poll()
             self._kill_the_given_up()
@@ -189,7 +189,7 @@ class LocalRanks:
             if self._first_end is None:
                 self._first_end = process
                 self._tell_of_first_end(list(self._running))
-        elif status and rundir.RESPAWNS in self._environment and not (supervisor.is_over() or supervisor.is_finished):
+        elif status and self._replaces and not (supervisor.is_over() or supervisor.is_finished):
             self._announce(f"{process.name} {how_it_ended(status)}, and --respawn has no replacement left")
 
     def _tell_of_first_end(self, processes: list[Process]) -> None:

@@ -152,7 +152,9 @@ def _children(node: Any) -> Iterable[tuple[str, Any]]:
         plain = np.asarray(node)
         return [(".shape", node.shape), (".flat", plain.ravel().tolist() if node.dtype.hasobject else plain)]
     if library := libraries.of(node):
-        return _parts(libraries.module(library).take_apart(node))
+        adapter = libraries.module(library)
+        comparable = adapter.comparable(node) if library in ("pyarrow", "datasets") else None
+        return comparable.items() if comparable else _parts(adapter.take_apart(node))
     if (parts := tensors.take_apart(node)) is not None:
         return _parts(parts)
     if recipe := standard.recipe_for(node):

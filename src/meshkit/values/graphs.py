@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NoReturn
 
@@ -107,7 +108,13 @@ class FunctionGuard:
                 return as_gathered(leaf, any(leaf is tensor for tensor in self._cut))
             return guarded(leaf)
 
-        return pytree.map_leaves(self._function(values), guard)
+        with _tracer_class()(self._cut) as tracer:
+            result = self._function(values)
+        result = pytree.map_leaves(result, guard)
+        # The function may have put the others anywhere, such as into an object that it returns.
+        for tensor in [tensor for tensor in tracer.derived.values() if not tensor.requires_grad]:
+            _guard_where_it_is(tensor)
+        return result
 
 
 # ---- torch's side ----
@@ -158,6 +165,14 @@ def _guard_anew(tensor: Any, kind: Any) -> None:
         guard.apply(tensor.detach_(), anchor, True)
 
 
+def _guard_where_it_is(tensor: Any) -> None:
+    if (tensor.is_floating_point() or tensor.is_complex()) and not tensor.is_inference():
+        _, kind, _ = _classes()
+        _guard_anew(tensor._base if tensor._is_view() else tensor, kind)
+        if type(tensor) is tensors.torch().Tensor and tensors.is_dense(tensor):
+            tensor.__class__ = kind
+
+
 def _run_on_guarded(kind: type, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     with tensors.torch()._C.DisableTorchFunctionSubclass():
         return _run_plainly(kind, function, arguments, keywords)
@@ -204,6 +219,25 @@ def _run_plainly(kind: Any, function: Any, arguments: tuple[Any, ...], keywords:
         return leaf
 
     return pytree.map_leaves(result, mark)
+
+
+@functools.cache
+def _tracer_class() -> Any:
+    class Tracer(tensors.torch().overrides.TorchFunctionMode):  # type: ignore[misc, name-defined]
+        """Notes the tensors that are computed from some others, for as long as they live."""
+
+        def __init__(self, sources: list[Any]) -> None:
+            super().__init__()
+            self.derived = weakref.WeakValueDictionary({id(tensor): tensor for tensor in sources})
+
+        def __torch_function__(self, function: Any, kinds: Any, arguments: Any = (), keywords: Any = None) -> Any:
+            result, name = function(*arguments, **keywords or {}), getattr(function, "__name__", "")
+            if name != "detach" and any(id(tensor) in self.derived for tensor in _tensors_in((arguments, keywords))):
+                written = _tensors_in(arguments[0] if name == "__setitem__" else result)
+                self.derived.update({id(tensor): tensor for tensor in written})
+            return result
+
+    return Tracer
 
 
 @functools.cache

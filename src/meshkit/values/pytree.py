@@ -120,7 +120,7 @@ class _Walk:
         if container.flattened:
             self.found.static[path] = container.flattened.static
         children: Iterable[tuple[str, Any]] = zip(container.steps(), container.children.values(), strict=True)
-        if container.family == MAPPING:
+        if container.family in (MAPPING, RECORD):  # a namespace has its fields in the order in which they were set
             by_step = dict(children)
             if len(by_step) < len(container.children):
                 raise PayloadError(

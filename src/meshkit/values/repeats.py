@@ -141,7 +141,7 @@ def _differing(one: Array, other: Array, dtype: str | None, pad_value: Any) -> A
     """Returns where two arrays of one shape differ by more than rounding and padding explain."""
     with np.errstate(all="ignore"):
         differs: Array = (one != other) & ((one == one) | (other == other))  # a NaN or NaT equals its like
-        if pad_value is not None and one.dtype.kind in "iuf" and differs.any():
+        if pad_value is not None and one.dtype.kind in "iuf" and differs.any() and _stands_out(pad_value, one, other):
             differs &= ~(_ends_in_padding(one, pad_value) | _ends_in_padding(other, pad_value))
         if one.dtype.kind not in "fc" or not differs.any():
             return differs
@@ -157,6 +157,11 @@ def _differing(one: Array, other: Array, dtype: str | None, pad_value: Any) -> A
         is_near = distance <= tolerance * np.maximum(np.maximum(abs(first), abs(second)), typical)
         differs[differs] = ~(is_near & np.isfinite(distance))
     return differs
+
+
+def _stands_out(pad_value: Any, *columns: Array) -> bool:
+    """Whether padding can be told from data. Among whole numbers, as in masks and counts, a zero is data too."""
+    return not pad_value >= 0 or any((column != column.round()).any() for column in columns)
 
 
 def _is_padding(numbers: Array, pad_value: Any) -> Array:

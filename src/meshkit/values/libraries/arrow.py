@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from meshkit import interrupts
 from meshkit.values.nodes import UnsupportedError, exactly
 
 _WITH_ROWS = (pa.Table, pa.RecordBatch, pa.ChunkedArray, pa.Array)
@@ -40,6 +41,22 @@ def take_apart(value: Any) -> tuple[Any, ...]:
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write(table)
     return name, _extension_types(table.schema), np.frombuffer(sink.getvalue(), np.uint8)
+
+
+def comparable(value: Any) -> dict[str, Any] | None:
+    """By step of a path, parts that are the same for the same rows, however those are cut into chunks or sliced."""
+    if not isinstance(value, _WITH_ROWS):
+        return None
+    if not hasattr(value, "schema"):
+        return {" (its rows)": _compact(value)}
+    columns = {f" (column {index}, {field.name!r})": value.column(index) for index, field in enumerate(value.schema)}
+    return {".schema": value.schema, **{step: _compact(column) for step, column in columns.items()}}
+
+
+def _compact(column: Any) -> Any:
+    with interrupts.suppress(NotImplementedError):  # for a few types, whose layout then counts
+        column = column.take(np.arange(len(column)))
+    return take_apart(column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column)[-1]
 
 
 def _extension_types(schema: Any) -> int:

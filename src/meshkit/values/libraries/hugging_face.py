@@ -70,6 +70,10 @@ def take_apart(value: Any) -> tuple[Any, ...]:
     return _details_of(value), *arrow.take_apart(_table_of(value))
 
 
+def comparable(value: Any) -> dict[str, Any]:
+    return {".data": _table_of(value), " (its features and format)": take_apart(value)[0]}
+
+
 def put_together(details: dict[str, Any], *table: Any) -> Any:
     return _made_of(arrow.put_together(*table), exactly(dict, details))
 
