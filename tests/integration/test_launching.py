@@ -92,10 +92,10 @@ def test_a_rank_that_ends_before_its_first_call_is_named(lab, leaver, code, flag
 
 def test_a_ranks_own_children_form_a_job_whatever_became_of_its_siblings(lab):
     script = f"""
-        import os, subprocess, sys, time
+        import os, pathlib, psutil, subprocess, sys, time
+        pathlib.Path(os.environ["RANK"]).touch()
         if os.environ["RANK"] == "0":
-            from meshkit.launch import notes
-            while not notes.first_end():
+            while not os.path.exists("1") or len(psutil.Process().parent().children()) > 1:
                 time.sleep(0.01)
             command = [sys.executable, "-c", "import meshkit; assert meshkit.all_reduce(1) == 2"]
             inner = [subprocess.Popen(command, env=dict(os.environ, RANK=r, MASTER_PORT="{free_port()}")) for r in "01"]

@@ -223,7 +223,7 @@ def _run_plainly(kind: Any, function: Any, arguments: tuple[Any, ...], keywords:
 
 @functools.cache
 def _tracer_class() -> Any:
-    class Tracer(tensors.torch().overrides.TorchFunctionMode):  # type: ignore[misc, name-defined]
+    class Tracer(tensors.torch().overrides.TorchFunctionMode):  # type: ignore[misc]
         """Notes the tensors that are computed from some others, for as long as they live."""
 
         def __init__(self, sources: list[Any]) -> None:
