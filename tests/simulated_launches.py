@@ -151,6 +151,8 @@ class World(simulated_steps.World):
                 self.cuts.setdefault(frozenset([host, STANDALONE]), (self.now, until))
             for rank in range(self.size):
                 self._start(launch, rank, dice.choice([host for host in self.hosts if host not in launch.hosts]))
+            if STANDALONE in self.servers and dice.random() < 0.3:  # the same outage may take the master with it
+                self._kill_master(self.servers[STANDALONE])
         elif fault == "other":
             super()._strike()
 

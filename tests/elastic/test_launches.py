@@ -10,7 +10,7 @@ import simulated_launches
 
 
 def test_seeded_histories_never_mix_two_launches_nor_commit_in_two_versions():
-    tally, failures = simulated_launches.play([*range(50), 323, 338, 1083])
+    tally, failures = simulated_launches.play(range(60))
     assert failures == []
     events = ("replace all", "restarts", "pauses", "refusals", "arrivals", "versions that follow another")
     assert min(tally[event] for event in events) > 10
@@ -18,8 +18,7 @@ def test_seeded_histories_never_mix_two_launches_nor_commit_in_two_versions():
 
 
 def finds(words):
-    """The first seed has the rare history in which a restart and a relaunch fall within one lease."""
-    return any(words in failure for seed in [474, *range(2000)] for failure in simulated_launches.play([seed])[1])
+    return any(words in failure for seed in range(500) for failure in simulated_launches.play([seed])[1])
 
 
 def test_it_finds_the_mixing_of_a_master_that_knows_only_names(monkeypatch):
