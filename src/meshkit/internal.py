@@ -19,6 +19,7 @@ from meshkit.core.call import PREPARING, Call, Steps
 from meshkit.core.eager import eager
 from meshkit.core.future import CallFuture
 from meshkit.core.stacks import call_site, look_past
+from meshkit.core.tries import Weight, current_try, latest_try, part_of
 from meshkit.core.unread import accept_losses
 from meshkit.errors import OutOfDataError, PayloadError
 from meshkit.group import Group
@@ -34,6 +35,7 @@ from meshkit.values.containers import has_state_dict
 from meshkit.values.graphs import as_pickled, guard_in_place, guarded, has_graph
 from meshkit.values.ops import as_op
 from meshkit.values.pytree import map_leaves
+from meshkit.world import default_group, has_joined
 
 if TYPE_CHECKING:
     from meshkit.client.agent import Agent
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
 __all__ = [
     "TRUNCATED_MEAN",
     "WRAPPING_SUM",
+    "Weight",
     "abort",
     "accept_losses",
     "act_as_process_group",
@@ -51,6 +54,8 @@ __all__ = [
     "broadcast_object",
     "call_site",
     "check_scaling",
+    "current_try",
+    "default_group",
     "default_timeout",
     "eager",
     "expects_newcomers",
@@ -58,21 +63,25 @@ __all__ = [
     "guard_in_place",
     "guarded",
     "has_graph",
+    "has_joined",
     "has_state_dict",
     "init_keywords",
     "is_broken",
     "is_worker",
     "join_through_store",
+    "latest_try",
     "look_past",
     "map_leaves",
     "open_agent",
     "open_store",
+    "part_of",
     "planned_all_reduce",
     "reduce_here",
     "sharing_memory",
     "stand_in",
     "start",
     "start_receive",
+    "view_id",
     "wait",
 ]
 
@@ -175,6 +184,11 @@ def all_to_all_on_device(group: Group, values: Sequence[Any], tag: str) -> list[
     """`all_to_all`. But if the values are CUDA tensors, so are the tensors among the results."""
     call = group._call("all_to_all", tag, None)
     return group._run(call, group._backend(call, values).all_to_all(call, values, True))
+
+
+def view_id(group: Group) -> object:
+    """It changes, on all members, whenever the members do."""
+    return group._communicator.view.id
 
 
 def default_timeout(group: Group) -> float:

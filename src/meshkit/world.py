@@ -197,6 +197,10 @@ def default_group(timeout: object = None, adapt: Callable[[Settings, Launch], La
     return group
 
 
+def has_joined() -> bool:
+    return _seat().default is not None
+
+
 def has_launcher() -> bool:
     seat = _seat()
     return seat.default is not None or seat.current()[1].detected

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+from meshkit.core.tries import Try
 from meshkit.errors import ConfigError, MeshError
 
 if TYPE_CHECKING:
@@ -22,7 +23,8 @@ class Step:
         self.number = number
         # Whether it is the process's first, or the first since a change of view. Subgroups must then be made.
         self.regrouped = regrouped
-        self._loop, self._rank, self._size = loop, loop.rank, loop.size
+        self._loop = loop
+        self._try = self._new_try()
         self._is_entered = self._is_in_task = False
         self._committed: bool | None = None
 
@@ -40,9 +42,7 @@ class Step:
         """This rank's part of a sequence, an array or a tensor, split as `np.array_split` does."""
         whole: Any = sequence
         try:
-            length, extra = divmod(len(whole), self._size)
-            first = self._rank * length + min(self._rank, extra)
-            return whole[first : first + length + (self._rank < extra)]  # type: ignore[no-any-return]
+            return whole[self._try.share(len(whole))]  # type: ignore[no-any-return]
         except (TypeError, KeyError):
             kind = type(sequence).__name__
             raise ConfigError(f"share() takes a list, an array or the like, and cannot slice this {kind}") from None
@@ -57,10 +57,11 @@ class Step:
         try:
             self._is_in_task = True
             while True:
-                self._rank, self._size = self._loop.rank, self._loop.size
-                self._loop.begin_try()
+                self._try = self._new_try()
+                self._begin_try()
                 try:
                     result = fn(*args, **kwargs)
+                    self._try.finish()
                 except BaseException as error:
                     if not (failure := self._loop.absorb(error)):
                         raise
@@ -70,19 +71,36 @@ class Step:
                         return result
         finally:
             self._is_in_task = False
+            self._try.close()
 
     def __enter__(self) -> Step:
         if self._is_entered:
             raise MeshError("a step has one `with` block. One that did not commit comes again by itself")
         self._is_entered = True
-        self._loop.begin_try()
+        self._begin_try()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
         failure = None
+        try:
+            if error is None:
+                self._try.finish()
+        except BaseException as late:
+            if not (failure := self._loop.absorb(late)):
+                raise
+        finally:
+            self._try.close()
         if error is not None and not (failure := self._loop.absorb(error)):
             return False
         self._committed = self._loop.conclude(failure)
         return True
+
+    def _new_try(self) -> Try:
+        loop, membership, terms = self._loop, self._loop.membership, self._loop._progress.terms
+        return Try(loop.rank, loop.size, range(terms.min_size, terms.max_size + 1), lambda: membership.is_looping)
+
+    def _begin_try(self) -> None:
+        self._try.is_open = True
+        self._loop.begin_try()

@@ -1,0 +1,131 @@
+"""`StepLoader`: a data loader whose position is the step's number."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from meshkit import internal
+from meshkit.compat.torch.batches import Batches, Request
+from meshkit.errors import ConfigError
+
+if TYPE_CHECKING:
+    from meshkit.elastic.step import Step
+
+_BY_STEP = "index a StepLoader with a step of meshkit.steps(), as in `x, y = loader[step]`"
+
+
+class StepLoader:
+    """Gives each rank its part of a step's global batch, which depends only on `seed` and the step's number.
+
+    `batch_size` is that of all ranks together. Other keywords are `DataLoader`'s.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        **options: Any,
+    ) -> None:
+        if isinstance(dataset, IterableDataset) or not (
+            hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        ):
+            kind = type(dataset).__name__
+            raise ConfigError(f"StepLoader reads samples again, and so needs a dataset that it can index, not a {kind}")
+        for name in ("sampler", "batch_sampler", "generator"):
+            if options.pop(name, None) is not None:
+                raise ConfigError(f"StepLoader chooses the samples itself: use shuffle and seed in place of {name}")
+        if not options.get("in_order", True):
+            raise ConfigError("StepLoader gives each step its own batch: leave out in_order=False")
+        self.dataset, self.batch_size = dataset, _whole_number("batch_size", batch_size, 1)
+        seed = _whole_number("seed", seed, 0)
+        self._order = _Order(len(dataset), self.batch_size, seed if shuffle else None, drop_last)
+        if not len(self):
+            raise ConfigError(f"the dataset's {len(dataset)} samples make no batch of {batch_size}: add samples")
+        self._origin = f"StepLoader({len(dataset)} samples, {shuffle=}, {seed=}, {drop_last=})"
+        # The workers outlive a loss, after which they only start at another place.
+        options["persistent_workers"] = options.get("num_workers", 0) > 0
+        batches: Any = Batches(dataset, collate_fn or default_collate, seed)
+        # With no generator of its own, it would draw from the script's at each such start.
+        self._loader = DataLoader(
+            batches, None, sampler=self._order, collate_fn=_unchanged, generator=torch.Generator(), **options
+        )
+        self._batches: Iterator[Any] = iter(())
+        self._next: tuple[int, int, int] | None = None
+
+    def __len__(self) -> int:
+        """The number of steps in an epoch."""
+        return self._order.steps
+
+    def __iter__(self) -> Iterator[Any]:
+        raise ConfigError(f"a StepLoader has no position of its own: {_BY_STEP}")
+
+    @internal.eager
+    def __getitem__(self, step: Step) -> Any:
+        """Returns this rank's part of the step's batch. It has no rows if there are more ranks than samples."""
+        if not hasattr(step, "_try"):
+            raise ConfigError(f"{step!r:.100} is no step: {_BY_STEP}")
+        if len(self.dataset) != self._order.samples:
+            raise ConfigError(
+                f"the dataset had {self._order.samples} samples and has {len(self.dataset)}: keep its size"
+            )
+        now = step._try
+        now.share(self._order.length_of(step.number), self._origin)
+        expected, self._next = self._next, None  # a read that raises leaves the place unknown
+        if (place := (step.number, now.rank, now.size)) != expected:
+            self._order.start = place
+            self._batches = iter(self._loader)
+        batch = next(self._batches)
+        self._next = (step.number + 1, now.rank, now.size)
+        return batch
+
+
+class _Order:
+    """The sampler: an endless series of requests, from the step, and for the rank and size, in `start`."""
+
+    def __init__(self, samples: int, batch_size: int, seed: int | None, drop_last: bool) -> None:
+        self.samples, self._batch_size, self._seed = samples, batch_size, seed
+        self.steps = samples // batch_size if drop_last else -(-samples // batch_size)
+        self.start = (0, 0, 1)
+        self._shuffled: tuple[int, Any] = (-1, None)  # with its epoch
+
+    def length_of(self, step: int) -> int:
+        return min(self._batch_size, self.samples - step % self.steps * self._batch_size)
+
+    def __iter__(self) -> Iterator[Request]:
+        first, rank, size = self.start
+        for step in itertools.count(first):
+            epoch, number = divmod(step, self.steps)
+            part, base = internal.part_of(self.length_of(step), rank, size), number * self._batch_size
+            indices = self._indices(epoch)[base + part.start : base + part.stop]
+            yield Request(step, list(map(int, indices)), part.start)
+
+    def _indices(self, epoch: int) -> Any:
+        if self._seed is None:
+            return range(self.samples)
+        if self._shuffled[0] != epoch:
+            # Unlike a Generator's, this stream is the same in every release of NumPy, and so on every host.
+            shuffler = np.random.RandomState(np.random.PCG64([self._seed, epoch]))
+            self._shuffled = epoch, shuffler.permutation(self.samples)
+        return self._shuffled[1]
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _whole_number(name: str, value: Any, lowest: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < lowest:
+        raise ConfigError(f"{name} must be a whole number from {lowest} up, not {value!r:.100}")
+    return operator.index(value)

@@ -1,0 +1,199 @@
+"""Averages a module's gradients over the ranks while the backward pass runs.
+
+The rules:
+
+1. A *reduction* replaces each gradient with the ranks' weighted mean. The weights add up to one, so what an earlier
+   reduction has left in a gradient stays as it is.
+2. Its calls are the same on every rank, whichever parameters each has used: every bucket in order, then a tally of who
+   has which gradient, then the buffers. A bucket that is not ready waits for the end of the pass.
+3. If a pass reaches several wrappers, only the first starts buckets before the end, so their calls never interleave.
+4. No gradient is written until all buckets have been summed. If one has grown since its bucket was started, as under
+   reentrant checkpointing, all ranks sum again.
+5. A step never commits with gradients that only one rank has. What `no_sync` has left is reduced before the vote.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from meshkit import internal
+from meshkit.compat.torch import replicas
+from meshkit.compat.torch.buckets import Bucket, fill_buckets
+from meshkit.errors import MeshError
+
+_serials = itertools.count()
+# Those under way, in the order in which they began. Autograd alone holds them, so one that raises is gone.
+_passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
+
+
+class Reducer:
+    """One module's hooks and buckets. The hooks go when it does."""
+
+    def __init__(self, module: torch.nn.Module, capacity: float, broadcasts_buffers: bool) -> None:
+        self.module, self.broadcasts_buffers, self.serial = module, broadcasts_buffers, next(_serials)
+        # False under `no_sync`.
+        self.syncs = True
+        # The view in which the ranks' parameters were last compared.
+        self.compared_in: object = None
+        self.parameters: dict[str, torch.Tensor] = {}
+        # The parameters that have had a gradient since the last reduction. They may have been frozen since.
+        self.unreduced: set[str] = set()
+        self._capacity = capacity
+        self._buckets: list[Bucket] = []
+        self._layout: object = None
+        self._hooks: list[RemovableHandle] = []
+        self._last_try = internal.current_try()
+        weakref.finalize(self, _remove, self._hooks)
+        self.follow_parameters()
+
+    def follow_parameters(self) -> None:
+        """Hooks the parameters that the module has now, the frozen ones too."""
+        parameters: dict[str, torch.Tensor] = dict(self.module.named_parameters())
+        if list(map(id, parameters.values())) == list(map(id, self.parameters.values())):
+            return
+        _remove(self._hooks)
+        self.parameters, self._layout = parameters, None
+        for name, parameter in parameters.items():
+            if (parameter.is_floating_point() or parameter.is_complex()) and not parameter.is_inference():
+                hook, was_trained = functools.partial(_on_gradient, weakref.ref(self), name), parameter.requires_grad
+                self._hooks.append(parameter.requires_grad_().register_post_accumulate_grad_hook(hook))  # type: ignore[no-untyped-call]
+                parameter.requires_grad_(was_trained)
+
+    def watch(self, outputs: Iterable[object]) -> None:
+        """Has a backward pass that reaches a forward pass's outputs do as `no_sync` says now."""
+        hook = functools.partial(self._on_output, self.syncs)
+        for output in outputs:
+            if isinstance(output, torch.Tensor) and output.grad_fn:
+                output.grad_fn.register_prehook(hook)
+
+    def _on_output(self, syncs: bool, _: object) -> None:
+        self.current_pass(syncs).syncs |= syncs
+
+    def current_pass(self, syncs: bool) -> _Pass:
+        """Returns the backward pass that this thread is in. `syncs` is for one that begins here."""
+        if not (found := _passes.get(self.serial)):
+            # A try that did not commit has had its gradients taken back, and one that did has reduced them.
+            if (now := internal.current_try()) is not self._last_try:
+                self.unreduced.clear()
+                self._last_try = now
+            found = _passes[self.serial] = _Pass(self, syncs)
+            torch.autograd.Variable._execution_engine.queue_callback(found.finish)
+        return found
+
+    def buckets(self) -> list[Bucket]:
+        """Returns those for the parameters that are trained now."""
+        trained = {name: each for name, each in self.parameters.items() if each.requires_grad or name in self.unreduced}
+        layout = [(name, each.shape, each.dtype, each.device) for name, each in trained.items()]
+        if layout != self._layout:
+            self._buckets = []  # so that there are never two sets in memory
+            self._buckets, self._layout = fill_buckets(trained, self._capacity), layout
+        return self._buckets
+
+    def defer(self) -> None:
+        """For gradients that `no_sync` has kept on this rank."""
+        if not (now := internal.current_try()):
+            return
+        if not now.is_open:
+            raise MeshError("gradients from under no_sync() would be lost with this rank: move them into `with step:`")
+        now.deferred[self] = lambda: _Reduction(self).finish("gradients left by no_sync()")
+
+
+def _remove(hooks: list[RemovableHandle]) -> None:
+    while hooks:
+        hooks.pop().remove()
+
+
+def _on_gradient(owner: weakref.ref[Reducer], name: str, _: torch.Tensor) -> None:
+    if reducer := owner():
+        reducer.current_pass(reducer.syncs).add(name)
+
+
+class _Pass:
+    """One backward pass through one module. One that gives no parameter a gradient makes no call."""
+
+    def __init__(self, reducer: Reducer, syncs: bool) -> None:
+        self.syncs, self._reducer = syncs, reducer
+        self._is_first, self._has_gradients = not _passes, False
+        self._reduction: _Reduction | None = None
+
+    def add(self, name: str) -> None:
+        self._has_gradients = True
+        self._reducer.unreduced.add(name)
+        try:
+            if self.syncs and self._is_first:
+                self._reduction = self._reduction or _Reduction(self._reducer)
+                self._reduction.add(name)
+        except BaseException:
+            _passes.pop(self._reducer.serial, None)  # the traceback would keep it
+            raise
+
+    def finish(self) -> None:
+        reducer = self._reducer
+        _passes.pop(reducer.serial, None)
+        if self._has_gradients and self.syncs:
+            # Only this tells two wrappers of one shape apart, if the ranks have called them in different orders.
+            older = sum(serial < reducer.serial for serial in _passes)
+            (self._reduction or _Reduction(reducer)).finish("gradients" + f" of wrapper {older + 1}" * bool(older))
+        elif self._has_gradients:
+            reducer.defer()
+
+
+class _Reduction:
+    def __init__(self, reducer: Reducer) -> None:
+        self._reducer, self._group, self._try = reducer, internal.default_group(), internal.current_try()
+        size = self._group.world_size()
+        self._weight = (self._try and self._try.weight()) or internal.Weight(1 / size, "equal shares")
+        self._buckets = reducer.buckets() if size > 1 else []
+        self._places = {name: index for index, bucket in enumerate(self._buckets) for name in bucket.parameters}
+        self._awaited = [set(bucket.parameters) for bucket in self._buckets]
+        self._started, self._is_stale = 0, False
+
+    def add(self, name: str) -> None:
+        """Takes note of a gradient, and starts the buckets whose turn has come."""
+        if (index := self._places.get(name)) is None:
+            return
+        self._is_stale |= index < self._started
+        self._buckets[index].note_stream()
+        self._awaited[index].discard(name)
+        while self._started < len(self._buckets) and not self._awaited[self._started]:
+            self._start_next()
+
+    def _start_next(self) -> None:
+        self._buckets[self._started].start(self._group, self._weight.fraction)
+        self._started += 1
+
+    def finish(self, subject: str) -> None:
+        reducer, group = self._reducer, self._group
+        if self._buckets:
+            self._sum_the_rest()
+            own = [self._weight.fraction > 0 and reducer.parameters[name].grad is not None for name in self._places]
+            tag = f"{subject}, for {self._weight.basis}"
+            is_stale, *holders = group.all_reduce_(np.array([self._is_stale, *own], np.float32), tag=tag).tolist()
+            if is_stale:
+                self._started = 0
+                self._sum_the_rest()
+            if reducer.compared_in != internal.view_id(group):
+                replicas.check_equal(group, reducer.parameters)
+                reducer.compared_in = internal.view_id(group)
+            has_gradient = dict(zip(self._places, holders, strict=True))
+            for bucket in self._buckets:
+                bucket.write_back(has_gradient)
+            if reducer.broadcasts_buffers:
+                replicas.broadcast(group, dict(reducer.module.named_buffers()), "buffers")
+        reducer.unreduced.clear()
+        if self._try:
+            self._try.deferred.pop(reducer, None)
+
+    def _sum_the_rest(self) -> None:
+        while self._started < len(self._buckets):
+            self._start_next()
+        for error in [bucket.wait() for bucket in self._buckets]:
+            if error:
+                raise error
