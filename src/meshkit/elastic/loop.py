@@ -18,6 +18,7 @@ from meshkit.core.view import View
 from meshkit.elastic import progress as requests
 from meshkit.elastic import transfer
 from meshkit.elastic.progress import LAST_STEP, CallFailedError, Course, Progress, Standing, Terms
+from meshkit.elastic.rollback import Rollback
 from meshkit.elastic.step import Step
 from meshkit.errors import ConfigError, MeshError, MeshTimeoutError, MismatchError, PeerLostError
 from meshkit.group import Group
@@ -118,6 +119,7 @@ class Loop:
         # The last that the script has been given, and whether there will be no other.
         self.step: Step | None = None
         self._is_over = False
+        self._rollback = Rollback(state)
         membership.has_looped = True
         if self.client:
             self.client.begin_steps()
@@ -170,9 +172,13 @@ class Loop:
 
     # ---- For `Step` ----
 
+    @eager
     def begin_try(self) -> None:
         """For the start of a step's block, or of a try at a task."""
         self.membership.is_in_step = True
+        if self.client:  # without one, every try counts
+            with self._leaving_on_error():
+                self._rollback.begin(is_task=bool(self.step and self.step._committed))
 
     def absorb(self, error: BaseException) -> PeerLostError | None:
         """The failure that an exception in a try stands for, if the job may get over it. Otherwise the rank leaves."""
@@ -191,12 +197,27 @@ class Loop:
         membership = self.membership
         asks = (membership.spares > 0 and self._progress.has_room) or membership.must_regroup
         is_short = membership.lease is not None and membership.lease.is_short(lease_clock())
-        return self._follow(self._progress.conclude(failure, asks, is_short))
+        return self._end_try(self._progress.conclude(failure, asks, is_short))
 
     @eager
     def conclude_task(self, failure: PeerLostError | None) -> bool:
         """Ends a try at a task. Returns whether it has finished on all."""
-        return self._follow(self._progress.conclude_task(failure))
+        return self._end_try(self._progress.conclude_task(failure))
+
+    def _end_try(self, course: Course[bool]) -> bool:
+        counts = self._follow(course)
+        with self._leaving_on_error():
+            self._rollback.keep() if counts else self._rollback.undo()
+        return counts
+
+    @contextlib.contextmanager
+    def _leaving_on_error(self) -> Iterator[None]:
+        """A rank whose state may be wrong must neither train on it nor pass it on."""
+        try:
+            yield
+        except BaseException as error:
+            self.leave(error)
+            raise
 
     def leave(self, error: BaseException) -> None:
         """The others must not wait for this rank, even if its script catches the exception."""
@@ -279,7 +300,7 @@ class Loop:
         part = group if len(ranks) == group.world_size() else group._subgroup(tuple(ranks), "state")
         try:
             if group.rank() != donor:
-                return transfer.take(part, self.state, ranks.index(donor), False)
+                return transfer.take(part, self.state, ranks.index(donor))
             if (obstacle := transfer.give(part, self.state)) and self._progress.step is not None:
                 warn(f"no newcomer can come in, because this rank {obstacle}")
             return ""

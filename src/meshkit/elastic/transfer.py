@@ -17,7 +17,7 @@ from meshkit.elastic.containers import children_of, homes_for, rebuilt, refilled
 from meshkit.errors import ConfigError, MeshError, PayloadError, PeerLostError
 from meshkit.group import Group
 from meshkit.text import describe_exception, printable
-from meshkit.values import aliasing, blocks, containers, graphs, pytree, staging, tensors
+from meshkit.values import aliasing, blocks, containers, graphs, pytree, tensors
 from meshkit.values.blocks import Block, Spec
 from meshkit.values.encode import UnsendableError
 
@@ -60,18 +60,15 @@ def give(group: Group, state: State) -> str:
     return ""
 
 
-def take(group: Group, state: State, donor: int, aside: bool) -> str:
-    """Returns why the donor's state does not fit this rank's, if it does not. `aside` keeps that whole for now."""
+def take(group: Group, state: State, donor: int) -> str:
+    """Returns why the donor's state does not fit this rank's, if it does not."""
     if isinstance(announced := _announce(group, None, donor), str):
         return f"the job's state did not arrive, because the rank that has it {printable(announced, 1000)}"
     outline, table, objects, ties = announced
     own: dict[str, Any] = {}
     rebuilt(_snapshot(state), "", own.__setitem__)
     targets = _targets(table, own)
-    rooms = {path: _allocated(_spec(target)) for path, target in targets.items()} if aside else targets
-    _stream(group, list(rooms.values()), donor)
-    for path, target in targets.items() if aside else ():
-        _overwrite(target, rooms.pop(path))
+    _stream(group, list(targets.values()), donor)
     arrived = rebuilt(outline, "", lambda path, leaf: targets.get(path, leaf), every_leaf=True)
     return _load(state, arrived, objects, ties)
 
@@ -168,13 +165,6 @@ def _allocated(spec: Spec, gpu: object = None) -> Any:
     if gpu is not None and tensors.torch().cuda.is_available():
         return tensors.torch().empty(spec.shape, dtype=tensors.dtype_named(spec.dtype), device=gpu)
     return blocks.allocate(spec).origin
-
-
-def _overwrite(target: Any, source: Any) -> None:
-    if tensors.is_tensor(target):
-        staging.write_back([(target, source)])
-    else:
-        target[...] = source
 
 
 # ---- On the links ----

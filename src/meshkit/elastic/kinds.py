@@ -1,0 +1,134 @@
+"""Sorts the things that a state may hold into the kinds that a rollback or a transfer treats alike."""
+
+from __future__ import annotations
+
+import array
+import collections
+import enum
+import random
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from meshkit.values import containers, instances, libraries, tensors
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
+_PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
+# Subclasses come before their bases.
+COLLECTIONS = (collections.OrderedDict, dict, list, set, collections.deque, tuple, frozenset)
+ATOMS = frozenset([type(None), bool, int, float, str, bytes])
+
+
+class Kind(enum.Enum):
+    # It cannot change.
+    CONSTANT = enum.auto()
+    # A built-in container, or an instance of a subclass.
+    COLLECTION = enum.auto()
+    ARRAY = enum.auto()
+    TENSOR = enum.auto()
+    # A module, optimizer, scheduler or scaler, whose attributes hold more than its state_dict() does.
+    TORCH_OBJECT = enum.auto()
+    # Any other object with `state_dict` and `load_state_dict`.
+    STATEFUL = enum.auto()
+    # It has an `Accessor`, as a random generator does.
+    NATIVE = enum.auto()
+    # An object that is nothing but its attributes.
+    RECORD = enum.auto()
+    # It can be compared, but not changed back.
+    OPAQUE = enum.auto()
+
+
+class Accessor(NamedTuple):
+    """Reads a copy of an object's state, and writes one into it."""
+
+    get: Callable[[Any], Any]
+    set: Callable[[Any, Any], object]
+
+
+def loaded_classes(*names: str) -> tuple[type, ...]:
+    """Returns those of the named classes whose modules the script has imported."""
+    found = (getattr(sys.modules.get(name.rpartition(".")[0]), name.rpartition(".")[2], None) for name in names)
+    return tuple(kind for kind in found if isinstance(kind, type))
+
+
+def is_module(thing: object) -> bool:
+    return isinstance(thing, loaded_classes("torch.nn.Module"))
+
+
+def is_optimizer(thing: object) -> bool:
+    return isinstance(thing, loaded_classes("torch.optim.Optimizer"))
+
+
+def kind_of(thing: Any) -> Kind:
+    if type(thing) in ATOMS or isinstance(thing, (*_CODE, enum.Enum)):
+        return Kind.CONSTANT
+    if tensors.is_tensor(thing):
+        return Kind.TENSOR
+    if isinstance(thing, np.ndarray):
+        return Kind.OPAQUE if isinstance(thing, np.ma.MaskedArray) else Kind.ARRAY
+    if isinstance(thing, _torch_classes()):
+        return Kind.TORCH_OBJECT
+    if containers.has_state_dict(thing, loads=True):
+        return Kind.STATEFUL
+    if isinstance(thing, COLLECTIONS):
+        return Kind.COLLECTION
+    if accessor_of(thing):
+        return Kind.NATIVE
+    if instances.base_of(type(thing)) or is_plain_class(type(thing)):
+        return Kind.RECORD
+    # By Python's convention, what is hashed by its value is immutable.
+    is_hashed_by_value = type(thing).__hash__ not in (None, object.__hash__)
+    return Kind.CONSTANT if is_hashed_by_value or libraries.is_jax_array(thing) else Kind.OPAQUE
+
+
+def is_plain_class(kind: type) -> bool:
+    """Whether pickle would take the attributes of an instance for all that there is to it."""
+    own = kind.__mro__[:-1]
+    is_python = all(base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE for base in own)
+    has_hooks = any(hook in vars(base) for base in own for hook in _PICKLE_HOOKS)
+    return is_python and not has_hooks and kind.__new__ is object.__new__
+
+
+def accessor_of(thing: Any) -> Accessor | None:
+    if isinstance(thing, np.random.Generator):
+        return Accessor(lambda rng: _bits_of(rng.bit_generator), lambda rng, new: _set_bits(rng.bit_generator, new))
+    if isinstance(thing, np.random.BitGenerator):
+        return Accessor(_bits_of, _set_bits)
+    if isinstance(thing, np.random.RandomState):
+        return Accessor(lambda rng: rng.get_state(legacy=False), lambda rng, new: rng.set_state(new))
+    if isinstance(thing, random.Random) and not isinstance(thing, random.SystemRandom):
+        return Accessor(lambda rng: rng.getstate(), lambda rng, new: rng.setstate(new))
+    if isinstance(thing, loaded_classes("torch.Generator")):
+        return Accessor(lambda rng: rng.get_state(), lambda rng, new: rng.set_state(new))
+    if isinstance(thing, (bytearray, array.array)):
+        return Accessor(lambda items: items[:], lambda items, new: items.__setitem__(slice(None), new))
+    return None
+
+
+def _bits_of(bits: Any) -> Any:
+    """The seed sequence counts what has been spawned from it."""
+    seeds = bits._seed_seq
+    return bits.state, seeds.state if isinstance(seeds, np.random.SeedSequence) else None
+
+
+def _set_bits(bits: Any, new: Any) -> None:
+    bits.state, seeds = new
+    if seeds is not None and isinstance(bits._seed_seq, np.random.SeedSequence):
+        np.random.SeedSequence.__init__(bits._seed_seq, **seeds)
+
+
+def torch_objects_in(thing: Any) -> list[tuple[str, Any]]:
+    """Returns the torch objects among an object's attributes, by name. Its state_dict() would not have their modes."""
+    if not tensors.is_loaded():
+        return []
+    classes = _torch_classes()
+    return [(name, part) for name, part in getattr(thing, "__dict__", {}).items() if isinstance(part, classes)]
+
+
+def _torch_classes() -> tuple[type, ...]:
+    scalers = ("torch.amp.GradScaler", "torch.cuda.amp.GradScaler")
+    return loaded_classes("torch.nn.Module", "torch.optim.Optimizer", "torch.optim.lr_scheduler.LRScheduler", *scalers)

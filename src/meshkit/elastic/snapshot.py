@@ -1,0 +1,237 @@
+"""`Snapshot`: which object each part of a state holds at one moment, so that all can be put back in place.
+
+It keeps a shallow copy of each container, and of each object's attributes. So names that the script holds, and ties,
+stay as they were. The contents of arrays and tensors are left to `copies`.
+"""
+
+from __future__ import annotations
+
+import collections
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from meshkit import interrupts
+from meshkit.elastic import kinds
+from meshkit.elastic.containers import rebuilt
+from meshkit.elastic.kinds import ATOMS, Kind
+from meshkit.errors import PayloadError
+from meshkit.values import digests, instances, tensors
+from meshkit.values.equality import key_text
+
+_UNSET = object()
+_SEQUENCES = (list, set, collections.deque)
+_DICTS = (dict, collections.OrderedDict)
+# A torch object may refer to much that is not its state, such as a configuration, a logger or a process group.
+_NOT_IN_TORCH_OBJECTS = (Kind.RECORD, Kind.OPAQUE)
+
+
+class Snapshot:
+    def __init__(self, state: Any, known: dict[type, Kind]) -> None:
+        """`known` holds the kind of each type that has been met, from one snapshot to the next."""
+        self.arrays: list[Any] = []
+        self.tensors: list[Any] = []
+        self._state, self._known = state, known
+        # By id, whatever holds each thing.
+        self._holders: dict[int, Any] = {id(state): None}
+        # Most of a module's attributes are empty dicts for hooks.
+        self._empty: list[Any] = []
+        self._dicts: list[tuple[Any, dict[Any, Any]]] = []
+        self._sequences: list[tuple[Any, list[Any]]] = []
+        self._others: list[Callable[[], object]] = []
+        self._stateful: list[tuple[Any, Any, Callable[[], Any], Callable[[Any], object]]] = []
+        self._opaque: list[tuple[Any, object]] = []
+        # Each has a holder, its children, and whether they are inside a torch object.
+        self._work: list[tuple[Any, Iterable[Any], bool]] = []
+        self._work_inside: list[tuple[Any, Iterable[Any], bool]] = []
+        self._open(state, kinds.kind_of(state), False)
+        self._walk()
+
+    # ---- Taking it ----
+
+    def _walk(self) -> None:
+        """What is both in the state and inside a torch object is met in the state first."""
+        holders, known, empty = self._holders, self._known, self._empty
+        while work := self._work or self._work_inside:
+            holder, children, is_inside = work.pop()
+            for child in children:
+                exact = type(child)
+                if exact in ATOMS:
+                    continue
+                if exact in _DICTS and not child:
+                    empty.append(child)
+                elif (key := id(child)) not in holders:
+                    kind = known.get(exact) or self._classify(child)
+                    if kind is Kind.CONSTANT or (is_inside and kind in _NOT_IN_TORCH_OBJECTS):
+                        continue
+                    holders[key] = holder
+                    if kind is Kind.TENSOR:
+                        self.tensors.append(child)
+                    else:
+                        self._open(child, kind, is_inside)
+
+    def _classify(self, thing: Any) -> Kind:
+        kind = kinds.kind_of(thing)
+        # Whether these have a state_dict() may differ from one instance to the next.
+        if kind not in (Kind.RECORD, Kind.STATEFUL):
+            self._known[type(thing)] = kind
+        return kind
+
+    def _visit(self, holder: Any, children: Iterable[Any], is_inside: bool) -> None:
+        (self._work_inside if is_inside else self._work).append((holder, children, is_inside))
+
+    def _open(self, thing: Any, kind: Kind, is_inside: bool) -> None:
+        if type(thing) is dict:
+            self._keep_dict(thing, thing, is_inside)
+        elif kind is Kind.TORCH_OBJECT:
+            self._keep_dict(thing, vars(thing), True)
+            self._keep_what_attributes_lack(thing)
+        elif kind is Kind.COLLECTION:
+            self._keep_items(thing, is_inside)
+            if type(thing) not in kinds.COLLECTIONS:
+                self._keep_attributes(thing, is_inside)
+        elif kind is Kind.RECORD:
+            self._keep_attributes(thing, is_inside)
+        elif kind is Kind.ARRAY:
+            self.arrays.append(thing)
+            if thing.dtype == object:
+                self._visit(thing, list(thing.flat), is_inside)
+        elif kind is Kind.STATEFUL:
+            self._keep_loadable(thing, thing.state_dict, thing.load_state_dict)
+            self._visit(thing, [part for _, part in kinds.torch_objects_in(thing)], True)
+        elif accessor := kinds.accessor_of(thing):
+            saved = accessor.get(thing)
+            self._others.append(lambda: accessor.set(thing, saved))
+        else:
+            self._opaque.append((thing, _digest(thing)))
+
+    def _keep_dict(self, holder: Any, table: dict[Any, Any], is_inside: bool) -> None:
+        copy = table.copy() if type(table) is dict else dict(_base_of(table).items(table))
+        self._dicts.append((table, copy))
+        self._visit(holder, copy.values(), is_inside)
+
+    def _keep_items(self, collection: Any, is_inside: bool) -> None:
+        if isinstance(collection, dict):
+            self._keep_dict(collection, collection, is_inside)
+            return
+        items = list(collection)
+        if isinstance(collection, _SEQUENCES):
+            self._sequences.append((collection, items))
+        if not ATOMS.issuperset(map(type, items)):
+            self._visit(collection, items, is_inside)
+
+    def _keep_attributes(self, thing: Any, is_inside: bool) -> None:
+        if type(thing).__dictoffset__:
+            self._keep_dict(thing, vars(thing), is_inside)
+        if slots := instances.slots_of(type(thing)):
+            saved = {slot: _read(slot, thing) for slot in slots.values()}
+            self._others.append(lambda: _restore_slots(thing, saved))
+            self._visit(thing, [item for item in saved.values() if item is not _UNSET], is_inside)
+
+    def _keep_what_attributes_lack(self, thing: Any) -> None:
+        attributes = vars(thing)
+        if "_modules" not in attributes:
+            return
+        if "training" not in attributes and hasattr(thing, "training"):  # a scripted or compiled module
+            mode = thing.training
+            self._others.append(lambda: setattr(thing, "training", mode))
+            self._visit(thing, [*thing.parameters(False), *thing.buffers(False), *thing.children()], True)
+        if type(thing).get_extra_state is not tensors.torch().nn.Module.get_extra_state:
+            self._keep_loadable(thing, thing.get_extra_state, thing.set_extra_state)
+
+    def _keep_loadable(self, thing: Any, get: Callable[[], Any], load: Callable[[Any], object]) -> None:
+        try:
+            saved = get()
+        except Exception as error:  # a step that commits has no need of it
+            interrupts.reraise_interrupt(error)
+            self._opaque.append((thing, None))
+        else:
+            self._stateful.append((thing, saved, get, load))
+            self._visit(thing, [saved], False)
+
+    # ---- Going back to it ----
+
+    def restore_containers(self) -> None:
+        for table in self._empty:
+            table.clear()
+        for table, copy in self._dicts:
+            base = _base_of(table)
+            if not (_are_same(base.keys(table), copy) and _are_same(base.values(table), copy.values())):
+                base.clear(table)
+                for key, item in copy.items():
+                    base.__setitem__(table, key, item)
+        for sequence, items in self._sequences:
+            if not _are_same(sequence, items):
+                base = _base_of(sequence)
+                base.clear(sequence)
+                (base.update if base is set else base.extend)(sequence, items)
+        for restore in self._others:
+            restore()
+
+    def restore_objects(self) -> list[Any]:
+        """Returns the objects that cannot be put back. The arrays must have been, since a state_dict() shares them."""
+        lost = [thing for thing, digest in self._opaque if digest is None or _digest(thing) != digest]
+        for thing, saved, get, load in self._stateful:
+            # Loading may be costly, as when a loader starts its workers again.
+            if (digest := _digest(saved)) is None or _digest(get()) != digest:
+                load(rebuilt(saved, "", lambda path, buffer: buffer))
+                if _digest(get()) != digest:
+                    lost.append(thing)
+        return lost
+
+    def path_of(self, thing: Any) -> str:
+        """Returns the way from the state to a thing in it, once the containers are restored."""
+        holder = self._holders.get(id(thing))
+        if holder is None:
+            return "state"
+        outer = self._holders.get(id(holder))
+        is_table = any(vars(outer)[name] is holder for name in _TABLES) if kinds.is_module(outer) else False
+        for key, child in _entries(holder):
+            if child is thing:
+                step = f".{key}" if is_table or not isinstance(holder, kinds.COLLECTIONS) else f"[{_text(key)}]"
+                return self.path_of(outer if is_table else holder) + step
+        return self.path_of(holder) + (".state_dict()" if kinds.kind_of(holder) is Kind.STATEFUL else "[...]")
+
+
+_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+def _text(key: Any) -> str:
+    return key_text(key) if type(key) in ATOMS else "..."
+
+
+def _entries(holder: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(holder, dict):
+        return holder.items()
+    if isinstance(holder, kinds.COLLECTIONS):
+        return enumerate(holder)
+    slots = {name: _read(slot, holder) for name, slot in instances.slots_of(type(holder)).items()}
+    return {**getattr(holder, "__dict__", {}), **slots}.items()
+
+
+def _base_of(collection: Any) -> Any:
+    """Returns the built-in class of a collection. A subclass's own methods may refuse, or do more."""
+    return next(base for base in kinds.COLLECTIONS if isinstance(collection, base))
+
+
+def _are_same(these: Any, those: Any) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+def _read(slot: Any, thing: Any) -> Any:
+    with interrupts.suppress(AttributeError):
+        return slot.__get__(thing)
+    return _UNSET
+
+
+def _restore_slots(thing: Any, saved: dict[Any, Any]) -> None:
+    for slot, item in saved.items():
+        if _read(slot, thing) is not item:
+            slot.__delete__(thing) if item is _UNSET else slot.__set__(thing, item)
+
+
+def _digest(thing: Any) -> object:
+    """Returns None for what cannot be compared."""
+    with interrupts.suppress(PayloadError):
+        return digests.digest_leaves(thing)
+    return None
