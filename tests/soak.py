@@ -1,4 +1,4 @@
-"""Real jobs under steps() that meet fault after fault, each at a random moment, and must end with the exact result.
+"""Real jobs of the manual's torch script that meet fault after fault at random, and must end as one process does.
 
 | Job | Hosts | Master | What it is for |
 |---|---|---|---|
@@ -6,6 +6,7 @@
 | hosts | namespaces | standalone | whole hosts, partitions, reset links and restarts |
 | steady | namespaces | standalone | one rank and the master are spared; their memory and descriptors must stay flat |
 | moving | namespaces | embedded | the master's host is lost or cut off, again and again. Then a new job begins |
+| launchers | namespaces | standalone | a `meshkit run` on each host, which alone replaces its ranks; hosts come and go |
 
 Only a rank that was struck may end early. After each round the job must be whole again, and make progress.
 """
@@ -15,8 +16,11 @@ import collections
 import contextlib
 import ctypes
 import faulthandler
+import gc
+import mmap
 import multiprocessing
 import os
+import pickle
 import random
 import signal
 import sys
@@ -28,37 +32,44 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import torch
+import torch._dynamo  # the optimizer imports it
 
 import meshkit
 import meshkit.client.client  # or each newcomer would spend most of its life on this
 from meshkit.elastic import loop, transfer
 
+import torch_training
 import training
-from harness import Lab, free_port, until
+from harness import BIN, Lab, free_port, until
 from network import Network
 
-LIVENESS, PATIENCE, BALLAST = 3, 60, 200_000
+LIVENESS, PATIENCE, BALLAST, EVERY = 3, 60, 200_000, 4
 # Of a process, from the end of the first fifth of its job's faults to the last.
 MOST_GROWTH, MOST_DESCRIPTORS = 4 << 20, 4
 _FORK = multiprocessing.get_context("fork")
 
 _ANYWHERE = {"kill": 6, "two at once": 4, "in the vote": 4, "in regrouping": 4, "as donor": 2, "as newcomer": 2}
-_ANYWHERE |= {"pause": 1, "freeze": 0.5}
+_ANYWHERE |= {"in a backward pass": 4, "in a task": 3, "break": 2, "exit": 2, "pause": 1, "freeze": 0.5}
 FAULTS = {
     "one host": _ANYWHERE | {"rank 0": 3, "master": 1, "master and rank 0": 1},
     "hosts": _ANYWHERE | {"rank 0": 3, "master": 1, "reset": 2, "host": 0.7, "partition": 0.7},
     "steady": {name: weight for name, weight in _ANYWHERE.items() if name != "as donor"} | {"reset": 2},
     "moving": {"master's host": 3, "master's processes": 3, "master cut off": 3, "master": 2, "kill": 1, "reset": 1},
+    "launchers": {"kill": 2, "break": 1, "exit": 1, "freeze": 1, "host": 2},
 }
-SHARES = {"one host": 0.38, "hosts": 0.28, "steady": 0.28, "moving": 0.06}
-_TRAPS = {"in the vote": (loop._Loop, "conclude"), "in regrouping": (loop._Loop, "_regroup")}
+SHARES = {"one host": 0.38, "hosts": 0.28, "steady": 0.28, "moving": 0.05, "launchers": 0.01}
+_TRAPS = {"in the vote": (loop.Loop, "conclude"), "in regrouping": (loop.Loop, "_regroup")}
+_TRAPS |= {"in a backward pass": (torch.Tensor, "backward")}
+_TRAPS |= {"in a task": (torch_training.Training, "evaluate_and_save")}
 _TRAPS |= {"as donor": (transfer, "give"), "as newcomer": (transfer, "take"), "reset": None}
+_LEAVERS = ["break", "exit"]
 
 
 class Shared(ctypes.Structure):
     """What a rank shows, and what it is told."""
 
-    _fields_ = [(name, ctypes.c_long) for name in ("step", "rank", "size", "trap", "stop")]
+    _fields_ = [(name, ctypes.c_long) for name in ("step", "rank", "size", "trap", "stop", "leaves", "seed", "pid")]
 
 
 def set_trap(shared, number, owner, name):
@@ -67,7 +78,8 @@ def set_trap(shared, number, owner, name):
 
     def trapped(*arguments):
         if shared.trap == number:
-            signal.setitimer(signal.ITIMER_REAL, random.Random().uniform(1e-5, 3e-4 if name == "conclude" else 2e-2))
+            longest = {"conclude": 3e-4, "backward": 4e-3, "evaluate_and_save": 4e-3}.get(name, 2e-2)
+            signal.setitimer(signal.ITIMER_REAL, random.Random().uniform(1e-5, longest))
         return function(*arguments)
 
     setattr(owner, name, trapped)
@@ -84,33 +96,48 @@ def be_a_rank(shared, pipe, namespace, directory, variables):
     for number, place in enumerate(_TRAPS.values(), 1):
         if place:
             set_trap(shared, number, *place)
-    state = training.fresh_state() | {"ballast": np.zeros(BALLAST, int), "stop": False}
     try:
-        for step in meshkit.steps(state):
-            with step:
-                if step.regrouped:
-                    meshkit.assert_same(state)
-                if shared.trap == len(_TRAPS) and training.reset_links():
-                    shared.trap = 0
-                time.sleep(0.01)
-                own = training.gradient(state["weights"], step.share(training.batch(step.number)))
-                total = meshkit.all_reduce({"gradient": own, "stop": shared.stop})
-            if step.committed:
-                training.apply(state, total["gradient"])
-                state["ballast"][step.number % BALLAST] += step.number
-                shared.rank, shared.size, shared.step = meshkit.rank(), meshkit.world_size(), step.number
-                if total["stop"]:
-                    break
-        pipe.send((step.number + 1, training.result(state), int(state["ballast"].sum())))
-        meshkit.shutdown()
+        pipe.send(train(shared))
     except BaseException:
         pipe.send(traceback.format_exc())
-        meshkit.shutdown()
+    meshkit.shutdown()
+
+
+def train(shared):
+    """Only the first rank 0 has the right weights to begin with."""
+    job = torch_training.Training(seed=shared.seed)
+    job.state["ballast"] = np.zeros(BALLAST, int)
+    for step in meshkit.steps(job.state):
+        with step:
+            if step.regrouped:
+                meshkit.assert_same([job.model.state_dict(), job.state["gradients"]])
+            if shared.trap == len(_TRAPS) and training.reset_links():
+                shared.trap = 0
+            time.sleep(0.01)
+            indices, stops = zip(*meshkit.all_gather((job.work(step), shared.stop)), strict=True)
+        if step.committed:
+            job.apply([index for part in indices for index in part])
+            job.state["ballast"][step.number % BALLAST] += step.number
+            if step.number % EVERY == EVERY - 1:
+                step.retry(job.evaluate_and_save, "saved.pt")
+            shared.rank, shared.size, shared.step = meshkit.rank(), meshkit.world_size(), step.number
+            if shared.leaves == _LEAVERS.index("exit") + 1:
+                sys.exit()
+            if any(stops) or shared.leaves:
+                break
+    meshkit.barrier()
+    return step.number + 1, job.result(), int(job.state["ballast"].sum())
+
+
+def oracle(count):
+    """In a process of its own, since none that has used meshkit can fork ranks."""
+    with ProcessPoolExecutor(1, _FORK, lambda: os.environ.update(MESHKIT_WORLD_SIZE="1")) as alone:
+        return alone.submit(torch_training.undisturbed, count, EVERY).result()
 
 
 class Rank:
-    def __init__(self, job, number, host, trap=0):
-        self.number, self.host, self.shared = number, host, _FORK.RawValue(Shared, -1, -1, 0, trap, 0)
+    def __init__(self, job, number, host, seed, trap=0):
+        self.number, self.host, self.shared = number, host, _FORK.RawValue(Shared, -1, -1, 0, trap, 0, 0, seed)
         self.pipe, far = _FORK.Pipe(False)
         variables = {
             name: str(value) for name, value in {**job.lab.environment, **job.variables, "RANK": number}.items()
@@ -147,7 +174,7 @@ class Job:
         else:
             address = self.hosts[0].address if kind == "moving" else "127.0.0.1"
             self.variables |= {"MASTER_ADDR": address, "MASTER_PORT": free_port()}
-        self.ranks = [Rank(self, number, self.hosts[host]) for number, host in enumerate(layout)]
+        self.ranks = [Rank(self, number, self.hosts[host], number) for number, host in enumerate(layout)]
 
     def _start_master(self):
         flags = ("--host", self.head.address, "--liveness-timeout", LIVENESS, "--report-dir", "none")
@@ -179,7 +206,7 @@ class Job:
             victim.end()
             self.ranks.remove(victim)
             if self.kind != "moving":
-                self.ranks.append(Rank(self, victim.number, victim.host, trap))
+                self.ranks.append(Rank(self, victim.number, victim.host, 1, trap))
 
     def _await_end(self, victim):
         until(lambda: not victim.process.is_alive(), "a rank to end: HANG", PATIENCE)
@@ -219,7 +246,12 @@ class Job:
                 second.signal(signal.SIGKILL)
                 self._replace([victim, second])
                 return 2
-            case "in the vote":
+            case "break" | "exit":
+                victim.shared.leaves = _LEAVERS.index(fault) + 1
+                report = victim.report()
+                assert ("has left the job" if fault == "break" else "SystemExit") in report, report
+                self._replace([victim])
+            case "in the vote" | "in a backward pass" | "in a task":
                 victim.shared.trap = trap
                 self._await_end(victim)
                 self._replace([victim])
@@ -307,11 +339,7 @@ class Job:
 
     def finish(self):
         self.ranks[0].shared.stop = 1
-        reports = [rank.report() for rank in self.ranks]
-        count = reports[0][0] if isinstance(reports[0], tuple) else 0
-        exact = (count, training.undisturbed(count), sum(range(count)))
-        assert reports == [exact] * len(reports), f"WRONG RESULT: {reports}"
-        return count
+        return check_results([rank.report() for rank in self.ranks])
 
     def describe(self):
         """What the master and the ranks have said, and where the ranks are now."""
@@ -336,8 +364,98 @@ class Job:
         self.lab.close()
 
 
+def be_a_launched_rank(directory):
+    """It shows itself, and leaves its result, in files that are named for its process."""
+    stem = Path(directory, str(os.getpid()))
+    stem.with_suffix(".draft").write_bytes(Shared(step=-1, rank=-1, seed=int(os.environ["SOAK_SEED"]), pid=os.getpid()))
+    shared = mapped(stem.with_suffix(".draft").rename(stem.with_suffix(".shared")))
+    stem.with_suffix(".result").write_bytes(pickle.dumps(train(shared)))
+
+
+def mapped(file):
+    with file.open("r+b") as opened:
+        return Shared.from_buffer(mmap.mmap(opened.fileno(), 0))
+
+
+class LaunchedJob:
+    """Two hosts with two ranks each. Its faults are slow, since each replacement imports torch."""
+
+    def __init__(self, lab, hosts, kind, dice):
+        self.lab, self.dice, head = lab, dice, hosts[0]
+        flags = ("--host", head.address, "--liveness-timeout", 2 * LIVENESS, "--report-dir", "none")
+        self.master = lab.master(*flags, port=20000, prefix=head.prefix)
+        self.launchers = {host: self._launch(host, 0) for host in hosts[1:3]}
+        self.ranks, self._struck = {}, set()  # by pid
+
+    def _launch(self, host, seed):
+        variables = {"MESHKIT_MASTER": self.master.address, "MESHKIT_JOB": "soak", "MESHKIT_WORLD_SIZE": 4}
+        variables |= {"MESHKIT_LIVENESS_TIMEOUT": 2 * LIVENESS, "SOAK_SEED": seed}
+        command = [BIN / "meshkit", "run", "-n", 2, "--respawn", 1000, __file__, "--rank-in", self.lab.directory]
+        return self.lab.start(command, prefix=host.prefix, **variables)
+
+    def await_progress(self):
+        then = max([rank.step for rank in self.ranks.values()], default=0)
+
+        def goes_on():
+            for file in self.lab.directory.glob("*.shared"):
+                if int(file.stem) not in self._struck | self.ranks.keys():
+                    self.ranks[int(file.stem)] = mapped(file)
+            assert all(launcher.running for launcher in self.launchers.values()), "A LAUNCHER HAS ENDED"
+            assert all(map(psutil.pid_exists, self.ranks)), "A SOUND RANK IS LOST"
+            return len(self.ranks) == 4 and all(rank.step > then + 1 and rank.size == 4 for rank in self.ranks.values())
+
+        until(goes_on, "progress: HANG", 2 * PATIENCE)
+
+    def strike(self, fault):
+        victims = [self.dice.choice(sorted(self.ranks))]
+        time.sleep(self.dice.uniform(0, 0.02))
+        if fault in _LEAVERS:
+            self.ranks[victims[0]].leaves = _LEAVERS.index(fault) + 1
+        elif fault == "host":
+            host = self.dice.choice(list(self.launchers))
+            victims = [pid for pid in self.ranks if psutil.Process(pid).ppid() == self.launchers[host].pid]
+            host.cut_off()
+            self.launchers[host].kill()  # its ranks die with it
+            others = [rank for pid, rank in self.ranks.items() if pid not in victims]
+            until(lambda: all(rank.size == 2 for rank in others), "the other host to go on: HANG", PATIENCE)
+            host.filter_input()
+            self.launchers[host] = self._launch(host, 1)
+        else:
+            os.kill(victims[0], signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+        self._struck.update(victims)
+        self.ranks = {pid: rank for pid, rank in self.ranks.items() if pid not in victims}
+        return 1
+
+    def can_go_on(self):
+        return True
+
+    def finish(self):
+        next(iter(self.ranks.values())).stop = 1
+        for launcher in self.launchers.values():
+            launcher.succeed()
+        return check_results([pickle.loads((self.lab.directory / f"{pid}.result").read_bytes()) for pid in self.ranks])
+
+    def describe(self):
+        return "\n".join(process.stderr[-10_000:] for process in (self.master, *self.launchers.values()))
+
+    def close(self):
+        self.lab.close()
+
+
+def check_results(reports):
+    """Returns the number of steps."""
+    assert all(isinstance(report, tuple) for report in reports), f"NO RESULT: {reports}"
+    expected = oracle(count := reports[0][0])
+    for steps, result, ballast in reports:
+        assert (steps, ballast) == (count, sum(range(count))), f"WRONG RESULT: {reports}"
+        assert np.array_equal(result[0], reports[0][1][0]), "THE REPLICAS DIFFER"
+        torch_training.assert_close(result, expected)
+    return count
+
+
 def run_job(lab, hosts, kind, dice, wanted, tally):
-    job, faults, fault, before = Job(lab, hosts, kind, dice), 0, "the start", None
+    job = (LaunchedJob if kind == "launchers" else Job)(lab, hosts, kind, dice)
+    faults, fault, before = 0, "the start", None
     try:
         job.await_progress()
         while faults < wanted and job.can_go_on():
@@ -380,10 +498,17 @@ def main():
     parser.add_argument("--faults", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", choices=list(FAULTS), help="one kind of job")
+    parser.add_argument("--rank-in", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    if arguments.rank_in:
+        return be_a_launched_rank(arguments.rank_in)
+    gc.freeze()  # or each rank would scan, and so copy, all of torch
     if reason := Network.why_not():
         return f"cannot run: {reason}"
     shares = {arguments.only: 1} if arguments.only else SHARES
+    if arguments.faults * shares.get("launchers", 1) < 0.5:  # its start alone would outlast the other jobs
+        shares = {kind: share for kind, share in shares.items() if kind != "launchers"}
     wanted, started = [max(1, round(arguments.faults * share)) for share in shares.values()], time.monotonic()
     with ProcessPoolExecutor(len(shares), _FORK) as lanes:
         results = list(lanes.map(soak, shares, wanted, [arguments.seed] * len(shares)))
