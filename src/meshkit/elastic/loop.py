@@ -119,9 +119,9 @@ class Loop:
         # The last that the script has been given, and whether there will be no other.
         self.step: Step | None = None
         self._is_over = False
+        self._rollback = Rollback(state)
         if not membership.has_looped:
             membership.has_looped, membership.first_loop = True, pb.Loop(total=total)
-        self._rollback = Rollback(state)
         if self.client:
             self.client.begin_steps()
             self._note_members()
