@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -57,16 +58,37 @@ def with_meshkit(rank: int, flags: Flags) -> tuple[float, float]:
     return measure(rank, flags, 20_000, step)
 
 
-def with_torchft(rank: int, flags: Flags, lighthouse: str) -> tuple[float, float]:
+def install_torchft() -> None:
+    if not TORCHFT.exists():
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", TORCHFT]
+        subprocess.run([*install, *_OPENTELEMETRY], check=True)
+        subprocess.run([*install, "--upgrade", "--no-deps", "torchft==0.2.0"], check=True)
+
+
+def start_lighthouse(lab: Lab) -> dict[str, str]:
+    """Returns the variables for its replicas."""
+    address = f"127.0.0.1:{free_port()}"
+    variables = {"PYTHONPATH": f"{TORCHFT}{os.pathsep}{lab.environment['PYTHONPATH']}"}
+    command = [sys.executable, TORCHFT / "bin/torchft_lighthouse", "--bind", address, "--min_replicas", SIZE - 1]
+    lab.start(command, **variables)
+    return variables | {"GLOO_SOCKET_IFNAME": "lo", "TORCHFT_LIGHTHOUSE": f"http://{address}"}
+
+
+def torchft_manager(rank: int, load: Callable[[Any], object], save: Callable[[], Any]) -> tuple[Any, Any]:
+    """Returns a replica's manager, and the store that must be kept for it."""
     import torch
     from torchft import Manager, ProcessGroupGloo
 
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    gradient, state = torch.ones(256), {"weights": torch.zeros(256)}
     place = {"rank": 0, "world_size": 1, "store_addr": "127.0.0.1", "store_port": store.port, "hostname": "127.0.0.1"}
-    manager = Manager(
-        ProcessGroupGloo(), state.update, lambda: state, 1, lighthouse_addr=lighthouse, replica_id=str(rank), **place
-    )
+    return Manager(ProcessGroupGloo(), load, save, 1, replica_id=str(rank), **place), store
+
+
+def with_torchft(rank: int, flags: Flags) -> tuple[float, float]:
+    import torch
+
+    gradient, state = torch.ones(256), {"weights": torch.zeros(256)}
+    manager, _store = torchft_manager(rank, state.update, lambda: state)
 
     def step() -> bool:
         manager.start_quorum()
@@ -85,19 +107,8 @@ def contest(library: str) -> tuple[float, float]:
         if library == "meshkit":
             ranks = lab.ranks(lambda rank: with_meshkit(rank, flags), SIZE)
         else:
-            address = f"127.0.0.1:{free_port()}"
-            variables = {"PYTHONPATH": f"{TORCHFT}{os.pathsep}{lab.environment['PYTHONPATH']}"}
-            command = [
-                sys.executable,
-                TORCHFT / "bin/torchft_lighthouse",
-                "--bind",
-                address,
-                "--min_replicas",
-                SIZE - 1,
-            ]
-            lab.start(command, **variables)
-            variables |= {"GLOO_SOCKET_IFNAME": "lo"}
-            ranks = [lab.call(with_torchft, rank, flags, f"http://{address}", **variables) for rank in range(SIZE)]
+            variables = start_lighthouse(lab)
+            ranks = [lab.call(with_torchft, rank, flags, **variables) for rank in range(SIZE)]
         healthy, recovery = zip(*(rank.value(200) for rank in ranks[:-1]), strict=True)
         return max(healthy), max(recovery)
 
@@ -109,14 +120,15 @@ def give_state(rank: int, flags: Flags, is_newcomer: bool = False) -> tuple[floa
     state = {f"layer {index}": np.full(STATE // 64 // 4, 1.0 + is_newcomer, np.float32) for index in range(64)}
     transfer, ended, before = 0.0, 0.0, peak_memory()
     for step in meshkit.steps(state):
-        if step.regrouped and meshkit.world_size() == 2:
+        if step.number > 0 and meshkit.world_size() == 2:
             transfer = time.perf_counter() - ended
             break
         with step:
             if rank == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
             time.sleep(0.05)
-        flags.set("alone")
+        if step.committed:
+            flags.set("alone")
         ended = time.perf_counter()
     memory = peak_memory() - before
     meshkit.assert_same(state)
@@ -136,10 +148,7 @@ def newcomer() -> tuple[float, float, int]:
 
 
 def main() -> int:
-    if not TORCHFT.exists():
-        install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", TORCHFT]
-        subprocess.run([*install, *_OPENTELEMETRY], check=True)
-        subprocess.run([*install, "--upgrade", "--no-deps", "torchft==0.2.0"], check=True)
+    install_torchft()
     rounds = [[contest(library) for library in ("meshkit", "torchft")] for _ in range(KILLS)]
     print("| | meshkit | torchft | torchft / meshkit |\n|---|---|---|---|")
     is_met = True

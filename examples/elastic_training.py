@@ -1,56 +1,62 @@
-"""Trains a small torch model while its ranks are killed and replaced, and ends where an undisturbed run does.
+"""Trains a small transformer while ranks are lost and replaced. plain_training.py is its twin on torch's DDP.
 
-    meshkit run -n 3 --respawn 3 examples/elastic_training.py
+    meshkit run -n 3 --respawn 10 examples/elastic_training.py
 
-Three times a rank kills itself in the middle of a step, rank 0 among them. Nothing restarts, and no sample is lost.
+Kill any rank: nothing restarts, and no sample is lost. SIGUSR1 is the notice of preemption, on which the job saves
+checkpoint.pt and stops. Started again, it goes on from there.
 """
 
-import os
 import signal
+import threading
 
 import torch
 
 import meshkit
+from meshkit.compat.torch import DistributedDataParallel, StepLoader
 
-STEPS, BATCH = 300, 96
-# By step: the rank that dies, if the job has all three.
-DEATHS = {60: 1, 140: 0, 220: 2}
+from sorting_transformer import BATCH, EPOCHS, LENGTH, Sorter, count_right, load, make_dataset, save
+
+notice = threading.Event()
+signal.signal(signal.SIGUSR1, lambda *_: notice.set())
+
+has_gpu = torch.cuda.is_available()
+device = torch.device(f"cuda:{meshkit.local_rank()}" if has_gpu else "cpu")
+
+training, validation = make_dataset(4000, seed=0), make_dataset(500, seed=1)
+loader = StepLoader(training, BATCH, shuffle=True, num_workers=1)
+total = EPOCHS * len(loader)
+
+torch.manual_seed(0)
+model = DistributedDataParallel(Sorter().to(device))
+optimizer = torch.optim.AdamW(model.parameters())
+scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=total)
+scaler = torch.amp.GradScaler(device.type)
+state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
 
 
-def make_model():
-    torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(2, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1)).double()
-    return model, torch.optim.Adam(model.parameters(), 0.01)
+def evaluate_and_save(steps):
+    right = count_right(model, validation, meshkit.rank(), meshkit.world_size(), device)
+    meshkit.all_reduce_(right)
+    if meshkit.rank() == 0:
+        save(state, steps)
+        print(f"step {steps} of {total}: accuracy {right / len(validation) / LENGTH:.3f}", flush=True)
 
 
-def batch(number):
-    """It depends on the step's number alone, so every rank can make it, and make it again."""
-    return torch.randn(BATCH, 2, generator=torch.Generator().manual_seed(number), dtype=torch.float64)
-
-
-def loss_of(model, rows):
-    return (model(rows) - rows.prod(1, keepdim=True).sin()).square().sum() / BATCH
-
-
-model, optimizer = make_model()
-for step in meshkit.steps({"model": model, "optimizer": optimizer}, total=STEPS, min_size=meshkit.world_size()):
-    if step.regrouped and meshkit.rank() == 0:
-        print(f"step {step.number}: going on with {meshkit.world_size()} ranks")
+for step in meshkit.steps(state, start=load(state), total=total):
     with step:
-        optimizer.zero_grad()
-        loss_of(model, step.share(batch(step.number))).backward()
-        if DEATHS.get(step.number) == meshkit.rank() and meshkit.world_size() == 3 and not step.regrouped:
-            os.kill(os.getpid(), signal.SIGKILL)
-        meshkit.all_reduce_([parameter.grad for parameter in model.parameters()])
+        digits, answers = (tensor.to(device) for tensor in loader[step])
+        with torch.autocast(device.type):
+            loss = torch.nn.functional.cross_entropy(model(digits), answers)
+        scaler.scale(loss).backward()
+        must_stop = meshkit.all_reduce(int(notice.is_set()))
     if step.committed:
-        optimizer.step()
-
-meshkit.assert_same(model.state_dict())
-if meshkit.rank() == 0:
-    twin, optimizer = make_model()
-    for number in range(STEPS):
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
-        loss_of(twin, batch(number)).backward()
-        optimizer.step()
-    torch.testing.assert_close(model.state_dict(), twin.state_dict())
-    print(f"loss {loss_of(model, batch(STEPS)):.4f}, and the weights are those of one undisturbed process")
+        scheduler.step()
+        if must_stop or (step.number + 1) % len(loader) == 0:
+            step.retry(evaluate_and_save, step.number + 1)
+        if must_stop:
+            break

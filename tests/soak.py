@@ -6,7 +6,7 @@
 | hosts | namespaces | standalone | whole hosts, partitions, reset links and restarts |
 | steady | namespaces | standalone | one rank and the master are spared; their memory and descriptors must stay flat |
 | moving | namespaces | embedded | the master's host is lost or cut off, again and again. Then a new job begins |
-| launchers | namespaces | standalone | a `meshkit run` on each host, which alone replaces its ranks; hosts come and go |
+| launchers | namespaces | standalone | a `meshkit run` on each host, which replaces its ranks; whole hosts |
 
 Only a rank that was struck may end early. After each round the job must be whole again, and make progress.
 """
@@ -105,7 +105,7 @@ def be_a_rank(shared, pipe, namespace, directory, variables):
 
 def train(shared):
     """Only the first rank 0 has the right weights to begin with."""
-    job = torch_training.Training(seed=shared.seed)
+    job, size = torch_training.Training(seed=shared.seed), int(os.environ["SOAK_SIZE"])
     job.state["ballast"] = np.zeros(BALLAST, int)
     for step in meshkit.steps(job.state):
         with step:
@@ -113,7 +113,7 @@ def train(shared):
                 meshkit.assert_same([job.model.state_dict(), job.state["gradients"]])
             if shared.trap == len(_TRAPS) and training.reset_links():
                 shared.trap = 0
-            time.sleep(0.01)
+            time.sleep(0.01 if meshkit.world_size() == size else 0.1)  # a newcomer needs the cores
             indices, stops = zip(*meshkit.all_gather((job.work(step), shared.stop)), strict=True)
         if step.committed:
             job.apply([index for part in indices for index in part])
@@ -167,6 +167,7 @@ class Job:
         self.head, *self.hosts = hosts
         layout = {"one host": [0] * 4, "moving": [0, 1, 2, 3, 4, 4]}.get(kind, [0, 1, 2, 3, 3])
         self.variables = {"WORLD_SIZE": len(layout), "MESHKIT_LIVENESS_TIMEOUT": LIVENESS, "MESHKIT_REPORT_DIR": "none"}
+        self.variables["SOAK_SIZE"] = len(layout)
         self.master = None
         if kind in ("hosts", "steady"):
             self._start_master()
@@ -389,7 +390,7 @@ class LaunchedJob:
 
     def _launch(self, host, seed):
         variables = {"MESHKIT_MASTER": self.master.address, "MESHKIT_JOB": "soak", "MESHKIT_WORLD_SIZE": 4}
-        variables |= {"MESHKIT_LIVENESS_TIMEOUT": 2 * LIVENESS, "SOAK_SEED": seed}
+        variables |= {"MESHKIT_LIVENESS_TIMEOUT": 2 * LIVENESS, "SOAK_SEED": seed, "SOAK_SIZE": 4}
         command = [BIN / "meshkit", "run", "-n", 2, "--respawn", 1000, __file__, "--rank-in", self.lab.directory]
         return self.lab.start(command, prefix=host.prefix, **variables)
 

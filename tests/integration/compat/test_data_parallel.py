@@ -14,6 +14,7 @@ torch = pytest.importorskip("torch")
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from meshkit.compat.torch import DistributedDataParallel, StepLoader  # noqa: E402
+
 from torch_training import flat, make_dataset, make_net  # noqa: E402
 
 INPUTS = make_dataset()[:6][0]

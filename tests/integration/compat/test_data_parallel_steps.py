@@ -15,8 +15,9 @@ from harness import Lab, free_port, heavy, until
 
 torch = pytest.importorskip("torch")
 
-import torch_training  # noqa: E402
 from meshkit.compat.torch import DistributedDataParallel, StepLoader  # noqa: E402
+
+import torch_training  # noqa: E402
 from torch_training import assert_close, flat, make_dataset, make_net  # noqa: E402
 
 cross_entropy = torch.nn.functional.cross_entropy
