@@ -31,6 +31,7 @@ from meshkit.values import aliasing, integers
 from meshkit.values.arithmetic import TRUNCATED_MEAN, WRAPPING_SUM
 from meshkit.values.blocks import as_block
 from meshkit.values.containers import has_state_dict
+from meshkit.values.digests import digest_leaves, digest_of
 from meshkit.values.graphs import as_pickled, guard_in_place, guarded, has_graph
 from meshkit.values.ops import as_op
 from meshkit.values.pytree import map_leaves
@@ -53,6 +54,8 @@ __all__ = [
     "check_scaling",
     "connect_as_launched",
     "default_timeout",
+    "digest_leaves",
+    "digest_of",
     "eager",
     "expects_newcomers",
     "export",

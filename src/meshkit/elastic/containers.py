@@ -1,24 +1,31 @@
 """Fills the containers of a rank's own state with what has arrived.
 
-A script may hold its lists, dicts and dataclasses by name, so they are kept. What is one object on the donor stays one.
+A script may hold its lists, dicts, objects and generators by name, so they are kept. What is one object on the donor
+stays one.
 """
 
 from __future__ import annotations
 
 import collections
+import copyreg
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from meshkit.elastic import kinds
+from meshkit.elastic.kinds import ATOMS, Kind
 from meshkit.errors import PayloadError
 from meshkit.text import printable
-from meshkit.values import containers, instances
-from meshkit.values.containers import MAPPING, Container
+from meshkit.values import containers, digests, instances, libraries
+from meshkit.values.containers import MAPPING, RECORD, Container
 from meshkit.values.nodes import MAX_NESTING
 from meshkit.values.pytree import is_plain_buffer
 
-_ATOMS = frozenset([type(None), bool, int, float, str, bytes])
 _COLLECTIONS = (list, set, collections.deque)
+
+
+class UnfillableError(Exception):
+    """An object of this rank's differs from the one that has arrived, and cannot be made like it."""
 
 
 def _open(node: Any) -> Container | None:
@@ -26,7 +33,30 @@ def _open(node: Any) -> Container | None:
     container = containers.open_container(node, as_stored=True)
     if container and container.keeps_class and not containers.has_state_dict(node, loads=True):
         return container
+    if container is None and _is_plain_object(node):
+        return Container(RECORD, _attributes(node), {}, lambda new: _with_attributes(object.__new__(type(node)), new))
     return None
+
+
+def _is_plain_object(node: Any) -> bool:
+    if type(node) in ATOMS or not kinds.is_plain_class(type(node)):
+        return False
+    return not (libraries.of(node) or containers.has_state_dict(node, loads=True))
+
+
+def _attributes(thing: Any) -> dict[str, Any]:
+    slots = {name: getattr(thing, name) for name in instances.slots_of(type(thing)) if hasattr(thing, name)}
+    return {**(vars(thing) if type(thing).__dictoffset__ else {}), **slots}
+
+
+def _with_attributes(thing: Any, attributes: dict[str, Any]) -> Any:
+    """Gives an object these attributes and no others, without a call of its own methods."""
+    slots = instances.slots_of(type(thing))
+    for name in _attributes(thing):
+        slots[name].__delete__(thing) if name in slots else vars(thing).pop(name)
+    for name, item in attributes.items():
+        slots[name].__set__(thing, item) if name in slots else vars(thing).update({name: item})
+    return thing
 
 
 def children_of(node: Any, path: str) -> Iterator[tuple[Any, str, Any]]:
@@ -73,22 +103,24 @@ def homes_for(values: dict[Any, Any], own: dict[Any, Any], ties: dict[str, str])
 
 
 def _can_hold(own: Any, node: Any) -> bool:
-    if type(own) is not type(node) or not _is_fillable(node):
+    if type(own) is not type(node):
         return False
+    if not _is_fillable(node):
+        return _open(node) is None and kinds.kind_of(node) in (Kind.NATIVE, Kind.OPAQUE)
     if dataclasses.is_dataclass(own):
         return not own.__dataclass_params__.frozen  # type: ignore[union-attr]
     return type(node) is not collections.deque or own.maxlen == node.maxlen
 
 
 def _is_fillable(thing: object) -> bool:
-    if type(thing) in _COLLECTIONS:
+    if type(thing) in _COLLECTIONS or (containers.family_of(thing, as_stored=True) is None and _is_plain_object(thing)):
         return True
     return instances.base_of(type(thing)) not in (None, tuple) and _open(thing) is not None
 
 
 def _pairs(node: Any, own: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
     """Yields each container or object that may be changed, with its path and what `own` has in its place."""
-    if type(node) in _ATOMS or is_plain_buffer(node):
+    if type(node) in ATOMS or is_plain_buffer(node):
         return
     if path and not (isinstance(node, tuple) and _open(node)):
         yield path, node, own
@@ -106,7 +138,9 @@ def refilled(node: Any, path: str, homes: dict[str, Any]) -> Any:
         return filled
     home = homes[path]
     if not _is_fillable(home):
-        return filled if container else home
+        return filled if container else _filled_whole(home, node, path)
+    if _is_plain_object(home) and not instances.base_of(type(home)):
+        return _with_attributes(home, items)
     if type(home) in _COLLECTIONS:
         members = list(filled)
         home.clear()
@@ -117,6 +151,31 @@ def refilled(node: Any, path: str, homes: dict[str, Any]) -> Any:
         filled.default_factory = home.default_factory
     instances.overwrite(home, filled)
     return home
+
+
+def _filled_whole(home: Any, node: Any, path: str) -> Any:
+    """Makes an object that is no container equal to the one that has arrived."""
+    kind = type(home)
+    if home is node or kinds.kind_of(home) not in (Kind.NATIVE, Kind.OPAQUE):
+        return home
+    if accessor := kinds.accessor_of(home):
+        accessor.set(home, accessor.get(node))
+    elif (parts := _as_unpickled(node)) is not None:
+        home.__setstate__(parts) if hasattr(kind, "__setstate__") else _with_attributes(home, parts)
+    elif digests.digest_leaves(home) != digests.digest_leaves(node):
+        raise UnfillableError(
+            f"state{printable(path, 200)} differs from the job's, and a {kind.__name__} cannot be filled in place. "
+            "Start it as None and reach it through the state, or hold it in an object with a state_dict()"
+        )
+    return home
+
+
+def _as_unpickled(node: Any) -> Any:
+    """Returns the state that pickle would give to an empty instance, if that is all that it would do. Or else None."""
+    reduced = node.__reduce_ex__(4)
+    maker, arguments, state, *items = (*reduced, None, None, None)[:5]
+    is_plain = maker is copyreg.__newobj__ and arguments == (type(node),) and items == [None, None]  # type: ignore[attr-defined]
+    return state if is_plain and (hasattr(node, "__setstate__") or type(state) is dict) else None
 
 
 def _has_function(table: collections.defaultdict[Any, Any]) -> bool:

@@ -2,15 +2,17 @@
 
 Each gets the first of these that applies:
 
-1. A *copy* at each try, if it is small, or a block has been seen to write to it.
-2. If it is a tensor, and the try is not thorough: its version counter and a *sample* of its elements. The sample is
-   for writes through `.data`, which torch does not count. So a model's weights cost a healthy step next to nothing.
+1. A copy, if it is small.
+2. Its version counter and a *sample* of its elements, if it is a tensor that no block has been seen to write to, and
+   the try is not *thorough*. So a model's weights cost a healthy step next to nothing. The sample is for writes
+   through `.data`, which torch does not count.
 3. A copy in the host's memory, while the budget lasts.
-4. A *checksum* of all its bytes.
+4. A checksum of all its bytes.
 """
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,7 +26,7 @@ _SAMPLES = 16
 _LANES = 1021
 
 
-def sample_of(tensor: Any) -> Any:
+def _sample_of(tensor: Any) -> Any:
     """Returns a view of a few elements of a dense tensor, along a line from its first element towards its last."""
     if tensor.numel() <= _SAMPLES:
         return tensor
@@ -40,16 +42,14 @@ def _words(tensor: Any) -> Any:
     torch = tensors.torch()
     numbers = tensor.resolve_conj().resolve_neg()
     numbers = torch.view_as_real(numbers) if numbers.is_complex() else numbers
-    return numbers.view(getattr(torch, f"int{8 * numbers.element_size()}")).reshape(-1)
+    return numbers.reshape(-1).view(getattr(torch, f"int{8 * numbers.element_size()}"))
 
 
 def _is_equal(tensor: Any, copy: Any) -> bool:
-    if tensor.shape != copy.shape or not tensors.is_dense(tensor):
-        return False
     return bool(tensors.torch().equal(_words(tensor).to(copy.device), _words(copy)))
 
 
-def _checksum(tensor: Any) -> Any:
+def checksum_of(tensor: Any) -> Any:
     """Sums a tensor's bits by rows and by columns, on its own device."""
     words = _words(tensor)
     rest = len(words) % _LANES
@@ -60,24 +60,27 @@ def _checksum(tensor: Any) -> Any:
 class _Kept:
     """What is kept of one tensor. It serves try after try, while the tensor stays in the same memory."""
 
-    __slots__ = ("alias", "checksum", "copy", "is_dense", "is_whole", "source", "spare", "tensor", "version")
-
     def __init__(self, tensor: Any, is_copied: bool) -> None:
         # The alias keeps the memory that the tensor has now, should the script assign to `.data`.
         self.tensor, self.alias = tensor, tensor.data
-        self.is_dense = tensors.is_dense(tensor)
+        self.is_copied, self.is_dense = is_copied, tensors.is_dense(tensor)
         self.is_whole = is_copied or not self.is_dense or tensor.nbytes <= SMALL
-        self.source = self.alias if self.is_whole else sample_of(self.alias)
+        # The spare holds what the source held when the try began.
+        self.source = self.alias if self.is_whole else _sample_of(self.alias)
         self.spare = self.source.clone()
-        self.version = 0
+        self.batch = (self.is_whole, tensor.dtype, tensor.device)
+        self.version = version_of(tensor)
         self.copy: Any = None
         self.checksum: Any = None
 
+    @property
+    def is_thorough(self) -> bool:
+        return self.copy is not None or self.checksum is not None
+
     def is_in_place(self) -> bool:
         tensor, alias = self.tensor, self.alias
-        return (
-            self.is_dense and tensor.dtype is alias.dtype and tensor.device == alias.device and tensor.is_set_to(alias)
-        )
+        is_alike = self.is_dense and tensor.dtype is alias.dtype and tensor.data_ptr() == alias.data_ptr()
+        return bool(is_alike and tensor.is_set_to(alias))
 
     def was_written(self) -> bool:
         if self.is_whole or self.copy is not None:
@@ -85,12 +88,13 @@ class _Kept:
         if not _is_equal(self.source, self.spare):
             return True
         if self.checksum is not None:
-            return not _is_equal(_checksum(self.alias), self.checksum)
-        return _version(self.tensor) != self.version
+            return not _is_equal(checksum_of(self.alias), self.checksum)
+        return version_of(self.tensor) != self.version
 
     def restore(self) -> bool:
         if not self.is_dense:
-            self.tensor.data = self.spare
+            if self.tensor.is_sparse or version_of(self.tensor) != self.version:
+                self.tensor.copy_(self.spare)
             return True
         if not self.is_in_place():
             self.tensor.data = self.alias
@@ -98,12 +102,14 @@ class _Kept:
             return True
         if not self.is_whole and self.copy is None:
             return False
-        self.alias.copy_(self.spare if self.is_whole else self.copy)
+        with tensors.torch().inference_mode():  # only then can every tensor be written to
+            self.alias.copy_(self.spare if self.is_whole else self.copy)
         return True
 
 
-def _version(tensor: Any) -> int:
-    return 0 if tensor.is_inference() else tensor._version  # type: ignore[no-any-return]
+def version_of(tensor: Any) -> int:
+    """Returns how often torch has written to a tensor. It keeps no count for one made in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 class TensorCopies:
@@ -112,66 +118,71 @@ class TensorCopies:
     def __init__(self) -> None:
         self._kept: dict[int, _Kept] = {}
         self._sampled: list[_Kept] = []
-        # By id, the large tensors that blocks write to.
+        # The ids and addresses of the large tensors that blocks write to. A state_dict() makes new tensors each time.
         self._written: set[int] = set()
 
-    def take(self, found: Iterable[Any], always: Iterable[Any], budget: int | None) -> None:
-        """Those in `always` are copied whatever their size. With a `budget`, the try is thorough."""
-        torch, before = tensors.torch(), self._kept
-        kept = self._kept = {}
-        # Copies of whole tensors on one GPU are made by one kernel, if no sample is among them.
-        batches: dict[Any, tuple[list[Any], list[Any]]] = {}
-        sampled = self._sampled = []
-        self._written &= before.keys()
+    def take(self, found: list[Any], always: list[Any], budget: int, is_thorough: bool) -> None:
+        """Those in `always` are copied on their device, whatever their size."""
+        before, self._kept, self._sampled = self._kept, {}, []
+        if not found:
+            return
+        torch, kept = tensors.torch(), self._kept
+        # On a GPU one kernel copies many tensors, if they are of one dtype and no sample is among them.
+        batches: dict[Any, list[_Kept]] = collections.defaultdict(list)
         with torch.inference_mode(False), torch.no_grad():
             for group, is_copied in ((always, True), (found, False)):
                 for tensor in group:
-                    key = id(tensor)
-                    if key in kept:
+                    if (key := id(tensor)) in kept:
                         continue
-                    entry, wants_copy = before.get(key), is_copied or key in self._written
-                    if entry is None or (wants_copy and not entry.is_whole) or not entry.is_in_place():
-                        entry = _Kept(tensor, wants_copy)
+                    entry = before.get(key)
+                    if entry is None or entry.is_copied is not is_copied or not entry.is_in_place():
+                        entry = _Kept(tensor, is_copied)
                     else:
-                        batch = batches.setdefault(entry.is_whole and tensor.dtype, ([], []))
-                        batch[0].append(entry.spare)
-                        batch[1].append(entry.source)
+                        batches[entry.batch].append(entry)
                     kept[key] = entry
                     if not entry.is_whole:
-                        entry.version, entry.copy, entry.checksum = _version(tensor), None, None
-                        sampled.append(entry)
-            for spares, sources in batches.values():
-                torch._foreach_copy_(spares, sources)
-            if budget is not None:
-                self._take_thoroughly(budget)
+                        entry.version = version_of(tensor)
+                        self._sampled.append(entry)
+            for batch in batches.values():
+                torch._foreach_copy_([entry.spare for entry in batch], [entry.source for entry in batch])
+            if is_thorough or self._written:
+                _take_thoroughly([entry for entry in self._sampled if is_thorough or self._is_written(entry)], budget)
 
-    def _take_thoroughly(self, budget: int) -> None:
-        for entry in self._sampled:
-            if entry.alias.nbytes <= budget:
-                budget -= entry.alias.nbytes
-                entry.copy = entry.alias.to("cpu", copy=True)
-            else:
-                entry.checksum = _checksum(entry.alias)
-
-    def was_written(self, tensor: Any) -> bool:
-        return self._kept[id(tensor)].was_written()
+    def _is_written(self, entry: _Kept) -> bool:
+        return id(entry.tensor) in self._written or entry.alias.data_ptr() in self._written
 
     def learn(self) -> None:
-        """Notes the large tensors that a thorough try at a block has written to, to copy them from now on."""
-        self._written.update(id(entry.tensor) for entry in self._sampled if entry.was_written())
+        """Notes the large tensors that a block has written to."""
+        written = [
+            entry
+            for entry in self._sampled
+            if version_of(entry.tensor) != entry.version
+            or (entry.is_thorough and (self._is_written(entry) or entry.was_written()))
+        ]
+        self._written = {key for entry in written for key in (id(entry.tensor), entry.alias.data_ptr())}
 
     def release(self) -> None:
-        """Frees the copies of a thorough try."""
+        """Frees the large copies that serve one try only."""
         for entry in self._sampled:
             entry.copy = entry.checksum = None
 
     def restore(self) -> list[Any]:
         """Returns the tensors that have changed, and of which there is no copy."""
-        # Only in this mode can every tensor be written to.
-        with tensors.torch().inference_mode():
+        if not self._kept:
+            return []
+        with tensors.torch().no_grad():
             pending = [entry for entry in self._kept.values() if not entry.restore()]
             # One that shares its memory with another may be right by now.
             return [entry.tensor for entry in pending if entry.was_written()]
+
+
+def _take_thoroughly(entries: list[_Kept], budget: int) -> None:
+    for entry in entries:
+        if entry.alias.nbytes <= budget:
+            budget -= entry.alias.nbytes
+            entry.copy = entry.alias.to("cpu", copy=True)
+        else:
+            entry.checksum = checksum_of(entry.alias)
 
 
 class ArrayCopies:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import collections
 import enum
+import functools
 import random
 import sys
 import types
@@ -17,7 +18,7 @@ from meshkit.values import containers, instances, libraries, tensors
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
-_PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
+_PICKLE_HOOKS = ("__new__", "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 # Subclasses come before their bases.
 COLLECTIONS = (collections.OrderedDict, dict, list, set, collections.deque, tuple, frozenset)
 ATOMS = frozenset([type(None), bool, int, float, str, bytes])
@@ -81,16 +82,20 @@ def kind_of(thing: Any) -> Kind:
     if instances.base_of(type(thing)) or is_plain_class(type(thing)):
         return Kind.RECORD
     # By Python's convention, what is hashed by its value is immutable.
-    is_hashed_by_value = type(thing).__hash__ not in (None, object.__hash__)
+    is_hashed_by_value = type(thing).__hash__ is not None and _definer(type(thing), "__hash__") is not object
     return Kind.CONSTANT if is_hashed_by_value or libraries.is_jax_array(thing) else Kind.OPAQUE
 
 
+@functools.lru_cache(256)
 def is_plain_class(kind: type) -> bool:
     """Whether pickle would take the attributes of an instance for all that there is to it."""
     own = kind.__mro__[:-1]
     is_python = all(base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE for base in own)
-    has_hooks = any(hook in vars(base) for base in own for hook in _PICKLE_HOOKS)
-    return is_python and not has_hooks and kind.__new__ is object.__new__
+    return is_python and not any(hook in vars(base) for base in own for hook in _PICKLE_HOOKS)
+
+
+def _definer(kind: type, name: str) -> type:
+    return next(base for base in kind.__mro__ if name in vars(base))
 
 
 def accessor_of(thing: Any) -> Accessor | None:

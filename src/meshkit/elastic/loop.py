@@ -119,7 +119,9 @@ class Loop:
         # The last that the script has been given, and whether there will be no other.
         self.step: Step | None = None
         self._is_over = False
-        self._rollback = Rollback(state)
+        self._rollback = Rollback(state, start if is_founder else None)
+        # Of the gradients, for the vote on the block that has just ended.
+        self._checksum: int | None = None
         if not membership.has_looped:
             membership.has_looped, membership.first_loop = True, pb.Loop(total=total)
         if self.client:
@@ -147,6 +149,7 @@ class Loop:
         membership.is_looping = membership.is_in_step = True
         if not self._follow(progress.prepare()):
             self._is_over, membership.is_looping = True, False
+            self._rollback.close()
             notes.tell(Note.FINISHED)
             return None
         assert progress.step is not None
@@ -158,6 +161,7 @@ class Loop:
     def end(self) -> None:
         """For a script that has left the loop early. Python would only print what is raised from here."""
         was_looping, self.membership.is_looping, self.step = self.membership.is_looping, False, None
+        self._rollback.close()
         if not (was_looping and self.client and self.group._is_open()):
             return
         # An exception ends the loop in the same way as a `break`, and is known only once it has ended the script.
@@ -177,9 +181,14 @@ class Loop:
     def begin_try(self) -> None:
         """For the start of a step's block, or of a try at a task."""
         self.membership.is_in_step = True
-        if self.client:  # without one, every try counts
-            with self._leaving_on_error():
-                self._rollback.begin(is_task=bool(self.step and self.step._committed))
+        if not self.client:  # every try counts
+            return
+        assert self.step is not None
+        with self._leaving_on_error():
+            if self.step._committed:
+                self._rollback.begin_task()
+            else:
+                self._rollback.begin_block(self.step.number, self.group._communicator.view.members)
 
     def absorb(self, error: BaseException) -> PeerLostError | None:
         """The failure that an exception in a try stands for, if the job may get over it. Otherwise the rank leaves."""
@@ -196,6 +205,8 @@ class Loop:
     def conclude(self, failure: PeerLostError | None) -> bool:
         """Ends a step's block. Returns whether the step has committed."""
         membership = self.membership
+        with self._leaving_on_error():
+            self._checksum = None if failure else self._rollback.finish_block()
         asks = (membership.spares > 0 and self._progress.has_room) or membership.must_regroup
         is_short = membership.lease is not None and membership.lease.is_short(lease_clock())
         return self._end_try(self._progress.conclude(failure, asks, is_short))
@@ -272,7 +283,7 @@ class Loop:
         group = self.group
         match request:
             case requests.Vote(ballot, is_for_task):
-                return group._gather_as("end of step.retry" if is_for_task else "end of step", ballot)
+                return group._gather_as("end of step.retry", ballot) if is_for_task else self._vote(ballot)
             case requests.AwaitLease(must_renew):
                 if self.client and self.membership.lease:
                     self.client.await_lease(must_renew)
@@ -285,11 +296,24 @@ class Loop:
             case requests.Regroup(regrouping, cause):
                 return self._regroup(regrouping, cause), group.rank()
 
+    def _vote(self, ballot: float) -> list[float]:
+        """A ballot goes by itself if it can, since a float is gathered fastest."""
+        checksum, self._checksum = self._checksum, None
+        entries = self.group._gather_as("end of step", ballot if checksum is None else (ballot, checksum))
+        pairs = [entry if isinstance(entry, tuple) else (entry, None) for entry in entries]
+        assert self._progress.step is not None
+        self._rollback.gradients.compare(self._progress.step, [checksum for _, checksum in pairs])
+        return [ballot for ballot, _ in pairs]
+
     def _compare(self, own: Standing) -> list[Standing]:
         if self.client and self.client.lacks_peers:
             raise PeerLostError("a rank was lost before this one had its address")
-        entries = self.group._gather_as("steps", (*own[:-1], tuple(own.terms)))
-        standings = [Standing(step, start, host, loop, Terms(*terms)) for step, start, host, loop, terms in entries]
+        gradients = self._rollback.gradients
+        entries = self.group._gather_as("steps", (*own[:-1], tuple(own.terms), gradients.equal_at))
+        standings = [Standing(step, start, host, loop, Terms(*terms)) for step, start, host, loop, terms, _ in entries]
+        gradients.learn(
+            [(standing.step is not None, entry[-1]) for standing, entry in zip(standings, entries, strict=True)]
+        )
         is_founding = own.start is not None and all(standing.step is None for standing in standings)
         if is_founding and self.client and not own.loop and (self.is_newcomer or self.client.follows_a_loss):
             self.client.follows_a_loss = False

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from meshkit.elastic.copies import ArrayCopies, TensorCopies
+from meshkit.elastic.gradients import PendingGradients
 from meshkit.elastic.kinds import Kind
 from meshkit.elastic.snapshot import Snapshot
 from meshkit.errors import MeshError
@@ -12,57 +14,102 @@ from meshkit.text import printable
 
 
 class Rollback:
-    def __init__(self, state: Any) -> None:
+    """A try begins with `begin_block` or `begin_task`, and ends with `keep` or `undo`."""
+
+    def __init__(self, state: Any, start: int | None) -> None:
+        """Only the founder has a `start`."""
+        self.gradients = PendingGradients(start)
         self._state = state
         self._known: dict[type, Kind] = {}
+        self._has_committed = self._is_block = False
+        self.close()
+
+    def close(self) -> None:
+        """Frees all copies."""
         self._arrays, self._tensors = ArrayCopies(), TensorCopies()
         self._snapshot: Snapshot | None = None
-        # Each tensor that is no result of others, with its `requires_grad` and its gradient.
-        self._leaves: list[tuple[Any, bool, Any]] = []
-        self._blocks = 0
-        self._is_learning = False
+        # The tensors that are no results of others, and for each its `requires_grad` and its gradient.
+        self._leaves: list[Any] = []
+        self._autograd: list[tuple[bool, Any]] = []
+        # The snapshot that was last gone back to, until its step has come again.
+        self._undone: Snapshot | None = None
 
-    def begin(self, is_task: bool) -> None:
-        """Takes a snapshot, for the start of a try."""
-        snapshot = self._snapshot = Snapshot(self._state, self._known)
+    def begin_block(self, step: int, members: Collection[int]) -> None:
+        snapshot = self._walk(is_block=True)
+        self.gradients.begin(step, members, self._leaves, snapshot.torch_objects)
+        # The first block shows which large tensors this script's blocks write to.
+        self._copy(snapshot, is_thorough=not self._has_committed)
+
+    def begin_task(self) -> None:
+        self._copy(self._walk(is_block=False), is_thorough=True)
+
+    def _walk(self, is_block: bool) -> Snapshot:
+        self._is_block, self._snapshot = is_block, Snapshot(self._state, self._known)
+        self._leaves = [tensor for tensor in self._snapshot.tensors if tensor.is_leaf]
+        self._autograd = [(tensor.requires_grad, tensor.grad) for tensor in self._leaves]
+        return self._snapshot
+
+    def _copy(self, snapshot: Snapshot, is_thorough: bool) -> None:
         budget = self._arrays.take(snapshot.arrays)
-        self._is_learning = not is_task and not self._blocks
-        self._leaves = [(tensor, tensor.requires_grad, tensor.grad) for tensor in snapshot.tensors if tensor.is_leaf]
-        if snapshot.tensors:
-            pending = [gradient for _, _, gradient in self._leaves if gradient is not None]
-            self._tensors.take(snapshot.tensors, pending, budget if is_task or self._is_learning else None)
-        self._blocks += not is_task
+        pending = [gradient for _, gradient in self._autograd if gradient is not None]
+        if self._is_block and self.gradients.need_copies:
+            self._tensors.take(snapshot.tensors, pending, budget, is_thorough)
+        else:
+            self._tensors.take(snapshot.tensors + pending, [], budget, is_thorough)
+
+    def finish_block(self) -> int | None:
+        """Raises if a block that has run to its end must not commit. Returns the gradients' checksum for the vote."""
+        if (snapshot := self._snapshot) is None:
+            return None
+        if (leaf := self.gradients.first_in_doubt()) is not None:
+            raise MeshError(
+                f"{printable(snapshot.path_of(leaf), 200)} has a gradient from an earlier step that is not known to be "
+                "the same on every rank, so it cannot be carried over a change of members. Accumulate within one "
+                "step, or use meshkit.compat.torch.DistributedDataParallel"
+            )
+        if self._undone and (loader := self._undone.first_unmoved_iterable()) is not None:
+            raise MeshError(
+                f"{printable(self._undone.path_of(loader), 200)} was put back for a step that came again, and has not "
+                "moved since, so the script reads from an iterator that was not. Call iter() on it again "
+                "`if step.regrouped`, or use meshkit.compat.torch.StepLoader"
+            )
+        return self.gradients.checksum(self._leaves, snapshot.torch_objects)
 
     def keep(self) -> None:
         """Lets go of the snapshot, for a try that counts."""
-        if self._is_learning:
+        if self._is_block:
+            self._has_committed, self._undone = True, None
             self._tensors.learn()
-        self._tensors.release()
-        self._snapshot, self._leaves = None, []
+            self.gradients.commit()
+        self._release()
 
     def undo(self) -> None:
         """Puts the state back as it was when the try began."""
         snapshot = self._snapshot
         assert snapshot is not None
-        self._blocks -= self._is_learning
-        self._is_learning = False
         snapshot.restore_containers()
-        lost = self._arrays.restore()
-        if snapshot.tensors:
-            lost += self._tensors.restore()
-        for tensor, requires_grad, gradient in self._leaves:
+        lost = self._arrays.restore() + self._tensors.restore()
+        for tensor, (requires_grad, gradient) in zip(self._leaves, self._autograd, strict=True):
             if not tensor.is_leaf:
                 tensor.detach_()
             tensor.requires_grad, tensor.grad = requires_grad, gradient
         if lost:
-            raise _refusal(snapshot.path_of(lost[0]), "it is too large to keep a copy of")
+            owner = next((tensor for tensor in self._leaves if tensor.grad is lost[0]), None)
+            path = snapshot.path_of(lost[0]) if owner is None else snapshot.path_of(owner) + ".grad"
+            raise _refusal(path, "it is too large to keep a copy of, or has changed its shape")
         if lost := snapshot.restore_objects():
-            raise _refusal(snapshot.path_of(lost[0]), "it has no state_dict() and load_state_dict() that restore it")
-        self.keep()
+            raise _refusal(snapshot.path_of(lost[0]), "it has no state_dict() and load_state_dict() that do so")
+        if self._is_block:
+            self._undone = snapshot
+        self._release()
+
+    def _release(self) -> None:
+        self._tensors.release()
+        self._snapshot, self._leaves, self._autograd = None, [], []
 
 
 def _refusal(path: str, reason: str) -> MeshError:
     return MeshError(
-        f"{printable(path, 200)} was changed by a try that did not finish, and cannot be put back, because {reason}. "
-        "Change it only under `if step.committed`, and outside step.retry()"
+        f"{printable(path, 200)} may have been changed by a try that did not finish, and cannot be put back, because "
+        f"{reason}. Change it only under `if step.committed`, and outside step.retry()"
     )

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from meshkit import interrupts
@@ -16,11 +16,12 @@ from meshkit.elastic import kinds
 from meshkit.elastic.containers import rebuilt
 from meshkit.elastic.kinds import ATOMS, Kind
 from meshkit.errors import PayloadError
-from meshkit.values import digests, instances, tensors
+from meshkit.values import containers, digests, instances, tensors
 from meshkit.values.equality import key_text
 
 _UNSET = object()
 _SEQUENCES = (list, set, collections.deque)
+_TABLES = ("_parameters", "_buffers", "_modules")
 _DICTS = (dict, collections.OrderedDict)
 # A torch object may refer to much that is not its state, such as a configuration, a logger or a process group.
 _NOT_IN_TORCH_OBJECTS = (Kind.RECORD, Kind.OPAQUE)
@@ -31,6 +32,7 @@ class Snapshot:
         """`known` holds the kind of each type that has been met, from one snapshot to the next."""
         self.arrays: list[Any] = []
         self.tensors: list[Any] = []
+        self.torch_objects: list[Any] = []
         self._state, self._known = state, known
         # By id, whatever holds each thing.
         self._holders: dict[int, Any] = {id(state): None}
@@ -41,6 +43,8 @@ class Snapshot:
         self._others: list[Callable[[], object]] = []
         self._stateful: list[tuple[Any, Any, Callable[[], Any], Callable[[Any], object]]] = []
         self._opaque: list[tuple[Any, object]] = []
+        # The iterables that had to be loaded, each with the digest of what it was given.
+        self._rewound: list[tuple[Any, object]] = []
         # Each has a holder, its children, and whether they are inside a torch object.
         self._work: list[tuple[Any, Iterable[Any], bool]] = []
         self._work_inside: list[tuple[Any, Iterable[Any], bool]] = []
@@ -72,8 +76,7 @@ class Snapshot:
 
     def _classify(self, thing: Any) -> Kind:
         kind = kinds.kind_of(thing)
-        # Whether these have a state_dict() may differ from one instance to the next.
-        if kind not in (Kind.RECORD, Kind.STATEFUL):
+        if kind is not Kind.STATEFUL:  # it may be only this instance that has a state_dict()
             self._known[type(thing)] = kind
         return kind
 
@@ -84,19 +87,20 @@ class Snapshot:
         if type(thing) is dict:
             self._keep_dict(thing, thing, is_inside)
         elif kind is Kind.TORCH_OBJECT:
+            self.torch_objects.append(thing)
             self._keep_dict(thing, vars(thing), True)
             self._keep_what_attributes_lack(thing)
         elif kind is Kind.COLLECTION:
             self._keep_items(thing, is_inside)
             if type(thing) not in kinds.COLLECTIONS:
                 self._keep_attributes(thing, is_inside)
-        elif kind is Kind.RECORD:
+        elif kind is Kind.RECORD and not containers.has_state_dict(thing, loads=True):
             self._keep_attributes(thing, is_inside)
         elif kind is Kind.ARRAY:
             self.arrays.append(thing)
             if thing.dtype == object:
                 self._visit(thing, list(thing.flat), is_inside)
-        elif kind is Kind.STATEFUL:
+        elif kind in (Kind.STATEFUL, Kind.RECORD):
             self._keep_loadable(thing, thing.state_dict, thing.load_state_dict)
             self._visit(thing, [part for _, part in kinds.torch_objects_in(thing)], True)
         elif accessor := kinds.accessor_of(thing):
@@ -177,7 +181,16 @@ class Snapshot:
                 load(rebuilt(saved, "", lambda path, buffer: buffer))
                 if _digest(get()) != digest:
                     lost.append(thing)
+                elif _gives_iterators(thing):
+                    self._rewound.append((thing, digest))
         return lost
+
+    def first_unmoved_iterable(self) -> Any:
+        """Returns an iterable that has been put back, and is still there; or None.
+
+        Loading a data loader's position has no effect on the iterators that it has given out.
+        """
+        return next((thing for thing, digest in self._rewound if _digest(thing.state_dict()) == digest), None)
 
     def path_of(self, thing: Any) -> str:
         """Returns the way from the state to a thing in it, once the containers are restored."""
@@ -185,7 +198,7 @@ class Snapshot:
         if holder is None:
             return "state"
         outer = self._holders.get(id(holder))
-        is_table = any(vars(outer)[name] is holder for name in _TABLES) if kinds.is_module(outer) else False
+        is_table = any(vars(outer).get(name) is holder for name in _TABLES) if kinds.is_module(outer) else False
         for key, child in _entries(holder):
             if child is thing:
                 step = f".{key}" if is_table or not isinstance(holder, kinds.COLLECTIONS) else f"[{_text(key)}]"
@@ -193,7 +206,10 @@ class Snapshot:
         return self.path_of(holder) + (".state_dict()" if kinds.kind_of(holder) is Kind.STATEFUL else "[...]")
 
 
-_TABLES = ("_parameters", "_buffers", "_modules")
+def _gives_iterators(thing: Any) -> bool:
+    return isinstance(thing, Iterable) and not (
+        isinstance(thing, Iterator | Mapping | Sequence) or kinds.is_module(thing)
+    )
 
 
 def _text(key: Any) -> str:

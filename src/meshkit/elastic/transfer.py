@@ -13,7 +13,8 @@ from meshkit.collectives.from_gpu import staged
 from meshkit.collectives.opening import open_call
 from meshkit.collectives.payloads import Outgoing
 from meshkit.core.call import Call, Steps
-from meshkit.elastic.containers import children_of, homes_for, rebuilt, refilled, ties_in
+from meshkit.elastic import torch_state
+from meshkit.elastic.containers import UnfillableError, children_of, homes_for, rebuilt, refilled, ties_in
 from meshkit.errors import ConfigError, MeshError, PayloadError, PeerLostError
 from meshkit.group import Group
 from meshkit.text import describe_exception, printable
@@ -26,16 +27,20 @@ State = MutableMapping[Any, Any]
 # What is copied from or to a GPU at once, and so the most further memory that a donor needs.
 _BATCH, _PIECE = 32 << 20, 8 << 20
 _VERB = "state transfer"
+# The start of the paths of what `torch_state` describes. No path in the state begins so.
+_EXTRAS = "torch"
 
 
 def check(state: State) -> None:
-    """Such an object in a list would be replaced, and the script would go on with its old one."""
+    """Raises for a state that could not be filled in place, or that no rank has the whole of."""
 
     def refuse_objects(path: str, leaf: Any) -> None:
+        """Such an object in a list would be replaced, and the script would go on with its old one."""
         if _has_state_dict(leaf):
             raise ConfigError(f"state{printable(path, 200)} has a state_dict(), and so needs a key of its own")
 
     rebuilt({key: thing for key, thing in state.items() if not _has_state_dict(thing)}, "", refuse_objects, True)
+    torch_state.check(state)
 
 
 def give(group: Group, state: State) -> str:
@@ -43,6 +48,8 @@ def give(group: Group, state: State) -> str:
     buffers: dict[str, Any] = {}
     try:
         outline = rebuilt(_snapshot(state), "", buffers.__setitem__)
+        torch_state.check(state)
+        extras = rebuilt(torch_state.describe(state), _EXTRAS, buffers.__setitem__)
     except Exception as error:
         interrupts.reraise_interrupt(error)
         return str(_announce(group, f"cannot read the state: {describe_exception(error)}", group.rank()))
@@ -53,7 +60,7 @@ def give(group: Group, state: State) -> str:
         for path, buffer in buffers.items()
     ]
     objects = [key for key, thing in state.items() if _has_state_dict(thing)]
-    announced = _announce(group, (outline, table, objects, ties_in(_without(state, objects))), group.rank())
+    announced = _announce(group, (outline, extras, table, objects, ties_in(_without(state, objects))), group.rank())
     if isinstance(announced, str):
         return announced
     _stream(group, list(buffers.values()), group.rank())
@@ -64,13 +71,17 @@ def take(group: Group, state: State, donor: int) -> str:
     """Returns why the donor's state does not fit this rank's, if it does not."""
     if isinstance(announced := _announce(group, None, donor), str):
         return f"the job's state did not arrive, because the rank that has it {printable(announced, 1000)}"
-    outline, table, objects, ties = announced
+    outline, extras, table, objects, ties = announced
+    torch_state.set_modes(state, extras["modes"])
     own: dict[str, Any] = {}
     rebuilt(_snapshot(state), "", own.__setitem__)
+    own_extras = torch_state.describe(state)
+    rebuilt(own_extras, _EXTRAS, own.__setitem__)
     targets = _targets(table, own)
     _stream(group, list(targets.values()), donor)
-    arrived = rebuilt(outline, "", lambda path, leaf: targets.get(path, leaf), every_leaf=True)
-    return _load(state, arrived, objects, ties)
+    arrived = rebuilt(outline, "", targets.get, every_leaf=True)
+    extras = rebuilt(extras, _EXTRAS, targets.get, every_leaf=True)
+    return _load(state, arrived, objects, ties) or torch_state.apply(state, extras, own_extras["ties"])
 
 
 def _has_state_dict(thing: object) -> bool:
@@ -107,7 +118,10 @@ def _load(state: State, arrived: dict[Any, Any], objects: list[Any], ties: dict[
             cure = "An array is filled in place, so start one whose shape or dtype changes as None"
             return f"{heading} is {pytree.describe(own)}, and the job's is {pytree.describe(value)}. {cure}"
         else:
-            state[key] = refilled(value, path, homes)
+            try:
+                state[key] = refilled(value, path, homes)
+            except UnfillableError as error:
+                return str(error)
     return ""
 
 

@@ -299,6 +299,11 @@ def _before_accumulating(reducer: GradientReducer, parameter: weakref.ref[Tensor
 _reducers: weakref.WeakSet[GradientReducer] = weakref.WeakSet()
 
 
+def is_step_under_way() -> bool:
+    """Whether some optimizer has gradients that only this rank knows, as between the passes of one step."""
+    return any(reducer.has_unreduced_gradients() for reducer in _reducers)
+
+
 def forget_steps_under_way() -> None:
     """For when an elastic job goes back to its last commit. The gradients are of a step that is to come again."""
     for reducer in _reducers:

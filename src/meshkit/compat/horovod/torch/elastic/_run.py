@@ -9,8 +9,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import meshkit
 from meshkit.compat.horovod import _job
 from meshkit.compat.horovod._basics import is_initialized
-from meshkit.compat.horovod.common.exceptions import HorovodErrors, HostsUpdatedInterrupt, UsageError
-from meshkit.compat.horovod.torch._gradients import forget_steps_under_way
+from meshkit.compat.horovod.common.exceptions import HorovodErrors, HostsUpdatedInterrupt, OrderError, UsageError
+from meshkit.compat.horovod.torch._gradients import forget_steps_under_way, is_step_under_way
 from meshkit.compat.horovod.torch.elastic._state import ObjectState
 
 P = ParamSpec("P")
@@ -43,8 +43,11 @@ def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
 class _Training:
     def __init__(self, state: ObjectState) -> None:
         self._state = state
+        with HorovodErrors():
+            # This joins nothing. It refuses what is sharded, or tied to a process group.
+            meshkit.steps(state._objects())
         # The last commit. Newcomers get this, and not the live state, which is ahead of it during a step.
-        self._last: dict[str, Any] = {"saved": state._snapshot(), "has_returned": False}
+        self._last: dict[str, Any] = {"saved": state._snapshot(), "has_returned": False, "is_in_step": False}
         state._saved = self._last["saved"]
         self._steps: Any = meshkit.steps(self._last)
         self._step: Any = None
@@ -71,9 +74,9 @@ class _Training:
                 self._begin()
 
     def commit(self, has_returned: bool = False) -> None:
-        pending = self._state._snapshot()
+        pending, is_in_step = self._state._snapshot(), is_step_under_way()
         if self._end(None):
-            self._last.update(saved=pending, has_returned=has_returned)
+            self._last.update(saved=pending, has_returned=has_returned, is_in_step=is_in_step)
             self._state._saved = pending
         self._begin()
         if self._step.regrouped:
@@ -97,8 +100,16 @@ class _Training:
         if self._step.regrouped or _job.current is None:
             forget_steps_under_way()
             _job.current = _job.Job(meshkit.init())
+        if self._last["is_in_step"] and not self._last["has_returned"]:
+            raise OrderError(
+                "the last state.commit() came between backward() and step(), so the gradients up to it cannot be "
+                "carried over a change of members. Commit behind optimizer.step()"
+            )
         self._state._saved = self._last["saved"]
+        if self._step.regrouped:
+            self._state._save_as_rank_0()
         self._state.restore()
-        if self._step.regrouped and (self._has_begun or self._step._loop.is_newcomer):
-            self._state.on_reset()
+        is_reset = self._step.regrouped and (self._has_begun or self._step._loop.is_newcomer)
         self._has_begun = True
+        if is_reset:
+            self._state.on_reset()

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from meshkit import internal
-from meshkit.compat.horovod._basics import broadcast_object
+from meshkit.compat.horovod._basics import allgather_object, broadcast_object
 from meshkit.compat.horovod.common.exceptions import UsageError
+from meshkit.compat.horovod.torch.elastic._modules import flags_of, set_flags
 
-# A snapshot's key for the names that stand for a state_dict(). No value can have this name.
-_OBJECTS = "_objects"
+# A snapshot's keys for the names that stand for a state_dict(), and for the modules' flags. No value has such a name.
+_OBJECTS, _FLAGS = "_objects", "_flags"
 
 
 class ObjectState:
@@ -60,13 +61,28 @@ class ObjectState:
         """Gives every rank the state of rank 0. `run` sees to that by itself."""
         self._load(broadcast_object(self._snapshot(), 0, "elastic state"))
 
+    def _save_as_rank_0(self) -> None:
+        """Puts rank 0's values into the last copy. Only those that differ on some rank travel."""
+        own = {name: internal.digest_of(internal.digest_leaves(value)) for name, value in self._saved.items()}
+        first, *others = allgather_object(own, "elastic state")
+        if names := [name for name in first if any(other.get(name) != first[name] for other in others)]:
+            values = broadcast_object({name: self._saved[name] for name in names}, 0, "elastic state")
+            self._saved = self._saved | {name: values[name] for name in names if own[name] != first[name]}
+
+    def _objects(self) -> dict[str, Any]:
+        """Returns the values that have a state_dict(), by name."""
+        values = {name: getattr(self, name) for name in self._names}
+        return {name: own for name, own in values.items() if internal.has_state_dict(own, loads=True)}
+
     def _load(self, values: dict[str, Any]) -> None:
-        objects = values.pop(_OBJECTS)
+        objects, flags = values.pop(_OBJECTS), values.pop(_FLAGS)
         for name, value in values.items():
             own = getattr(self, name)
             if name not in objects:
                 setattr(self, name, value)
             elif internal.has_state_dict(own, loads=True):
+                if name in flags:
+                    set_flags(own, flags[name])
                 own.load_state_dict(value)
             else:
                 raise UsageError(
@@ -76,8 +92,8 @@ class ObjectState:
 
     def _snapshot(self) -> dict[str, Any]:
         values = {name: getattr(self, name) for name in self._names}
-        objects = {name: own.state_dict() for name, own in values.items() if internal.has_state_dict(own, loads=True)}
-        return copy.deepcopy({**values, **objects, _OBJECTS: list(objects)})
+        objects = {name: own.state_dict() for name, own in self._objects().items()}
+        return copy.deepcopy({**values, **objects, _OBJECTS: list(objects), _FLAGS: flags_of(values)})
 
 
 class TorchState(ObjectState):
