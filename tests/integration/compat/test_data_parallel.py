@@ -215,6 +215,19 @@ def test_batches_that_every_size_divides_need_no_weights(lab):
     lab.values(lambda rank: torch.optim and work(rank), 2)
 
 
+def test_buffers_are_rank_0s_at_a_commit_with_no_backward_pass(lab):
+    def work(rank):
+        model = DistributedDataParallel(torch.nn.BatchNorm1d(8).double())
+        for step in meshkit.steps({"model": model, "loader": StepLoader([1], 1)}, total=2):
+            with step, torch.no_grad():
+                model.train(step.number == 0)
+                for _ in range(1 + rank if model.training else rank):
+                    model(INPUTS[rank::2])
+        torch.testing.assert_close(model.module.running_mean, 0.1 * INPUTS[::2].mean(0))
+
+    lab.values(lambda rank: torch.optim and work(rank), 2)
+
+
 def test_no_sync_between_two_steps_raises():
     model = DistributedDataParallel(make_net())
     for step in meshkit.steps({"model": model}, total=1):

@@ -130,6 +130,7 @@ def with_a_dataset_that_grows():
         (lambda: StepLoader([1], 0), "batch_size must be"),
         (lambda: StepLoader([1], 2, drop_last=True), "make no batch"),
         (lambda: StepLoader([1], 1)[0], "0 is no step"),
+        (lambda: StepLoader([1], 1)[[at(0), at(1)][0]], "is over"),
         (lambda: list(StepLoader([1], 1)), "no position of its own"),
         (with_a_dataset_that_grows, "had 2 samples and has 3"),
     ],

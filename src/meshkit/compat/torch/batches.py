@@ -43,6 +43,9 @@ class Batches:
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._source, name, value)
 
+    def __len__(self) -> int:
+        return len(self._source)
+
     def __getitem__(self, request: Request) -> Any:
         # To seed takes longer than to read many a sample, so it waits for the first sign that it is needed.
         if not self._draws:

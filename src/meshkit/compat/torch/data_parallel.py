@@ -90,9 +90,13 @@ class DistributedDataParallel(torch.nn.Module):
 
     @internal.eager
     def _prepare(self, inputs: Any) -> Any:
+        if self.module is not self._reducer.module:  # as after `model.module = torch.compile(model.module)`
+            syncs, self._reducer = self._reducer.syncs, Reducer(self.module, *self._options)
+            self._reducer.syncs = syncs
         if torch.is_grad_enabled():
-            self._reducer.module = self.module
             self._reducer.follow_parameters()
+        if self._reducer.buffers:
+            self._reducer.buffers.watch()
         # A trial of the model before steps() must not be what joins the job.
         if self._awaits_broadcast() and (torch.is_grad_enabled() or internal.has_joined()):
             tensors = {**dict(self.module.named_parameters()), **dict(self.module.named_buffers())}

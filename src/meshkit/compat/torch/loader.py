@@ -68,6 +68,14 @@ class StepLoader:
         """The number of steps in an epoch."""
         return self._order.steps
 
+    def state_dict(self) -> dict[str, Any]:
+        """Returns nothing to save, since the step's number is the position. So it may be in a state, and need not."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state:
+            raise ConfigError("a StepLoader cannot take another loader's position: pass steps() a `start` instead")
+
     def __iter__(self) -> Iterator[Any]:
         raise ConfigError(f"a StepLoader has no position of its own: {_BY_STEP}")
 
@@ -80,7 +88,8 @@ class StepLoader:
             raise ConfigError(
                 f"the dataset had {self._order.samples} samples and has {len(self.dataset)}: keep its size"
             )
-        now = step._try
+        if (now := step._try) is not internal.latest_try():
+            raise ConfigError(f"{step!r} is over, and the ranks may have changed since: pass the loop's present step")
         now.share(self._order.length_of(step.number), self._origin)
         expected, self._next = self._next, None  # a read that raises leaves the place unknown
         if (place := (step.number, now.rank, now.size)) != expected:

@@ -37,7 +37,8 @@ class Reducer:
     """One module's hooks and buckets. The hooks go when it does."""
 
     def __init__(self, module: torch.nn.Module, capacity: float, broadcasts_buffers: bool) -> None:
-        self.module, self.broadcasts_buffers, self.serial = module, broadcasts_buffers, next(_serials)
+        self.module, self.serial = module, next(_serials)
+        self.buffers = replicas.Buffers(module) if broadcasts_buffers else None
         # False under `no_sync`.
         self.syncs = True
         # The view in which the ranks' parameters were last compared.
@@ -102,6 +103,8 @@ class Reducer:
             return
         if not now.is_open:
             raise MeshError("gradients from under no_sync() would be lost with this rank: move them into `with step:`")
+        if self.buffers:  # the reduction sends them
+            now.deferred.pop(self.buffers, None)
         now.deferred[self] = lambda: _Reduction(self).finish("gradients left by no_sync()")
 
 
@@ -185,8 +188,8 @@ class _Reduction:
             has_gradient = dict(zip(self._places, holders, strict=True))
             for bucket in self._buckets:
                 bucket.write_back(has_gradient)
-            if reducer.broadcasts_buffers:
-                replicas.broadcast(group, dict(reducer.module.named_buffers()), "buffers")
+        if reducer.buffers:
+            reducer.buffers.send()
         reducer.unreduced.clear()
         if self._try:
             self._try.deferred.pop(reducer, None)

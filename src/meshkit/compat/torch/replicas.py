@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 
 import numpy as np
 import torch
 
+from meshkit import internal
 from meshkit.errors import MismatchError
 from meshkit.group import Group
 
@@ -14,10 +16,33 @@ from meshkit.group import Group
 _SAMPLE, _TOLERANCE = 8, 1e-2
 
 
+class Buffers:
+    """A module's buffers, which follow rank 0's. A forward pass may change them, as batch norm's does."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+
+    def watch(self) -> None:
+        """For a forward pass. If it writes to them, and no backward pass follows, they are sent before the vote."""
+        now = internal.current_try()
+        if now and now.is_open and self not in now.deferred:
+            versions = [(buffer, buffer._version) for buffer in self._module.buffers() if not buffer.is_inference()]
+            now.deferred[self] = functools.partial(self._send_if_changed, versions)
+
+    def _send_if_changed(self, versions: list[tuple[torch.Tensor, int]]) -> None:
+        if any(buffer._version != version for buffer, version in versions):
+            self.send("buffers that a forward pass has changed")
+
+    def send(self, tag: str = "buffers") -> None:
+        broadcast(internal.default_group(), dict(self._module.named_buffers()), tag)
+        if now := internal.current_try():
+            now.deferred.pop(self, None)
+
+
 def broadcast(group: Group, tensors: Mapping[str, torch.Tensor], tag: str) -> None:
     """Gives every rank the values of rank 0."""
     by_device: dict[torch.device, dict[str, torch.Tensor]] = {}
-    for name, tensor in tensors.items():
+    for name, tensor in tensors.items() if group.world_size() > 1 else ():
         # Autograd must not see a write, since a graph that is still to be used may have saved the tensor.
         by_device.setdefault(tensor.device, {})[name] = _without_repeats(tensor.data)
     for alike in by_device.values():
