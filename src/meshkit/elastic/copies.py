@@ -12,7 +12,8 @@ Each gets the first of these that applies:
 
 from __future__ import annotations
 
-import collections
+import itertools
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,6 +25,7 @@ SMALL, BUDGET = 16 << 10, 256 << 20
 _SAMPLES = 16
 # A prime, so that the lanes of a checksum follow no axis of a tensor.
 _LANES = 1021
+_VERSION = operator.attrgetter("_version")
 
 
 def _sample_of(tensor: Any) -> Any:
@@ -37,7 +39,7 @@ def _sample_of(tensor: Any) -> Any:
     return tensor.as_strided((count,), (sum(steps),))
 
 
-def _words(tensor: Any) -> Any:
+def words_of(tensor: Any) -> Any:
     """Returns a tensor's bits as a flat tensor of integers, in which a NaN equals itself."""
     torch = tensors.torch()
     numbers = tensor.resolve_conj().resolve_neg()
@@ -46,12 +48,12 @@ def _words(tensor: Any) -> Any:
 
 
 def _is_equal(tensor: Any, copy: Any) -> bool:
-    return bool(tensors.torch().equal(_words(tensor).to(copy.device), _words(copy)))
+    return bool(tensors.torch().equal(words_of(tensor).to(copy.device), words_of(copy)))
 
 
-def checksum_of(tensor: Any) -> Any:
+def _checksum_of(tensor: Any) -> Any:
     """Sums a tensor's bits by rows and by columns, on its own device."""
-    words = _words(tensor)
+    words = words_of(tensor)
     rest = len(words) % _LANES
     table = words[rest:].view(-1, _LANES)
     return tensors.torch().cat([words[:rest], table.sum(0, dtype=words.dtype), table.sum(1, dtype=words.dtype)])
@@ -68,19 +70,14 @@ class _Kept:
         # The spare holds what the source held when the try began.
         self.source = self.alias if self.is_whole else _sample_of(self.alias)
         self.spare = self.source.clone()
-        self.batch = (self.is_whole, tensor.dtype, tensor.device)
         self.version = version_of(tensor)
+        # For one try only.
         self.copy: Any = None
         self.checksum: Any = None
 
-    @property
-    def is_thorough(self) -> bool:
-        return self.copy is not None or self.checksum is not None
-
     def is_in_place(self) -> bool:
         tensor, alias = self.tensor, self.alias
-        is_alike = self.is_dense and tensor.dtype is alias.dtype and tensor.data_ptr() == alias.data_ptr()
-        return bool(is_alike and tensor.is_set_to(alias))
+        return bool(self.is_dense and tensor.dtype is alias.dtype and tensor.is_set_to(alias))
 
     def was_written(self) -> bool:
         if self.is_whole or self.copy is not None:
@@ -88,10 +85,11 @@ class _Kept:
         if not _is_equal(self.source, self.spare):
             return True
         if self.checksum is not None:
-            return not _is_equal(checksum_of(self.alias), self.checksum)
+            return not _is_equal(_checksum_of(self.alias), self.checksum)
         return version_of(self.tensor) != self.version
 
     def restore(self) -> bool:
+        """Returns whether the tensor is as it was."""
         if not self.is_dense:
             if self.tensor.is_sparse or version_of(self.tensor) != self.version:
                 self.tensor.copy_(self.spare)
@@ -113,76 +111,90 @@ def version_of(tensor: Any) -> int:
 
 
 class TensorCopies:
-    """The contents of the state's tensors at the start of the latest try."""
+    """The contents of some tensors at the start of the latest try. With `copies_all`, none counts as large."""
 
-    def __init__(self) -> None:
-        self._kept: dict[int, _Kept] = {}
-        self._sampled: list[_Kept] = []
+    def __init__(self, copies_all: bool = False) -> None:
+        self._copies_all = copies_all
+        self._arrange([])
         # The ids and addresses of the large tensors that blocks write to. A state_dict() makes new tensors each time.
         self._written: set[int] = set()
+        self._thorough: list[_Kept] = []
 
-    def take(self, found: list[Any], always: list[Any], budget: int, is_thorough: bool) -> None:
-        """Those in `always` are copied on their device, whatever their size."""
-        before, self._kept, self._sampled = self._kept, {}, []
-        if not found:
-            return
-        torch, kept = tensors.torch(), self._kept
+    def _arrange(self, entries: list[_Kept]) -> None:
+        """Makes the lists with which a try that has the same tensors as the last needs no loop in Python."""
+        self._entries = entries
+        self._tensors, self._aliases = [entry.tensor for entry in entries], [entry.alias for entry in entries]
+        self._are_dense = all(entry.is_dense for entry in entries)
+        self._sampled = [entry for entry in entries if not entry.is_whole]
+        self._counted = [entry for entry in self._sampled if not entry.tensor.is_inference()]
+        self._counted_tensors = [entry.tensor for entry in self._counted]
+        self._versions = list(map(_VERSION, self._counted_tensors))
         # On a GPU one kernel copies many tensors, if they are of one dtype and no sample is among them.
-        batches: dict[Any, list[_Kept]] = collections.defaultdict(list)
+        self._batches: dict[Any, tuple[list[Any], list[Any]]] = {}
+        for entry in entries:
+            if entry.is_dense:
+                key = (entry.is_whole, entry.alias.dtype, entry.alias.device)
+                spares, sources = self._batches.setdefault(key, ([], []))
+                spares.append(entry.spare)
+                sources.append(entry.source)
+
+    def take(self, found: list[Any], budget: int, is_thorough: bool) -> None:
+        if not found:
+            self._arrange([])
+            return
+        torch = tensors.torch()
         with torch.inference_mode(False), torch.no_grad():
-            for group, is_copied in ((always, True), (found, False)):
-                for tensor in group:
-                    if (key := id(tensor)) in kept:
-                        continue
-                    entry = before.get(key)
-                    if entry is None or entry.is_copied is not is_copied or not entry.is_in_place():
-                        entry = _Kept(tensor, is_copied)
-                    else:
-                        batches[entry.batch].append(entry)
-                    kept[key] = entry
-                    if not entry.is_whole:
-                        entry.version = version_of(tensor)
-                        self._sampled.append(entry)
-            for batch in batches.values():
-                torch._foreach_copy_([entry.spare for entry in batch], [entry.source for entry in batch])
+            is_same = self._are_dense and len(found) == len(self._tensors)
+            is_same = is_same and all(map(operator.is_, found, self._tensors))
+            if is_same and all(map(torch.Tensor.is_set_to, found, self._aliases)):
+                self._versions = list(map(_VERSION, self._counted_tensors))
+                for spares, sources in self._batches.values():
+                    torch._foreach_copy_(spares, sources)
+            else:
+                self._take_anew(found)
             if is_thorough or self._written:
-                _take_thoroughly([entry for entry in self._sampled if is_thorough or self._is_written(entry)], budget)
+                self._thorough = [entry for entry in self._sampled if is_thorough or self._is_written(entry)]
+            for entry in self._thorough:
+                if entry.alias.nbytes <= budget:
+                    budget -= entry.alias.nbytes
+                    entry.copy = entry.alias.to("cpu", copy=True)
+                else:
+                    entry.checksum = _checksum_of(entry.alias)
+
+    def _take_anew(self, found: list[Any]) -> None:
+        ids = set(map(id, found))
+        kept = {id(entry.tensor): entry for entry in self._entries if id(entry.tensor) in ids and entry.is_in_place()}
+        self._arrange([])  # so that old and new copies are never in memory together
+        if kept:
+            tensors.torch()._foreach_copy_(*zip(*[(entry.spare, entry.source) for entry in kept.values()], strict=True))
+        self._arrange([kept.get(id(tensor)) or _Kept(tensor, self._copies_all) for tensor in found])
 
     def _is_written(self, entry: _Kept) -> bool:
         return id(entry.tensor) in self._written or entry.alias.data_ptr() in self._written
 
     def learn(self) -> None:
         """Notes the large tensors that a block has written to."""
-        written = [
-            entry
-            for entry in self._sampled
-            if version_of(entry.tensor) != entry.version
-            or (entry.is_thorough and (self._is_written(entry) or entry.was_written()))
-        ]
+        written = [entry for entry in self._thorough if self._is_written(entry) or entry.was_written()]
+        if (versions := list(map(_VERSION, self._counted_tensors))) != self._versions:
+            written += itertools.compress(self._counted, map(operator.ne, versions, self._versions))
         self._written = {key for entry in written for key in (id(entry.tensor), entry.alias.data_ptr())}
 
     def release(self) -> None:
         """Frees the large copies that serve one try only."""
-        for entry in self._sampled:
+        for entry in self._thorough:
             entry.copy = entry.checksum = None
+        self._thorough = []
 
     def restore(self) -> list[Any]:
         """Returns the tensors that have changed, and of which there is no copy."""
-        if not self._kept:
+        if not self._entries:
             return []
+        for entry, version in zip(self._counted, self._versions, strict=True):
+            entry.version = version
         with tensors.torch().no_grad():
-            pending = [entry for entry in self._kept.values() if not entry.restore()]
+            pending = [entry for entry in self._entries if not entry.restore()]
             # One that shares its memory with another may be right by now.
             return [entry.tensor for entry in pending if entry.was_written()]
-
-
-def _take_thoroughly(entries: list[_Kept], budget: int) -> None:
-    for entry in entries:
-        if entry.alias.nbytes <= budget:
-            budget -= entry.alias.nbytes
-            entry.copy = entry.alias.to("cpu", copy=True)
-        else:
-            entry.checksum = checksum_of(entry.alias)
 
 
 class ArrayCopies:

@@ -13,7 +13,6 @@ meshkit's DistributedDataParallel reduces its parameters' gradients before each 
 from __future__ import annotations
 
 import math
-import zlib
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -43,7 +42,7 @@ class PendingGradients:
         return self._accumulates or self._blocks_that_cleared < _PROBATION
 
     def begin(self, step: int, members: Collection[int], leaves: Sequence[Any], modules: Iterable[Any]) -> None:
-        """For the start of a block."""
+        """For the start of a block. `leaves` are the tensors that have a gradient."""
         self._members, self._in_doubt = members, []
         is_whole = self._contributors is not None and (
             members is self._contributors or set(members).issuperset(self._contributors)
@@ -52,7 +51,7 @@ class PendingGradients:
             self._in_doubt = [leaf for leaf in _unreduced(leaves, modules) if _numbers(leaf.grad).any()]
             for leaf in self._in_doubt:
                 _numbers(leaf.grad).fill_(math.nan)
-        self._versions = [(leaf.grad, copies.version_of(leaf.grad)) for leaf in leaves if leaf.grad is not None]
+        self._versions = [(leaf.grad, copies.version_of(leaf.grad)) for leaf in leaves]
 
     def first_in_doubt(self) -> Any:
         """Returns a tensor whose gradient was in doubt, and that the block has not cleared; or None."""
@@ -73,8 +72,7 @@ class PendingGradients:
         if not (self._accumulates or self._blocks <= _PROBATION):
             return None
         gradients = [leaf.grad for leaf in _unreduced(leaves, modules)]
-        # The sum does not depend on the order of the state's keys.
-        return sum(map(_checksum, gradients)) if gradients else None
+        return _checksum(gradients) if gradients else None
 
     def compare(self, step: int, checksums: Sequence[int | None]) -> None:
         """For the result of a step's vote."""
@@ -111,6 +109,10 @@ def _numbers(gradient: Any) -> Any:
     return gradient._values() if gradient.is_sparse else gradient.detach().values()
 
 
-def _checksum(gradient: Any) -> int:
-    numbers = _numbers(gradient.coalesce() if gradient.is_sparse else gradient)
-    return zlib.crc32(copies.checksum_of(numbers).cpu().numpy())
+def _checksum(gradients: Sequence[Any]) -> int:
+    """Adds up the gradients' bits. The result does not depend on the order of the state's keys."""
+    torch, sums = tensors.torch(), []
+    for gradient in gradients:
+        words = copies.words_of(_numbers(gradient.coalesce() if gradient.is_sparse else gradient))
+        sums.append(words.sum(dtype=torch.promote_types(words.dtype, torch.int32)).to(gradients[0].device))
+    return int(torch.stack(sums).sum())

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection
 from typing import Any
 
 from meshkit.elastic.copies import ArrayCopies, TensorCopies
 from meshkit.elastic.gradients import PendingGradients
-from meshkit.elastic.kinds import Kind
-from meshkit.elastic.snapshot import Snapshot
+from meshkit.elastic.snapshot import Memory, Snapshot
 from meshkit.errors import MeshError
 from meshkit.text import printable
+
+_IS_LEAF, _AUTOGRAD = operator.attrgetter("is_leaf"), operator.attrgetter("requires_grad", "grad")
 
 
 class Rollback:
@@ -20,13 +22,15 @@ class Rollback:
         """Only the founder has a `start`."""
         self.gradients = PendingGradients(start)
         self._state = state
-        self._known: dict[type, Kind] = {}
         self._has_committed = self._is_block = False
         self.close()
 
     def close(self) -> None:
         """Frees all copies."""
+        self._memory = Memory({}, {})
         self._arrays, self._tensors = ArrayCopies(), TensorCopies()
+        # Pending gradients are in one of these. They are apart from the rest, since most steps bring new ones.
+        self._copied, self._checked = TensorCopies(copies_all=True), TensorCopies()
         self._snapshot: Snapshot | None = None
         # The tensors that are no results of others, and for each its `requires_grad` and its gradient.
         self._leaves: list[Any] = []
@@ -36,7 +40,9 @@ class Rollback:
 
     def begin_block(self, step: int, members: Collection[int]) -> None:
         snapshot = self._walk(is_block=True)
-        self.gradients.begin(step, members, self._leaves, snapshot.torch_objects)
+        pairs = zip(self._leaves, self._autograd, strict=True)
+        pending = [leaf for leaf, (_, gradient) in pairs if gradient is not None]
+        self.gradients.begin(step, members, pending, snapshot.torch_objects)
         # The first block shows which large tensors this script's blocks write to.
         self._copy(snapshot, is_thorough=not self._has_committed)
 
@@ -44,18 +50,18 @@ class Rollback:
         self._copy(self._walk(is_block=False), is_thorough=True)
 
     def _walk(self, is_block: bool) -> Snapshot:
-        self._is_block, self._snapshot = is_block, Snapshot(self._state, self._known)
-        self._leaves = [tensor for tensor in self._snapshot.tensors if tensor.is_leaf]
-        self._autograd = [(tensor.requires_grad, tensor.grad) for tensor in self._leaves]
+        self._is_block, self._snapshot = is_block, Snapshot(self._state, self._memory)
+        self._leaves = list(filter(_IS_LEAF, self._snapshot.tensors))
+        self._autograd = list(map(_AUTOGRAD, self._leaves))
         return self._snapshot
 
     def _copy(self, snapshot: Snapshot, is_thorough: bool) -> None:
         budget = self._arrays.take(snapshot.arrays)
         pending = [gradient for _, gradient in self._autograd if gradient is not None]
-        if self._is_block and self.gradients.need_copies:
-            self._tensors.take(snapshot.tensors, pending, budget, is_thorough)
-        else:
-            self._tensors.take(snapshot.tensors + pending, [], budget, is_thorough)
+        are_copied = self.gradients.need_copies or not self._is_block
+        self._tensors.take(snapshot.tensors, budget, is_thorough)
+        self._copied.take(pending if are_copied else [], 0, False)
+        self._checked.take([] if are_copied else pending, 0, False)
 
     def finish_block(self) -> int | None:
         """Raises if a block that has run to its end must not commit. Returns the gradients' checksum for the vote."""
@@ -88,7 +94,7 @@ class Rollback:
         snapshot = self._snapshot
         assert snapshot is not None
         snapshot.restore_containers()
-        lost = self._arrays.restore() + self._tensors.restore()
+        lost = self._arrays.restore() + self._tensors.restore() + self._copied.restore() + self._checked.restore()
         for tensor, (requires_grad, gradient) in zip(self._leaves, self._autograd, strict=True):
             if not tensor.is_leaf:
                 tensor.detach_()

@@ -7,9 +7,10 @@ stay as they were. The contents of arrays and tensors are left to `copies`.
 from __future__ import annotations
 
 import collections
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshkit import interrupts
 from meshkit.elastic import kinds
@@ -20,6 +21,7 @@ from meshkit.values import containers, digests, instances, tensors
 from meshkit.values.equality import key_text
 
 _UNSET = object()
+_FIRST = operator.itemgetter(0)
 _SEQUENCES = (list, set, collections.deque)
 _TABLES = ("_parameters", "_buffers", "_modules")
 _DICTS = (dict, collections.OrderedDict)
@@ -27,13 +29,21 @@ _DICTS = (dict, collections.OrderedDict)
 _NOT_IN_TORCH_OBJECTS = (Kind.RECORD, Kind.OPAQUE)
 
 
+class Memory(NamedTuple):
+    """What one snapshot of a state leaves for the next."""
+
+    kinds: dict[type, Kind]
+    # By id of a module or an optimizer, its own snapshot. They are most of a state, and seldom change their form.
+    parts: dict[int, Snapshot]
+
+
 class Snapshot:
-    def __init__(self, state: Any, known: dict[type, Kind]) -> None:
-        """`known` holds the kind of each type that has been met, from one snapshot to the next."""
+    def __init__(self, state: Any, memory: Memory, is_part: bool = False) -> None:
         self.arrays: list[Any] = []
         self.tensors: list[Any] = []
         self.torch_objects: list[Any] = []
-        self._state, self._known = state, known
+        self._state, self._memory, self._is_part = state, memory, is_part
+        self._parts: dict[int, Snapshot] = {}
         # By id, whatever holds each thing.
         self._holders: dict[int, Any] = {id(state): None}
         # Most of a module's attributes are empty dicts for hooks.
@@ -50,12 +60,15 @@ class Snapshot:
         self._work_inside: list[tuple[Any, Iterable[Any], bool]] = []
         self._open(state, kinds.kind_of(state), False)
         self._walk()
+        if not is_part:
+            self._join_parts()
+        self._contents = self._read_contents() if is_part else ([], [])
 
     # ---- Taking it ----
 
     def _walk(self) -> None:
         """What is both in the state and inside a torch object is met in the state first."""
-        holders, known, empty = self._holders, self._known, self._empty
+        holders, known, empty = self._holders, self._memory.kinds, self._empty
         while work := self._work or self._work_inside:
             holder, children, is_inside = work.pop()
             for child in children:
@@ -77,7 +90,7 @@ class Snapshot:
     def _classify(self, thing: Any) -> Kind:
         kind = kinds.kind_of(thing)
         if kind is not Kind.STATEFUL:  # it may be only this instance that has a state_dict()
-            self._known[type(thing)] = kind
+            self._memory.kinds[type(thing)] = kind
         return kind
 
     def _visit(self, holder: Any, children: Iterable[Any], is_inside: bool) -> None:
@@ -86,6 +99,9 @@ class Snapshot:
     def _open(self, thing: Any, kind: Kind, is_inside: bool) -> None:
         if type(thing) is dict:
             self._keep_dict(thing, thing, is_inside)
+        elif kind is Kind.TORCH_OBJECT and not self._is_part and (kinds.is_module(thing) or kinds.is_optimizer(thing)):
+            last = self._memory.parts.get(id(thing))
+            self._parts[id(thing)] = last if last and last._refresh() else Snapshot(thing, self._memory, is_part=True)
         elif kind is Kind.TORCH_OBJECT:
             self.torch_objects.append(thing)
             self._keep_dict(thing, vars(thing), True)
@@ -110,7 +126,7 @@ class Snapshot:
             self._opaque.append((thing, _digest(thing)))
 
     def _keep_dict(self, holder: Any, table: dict[Any, Any], is_inside: bool) -> None:
-        copy = table.copy() if type(table) is dict else dict(_base_of(table).items(table))
+        copy = _copy_of(table)
         self._dicts.append((table, copy))
         self._visit(holder, copy.values(), is_inside)
 
@@ -153,9 +169,46 @@ class Snapshot:
             self._stateful.append((thing, saved, get, load))
             self._visit(thing, [saved], False)
 
+    # ---- The snapshots of modules and optimizers ----
+
+    def _join_parts(self) -> None:
+        self._memory.parts.clear()
+        self._memory.parts.update(self._parts)
+        for part in self._parts.values():
+            self.arrays += part.arrays
+            self.tensors += part.tensors
+            self.torch_objects += part.torch_objects
+            self._stateful += part._stateful
+            self._opaque += part._opaque
+        self.tensors = list(dict(zip(map(id, self.tensors), self.tensors, strict=True)).values())
+
+    def _read_contents(self) -> tuple[list[int], list[Any]]:
+        """Returns each container's length, and all their keys and items, without a loop in Python."""
+        tables, sequences = list(map(_FIRST, self._dicts)), list(map(_FIRST, self._sequences))
+        lengths = list(map(len, tables + sequences))
+        return lengths, list(itertools.chain(*tables, *map(dict.values, tables), *sequences))
+
+    def _refresh(self) -> bool:
+        """Brings it up to date, if only numbers and the like have changed. Returns whether that is so."""
+        if self._others or self._stateful or self._opaque or any(self._empty):
+            return False
+        (lengths, before), self._contents = self._contents, self._read_contents()
+        if lengths != self._contents[0]:
+            return False
+        now = self._contents[1]
+        changed = list(itertools.compress(itertools.count(), map(operator.is_not, before, now)))
+        if not all(type(before[index]) in ATOMS and type(now[index]) in ATOMS for index in changed):
+            return False
+        if changed:
+            self._dicts = [(table, _copy_of(table)) for table, _ in self._dicts]
+            self._sequences = [(sequence, list(sequence)) for sequence, _ in self._sequences]
+        return True
+
     # ---- Going back to it ----
 
     def restore_containers(self) -> None:
+        for part in self._parts.values():
+            part.restore_containers()
         for table in self._empty:
             table.clear()
         for table, copy in self._dicts:
@@ -194,16 +247,21 @@ class Snapshot:
 
     def path_of(self, thing: Any) -> str:
         """Returns the way from the state to a thing in it, once the containers are restored."""
-        holder = self._holders.get(id(thing))
+        holder = self._holder_of(thing)
         if holder is None:
             return "state"
-        outer = self._holders.get(id(holder))
+        outer = self._holder_of(holder)
         is_table = any(vars(outer).get(name) is holder for name in _TABLES) if kinds.is_module(outer) else False
         for key, child in _entries(holder):
             if child is thing:
                 step = f".{key}" if is_table or not isinstance(holder, kinds.COLLECTIONS) else f"[{_text(key)}]"
                 return self.path_of(outer if is_table else holder) + step
         return self.path_of(holder) + (".state_dict()" if kinds.kind_of(holder) is Kind.STATEFUL else "[...]")
+
+    def _holder_of(self, thing: Any) -> Any:
+        """A parameter is named by its module, and not by its optimizer."""
+        parts = sorted(self._parts.values(), key=lambda part: kinds.is_optimizer(part._state))
+        return next((each._holders[id(thing)] for each in (self, *parts) if id(thing) in each._holders), None)
 
 
 def _gives_iterators(thing: Any) -> bool:
@@ -228,6 +286,10 @@ def _entries(holder: Any) -> Iterable[tuple[Any, Any]]:
 def _base_of(collection: Any) -> Any:
     """Returns the built-in class of a collection. A subclass's own methods may refuse, or do more."""
     return next(base for base in kinds.COLLECTIONS if isinstance(collection, base))
+
+
+def _copy_of(table: dict[Any, Any]) -> dict[Any, Any]:
+    return table.copy() if type(table) is dict else dict(_base_of(table).items(table))
 
 
 def _are_same(these: Any, those: Any) -> bool:
