@@ -78,3 +78,52 @@ def test_a_model_in_place_of_a_none_is_taken_back_and_never_arrives_as_a_dict():
     state.best = torch.nn.Linear(1, 1)
     with pytest.raises(ValueError, match=r"state\.best is an object with a state_dict"):
         newcomer._load(state._snapshot())
+
+
+def test_a_reset_gives_all_the_values_of_rank_0_and_the_modes_of_the_last_commit(lab):
+    def work(rank):
+        import torch
+
+        import meshkit.compat.horovod.torch as hvd
+
+        hvd.init()
+        model = torch.nn.Linear(1, 1)
+
+        @hvd.elastic.run
+        def train(state):
+            if state.own is None:
+                state.own = f"of rank {rank}"
+                state.commit()
+                model.eval().requires_grad_(False)
+                rank == 2 and os.kill(os.getpid(), signal.SIGKILL)
+                hvd.allreduce(torch.ones(1))
+            return state.own, model.training, model.weight.requires_grad
+
+        return train(hvd.elastic.TorchState(model, own=None))
+
+    assert [rank.value() for rank in lab.ranks(work, 3, HOROVOD_ELASTIC=1)[:2]] == [("of rank 0", True, True)] * 2
+
+
+def test_a_reset_to_a_commit_between_two_backward_passes_raises(lab):
+    def work(rank):
+        import torch
+
+        import meshkit.compat.horovod.torch as hvd
+
+        hvd.init()
+        model = torch.nn.Linear(1, 1)
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1), backward_passes_per_step=2)
+
+        @hvd.elastic.run
+        def train(state):
+            while state.passes < 2:
+                model(torch.ones(1)).backward()
+                state.passes += 1
+                state.commit()
+                rank and os.kill(os.getpid(), signal.SIGKILL)
+            optimizer.step()
+
+        with pytest.raises(ValueError, match=r"commit\(\) came between backward\(\) and step\(\)"):
+            train(hvd.elastic.TorchState(model, optimizer, passes=0))
+
+    lab.ranks(work, 2, HOROVOD_ELASTIC=1)[0].value()
