@@ -1,0 +1,238 @@
+"""Keeps what arrays and tensors hold at the start of a try, to put it back or to tell that it has changed.
+
+Each gets the first of these that applies:
+
+1. A copy, if it is small.
+2. Its version counter and a *sample* of its elements, if it is a tensor that no block has been seen to write to, and
+   the try is not *thorough*. So a model's weights cost a healthy step next to nothing. The sample is for writes
+   through `.data`, which torch does not count.
+3. A copy in the host's memory, while the budget lasts.
+4. A checksum of all its bytes.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from meshkit.values import digests, tensors
+
+SMALL, BUDGET = 16 << 10, 256 << 20
+_SAMPLES = 16
+# A prime, so that the lanes of a checksum follow no axis of a tensor.
+_LANES = 1021
+_VERSION = operator.attrgetter("_version")
+
+
+def _sample_of(tensor: Any) -> Any:
+    """Returns a view of a few elements of a dense tensor, along a line from its first element towards its last."""
+    if tensor.numel() <= _SAMPLES:
+        return tensor
+    if tensor.is_contiguous():
+        return tensor.as_strided((_SAMPLES,), ((tensor.numel() - 1) // (_SAMPLES - 1),))
+    count = min(_SAMPLES, max(tensor.shape))
+    steps = [(length - 1) // (count - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return tensor.as_strided((count,), (sum(steps),))
+
+
+def words_of(tensor: Any) -> Any:
+    """Returns a tensor's bits as a flat tensor of integers, in which a NaN equals itself."""
+    torch = tensors.torch()
+    numbers = tensor.resolve_conj().resolve_neg()
+    numbers = torch.view_as_real(numbers) if numbers.is_complex() else numbers
+    return numbers.reshape(-1).view(getattr(torch, f"int{8 * numbers.element_size()}"))
+
+
+def _is_equal(tensor: Any, copy: Any) -> bool:
+    return bool(tensors.torch().equal(words_of(tensor).to(copy.device), words_of(copy)))
+
+
+def _checksum_of(tensor: Any) -> Any:
+    """Sums a tensor's bits by rows and by columns, on its own device."""
+    words = words_of(tensor)
+    rest = len(words) % _LANES
+    table = words[rest:].view(-1, _LANES)
+    return tensors.torch().cat([words[:rest], table.sum(0, dtype=words.dtype), table.sum(1, dtype=words.dtype)])
+
+
+class _Kept:
+    """What is kept of one tensor. It serves try after try, while the tensor stays in the same memory."""
+
+    def __init__(self, tensor: Any, is_copied: bool) -> None:
+        # The alias keeps the memory that the tensor has now, should the script assign to `.data`.
+        self.tensor, self.alias = tensor, tensor.data
+        self.is_copied, self.is_dense = is_copied, tensors.is_dense(tensor)
+        self.is_whole = is_copied or not self.is_dense or tensor.nbytes <= SMALL
+        # The spare holds what the source held when the try began.
+        self.source = self.alias if self.is_whole else _sample_of(self.alias)
+        self.spare = self.source.clone()
+        self.version = version_of(tensor)
+        # For one try only.
+        self.copy: Any = None
+        self.checksum: Any = None
+
+    def is_in_place(self) -> bool:
+        tensor, alias = self.tensor, self.alias
+        return bool(self.is_dense and tensor.dtype is alias.dtype and tensor.is_set_to(alias))
+
+    def was_written(self) -> bool:
+        if self.is_whole or self.copy is not None:
+            return not _is_equal(self.alias, self.spare if self.is_whole else self.copy)
+        if not _is_equal(self.source, self.spare):
+            return True
+        if self.checksum is not None:
+            return not _is_equal(_checksum_of(self.alias), self.checksum)
+        return version_of(self.tensor) != self.version
+
+    def restore(self) -> bool:
+        """Returns whether the tensor is as it was."""
+        if not self.is_dense:
+            if self.tensor.is_sparse or version_of(self.tensor) != self.version:
+                self.tensor.copy_(self.spare)
+            return True
+        if not self.is_in_place():
+            self.tensor.data = self.alias
+        if not self.was_written():
+            return True
+        if not self.is_whole and self.copy is None:
+            return False
+        with tensors.torch().inference_mode():  # only then can every tensor be written to
+            self.alias.copy_(self.spare if self.is_whole else self.copy)
+        return True
+
+
+def version_of(tensor: Any) -> int:
+    """Returns how often torch has written to a tensor. It keeps no count for one made in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+class TensorCopies:
+    """The contents of some tensors at the start of the latest try. With `copies_all`, none counts as large."""
+
+    def __init__(self, copies_all: bool = False) -> None:
+        self._copies_all = copies_all
+        self._arrange([])
+        # The ids and addresses of the large tensors that blocks write to. A state_dict() makes new tensors each time.
+        self._written: set[int] = set()
+        self._thorough: list[_Kept] = []
+
+    def _arrange(self, entries: list[_Kept]) -> None:
+        """Makes the lists with which a try that has the same tensors as the last needs no loop in Python."""
+        self._entries = entries
+        self._tensors, self._aliases = [entry.tensor for entry in entries], [entry.alias for entry in entries]
+        self._are_dense = all(entry.is_dense for entry in entries)
+        self._sampled = [entry for entry in entries if not entry.is_whole]
+        self._counted = [entry for entry in self._sampled if not entry.tensor.is_inference()]
+        self._counted_tensors = [entry.tensor for entry in self._counted]
+        self._versions = list(map(_VERSION, self._counted_tensors))
+        # On a GPU one kernel copies many tensors, if they are of one dtype and no sample is among them.
+        self._batches: dict[Any, tuple[list[Any], list[Any]]] = {}
+        for entry in entries:
+            if entry.is_dense:
+                key = (entry.is_whole, entry.alias.dtype, entry.alias.device)
+                spares, sources = self._batches.setdefault(key, ([], []))
+                spares.append(entry.spare)
+                sources.append(entry.source)
+
+    def take(self, found: list[Any], budget: int, is_thorough: bool) -> None:
+        if not found:
+            self._arrange([])
+            return
+        torch = tensors.torch()
+        with torch.inference_mode(False), torch.no_grad():
+            is_same = self._are_dense and len(found) == len(self._tensors)
+            is_same = is_same and all(map(operator.is_, found, self._tensors))
+            if is_same and all(map(torch.Tensor.is_set_to, found, self._aliases)):
+                self._versions = list(map(_VERSION, self._counted_tensors))
+                for spares, sources in self._batches.values():
+                    torch._foreach_copy_(spares, sources)
+            else:
+                self._take_anew(found)
+            if is_thorough or self._written:
+                self._thorough = [entry for entry in self._sampled if is_thorough or self._is_written(entry)]
+            for entry in self._thorough:
+                if entry.alias.nbytes <= budget:
+                    budget -= entry.alias.nbytes
+                    entry.copy = entry.alias.to("cpu", copy=True)
+                else:
+                    entry.checksum = _checksum_of(entry.alias)
+
+    def _take_anew(self, found: list[Any]) -> None:
+        ids = set(map(id, found))
+        kept = {id(entry.tensor): entry for entry in self._entries if id(entry.tensor) in ids and entry.is_in_place()}
+        self._arrange([])  # so that old and new copies are never in memory together
+        if kept:
+            tensors.torch()._foreach_copy_(*zip(*[(entry.spare, entry.source) for entry in kept.values()], strict=True))
+        self._arrange([kept.get(id(tensor)) or _Kept(tensor, self._copies_all) for tensor in found])
+
+    def _is_written(self, entry: _Kept) -> bool:
+        return id(entry.tensor) in self._written or entry.alias.data_ptr() in self._written
+
+    def learn(self) -> None:
+        """Notes the large tensors that a block has written to."""
+        written = [entry for entry in self._thorough if self._is_written(entry) or entry.was_written()]
+        if (versions := list(map(_VERSION, self._counted_tensors))) != self._versions:
+            written += itertools.compress(self._counted, map(operator.ne, versions, self._versions))
+        self._written = {key for entry in written for key in (id(entry.tensor), entry.alias.data_ptr())}
+
+    def release(self) -> None:
+        """Frees the large copies that serve one try only."""
+        for entry in self._thorough:
+            entry.copy = entry.checksum = None
+        self._thorough = []
+
+    def restore(self) -> list[Any]:
+        """Returns the tensors that have changed, and of which there is no copy."""
+        if not self._entries:
+            return []
+        for entry, version in zip(self._counted, self._versions, strict=True):
+            entry.version = version
+        with tensors.torch().no_grad():
+            pending = [entry for entry in self._entries if not entry.restore()]
+            # One that shares its memory with another may be right by now.
+            return [entry.tensor for entry in pending if entry.was_written()]
+
+
+class ArrayCopies:
+    """The contents of the state's NumPy arrays at the start of the latest try. They have no version counter."""
+
+    def __init__(self) -> None:
+        self._copies: dict[int, tuple[Any, Any]] = {}
+        self._checksums: list[tuple[Any, object]] = []
+
+    def take(self, found: Iterable[Any]) -> int:
+        """Returns what is left of the budget."""
+        before, self._copies, self._checksums, budget = self._copies, {}, [], BUDGET
+        for array in found:
+            if _is_constant(array):
+                continue
+            if array.nbytes > max(budget, SMALL):
+                self._checksums.append((array, digests.digest_leaves(array)))
+                continue
+            budget -= array.nbytes
+            _, copy = before.pop(id(array), (None, None))
+            if copy is None or (copy.shape, copy.dtype) != (array.shape, array.dtype):
+                copy = np.empty_like(array, subok=False)
+            np.copyto(copy, array)
+            self._copies[id(array)] = array, copy
+        return budget
+
+    def restore(self) -> list[Any]:
+        """Returns the arrays that have changed, and cannot be put back."""
+        lost = []
+        for array, copy in self._copies.values():
+            fits = (copy.shape, copy.dtype) == (array.shape, array.dtype)
+            if fits and array.flags.writeable:
+                np.copyto(array, copy)
+            elif not fits or array.tobytes() != copy.tobytes():
+                lost.append(array)
+        return lost + [array for array, checksum in self._checksums if digests.digest_leaves(array) != checksum]
+
+
+def _is_constant(array: Any) -> bool:
+    """Whether an array is read-only, and no view of one that is not."""
+    return not array.flags.writeable and (not isinstance(array.base, np.ndarray) or _is_constant(array.base))

@@ -1,0 +1,121 @@
+"""`Rollback`: undoes what an unfinished try at a step or a task has done to the state, or raises."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+from meshkit.elastic.copies import ArrayCopies, TensorCopies
+from meshkit.elastic.gradients import PendingGradients
+from meshkit.elastic.snapshot import Memory, Snapshot
+from meshkit.errors import MeshError
+from meshkit.text import printable
+
+_IS_LEAF, _AUTOGRAD = operator.attrgetter("is_leaf"), operator.attrgetter("requires_grad", "grad")
+
+
+class Rollback:
+    """A try begins with `begin_block` or `begin_task`, and ends with `keep` or `undo`."""
+
+    def __init__(self, state: Any, start: int | None) -> None:
+        """Only the founder has a `start`."""
+        self.gradients = PendingGradients(start)
+        self._state = state
+        self._has_committed = self._is_block = False
+        self.close()
+
+    def close(self) -> None:
+        """Frees all copies."""
+        self._memory = Memory({}, {})
+        self._arrays, self._tensors = ArrayCopies(), TensorCopies()
+        # Pending gradients are in one of these. They are apart from the rest, since most steps bring new ones.
+        self._copied, self._checked = TensorCopies(copies_all=True), TensorCopies()
+        self._snapshot: Snapshot | None = None
+        # The tensors that are no results of others, and for each its `requires_grad` and its gradient.
+        self._leaves: list[Any] = []
+        self._autograd: list[tuple[bool, Any]] = []
+        # The snapshot that was last gone back to, until its step has come again.
+        self._undone: Snapshot | None = None
+
+    def begin_block(self, step: int, members: Collection[int]) -> None:
+        snapshot = self._walk(is_block=True)
+        pairs = zip(self._leaves, self._autograd, strict=True)
+        pending = [leaf for leaf, (_, gradient) in pairs if gradient is not None]
+        self.gradients.begin(step, members, pending, snapshot.torch_objects)
+        # The first block shows which large tensors this script's blocks write to.
+        self._copy(snapshot, is_thorough=not self._has_committed)
+
+    def begin_task(self) -> None:
+        self._copy(self._walk(is_block=False), is_thorough=True)
+
+    def _walk(self, is_block: bool) -> Snapshot:
+        self._is_block, self._snapshot = is_block, Snapshot(self._state, self._memory)
+        self._leaves = list(filter(_IS_LEAF, self._snapshot.tensors))
+        self._autograd = list(map(_AUTOGRAD, self._leaves))
+        return self._snapshot
+
+    def _copy(self, snapshot: Snapshot, is_thorough: bool) -> None:
+        budget = self._arrays.take(snapshot.arrays)
+        pending = [gradient for _, gradient in self._autograd if gradient is not None]
+        are_copied = self.gradients.need_copies or not self._is_block
+        self._tensors.take(snapshot.tensors, budget, is_thorough)
+        self._copied.take(pending if are_copied else [], 0, False)
+        self._checked.take([] if are_copied else pending, 0, False)
+
+    def finish_block(self) -> int | None:
+        """Raises if a block that has run to its end must not commit. Returns the gradients' checksum for the vote."""
+        if (snapshot := self._snapshot) is None:
+            return None
+        if (leaf := self.gradients.first_in_doubt()) is not None:
+            raise MeshError(
+                f"{printable(snapshot.path_of(leaf), 200)} has a gradient from an earlier step that is not known to be "
+                "the same on every rank, so it cannot be carried over a change of members. Accumulate within one "
+                "step, or use meshkit.compat.torch.DistributedDataParallel"
+            )
+        if self._undone and (loader := self._undone.first_unmoved_iterable()) is not None:
+            raise MeshError(
+                f"{printable(self._undone.path_of(loader), 200)} was put back for a step that came again, and has not "
+                "moved since, so the script reads from an iterator that was not. Call iter() on it again "
+                "`if step.regrouped`, or use meshkit.compat.torch.StepLoader"
+            )
+        return self.gradients.checksum(self._leaves, snapshot.torch_objects)
+
+    def keep(self) -> None:
+        """Lets go of the snapshot, for a try that counts."""
+        if self._is_block:
+            self._has_committed, self._undone = True, None
+            self._tensors.learn()
+            self.gradients.commit()
+        self._release()
+
+    def undo(self) -> None:
+        """Puts the state back as it was when the try began."""
+        snapshot = self._snapshot
+        assert snapshot is not None
+        snapshot.restore_containers()
+        lost = self._arrays.restore() + self._tensors.restore() + self._copied.restore() + self._checked.restore()
+        for tensor, (requires_grad, gradient) in zip(self._leaves, self._autograd, strict=True):
+            if not tensor.is_leaf:
+                tensor.detach_()
+            tensor.requires_grad, tensor.grad = requires_grad, gradient
+        if lost:
+            owner = next((tensor for tensor in self._leaves if tensor.grad is lost[0]), None)
+            path = snapshot.path_of(lost[0]) if owner is None else snapshot.path_of(owner) + ".grad"
+            raise _refusal(path, "it is too large to keep a copy of, or has changed its shape")
+        if lost := snapshot.restore_objects():
+            raise _refusal(snapshot.path_of(lost[0]), "it has no state_dict() and load_state_dict() that do so")
+        if self._is_block:
+            self._undone = snapshot
+        self._release()
+
+    def _release(self) -> None:
+        self._tensors.release()
+        self._snapshot, self._leaves, self._autograd = None, [], []
+
+
+def _refusal(path: str, reason: str) -> MeshError:
+    return MeshError(
+        f"{printable(path, 200)} may have been changed by a try that did not finish, and cannot be put back, because "
+        f"{reason}. Change it only under `if step.committed`, and outside step.retry()"
+    )
