@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from meshkit.core.eager import eager, eager_with
 from meshkit.errors import ConfigError, JoinError, MeshError
 from meshkit.group import Group
 from meshkit.joining import Reservation, join, join_or_reserve
+from meshkit.launch.identity import place_in_environment
 from meshkit.launch.launch import Launch
 from meshkit.launch.ordinals import detect_with_ordinals, thread_ordinal
 from meshkit.launch.signs import check_alone
@@ -37,6 +39,7 @@ class _Seat:
         self.reservation: Reservation | None = None
         self._shares_process, self._is_joining = shares_process, False
         self._joined_with: tuple[Settings, Launch] | None = None
+        self._place: dict[str, str] = {}
         # Stands in while no other rank is in sight. It is never the default, since some may yet appear.
         self._alone: tuple[Settings, Group] | None = None
 
@@ -57,6 +60,7 @@ class _Seat:
                 self.reservation = joined
                 return None
             self.default, self._joined_with, self._alone = joined, (settings, launch), None
+            self._place = place_in_environment()
             self._cancel_reservation()
             if self._shares_process:  # to poll would hold the GIL, which the awaited rank needs
                 joined._communicator.queue.policy.set(polls=False, spins=False)
@@ -106,12 +110,14 @@ class _Seat:
         assert self._joined_with is not None
         settings, launch = self._joined_with
         in_force = {**vars(settings), "rank": launch.rank, "world_size": launch.world_size, "job": launch.job}
-        for name, source in wanted.sources.items():
-            if source == name and getattr(wanted, name) != in_force[name]:
-                raise ConfigError(
-                    f"meshkit has already joined with another {name}. "
-                    "Call init() before the first verb, or shutdown() first, or connect() for a second group"
-                )
+        changed = [name for name, source in wanted.sources.items() if source == name]
+        changed = [name for name in changed if getattr(wanted, name) != in_force[name]]
+        changed += [name for name, value in self._place.items() if os.environ.get(name, value) != value]
+        if changed:
+            raise ConfigError(
+                f"meshkit has already joined with another {changed[0]}. "
+                "Call init() before the first verb, or shutdown() first, or connect() for a second group"
+            )
 
     def vacate(self) -> None:
         with self.lock:

@@ -133,6 +133,21 @@ def test_what_a_function_computes_is_guarded_wherever_it_puts_it(alone):
     assert (log.numpy().tolist(), normal.mean.numpy().tolist()) == ([8, 0], [2] * 3)
 
 
+def test_what_a_function_detaches_or_makes_of_other_values_is_a_constant(alone):
+    import torch
+
+    def fn(values):
+        (value,) = values
+        return value["loss"].detach() + 0, value["count"] + 0, torch.tensor(np.mean([value["loss"]])) + 0
+
+    weight = torch.ones((), requires_grad=True)
+    detached, count, through_numpy = alone.mesh_reduce("", {"loss": weight * 2, "count": torch.tensor(3.0)}, fn)
+    (weight * detached * count).backward()
+    assert weight.grad == 6
+    with pytest.raises(meshkit.PayloadError, match="differentiable=True"):
+        (weight + through_numpy).backward()
+
+
 def test_only_what_had_a_graph_is_guarded_and_a_script_may_make_it_a_leaf(alone):
     import torch
 

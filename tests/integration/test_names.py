@@ -121,7 +121,7 @@ def test_a_relaunch_by_hand_with_another_command_does_not_enter_what_is_left_of_
 def test_the_workers_of_two_scripts_on_one_port_never_form_a_job(lab):
     def script(rank):
         def worker():
-            with pytest.raises(meshkit.JoinError, match="by different users or scripts"):
+            with pytest.raises(meshkit.JoinError, match="by different users or parent"):
                 meshkit.init(rank=rank, world_size=2)
 
         multiprocessing.current_process().authkey = os.urandom(32)  # the lab's processes are forks of one
@@ -131,6 +131,38 @@ def test_the_workers_of_two_scripts_on_one_port_never_form_a_job(lab):
 
     place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     assert [parent.value() for parent in [lab.call(script, rank, **place) for rank in (0, 1)]] == [0, 0]
+
+
+def test_a_worker_that_is_given_another_job_does_not_stay_in_the_last(lab):
+    def work(rank):
+        meshkit.init()
+        os.environ["MESHKIT_JOB"] = "next"
+        with pytest.raises(meshkit.ConfigError, match="already joined with another MESHKIT_JOB"):
+            meshkit.init()
+        meshkit.shutdown()
+        return meshkit.init().all_reduce(1)
+
+    assert lab.values(work, 2, master=lab.master()) == [2, 2]
+
+
+@pytest.mark.heavy
+def test_a_job_without_steps_that_has_lost_its_name_ends_when_it_comes_back(lab, flags):
+    def work(who):
+        while True:
+            meshkit.barrier()
+            flags.set(who)
+            time.sleep(0.01)
+
+    master, patience = lab.master("--liveness-timeout", 2), {"MESHKIT_LIVENESS_TIMEOUT": 2}
+    old = pods(lab, master, lambda: work("old"), 2, **patience)
+    flags.wait("old")
+    for rank in old:
+        os.kill(rank.pid, signal.SIGSTOP)
+    pods(lab, master, lambda: work("new"), 2, **patience)
+    flags.wait("new")
+    for rank in old:
+        os.kill(rank.pid, signal.SIGCONT)
+    assert any("has started anew" in str(error) for error in [rank.error(meshkit.MeshError) for rank in old])
 
 
 def test_neither_a_world_of_one_nor_a_loop_of_another_length_runs_under_a_held_name(lab, flags, tmp_path):

@@ -64,6 +64,14 @@ def descent_of(launch: Launch) -> pb.Descent | None:
     return descent
 
 
+def place_in_environment() -> dict[str, str]:
+    """The variables that a process which serves several jobs in turn, as a pool's worker does, sets anew for each."""
+    names = ["MESHKIT_MASTER", "MESHKIT_JOB", "MESHKIT_RANK", "MESHKIT_WORLD_SIZE", "RANK", "WORLD_SIZE"]
+    # Any other script may well choose a port for torch once it has joined.
+    names += ["MASTER_PORT"] if forks.is_multiprocessing_child() else []
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
 def _digest(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:8], "big")
 

@@ -55,6 +55,8 @@ class Names:
         self._latest = History[Name, tuple[bytes, int]]()
         # For a name whose last attempt ran under steps(): how that finished, or None if it lost all its ranks.
         self._endings = History[Name, Ending | None]()
+        # The keys of the attempts under a chosen name that were over here.
+        self._over = History[bytes, None]()
 
     # ---- Newcomers ----
 
@@ -107,6 +109,8 @@ class Names:
 
     def note_over(self, attempt: Attempt) -> None:
         name = Name.of(attempt)
+        if attempt.is_named:
+            self._over.remember(attempt.key, None)
         if attempt.elastic and self._is_latest(name, attempt.key):
             self._endings.remember(name, attempt.elastic.ending)
 
@@ -114,6 +118,10 @@ class Names:
         """Whether a rank that comes back belongs to an attempt that a later one has replaced."""
         # While its lease lasts, no later one can have committed a step.
         return not self._is_latest(Name.of(hello), hello.resume.attempt) and hello.resume.lease_left <= 0
+
+    def has_lost_its_name(self, hello: pb.Hello) -> bool:
+        """Whether this master has itself given up a rank's attempt. One that it has never seen may be the true one."""
+        return hello.resume.attempt in self._over
 
     # ---- Leases ----
 

@@ -109,7 +109,7 @@ class Rendezvous:
         elif stranger := next((m for m in self._neighbours(newcomer) if _are_strangers(m.hello, newcomer.hello)), None):
             reason = (
                 f"rank {stranger.rank} {_introduce(stranger)} and rank {newcomer.rank} {_introduce(newcomer)} were "
-                "started on one host by different users or scripts. If they are one job, give both one MESHKIT_JOB"
+                "started by different users or parent processes, with one MASTER_PORT. If they are one job, name it"
             )
             ranks = {stranger.rank, newcomer.rank}
         elif self.full:

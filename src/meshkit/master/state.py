@@ -324,7 +324,7 @@ class Master:
         key = hello.resume.attempt
         if key not in self.attempts:
             if self._names.has_started_anew(hello):
-                if hello.steps and protocol.needs_lease(hello):
+                if (hello.steps and protocol.needs_lease(hello)) or self._names.has_lost_its_name(hello):
                     raise _ExpelledError(hello.rank, started_anew(hello.job))
                 raise ValueError(started_anew(hello.job))  # it goes on without a master
             self.attempts[key] = Attempt(hello, False, now, self.effects, self._random_bytes)

@@ -153,7 +153,7 @@ def _children(node: Any) -> Iterable[tuple[str, Any]]:
         return [(".shape", node.shape), (".flat", plain.ravel().tolist() if node.dtype.hasobject else plain)]
     if library := libraries.of(node):
         adapter = libraries.module(library)
-        comparable = adapter.comparable(node) if library in ("pyarrow", "datasets") else None
+        comparable = adapter.comparable(node) if library in ("pandas", "pyarrow", "datasets") else None
         return comparable.items() if comparable else _parts(adapter.take_apart(node))
     if (parts := tensors.take_apart(node)) is not None:
         return _parts(parts)

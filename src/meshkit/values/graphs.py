@@ -102,7 +102,7 @@ class FunctionGuard:
             never_had_graph.pop(id(tensor), None)
 
         def guard(path: str, leaf: Any) -> Any:
-            if not tensors.is_tensor(leaf) or id(leaf) in never_had_graph:
+            if not tensors.is_tensor(leaf) or id(leaf) in never_had_graph or tracer.is_unrelated(leaf):
                 return leaf
             if leaf.requires_grad and leaf.is_leaf:
                 return as_gathered(leaf, any(leaf is tensor for tensor in self._cut))
@@ -229,12 +229,22 @@ def _tracer_class() -> Any:
         def __init__(self, sources: list[Any]) -> None:
             super().__init__()
             self.derived = weakref.WeakValueDictionary({id(tensor): tensor for tensor in sources})
+            self._others = weakref.WeakValueDictionary[int, Any]()
+            # Their numbers have been read, so any later tensor may have been made of them.
+            self._has_lost_track = False
+
+        def is_unrelated(self, tensor: Any) -> bool:
+            """Whether it is known not to come from the sources."""
+            return id(tensor) in self._others and id(tensor) not in self.derived
 
         def __torch_function__(self, function: Any, kinds: Any, arguments: Any = (), keywords: Any = None) -> Any:
             result, name = function(*arguments, **keywords or {}), getattr(function, "__name__", "")
+            written = {id(each): each for each in _tensors_in(arguments[0] if name == "__setitem__" else result)}
             if name != "detach" and any(id(tensor) in self.derived for tensor in _tensors_in((arguments, keywords))):
-                written = _tensors_in(arguments[0] if name == "__setitem__" else result)
-                self.derived.update({id(tensor): tensor for tensor in written})
+                self.derived.update(written)
+                self._has_lost_track |= name in _READERS or name == "item"
+            elif not self._has_lost_track:
+                self._others.update(written)
             return result
 
     return Tracer

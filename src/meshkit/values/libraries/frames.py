@@ -41,6 +41,20 @@ def take_apart(value: Any) -> tuple[Any, ...]:
     return _array_apart(value) if isinstance(value, _ExtensionArray) else _scalar_apart(value)
 
 
+def comparable(value: Any) -> dict[str, Any] | None:
+    """By step of a path, the parts of a frame, a series or an index. A range counts as its numbers."""
+    if type(value) is pd.DataFrame:
+        columns = {
+            f" (column {index}, {label!r})": _values_of(each) for index, (label, each) in enumerate(value.items())
+        }
+        return {".columns": value.columns, ".index": value.index, **columns, ".attrs": _extras(value)}
+    if type(value) is pd.Series:
+        return {".name": value.name, ".index": value.index, ".array": _values_of(value), ".attrs": _extras(value)}
+    if type(value) in (pd.Index, pd.RangeIndex):
+        return {".name": value.name, ".array": _values_of(value)}
+    return None
+
+
 def _has_names(frame: Any) -> bool:
     """Then the path to a value that is refused names its column."""
     return all(type(label) is str for label in frame.columns) and frame.columns.is_unique
