@@ -5,6 +5,9 @@ import dataclasses
 import pickle
 import random
 
+import numpy as np
+import pytest
+
 from meshkit.elastic.containers import children_of, homes_for, rebuilt, refilled, ties_in
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -66,3 +69,22 @@ def test_sharing_arrives_and_a_newcomer_that_is_built_alike_keeps_its_containers
         state = received(donor, own)
         assert ties_in(state) == ties_in(received(donor, {})) == ties_in(donor), seed
         assert all(state[key] is own[key] for key in own if isinstance(own[key], list | dict | set)), seed
+
+
+class History(list):
+    pass
+
+
+WHOLE = {
+    "list subclass": lambda number: History([number]),
+    "masked array": lambda number: np.ma.array([1, 2], mask=[number, 0]),
+    "object array": lambda number: np.array([number, None]),
+    "bytearray": lambda number: bytearray(number),
+}
+
+
+@pytest.mark.parametrize("kind", WHOLE)
+def test_what_travels_whole_is_filled_in_place_too(kind):
+    own = {"x": WHOLE[kind](0)}
+    assert received({"x": WHOLE[kind](1)}, own)["x"] is own["x"]
+    assert repr(own["x"]) == repr(WHOLE[kind](1))

@@ -300,3 +300,17 @@ def test_tensors_of_every_sort_are_put_back():
             tensor.zero_()
     rollback.undo()
     assert digest_leaves([state, embedding.weight.grad]) == before
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "wrap",
+    [torch.jit.script, lambda net: torch.compile(net, backend="eager"), torch.optim.swa_utils.AveragedModel],
+    ids=["scripted", "compiled", "averaged"],
+)
+def test_a_wrapped_module_is_put_back(wrap):
+    model = wrap(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)))
+    before, rollback = digest_leaves(model.state_dict()), running({"model": model})
+    rollback.begin_block(1, MEMBERS), model(torch.randn(3, 2)).sum().backward(), model.eval(), rollback.undo()
+    assert digest_leaves(model.state_dict()) == before
+    assert all(part.training for part in model.modules()) and all(each.grad is None for each in model.parameters())

@@ -67,6 +67,7 @@ def test_pending_gradients_and_a_thawed_layer_outlive_a_loss_and_reach_a_newcome
         assert rank.value()[1:] == (36, [True, True])
 
 
+@pytest.mark.heavy
 def test_gradients_that_a_lost_rank_alone_had_make_the_survivor_raise(lab, flags):
     pytest.importorskip("torch")
     survivor, _ = lab.ranks(lambda rank: accumulate(flags, rank == 1, is_local=True), 2)

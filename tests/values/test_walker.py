@@ -130,7 +130,7 @@ def test_steps_fills_what_can_be_changed_in_place(kind):
     ((_, path, value),) = children_of(arrived, "")
     result = refilled(value, path, homes)
     assert digests.digest_leaves(result) == digests.digest_leaves(donor["x"]) and inner == [2]
-    assert (result is held) == (kind not in ("tuple", "named tuple", "frozen dataclass", "registered"))
+    assert (result is held) == (kind not in ("tuple", "named tuple", "frozen dataclass"))
 
 
 def test_a_digest_covers_a_dataclasses_state_dict_and_its_other_attributes():

@@ -12,11 +12,14 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
+from meshkit import interrupts
 from meshkit.elastic import kinds
 from meshkit.elastic.kinds import ATOMS, Kind
 from meshkit.errors import PayloadError
 from meshkit.text import printable
-from meshkit.values import containers, digests, instances, libraries
+from meshkit.values import containers, digests, instances, libraries, tensors
 from meshkit.values.containers import MAPPING, RECORD, Container
 from meshkit.values.nodes import MAX_NESTING
 from meshkit.values.pytree import is_plain_buffer
@@ -106,14 +109,14 @@ def _can_hold(own: Any, node: Any) -> bool:
     if type(own) is not type(node):
         return False
     if not _is_fillable(node):
-        return _open(node) is None and kinds.kind_of(node) in (Kind.NATIVE, Kind.OPAQUE)
+        return _open(node) is None and _may_change(node)
     if dataclasses.is_dataclass(own):
         return not own.__dataclass_params__.frozen  # type: ignore[union-attr]
     return type(node) is not collections.deque or own.maxlen == node.maxlen
 
 
 def _is_fillable(thing: object) -> bool:
-    if type(thing) in _COLLECTIONS or (containers.family_of(thing, as_stored=True) is None and _is_plain_object(thing)):
+    if type(thing) in _COLLECTIONS or _is_plain_object(thing):
         return True
     return instances.base_of(type(thing)) not in (None, tuple) and _open(thing) is not None
 
@@ -139,8 +142,8 @@ def refilled(node: Any, path: str, homes: dict[str, Any]) -> Any:
     home = homes[path]
     if not _is_fillable(home):
         return filled if container else _filled_whole(home, node, path)
-    if _is_plain_object(home) and not instances.base_of(type(home)):
-        return _with_attributes(home, items)
+    if _is_plain_object(home) and not (container and instances.base_of(type(home))):
+        return _with_attributes(home, _attributes(filled))
     if type(home) in _COLLECTIONS:
         members = list(filled)
         home.clear()
@@ -153,29 +156,62 @@ def refilled(node: Any, path: str, homes: dict[str, Any]) -> Any:
     return home
 
 
+def _may_change(thing: Any) -> bool:
+    return kinds.kind_of(thing) is not Kind.CONSTANT and not isinstance(thing, tuple | frozenset)
+
+
 def _filled_whole(home: Any, node: Any, path: str) -> Any:
-    """Makes an object that is no container equal to the one that has arrived."""
-    kind = type(home)
-    if home is node or kinds.kind_of(home) not in (Kind.NATIVE, Kind.OPAQUE):
+    """Makes an object that has travelled whole equal to the one that has arrived. Returns the one that is to stay."""
+    if home is node or not _may_change(home):
         return home
     if accessor := kinds.accessor_of(home):
         accessor.set(home, accessor.get(node))
-    elif (parts := _as_unpickled(node)) is not None:
-        home.__setstate__(parts) if hasattr(kind, "__setstate__") else _with_attributes(home, parts)
-    elif digests.digest_leaves(home) != digests.digest_leaves(node):
-        raise UnfillableError(
-            f"state{printable(path, 200)} differs from the job's, and a {kind.__name__} cannot be filled in place. "
-            "Start it as None and reach it through the state, or hold it in an object with a state_dict()"
-        )
+    elif isinstance(home, np.ndarray) or tensors.is_tensor(home):  # such as a masked or a sparse one
+        return _filled_array(home, node)
+    elif isinstance(home, _COLLECTIONS):
+        base = kinds.base_of(home)
+        base.clear(home)
+        (base.update if base is set else base.extend)(home, node)
+        _with_attributes(home, _attributes(node))
+    else:
+        return _filled_as_by_pickle(home, node, path)
     return home
 
 
-def _as_unpickled(node: Any) -> Any:
-    """Returns the state that pickle would give to an empty instance, if that is all that it would do. Or else None."""
-    reduced = node.__reduce_ex__(4)
-    maker, arguments, state, *items = (*reduced, None, None, None)[:5]
-    is_plain = maker is copyreg.__newobj__ and arguments == (type(node),) and items == [None, None]  # type: ignore[attr-defined]
-    return state if is_plain and (hasattr(node, "__setstate__") or type(state) is dict) else None
+def _filled_array(home: Any, node: Any) -> Any:
+    """One of another shape or dtype is replaced, as a plain array in a container is."""
+    if (home.shape, home.dtype) != (node.shape, node.dtype):
+        return node
+    if tensors.is_tensor(home):
+        if home.layout is not node.layout:
+            return node
+        with tensors.torch().no_grad():
+            return home.copy_(node)
+    if not home.flags.writeable:
+        return node
+    home[...] = node
+    return home
+
+
+def _filled_as_by_pickle(home: Any, node: Any, path: str) -> Any:
+    """It works for an object that pickle would make empty, and then give its state."""
+    reduced: Any = ()
+    with interrupts.suppress(TypeError):
+        reduced = node.__reduce_ex__(4)
+    if isinstance(reduced, str):  # the name of a constant, such as one of torch's dtypes
+        return node
+    maker, arguments, state, items, pairs = (*reduced, *[None] * 5)[:5]
+    is_made_empty = maker is vars(copyreg)["__newobj__"] and len(arguments) == 1 and items is pairs is None
+    if is_made_empty and hasattr(home, "__setstate__"):
+        home.__setstate__(state)
+    elif is_made_empty and type(state) is dict:
+        _with_attributes(home, state)
+    elif digests.digest_leaves(home) != digests.digest_leaves(node):
+        raise UnfillableError(
+            f"state{printable(path, 200)} differs from the job's, and a {type(home).__name__} cannot be filled in "
+            "place. Start it as None and reach it through the state, or hold it in an object with a state_dict()"
+        )
+    return home
 
 
 def _has_function(table: collections.defaultdict[Any, Any]) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import array
 import collections
 import enum
-import functools
 import random
 import sys
 import types
@@ -56,8 +55,13 @@ def loaded_classes(*names: str) -> tuple[type, ...]:
     return tuple(kind for kind in found if isinstance(kind, type))
 
 
+def base_of(collection: Any) -> Any:
+    """Returns the built-in class of a collection. A subclass's own methods may refuse, or do more."""
+    return next(base for base in COLLECTIONS if isinstance(collection, base))
+
+
 def is_module(thing: object) -> bool:
-    return isinstance(thing, loaded_classes("torch.nn.Module"))
+    return isinstance(thing, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
 def is_optimizer(thing: object) -> bool:
@@ -86,7 +90,6 @@ def kind_of(thing: Any) -> Kind:
     return Kind.CONSTANT if is_hashed_by_value or libraries.is_jax_array(thing) else Kind.OPAQUE
 
 
-@functools.lru_cache(256)
 def is_plain_class(kind: type) -> bool:
     """Whether pickle would take the attributes of an instance for all that there is to it."""
     own = kind.__mro__[:-1]

@@ -149,10 +149,9 @@ class Snapshot:
             self._visit(thing, [item for item in saved.values() if item is not _UNSET], is_inside)
 
     def _keep_what_attributes_lack(self, thing: Any) -> None:
-        attributes = vars(thing)
-        if "_modules" not in attributes:
+        if not kinds.is_module(thing):
             return
-        if "training" not in attributes and hasattr(thing, "training"):  # a scripted or compiled module
+        if isinstance(thing, tensors.torch().jit.ScriptModule):
             mode = thing.training
             self._others.append(lambda: setattr(thing, "training", mode))
             self._visit(thing, [*thing.parameters(False), *thing.buffers(False), *thing.children()], True)
@@ -212,14 +211,14 @@ class Snapshot:
         for table in self._empty:
             table.clear()
         for table, copy in self._dicts:
-            base = _base_of(table)
+            base = kinds.base_of(table)
             if not (_are_same(base.keys(table), copy) and _are_same(base.values(table), copy.values())):
                 base.clear(table)
                 for key, item in copy.items():
                     base.__setitem__(table, key, item)
         for sequence, items in self._sequences:
             if not _are_same(sequence, items):
-                base = _base_of(sequence)
+                base = kinds.base_of(sequence)
                 base.clear(sequence)
                 (base.update if base is set else base.extend)(sequence, items)
         for restore in self._others:
@@ -283,13 +282,8 @@ def _entries(holder: Any) -> Iterable[tuple[Any, Any]]:
     return {**getattr(holder, "__dict__", {}), **slots}.items()
 
 
-def _base_of(collection: Any) -> Any:
-    """Returns the built-in class of a collection. A subclass's own methods may refuse, or do more."""
-    return next(base for base in kinds.COLLECTIONS if isinstance(collection, base))
-
-
 def _copy_of(table: dict[Any, Any]) -> dict[Any, Any]:
-    return table.copy() if type(table) is dict else dict(_base_of(table).items(table))
+    return table.copy() if type(table) is dict else dict(kinds.base_of(table).items(table))
 
 
 def _are_same(these: Any, those: Any) -> bool:

@@ -104,6 +104,7 @@ def test_a_reset_gives_all_the_values_of_rank_0_and_the_modes_of_the_last_commit
     assert [rank.value() for rank in lab.ranks(work, 3, HOROVOD_ELASTIC=1)[:2]] == [("of rank 0", True, True)] * 2
 
 
+@pytest.mark.heavy
 def test_a_reset_to_a_commit_between_two_backward_passes_raises(lab):
     def work(rank):
         import torch
