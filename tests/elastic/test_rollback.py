@@ -314,3 +314,13 @@ def test_a_wrapped_module_is_put_back(wrap):
     rollback.begin_block(1, MEMBERS), model(torch.randn(3, 2)).sum().backward(), model.eval(), rollback.undo()
     assert digest_leaves(model.state_dict()) == before
     assert all(part.training for part in model.modules()) and all(each.grad is None for each in model.parameters())
+
+
+def test_the_wrappers_pending_gradients_are_never_in_doubt():
+    from meshkit.compat.torch import DistributedDataParallel
+
+    model = DistributedDataParallel(net := torch.nn.Linear(1, 1))
+    net.weight.grad = torch.ones(1, 1)
+    newcomer = Rollback({"model": model}, None)
+    newcomer.begin_block(5, MEMBERS)
+    assert (newcomer.finish_block(), net.weight.grad.item()) == (None, 1)

@@ -145,9 +145,7 @@ def refilled(node: Any, path: str, homes: dict[str, Any]) -> Any:
     if _is_plain_object(home) and not (container and instances.base_of(type(home))):
         return _with_attributes(home, _attributes(filled))
     if type(home) in _COLLECTIONS:
-        members = list(filled)
-        home.clear()
-        home.update(members) if type(home) is set else home.extend(members)
+        kinds.refill(home, list(filled))
         return home
     # Of two functions this rank's own stays, since a copy would refer to copies of the script's variables.
     if isinstance(home, collections.defaultdict) and _has_function(home) and _has_function(filled):
@@ -169,9 +167,7 @@ def _filled_whole(home: Any, node: Any, path: str) -> Any:
     elif isinstance(home, np.ndarray) or tensors.is_tensor(home):  # such as a masked or a sparse one
         return _filled_array(home, node)
     elif isinstance(home, _COLLECTIONS):
-        base = kinds.base_of(home)
-        base.clear(home)
-        (base.update if base is set else base.extend)(home, node)
+        kinds.refill(home, node)
         _with_attributes(home, _attributes(node))
     else:
         return _filled_as_by_pickle(home, node, path)
@@ -201,7 +197,7 @@ def _filled_as_by_pickle(home: Any, node: Any, path: str) -> Any:
     if isinstance(reduced, str):  # the name of a constant, such as one of torch's dtypes
         return node
     maker, arguments, state, items, pairs = (*reduced, *[None] * 5)[:5]
-    is_made_empty = maker is vars(copyreg)["__newobj__"] and len(arguments) == 1 and items is pairs is None
+    is_made_empty = maker is vars(copyreg)["__newobj__"] and arguments == (type(node),) and items is pairs is None
     if is_made_empty and hasattr(home, "__setstate__"):
         home.__setstate__(state)
     elif is_made_empty and type(state) is dict:

@@ -60,6 +60,13 @@ def base_of(collection: Any) -> Any:
     return next(base for base in COLLECTIONS if isinstance(collection, base))
 
 
+def refill(collection: Any, items: Any) -> None:
+    """Replaces the items of a list, a set or a deque."""
+    base = base_of(collection)
+    base.clear(collection)
+    base.update(collection, items) if isinstance(collection, set) else base.extend(collection, items)
+
+
 def is_module(thing: object) -> bool:
     return isinstance(thing, getattr(sys.modules.get("torch.nn"), "Module", ()))
 

@@ -218,9 +218,7 @@ class Snapshot:
                     base.__setitem__(table, key, item)
         for sequence, items in self._sequences:
             if not _are_same(sequence, items):
-                base = kinds.base_of(sequence)
-                base.clear(sequence)
-                (base.update if base is set else base.extend)(sequence, items)
+                kinds.refill(sequence, items)
         for restore in self._others:
             restore()
 
