@@ -47,7 +47,7 @@ def transformer() -> tuple[nn.Module, torch.Tensor]:
 
 def convolutions() -> tuple[nn.Module, torch.Tensor]:
     layers = [(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU()) for _ in range(20)]
-    return nn.Sequential(*itertools.chain(*layers)), torch.randn(32, 32, 16, 16)
+    return nn.Sequential(*itertools.chain(*layers)), torch.randn(8, 32, 16, 16)
 
 
 MODELS = {"Wide layers": wide_layers, "A transformer": transformer, "Convolutions and batch norm": convolutions}
@@ -209,8 +209,8 @@ def check_kills(kills: int) -> bool:
     print("\n| From a kill to the next commit | Median | Range | Over meshkit's |\n|---|---|---|---|")
     for library in LIBRARIES:
         times, least = [each[library] for each in rounds], 0 if library == "meshkit" else LEAST_FOR_A_KILL
-        median, spread = statistics.median(times), f"{format_time(min(times))} to {format_time(max(times))}"
-        print(f"| {library} | {format_time(median)} | {spread} | {verdict(median / own, least)} |")
+        median, spread = statistics.median(times), f"{min(times):.3g} to {max(times):.3g} s"
+        print(f"| {library} | {median:.3g} s | {spread} | {verdict(median / own, least)} |")
         is_met &= median / own >= least
     return is_met
 

@@ -38,6 +38,7 @@ class Bucket:
         if self._flat.is_cuda:
             self._streams.add(torch.cuda.current_stream(self._flat.device))
 
+    @torch.no_grad()
     def start(self, group: Group, weight: float) -> None:
         """Starts the sum of all ranks' weighted gradients."""
         if self._sum:  # of a backward pass that has raised
@@ -52,7 +53,7 @@ class Bucket:
             if gradient is None or not weight:  # the mean loss of an empty share is NaN
                 view.zero_()
             else:
-                torch.mul(gradient.detach(), weight, out=view)
+                torch.mul(gradient, weight, out=view)
         self._sum = group.all_reduce_(self._flat, tag=self._label, async_op=True)
 
     def wait(self) -> BaseException | None:
@@ -61,16 +62,20 @@ class Bucket:
         error, self._sum = self._sum.exception(), None
         return error
 
+    @torch.no_grad()
     def write_back(self, has_gradient: Mapping[str, int]) -> None:
         """A parameter that no rank has a gradient for gets none, so the optimizer passes it by."""
-        for name, view in self._views.items():
-            parameter = self.parameters[name]
+        gradients, sums = [], []
+        for name, parameter in self.parameters.items():
             if not has_gradient[name]:
                 parameter.grad = None
-            elif parameter.grad is None:
-                parameter.grad = torch.empty_like(parameter).copy_(view)
-            else:
-                parameter.grad.detach().copy_(view)
+                continue
+            if (gradient := parameter.grad) is None:
+                gradient = parameter.grad = torch.empty_like(parameter)
+            gradients.append(gradient)
+            sums.append(self._views[name])
+        if gradients:
+            torch._foreach_copy_(gradients, sums)
 
 
 def fill_buckets(parameters: Parameters, capacity: float) -> list[Bucket]:

@@ -26,6 +26,7 @@ from torch.utils.hooks import RemovableHandle
 from meshkit import internal
 from meshkit.compat.torch import replicas
 from meshkit.compat.torch.buckets import Bucket, fill_buckets
+from meshkit.compat.torch.inventory import Inventory
 from meshkit.errors import MeshError
 
 _serials = itertools.count()
@@ -46,7 +47,7 @@ class Reducer:
         self.parameters: dict[str, torch.Tensor] = {}
         # The parameters that have had a gradient since the last reduction. They may have been frozen since.
         self.unreduced: set[str] = set()
-        self._capacity = capacity
+        self._inventory, self._capacity = Inventory(module, "parameters"), capacity
         self._buckets: list[Bucket] = []
         self._layout: object = None
         self._hooks: list[RemovableHandle] = []
@@ -56,8 +57,7 @@ class Reducer:
 
     def follow_parameters(self) -> None:
         """Hooks the parameters that the module has now, the frozen ones too."""
-        parameters: dict[str, torch.Tensor] = dict(self.module.named_parameters())
-        if list(map(id, parameters.values())) == list(map(id, self.parameters.values())):
+        if (parameters := self._inventory.take()) is self.parameters:
             return
         _remove(self._hooks)
         self.parameters, self._layout = parameters, None

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from meshkit import internal
+from meshkit.compat.torch.inventory import Inventory
 from meshkit.errors import MismatchError
 from meshkit.group import Group
 
@@ -20,13 +21,14 @@ class Buffers:
     """A module's buffers, which follow rank 0's. A forward pass may change them, as batch norm's does."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self._module = module
+        self._inventory = Inventory(module, "buffers")
 
     def watch(self) -> None:
         """For a forward pass. If it writes to them, and no backward pass follows, they are sent before the vote."""
         now = internal.current_try()
         if now and now.is_open and self not in now.deferred:
-            versions = [(buffer, buffer._version) for buffer in self._module.buffers() if not buffer.is_inference()]
+            buffers = self._inventory.take().values()
+            versions = [(buffer, buffer._version) for buffer in buffers if not buffer.is_inference()]
             now.deferred[self] = functools.partial(self._send_if_changed, versions)
 
     def _send_if_changed(self, versions: list[tuple[torch.Tensor, int]]) -> None:
@@ -34,7 +36,7 @@ class Buffers:
             self.send("buffers that a forward pass has changed")
 
     def send(self, tag: str = "buffers") -> None:
-        broadcast(internal.default_group(), dict(self._module.named_buffers()), tag)
+        broadcast(internal.default_group(), self._inventory.take(), tag)
         if now := internal.current_try():
             now.deferred.pop(self, None)
 
