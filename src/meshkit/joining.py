@@ -45,7 +45,7 @@ class _LauncherNotes:
         notes.tell(notes.Note.GIVEN_UP, pid=pid)
 
     def on_dismissed(self) -> None:
-        notes.tell(notes.Note.FINISHED)
+        notes.tell(notes.Note.FINISHED, is_early=None)
 
 
 def join(

@@ -1,8 +1,10 @@
 """Ranks that leave a loop, are stuck in it or are lost with its state, and what `meshkit run` makes of them."""
 
+import contextlib
 import os
 import signal
 
+import numpy as np
 import pytest
 
 import meshkit
@@ -92,6 +94,37 @@ def test_a_task_is_tried_again_until_it_has_finished_on_all_survivors(lab, victi
 
     survivors = [process for rank, process in enumerate(lab.ranks(work, 3)) if rank != victim]
     assert [process.value() for process in survivors] == [(undisturbed(4), [3, 2], [45])] * 2
+
+
+def test_an_update_behind_a_step_that_did_not_commit_is_undone(lab):
+    def work(rank):
+        state = {"sum": np.zeros(1), "steps": []}
+        for step in meshkit.steps(state, total=3):
+            with step:
+                if rank == 1 and step.number == 1:
+                    die()
+                meshkit.barrier()
+            state["sum"] += 1
+            state["steps"].append(step.number)
+        return state["sum"].item(), state["steps"]
+
+    assert lab.ranks(work, 2)[0].value() == (3, [0, 1, 2])
+
+
+@pytest.mark.parametrize(("drift", "steps"), [(1e-3, 1), (1e-12, 5)])
+def test_replicas_that_drift_apart_raise_but_rounding_does_not(lab, drift, steps):
+    def work(rank):
+        state, done = dict(list({"same": np.ones(3), "weights": np.full(999, 2.0)}.items())[:: rank or -1]), 0
+        with contextlib.nullcontext() if steps == 5 else pytest.raises(meshkit.MismatchError, match="'weights'"):
+            for step in meshkit.steps(state, total=5):
+                with step:
+                    pass
+                if step.committed:
+                    state["weights"] += drift * rank
+                    done += 1
+        return done
+
+    assert lab.values(work, 2) == [steps] * 2
 
 
 def test_a_task_is_only_for_the_latest_commit():

@@ -31,9 +31,9 @@ class Launch:
     def tell(self, process, note, **fields):
         self.supervisor.on_note(process, note, fields, now=0)
 
-    def finish(self, *members):
+    def finish(self, *members, is_early=False):
         for member in members:
-            self.tell(member, Note.FINISHED)
+            self.tell(member, Note.FINISHED, is_early=is_early)
             assert not self.supervisor.on_end(member, 0)
 
 
@@ -51,6 +51,14 @@ def test_a_loss_behind_the_last_commit_fails_the_launch_and_is_not_replaced():
     launch.finish(launch.ranks[1])
     assert not launch.supervisor.on_end(launch.ranks[0], -9)
     assert launch.supervisor.verdict().status == -9
+
+
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_a_rank_that_leaves_behind_the_last_commit_fails_the_launch_unless_all_do(is_alone):
+    launch = Launch(budget=1)
+    launch.finish(launch.ranks[0], is_early=True)
+    launch.finish(launch.ranks[1], is_early=not is_alone)
+    assert ("behind the last commit" in str(launch.supervisor.verdict())) == is_alone
 
 
 def test_an_exception_behind_any_commit_fails_the_launch_however_the_job_goes_on():

@@ -15,8 +15,8 @@ from meshkit.client.membership import Membership
 from meshkit.communicator import Communicator
 from meshkit.core.eager import eager
 from meshkit.core.view import View
+from meshkit.elastic import fingerprints, transfer
 from meshkit.elastic import progress as requests
-from meshkit.elastic import transfer
 from meshkit.elastic.progress import LAST_STEP, CallFailedError, Course, Progress, Standing, Terms
 from meshkit.elastic.rollback import Rollback
 from meshkit.elastic.step import Step
@@ -118,6 +118,9 @@ class Loop:
         _last_loops[membership] = self._progress
         # The last that the script has been given, and whether there will be no other.
         self.step: Step | None = None
+        # The first step of this view, and the fingerprints that the next vote carries.
+        self._first_in_view: int | None = None
+        self._fingerprints: fingerprints.Fingerprints | None = None
         self._is_over = False
         self._rollback = Rollback(state, start if is_founder else None)
         # Of the gradients, for the vote on the block that has just ended.
@@ -146,14 +149,18 @@ class Loop:
         if membership.is_looping and self.step and self.step._committed is None:
             self.leave(error := MeshError(f"step {self.step.number} has had no vote: put its work in `with step:`"))
             raise error
+        with self._leaving_on_error():
+            self._rollback.undo_since_last_try()
         membership.is_looping = membership.is_in_step = True
         if not self._follow(progress.prepare()):
             self._is_over, membership.is_looping = True, False
             self._rollback.close()
-            notes.tell(Note.FINISHED)
+            notes.tell(Note.FINISHED, is_early=False)
             return None
         assert progress.step is not None
         self.step = Step(self, progress.step, progress.has_regrouped)
+        if progress.has_regrouped or self._first_in_view is None:
+            self._first_in_view = progress.step
         membership.step, progress.has_regrouped = progress.step, False
         return self.step
 
@@ -173,7 +180,7 @@ class Loop:
             if not self.client.is_retired:
                 warn(f"this rank has left the job at the end of its loop: {error}")
         else:
-            notes.tell(Note.FINISHED)
+            notes.tell(Note.FINISHED, is_early=True)
 
     # ---- For `Step` ----
 
@@ -189,6 +196,8 @@ class Loop:
                 self._rollback.begin_task()
             else:
                 self._rollback.begin_block(self.step.number, self.group._communicator.view.members)
+                is_due = fingerprints.is_due(self.step.number - (self._first_in_view or 0)) and self.size > 1
+                self._fingerprints = self._rollback.fingerprints() if is_due else None
 
     def absorb(self, error: BaseException) -> PeerLostError | None:
         """The failure that an exception in a try stands for, if the job may get over it. Otherwise the rank leaves."""
@@ -209,7 +218,10 @@ class Loop:
             self._checksum = None if failure else self._rollback.finish_block()
         asks = (membership.spares > 0 and self._progress.has_room) or membership.must_regroup
         is_short = membership.lease is not None and membership.lease.is_short(lease_clock())
-        return self._end_try(self._progress.conclude(failure, asks, is_short))
+        if not (has_committed := self._end_try(self._progress.conclude(failure, asks, is_short))):
+            with self._leaving_on_error():
+                self._rollback.guard_until_next_try()
+        return has_committed
 
     @eager
     def conclude_task(self, failure: PeerLostError | None) -> bool:
@@ -278,6 +290,7 @@ class Loop:
         self._is_over = True
         self.client.retire(MeshError(_HAS_LEFT))
         notes.tell(Note.LEFT)
+        warn(f"rank {self.rank} has left the loop before step {self._progress.step}, and the others go on without it")
 
     def _carry_out(self, request: requests.Request) -> Any:
         group = self.group
@@ -298,12 +311,15 @@ class Loop:
 
     def _vote(self, ballot: float) -> list[float]:
         """A ballot goes by itself if it can, since a float is gathered fastest."""
-        checksum, self._checksum = self._checksum, None
-        entries = self.group._gather_as("end of step", ballot if checksum is None else (ballot, checksum))
-        pairs = [entry if isinstance(entry, tuple) else (entry, None) for entry in entries]
+        checksum, own, self._checksum, self._fingerprints = self._checksum, self._fingerprints, None, None
+        entry = ballot if checksum is None and own is None else (ballot, checksum, own and own.numbers)
+        entries = self.group._gather_as("end of step", entry)
+        ballots, checksums, prints = zip(*(e if type(e) is tuple else (e, None, None) for e in entries), strict=True)
         assert self._progress.step is not None
-        self._rollback.gradients.compare(self._progress.step, [checksum for _, checksum in pairs])
-        return [ballot for ballot, _ in pairs]
+        self._rollback.gradients.compare(self._progress.step, checksums)
+        if own and None not in prints:
+            own.check(prints)
+        return list(ballots)
 
     def _compare(self, own: Standing) -> list[Standing]:
         if self.client and self.client.lacks_peers:

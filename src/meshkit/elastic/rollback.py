@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from meshkit.elastic.copies import ArrayCopies, TensorCopies
+from meshkit.elastic.fingerprints import Fingerprints
 from meshkit.elastic.gradients import PendingGradients
 from meshkit.elastic.snapshot import Memory, Snapshot
 from meshkit.errors import MeshError
@@ -45,6 +46,11 @@ class Rollback:
         self.gradients.begin(step, members, pending, snapshot.torch_objects)
         # The first block shows which large tensors this script's blocks write to.
         self._copy(snapshot, is_thorough=not self._has_committed)
+
+    def fingerprints(self) -> Fingerprints:
+        """For a try that has just begun."""
+        assert self._snapshot is not None
+        return Fingerprints(self._snapshot)
 
     def begin_task(self) -> None:
         self._copy(self._walk(is_block=False), is_thorough=True)
@@ -88,6 +94,14 @@ class Rollback:
             self._tensors.learn()
             self.gradients.commit()
         self._release()
+
+    def guard_until_next_try(self) -> None:
+        """For a block that has been undone. The script may yet update the state as if it had committed."""
+        self.begin_task()
+
+    def undo_since_last_try(self) -> None:
+        if self._snapshot and not self._is_block:
+            self.undo()
 
     def undo(self) -> None:
         """Puts the state back as it was when the try began."""

@@ -31,7 +31,7 @@ class Note(str, enum.Enum):
     LEFT = "left"
     # It has raised behind a commit, so what it was to do there may be undone.
     RAISED = "raised"
-    # The job's loop is over.
+    # The job's loop is over. It says whether the script has ended that, by a `break` or an exit.
     FINISHED = "finished"
     # ---- From the launcher ----
     # A rank's process has ended, and nothing replaces it. The master knows nothing of a rank that never joined.

@@ -49,6 +49,8 @@ class Process:
     # Its id in the job, once it has begun steps().
     member: int | None = None
     notes: set[Note] = dataclasses.field(default_factory=set)
+    # Whether its script has ended its last loop before that ran out of steps. None until a loop has ended.
+    has_left_early: bool | None = None
     status: int | None = None
     kill_at: float = math.inf
     is_killed: bool = False
@@ -107,9 +109,10 @@ class Supervisor:
                     other.kill_at = min(other.kill_at, now + _GRACE)
             case Note.WAITS:
                 self._waits = fields
+            case Note.FINISHED:
+                self.is_finished, process.has_left_early = True, fields["is_early"]
             case _:
                 process.notes.add(note)
-                self.is_finished |= note is Note.FINISHED
 
     def _on_view(self, process: Process, job: str, number: int, member: int, pids: list[int] | None, size: int) -> None:
         process.member = member
@@ -177,6 +180,9 @@ class Supervisor:
         if not self.has_begun_steps:
             return self.first_failure()
         failure = self._cause([process for process in self._ended if process.status and process.pid in self._members])
+        ways = {process.has_left_early: process for process in self._ended if process.pid in self._members}
+        if not failure and True in ways and False in ways:  # the others have kept their ranks, and count on it
+            return ways[True].failure(" behind the last commit, so its work behind the loop may be undone")
         if failure or self.is_finished:
             return failure
         # The job is not known to have finished, so whatever ended last has left work undone.

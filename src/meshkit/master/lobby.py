@@ -162,6 +162,8 @@ class Lobby:
             report.is_explained = True
         elif not may_be_newcomer(hello) and self._names.open_to(hello):
             report.text += ". That job is running already, and admits only a process whose first call is steps()"
+            report.text += ": move this call into the loop, or remove it"
+            report.is_explained = True
         elif hello.steps and (ending := self._names.ending_of(hello)):
             ago = format_duration(now - ending.at)
             report.text += f". A job of that name finished {ago} ago: if this process is a replacement, end it"
