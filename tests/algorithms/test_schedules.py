@@ -11,8 +11,14 @@ from meshkit.algorithms.schedules import Reduce, Round, Send
 from meshkit.core.topology import BEFORE, INSTEAD, Topology
 from meshkit.values.arithmetic import Order
 
-SIZES = range(1, 65)
+from harness import heavy
+
 parts = operator.attrgetter("sends", "receives", "copies")
+
+
+@pytest.fixture(params=[[*range(1, 19), 31, 32, 33], *heavy(range(19, 65))], ids=["few ranks", "many ranks"])
+def sizes(request):
+    return request.param
 
 
 def contribution(rank, chunk):
@@ -97,25 +103,25 @@ def assert_reduced(ranks, chunks_of):
 
 @pytest.mark.parametrize("plan", [schedules.ring_all_reduce, schedules.halving_all_reduce])
 @pytest.mark.parametrize("in_place", [False, True])
-def test_all_reduce(plan, in_place):
+def test_all_reduce(plan, in_place, sizes):
     assert plan(Topology(0, [0])) == ()
-    for size in SIZES[1:]:
+    for size in sizes[1:]:
         for topologies in layouts(size):
             assert_reduced(run(plan, topologies, in_place), lambda rank, size=size: range(size))
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-def test_hierarchical_all_reduce(in_place):
-    for size in SIZES[1:]:
+def test_hierarchical_all_reduce(in_place, sizes):
+    for size in sizes[1:]:
         for topologies in [list(layouts(size))[1], [Topology(rank, range(size)) for rank in range(size)]]:
             if (hosts := topologies[0].host_count) > 1:
                 ranks = run(schedules.hierarchical_all_reduce, topologies, in_place)
                 assert_reduced(ranks, lambda rank, hosts=hosts: range(hosts))
 
 
-def test_reduce_scatter():
+def test_reduce_scatter(sizes):
     assert schedules.ring_reduce_scatter(Topology(0, [0])) == ()
-    for size in SIZES[1:]:
+    for size in sizes[1:]:
         for topologies in layouts(size):
             assert_reduced(run(schedules.ring_reduce_scatter, topologies), lambda rank: [rank])
 
@@ -129,8 +135,8 @@ def test_reduce_scatter():
         (schedules.direct_all_to_all, lambda source, target: target),
     ],
 )
-def test_every_rank_gets_its_chunk_from_every_other(plan, chunk_for):
-    for size in SIZES:
+def test_every_rank_gets_its_chunk_from_every_other(plan, chunk_for, sizes):
+    for size in sizes:
         for topologies in layouts(size):
             for rank in run(plan, topologies, preset=plan is schedules.doubling_all_gather):
                 rank.result.pop(rank.number, None)
@@ -138,7 +144,7 @@ def test_every_rank_gets_its_chunk_from_every_other(plan, chunk_for):
                 assert rank.result == {other: contribution(other, chunk_for(other, rank.number)) for other in others}
 
 
-@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("size", sizes)
 def test_the_rooted_schedules_from_every_root(size):
     for topologies in layouts(size):
         for root in range(size):
@@ -189,19 +195,19 @@ def flattened(merged):
     return [merged] if isinstance(merged, int) else [*flattened(merged[0]), *flattened(merged[1])]
 
 
-def test_the_opening_round_merges_all_ranks_alike_everywhere_in_the_rings_order():
-    for size in SIZES:
+def test_the_opening_round_merges_all_ranks_alike_everywhere_in_the_rings_order(sizes):
+    for size in sizes:
         for topologies in layouts(size):
             (merged,) = {merged for merged, _ in open_round(topologies)}
             assert flattened(merged) == topologies[0].ring
             assert Order(topologies[0].merge_order).fold(lambda first, second: (first, second), range(size)) == merged
 
 
-def test_ordered_all_reduce():
+def test_ordered_all_reduce(sizes):
     def plan(topology):
         return schedules.ordered_all_reduce(topology.rank, topology.merge_order)
 
-    for size in SIZES[1:]:
+    for size in sizes[1:]:
         for topologies in layouts(size):
             assert_reduced(run(plan, topologies, in_place=size % 2), lambda rank: [0])
 
@@ -223,8 +229,8 @@ def test_1024_ranks_on_128_hosts_take_few_network_steps():
     assert max(map(steps_to, range(1024))) == 7
 
 
-def test_a_ring_enters_each_host_once():
-    for size in SIZES[1:]:
+def test_a_ring_enters_each_host_once(sizes):
+    for size in sizes[1:]:
         topologies = list(layouts(size))[1]
         crossings = sum(topology.hosts[topology.rank] != topology.hosts[topology.next] for topology in topologies)
         assert crossings == (topologies[0].host_count if topologies[0].host_count > 1 else 0)

@@ -238,6 +238,7 @@ def test_holding_the_gil_evicts_nobody(lab, transport):
     assert "holds the GIL" in ranks[1].stderr + ranks[2].stderr
 
 
+@pytest.mark.heavy
 def test_the_fastest_pings_do_not_upset_a_default_master(lab):
     def work(rank):
         from meshkit.client import stream as line

@@ -40,7 +40,8 @@ def pods(lab, master, work, count, **variables):
     return [lab.call(work, **common | variables) for _ in range(count)]
 
 
-@pytest.mark.parametrize("is_watched", [False, *heavy(True)])
+@pytest.mark.heavy
+@pytest.mark.parametrize("is_watched", [False, True])
 def test_two_users_torchrun_with_one_port_run_side_by_side_on_a_teams_master(lab, network, flags, is_watched):
     head, *hosts = (network.host() for _ in range(3))
     lab.master("--host", "0.0.0.0", port=29870, prefix=head.prefix, MESHKIT_TOKEN="team")
@@ -279,6 +280,7 @@ def test_no_child_takes_its_parents_rank_but_a_wrapper_hands_it_on(lab, rank, si
     assert (own, peer.succeed()) == ("2", "2\n")
 
 
+@pytest.mark.heavy
 def test_the_processes_of_jax_distributed_are_a_job(lab):
     pytest.importorskip("jax")
     text = """

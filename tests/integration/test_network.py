@@ -136,6 +136,7 @@ def test_a_wrong_peer_at_an_advertised_address_is_rejected(lab, network):
     assert_direct(on(lab, hosts, work, MESHKIT_PORT_RANGE="40000-40000"))
 
 
+@pytest.mark.heavy
 def test_a_name_that_is_missing_then_wrong_then_right(lab, network):
     head, worker, dead = network.host(), network.host(), network.host()
     dead.cut_off()
@@ -162,6 +163,7 @@ def test_blocked_ranks_use_the_relay_under_the_message_limit_with_one_warning(la
     assert f"rank 1 ({hosts[1].name}, pid {ranks[1].pid}" in warning
 
 
+@pytest.mark.heavy
 def test_a_middlebox_that_accepts_and_swallows_is_no_busy_peer(lab, network):
     hosts = [network.host(), network.host()]
     hosts[1].filter_input("tcp dport 40000 tcp flags & psh == psh drop")
@@ -284,6 +286,7 @@ def test_a_partition_from_the_master_alone_ends_nothing(lab, network, flags):
     assert [rank.value() for rank in ranks] == [2, 2]
 
 
+@pytest.mark.heavy
 def test_idle_links_outlast_a_firewall_that_forgets(lab, network):
     hosts = [network.host(), network.host()]
     hosts[1].filter_input("ct state invalid drop")

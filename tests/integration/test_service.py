@@ -270,6 +270,7 @@ def test_doctor_under_a_launcher_measures_each_link(lab):
     assert sorted(links) == [("0", "1"), ("1", "2"), ("2", "0")]
 
 
+@pytest.mark.heavy
 def test_doctor_finds_a_firewall_and_an_absent_rank(lab, network):
     hosts = [network.host(), network.host()]
     hosts[1].filter_input("iifname eth0 tcp flags == syn reject with tcp reset")

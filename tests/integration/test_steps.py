@@ -22,7 +22,7 @@ from meshkit.elastic.step import Step
 from meshkit.launch.locate import derived_port
 
 import gpus
-from harness import BIN, ROOT, free_port, heavy, until
+from harness import BIN, ROOT, free_port, until
 from training import reset_links, train, undisturbed
 
 
@@ -782,7 +782,8 @@ def test_the_master_moves_twice_and_shrink_and_verdicts_work_as_before(lab, netw
     assert [rank.value() for rank in ranks[2:]] == [([[0], [0]], [2, 3])] * 2
 
 
-@pytest.mark.parametrize("how", ["drop", *heavy("reject")])
+@pytest.mark.heavy
+@pytest.mark.parametrize("how", ["drop", "reject"])
 def test_the_old_master_is_fenced_when_its_host_is_cut_off(lab, network, flags, how):
     hosts, ranks = on_hosts(lab, network, pausing(flags, 2, 4), [0, 1, 2])
     flags.wait("0 at 2", "1 at 2", "2 at 2")
