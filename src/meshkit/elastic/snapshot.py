@@ -108,7 +108,8 @@ class Snapshot:
             self._keep_what_attributes_lack(thing)
         elif kind is Kind.COLLECTION:
             self._keep_items(thing, is_inside)
-            if type(thing) not in kinds.COLLECTIONS:
+            # An optimizer's state is a defaultdict. To keep its factory would make each step walk the optimizer anew.
+            if type(thing) not in kinds.COLLECTIONS and not (is_inside and type(thing) is collections.defaultdict):
                 self._keep_attributes(thing, is_inside)
         elif kind is Kind.RECORD and not containers.has_state_dict(thing, loads=True):
             self._keep_attributes(thing, is_inside)
