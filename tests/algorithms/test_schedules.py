@@ -16,7 +16,7 @@ from harness import heavy
 parts = operator.attrgetter("sends", "receives", "copies")
 
 
-@pytest.fixture(params=[[*range(1, 19), 31, 32, 33], *heavy(range(19, 65))], ids=["few ranks", "many ranks"])
+@pytest.fixture(params=[[*range(1, 19), 31, 32, 33], *heavy(range(1, 65))], ids=["few ranks", "all sizes"])
 def sizes(request):
     return request.param
 
@@ -144,7 +144,7 @@ def test_every_rank_gets_its_chunk_from_every_other(plan, chunk_for, sizes):
                 assert rank.result == {other: contribution(other, chunk_for(other, rank.number)) for other in others}
 
 
-@pytest.mark.parametrize("size", sizes)
+@pytest.mark.parametrize("size", range(1, 65))
 def test_the_rooted_schedules_from_every_root(size):
     for topologies in layouts(size):
         for root in range(size):
