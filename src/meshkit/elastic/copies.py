@@ -140,7 +140,8 @@ class TensorCopies:
 
     def take(self, found: list[Any], budget: int, is_thorough: bool) -> None:
         if not found:
-            self._arrange([])
+            if self._entries:
+                self._arrange([])
             return
         torch = tensors.torch()
         with torch.inference_mode(False), torch.no_grad():
@@ -174,6 +175,9 @@ class TensorCopies:
 
     def learn(self) -> None:
         """Notes the large tensors that a block has written to."""
+        if not self._sampled:
+            self._written = set()
+            return
         written = [entry for entry in self._thorough if self._is_written(entry) or entry.was_written()]
         if (versions := list(map(_VERSION, self._counted_tensors))) != self._versions:
             written += itertools.compress(self._counted, map(operator.ne, versions, self._versions))

@@ -96,6 +96,20 @@ class Steps(Iterator[Step]):
             self._loop.end()
 
 
+class _LeavingOnError:
+    """A rank whose state may be wrong must neither train on it nor pass it on."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._loop.leave(error)
+
+
 class Loop:
     def __init__(
         self, group: Group, state: transfer.State, total: int | None, start: int, min_size: int, max_size: int | None
@@ -149,7 +163,7 @@ class Loop:
         if membership.is_looping and self.step and self.step._committed is None:
             self.leave(error := MeshError(f"step {self.step.number} has had no vote: put its work in `with step:`"))
             raise error
-        with self._leaving_on_error():
+        with _LeavingOnError(self):
             self._rollback.undo_since_last_try()
         membership.is_looping = membership.is_in_step = True
         if not self._follow(progress.prepare()):
@@ -191,7 +205,7 @@ class Loop:
         if not self.client:  # every try counts
             return
         assert self.step is not None
-        with self._leaving_on_error():
+        with _LeavingOnError(self):
             if self.step._committed:
                 self._rollback.begin_task()
             else:
@@ -214,12 +228,12 @@ class Loop:
     def conclude(self, failure: PeerLostError | None) -> bool:
         """Ends a step's block. Returns whether the step has committed."""
         membership = self.membership
-        with self._leaving_on_error():
+        with _LeavingOnError(self):
             self._checksum = None if failure else self._rollback.finish_block()
         asks = (membership.spares > 0 and self._progress.has_room) or membership.must_regroup
         is_short = membership.lease is not None and membership.lease.is_short(lease_clock())
         if not (has_committed := self._end_try(self._progress.conclude(failure, asks, is_short))):
-            with self._leaving_on_error():
+            with _LeavingOnError(self):
                 self._rollback.guard_until_next_try()
         return has_committed
 
@@ -230,18 +244,9 @@ class Loop:
 
     def _end_try(self, course: Course[bool]) -> bool:
         counts = self._follow(course)
-        with self._leaving_on_error():
+        with _LeavingOnError(self):
             self._rollback.keep() if counts else self._rollback.undo()
         return counts
-
-    @contextlib.contextmanager
-    def _leaving_on_error(self) -> Iterator[None]:
-        """A rank whose state may be wrong must neither train on it nor pass it on."""
-        try:
-            yield
-        except BaseException as error:
-            self.leave(error)
-            raise
 
     def leave(self, error: BaseException) -> None:
         """The others must not wait for this rank, even if its script catches the exception."""

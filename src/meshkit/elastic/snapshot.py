@@ -58,7 +58,7 @@ class Snapshot:
         # Each has a holder, its children, and whether they are inside a torch object.
         self._work: list[tuple[Any, Iterable[Any], bool]] = []
         self._work_inside: list[tuple[Any, Iterable[Any], bool]] = []
-        self._open(state, kinds.kind_of(state), False)
+        self._open(state, memory.kinds.get(type(state)) or self._classify(state), False)
         self._walk()
         if not is_part:
             self._join_parts()
@@ -173,6 +173,8 @@ class Snapshot:
 
     def _join_parts(self) -> None:
         self._memory.parts.clear()
+        if not self._parts:
+            return
         self._memory.parts.update(self._parts)
         for part in self._parts.values():
             self.arrays += part.arrays
