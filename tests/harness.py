@@ -198,7 +198,11 @@ class Lab:
 
     def master(self, *flags, port=0, prefix=(), **variables):
         master = self.start([BIN / "meshkit-master", "--port", port, *flags], prefix=prefix, **variables)
-        until(lambda: master.stdout.endswith("\n") or not master.running, "the master to listen")
+        try:
+            until(lambda: master.stdout.endswith("\n") or not master.running, "the master to listen")
+        except AssertionError:
+            master.kill()  # or it would take the port of the next
+            raise
         assert master.stdout.startswith("listening on "), master.stderr
         master.address, master.page = master.stdout.split()[2], master.stdout.split()[-1]
         master.port = int(master.address.rpartition(":")[2])

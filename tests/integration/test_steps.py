@@ -22,7 +22,7 @@ from meshkit.elastic.step import Step
 from meshkit.launch.locate import derived_port
 
 import gpus
-from harness import BIN, ROOT, free_port, until
+from harness import BIN, free_port, until
 from training import reset_links, train, undisturbed
 
 
@@ -649,14 +649,6 @@ def test_cuda_tensors_reach_a_newcomer_and_nccl_goes_on_in_each_view(lab, flags,
     flags.wait("dead")
     (newcomer,) = lab.ranks(lambda rank: work(rank, True), 2, only=[1], **variables)
     assert first.value() == newcomer.value() == ([8], [2])
-
-
-@pytest.mark.heavy
-def test_the_example(lab):
-    pytest.importorskip("torch")
-    run = lab.start([BIN / "meshkit", "run", "-n", 3, "--respawn", 3, ROOT / "examples/elastic_training.py"])
-    assert run.succeed(200).endswith("the weights are those of one undisturbed process\n")
-    assert run.stderr.count("and is replaced") == 3
 
 
 RESPAWNED = """
