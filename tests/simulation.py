@@ -129,6 +129,7 @@ class Rank:
             if world.random.random() < 0.5:
                 raise ValueError("a bad batch")
             group.state.interrupt(group.call(COLLECTIVE, 0, "barrier"), KeyboardInterrupt())
+            self.verdict = None  # one that came for an earlier call, which then completed
         if has_message and source != target and own in (source, target):
             sequence = group.state.messages(source, target)
             if crosses and world.is_stormy and own == source:

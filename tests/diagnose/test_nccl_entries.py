@@ -269,11 +269,11 @@ def test_a_report_is_withdrawn_if_the_rank_was_only_cut_off(job):
 
 
 def test_a_rival_launch_is_refused_and_a_later_one_starts_afresh(job):
-    first, newcomer = job.master.watched["job"], pb.FromRank(watcher=job.opening(0, joiner=77))
+    first, newcomer = job.master.watched["job", ""], pb.FromRank(watcher=job.opening(0, joiner=77))
     job.master.receive(9, "", newcomer, job.now)
     assert "Give each job its own MESHKIT_JOB" in job.master.effects[-1].message.refusal.reason
     for rank in range(4):
         job.kill(rank)
     job.master.receive(10, "", newcomer, job.now)
     assert job.master.effects[-1].message.HasField("greeting")
-    assert (job.master.watched["job"] is first, job.master.watched["job"].connected) == (False, 1)
+    assert (job.master.watched["job", ""] is first, job.master.watched["job", ""].connected) == (False, 1)

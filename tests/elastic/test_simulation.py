@@ -1,5 +1,7 @@
 """The short form of the simulation of steps(), and proof that it finds the faults that it is there for."""
 
+import pytest
+
 from meshkit.elastic.progress import Progress
 from meshkit.master import lineage
 
@@ -16,6 +18,7 @@ def first_failure():
     return next((failure for seed in range(3000) for failure in simulated_steps.play([seed])[1]), "none")
 
 
+@pytest.mark.heavy
 def test_it_finds_the_second_version_of_a_master_without_a_fence(monkeypatch):
     monkeypatch.setattr(lineage.Lineage, "shortfall", lambda *_: None)
     assert "TWO LIVE VERSIONS" in first_failure()

@@ -17,8 +17,8 @@ import numpy as np
 import pytest
 
 import meshkit
+from meshkit.core.tries import part_of
 from meshkit.elastic import transfer
-from meshkit.elastic.step import Step
 from meshkit.launch.locate import derived_port
 
 import gpus
@@ -37,7 +37,7 @@ def die_in(module, name, after):
 
 
 def is_vote(verb, ballot, step):
-    return verb == "end of step" and ballot // 8 == step
+    return verb == "end of step" and (ballot[0] if type(ballot) is tuple else ballot) // 8 == step
 
 
 def failed(tries):
@@ -90,7 +90,7 @@ def test_alone_it_counts_steps_and_names_each_misuse():
 def test_shares_are_those_of_array_split():
     for size in range(1, 7):
         for length in range(15):
-            shares = [Step(SimpleNamespace(rank=r, size=size), 0, False).share([*range(length)]) for r in range(size)]
+            shares = [[*range(length)][part_of(length, rank, size)] for rank in range(size)]
             assert shares == [part.tolist() for part in np.array_split(np.arange(length), size)]
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import meshkit
 
-from harness import BIN, ROOT, heavy, until
+from harness import BIN, ROOT, until
 
 RELEASES = {"0.1.0": "144d092", "0.2.0": "145922d"}
 
@@ -38,7 +38,8 @@ def test_a_refusal_names_both_releases(lab, release, is_old):
     assert all(version in rank.stderr.splitlines()[-1] for version in ("0.2.0", meshkit.__version__))
 
 
-@pytest.mark.parametrize("version", ["0.1.0", *heavy("0.2.0")])
+@pytest.mark.heavy
+@pytest.mark.parametrize("version", RELEASES)
 def test_the_stores_of_an_earlier_release_open(lab, release, version):
     text = """
         import sys
