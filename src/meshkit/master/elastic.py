@@ -41,6 +41,8 @@ class Elastic:
         self._spares_told = 0
         # The ranks that have raised since the job last got further, the earliest first.
         self._raised: list[tuple[Member, pb.Departure]] = []
+        # The step at which the members have asked for the next view, while there can be none.
+        self._held_at: int | None = None
 
     # ---- Events ----
 
@@ -74,6 +76,7 @@ class Elastic:
         waits = attempt.scene.waits.values() if attempt.scene else ()
         known = [wait.regrouping.step for wait in waits if wait.HasField("regrouping")]
         known += [m.departure.next_step for m in attempt.in_view if m.departure and m.departure.kind not in LOSSES]
+        known += [] if self._held_at is None else [self._held_at]
         if not (self._raised and known and max(known) <= view.step):
             return None
         member, departure = self._raised[0]
@@ -163,6 +166,7 @@ class Elastic:
         # A rank that was lost or has left the loop may explain a mismatch. If it is a bug, it will come again.
         if not stall.others():
             view.mismatch = next((request.mismatch for request in requests if request.mismatch), "")
+        self._held_at = step
         room = min(request.at_most for request in requests) - len(requests)
         # The members that this view gives a commit may leave the loop on it, and a newcomer would go on alone.
         if view.mismatch or any(request.HasField("step") and request.step != step for request in requests):
@@ -195,7 +199,7 @@ class Elastic:
         return True
 
     def forget_last_view(self) -> None:
-        self._alarm = self.ending = None
+        self._alarm = self.ending = self._held_at = None
 
     def begin_view(self, view: pb.NextView, dropped: list[Member], now: float) -> None:
         """Admits the newcomers of a view that has just been made."""
