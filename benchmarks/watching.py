@@ -39,7 +39,7 @@ def train(rank: int, rounds: int) -> tuple[list[float], list[float], float]:
     import torch.distributed as dist
 
     import meshkit
-    from meshkit.diagnose.observer import Observer
+    from meshkit.watching.observer import Observer
 
     running, look = threading.Event(), Observer.look
     Observer.look = lambda *arguments: running.wait() and look(*arguments)

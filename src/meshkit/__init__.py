@@ -23,12 +23,12 @@ from meshkit.errors import (
 from meshkit.version import __version__
 
 if _typing.TYPE_CHECKING:
-    from meshkit.diagnose.watching import watch
     from meshkit.elastic.loop import steps
     from meshkit.group import Group
     from meshkit.launch.spawning import spawn
     from meshkit.values.concat import CONCAT
     from meshkit.values.ops import MAX, MEAN, MIN, PROD, SUM
+    from meshkit.watching.starting import watch
     from meshkit.world import (
         all_gather,
         all_reduce,
@@ -115,7 +115,7 @@ _HOMES = {
     "Group": "group",
     "spawn": "launch.spawning",
     "steps": "elastic.loop",
-    "watch": "diagnose.watching",
+    "watch": "watching.starting",
 }
 
 if not _typing.TYPE_CHECKING:

@@ -17,12 +17,12 @@ from meshkit import addresses, protocol
 from meshkit import settings as parsers
 from meshkit.addresses import Address, Endpoint
 from meshkit.cli.arguments import typed
-from meshkit.diagnose import reports
 from meshkit.errors import JoinError, MeshError
 from meshkit.settings import Settings
 from meshkit.text import format_duration, name_ranks, printable, printable_lines, ranks_by
 from meshkit.tokens import Secret, secret_of
 from meshkit.v1 import master_pb2 as pb
+from meshkit.watching import reports
 
 _WATCH_INTERVAL = 2.0
 # A larger job is shown as groups of ranks that are alike.

@@ -12,14 +12,14 @@ import math
 from collections.abc import Callable
 from datetime import datetime, timezone
 
-from meshkit.diagnose import reports
 from meshkit.master import status
 from meshkit.master.job import Job, Scene
 from meshkit.master.member import Member
 from meshkit.master.state import Master
-from meshkit.master.torch_hangs import describe_recorded
 from meshkit.text import printable
 from meshkit.v1 import master_pb2 as pb
+from meshkit.watching import reports
+from meshkit.watching.hangs import describe_recorded
 
 # Processes that end within this time of each other were ended together.
 _TOGETHER = 1.0

@@ -21,7 +21,6 @@ import grpc
 
 from meshkit import addresses, proofs, protocol
 from meshkit.addresses import Address
-from meshkit.diagnose import reports
 from meshkit.errors import ConfigError
 from meshkit.master import access, ports, status
 from meshkit.master.effects import EVENTS, Close, Note, ProbePort, Send, WatchPort
@@ -30,6 +29,7 @@ from meshkit.master.state import DEFAULT_MAX_JOBS, Master
 from meshkit.settings import MIN_MESSAGE_SIZE
 from meshkit.text import printable
 from meshkit.v1 import master_pb2 as pb
+from meshkit.watching import reports
 
 if TYPE_CHECKING:
     from meshkit.master.store_service import StoreService

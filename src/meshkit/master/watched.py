@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from meshkit.master import torch_hangs, wording
+from meshkit.master import wording
 from meshkit.master.access import Refusals
 from meshkit.master.departures import Exit
 from meshkit.master.effects import Effect, Note, PortState
@@ -18,6 +18,7 @@ from meshkit.master.survey import Survey
 from meshkit.protocol import LOSSES, RankSet
 from meshkit.text import name_ranks, printable
 from meshkit.v1 import master_pb2 as pb
+from meshkit.watching.hangs import difference_behind, explain_hangs
 
 # So many of the ranks that fail in torch's communication have their calls compared with everyone's.
 _MOST_WITNESSES = 8
@@ -58,7 +59,7 @@ class WatchedJob(Job):
         return False
 
     def hangs(self, now: float) -> list[Hang]:
-        return torch_hangs.explain(self.members, self._waiting(), self.liveness, now)
+        return explain_hangs(self.members, self._waiting(), self.liveness, now)
 
     def failures(self) -> list[Exit]:
         return self._failures
@@ -182,7 +183,7 @@ class WatchedJob(Job):
         """All that torch's own error says is that some connection has closed, or that time is up."""
         if self._difference or len(self._failures) > _MOST_WITNESSES:
             return
-        self._difference, first = torch_hangs.difference_behind(member, self.members), self.first_failure(now)
+        self._difference, first = difference_behind(member, self.members), self.first_failure(now)
         assert first is not None and self.scene is not None
         if self._has_named_the_cause and not self._difference:
             return

@@ -17,7 +17,6 @@ from prometheus_client.registry import Collector
 
 from meshkit import addresses
 from meshkit.addresses import Address
-from meshkit.diagnose import reports
 from meshkit.errors import ConfigError
 from meshkit.master import status
 from meshkit.master.page_access import PageAccess
@@ -25,6 +24,7 @@ from meshkit.master.server import Server
 from meshkit.text import format_duration, name_ranks, printable, ranks_by
 from meshkit.v1 import master_pb2 as pb
 from meshkit.version import __version__
+from meshkit.watching import reports
 
 _STATES = ("running", "busy", "waiting", "absent", "finished", "failed", "lost")
 _MOST_FAILED, _MOST_STACKS = 5, 6

@@ -11,7 +11,7 @@ from meshkit.settings import Settings
 from meshkit.text import describe_exception, warn
 
 if TYPE_CHECKING:
-    from meshkit.diagnose.watcher import Watcher
+    from meshkit.watching.watcher import Watcher
 
 _watchers: dict[int, Watcher] = {}  # by pid, since a forked child may become a rank of its own
 
@@ -25,7 +25,7 @@ def watch() -> None:
     """
     try:
         # gRPC is loaded only now.
-        from meshkit.diagnose.watcher import Watcher
+        from meshkit.watching.watcher import Watcher
 
         if os.getpid() not in _watchers:
             _watchers[os.getpid()] = Watcher(Settings.load({}))

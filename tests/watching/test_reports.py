@@ -7,7 +7,7 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 from meshkit import MeshError
-from meshkit.diagnose import reports
+from meshkit.watching import reports
 
 from harness import ROOT
 

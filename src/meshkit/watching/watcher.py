@@ -12,7 +12,6 @@ import time
 
 from meshkit import exits, forks
 from meshkit.client.watcher import Inbox, WatcherClient
-from meshkit.diagnose.observer import Observer, Subject
 from meshkit.errors import ConfigError
 from meshkit.launch.channels import torch_distributed
 from meshkit.launch.detect import detect
@@ -22,6 +21,7 @@ from meshkit.protocol import DEFAULT_JOB, WATCHED_SUFFIX
 from meshkit.settings import Settings
 from meshkit.text import describe_ending, describe_exception, format_duration, printable, warn
 from meshkit.v1 import master_pb2 as pb
+from meshkit.watching.observer import Observer, Subject
 
 _INTERVAL = 0.25
 # How long an exit may wait for a master that is only starting, and for each thread.

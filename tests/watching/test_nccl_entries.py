@@ -6,11 +6,11 @@ import types
 
 import pytest
 
-from meshkit.diagnose.observer import Observer
 from meshkit.master.effects import Send
 from meshkit.master.postmortem import Postmortems
 from meshkit.master.state import Master
 from meshkit.v1 import master_pb2 as pb
+from meshkit.watching.observer import Observer
 
 WARNING, TICK = 30.0, 0.25
 

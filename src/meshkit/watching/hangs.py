@@ -28,7 +28,7 @@ class _Blame(enum.IntEnum):
     NOBODY = enum.auto()
 
 
-def explain(members: Sequence[Member], waiters: Sequence[Member], liveness: float, now: float) -> list[Hang]:
+def explain_hangs(members: Sequence[Member], waiters: Sequence[Member], liveness: float, now: float) -> list[Hang]:
     """Only the first is told in full. The others, which usually follow from it, get a line each."""
     calls: dict[object, list[Member]] = {}
     for member in sorted(waiters, key=lambda member: member.waiting_since):

@@ -21,10 +21,10 @@ from types import FrameType
 
 from meshkit.client.frames import describe_frames, frames_of, own_frames
 from meshkit.core.view import derive_id
-from meshkit.diagnose.recorder import Counters, Entry, Recorder, Source
 from meshkit.protocol import pack_ranks
 from meshkit.text import describe_exception
 from meshkit.v1 import master_pb2 as pb
+from meshkit.watching.recorder import Counters, Entry, Recorder, Source
 
 _STILL_FOR = 1.0
 # Of a core. A thread that uses less is not computing.

@@ -1,1 +1,0 @@
-"""Explaining jobs: watching torch's own calls, and the reports that failed jobs leave."""
