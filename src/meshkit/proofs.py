@@ -58,4 +58,4 @@ class Session(NamedTuple):
     def mask(self, link_secret: bytes) -> bytes:
         """Hides a secret of 32 bytes from whoever listens, or reveals it again. A stream carries only one."""
         pad = sign(self.key, "mask", self.client_nonce, self.master_nonce)
-        return bytes(one ^ other for one, other in zip(link_secret, pad, strict=True))
+        return (int.from_bytes(link_secret, "big") ^ int.from_bytes(pad, "big")).to_bytes(len(pad), "big")

@@ -16,22 +16,32 @@ class Weight(NamedTuple):
     basis: str
 
 
-class Try:
-    """At a step's block, or at a task of `step.retry`. `sizes` are those that the job may take steps with."""
+class Place(NamedTuple):
+    """A rank's place in the job, which all its tries in one view have."""
 
-    def __init__(self, rank: int, size: int, sizes: range, is_looping: Callable[[], bool]) -> None:
+    rank: int
+    size: int
+    # Those that the job may take steps with.
+    sizes: range
+    is_looping: Callable[[], bool]
+
+
+class Try:
+    """At a step's block, or at a task of `step.retry`."""
+
+    is_open = False
+    _batches: frozenset[tuple[int, str]] = frozenset()
+
+    def __init__(self, place: Place) -> None:
         global _latest
-        self.rank, self.size, self._sizes, self.is_looping = rank, size, sizes, is_looping
-        self.is_open = False
+        self.place, _latest = place, self
         # The calls to be made at its end, by owner.
         self.deferred: dict[Hashable, Callable[[], None]] = {}
-        self._batches: set[tuple[int, str]] = set()
-        _latest = self
 
     def share(self, length: int, origin: str = "") -> slice:
         """Returns this rank's part of a batch, and takes note of the batch."""
-        self._batches.add((length, origin))
-        return part_of(length, self.rank, self.size)
+        self._batches |= {(length, origin)}
+        return part_of(length, self.place.rank, self.place.size)
 
     def weight(self) -> Weight | None:
         """Returns this rank's part of the batch, if there is one."""
@@ -39,13 +49,13 @@ class Try:
         if not lengths:
             return None
         # Any size counts, or a script would run well until its first loss.
-        if len(lengths) > 1 and any(length % size for size in self._sizes for length in lengths):
+        if len(lengths) > 1 and any(length % size for size in self.place.sizes for length in lengths):
             raise ConfigError(
                 f"this step has shared out batches of {' and '.join(map(str, lengths))} samples, so no one weight is "
                 "right for a rank's gradient. Take one share for the step and split that into micro-batches, and "
                 "share out anything else behind the last backward pass"
             )
-        part = part_of(lengths[0], self.rank, self.size)
+        part = part_of(lengths[0], self.place.rank, self.place.size)
         origins = sorted({origin for _, origin in self._batches if origin})
         return Weight((part.stop - part.start) / lengths[0], ", ".join([f"a batch of {lengths[0]}", *origins]))
 
@@ -76,4 +86,4 @@ def latest_try() -> Try | None:
 
 def current_try() -> Try | None:
     """Returns the latest, while its loop runs."""
-    return _latest if _latest and _latest.is_looping() else None
+    return _latest if _latest and _latest.place.is_looping() else None

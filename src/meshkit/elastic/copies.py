@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,7 @@ _LANES = 1021
 _VERSION = operator.attrgetter("_version")
 
 
-def _sample_of(tensor: Any) -> Any:
+def sample_of(tensor: Any) -> Any:
     """Returns a view of a few elements of a dense tensor, along a line from its first element towards its last."""
     if tensor.numel() <= _SAMPLES:
         return tensor
@@ -68,7 +67,7 @@ class _Kept:
         self.is_copied, self.is_dense = is_copied, tensors.is_dense(tensor)
         self.is_whole = is_copied or not self.is_dense or tensor.nbytes <= SMALL
         # The spare holds what the source held when the try began.
-        self.source = self.alias if self.is_whole else _sample_of(self.alias)
+        self.source = self.alias if self.is_whole else sample_of(self.alias)
         self.spare = self.source.clone()
         self.version = version_of(tensor)
         # For one try only.
@@ -202,39 +201,55 @@ class TensorCopies:
 
 
 class ArrayCopies:
-    """The contents of the state's NumPy arrays at the start of the latest try. They have no version counter."""
+    """The contents of some NumPy arrays at the start of the latest try. They have no version counter."""
 
     def __init__(self) -> None:
-        self._copies: dict[int, tuple[Any, Any]] = {}
-        self._checksums: list[tuple[Any, object]] = []
+        self._copies: list[tuple[Any, Any]] = []
+        self.arrange([])
 
-    def take(self, found: Iterable[Any]) -> int:
-        """Returns what is left of the budget."""
-        before, self._copies, self._checksums, budget = self._copies, {}, [], BUDGET
+    def arrange(self, found: list[Any]) -> None:
+        """Chooses the arrays, and which of them are copied."""
+        ids = set(map(id, found))
+        spares = {id(array): copy for array, copy in self._copies if id(array) in ids}
+        self._copies = []  # so that old and new copies are never in memory together
+        self._constant: list[Any] = []
+        self._too_large: list[Any] = []
+        self._checksums: list[object] = []
+        # What is left for tensors.
+        self.budget = BUDGET
         for array in found:
             if _is_constant(array):
-                continue
-            if array.nbytes > max(budget, SMALL):
-                self._checksums.append((array, digests.digest_leaves(array)))
-                continue
-            budget -= array.nbytes
-            _, copy = before.pop(id(array), (None, None))
-            if copy is None or (copy.shape, copy.dtype) != (array.shape, array.dtype):
-                copy = np.empty_like(array, subok=False)
-            np.copyto(copy, array)
-            self._copies[id(array)] = array, copy
-        return budget
+                self._constant.append(array)
+            elif array.nbytes > max(self.budget, SMALL):
+                self._too_large.append(array)
+            else:
+                self.budget -= array.nbytes
+                copy = spares.pop(id(array), None)
+                if copy is None or array.shape != copy.shape or array.dtype != copy.dtype:
+                    copy = np.empty_like(array, subok=False)
+                self._copies.append((array, copy))
+
+    def take(self) -> bool:
+        """Returns False if an array has another form by now, so that they must be arranged again."""
+        for array, copy in self._copies:
+            if array.shape != copy.shape or array.dtype != copy.dtype:
+                return False
+            copy[...] = array
+        if self._too_large:
+            self._checksums = list(map(digests.digest_leaves, self._too_large))
+        return not self._constant or all(map(_is_constant, self._constant))
 
     def restore(self) -> list[Any]:
         """Returns the arrays that have changed, and cannot be put back."""
         lost = []
-        for array, copy in self._copies.values():
+        for array, copy in self._copies:
             fits = (copy.shape, copy.dtype) == (array.shape, array.dtype)
             if fits and array.flags.writeable:
                 np.copyto(array, copy)
             elif not fits or array.tobytes() != copy.tobytes():
                 lost.append(array)
-        return lost + [array for array, checksum in self._checksums if digests.digest_leaves(array) != checksum]
+        pairs = zip(self._too_large, self._checksums, strict=True)
+        return lost + [array for array, checksum in pairs if digests.digest_leaves(array) != checksum]
 
 
 def _is_constant(array: Any) -> bool:

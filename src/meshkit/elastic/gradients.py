@@ -30,7 +30,8 @@ class PendingGradients:
         self.equal_at = start
         # The members that made the last commit, if this rank was one.
         self._contributors: Collection[int] | None = None
-        self._members: Collection[int] = ()
+        # Those of the present block.
+        self.members: Collection[int] = ()
         self._blocks = self._blocks_that_cleared = 0
         self._accumulates = self._have_agreed = self._have_differed = False
         self._versions: list[tuple[Any, int]] = []
@@ -41,11 +42,11 @@ class PendingGradients:
         """Whether a block may be expected to write to pending gradients, and not just to drop them."""
         return self._accumulates or self._blocks_that_cleared < _PROBATION
 
-    def begin(self, step: int, members: Collection[int], leaves: Sequence[Any], modules: Iterable[Any]) -> None:
+    def begin(self, step: int, leaves: Sequence[Any], modules: Iterable[Any]) -> None:
         """For the start of a block. `leaves` are the tensors that have a gradient."""
-        self._members, self._in_doubt = members, []
+        self._in_doubt = []
         is_whole = self._contributors is not None and (
-            members is self._contributors or set(members).issuperset(self._contributors)
+            self.members is self._contributors or set(self.members).issuperset(self._contributors)
         )
         if not is_whole and self.equal_at != step:
             self._in_doubt = [leaf for leaf in _unreduced(leaves, modules) if _numbers(leaf.grad).any()]
@@ -92,7 +93,7 @@ class PendingGradients:
         self.equal_at = max((step for step in steps if step is not None), default=None)
 
     def commit(self) -> None:
-        self._contributors, self._in_doubt = self._members, []
+        self._contributors = self.members
 
 
 def _unreduced(leaves: Sequence[Any], modules: Iterable[Any]) -> list[Any]:

@@ -6,7 +6,7 @@ import contextlib
 import math
 import operator
 import weakref
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 from meshkit import world
@@ -14,8 +14,9 @@ from meshkit.client.lease import lease_clock
 from meshkit.client.membership import Membership
 from meshkit.communicator import Communicator
 from meshkit.core.eager import eager
+from meshkit.core.tries import Place
 from meshkit.core.view import View
-from meshkit.elastic import fingerprints, transfer
+from meshkit.elastic import drift, transfer
 from meshkit.elastic import progress as requests
 from meshkit.elastic.progress import LAST_STEP, CallFailedError, Course, Progress, Standing, Terms
 from meshkit.elastic.rollback import Rollback
@@ -74,40 +75,33 @@ class Steps(Iterator[Step]):
     ) -> None:
         self._arguments = (state, total, start, min_size, max_size)
         self._loop: Loop | None = None
+        # Horovod lets each rank keep numbers of its own in the state.
+        self._compares_numbers = True
 
     def __iter__(self) -> Iterator[Step]:
         """A generator of the `for` statement's own, so that a `break` ends it even if a progress bar holds `self`."""
         with contextlib.suppress(GeneratorExit):  # or every error that `close` handles would seem to stem from it
-            while step := next(self, None):
+            next_step = self._begun().next_step
+            while step := next_step():
                 yield step
         self.close()
 
     def __next__(self) -> Step:
+        if step := self._begun().next_step():
+            return step
+        raise StopIteration
+
+    def _begun(self) -> Loop:
         if self._loop is None:
             _, total, *_, max_size = self._arguments
             self._loop = Loop(world.group_for_steps(total, may_grow=(max_size or 1) > 1), *self._arguments)
-        if step := self._loop.next_step():
-            return step
-        raise StopIteration
+            self._loop.compares_numbers = self._compares_numbers
+        return self._loop
 
     def close(self) -> None:
         """Ends the loop. If other ranks go on, this one has left the job."""
         if self._loop:
             self._loop.end()
-
-
-class _LeavingOnError:
-    """A rank whose state may be wrong must neither train on it nor pass it on."""
-
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None:
-            self._loop.leave(error)
 
 
 class Loop:
@@ -132,26 +126,30 @@ class Loop:
         _last_loops[membership] = self._progress
         # The last that the script has been given, and whether there will be no other.
         self.step: Step | None = None
-        # The first step of this view, and the fingerprints that the next vote carries.
-        self._first_in_view: int | None = None
-        self._fingerprints: fingerprints.Fingerprints | None = None
         self._is_over = False
+        self.place = self._own_place()
         self._rollback = Rollback(state, start if is_founder else None)
+        # Whether the last block was undone. The script may yet update the state as if it had committed.
+        self._is_on_guard = False
         # Of the gradients, for the vote on the block that has just ended.
         self._checksum: int | None = None
+        # The first step of this view, and the check that the next vote carries.
+        self._first_in_view: int | None = None
+        self._check: drift.DriftCheck | None = None
+        self.compares_numbers = True
+        # What share() has been given in this try at a step; and in the try before, if that did not commit.
+        self._batches: tuple[drift.Batch, ...] = ()
+        self._batches_before: tuple[drift.Batch, ...] = ()
         if not membership.has_looped:
             membership.has_looped, membership.first_loop = True, pb.Loop(total=total)
         if self.client:
             self.client.begin_steps()
             self._note_members()
 
-    @property
-    def rank(self) -> int:
-        return self._progress.rank
-
-    @property
-    def size(self) -> int:
-        return self._progress.size
+    def _own_place(self) -> Place:
+        progress, membership = self._progress, self.membership
+        sizes = range(progress.terms.min_size, progress.terms.max_size + 1)
+        return Place(progress.rank, progress.size, sizes, lambda: membership.is_looping)
 
     # ---- For `Steps` ----
 
@@ -163,20 +161,21 @@ class Loop:
         if membership.is_looping and self.step and self.step._committed is None:
             self.leave(error := MeshError(f"step {self.step.number} has had no vote: put its work in `with step:`"))
             raise error
-        with _LeavingOnError(self):
-            self._rollback.undo_since_last_try()
-        membership.is_looping = membership.is_in_step = True
-        if not self._follow(progress.prepare()):
+        if self._is_on_guard:
+            self._is_on_guard = False
+            self._or_leave(self._rollback.undo)
+        membership.is_looping = True
+        if not (progress.is_ready() or self._follow(progress.prepare())):
             self._is_over, membership.is_looping = True, False
             self._rollback.close()
             notes.tell(Note.FINISHED, is_early=False)
             return None
         assert progress.step is not None
-        self.step = Step(self, progress.step, progress.has_regrouped)
-        if progress.has_regrouped or self._first_in_view is None:
-            self._first_in_view = progress.step
-        membership.step, progress.has_regrouped = progress.step, False
-        return self.step
+        self.step = step = Step(self, progress.step, progress.has_regrouped)
+        if step.regrouped or self._first_in_view is None:
+            self._first_in_view, progress.has_regrouped = step.number, False
+        membership.step = step.number
+        return step
 
     @eager
     def end(self) -> None:
@@ -187,7 +186,6 @@ class Loop:
             return
         # An exception ends the loop in the same way as a `break`, and is known only once it has ended the script.
         self.client.on_uncaught = lambda: notes.tell(Note.RAISED)
-        self.membership.is_in_step = True
         try:
             self._follow(self._progress.end(), may_be_let_go=True)
         except MeshError as error:
@@ -199,19 +197,28 @@ class Loop:
     # ---- For `Step` ----
 
     @eager
-    def begin_try(self) -> None:
-        """For the start of a step's block, or of a try at a task."""
+    def begin_block(self, step: int) -> None:
         self.membership.is_in_step = True
         if not self.client:  # every try counts
             return
-        assert self.step is not None
-        with _LeavingOnError(self):
-            if self.step._committed:
-                self._rollback.begin_task()
-            else:
-                self._rollback.begin_block(self.step.number, self.group._communicator.view.members)
-                is_due = fingerprints.is_due(self.step.number - (self._first_in_view or 0)) and self.size > 1
-                self._fingerprints = self._rollback.fingerprints() if is_due else None
+        try:
+            self._rollback.begin_block(step, self.group._communicator.view.members)
+            if drift.is_due(step - (self._first_in_view or 0)) or step + 1 == self._progress.terms.total:
+                self._check = drift.DriftCheck(self.state if self.compares_numbers else {}, self._rollback.snapshot)
+        except BaseException as error:
+            self.leave(error)
+            raise
+
+    @eager
+    def begin_task(self) -> None:
+        self.membership.is_in_step = True
+        if self.client:
+            self._or_leave(self._rollback.begin_task)
+
+    @eager
+    def note_batch(self, whole: Any) -> None:
+        if self.client:
+            self._batches += (drift.batch_of(whole),)
 
     def absorb(self, error: BaseException) -> PeerLostError | None:
         """The failure that an exception in a try stands for, if the job may get over it. Otherwise the rank leaves."""
@@ -227,26 +234,39 @@ class Loop:
     @eager
     def conclude(self, failure: PeerLostError | None) -> bool:
         """Ends a step's block. Returns whether the step has committed."""
-        membership = self.membership
-        with _LeavingOnError(self):
-            self._checksum = None if failure else self._rollback.finish_block()
-        asks = (membership.spares > 0 and self._progress.has_room) or membership.must_regroup
+        membership, progress, rollback = self.membership, self._progress, self._rollback
+        try:
+            self._checksum = None if failure else rollback.finish_block()
+        except BaseException as error:
+            self.leave(error)
+            raise
+        asks = (membership.spares > 0 and progress.has_room) or membership.must_regroup
         is_short = membership.lease is not None and membership.lease.is_short(lease_clock())
-        if not (has_committed := self._end_try(self._progress.conclude(failure, asks, is_short))):
-            with _LeavingOnError(self):
-                self._rollback.guard_until_next_try()
-        return has_committed
+        if self._follow(progress.conclude(failure, asks, is_short)):
+            self._batches = self._batches_before = ()
+            self._or_leave(rollback.keep)
+            return True
+        # A try that was cut short may not have got to all its batches.
+        self._batches, self._batches_before = (), self._batches + self._batches_before[len(self._batches) :]
+        self._or_leave(rollback.undo)
+        self._or_leave(rollback.begin_task)
+        self._is_on_guard = True
+        return False
 
     @eager
     def conclude_task(self, failure: PeerLostError | None) -> bool:
         """Ends a try at a task. Returns whether it has finished on all."""
-        return self._end_try(self._progress.conclude_task(failure))
+        has_finished = self._follow(self._progress.conclude_task(failure))
+        self._or_leave(self._rollback.keep if has_finished else self._rollback.undo)
+        return has_finished
 
-    def _end_try(self, course: Course[bool]) -> bool:
-        counts = self._follow(course)
-        with _LeavingOnError(self):
-            self._rollback.keep() if counts else self._rollback.undo()
-        return counts
+    def _or_leave(self, action: Callable[[], None]) -> None:
+        """A rank whose state may be wrong must neither train on it nor pass it on."""
+        try:
+            action()
+        except BaseException as error:
+            self.leave(error)
+            raise
 
     def leave(self, error: BaseException) -> None:
         """The others must not wait for this rank, even if its script catches the exception."""
@@ -261,11 +281,12 @@ class Loop:
         self.membership.is_in_step, self.membership.next_step = False, self._progress.commits or 0
 
     def _follow(self, course: Course[bool], may_be_let_go: bool = False) -> bool:
+        self.membership.is_in_step = True
         try:
             request = next(course)
             while True:
                 try:
-                    result = self._carry_out(request)
+                    result = _HANDLERS[type(request)](self, request)
                 except PeerLostError as error:
                     request = course.throw(error)
                 except (MeshTimeoutError, MismatchError) as error:
@@ -295,38 +316,36 @@ class Loop:
         self._is_over = True
         self.client.retire(MeshError(_HAS_LEFT))
         notes.tell(Note.LEFT)
-        warn(f"rank {self.rank} has left the loop before step {self._progress.step}, and the others go on without it")
+        warn(
+            f"rank {self.place.rank} has left the loop before step {self._progress.step}, and the others go on without it"
+        )
 
-    def _carry_out(self, request: requests.Request) -> Any:
-        group = self.group
-        match request:
-            case requests.Vote(ballot, is_for_task):
-                return group._gather_as("end of step.retry", ballot) if is_for_task else self._vote(ballot)
-            case requests.AwaitLease(must_renew):
-                if self.client and self.membership.lease:
-                    self.client.await_lease(must_renew)
-            case requests.Compare(standing):
-                return self._compare(standing)
-            case requests.Transfer(donor, receivers):
-                return self._transfer(donor, receivers)
-            case requests.Confirm(complaint):
-                return group._gather_as("steps", complaint)
-            case requests.Regroup(regrouping, cause):
-                return self._regroup(regrouping, cause), group.rank()
-
-    def _vote(self, ballot: float) -> list[float]:
+    def _vote(self, vote: requests.Vote) -> Sequence[float]:
         """A ballot goes by itself if it can, since a float is gathered fastest."""
-        checksum, own, self._checksum, self._fingerprints = self._checksum, self._fingerprints, None, None
-        entry = ballot if checksum is None and own is None else (ballot, checksum, own and own.numbers)
+        if vote.is_for_task:
+            return self.group._gather_as("end of step.retry", vote.ballot)
+        checksum, check, self._checksum, self._check = self._checksum, self._check, None, None
+        own = check and check.fingerprint(self._batches, self._batches_before)
+        entry = vote.ballot if checksum is None and own is None else (vote.ballot, checksum, own)
         entries = self.group._gather_as("end of step", entry)
+        if entry is vote.ballot and len(entries) > 1 and tuple not in map(type, entries):
+            return entries
         ballots, checksums, prints = zip(*(e if type(e) is tuple else (e, None, None) for e in entries), strict=True)
         assert self._progress.step is not None
         self._rollback.gradients.compare(self._progress.step, checksums)
-        if own and None not in prints:
-            own.check(prints)
-        return list(ballots)
+        if check and None not in prints:
+            check.compare(self._progress.step, prints)
+        return ballots
 
-    def _compare(self, own: Standing) -> list[Standing]:
+    def _await_lease(self, request: requests.AwaitLease) -> None:
+        if self.membership.lease and self.client:
+            self.client.await_lease(request.must_renew)
+
+    def _confirm(self, request: requests.Confirm) -> list[str]:
+        return self.group._gather_as("steps", request.complaint)
+
+    def _compare(self, request: requests.Compare) -> list[Standing]:
+        own = request.standing
         if self.client and self.client.lacks_peers:
             raise PeerLostError("a rank was lost before this one had its address")
         gradients = self._rollback.gradients
@@ -341,7 +360,8 @@ class Loop:
             warn(f"no rank has the job's state any more, so it starts anew at step {own.start:,}, from this script's")
         return standings
 
-    def _transfer(self, donor: int, receivers: list[int]) -> str:
+    def _transfer(self, request: requests.Transfer) -> str:
+        donor, receivers = request
         group, ranks = self.group, sorted([donor, *receivers])
         part = group if len(ranks) == group.world_size() else group._subgroup(tuple(ranks), "state")
         try:
@@ -354,13 +374,13 @@ class Loop:
             if part is not group:
                 part._close(None)
 
-    def _regroup(self, request: pb.Regrouping, cause: PeerLostError | None) -> pb.NextView:
-        old = self.group._communicator
+    def _regroup(self, regroup: requests.Regroup) -> tuple[pb.NextView, int]:
+        (request, cause), old = regroup, self.group._communicator
         assert self.client is not None
         request.lacks_peers = self.client.lacks_peers
         request.timeout = old.settings.timeout if old.settings.timeout < math.inf else 0
         patience = None if cause else old.settings.join_timeout or DEFAULT_JOIN_TIMEOUT
-        if request.needs_founder or self.size < request.at_least:
+        if request.needs_founder or self._progress.size < request.at_least:
             notes.tell(Note.WAITS, at_least=request.at_least, for_founder=request.needs_founder)
         self.client.close_subgroups(old.state, cause)
         try:
@@ -369,13 +389,14 @@ class Loop:
             raise error from cause
         view = self.membership.view
         if not view.is_elastic:  # it is kept for this rank's own shrink()
-            return view
+            return view, self.group.rank()
         self.group._take_on(Communicator(old.settings, self.client, View.of(view)))
         old.close()
         # Whoever is lost behind the last commit may have had work to do there, and so still counts for the launcher.
         if not request.is_leaving:
             self._note_members()
-        return view
+        self.place = self.place._replace(rank=self.group.rank(), size=self.group.world_size())
+        return view, self.group.rank()
 
     def _note_members(self) -> None:
         assert self.client is not None and self.client.connections is not None
@@ -389,3 +410,13 @@ class Loop:
             pids=None if self.client.lacks_peers else pids,
             size=len(view.members),
         )
+
+
+_HANDLERS: dict[type, Callable[[Loop, Any], Any]] = {
+    requests.Vote: Loop._vote,
+    requests.AwaitLease: Loop._await_lease,
+    requests.Compare: Loop._compare,
+    requests.Transfer: Loop._transfer,
+    requests.Confirm: Loop._confirm,
+    requests.Regroup: Loop._regroup,
+}

@@ -27,6 +27,7 @@ A PeerLostError is thrown into the generator. One from a change of view is final
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Generator, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -71,7 +72,8 @@ class Standing(NamedTuple):
     terms: Terms
 
 
-class Vote(NamedTuple):
+@dataclasses.dataclass(slots=True)  # every step makes one, and a NamedTuple takes twice as long
+class Vote:
     """Gathers every rank's ballot, at the end of a step or of a task."""
 
     ballot: float
@@ -112,6 +114,7 @@ class AwaitLease(NamedTuple):
 
 Request = Vote | Compare | Transfer | Confirm | Regroup | AwaitLease
 Course = Generator[Request, Any, T]
+_AWAIT_LEASE, _AWAIT_NEW_LEASE = AwaitLease(False), AwaitLease(True)
 
 
 class Progress:
@@ -155,21 +158,31 @@ class Progress:
 
     # ---- Between steps ----
 
+    def is_ready(self) -> bool:
+        """Whether the next step can begin as it is, so that there is nothing to prepare."""
+        total, min_size, _ = self.terms
+        return (
+            self._is_in_sync
+            and self.size >= min_size
+            and not (self._is_asked_to_regroup or self._is_overtaken or self._wants_to_end)
+            and (total is None or self.step < total)  # type: ignore[operator]
+        )
+
     def prepare(self) -> Course[bool]:
         """Returns whether there is another step, once all ranks are ready for it."""
         while not self._is_overtaken:
+            if self.is_ready():
+                return True
             if self._needs_next_view():
                 yield from self._regroup(None)
                 continue
             try:
                 if not self._is_in_sync:
                     yield from self._synchronise()
-                elif self.is_done:
-                    # A rank that left after the last commit could take the only word of that commit with it.
-                    yield from self._vote(_END)
-                    return False
                 else:
-                    return True
+                    # A rank that left after the last commit could take the only word of that commit with it.
+                    self._count((yield Vote(self._ballot(_END))), _END)
+                    return False
             except PeerLostError as error:
                 cause = error
             else:
@@ -209,51 +222,57 @@ class Progress:
     def conclude(self, failure: PeerLostError | None, asks_to_regroup: bool, lease_is_short: bool) -> Course[bool]:
         """For the end of a step's block, which `failure` may have cut short. Returns whether the step commits."""
         assert self.step is not None
-        own_wishes = _REGROUP * asks_to_regroup + _RENEW * lease_is_short
-        wishes = yield from self._agree(failure, own_wishes, (self.step + 1, 0))
-        if wishes is None:
+        cause, wishes = failure, 0
+        if cause is None:
+            try:
+                wishes = self._count((yield Vote(self._ballot(_REGROUP * asks_to_regroup + _RENEW * lease_is_short))))
+            except PeerLostError as error:
+                cause = error
+        if cause and not (yield from self._have_others_reached((self.step + 1, 0), cause, failure is None)):
             return False
-        self._is_asked_to_regroup = bool(wishes & _REGROUP)
-        yield AwaitLease(bool(wishes & _RENEW))
+        self.step, self._tasks, self._is_asked_to_regroup = self.step + 1, 0, wishes & _REGROUP != 0
+        yield _AWAIT_NEW_LEASE if wishes & _RENEW else _AWAIT_LEASE
         return True
 
     def conclude_task(self, failure: PeerLostError | None) -> Course[bool]:
         """For the end of a try at a task behind a commit. Returns whether it has finished on all."""
         assert self.step is not None
-        if (yield from self._agree(failure, 0, (self.step, self._tasks + 1))) is not None:
+        cause = failure
+        if cause is None:
+            try:
+                self._count((yield Vote(self._ballot(0), is_for_task=True)))
+            except PeerLostError as error:
+                cause = error
+        if cause is None or (yield from self._have_others_reached((self.step, self._tasks + 1), cause, not failure)):
+            self._tasks += 1
             return True
         if self._is_overtaken:
             raise PeerLostError("step.retry() cannot go on, because another rank has called shrink()")
-        yield AwaitLease(False)
+        yield _AWAIT_LEASE
         return False
 
-    def _agree(self, failure: PeerLostError | None, wishes: int, target: tuple[int, int]) -> Course[int | None]:
-        """Moves on to a position if all survivors do, and then returns what they wish. Otherwise returns None."""
-        cause, is_for_task = failure, target[1] > 0
-        if cause is None:
-            try:
-                wishes = yield from self._vote(wishes, is_for_task)
-            except PeerLostError as error:
-                cause = error
-            else:
-                self.step, self._tasks = target
-                return wishes
+    def _have_others_reached(self, target: tuple[int, int], cause: PeerLostError, has_voted: bool) -> Course[bool]:
+        """For a try that has failed here. Enters the next view, and returns whether the try counts after all."""
+        is_for_task = target[1] > 0
         view = yield from self._regroup(cause, admits=not is_for_task)
         # By rule 6, ranks that have called shrink() have finished the vote.
-        reached = (view.step, view.tasks) if view.is_elastic else self._position if failure else target
+        reached = (view.step, view.tasks) if view.is_elastic else target if has_voted else self._position
         # A newcomer has not counted the tasks before its first step.
         if reached == self._position or (not is_for_task and reached[0] == self.step):
-            return None
-        if failure or reached != target:
+            return False
+        if not has_voted or reached != target:
             raise MeshError(f"the ranks are out of step: this one is in step {self.step}, and another at {view.step}")
-        self.step, self._tasks = target
-        return 0
+        return True
 
-    def _vote(self, wishes: int, is_for_task: bool = False) -> Course[int]:
-        """Returns all that any rank wishes."""
+    def _ballot(self, wishes: int) -> float:
+        return float(_BALLOTS_PER_STEP * self.step + wishes)  # type: ignore[operator]
+
+    def _count(self, ballots: Sequence[float], ends: int = 0) -> int:
+        """Returns all that any rank wishes. `ends` is whether this rank has voted to end the loop."""
         assert self.step is not None
-        plain, ends = _BALLOTS_PER_STEP * self.step, wishes & _END
-        ballots = yield Vote(float(plain + wishes), is_for_task)
+        plain, wishes = _BALLOTS_PER_STEP * self.step, ends
+        if ballots.count(float(plain + ends)) == len(ballots):
+            return wishes
         for ballot in set(ballots):
             if not plain <= ballot < plain + _BALLOTS_PER_STEP:
                 groups = ranks_by((rank, int(each // _BALLOTS_PER_STEP)) for rank, each in enumerate(ballots))

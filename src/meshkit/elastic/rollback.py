@@ -7,13 +7,13 @@ from collections.abc import Collection
 from typing import Any
 
 from meshkit.elastic.copies import ArrayCopies, TensorCopies
-from meshkit.elastic.fingerprints import Fingerprints
 from meshkit.elastic.gradients import PendingGradients
 from meshkit.elastic.snapshot import Memory, Snapshot
 from meshkit.errors import MeshError
 from meshkit.text import printable
 
 _IS_LEAF, _AUTOGRAD = operator.attrgetter("is_leaf"), operator.attrgetter("requires_grad", "grad")
+_NO_SNAPSHOT = Snapshot((), Memory({}, {}))
 
 
 class Rollback:
@@ -29,84 +29,87 @@ class Rollback:
     def close(self) -> None:
         """Frees all copies."""
         self._memory = Memory({}, {})
-        self._arrays, self._tensors = ArrayCopies(), TensorCopies()
-        # Pending gradients are in one of these. They are apart from the rest, since most steps bring new ones.
-        self._copied, self._checked = TensorCopies(copies_all=True), TensorCopies()
-        self._snapshot: Snapshot | None = None
-        # The tensors that are no results of others, and for each its `requires_grad` and its gradient.
-        self._leaves: list[Any] = []
-        self._autograd: list[tuple[bool, Any]] = []
+        # Of the latest try. It serves the next one too, while the state keeps its form.
+        self.snapshot = _NO_SNAPSHOT
+        self._arrays = ArrayCopies()
+        self._drop_tensors()
         # The snapshot that was last gone back to, until its step has come again.
         self._undone: Snapshot | None = None
 
-    def begin_block(self, step: int, members: Collection[int]) -> None:
-        snapshot = self._walk(is_block=True)
-        pairs = zip(self._leaves, self._autograd, strict=True)
-        pending = [leaf for leaf, (_, gradient) in pairs if gradient is not None]
-        self.gradients.begin(step, members, pending, snapshot.torch_objects)
-        # The first block shows which large tensors this script's blocks write to.
-        self._copy(snapshot, is_thorough=not self._has_committed)
+    def _drop_tensors(self) -> None:
+        self._tensors = TensorCopies()
+        # Pending gradients are in one of these. They are apart from the rest, since most steps bring new ones.
+        self._copied, self._checked = TensorCopies(copies_all=True), TensorCopies()
+        # The tensors that are no results of others, and for each its `requires_grad` and its gradient.
+        self._leaves: list[Any] = []
+        self._autograd: list[tuple[bool, Any]] = []
 
-    def fingerprints(self) -> Fingerprints:
-        """For a try that has just begun."""
-        assert self._snapshot is not None
-        return Fingerprints(self._snapshot)
+    def begin_block(self, step: int, members: Collection[int]) -> None:
+        self._is_block, self.gradients.members = True, members
+        if self._take_snapshot().tensors:
+            pairs = zip(self._leaves, self._autograd, strict=True)
+            pending = [leaf for leaf, (_, gradient) in pairs if gradient is not None]
+            self.gradients.begin(step, pending, self.snapshot.torch_objects)
+            # The first block shows which large tensors this script's blocks write to.
+            self._copy_tensors(is_thorough=not self._has_committed)
 
     def begin_task(self) -> None:
-        self._copy(self._walk(is_block=False), is_thorough=True)
+        self._is_block = False
+        if self._take_snapshot().tensors:
+            self._copy_tensors(is_thorough=True)
 
-    def _walk(self, is_block: bool) -> Snapshot:
-        self._is_block, self._snapshot = is_block, Snapshot(self._state, self._memory)
-        self._leaves = list(filter(_IS_LEAF, self._snapshot.tensors))
-        self._autograd = list(map(_AUTOGRAD, self._leaves))
-        return self._snapshot
+    def _take_snapshot(self) -> Snapshot:
+        if self.snapshot is _NO_SNAPSHOT or not (self.snapshot.refresh() and self._arrays.take()):
+            had_tensors, self.snapshot = bool(self.snapshot.tensors), _NO_SNAPSHOT  # it may hold large copies
+            self.snapshot = Snapshot(self._state, self._memory)
+            self._arrays.arrange(self.snapshot.arrays)
+            self._arrays.take()
+            if had_tensors and not self.snapshot.tensors:
+                self._drop_tensors()
+        snapshot = self.snapshot
+        if snapshot.tensors:
+            self._leaves = list(filter(_IS_LEAF, snapshot.tensors))
+            self._autograd = list(map(_AUTOGRAD, self._leaves))
+        return snapshot
 
-    def _copy(self, snapshot: Snapshot, is_thorough: bool) -> None:
-        budget = self._arrays.take(snapshot.arrays)
+    def _copy_tensors(self, is_thorough: bool) -> None:
         pending = [gradient for _, gradient in self._autograd if gradient is not None]
         are_copied = self.gradients.need_copies or not self._is_block
-        self._tensors.take(snapshot.tensors, budget, is_thorough)
+        self._tensors.take(self.snapshot.tensors, self._arrays.budget, is_thorough)
         self._copied.take(pending if are_copied else [], 0, False)
         self._checked.take([] if are_copied else pending, 0, False)
 
     def finish_block(self) -> int | None:
         """Raises if a block that has run to its end must not commit. Returns the gradients' checksum for the vote."""
-        if (snapshot := self._snapshot) is None:
-            return None
-        if (leaf := self.gradients.first_in_doubt()) is not None:
-            raise MeshError(
-                f"{printable(snapshot.path_of(leaf), 200)} has a gradient from an earlier step that is not known to be "
-                "the same on every rank, so it cannot be carried over a change of members. Accumulate within one "
-                "step, or use meshkit.compat.torch.DistributedDataParallel"
-            )
         if self._undone and (loader := self._undone.first_unmoved_iterable()) is not None:
             raise MeshError(
                 f"{printable(self._undone.path_of(loader), 200)} was put back for a step that came again, and has not "
                 "moved since, so the script reads from an iterator that was not. Call iter() on it again "
                 "`if step.regrouped`, or use meshkit.compat.torch.StepLoader"
             )
-        return self.gradients.checksum(self._leaves, snapshot.torch_objects)
+        if not self._leaves:
+            return None
+        if (leaf := self.gradients.first_in_doubt()) is not None:
+            raise MeshError(
+                f"{printable(self.snapshot.path_of(leaf), 200)} has a gradient from an earlier step that is not known "
+                "to be the same on every rank, so it cannot be carried over a change of members. Accumulate within "
+                "one step, or use meshkit.compat.torch.DistributedDataParallel"
+            )
+        return self.gradients.checksum(self._leaves, self.snapshot.torch_objects)
 
     def keep(self) -> None:
-        """Lets go of the snapshot, for a try that counts."""
+        """Ends a try that counts."""
         if self._is_block:
             self._has_committed, self._undone = True, None
-            self._tensors.learn()
             self.gradients.commit()
-        self._release()
-
-    def guard_until_next_try(self) -> None:
-        """For a block that has been undone. The script may yet update the state as if it had committed."""
-        self.begin_task()
-
-    def undo_since_last_try(self) -> None:
-        if self._snapshot and not self._is_block:
-            self.undo()
+        if self.snapshot.tensors:
+            if self._is_block:
+                self._tensors.learn()
+            self._release()
 
     def undo(self) -> None:
         """Puts the state back as it was when the try began."""
-        snapshot = self._snapshot
-        assert snapshot is not None
+        snapshot = self.snapshot
         snapshot.restore_containers()
         lost = self._arrays.restore() + self._tensors.restore() + self._copied.restore() + self._checked.restore()
         for tensor, (requires_grad, gradient) in zip(self._leaves, self._autograd, strict=True):
@@ -125,7 +128,7 @@ class Rollback:
 
     def _release(self) -> None:
         self._tensors.release()
-        self._snapshot, self._leaves, self._autograd = None, [], []
+        self._leaves, self._autograd = [], []
 
 
 def _refusal(path: str, reason: str) -> MeshError:

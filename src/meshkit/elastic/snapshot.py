@@ -21,7 +21,7 @@ from meshkit.values import containers, digests, instances, tensors
 from meshkit.values.equality import key_text
 
 _UNSET = object()
-_FIRST = operator.itemgetter(0)
+_FIRST, _is_not, _chain = operator.itemgetter(0), operator.is_not, itertools.chain.from_iterable
 _SEQUENCES = (list, set, collections.deque)
 _TABLES = ("_parameters", "_buffers", "_modules")
 _DICTS = (dict, collections.OrderedDict)
@@ -50,6 +50,9 @@ class Snapshot:
         self._empty: list[Any] = []
         self._dicts: list[tuple[Any, dict[Any, Any]]] = []
         self._sequences: list[tuple[Any, list[Any]]] = []
+        # The objects whose attributes are among the dicts, and those attributes.
+        self._instances: list[Any] = []
+        self._attributes: list[dict[str, Any]] = []
         self._others: list[Callable[[], object]] = []
         self._stateful: list[tuple[Any, Any, Callable[[], Any], Callable[[Any], object]]] = []
         self._opaque: list[tuple[Any, object]] = []
@@ -62,7 +65,7 @@ class Snapshot:
         self._walk()
         if not is_part:
             self._join_parts()
-        self._contents = self._read_contents() if is_part else ([], [])
+        self._watch_containers()
 
     # ---- Taking it ----
 
@@ -101,10 +104,10 @@ class Snapshot:
             self._keep_dict(thing, thing, is_inside)
         elif kind is Kind.TORCH_OBJECT and not self._is_part and (kinds.is_module(thing) or kinds.is_optimizer(thing)):
             last = self._memory.parts.get(id(thing))
-            self._parts[id(thing)] = last if last and last._refresh() else Snapshot(thing, self._memory, is_part=True)
+            self._parts[id(thing)] = last if last and last.refresh() else Snapshot(thing, self._memory, is_part=True)
         elif kind is Kind.TORCH_OBJECT:
             self.torch_objects.append(thing)
-            self._keep_dict(thing, vars(thing), True)
+            self._keep_vars(thing, True)
             self._keep_what_attributes_lack(thing)
         elif kind is Kind.COLLECTION:
             self._keep_items(thing, is_inside)
@@ -131,6 +134,11 @@ class Snapshot:
         self._dicts.append((table, copy))
         self._visit(holder, copy.values(), is_inside)
 
+    def _keep_vars(self, thing: Any, is_inside: bool) -> None:
+        self._instances.append(thing)
+        self._attributes.append(vars(thing))
+        self._keep_dict(thing, vars(thing), is_inside)
+
     def _keep_items(self, collection: Any, is_inside: bool) -> None:
         if isinstance(collection, dict):
             self._keep_dict(collection, collection, is_inside)
@@ -143,7 +151,7 @@ class Snapshot:
 
     def _keep_attributes(self, thing: Any, is_inside: bool) -> None:
         if type(thing).__dictoffset__:
-            self._keep_dict(thing, vars(thing), is_inside)
+            self._keep_vars(thing, is_inside)
         if slots := instances.slots_of(type(thing)):
             saved = {slot: _read(slot, thing) for slot in slots.values()}
             self._others.append(lambda: _restore_slots(thing, saved))
@@ -169,8 +177,6 @@ class Snapshot:
             self._stateful.append((thing, saved, get, load))
             self._visit(thing, [saved], False)
 
-    # ---- The snapshots of modules and optimizers ----
-
     def _join_parts(self) -> None:
         self._memory.parts.clear()
         if not self._parts:
@@ -184,27 +190,33 @@ class Snapshot:
             self._opaque += part._opaque
         self.tensors = list(dict(zip(map(id, self.tensors), self.tensors, strict=True)).values())
 
-    def _read_contents(self) -> tuple[list[int], list[Any]]:
-        """Returns each container's length, and all their keys and items, without a loop in Python."""
-        tables, sequences = list(map(_FIRST, self._dicts)), list(map(_FIRST, self._sequences))
-        lengths = list(map(len, tables + sequences))
-        return lengths, list(itertools.chain(*tables, *map(dict.values, tables), *sequences))
+    # ---- Using it again ----
 
-    def _refresh(self) -> bool:
+    def _watch_containers(self) -> None:
+        """Makes the lists with which `refresh` needs no loop in Python."""
+        tables, sequences = list(map(_FIRST, self._dicts)), list(map(_FIRST, self._sequences))
+        self._containers = tables + sequences
+        self._views = [*map(dict.values, tables), *self._containers]
+        has_objects = any(array.dtype == object for array in self.arrays)
+        self._is_reusable = not (self._others or self._stateful or self._opaque or has_objects)
+        self._lengths = list(map(len, self._containers)) if self._is_reusable else []
+        self._contents = list(_chain(self._views)) if self._is_reusable else []
+
+    def refresh(self) -> bool:
         """Brings it up to date, if only numbers and the like have changed. Returns whether that is so."""
-        if self._others or self._stateful or self._opaque or any(self._empty):
+        if not self._is_reusable or any(self._empty) or self._lengths != [*map(len, self._containers)]:
             return False
-        (lengths, before), self._contents = self._contents, self._read_contents()
-        if lengths != self._contents[0]:
+        if self._instances and any(map(_is_not, self._attributes, map(vars, self._instances))):
             return False
-        now = self._contents[1]
-        changed = list(itertools.compress(itertools.count(), map(operator.is_not, before, now)))
-        if not all(type(before[index]) in ATOMS and type(now[index]) in ATOMS for index in changed):
-            return False
-        if changed:
+        if any(map(_is_not, self._contents, _chain(self._views))):
+            now = list(_chain(self._views))
+            changed = itertools.compress(zip(self._contents, now, strict=True), map(_is_not, self._contents, now))
+            if not ATOMS.issuperset(map(type, _chain(changed))):
+                return False
+            self._contents = now
             self._dicts = [(table, _copy_of(table)) for table, _ in self._dicts]
             self._sequences = [(sequence, list(sequence)) for sequence, _ in self._sequences]
-        return True
+        return not self._parts or all(map(Snapshot.refresh, self._parts.values()))
 
     # ---- Going back to it ----
 

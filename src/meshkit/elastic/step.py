@@ -19,14 +19,14 @@ T = TypeVar("T")
 class Step:
     """One try at a step. Leaving its `with` block is the vote."""
 
+    _is_entered = _is_in_task = False
+    _committed: bool | None = None
+
     def __init__(self, loop: Loop, number: int, regrouped: bool) -> None:
         self.number = number
         # Whether it is the process's first, or the first since a change of view. Subgroups must then be made.
         self.regrouped = regrouped
-        self._loop = loop
-        self._try = self._new_try()
-        self._is_entered = self._is_in_task = False
-        self._committed: bool | None = None
+        self._loop, self._try = loop, Try(loop.place)
 
     def __repr__(self) -> str:
         return f"<meshkit step {self.number}>"
@@ -42,10 +42,13 @@ class Step:
         """This rank's part of a sequence, an array or a tensor, split as `np.array_split` does."""
         whole: Any = sequence
         try:
-            return whole[self._try.share(len(whole))]  # type: ignore[no-any-return]
+            part: T = whole[self._try.share(len(whole))]
         except (TypeError, KeyError):
             kind = type(sequence).__name__
             raise ConfigError(f"share() takes a list, an array or the like, and cannot slice this {kind}") from None
+        if self._committed is None:
+            self._loop.note_batch(whole)
+        return part
 
     def retry(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Calls `fn` on every member, and after a loss again on the survivors, until it has finished on all.
@@ -57,8 +60,9 @@ class Step:
         try:
             self._is_in_task = True
             while True:
-                self._try = self._new_try()
-                self._begin_try()
+                self._try = Try(self._loop.place)
+                self._try.is_open = True
+                self._loop.begin_task()
                 try:
                     result = fn(*args, **kwargs)
                     self._try.finish()
@@ -76,8 +80,8 @@ class Step:
     def __enter__(self) -> Step:
         if self._is_entered:
             raise MeshError("a step has one `with` block. One that did not commit comes again by itself")
-        self._is_entered = True
-        self._begin_try()
+        self._is_entered = self._try.is_open = True
+        self._loop.begin_block(self.number)
         return self
 
     def __exit__(
@@ -85,7 +89,7 @@ class Step:
     ) -> bool:
         failure = None
         try:
-            if error is None:
+            if error is None and self._try.deferred:
                 self._try.finish()
         except BaseException as late:
             if not (failure := self._loop.absorb(late)):
@@ -96,11 +100,3 @@ class Step:
             return False
         self._committed = self._loop.conclude(failure)
         return True
-
-    def _new_try(self) -> Try:
-        loop, membership, terms = self._loop, self._loop.membership, self._loop._progress.terms
-        return Try(loop.rank, loop.size, range(terms.min_size, terms.max_size + 1), lambda: membership.is_looping)
-
-    def _begin_try(self) -> None:
-        self._try.is_open = True
-        self._loop.begin_try()

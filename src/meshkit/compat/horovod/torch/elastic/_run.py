@@ -50,6 +50,7 @@ class _Training:
         self._last: dict[str, Any] = {"saved": state._snapshot(), "has_returned": False, "is_in_step": False}
         state._saved = self._last["saved"]
         self._steps: Any = meshkit.steps(self._last)
+        self._steps._compares_numbers = False
         self._step: Any = None
         self._has_begun = False
 

@@ -1,0 +1,191 @@
+"""Notices ranks that have drifted apart, as when a script depends on something that is not in the state.
+
+Now and then a vote carries each rank's `Fingerprint`, of its state and of the batches that it has given to `share()`.
+Unlike processors may round differently, so floats are compared with a tolerance. Modules' buffers and the numbers in
+lists are left out, since each rank may keep its own statistics.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from meshkit.elastic import kinds
+from meshkit.elastic.containers import children_of
+from meshkit.elastic.copies import sample_of
+from meshkit.elastic.snapshot import Snapshot
+from meshkit.errors import MismatchError
+from meshkit.text import name_ranks, printable
+from meshkit.values import tensors
+
+_SAMPLES, _SAMPLES_OF_A_BATCH, _DEPTH = 64, 8, 3
+_LONGEST_GAP = 1024
+# By the bytes of an element. Narrower floats have the first.
+_TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-6}
+# Of a text, only the end is compared, since the same file may have another folder on each host.
+_TEXT = slice(-8, None)
+_FROM_THE_NUMBER = (
+    "Work the batch out from step.number, or put the generator that draws it into the state, or use "
+    "meshkit.compat.torch.StepLoader"
+)
+
+
+class Batch(NamedTuple):
+    """What is kept of a sequence that was given to `share()`."""
+
+    length: int
+    # It is a tensor until it is needed, since to read one makes the host wait for its GPU.
+    sample: Any
+
+
+class Fingerprint(NamedTuple):
+    # For each parameter and array, the sum of a few elements. The state's keys may be in any order, so they are sorted.
+    sums: list[float]
+    # By path.
+    numbers: dict[str, float]
+    # Each with its length first.
+    batches: list[list[Any]]
+    # Whether the try before, at the same step, had other batches.
+    has_redrawn: bool
+
+
+def is_due(commits: int) -> bool:
+    """After so many commits in one view. Most drifts begin with a view, so the checks thin out."""
+    return commits & (commits - 1) == 0 or commits % _LONGEST_GAP == 0
+
+
+def batch_of(whole: Any) -> Batch:
+    is_dense = tensors.is_tensor(whole) and tensors.is_dense(whole)
+    return Batch(len(whole), sample_of(whole.detach()).clone() if is_dense else _sample(whole, _DEPTH))
+
+
+class DriftCheck:
+    """One comparison of the ranks. It is made as a block begins, before that can change the state."""
+
+    def __init__(self, state: Any, snapshot: Snapshot) -> None:
+        parameter = kinds.loaded_classes("torch.nn.Parameter")
+        found = [array for array in snapshot.arrays if array.dtype.kind in "fiu"]
+        found += [each for each in snapshot.tensors if isinstance(each, parameter) and tensors.is_dense(each)]
+        ordered = sorted(((_sum_of(each), each) for each in found), key=lambda pair: pair[0])
+        self._sums, self._buffers = [number for number, _ in ordered], [each for _, each in ordered]
+        self._numbers, self._snapshot = dict(_numbers_in(state, "", _DEPTH)), snapshot
+
+    def fingerprint(self, batches: Sequence[Batch], before: Sequence[Batch]) -> tuple[Any, ...]:
+        """`before` are the batches of the last try, if that was at the same step."""
+        now = list(map(_listed, batches))
+        # A batch may grow and shrink with the job.
+        pairs = [pair for pair in zip(now, map(_listed, before), strict=False) if pair[0][0] == pair[1][0]]
+        return tuple(Fingerprint(self._sums, self._numbers, now, not all(itertools.starmap(_are_alike, pairs))))
+
+    def compare(self, step: int, everyones: Sequence[Sequence[Any]]) -> None:
+        """Raises on every rank if some rank's fingerprint differs from the first's."""
+        prints = list(itertools.starmap(Fingerprint, everyones))
+        _compare_batches(step, prints)
+        self._compare_buffers([each.sums for each in prints])
+        _compare_numbers([each.numbers for each in prints])
+
+    def _compare_buffers(self, sums: list[list[float]]) -> None:
+        if len(set(map(len, sums))) > 1:  # a rank's own caches, such as rank 0's best model, are not compared
+            return
+        widths = [each.itemsize for each in self._buffers if _is_float(each)]
+        loosest = _TOLERANCES.get(min(widths, default=8), _TOLERANCES[2])
+        table = np.array(sums, float)
+        differs = ~np.isclose(table, table[0], loosest, loosest**2)
+        if differs.any():
+            # A drift may change the order, and so this is only an example.
+            path = self._snapshot.path_of(self._buffers[differs.any(0).argmax()])
+            ranks = np.flatnonzero(differs.any(1)).tolist()
+            raise MismatchError(
+                f"the state of {name_ranks(ranks)} has drifted from that of rank 0, as in {printable(path, 200)}. "
+                "Every rank must make the same update: reduce the gradients, as DistributedDataParallel does, and put "
+                "the optimizer, the scheduler and all else that an update depends on into the state",
+                ranks,
+            )
+
+
+def _compare_batches(step: int, prints: list[Fingerprint]) -> None:
+    if ranks := [rank for rank, each in enumerate(prints) if each.has_redrawn]:
+        raise MismatchError(
+            f"step {step} has come again after a loss, but on {name_ranks(ranks)} share() has got another batch than "
+            f"the first time, so samples would be lost. {_FROM_THE_NUMBER}",
+            ranks,
+        )
+    batches = [each.batches for each in prints]
+    if len(set(map(len, batches))) > 1:  # nothing tells which belong together
+        return
+    if ranks := [rank for rank, own in enumerate(batches) if not all(map(_are_alike, own, batches[0]))]:
+        raise MismatchError(
+            f"in step {step}, share() has got another batch on {name_ranks(ranks)} than on rank 0, so the parts would "
+            f"not make up one batch. {_FROM_THE_NUMBER}",
+            ranks,
+        )
+
+
+def _compare_numbers(numbers: list[dict[str, float]]) -> None:
+    for path, first in numbers[0].items():
+        if ranks := [rank for rank, own in enumerate(numbers) if not _is_close(own.get(path, first), first)]:
+            raise MismatchError(
+                f"the state of {name_ranks(ranks)} has drifted from that of rank 0: state{printable(path, 200)} is "
+                f"{numbers[ranks[0]][path]} on rank {ranks[0]}, and {first} on rank 0. Set it to the same on every "
+                "rank, as from the result of all_reduce(), or keep it out of the state",
+                ranks,
+            )
+
+
+def _is_close(one: Any, other: Any) -> bool:
+    if type(one) is float and type(other) is float:
+        is_nan = math.isnan(one) and math.isnan(other)
+        return is_nan or math.isclose(one, other, rel_tol=_TOLERANCES[2], abs_tol=_TOLERANCES[8])
+    return bool(one == other)
+
+
+def _are_alike(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and all(map(_is_close, these, those))
+
+
+def _is_float(buffer: Any) -> bool:
+    return bool(buffer.is_floating_point() if tensors.is_tensor(buffer) else buffer.dtype.kind == "f")
+
+
+def _sum_of(buffer: Any) -> float:
+    if tensors.is_tensor(buffer):
+        sample = buffer.detach().reshape(-1)[:: buffer.numel() // _SAMPLES + 1].tolist()
+    else:
+        sample = buffer.flat[:: buffer.size // _SAMPLES + 1].tolist()
+    return float(sum(abs(number) for number in sample if abs(number) < np.inf))
+
+
+def _numbers_in(node: Any, path: str, depth: int) -> Iterator[tuple[str, float]]:
+    """Yields the numbers that small dicts and plain objects hold."""
+    if type(node) in (bool, int, float) or isinstance(node, np.floating | np.integer):
+        yield path, node.item() if isinstance(node, np.generic) else node
+    elif depth and (not path or not isinstance(node, Collection) or (isinstance(node, dict) and len(node) <= _SAMPLES)):
+        for _, where, child in children_of(node, path):
+            yield from _numbers_in(child, where, depth - 1)
+
+
+def _listed(batch: Batch) -> list[Any]:
+    return [batch.length, *(_sample(batch.sample, 1) if tensors.is_tensor(batch.sample) else batch.sample)]
+
+
+def _sample(value: Any, depth: int) -> list[Any]:
+    """Returns a few of the numbers and texts in a batch. Samples of other kinds, such as images, count for nothing."""
+    if type(value) in (bool, int, float):
+        return [value]
+    if isinstance(value, str):
+        return [str(value[_TEXT])]
+    if isinstance(value, np.ndarray | np.generic) and depth:
+        items = value.flat[:: value.size // (2 * _SAMPLES_OF_A_BATCH) + 1].tolist()
+        if value.dtype.kind in "biu" or value.dtype in (np.float32, np.float64):
+            return items
+    elif tensors.is_tensor(value) and tensors.is_dense(value) and depth:
+        items = sample_of(value.detach()).reshape(-1).tolist()
+    elif isinstance(value, list | tuple | range) and depth:
+        items = list(value[:: len(value) // _SAMPLES_OF_A_BATCH + 1])
+    else:
+        return []
+    return [each for item in items for each in _sample(item, depth - 1)]
