@@ -31,6 +31,7 @@ class Authentication:
         hello = self._opening.watcher.hello if self._opening.HasField("watcher") else self._opening.hello
         if hello.job:
             request.job_digest, request.rank = proofs.job_digest(hello.job), hello.rank
+        request.is_joining = self._opening.HasField("hello") and not (hello.HasField("resume") or hello.was_spare)
         return pb.FromRank(auth_request=request)
 
     def respond(self, answer: pb.ToRank) -> pb.FromRank:

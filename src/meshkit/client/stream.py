@@ -133,6 +133,8 @@ class _Call:
             if first is None:
                 raise UnreachableError(f"the master at {self._connection.address} has stopped")
             self._response.put(self._authentication.respond(first))
+            if first.auth_challenge.HasField("greeting"):
+                yield pb.ToRank(greeting=first.auth_challenge.greeting)
             for message in self.grpc:
                 if message.HasField("formed"):
                     self._authentication.unmask(message.formed)

@@ -21,10 +21,15 @@ _REFUSAL_MEMORY = 600.0
 class Admission(NamedTuple):
     session: proofs.Session
     by_ticket: bool
+    # Whether the challenge carries the greeting. The holder of a ticket may yet be told to wait.
+    greets: bool
 
-    def challenge(self) -> pb.ToRank:
+    def challenge(self, greeting: pb.Greeting) -> pb.ToRank:
         nonce, proof = self.session.master_nonce, self.session.challenge_proof()
-        return pb.ToRank(auth_challenge=pb.AuthChallenge(nonce=nonce, proof=proof, by_ticket=self.by_ticket))
+        early = greeting if self.greets else None
+        return pb.ToRank(
+            auth_challenge=pb.AuthChallenge(nonce=nonce, proof=proof, by_ticket=self.by_ticket, greeting=early)
+        )
 
     def opening(self, response: pb.AuthResponse) -> pb.FromRank | pb.Refusal:
         """What the client has come for, if it has proved itself and may ask for that."""
@@ -53,7 +58,8 @@ def admit(request: pb.AuthRequest, secret: str, ticket: str) -> Admission | pb.R
     for key, proof, by_ticket in offers:
         is_right = hmac.compare_digest(proof, proofs.request_proof(key, request.nonce))
         if is_right and len(request.nonce) == proofs.NONCE_SIZE:
-            return Admission(proofs.Session(key, request.nonce, proofs.new_nonce()), by_ticket)
+            session = proofs.Session(key, request.nonce, proofs.new_nonce())
+            return Admission(session, by_ticket, greets=request.is_joining and not by_ticket)
     return pb.Refusal(access=pb.Refusal.WRONG_SECRET if secret else pb.Refusal.MASTER_HAS_NO_SECRET)
 
 

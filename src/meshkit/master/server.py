@@ -269,7 +269,7 @@ class Server:
             if admission.access:
                 self.master.refused(source, request, self.clock())
             return admission
-        await context.write(admission.challenge())
+        await context.write(admission.challenge(self.master.greeting().greeting))
         opening = admission.opening((await _read(context) or pb.FromRank()).auth_response)
         return opening if isinstance(opening, pb.Refusal) else (admission, opening)
 
@@ -290,6 +290,8 @@ class Server:
         try:
             while (message := await outbox.get()) is not None:
                 self._relay_backlog -= _relayed_bytes(message)
+                if admission.greets and message.HasField("greeting"):
+                    continue
                 await context.write(
                     self._with_link_secret(message, admission) if message.HasField("formed") else message
                 )

@@ -101,7 +101,7 @@ class Nothing(_message.Message):
     def __init__(self) -> None: ...
 
 class AuthRequest(_message.Message):
-    __slots__ = ("protocol", "version", "nonce", "proof_by_secret", "proof_by_ticket", "job_digest", "rank")
+    __slots__ = ("protocol", "version", "nonce", "proof_by_secret", "proof_by_ticket", "job_digest", "rank", "is_joining")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     NONCE_FIELD_NUMBER: _ClassVar[int]
@@ -109,6 +109,7 @@ class AuthRequest(_message.Message):
     PROOF_BY_TICKET_FIELD_NUMBER: _ClassVar[int]
     JOB_DIGEST_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
+    IS_JOINING_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     nonce: bytes
@@ -116,17 +117,20 @@ class AuthRequest(_message.Message):
     proof_by_ticket: bytes
     job_digest: int
     rank: int
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., nonce: _Optional[bytes] = ..., proof_by_secret: _Optional[bytes] = ..., proof_by_ticket: _Optional[bytes] = ..., job_digest: _Optional[int] = ..., rank: _Optional[int] = ...) -> None: ...
+    is_joining: bool
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., nonce: _Optional[bytes] = ..., proof_by_secret: _Optional[bytes] = ..., proof_by_ticket: _Optional[bytes] = ..., job_digest: _Optional[int] = ..., rank: _Optional[int] = ..., is_joining: bool = ...) -> None: ...
 
 class AuthChallenge(_message.Message):
-    __slots__ = ("nonce", "proof", "by_ticket")
+    __slots__ = ("nonce", "proof", "by_ticket", "greeting")
     NONCE_FIELD_NUMBER: _ClassVar[int]
     PROOF_FIELD_NUMBER: _ClassVar[int]
     BY_TICKET_FIELD_NUMBER: _ClassVar[int]
+    GREETING_FIELD_NUMBER: _ClassVar[int]
     nonce: bytes
     proof: bytes
     by_ticket: bool
-    def __init__(self, nonce: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., by_ticket: bool = ...) -> None: ...
+    greeting: Greeting
+    def __init__(self, nonce: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., by_ticket: bool = ..., greeting: _Optional[_Union[Greeting, _Mapping]] = ...) -> None: ...
 
 class AuthResponse(_message.Message):
     __slots__ = ("opening", "proof")
