@@ -44,7 +44,7 @@ def stuck_job(lab, flags, master, size=3, **variables):
 
     def work(rank):
         meshkit.init()
-        for _ in range(10):
+        for _ in range(20):
             time.sleep(0.1 * (rank == 1))
             meshkit.barrier("step")
         if rank == 2:
@@ -69,7 +69,7 @@ def test_status_gives_the_conclusion_first_and_names_the_straggler(lab, flags):
         r"2 of 3 ranks waited .* in barrier\('<img.*'\) at .*test_service.py:\d+ for rank 2:", conclusion
     )
     assert re.fullmatch(
-        rf"rank 1 \(.*, pid {ranks[1].pid}\) usually arrives last, by (\d\d ms|0\.\d\d? s) a call.*", straggler
+        r"waiting cost \d+% of the last .*; rank 1 \(.*\) came last .* at .*test_service.py:\d+ in work", straggler
     )
     assert rows[2].endswith(f"pid {ranks[2].pid}): running, last call barrier('step'), over shm")
     watcher = lab.start([*status, "--watch", "--json"])

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 
 from meshkit.algorithms.executor import Piece, garbled, transfer
-from meshkit.core.call import COLLECTIVE, Call, Steps
+from meshkit.core.call import Call, Steps
 from meshkit.transport.link import ALIGN, FRAME_HEADER, LinkClosedError, ReceiveLink
 
 
@@ -37,11 +36,7 @@ def exchanged(call: Call, target: int | None, body: bytes, source: int | None, l
 
 
 def _await_frame(call: Call, receiver: ReceiveLink, source: int, limit: int) -> Steps[bytes]:
-    # Frames open calls, so this is the time by which others came later. Only a wait pays for the clock.
-    started = time.perf_counter()
     yield (receiver,)
-    if call.kind is COLLECTIVE:
-        call.scope.queue.state.waited += time.perf_counter() - started
     return receiver.take(0) or (yield from _in_pieces(call, None, [], source, limit))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from meshkit.cli import doctor, run, status, watch
+from meshkit.cli import doctor, run, status, trace, watch
 from meshkit.cli.arguments import exit_code_of
 from meshkit.version import __version__
 
@@ -13,7 +13,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="meshkit", description="Rendezvous and collectives for training scripts.")
     parser.add_argument("--version", action="version", version=f"meshkit {__version__}")
     commands = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
-    for module in (run, watch, status, doctor):
+    for module in (run, watch, status, trace, doctor):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

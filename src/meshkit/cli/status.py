@@ -1,43 +1,31 @@
-"""Shows a master's jobs, and who is waiting for whom."""
+"""Shows a master's jobs, who is waiting for whom, and what the waiting costs."""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
-import re
-import socket
 import sys
 import time
 import urllib.parse
-from collections.abc import Iterator
-from pathlib import Path
 
-from meshkit import addresses, protocol
-from meshkit import settings as parsers
+from meshkit import addresses
 from meshkit.addresses import Address, Endpoint
-from meshkit.cli.arguments import typed
+from meshkit.cli import masters
 from meshkit.errors import JoinError, MeshError
 from meshkit.settings import Settings
 from meshkit.text import format_duration, name_ranks, printable, printable_lines, ranks_by
-from meshkit.tokens import Secret, secret_of
+from meshkit.tokens import secret_of
 from meshkit.v1 import master_pb2 as pb
 from meshkit.watching import reports
 
 _WATCH_INTERVAL = 2.0
 # A larger job is shown as groups of ranks that are alike.
 _MOST_ROWS = 32
-_WHAT_IS_SEEN = "A job is seen once it calls meshkit or meshkit.watch(). For one that has failed, add --last"
+_HINT = f"{masters.WHAT_IS_SEEN}. For one that has failed, add --last"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--master",
-        type=typed(addresses.parse_address),
-        metavar="HOST:PORT",
-        help="default: MESHKIT_MASTER, or else this host's embedded masters",
-    )
-    parser.add_argument("--token-file", type=typed(parsers.token_file), metavar="FILE", help="the master's secret")
+    masters.add_arguments(parser)
     parser.add_argument("--job", metavar="NAME", help="show only the jobs of this name")
     parser.add_argument("--json", action="store_true", help="print every rank, as JSON")
     when = parser.add_mutually_exclusive_group()
@@ -47,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    settings = Settings.load({"master": arguments.master, "token_file": arguments.token_file})
+    settings = masters.settings_of(arguments)
     if arguments.last:
         print(_show_last(settings, arguments))
         return 0
@@ -64,30 +52,16 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _look(settings: Settings, arguments: argparse.Namespace) -> str:
-    from meshkit.client.status import fetch_status
-
-    embedded = [] if settings.master else list(_embedded_masters(settings))
-    jobs: list[pb.JobStatus] = []
-    footer = ""
-    for endpoint, secret in embedded:
-        try:
-            jobs += fetch_status(endpoint, settings, secret, arguments.stacks).jobs
-        except JoinError as error:  # one job's master must not hide the others
-            print(f"meshkit status: {error}", file=sys.stderr)
-    if not embedded:
-        cure = f"Name the master with --master HOST:PORT, or run this on the host of a job's rank 0. {_WHAT_IS_SEEN}"
-        address = settings.master or Address(addresses.loopback_host(), addresses.DEFAULT_PORT)
-        endpoint = Endpoint((address,), settings.tls, cure)
-        jobs, link = fetch_status(endpoint, settings, secret_of(settings), arguments.stacks)
-        footer = link and f"\n\nthe status page: {printable(_as_seen_from_here(link, address.host))}"
-    jobs = [job for job in jobs if not arguments.job or protocol.is_called(job.job, arguments.job)]
+    found = masters.ask_for_jobs(settings, arguments, arguments.stacks, _HINT)
+    jobs = [job for master in found for job in master.jobs]
     if arguments.json:
         return json.dumps({"jobs": list(map(reports.as_dict, jobs))}, indent=None if arguments.watch else 2)
-    return ("\n\n".join(map(_show, jobs)) or f"no jobs{_called(arguments.job)}. {_WHAT_IS_SEEN}") + footer
-
-
-def _called(job: str | None) -> str:
-    return f" called '{printable(job)}'" if job else ""
+    sections = list(map(_show, jobs)) or [f"no jobs{masters.called(arguments.job)}. {_HINT}"]
+    for master in found:
+        if master.page_link:
+            link = _as_seen_from_here(master.page_link, master.endpoint.addresses[0].host)
+            sections.append(f"the status page: {printable(link)}")
+    return "\n\n".join(sections)
 
 
 def _as_seen_from_here(link: str, masters_host: str) -> str:
@@ -114,7 +88,7 @@ def _show_last(settings: Settings, arguments: argparse.Namespace) -> str:
             print(f"meshkit status: {error}", file=sys.stderr)
     if not found:
         where = f"in {printable(str(folder))}" if folder else "here, since report_dir is none"
-        whose = f" of a job{_called(arguments.job)}" if arguments.job else ""
+        whose = f" of a job{masters.called(arguments.job)}" if arguments.job else ""
         raise MeshError(
             f"there is no report{whose} {where}. A failed job leaves one on its master's host, usually rank 0's"
         )
@@ -126,20 +100,6 @@ def _show_last(settings: Settings, arguments: argparse.Namespace) -> str:
     for rank in () if arguments.stacks else job.ranks:
         rank.ClearField("stack")
     return _show(job)
-
-
-def _embedded_masters(settings: Settings) -> Iterator[tuple[Endpoint, Secret]]:
-    sockets = Path("/proc/net/unix")
-    listed = sockets.read_text(errors="replace") if sockets.exists() else ""
-    for name in sorted(set(re.findall(rf"@({protocol.BEACON_PREFIX}[\d-]+)$", listed, re.MULTILINE))):
-        with contextlib.suppress(OSError, ValueError, KeyError), socket.socket(socket.AF_UNIX) as beacon:
-            beacon.settimeout(1)
-            beacon.connect(f"\0{name}")
-            directions = json.loads(beacon.recv(4096))
-            local = addresses.is_loopback(directions["host"])
-            address = Address(directions["host"] if local else addresses.loopback_host(), directions["port"])
-            endpoint = Endpoint((address,), settings.tls and not local, "Its job has just ended")
-            yield endpoint, Secret(directions["secret"], "the secret that the master has given")
 
 
 def _show(job: pb.JobStatus) -> str:
@@ -159,4 +119,5 @@ def _show(job: pb.JobStatus) -> str:
 def _doing(rank: pb.RankStatus) -> str:
     call = f"{' in' if rank.state == 'waiting' else ', last call'} {rank.call}" if rank.call else ""
     links = f", over {' and '.join(rank.transports)}" if rank.transports else ""
-    return rank.state + call + links + (f", late by {format_duration(rank.late_by)}" if rank.late_by else "")
+    late = f", arrives last, by {format_duration(rank.late_by)} a call" if rank.late_by else ""
+    return rank.state + call + links + late

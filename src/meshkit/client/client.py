@@ -26,8 +26,10 @@ from meshkit.client.hello import complete_hello, process_age
 from meshkit.client.lease import Lease, lease_clock
 from meshkit.client.loop import EventLoop
 from meshkit.client.membership import Membership
+from meshkit.client.own_calls import OwnCalls
 from meshkit.client.pausing import pause
 from meshkit.client.reconnecting import ReconnectingClient
+from meshkit.client.sampler import Sampler, ScriptThread
 from meshkit.client.searching import Search
 from meshkit.client.stream import MasterConnection, MasterStream
 from meshkit.client.watchdog import TICK, Watchdog
@@ -103,6 +105,7 @@ class Client(ReconnectingClient):
         self._has_waited = False
         # By group. The thread that makes a group adds its queue, so that an exit cannot miss it.
         self._queues: dict[int, WorkQueue] = {}
+        self.sampler = Sampler(ScriptThread(), OwnCalls(self._queues), self.send)
         # The stream whose greeting the loop has seen. Nothing is sent on a newer one before what must be repeated.
         self._stream: MasterStream | None = None
         self._stream_ended = asyncio.Event()
@@ -554,9 +557,6 @@ class Client(ReconnectingClient):
             own_frames=describe_frames(own_frames(frames)[:1]),
         )
         if groups := [work.state for work in list(self._queues.values())]:
-            busiest = max(groups, key=lambda group: group.completed.get(group.collectives, 0))
-            state.group, state.waited = busiest.view.id, busiest.waited
-            state.calls = busiest.completed.get(busiest.collectives, 0)
             _, verb, tag = max(group.last_call for group in groups)
             state.last_call = describe_call(verb, tag) if verb else ""
         return state
@@ -568,6 +568,7 @@ class Client(ReconnectingClient):
         try:
             for work in list(self._queues.values()):
                 work.wakeup.wake()
+            self._stop_sampling()
             if self.connections and not self.fatal:
                 if error is not None:  # for the report of the job's failure
                     self.send(pb.FromRank(rank_state=self._rank_state(0, error)))

@@ -41,7 +41,11 @@ def frames_of(source: FrameType | BaseException | None) -> list[Frame]:
     else:
         walked = list(traceback.walk_stack(source)) if source else []
     frames = [Frame(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walked]
-    return [frame for frame in frames if not frame.path.startswith(_PLUMBING)]
+    return [frame for frame in frames if not is_plumbing(frame.path)]
+
+
+def is_plumbing(path: str) -> bool:
+    return path.startswith(_PLUMBING)
 
 
 def frames_in(thread: int) -> list[Frame]:

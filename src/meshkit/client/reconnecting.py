@@ -11,6 +11,7 @@ import time
 from meshkit import exits
 from meshkit.addresses import Endpoint, Locator
 from meshkit.client.authentication import AccessError
+from meshkit.client.sampler import Sampler
 from meshkit.client.stream import MasterConnection, MasterStream, SilentListenerError, UnreachableError
 from meshkit.errors import JoinError, MeshError
 from meshkit.settings import Settings
@@ -27,6 +28,9 @@ _REFUSAL_PATIENCE = 3.0
 
 
 class ReconnectingClient(abc.ABC):
+    # Only a rank has one.
+    sampler: Sampler | None = None
+
     def __init__(self, settings: Settings, locate: Locator) -> None:
         self.settings, self._secret = settings, secret_of(settings)
         # Written by the background thread, which then sets `changed`.
@@ -88,7 +92,12 @@ class ReconnectingClient(abc.ABC):
         exits.register(self)
         self._runner.start()
 
+    def _stop_sampling(self) -> None:
+        if self.sampler and not self._disowned:
+            self.sampler.stop()
+
     def _hang_up(self, last_words: pb.FromRank | None) -> None:
+        self._stop_sampling()
         stream = self._stream_in_use
         self._over.set()
         exits.unregister(self)
@@ -166,6 +175,8 @@ class ReconnectingClient(abc.ABC):
                     if not message.refusal.is_temporary and self._is_final(message.refusal):
                         self.fatal = JoinError(reason, message.refusal.ranks)
                     raise UnreachableError(reason)
+                if self.sampler:
+                    self.sampler.handle(message)
                 self._handle(stream, message)
             raise UnreachableError(f"the master at {stream.connection.address} has stopped")
         finally:

@@ -36,10 +36,18 @@ def fetch_last_report(endpoint: Endpoint, settings: Settings, secret: Secret, jo
     return b"".join(message.chunk for message in answer)
 
 
-def _ask(endpoint: Endpoint, settings: Settings, secret: Secret, question: pb.FromRank) -> list[pb.ToRank]:
+def fetch_trace(endpoint: Endpoint, settings: Settings, secret: Secret, job: int, seconds: float) -> list[pb.TracePart]:
+    """`job` is the id in its status. The master bounds the time, and a master that falls silent ends the stream."""
+    question = pb.FromRank(trace_request=pb.TraceRequest(id=job, seconds=seconds))
+    return [message.trace_part for message in _ask(endpoint, settings, secret, question, None)]
+
+
+def _ask(
+    endpoint: Endpoint, settings: Settings, secret: Secret, question: pb.FromRank, timeout: float | None = _TIMEOUT
+) -> list[pb.ToRank]:
     try:
         connection = MasterConnection(endpoint, settings, secret)
         with connection.grpc:
-            return connection.ask(question, timeout=_TIMEOUT)
+            return connection.ask(question, timeout=timeout)
     except UnreachableError as error:
         raise JoinError(str(error)) from None

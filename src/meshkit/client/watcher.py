@@ -8,6 +8,7 @@ import threading
 from meshkit.addresses import Locator
 from meshkit.client.hello import complete_hello, process_age
 from meshkit.client.reconnecting import ReconnectingClient
+from meshkit.client.sampler import Calls, Sampler, ScriptThread
 from meshkit.client.stream import MasterConnection, MasterStream
 from meshkit.settings import Settings
 from meshkit.text import printable_lines, warn
@@ -18,8 +19,11 @@ Inbox = queue.SimpleQueue[pb.Probe | None]
 
 
 class WatcherClient(ReconnectingClient):
-    def __init__(self, settings: Settings, hello: pb.Hello, locate: Locator, inbox: Inbox) -> None:
+    def __init__(
+        self, settings: Settings, hello: pb.Hello, locate: Locator, inbox: Inbox, script: ScriptThread, calls: Calls
+    ) -> None:
         super().__init__(settings, locate)
+        self.sampler = Sampler(script, calls, self.send)
         self._hello, self._inbox = complete_hello(hello, settings), inbox
         self.greeted = threading.Event()
         # Why the master will not have this watcher. It may yet, once an earlier launch has ended.

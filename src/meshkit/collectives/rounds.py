@@ -7,7 +7,6 @@ Every rank hears from every other, so all learn that, and then all go through a 
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING
 
@@ -95,9 +94,7 @@ def await_board(call: Call, board: Board, key: int) -> Steps[bool]:
     while type(outcome := board.meet(key, queue.policy.spins if call.inline else 0, posts=False)) is not bool:
         if outcome.has_ended:
             yield from await_verdict(outcome.peer)
-        started = time.perf_counter()
         yield (outcome,)
-        queue.state.waited += time.perf_counter() - started
     return outcome
 
 

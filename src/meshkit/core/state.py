@@ -29,6 +29,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from meshkit.core.call import ANY_SOURCE, COMPLETE, OPEN, RECEIVE, SEND, VIEW_CHANGE, Call
+from meshkit.core.timeline import Timeline
 from meshkit.core.view import View, derive_id
 from meshkit.errors import MeshError, MeshTimeoutError, MismatchError, PeerLostError
 from meshkit.protocol import MOST_SEQUENCES
@@ -87,8 +88,10 @@ class GroupState:
         self.completed: dict[int, int] = {}
         self.opened: dict[int, int] = {}
         self.last_call = (0, "", "")  # its place among all groups' calls, verb and tag
-        # Seconds spent waiting for the others to arrive in collectives.
+        # Seconds for which the script has waited in its calls.
         self.waited = 0.0
+        # Only during `meshkit trace`.
+        self.timeline: Timeline | None = None
         # Why the group is broken or closed.
         self.error: MeshError | None = None
         self.closed = self.was_broken = self._is_leaving = False
@@ -122,6 +125,8 @@ class GroupState:
         self.last_call = (next(_all_calls), call.verb, call.tag)
         if call.kind is not RECEIVE:  # messages are counted as they come off the link, whichever receive they are for
             call.number = self.opened[call.sequence] = self.completed.get(call.sequence, 0) + 1
+        if self.timeline:
+            self.timeline.open(call)
 
     def move_to_launches(self, call: Call) -> None:
         self.completed[call.sequence] = call.number
@@ -132,6 +137,8 @@ class GroupState:
         if call.number:
             self.completed[call.sequence] = call.number
         call.phase = COMPLETE
+        if self.timeline:
+            self.timeline.complete(call)
 
     def fail(self, call: Call, error: BaseException) -> None:
         """The call's own steps have raised."""

@@ -55,6 +55,12 @@ def all_waiting(torch_waits: bool) -> bool:
     return all(_is_waiting(thread, frames[thread], torch_waits) for thread in frames if thread in callers)
 
 
+def may_wait_in_torch(frame: FrameType) -> bool:
+    """False for a thread in the standard library, where it waits for something else, such as a queue."""
+    path = frame.f_code.co_filename
+    return "-packages" + os.sep in path or not path.startswith(os.path.dirname(threading.__file__) + os.sep)
+
+
 def _may_call(thread: threading.Thread, frame: FrameType) -> bool:
     """Libraries keep daemon threads for business of their own, such as progress bars. The script's may do anything."""
     if not thread.daemon or isinstance(thread, threading.Timer):

@@ -231,11 +231,13 @@ class WorkQueue:
                 f"a signal handler has interrupted {busy} while that was busy, so it cannot wait for {call}. "
                 "That call has been made, and goes on once the handler returns: wait for it then"
             )
+        started = time.monotonic()
         try:
             current[thread] = None if polls else call
             return call.latch.wait(timeout)
         finally:
             current[thread] = outer
+            self._count_wait(call, time.monotonic() - started)
 
     def drain(self, patience: float = math.inf) -> None:
         """Waits for the async calls, but for no receive, which may never be answered."""
@@ -300,8 +302,10 @@ class WorkQueue:
         task.timeout, task.deadline = call.timeout, call.deadline
         self._hand_over(task)
         call.site, call.gate, call.parked = task.site, task, True
+        started = time.monotonic()
         task.latch.wait()
         call.gate, call.parked = None, False
+        self._count_wait(call, time.monotonic() - started)
         if task.error and call.inline and call.kind is not VIEW_CHANGE:
             call.error, call.done = task.error, True
 
@@ -324,10 +328,12 @@ class WorkQueue:
 
     def _wait_inline(self, call: Call) -> bool:
         """Returns whether the call can go on. While it is parked, a handler may give it to the worker."""
+        started = time.monotonic()
         call.parked = True
         ready = call.since is None and self.policy.poll(call.blocked_on)
         call.parked = False
         now = time.monotonic()
+        self._count_wait(call, now - started)
         if not call.inline or (ready and now < call.deadline):
             return call.inline
         pause = self.reporter.report([call], [(call, call)] if now >= call.deadline else [], now)
@@ -338,6 +344,7 @@ class WorkQueue:
             call.parked = True
             sleep.block()
             call.parked = False
+            self._count_wait(call, time.monotonic() - now)
             if not call.inline:
                 return False
             sleep.finish()
@@ -345,6 +352,11 @@ class WorkQueue:
         if not call.done:
             self._driver.check(call)
         return not call.done and any_ready(call.blocked_on)
+
+    def _count_wait(self, call: Call, seconds: float) -> None:
+        """A side thread that waits for messages holds up nobody."""
+        if not call.peers or get_ident() == threading.main_thread().ident:
+            self.state.waited += seconds
 
     def _hand_over(self, call: Call) -> None:
         worker = self._worker

@@ -59,6 +59,7 @@ EVENTS = (
     "round_formed",
     "report_failed",
     "report_written",
+    "straggler_found",
     "view_changed",
 )
 

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import abc
+import itertools
 import math
 from typing import NamedTuple
 
 from meshkit.master.departures import Exit
-from meshkit.master.effects import Effect, PortState, Send
+from meshkit.master.effects import Effect, Note, PortState, Send
 from meshkit.master.member import RECONNECT_GRACE, RETIRED, Member
 from meshkit.master.survey import Survey
 from meshkit.master.wording import describe_departure
 from meshkit.v1 import master_pb2 as pb
+from meshkit.watching.stragglers import Account
 
 MOST_HANGS = 4
 # A process's sockets all close at once, so a peer's complaint may get here just before the end of its stream.
 _HEAD_START = 0.1
 # For how many seconds what a running rank has said of itself is taken to hold.
 _STAYS_TRUE = 0.5
+_ids = itertools.count(1)
 
 
 class Hang(NamedTuple):
@@ -45,6 +48,8 @@ class Job(abc.ABC):
         self.scene: Scene | None = None
         self.effects = effects
         self._survey = Survey(self.members, self.send)
+        self.id = next(_ids)
+        self.account = Account()
 
     @abc.abstractmethod
     def receive(self, member: Member, message: pb.FromRank, now: float) -> None:
@@ -78,6 +83,16 @@ class Job(abc.ABC):
     def may_recover(self) -> bool:
         """Whether a failure is so far only a reason to regroup."""
         return False
+
+    def record_timings(self, member: Member, timings: pb.Timings, now: float) -> None:
+        """Raises ValueError for timings that no rank would send."""
+        if self.members[member.rank : member.rank + 1] != [member]:
+            raise ValueError("only a member has timings")
+        self.account.add(member.rank, timings, now)
+        if self.account.is_check_due(now) and (waiting := self.account.chronic_straggler(self.members, now)):
+            text = waiting.describe(self.members)
+            self.effects.append(Note("straggler_found", self.job, text))
+            self.send(next((m for m in self.members if m.is_attending), member), pb.ToRank(warning=text))
 
     def preserve_scene(self, now: float) -> None:
         if self.scene is None:

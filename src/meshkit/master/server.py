@@ -26,6 +26,7 @@ from meshkit.master import access, ports, status
 from meshkit.master.effects import EVENTS, Close, Note, ProbePort, Send, WatchPort
 from meshkit.master.postmortem import Postmortems
 from meshkit.master.state import DEFAULT_MAX_JOBS, Master
+from meshkit.master.tracing import Traces
 from meshkit.settings import MIN_MESSAGE_SIZE
 from meshkit.text import printable
 from meshkit.v1 import master_pb2 as pb
@@ -122,6 +123,7 @@ class Server:
         self._tasks: set[asyncio.Task[None]] = set()
         self._watches: set[WatchPort] = set()
         self.postmortems = Postmortems(self.master, self._file_report)
+        self._traces = Traces(self.master, self._carry_out_effects)
         # A disk may be slow, and reports must be written in order.
         self._writer = ThreadPoolExecutor(1, "meshkit-reports")
 
@@ -259,6 +261,8 @@ class Server:
                     await self._answer_status(opening.status_request, context)
                 case "report_request":
                     await self._answer_report(opening.report_request, context)
+                case "trace_request":
+                    await self._traces.answer(opening.trace_request, context.write)
                 case _:
                     await self._serve_stream(source, admission, opening, context)
 
@@ -302,6 +306,7 @@ class Server:
             del self._outboxes[connection]
             while not outbox.empty():
                 self._relay_backlog -= _relayed_bytes(outbox.get_nowait())
+            self._traces.dropped(connection)
             self.master.dropped(connection, self.clock())
             if self.store_service:
                 self.store_service.dropped(connection, self.clock())
@@ -329,6 +334,8 @@ class Server:
                 return
             message: pb.FromRank | None = opening
             while message is not None:
+                if message.HasField("trace_part"):
+                    self._traces.receive(connection, message.trace_part)
                 self.master.receive(connection, source, message, self.clock(), by_ticket)
                 self._carry_out_effects()
                 message = await _read(context)

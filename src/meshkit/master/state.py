@@ -103,6 +103,9 @@ class Master:
                 member, place = self._seats[connection]
                 if isinstance(place, Attempt) and message.HasField("lease"):
                     self._lease(place, member, message.lease, now)
+                elif isinstance(place, Job) and message.HasField("timings"):
+                    member.heard_at = now
+                    place.record_timings(member, message.timings, now)
                 elif isinstance(place, Job):
                     place.receive(member, message, now)
             elif connection in self.lobby.joiners:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import collections
-import statistics
 from collections.abc import Iterator
 
 from meshkit.master.attempt import Attempt
@@ -14,13 +12,12 @@ from meshkit.master.runs import Run
 from meshkit.master.state import Master
 from meshkit.protocol import LOSSES
 from meshkit.settings import MIN_MESSAGE_SIZE
-from meshkit.text import format_duration, indented, name_ranks, printable
+from meshkit.text import indented, printable
 from meshkit.v1 import master_pb2 as pb
+from meshkit.watching.stragglers import Waiting
 
 _NO_WAIT = "no rank waits in a call of meshkit's. torch's own calls are seen only with meshkit.watch()"
 _NO_WATCHED_WAIT = "no rank is seen to wait in torch.distributed"
-# Less than this is the noise of scheduling, or of the first calls.
-_LATE_FROM, _FEWEST_CALLS = 0.005, 5
 _SPARES_SHOWN = 4
 
 
@@ -50,16 +47,20 @@ def report(master: Master, with_stacks: bool, now: float) -> list[pb.JobStatus]:
 
 
 def _job_status(job: Job, with_stacks: bool, now: float) -> pb.JobStatus:
-    lateness, hangs = _lateness(job.members), job.hangs(now)
+    waiting, hangs = job.account.waiting(job.members, now), job.hangs(now)
+    lateness = waiting.late_by if waiting else {}
     shown = job.in_view if isinstance(job, Attempt) and job.elastic else job.members
     ranks = [rank_status(m, state_of(m), with_stacks, lateness.get(m.rank, 0)) for m in shown]
     awaited = {rank for hang in hangs for rank in hang.awaited}
     for rank in ranks:
         rank.awaited = rank.rank in awaited
     status = pb.JobStatus(job=job.job, owner=job.owner, stage=job.stage, world_size=len(ranks), ranks=ranks)
+    status.id = job.id
+    if waiting:
+        status.waiting.CopyFrom(waiting.as_status())
     if isinstance(job, Attempt) and job.elastic:
         _add_steps(status, job, job.elastic)
-    status.conclusions.extend(_conclusions(job, hangs, lateness, now))
+    status.conclusions.extend(_conclusions(job, hangs, waiting, now))
     return status
 
 
@@ -84,26 +85,14 @@ def _run_status(run: Run) -> pb.JobStatus:
     return pb.JobStatus(job=run.name, owner=owner, stage="torchrun", conclusions=[text])
 
 
-def _lateness(members: list[Member]) -> dict[int, float]:
-    """Seconds by which a rank comes after the typical one, in an average call. Whoever comes last waits least."""
-    told = {m.rank: m.rank_state for m in members if m.rank_state and m.rank_state.calls >= _FEWEST_CALLS}
-    if not told:
-        return {}
-    ((busiest, _),) = collections.Counter(w.group for w in told.values()).most_common(1)
-    waits = {rank: w.waited / w.calls for rank, w in told.items() if w.group == busiest}
-    typical = statistics.median_high(waits.values())
-    return {rank: typical - wait for rank, wait in waits.items() if typical - wait >= max(_LATE_FROM, typical / 4)}
-
-
-def _conclusions(job: Job, hangs: list[Hang], lateness: dict[int, float], now: float) -> list[str]:
+def _conclusions(job: Job, hangs: list[Hang], waiting: Waiting | None, now: float) -> list[str]:
     failure = job.first_failure(now)
     conclusions = [f"first failure: {job.explain(failure.departure).text}"] if failure else []
-    conclusions += [hang.text for hang in hangs] or [_NO_WAIT if isinstance(job, Attempt) else _NO_WATCHED_WAIT]
-    if lateness:
-        latest = max(lateness, key=lateness.__getitem__)
-        others = f"; {name_ranks(lateness.keys() - {latest})} also late" if len(lateness) > 1 else ""
-        process, by = job.members[latest].process, format_duration(lateness[latest])
-        conclusions.append(f"rank {latest} ({process}) usually arrives last, by {by} a call{others}")
+    conclusions += [hang.text for hang in hangs]
+    if waiting:
+        conclusions.append(waiting.describe(job.members))
+    elif not hangs:
+        conclusions.append(_NO_WAIT if isinstance(job, Attempt) else _NO_WATCHED_WAIT)
     return conclusions
 
 
@@ -135,7 +124,9 @@ def rank_status(member: Member, state: str, with_stack: bool, late_by: float) ->
 def in_parts(job: pb.JobStatus) -> Iterator[pb.JobStatus]:
     """Splits a job's status so that each part fits the smallest message limit."""
     part = pb.JobStatus(job=job.job, stage=job.stage, world_size=job.world_size, conclusions=job.conclusions)
-    part.owner = job.owner
+    part.owner, part.id = job.owner, job.id
+    if job.HasField("waiting"):
+        part.waiting.CopyFrom(job.waiting)
     if job.HasField("elastic"):
         part.elastic.CopyFrom(job.elastic)
     size = part.ByteSize()

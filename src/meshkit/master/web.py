@@ -18,7 +18,7 @@ from prometheus_client.registry import Collector
 from meshkit import addresses
 from meshkit.addresses import Address
 from meshkit.errors import ConfigError
-from meshkit.master import status
+from meshkit.master import picture, status
 from meshkit.master.page_access import PageAccess
 from meshkit.master.server import Server
 from meshkit.text import format_duration, name_ranks, printable, ranks_by
@@ -38,8 +38,6 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 class _Metrics(Collector):
-    """Job names are no labels: users choose them, and they never repeat."""
-
     def __init__(self, server: Server) -> None:
         self._server = server
 
@@ -72,6 +70,28 @@ class _Metrics(Collector):
         for event, count in server.events.items():
             events.add_metric([event], count)
         yield events
+        yield from self._waiting(now)
+
+    def _waiting(self, now: float) -> Iterator[Metric]:
+        """A job's series end with it. Only a straggler has a series of its own, so a large job has no more."""
+        of_job = ["job", "id"]
+        shares = GaugeMetricFamily(
+            "meshkit_waiting_ratio", "The share of the last minute in which a job's typical rank waited.", labels=of_job
+        )
+        costs = GaugeMetricFamily(
+            "meshkit_straggler_cost_ratio",
+            "The share of the last minute that a job has lost to one rank.",
+            labels=[*of_job, "rank", "host"],
+        )
+        for job in self._server.master.jobs:
+            if waiting := job.account.waiting(job.members, now):
+                labels = [printable(job.job), str(job.id)]
+                shares.add_metric(labels, waiting.share)
+                if straggler := waiting.straggler:
+                    host = printable(job.members[straggler.rank].hello.host, 255)
+                    costs.add_metric([*labels, str(straggler.rank), host], straggler.cost)
+        yield shares
+        yield costs
 
 
 def _grouped_stacks(job: pb.JobStatus) -> list[tuple[tuple[str, ...], list[int]]]:
@@ -110,7 +130,8 @@ async def serve(server: Server, address: Address) -> tuple[web.AppRunner, str]:
         jobs = await server.report(with_stacks=True)
         recent = server.postmortems.recent()[:_MOST_FAILED]
         failed = [(reports.time_of(report), reports.as_status(report), report["first_cause"]) for report in recent]
-        text = template.render(jobs=jobs, failed=failed, version=__version__)
+        pictures = {job.id: picture.lateness_of(job, server.clock()) for job in server.master.jobs}
+        text = template.render(jobs=jobs, pictures=pictures, failed=failed, version=__version__)
         return web.Response(text=text, content_type="text/html")
 
     async def metrics(request: web.Request) -> web.Response:

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class FromRank(_message.Message):
-    __slots__ = ("auth_request", "auth_response", "hello", "peer_info", "heartbeat", "wait", "resumed", "stall_query", "rank_state", "departure", "next_view", "packet", "hold", "agent", "port_report", "watcher", "stepping", "lease", "status_request", "report_request", "chunk")
+    __slots__ = ("auth_request", "auth_response", "hello", "peer_info", "heartbeat", "wait", "resumed", "stall_query", "rank_state", "departure", "next_view", "packet", "hold", "agent", "port_report", "watcher", "stepping", "lease", "status_request", "report_request", "chunk", "timings", "trace_request", "trace_part")
     AUTH_REQUEST_FIELD_NUMBER: _ClassVar[int]
     AUTH_RESPONSE_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +29,9 @@ class FromRank(_message.Message):
     STATUS_REQUEST_FIELD_NUMBER: _ClassVar[int]
     REPORT_REQUEST_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    TRACE_REQUEST_FIELD_NUMBER: _ClassVar[int]
+    TRACE_PART_FIELD_NUMBER: _ClassVar[int]
     auth_request: AuthRequest
     auth_response: AuthResponse
     hello: Hello
@@ -50,10 +53,13 @@ class FromRank(_message.Message):
     status_request: StatusRequest
     report_request: ReportRequest
     chunk: bytes
-    def __init__(self, auth_request: _Optional[_Union[AuthRequest, _Mapping]] = ..., auth_response: _Optional[_Union[AuthResponse, _Mapping]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., stall_query: _Optional[_Union[StallQuery, _Mapping]] = ..., rank_state: _Optional[_Union[RankState, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., agent: _Optional[_Union[Agent, _Mapping]] = ..., port_report: _Optional[_Union[PortReport, _Mapping]] = ..., watcher: _Optional[_Union[Watcher, _Mapping]] = ..., stepping: _Optional[_Union[Loop, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., status_request: _Optional[_Union[StatusRequest, _Mapping]] = ..., report_request: _Optional[_Union[ReportRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+    timings: Timings
+    trace_request: TraceRequest
+    trace_part: TracePart
+    def __init__(self, auth_request: _Optional[_Union[AuthRequest, _Mapping]] = ..., auth_response: _Optional[_Union[AuthResponse, _Mapping]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., stall_query: _Optional[_Union[StallQuery, _Mapping]] = ..., rank_state: _Optional[_Union[RankState, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., agent: _Optional[_Union[Agent, _Mapping]] = ..., port_report: _Optional[_Union[PortReport, _Mapping]] = ..., watcher: _Optional[_Union[Watcher, _Mapping]] = ..., stepping: _Optional[_Union[Loop, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., status_request: _Optional[_Union[StatusRequest, _Mapping]] = ..., report_request: _Optional[_Union[ReportRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., trace_request: _Optional[_Union[TraceRequest, _Mapping]] = ..., trace_part: _Optional[_Union[TracePart, _Mapping]] = ...) -> None: ...
 
 class ToRank(_message.Message):
-    __slots__ = ("greeting", "refusal", "listen", "formed", "probe", "stall_report", "departure", "next_view", "packet", "hold", "roll", "port_query", "spares", "lease", "ping", "slot", "auth_challenge", "job_status", "chunk", "page_link")
+    __slots__ = ("greeting", "refusal", "listen", "formed", "probe", "stall_report", "departure", "next_view", "packet", "hold", "roll", "port_query", "spares", "lease", "ping", "slot", "auth_challenge", "job_status", "chunk", "page_link", "warning", "trace_order", "trace_part")
     GREETING_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     LISTEN_FIELD_NUMBER: _ClassVar[int]
@@ -74,6 +80,9 @@ class ToRank(_message.Message):
     JOB_STATUS_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     PAGE_LINK_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
+    TRACE_ORDER_FIELD_NUMBER: _ClassVar[int]
+    TRACE_PART_FIELD_NUMBER: _ClassVar[int]
     greeting: Greeting
     refusal: Refusal
     listen: Listen
@@ -94,7 +103,10 @@ class ToRank(_message.Message):
     job_status: JobStatus
     chunk: bytes
     page_link: str
-    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., listen: _Optional[_Union[Listen, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., stall_report: _Optional[_Union[StallReport, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., roll: _Optional[_Union[Roll, _Mapping]] = ..., port_query: _Optional[int] = ..., spares: _Optional[int] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., ping: _Optional[_Union[Nothing, _Mapping]] = ..., slot: _Optional[_Union[Slot, _Mapping]] = ..., auth_challenge: _Optional[_Union[AuthChallenge, _Mapping]] = ..., job_status: _Optional[_Union[JobStatus, _Mapping]] = ..., chunk: _Optional[bytes] = ..., page_link: _Optional[str] = ...) -> None: ...
+    warning: str
+    trace_order: TraceOrder
+    trace_part: TracePart
+    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., listen: _Optional[_Union[Listen, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., stall_report: _Optional[_Union[StallReport, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., roll: _Optional[_Union[Roll, _Mapping]] = ..., port_query: _Optional[int] = ..., spares: _Optional[int] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., ping: _Optional[_Union[Nothing, _Mapping]] = ..., slot: _Optional[_Union[Slot, _Mapping]] = ..., auth_challenge: _Optional[_Union[AuthChallenge, _Mapping]] = ..., job_status: _Optional[_Union[JobStatus, _Mapping]] = ..., chunk: _Optional[bytes] = ..., page_link: _Optional[str] = ..., warning: _Optional[str] = ..., trace_order: _Optional[_Union[TraceOrder, _Mapping]] = ..., trace_part: _Optional[_Union[TracePart, _Mapping]] = ...) -> None: ...
 
 class Nothing(_message.Message):
     __slots__ = ()
@@ -442,15 +454,12 @@ class Probe(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., thorough: bool = ...) -> None: ...
 
 class RankState(_message.Message):
-    __slots__ = ("sequence", "entered", "last_call", "stack", "transports", "group", "calls", "waited", "own_frames", "handling", "wait", "recorded", "step")
+    __slots__ = ("sequence", "entered", "last_call", "stack", "transports", "own_frames", "handling", "wait", "recorded", "step")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     ENTERED_FIELD_NUMBER: _ClassVar[int]
     LAST_CALL_FIELD_NUMBER: _ClassVar[int]
     STACK_FIELD_NUMBER: _ClassVar[int]
     TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
-    GROUP_FIELD_NUMBER: _ClassVar[int]
-    CALLS_FIELD_NUMBER: _ClassVar[int]
-    WAITED_FIELD_NUMBER: _ClassVar[int]
     OWN_FRAMES_FIELD_NUMBER: _ClassVar[int]
     HANDLING_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
@@ -461,15 +470,12 @@ class RankState(_message.Message):
     last_call: str
     stack: _containers.RepeatedScalarFieldContainer[str]
     transports: _containers.RepeatedScalarFieldContainer[str]
-    group: int
-    calls: int
-    waited: float
     own_frames: _containers.RepeatedScalarFieldContainer[str]
     handling: str
     wait: Wait
     recorded: _containers.RepeatedCompositeFieldContainer[Recorded]
     step: int
-    def __init__(self, sequence: _Optional[int] = ..., entered: _Optional[int] = ..., last_call: _Optional[str] = ..., stack: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., group: _Optional[int] = ..., calls: _Optional[int] = ..., waited: _Optional[float] = ..., own_frames: _Optional[_Iterable[str]] = ..., handling: _Optional[str] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., recorded: _Optional[_Iterable[_Union[Recorded, _Mapping]]] = ..., step: _Optional[int] = ...) -> None: ...
+    def __init__(self, sequence: _Optional[int] = ..., entered: _Optional[int] = ..., last_call: _Optional[str] = ..., stack: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., own_frames: _Optional[_Iterable[str]] = ..., handling: _Optional[str] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., recorded: _Optional[_Iterable[_Union[Recorded, _Mapping]]] = ..., step: _Optional[int] = ...) -> None: ...
 
 class StallReport(_message.Message):
     __slots__ = ("text", "missing", "final", "sequence", "is_explained")
@@ -606,6 +612,99 @@ class Recorded(_message.Message):
     entered: int
     calls: _containers.RepeatedCompositeFieldContainer[Recorded.Call]
     def __init__(self, sequence: _Optional[int] = ..., group: _Optional[str] = ..., entered: _Optional[int] = ..., calls: _Optional[_Iterable[_Union[Recorded.Call, _Mapping]]] = ...) -> None: ...
+
+class Timings(_message.Message):
+    __slots__ = ("seconds", "waited", "calls", "age", "places", "on_gpu")
+    class Place(_message.Message):
+        __slots__ = ("frame", "library", "seconds")
+        FRAME_FIELD_NUMBER: _ClassVar[int]
+        LIBRARY_FIELD_NUMBER: _ClassVar[int]
+        SECONDS_FIELD_NUMBER: _ClassVar[int]
+        frame: str
+        library: str
+        seconds: float
+        def __init__(self, frame: _Optional[str] = ..., library: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WAITED_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    AGE_FIELD_NUMBER: _ClassVar[int]
+    PLACES_FIELD_NUMBER: _ClassVar[int]
+    ON_GPU_FIELD_NUMBER: _ClassVar[int]
+    seconds: _containers.RepeatedScalarFieldContainer[float]
+    waited: _containers.RepeatedScalarFieldContainer[float]
+    calls: _containers.RepeatedScalarFieldContainer[int]
+    age: float
+    places: _containers.RepeatedCompositeFieldContainer[Timings.Place]
+    on_gpu: bool
+    def __init__(self, seconds: _Optional[_Iterable[float]] = ..., waited: _Optional[_Iterable[float]] = ..., calls: _Optional[_Iterable[int]] = ..., age: _Optional[float] = ..., places: _Optional[_Iterable[_Union[Timings.Place, _Mapping]]] = ..., on_gpu: bool = ...) -> None: ...
+
+class TraceRequest(_message.Message):
+    __slots__ = ("id", "seconds")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    seconds: float
+    def __init__(self, id: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class TraceOrder(_message.Message):
+    __slots__ = ("kind", "seconds", "most_calls")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        TELL_THE_TIME: _ClassVar[TraceOrder.Kind]
+        START: _ClassVar[TraceOrder.Kind]
+        STOP: _ClassVar[TraceOrder.Kind]
+    TELL_THE_TIME: TraceOrder.Kind
+    START: TraceOrder.Kind
+    STOP: TraceOrder.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MOST_CALLS_FIELD_NUMBER: _ClassVar[int]
+    kind: TraceOrder.Kind
+    seconds: float
+    most_calls: int
+    def __init__(self, kind: _Optional[_Union[TraceOrder.Kind, str]] = ..., seconds: _Optional[float] = ..., most_calls: _Optional[int] = ...) -> None: ...
+
+class TracePart(_message.Message):
+    __slots__ = ("calls", "clock", "note", "is_last", "rank", "process", "offset")
+    class Call(_message.Message):
+        __slots__ = ("name", "group", "number", "start", "end", "is_unfinished")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        GROUP_FIELD_NUMBER: _ClassVar[int]
+        NUMBER_FIELD_NUMBER: _ClassVar[int]
+        START_FIELD_NUMBER: _ClassVar[int]
+        END_FIELD_NUMBER: _ClassVar[int]
+        IS_UNFINISHED_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        group: str
+        number: int
+        start: float
+        end: float
+        is_unfinished: bool
+        def __init__(self, name: _Optional[str] = ..., group: _Optional[str] = ..., number: _Optional[int] = ..., start: _Optional[float] = ..., end: _Optional[float] = ..., is_unfinished: bool = ...) -> None: ...
+    class Offset(_message.Message):
+        __slots__ = ("at", "offset", "error")
+        AT_FIELD_NUMBER: _ClassVar[int]
+        OFFSET_FIELD_NUMBER: _ClassVar[int]
+        ERROR_FIELD_NUMBER: _ClassVar[int]
+        at: float
+        offset: float
+        error: float
+        def __init__(self, at: _Optional[float] = ..., offset: _Optional[float] = ..., error: _Optional[float] = ...) -> None: ...
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
+    IS_LAST_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    calls: _containers.RepeatedCompositeFieldContainer[TracePart.Call]
+    clock: float
+    note: str
+    is_last: bool
+    rank: int
+    process: str
+    offset: TracePart.Offset
+    def __init__(self, calls: _Optional[_Iterable[_Union[TracePart.Call, _Mapping]]] = ..., clock: _Optional[float] = ..., note: _Optional[str] = ..., is_last: bool = ..., rank: _Optional[int] = ..., process: _Optional[str] = ..., offset: _Optional[_Union[TracePart.Offset, _Mapping]] = ...) -> None: ...
 
 class Hold(_message.Message):
     __slots__ = ("name", "epoch", "quota")
@@ -746,7 +845,7 @@ class ReportRequest(_message.Message):
     def __init__(self, job: _Optional[str] = ...) -> None: ...
 
 class JobStatus(_message.Message):
-    __slots__ = ("job", "stage", "world_size", "conclusions", "ranks", "continued", "elastic", "owner")
+    __slots__ = ("job", "stage", "world_size", "conclusions", "ranks", "continued", "elastic", "owner", "id", "waiting")
     JOB_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -755,6 +854,8 @@ class JobStatus(_message.Message):
     CONTINUED_FIELD_NUMBER: _ClassVar[int]
     ELASTIC_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
     job: str
     stage: str
     world_size: int
@@ -763,7 +864,23 @@ class JobStatus(_message.Message):
     continued: bool
     elastic: ElasticStatus
     owner: str
-    def __init__(self, job: _Optional[str] = ..., stage: _Optional[str] = ..., world_size: _Optional[int] = ..., conclusions: _Optional[_Iterable[str]] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., continued: bool = ..., elastic: _Optional[_Union[ElasticStatus, _Mapping]] = ..., owner: _Optional[str] = ...) -> None: ...
+    id: int
+    waiting: WaitingStatus
+    def __init__(self, job: _Optional[str] = ..., stage: _Optional[str] = ..., world_size: _Optional[int] = ..., conclusions: _Optional[_Iterable[str]] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., continued: bool = ..., elastic: _Optional[_Union[ElasticStatus, _Mapping]] = ..., owner: _Optional[str] = ..., id: _Optional[int] = ..., waiting: _Optional[_Union[WaitingStatus, _Mapping]] = ...) -> None: ...
+
+class WaitingStatus(_message.Message):
+    __slots__ = ("seconds", "share", "straggler", "cost", "place")
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    STRAGGLER_FIELD_NUMBER: _ClassVar[int]
+    COST_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    seconds: float
+    share: float
+    straggler: int
+    cost: float
+    place: str
+    def __init__(self, seconds: _Optional[float] = ..., share: _Optional[float] = ..., straggler: _Optional[int] = ..., cost: _Optional[float] = ..., place: _Optional[str] = ...) -> None: ...
 
 class ElasticStatus(_message.Message):
     __slots__ = ("view", "step", "spares", "changes")

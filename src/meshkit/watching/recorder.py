@@ -53,6 +53,9 @@ class Entry(NamedTuple):
     # Whether it runs on the host, so that a rank which computes is not waiting for it.
     on_host: bool
     created_at: int
+    # When it was seen to be complete, or 0. And on Gloo, what the group's counters count it as.
+    completed_at: int = 0
+    op_id: int = 0
 
 
 class Recorder:
@@ -128,4 +131,5 @@ def _entry(source: Source, group: Group, raw: dict[str, Any]) -> Entry:
     # Only NCCL's entries have a state that moves. They are retired a little after they complete.
     is_pending = not raw["retired"] and raw["state"] != "completed"
     number = 0 if raw["is_p2p"] else raw["collective_seq_id"]
-    return Entry(source, group, number, verb, tensors, peer, is_pending, backend == "gloo", raw["time_created_ns"])
+    entry = Entry(source, group, number, verb, tensors, peer, is_pending, backend == "gloo", raw["time_created_ns"])
+    return entry._replace(completed_at=raw.get("time_discovered_completed_ns") or 0, op_id=raw.get("op_id", 0))

@@ -52,7 +52,14 @@ def as_dict(job: pb.JobStatus) -> dict[str, Any]:
         "conclusions": list(job.conclusions),
         "ranks": ranks,
         **({"elastic": elastic} if job.HasField("elastic") else {}),
+        **({"waiting": _waiting(job.waiting)} if job.HasField("waiting") else {}),
     }
+
+
+def _waiting(status: pb.WaitingStatus) -> dict[str, Any]:
+    straggler = {"rank": status.straggler, "cost": status.cost, "place": status.place}
+    named = straggler if status.HasField("straggler") else None
+    return {"seconds": status.seconds, "share": status.share, "straggler": named}
 
 
 def as_status(report: Report) -> pb.JobStatus:

@@ -11,6 +11,7 @@ import threading
 import time
 
 from meshkit import exits, forks
+from meshkit.client.sampler import ScriptThread
 from meshkit.client.watcher import Inbox, WatcherClient
 from meshkit.errors import ConfigError
 from meshkit.launch.channels import torch_distributed
@@ -22,6 +23,7 @@ from meshkit.settings import Settings
 from meshkit.text import describe_ending, describe_exception, format_duration, printable, warn
 from meshkit.v1 import master_pb2 as pb
 from meshkit.watching.observer import Observer, Subject
+from meshkit.watching.sampled_calls import TorchCalls
 
 _INTERVAL = 0.25
 # How long an exit may wait for a master that is only starting, and for each thread.
@@ -41,6 +43,7 @@ class Watcher:
             if not forks.is_inherited(launch.variables):
                 self._launch = launch
         self._client: WatcherClient | None = None
+        self._script = ScriptThread()
         self._locating = contextlib.ExitStack()
         self._inbox = Inbox()
         self._inbox.put(None)
@@ -110,7 +113,7 @@ class Watcher:
         directions = self._locating.enter_context(locating(settings, launch, early=self._is_early))
         hello = pb.Hello(job=job, rank=launch.rank, world_size=launch.world_size, origin=launch.origin)
         hello.launch = directions.launch
-        return WatcherClient(settings, hello, directions.locate, self._inbox)
+        return WatcherClient(settings, hello, directions.locate, self._inbox, self._script, TorchCalls())
 
     def _disconnect(self, goodbye: pb.FromRank | None) -> None:
         client, self._client, self._told = self._client, None, None

@@ -1,0 +1,148 @@
+"""torch.distributed's calls, as the sampler sees them.
+
+The recorder's entries cost too much to be read in a healthy job. So waiting is sampled, from the script's innermost
+frame and the recorder's counters. Only a trace reads the entries.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from types import FrameType
+from typing import NamedTuple
+
+from meshkit.client.sampler import ScriptThread
+from meshkit.core import threads
+from meshkit.text import describe_exception
+from meshkit.v1 import master_pb2 as pb
+from meshkit.watching.recorder import Counters, Entry, Recorder, Source
+
+_DISTRIBUTED = os.path.join("torch", "distributed", "distributed_c10d.py")
+# Half of what the recorder keeps by default.
+_MOST_UNREAD = 1000
+# Otherwise a trace reads the entries only after many times as long as that takes, since it holds up the script.
+_SHORTEST_PAUSE, _PAUSE_FACTOR = 0.25, 50
+
+
+class _End(NamedTuple):
+    after: float
+    before: float
+    # Whether a poll has found the counter at this very count.
+    was_seen: bool
+
+
+class TorchCalls:
+    slot = 0.02
+
+    def __init__(self) -> None:
+        self._recorder = Recorder()
+        self._completed: dict[Source, int] = {}
+        self.on_gpu = False
+
+    def progress(self) -> tuple[int, float]:
+        before = self._completed
+        # On Gloo a counter goes backwards when a later call overtakes an earlier one.
+        self._completed = {s: max(each.completed, before.get(s, 0)) for s, each in _counters(self._recorder).items()}
+        self.on_gpu = any(backend != "gloo" for backend, _ in self._completed)
+        return sum(count - before.get(source, 0) for source, count in self._completed.items()), 0.0
+
+    def is_measuring(self, script: ScriptThread) -> bool:
+        return not self._completed
+
+    def is_waiting(self, script: ScriptThread, frame: FrameType) -> bool:
+        if frame.f_code.co_filename.endswith(_DISTRIBUTED):
+            return True
+        if not (self.on_gpu or (threads.may_wait_in_torch(frame) and script.waits_for_a_thread())):
+            return False
+        return any(each.completed < each.enqueued for each in _counters(self._recorder).values())
+
+    def log(self) -> _Log:
+        return _Log()
+
+
+def _counters(recorder: Recorder) -> dict[Source, Counters]:
+    try:
+        return recorder.counters()
+    except Exception:  # the watcher tells of a recorder that cannot be read
+        return {}
+
+
+class _Log:
+    """An entry says when its call began. Gloo's do not say when it ended, so the counters are polled for that."""
+
+    interval = 0.001
+
+    def __init__(self) -> None:
+        self._recorder = Recorder()
+        self._began_at = self._polled_at = time.monotonic()
+        self._read_at = self._began_at + _SHORTEST_PAUSE
+        self._counters = _counters(self._recorder)
+        self._highest = {source: each.completed for source, each in self._counters.items()}
+        # For each count that has been reached since the last reading: the polls between which that was.
+        self._ends: dict[tuple[Source, int], _End] = {}
+        self._taken: set[tuple[Source, int]] = set()
+        self.note = ""
+
+    def take(self) -> list[pb.TracePart.Call]:
+        self._poll()
+        is_due = len(self._ends) >= _MOST_UNREAD or (self._ends and self._polled_at >= self._read_at)
+        return [call for call in self._read() if not call.is_unfinished] if is_due else []
+
+    def close(self) -> list[pb.TracePart.Call]:
+        self._poll()
+        return self._read()
+
+    def _poll(self) -> None:
+        before, after = self._counters, self._polled_at
+        self._counters, self._polled_at = _counters(self._recorder), time.monotonic()
+        for source, each in self._counters.items():
+            completed = each.completed
+            if source not in before or before[source].completed != completed:
+                highest = self._highest.get(source, 0)
+                for count in range(max(highest + 1, completed - _MOST_UNREAD), completed):
+                    self._ends[source, count] = _End(after, self._polled_at, was_seen=False)
+                self._ends[source, completed] = _End(after, self._polled_at, was_seen=True)
+                self._highest[source] = max(highest, completed)
+
+    def _read(self) -> list[pb.TracePart.Call]:
+        started = time.monotonic()
+        try:
+            entries = self._recorder.entries()
+        except Exception as error:
+            self.note, entries = f"torch's flight recorder cannot be read ({describe_exception(error)})", []
+        if self._ends and not entries:
+            self.note = self.note or "its last calls are missing, since its process groups were destroyed"
+        self._poll()
+        to_monotonic, calls = time.monotonic() - time.time(), []
+        starts = {(entry.source, entry.op_id): entry.created_at / 1e9 + to_monotonic for entry in entries}
+        for entry in entries:
+            start = entry.created_at / 1e9 + to_monotonic
+            if entry.is_pending:
+                end: float | None = self._polled_at
+            elif entry.on_host:
+                end = self._polled_end(entry, starts)
+            else:
+                end = entry.completed_at / 1e9 + to_monotonic
+            if end is not None and end > self._began_at and (entry.source, entry.created_at) not in self._taken:
+                call = pb.TracePart.Call(name=entry.verb, group=entry.group.label, number=entry.number)
+                call.start, call.end, call.is_unfinished = max(start, self._began_at), end, entry.is_pending
+                calls.append(call)
+        self._taken = {(entry.source, entry.created_at) for entry in entries if not entry.is_pending}
+        pending = {(entry.source, entry.op_id) for entry in entries if entry.is_pending}
+        self._ends = {key: end for key, end in self._ends.items() if key in pending or end.before > started}
+        self._read_at = time.monotonic() + max(_SHORTEST_PAUSE, _PAUSE_FACTOR * (time.monotonic() - started))
+        return calls
+
+    def _polled_end(self, entry: Entry, starts: dict[tuple[Source, int], float]) -> float | None:
+        """The middle of the time in which the call can have ended. None if that was before the trace."""
+        source, count = entry.source, entry.op_id
+        end, earlier = self._ends.get((source, count)), self._ends.get((source, count - 1))
+        start, next_start = starts[source, count], starts.get((source, count + 1), math.inf)
+        # A call that overtakes the one before it is hidden by that one's count, until the next call completes.
+        if not (end and end.was_seen) and earlier and start < earlier.after and earlier.before < next_start:
+            end = earlier
+        if end is None:
+            return start if start > self._began_at else None
+        latest = min(end.before, next_start) if next_start > end.after else end.before
+        return max(start, (max(end.after, start) + latest) / 2)
