@@ -48,8 +48,9 @@ def step_seconds() -> float:
 def join_seconds() -> float:
     import asyncio
 
-    from harness import Lab
     from scale import join
+
+    from harness import Lab
 
     with tempfile.TemporaryDirectory() as directory, Lab(Path(directory)) as lab:
         return asyncio.run(join(lab, 4096))[0]

@@ -16,6 +16,7 @@ from meshkit.core.eager import eager, eager_with
 from meshkit.errors import ConfigError, JoinError, MeshError
 from meshkit.group import Group
 from meshkit.joining import Reservation, join, join_or_reserve
+from meshkit.launch import rundir
 from meshkit.launch.identity import place_in_environment
 from meshkit.launch.launch import Launch
 from meshkit.launch.ordinals import detect_with_ordinals, thread_ordinal
@@ -37,6 +38,7 @@ class _Seat:
         self.failure: MeshError | None = None
         # From a query that has found the job running, until the process enters it.
         self.reservation: Reservation | None = None
+        self.reserved_with: Settings | None = None
         self._shares_process, self._is_joining = shares_process, False
         self._joined_with: tuple[Settings, Launch] | None = None
         self._place: dict[str, str] = {}
@@ -57,7 +59,7 @@ class _Seat:
             finally:
                 self._is_joining = False
             if isinstance(joined, Reservation):
-                self.reservation = joined
+                self.reservation, self.reserved_with = joined, settings
                 return None
             self.default, self._joined_with, self._alone = joined, (settings, launch), None
             self._place = place_in_environment()
@@ -97,13 +99,13 @@ class _Seat:
         self.failure = JoinError(message, ranks)
 
     def _cancel_reservation(self) -> None:
-        reservation, self.reservation = self.reservation, None
+        reservation, self.reservation, self.reserved_with = self.reservation, None, None
         if reservation:
             reservation.client.leave(None)
 
     def current(self) -> tuple[Settings, Launch]:
-        """What the environment says now, under the keywords of an `init` that found no launcher."""
-        settings = Settings.load({}, keeping=self._alone[0] if self._alone else None)
+        """What the environment says now, under the keywords of an `init` that has joined no job."""
+        settings = Settings.load({}, keeping=self.reserved_with or (self._alone[0] if self._alone else None))
         return settings, detect_with_ordinals(settings)
 
     def check_unchanged(self, wanted: Settings) -> None:
@@ -139,8 +141,8 @@ def _seat() -> _Seat:
     return _ordinals.get(ordinal) or _ordinals.setdefault(ordinal, _Seat(shares_process=True))
 
 
-def _configure(master: str | None, arguments: dict[str, Any]) -> tuple[Settings, Launch]:
-    settings = Settings.load({"master": master, **arguments})
+def _configure(arguments: dict[str, Any]) -> tuple[Settings, Launch]:
+    settings = Settings.load(arguments)
     return settings, detect_with_ordinals(settings)
 
 
@@ -154,7 +156,7 @@ def connect(
     **settings: Any,
 ) -> Group:
     """Joins a job and returns a free-standing group. Several can live in one process."""
-    wanted, launch = _configure(master, {"rank": rank, "world_size": world_size, "job": job, **settings})
+    wanted, launch = _configure({"master": master, "rank": rank, "world_size": world_size, "job": job, **settings})
     if None not in (rank, world_size, job):  # the script speaks for the job, which may span launches
         launch = dataclasses.replace(launch, is_whole=False)
     return join(wanted, launch)
@@ -172,13 +174,42 @@ def init(
     """Joins now, and not on first use. Returns the default group. Calling it again changes nothing."""
     seat = _seat()
     with seat.lock:
-        wanted, launch = _configure(master, {"rank": rank, "world_size": world_size, "job": job, **settings})
+        arguments = {"master": master, "rank": rank, "world_size": world_size, "job": job, **settings}
+        wanted, launch = _configure(arguments)
         if seat.default is not None and seat.default._is_open():
             seat.check_unchanged(wanted)
             return seat.default
+        if seat.reservation:
+            seat.reserved_with = Settings.load(arguments, keeping=seat.reserved_with)
+            return _GroupToBe()
+        # A replacement can enter its job only through steps().
+        launch = dataclasses.replace(launch, for_query=rundir.RESPAWNS in os.environ)
         group, seat.failure = seat.adopt(wanted, launch), None
-        assert group is not None
-        return group
+        return group or _GroupToBe()
+
+
+class _GroupToBe(Group):
+    """Stands for the default group, in a process that a running job has yet to admit."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(default_group(), name)
+
+    def rank(self) -> int:
+        return rank()
+
+    def world_size(self) -> int:
+        return world_size()
+
+    def local_rank(self) -> int:
+        return local_rank()
+
+    def local_world_size(self) -> int:
+        return local_world_size()
 
 
 def group_for_steps(total: int | None, may_grow: bool) -> Group:

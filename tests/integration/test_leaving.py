@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import signal
 
 import numpy as np
@@ -181,6 +182,66 @@ def test_run_replaces_a_rank_that_exits_with_0_in_mid_job(lab):
     launcher = run(lab, body, "--respawn", 1)
     assert launcher.succeed() == f"{undisturbed(6)}\n" * 2
     assert "exited with code 0, and is replaced" in launcher.stderr
+
+
+def test_a_replacement_may_call_init_first_and_keeps_its_keywords(lab):
+    body = """
+    group = meshkit.init(max_payload_size=100_000)
+    assert group.rank() == int(os.environ["RANK"])
+
+    def inside(step):
+        if step.number == 2 and once("died"):
+            os._exit(3)
+
+    result = training.train(5, inside, min_size=2)[0]
+    try:
+        group.all_gather(bytes(200_000))
+    except meshkit.PayloadError:
+        say((result, group.all_reduce(1)))
+    """
+    assert run(lab, body, "--respawn", 1).succeed() == f"{(undisturbed(5), 2)}\n" * 2
+
+
+def test_run_replaces_nobody_when_the_ranks_disagree(lab):
+    body = """
+    for step in meshkit.steps({}, total=3):
+        with step:
+            meshkit.barrier(tag=str(meshkit.rank()))
+    """
+    launcher = run(lab, body, "--respawn", 50)
+    assert launcher.wait() == 1
+    assert "MismatchError" in launcher.stderr and "is replaced" not in launcher.stderr
+
+
+def test_generators_reach_the_other_ranks_in_place_and_without_pickle(lab):
+    def draws(rank):
+        import torch
+
+        python, legacy, own = random.Random(rank), np.random.RandomState(rank), torch.Generator().manual_seed(rank)
+        modern = [np.random.Generator(bits(rank)) for bits in (np.random.PCG64, np.random.MT19937, np.random.Philox)]
+        list(map(np.random.Generator.random, modern)), python.gauss(0, 1), legacy.normal()
+        for step in meshkit.steps({"python": python, "numpy": [legacy, *modern], "torch": own}, total=1):
+            with step:
+                pass
+        numbers = [python.gauss(0, 1), legacy.normal(), torch.rand(1, generator=own).item()]
+        return numbers + [each.random() for each in modern + modern[0].spawn(1)]
+
+    assert lab.values(draws, 2) == [draws(0)] * 2
+
+
+def test_a_batch_that_is_drawn_outside_the_state_raises_when_its_step_comes_again(lab):
+    def work(rank):
+        outside, state = np.random.default_rng(0), {"inside": np.random.default_rng(0)}
+        for step in meshkit.steps(state, total=5):
+            with step:
+                step.share(state["inside"].permutation(99))
+                step.share((outside if step.number > 1 else state["inside"]).permutation(99))
+                meshkit.barrier()
+                if rank == step.number and rank:
+                    die()
+
+    error = lab.ranks(work, 3)[0].error(meshkit.MismatchError)
+    assert "step 2 has come again after a loss, but on rank 0 share() has got another batch" in str(error)
 
 
 def test_run_starts_a_job_anew_that_has_lost_all_its_ranks(lab):

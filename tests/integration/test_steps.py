@@ -305,11 +305,10 @@ def test_newcomers_fill_up_to_min_size_and_spares_wait_for_room(lab, flags, is_s
     first, second = start(0), start(1)
     until(lambda: "down to 1 of the 2 ranks that min_size asks for" in second.stderr)
     other = start("other", lambda name: meshkit.barrier())
-    until(lambda: "admits only a process whose first call is steps()" in other.stderr)
-    other.kill()
     for wrong, words in [({"width": 9}, "is an int64 array of shape (9,)"), ({"max_size": 3}, "max_size=3 here")]:
         rank = start("wrong", lambda name, wrong=wrong: train(6, min_size=2, **wrong))
         assert words in str(rank.error(meshkit.MismatchError))
+    assert "admits only a process whose first call is steps()" in str(other.error(meshkit.JoinError))
     newcomer = start("newcomer")
     flags.wait("newcomer steps")
     spare = add("spare")

@@ -18,6 +18,7 @@ from meshkit.core.tries import Place
 from meshkit.core.view import View
 from meshkit.elastic import drift, transfer
 from meshkit.elastic import progress as requests
+from meshkit.elastic.attributes import ModuleAttributes
 from meshkit.elastic.progress import LAST_STEP, CallFailedError, Course, Progress, Standing, Terms
 from meshkit.elastic.rollback import Rollback
 from meshkit.elastic.step import Step
@@ -128,6 +129,7 @@ class Loop:
         self.step: Step | None = None
         self._is_over = False
         self.place = self._own_place()
+        self._attributes = ModuleAttributes(state)
         self._rollback = Rollback(state, start if is_founder else None)
         # Whether the last block was undone. The script may yet update the state as if it had committed.
         self._is_on_guard = False
@@ -316,9 +318,8 @@ class Loop:
         self._is_over = True
         self.client.retire(MeshError(_HAS_LEFT))
         notes.tell(Note.LEFT)
-        warn(
-            f"rank {self.place.rank} has left the loop before step {self._progress.step}, and the others go on without it"
-        )
+        rank, step = self.place.rank, self._progress.step
+        warn(f"rank {rank} has left the loop before step {step}, and the others go on without it")
 
     def _vote(self, vote: requests.Vote) -> Sequence[float]:
         """A ballot goes by itself if it can, since a float is gathered fastest."""
@@ -366,8 +367,8 @@ class Loop:
         part = group if len(ranks) == group.world_size() else group._subgroup(tuple(ranks), "state")
         try:
             if group.rank() != donor:
-                return transfer.take(part, self.state, ranks.index(donor))
-            if (obstacle := transfer.give(part, self.state)) and self._progress.step is not None:
+                return transfer.take(part, self.state, self._attributes, ranks.index(donor))
+            if (obstacle := transfer.give(part, self.state, self._attributes)) and self._progress.step is not None:
                 warn(f"no newcomer can come in, because this rank {obstacle}")
             return ""
         finally:
@@ -390,6 +391,8 @@ class Loop:
         view = self.membership.view
         if not view.is_elastic:  # it is kept for this rank's own shrink()
             return view, self.group.rank()
+        if view.mismatch:  # it is a bug in the script, and replacements would only meet it again
+            notes.tell(Note.FINISHED, is_early=None)
         self.group._take_on(Communicator(old.settings, self.client, View.of(view)))
         old.close()
         # Whoever is lost behind the last commit may have had work to do there, and so still counts for the launcher.

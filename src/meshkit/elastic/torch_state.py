@@ -27,6 +27,9 @@ _REFUSED = {
     "torch.distributed.tensor.DTensor": _SHARDED,
     "torch.distributed._tensor.DTensor": _SHARDED,
     "torch.distributed._shard.sharded_tensor.api.ShardedTensor": _SHARDED,
+    "torch.utils.data.distributed.DistributedSampler": (
+        "keeps the ranks that it was made with, so samples would be lost. Use meshkit.compat.torch.StepLoader"
+    ),
     "torch.distributed.optim.zero_redundancy_optimizer.ZeroRedundancyOptimizer": (
         "is sharded, and a lost rank would take its shard along. Use the plain optimizer"
     ),
@@ -55,7 +58,7 @@ def _other_reason(part: Any) -> str | None:
 
 
 def _parts(node: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Yields the modules, optimizers, other objects with a state_dict() and tensors in a value, each with its path."""
+    """Yields the modules, optimizers, samplers, tensors and objects with a state_dict() in a value, with paths."""
     if tensors.is_tensor(node):
         yield path, node
     elif kinds.is_module(node):
@@ -66,6 +69,10 @@ def _parts(node: Any, path: str) -> Iterator[tuple[str, Any]]:
         for number, group in enumerate(node.param_groups):
             where = f"{path}.param_groups[{number}]['params']"
             yield from ((f"{where}[{index}]", each) for index, each in enumerate(group["params"]))
+    elif isinstance(node, kinds.loaded_classes("torch.utils.data.Sampler")):
+        yield path, node
+    elif type(node) in kinds.loaded_classes("torch.utils.data.DataLoader"):
+        yield f"{path}.sampler", node.sampler
     elif containers.has_state_dict(node, loads=True):
         yield path, node
         for name, part in kinds.torch_objects_in(node):
@@ -75,6 +82,10 @@ def _parts(node: Any, path: str) -> Iterator[tuple[str, Any]]:
         for _, where, child in children_of(node, path):
             if type(child) not in kinds.ATOMS:
                 yield from _parts(child, where)
+
+
+def modules_in(state: Any) -> list[tuple[str, Any]]:
+    return [pair for pair in _parts(dict(state), "") if kinds.is_module(pair[1])] if tensors.is_loaded() else []
 
 
 def describe(state: Any) -> dict[str, dict[str, Any]]:
@@ -110,9 +121,9 @@ def _detached(gradient: Any) -> Any:
 
 def set_modes(state: Any, modes: dict[str, bool]) -> None:
     """It must come before the weights do, since a module's own `train()` may change them, as LoRA's merges do."""
-    for path, part in _parts(dict(state), "") if modes else []:
-        if path in modes and kinds.is_module(part) and part.training != modes[path]:
-            part.train(modes[path])
+    for path, module in modules_in(state):
+        if path in modes and module.training != modes[path]:
+            module.train(modes[path])
 
 
 def apply(state: Any, described: dict[str, dict[str, Any]], own_ties: dict[str, str]) -> str:

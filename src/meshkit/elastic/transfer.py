@@ -13,7 +13,8 @@ from meshkit.collectives.from_gpu import staged
 from meshkit.collectives.opening import open_call
 from meshkit.collectives.payloads import Outgoing
 from meshkit.core.call import Call, Steps
-from meshkit.elastic import torch_state
+from meshkit.elastic import generators, torch_state
+from meshkit.elastic.attributes import ModuleAttributes
 from meshkit.elastic.containers import UnfillableError, children_of, homes_for, rebuilt, refilled, ties_in
 from meshkit.errors import ConfigError, MeshError, PayloadError, PeerLostError
 from meshkit.group import Group
@@ -43,13 +44,25 @@ def check(state: State) -> None:
     torch_state.check(state)
 
 
-def give(group: Group, state: State) -> str:
+def give(group: Group, state: State, attributes: ModuleAttributes) -> str:
     """Returns why the state cannot be sent, if it cannot. To raise that would cost the job one holder after another."""
     buffers: dict[str, Any] = {}
+    random: dict[str, Any] = {}
+
+    def set_aside(path: str, leaf: Any) -> Any:
+        if pytree.is_plain_buffer(leaf):
+            buffers[path] = leaf
+        elif data := generators.as_data(leaf):
+            random[path] = data
+        else:
+            return leaf
+
     try:
-        outline = rebuilt(_snapshot(state), "", buffers.__setitem__)
+        outline = rebuilt(_snapshot(state), "", set_aside, every_leaf=True)
         torch_state.check(state)
-        extras = rebuilt(torch_state.describe(state), _EXTRAS, buffers.__setitem__)
+        extras = rebuilt(
+            torch_state.describe(state) | {"attributes": attributes.changes()}, _EXTRAS, buffers.__setitem__
+        )
     except Exception as error:
         interrupts.reraise_interrupt(error)
         return str(_announce(group, f"cannot read the state: {describe_exception(error)}", group.rank()))
@@ -60,18 +73,19 @@ def give(group: Group, state: State) -> str:
         for path, buffer in buffers.items()
     ]
     objects = [key for key, thing in state.items() if _has_state_dict(thing)]
-    announced = _announce(group, (outline, extras, table, objects, ties_in(_without(state, objects))), group.rank())
+    ties = ties_in(_without(state, objects))
+    announced = _announce(group, (outline, extras, random, table, objects, ties), group.rank())
     if isinstance(announced, str):
         return announced
     _stream(group, list(buffers.values()), group.rank())
     return ""
 
 
-def take(group: Group, state: State, donor: int) -> str:
+def take(group: Group, state: State, attributes: ModuleAttributes, donor: int) -> str:
     """Returns why the donor's state does not fit this rank's, if it does not."""
     if isinstance(announced := _announce(group, None, donor), str):
         return f"the job's state did not arrive, because the rank that has it {printable(announced, 1000)}"
-    outline, extras, table, objects, ties = announced
+    outline, extras, random, table, objects, ties = announced
     torch_state.set_modes(state, extras["modes"])
     own: dict[str, Any] = {}
     rebuilt(_snapshot(state), "", own.__setitem__)
@@ -79,8 +93,10 @@ def take(group: Group, state: State, donor: int) -> str:
     rebuilt(own_extras, _EXTRAS, own.__setitem__)
     targets = _targets(table, own)
     _stream(group, list(targets.values()), donor)
+    targets |= {path: generators.from_data(*data) for path, data in random.items()}
     arrived = rebuilt(outline, "", targets.get, every_leaf=True)
     extras = rebuilt(extras, _EXTRAS, targets.get, every_leaf=True)
+    attributes.apply(extras["attributes"])
     return _load(state, arrived, objects, ties) or torch_state.apply(state, extras, own_extras["ties"])
 
 

@@ -17,6 +17,11 @@ from meshkit.v1 import master_pb2 as pb
 # Processes of a launch whose join has failed are told why if they arrive within this time.
 _FAILURE_MEMORY = 5.0
 
+_ONLY_BY_STEPS = (
+    "this process's job is running already, and admits only a process whose first call is steps(). "
+    "Move this call into the loop, or remove it"
+)
+
 # A job's name and a launch.
 _Key = tuple[str, str]
 
@@ -102,6 +107,8 @@ class Lobby:
         for rendezvous in list(self.rendezvous.values()):
             if rendezvous.full or may_be_newcomer(rendezvous.first.hello):
                 self._advance(rendezvous, now)
+            elif self._names.shuts_out(rendezvous, now):
+                self._fail(rendezvous, pb.Refusal(reason=_ONLY_BY_STEPS), now)
         for key, failure in list(self._failed.items()):
             if now > failure.at + _FAILURE_MEMORY:
                 del self._failed[key]
@@ -159,10 +166,6 @@ class Lobby:
         rivals = (other for other in self.rendezvous.values() if other is not rendezvous)
         if refusal := self._refusals.describe(hello.job, report.missing, now):
             report.text += f". {refusal}"
-            report.is_explained = True
-        elif not may_be_newcomer(hello) and self._names.open_to(hello):
-            report.text += ". That job is running already, and admits only a process whose first call is steps()"
-            report.text += ": move this call into the loop, or remove it"
             report.is_explained = True
         elif hello.steps and (ending := self._names.ending_of(hello)):
             ago = format_duration(now - ending.at)

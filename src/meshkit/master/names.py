@@ -26,6 +26,8 @@ from meshkit.text import format_duration, printable
 from meshkit.v1 import master_pb2 as pb
 
 SUPERSEDED = Loss(pb.Departure.STOPPED, "belongs to an attempt that another has replaced under the job's name")
+# In seconds. A job that has lost a rank may be about to end, and the process be the first of the next launch.
+_TIME_TO_END = 5.0
 
 
 class Name(NamedTuple):
@@ -68,6 +70,21 @@ class Names:
             if attempt.elastic and hello.launch in ("", attempt.launch) and _living(attempt):
                 return attempt
         return None
+
+    def shuts_out(self, rendezvous: Rendezvous, now: float) -> bool:
+        """Whether processes that have made a call before steps() wait for ranks that are in the running job."""
+        running = self.open_to(rendezvous.first.hello)
+        if not (running and running.elastic) or running.elastic.ending or rendezvous.may_be_newcomers:
+            return False
+        members = _living(running)
+        # The job's own processes, or their children, may be making a second group.
+        joiners = [member.hello for member in rendezvous.joiners.values()]
+        if {m.hello.process for m in members} & {hello.process for hello in joiners} or (
+            {m.hello.rank for m in members if m.hello.rank >= 0} & {hello.rank for hello in joiners}
+        ):
+            return False
+        running.ping(now)
+        return any(member.heard_at > rendezvous.first.registered_at + _TIME_TO_END for member in members)
 
     def ending_of(self, hello: pb.Hello) -> Ending | None:
         """How the last attempt under a process's name has finished, or begun to."""

@@ -22,7 +22,9 @@ def no_try_is_left(monkeypatch):
 
 
 def at(number, rank=0, size=1):
-    return types.SimpleNamespace(number=number, _try=tries.Try(tries.Place(rank, size, range(1, size + 1), lambda: False)))
+    return types.SimpleNamespace(
+        number=number, _try=tries.Try(tries.Place(rank, size, range(1, size + 1), lambda: False))
+    )
 
 
 def whole(loader, number, size):
