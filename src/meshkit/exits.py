@@ -12,7 +12,7 @@ import sys
 import threading
 import weakref
 from types import FrameType
-from typing import Protocol
+from typing import Any, Protocol
 
 from meshkit import grpc_forks
 from meshkit.core import unread
@@ -40,6 +40,7 @@ _open: weakref.WeakKeyDictionary[Leaver, None] = weakref.WeakKeyDictionary()
 # The process that has used gRPC, which does not survive a fork.
 _grpc_user: int | None = None
 _script: FrameType | None = None
+_finalizer: Any = None
 _noted: list[BaseException | None] = []
 
 
@@ -51,6 +52,7 @@ def register(leaver: Leaver, uses_grpc: bool = True) -> None:
         _grpc_user = os.getpid()
         grpc_forks.protect_children()
     _install_hooks(os.getpid())
+    hook_multiprocessing()
     _open[leaver] = None
 
 
@@ -94,8 +96,14 @@ def _install_hooks(pid: int) -> None:
     os.register_at_fork(after_in_child=_disown_all)
     if threading.main_thread().is_alive():
         threading._register_atexit(_before_joining_threads)  # type: ignore[attr-defined]
+
+
+def hook_multiprocessing() -> None:
+    """In a child of multiprocessing, has its function's end noticed. It works only once that function has begun."""
+    global _finalizer
     multiprocessing = sys.modules.get("multiprocessing")
-    if multiprocessing and multiprocessing.parent_process():
+    # multiprocessing drops a child's finalizers as it begins.
+    if multiprocessing and multiprocessing.parent_process() and not (_finalizer and _finalizer.still_active()):
         from multiprocessing import util
 
         def on_return() -> None:
@@ -106,7 +114,7 @@ def _install_hooks(pid: int) -> None:
                     util._flush_std_streams()  # type: ignore[attr-defined]
                     os._exit(_FAILURE)
 
-        util.Finalize(None, on_return, exitpriority=-100)
+        _finalizer = util.Finalize(None, on_return, exitpriority=-100)
 
 
 def _scripts_frame() -> FrameType | None:

@@ -294,7 +294,8 @@ def test_a_standalone_master_shows_the_hang_on_its_page_and_in_its_metrics(lab):
         time.sleep(100) if rank == 1 else dist.barrier()
 
     master = lab.master("--http-port", 0)
-    ranks = lab.ranks(work, 3, master=master, **GLOO, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port())
+    variables = {**GLOO, "MESHKIT_TOKEN": None, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    ranks = lab.ranks(work, 3, master=master, **variables)
     until(lambda: "barrier" in "".join(warnings(*ranks)))
     page, metrics = Elements(fetch(master.page)), fetch(master.page + "metrics")
     assert [each["class"] for _, each in page.found if "title" in each] == ["waiting", "awaited", "waiting"]
@@ -413,3 +414,42 @@ def test_a_hang_in_real_nccl(lab, flags):
     )
     flags.set("go on")
     assert [rank.value() for rank in ranks] == [4 * 2**4] * 2
+
+
+@pytest.mark.gpu
+def test_ddps_constructor_and_a_batch_of_messages_in_real_nccl(lab, flags):
+    def load(what):
+        flags.wait(f"go on with {what}")
+
+    def work(rank):
+        import torch.distributed as dist
+
+        torch = gpus.attach()
+        meshkit.watch()
+        dist.init_process_group("nccl")  # without a device, so that the constructor makes the communicator
+        out, room = torch.ones(4, device="cuda"), torch.zeros(4, device="cuda")
+
+        def trade():
+            batch = [dist.P2POp(dist.isend, out, 1 - rank), dist.P2POp(dist.irecv, room, 1 - rank)]
+            for pending in dist.batch_isend_irecv(batch):
+                pending.wait()
+            return room.sum().item()
+
+        rank == 1 and load("the model")
+        torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4).cuda())
+        trade()
+        time.sleep(8)  # a batch that has completed must not pass for a hang
+        flags.set(f"healthy-{rank}")
+        rank == 1 and load("the batch")
+        total = trade()
+        dist.destroy_process_group()
+        return total
+
+    ranks = lab.ranks(work, 2, MESHKIT_STALL_WARNING=5)
+    until(lambda: re.search(r"waited .* rank 1:\n  rank 1 .* in load", "".join(warnings(*ranks))))
+    flags.set("go on with the model")
+    flags.wait("healthy-0", "healthy-1")
+    assert "batch_isend_irecv" not in "".join(warnings(*ranks))
+    until(lambda: re.search(r"in batch_isend_irecv .* for rank 1:\n  rank 1 .* in load", "".join(warnings(*ranks))))
+    flags.set("go on with the batch")
+    assert [rank.value() for rank in ranks] == [4, 4]

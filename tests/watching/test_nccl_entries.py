@@ -1,6 +1,7 @@
 """The real observers and the real master, on entries shaped as NCCL's recorder gives them. Only torch is a stand-in."""
 
 import pickle
+import random
 import sys
 import types
 
@@ -10,13 +11,35 @@ from meshkit.master.effects import Send
 from meshkit.master.postmortem import Postmortems
 from meshkit.master.state import Master
 from meshkit.v1 import master_pb2 as pb
+from meshkit.watching import messages
 from meshkit.watching.observer import Observer
 
 WARNING, TICK = 30.0, 0.25
 
 
-class World:
-    """Stands for a process group."""
+class Work:
+    def wait(self): ...
+
+
+class ProcessGroup:
+    """One rank's object for a group. The calls of a batch return no work."""
+
+    _device_types = ("cuda",)
+
+    def __init__(self, backend):
+        self.backend, self.collectives, self.messages = backend, 0, 0
+
+    def _get_backend(self, device):
+        return types.SimpleNamespace(name=lambda: self.backend, _get_sequence_number_for_group=lambda: self.collectives)
+
+    def send(self, tensors, peer, tag): ...
+
+    def recv(self, tensors, peer, tag): ...
+
+    def recv_anysource(self, tensors, tag): ...
+
+
+messages.wrap(ProcessGroup, Work)
 
 
 class Rank:
@@ -24,11 +47,15 @@ class Rank:
 
     def __init__(self, job, rank):
         self.job, self.rank, self.answers, self.reads = job, rank, True, 0
-        self.entries, self.status, self.world = [], {}, World()
+        self.entries, self.status, self.running, self.path = [], {}, [], f"/app/rank{rank}.py"
+        self.groups = {name: ProcessGroup(job.backend) for name, ranks in job.groups.items() if rank in ranks}
         self.observer, self.told = Observer(self, WARNING, lambda: job.now), None
 
     def frame(self):
-        return eval(compile("sys._getframe()", f"/app/rank{self.rank}.py", "eval"))
+        return eval(compile("(each for each in ())", self.path, "eval")).gi_frame
+
+    def wrapped_call(self):
+        return None
 
     def cpu_time(self):
         return self.job.now
@@ -36,40 +63,82 @@ class Rank:
     def exception(self):
         return None
 
-    def enqueue(self, name="all_reduce", group="0", shape=(8,), done=False):
-        earlier = [entry for entry in self.entries if entry["process_group"][0] == group]
-        is_p2p, pg_id = " " in name, [*self.job.groups].index(group) + self.rank  # its own number for the group
-        number = (earlier[-1]["collective_seq_id"] if earlier else 0) + (not is_p2p)
+    def enqueue(self, name="all_reduce", group="0", shape=(8,), done=False, parts=0):
+        """With `parts`, it is made of so many broadcasts, as an all_gather of uneven tensors is."""
+        self.groups[group].collectives += 1
+        for part in range(parts if self.job.backend == "nccl" else 0):
+            self._record("_broadcast_oop", group, False, (part,))
+        self._run(self._record("coalesced" if parts else name, group, False, shape), done)
+
+    def message(self, verb, peer, group="0"):
+        self.groups[group].messages += 1
+        self._run(self._record_message(verb, peer, group), False)
+
+    def batch(self, *calls, group="0", done=False):
+        """The first backend never completes the calls' own entries. The second does so at once, and notes no more."""
+        is_first_backend = self.job.backend == "nccl"
+        self.groups[group].messages += is_first_backend
+        for verb, peer in calls:
+            self.groups[group].messages += not is_first_backend
+            entry = self._record_message(verb, peer, group)
+            if not is_first_backend:
+                self._run(entry, True)
+        if is_first_backend:
+            self._run(self._record("coalesced", group, True, None), done)
+
+    def _record_message(self, verb, peer, group):
+        own, other = map(list(self.job.groups[group]).index, (self.rank, peer))
+        getattr(self.groups[group], verb)([types.SimpleNamespace(is_cpu=False)], other, 0)
+        return self._record(f"{verb} {own}{'->' if verb == 'send' else '<-'}{other}", group, True, (8,))
+
+    def _record(self, name, group, is_p2p, shape):
         self.entries = self.entries[-1999:]
         self.entries.append({
-            "pg_id": pg_id, "process_group": (group, "default_pg" if group == "0" else f"mesh_{group}"),
-            "collective_seq_id": number, "is_p2p": is_p2p, "profiling_name": f"nccl:{name}", "retired": done,
-            "input_sizes": [list(shape)], "input_dtypes": ["BFloat16"], "state": "completed" if done else "scheduled",
+            "pg_id": [*self.job.groups].index(group) + self.rank,  # its own number for the group
+            "process_group": (group, "default_pg" if group == "0" else f"mesh_{group}"),
+            "collective_seq_id": self.groups[group].collectives, "p2p_seq_id": self.groups[group].messages,
+            "is_p2p": is_p2p, "profiling_name": f"{self.job.backend}:{name}", "retired": False, "state": "scheduled",
+            "input_sizes": [list(shape)] if shape else [], "input_dtypes": ["BFloat16"] if shape else [],
             "time_created_ns": self.entries[-1]["time_created_ns"] + 1 if self.entries else 0,
         })  # fmt: skip
-        counters = self.status.setdefault(str(pg_id), {"last_completed_collective": -1})
-        counters["last_enqueued_collective"] = number
-        if done:
-            counters["last_completed_collective"] = number
+        return self.entries[-1]
+
+    def _run(self, entry, done):
+        self._count(entry, "last_enqueued_collective")
+        self._complete(entry) if done else self.running.append(entry)
+
+    def _complete(self, entry):
+        entry.update(retired=True, state="completed")
+        self._count(entry, "last_completed_collective")
+
+    def _count(self, entry, counter):
+        """The first backend's counters jump between its two sequences."""
+        numbers = entry["collective_seq_id"], entry["p2p_seq_id"]
+        counters = self.status.setdefault(str(entry["pg_id"]), {"last_completed_collective": -1})
+        counters[counter] = numbers[entry["is_p2p"]] if self.job.backend == "nccl" else sum(numbers)
 
     def complete_all(self):
-        for entry in self.entries:
-            entry.update(retired=True, state="completed")
-        for counters in self.status.values():
-            counters["last_completed_collective"] = counters["last_enqueued_collective"]
+        while self.running:
+            self._complete(self.running.pop(0))
 
-    def dump(self, with_entries, with_stacks, only_active):
+    def dump(self, recorder, with_entries, with_stacks, only_active):
         assert not with_stacks
         self.reads += with_entries
-        return pickle.dumps({"pg_status": self.status, **({"entries": self.entries} if with_entries else {})})
+        status, entries = (self.status, self.entries) if recorder == self.job.recorder else ({}, [])
+        return pickle.dumps({"pg_config": {}, "pg_status": status, **({"entries": entries} if with_entries else {})})
 
     def look(self, probe=None):
-        own = {name: ranks for name, ranks in self.job.groups.items() if self.rank in ranks}
-        self.job.native._dump_nccl_trace, self.job.c10d.GroupMember.WORLD = self.dump, self.world
+        self.job.native._dump_nccl_trace = lambda *flags: self.dump("nccl", *flags)
+        if self.job.backend == "nccl2":
+            self.job.native._dump_fr_trace = lambda *flags, backend="gloo": self.dump(backend, *flags)
+            self.job.c10d._maybe_attach_flight_recorder = None
+        self.job.c10d.GroupMember.WORLD = self.groups["0"]
         self.job.c10d._world = types.SimpleNamespace(
-            pg_names={name: name for name in own}, pg_group_ranks=own, pg_backend_config={"0": "cuda:nccl"}
+            pg_names={group: name for name, group in self.groups.items()},
+            pg_group_ranks={group: self.job.groups[name] for name, group in self.groups.items()},
+            pg_backend_config=dict.fromkeys(self.groups.values(), "cuda:nccl"),
         )
-        wait = self.observer.look(len(self.job.ranks))
+        wait = self.observer.look(self.rank, len(self.job.ranks))
         if probe and probe.sequence:
             self.observer.read_entries(probe.thorough)
         if probe or (wait and wait.call) != self.told:
@@ -81,10 +150,12 @@ class Rank:
 
 
 class Job:
-    def __init__(self, monkeypatch, size, **groups):
+    def __init__(self, monkeypatch, size, backend, **groups):
+        """The backend "nccl" is torch's up to 2.14, and "nccl2" the one from 2.15."""
+        self.backend = self.recorder = backend
         self.now, self.groups, self.warnings, self.reports = 0.0, {"0": range(size), **groups}, [], {}
         self.native = types.SimpleNamespace()
-        self.c10d = types.SimpleNamespace(GroupMember=types.SimpleNamespace(), is_nccl_available=lambda: True)
+        self.c10d = types.SimpleNamespace(GroupMember=types.SimpleNamespace())
         torch = types.SimpleNamespace(_C=types.SimpleNamespace(_distributed_c10d=self.native))
         monkeypatch.setitem(sys.modules, "torch", torch)
         monkeypatch.setitem(sys.modules, "torch.distributed.distributed_c10d", self.c10d)
@@ -133,9 +204,14 @@ class Job:
         return warning.splitlines()
 
 
+@pytest.fixture(params=["nccl", "nccl2"])
+def backend(request):
+    return request.param
+
+
 @pytest.fixture
-def job(monkeypatch):
-    return Job(monkeypatch, 4, tp=[2, 3])
+def job(monkeypatch, backend):
+    return Job(monkeypatch, 4, backend, tp=[2, 3])
 
 
 def test_the_first_pending_call_is_named_however_far_python_has_run_ahead(job):
@@ -147,7 +223,7 @@ def test_the_first_pending_call_is_named_however_far_python_has_run_ahead(job):
             rank.enqueue()
     heading, culprit = job.warning()
     assert heading.startswith("3 of 4 ranks waited 30 s in all_reduce (call 2,102 of the default group) at /app/rank")
-    assert culprit.startswith("  rank 3 (h, pid 103): at /app/rank3.py:1 in <module>")
+    assert culprit.startswith("  rank 3 (h, pid 103): at /app/rank3.py:1 in <genexpr>")
     job.advance(100)
     assert [text.split(" waited ")[1].split(" in ")[0] for text in job.warnings] == ["30 s", "61 s", "2 min"]
     assert [rank.reads for rank in job.ranks] == [1] * 4
@@ -194,8 +270,76 @@ def test_a_rank_that_has_entered_and_then_frozen_or_died_is_named(job, fate, wor
 
 
 def test_a_message_names_its_other_end_by_its_rank_in_the_job(job):
-    job.ranks[2].enqueue("recv 0<-1", "tp")
+    job.ranks[2].message("recv", 3, "tp")
     assert job.warning()[0].endswith("in recv (in the group 'mesh_tp' of ranks 2, 3) at /app/rank2.py:1 for rank 3:")
+
+
+def neighbours(rank, size):
+    return [(verb, peer) for peer in (rank - 1, rank + 1) if 0 <= peer < size for verb in ("send", "recv")]
+
+
+def test_a_healthy_pipeline_draws_nothing_however_long_it_pauses(job):
+    for pause in (2, 2, 3 * WARNING, 2):
+        for rank in job.ranks:
+            rank.batch(*neighbours(rank.rank, 4))
+            rank.enqueue("all_gather", parts=4)
+            rank.complete_all()
+        job.advance(pause)
+    assert (job.warnings, job.reports) == ([], {})
+    assert not job.master.jobs[0].is_troubled
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_chain_of_batches_leads_to_its_head(monkeypatch, backend, seed):
+    """Each stage trades with both neighbours until it is held up. Those at the ends may go on to other things."""
+    choose = random.Random(seed)
+    size = choose.randint(3, 7)
+    job, head = Job(monkeypatch, size, backend), choose.randrange(size)
+    stages = sorted(job.ranks, key=lambda rank: choose.random())
+    for rank in stages:
+        distance = abs(rank.rank - head)
+        for step in range(5 + distance):
+            rank.batch(*neighbours(rank.rank, size), done=step < 4 + distance or not distance)
+        job.advance(TICK * choose.randint(0, 1))
+    job.advance(WARNING + 3)
+    assert [hang.awaited for hang in job.master.jobs[0].hangs(job.now) if hang.awaited] in ([[head]], [[head]] * 2)
+    heading, culprit, *_ = job.warnings[0].splitlines()
+    assert "in batch_isend_irecv" in heading and heading.endswith(f" for rank {head}:")
+    assert culprit.startswith(f"  rank {head} (h, pid {100 + head}): at /app/rank{head}.py:1")
+
+
+def test_a_peer_that_has_done_its_part_of_a_batch_is_not_blamed(job):
+    job.ranks[0].batch(("recv", 1), done=True)
+    job.ranks[1].batch(("send", 0), ("recv", 2))
+    heading, culprit = job.warning()
+    assert heading.startswith("rank 1 waited 30 s in batch_isend_irecv") and heading.endswith(" for rank 2:")
+    assert culprit.startswith("  rank 2 ")
+
+
+def test_groups_that_are_entered_in_different_orders_are_not_put_down_to_the_network(job):
+    for rank in job.ranks:
+        for group in {2: ("0", "tp"), 3: ("tp", "0")}.get(rank.rank, ("0",)):
+            rank.enqueue(group=group)
+    heading, waiter, cycle, also = job.warning()
+    assert heading.endswith("for rank 3:") and "waits in all_reduce (call 1 of the group 'mesh_tp'" in waiter
+    assert cycle.startswith("  ranks wait for each other") and also.endswith("for rank 2")
+
+
+def test_a_wait_for_the_first_communicator_is_seen_and_the_recorder_is_not_taken_for_off(monkeypatch):
+    job = Job(monkeypatch, 2, "nccl")
+    job.recorder, job.ranks[0].path = None, "/site-packages/torch/nn/parallel/distributed.py"
+    heading, culprit = job.warning()
+    assert heading.startswith("rank 0 waited 30 s in DistributedDataParallel") and culprit.startswith("  rank 1 ")
+    assert [rank.observer.troubles for rank in job.ranks] == [[], []]
+
+
+def test_a_recorder_that_notes_nothing_is_noticed(monkeypatch, backend):
+    job = Job(monkeypatch, 2, backend)
+    job.recorder = None
+    job.ranks[0].enqueue()
+    job.advance(1)
+    (trouble,) = job.ranks[0].observer.troubles
+    assert f"flight recorder for {backend} (it is off" in trouble
 
 
 def test_a_gpu_that_is_always_behind_but_moves_draws_nothing_and_neither_does_a_long_silence(job):
@@ -269,11 +413,21 @@ def test_a_report_is_withdrawn_if_the_rank_was_only_cut_off(job):
 
 
 def test_a_rival_launch_is_refused_and_a_later_one_starts_afresh(job):
-    first, newcomer = job.master.watched["job", ""], pb.FromRank(watcher=job.opening(0, joiner=77))
+    first, newcomer = job.master.watched["job", "", 4], pb.FromRank(watcher=job.opening(0, joiner=77))
     job.master.receive(9, "", newcomer, job.now)
-    assert "Give each job its own MESHKIT_JOB" in job.master.effects[-1].message.refusal.reason
+    assert "give each its own MESHKIT_JOB" in job.master.effects[-1].message.refusal.reason
     for rank in range(4):
         job.kill(rank)
     job.master.receive(10, "", newcomer, job.now)
     assert job.master.effects[-1].message.HasField("greeting")
-    assert (job.master.watched["job", ""] is first, job.master.watched["job", ""].connected) == (False, 1)
+    assert (job.master.watched["job", "", 4] is first, job.master.watched["job", "", 4].connected) == (False, 1)
+
+
+def test_an_error_of_a_ranks_own_in_a_call_of_torchs_is_named_as_the_first_failure(job):
+    for rank, text in ((2, "a variable has been modified"), (0, "closed")):
+        raised = pb.Departure(kind=pb.Departure.FAILED, cause=f"raised RuntimeError: {text}", secondary=True)
+        job.ranks[rank].send(departure=raised), job.ranks[rank].send(departure=raised)
+        job.advance(TICK)
+    (report,) = job.reports.values()
+    text = "rank 2 (h, pid 102) raised RuntimeError: a variable has been modified"
+    assert (report["first_cause"], job.warnings) == ({"text": text, "ranks": [2]}, [f"the job's first failure: {text}"])

@@ -33,6 +33,11 @@ def detect(settings: Settings) -> Launch:
     if launch.world_size == 1:
         provisional = not (is_meant or text("TORCHELASTIC_RUN_ID"))
         return dataclasses.replace(launch, rank=0, local_rank=0, local_world_size=1, provisional=provisional)
+    return with_meeting_place(launch, settings)
+
+
+def with_meeting_place(launch: Launch, settings: Settings) -> Launch:
+    """Adds where MASTER_ADDR and MASTER_PORT say that the ranks meet, and the job's name, which follows from that."""
     host, port = variable("MASTER_ADDR", parse_host), variable("MASTER_PORT", parse_port)
     if host and host != launch.host:
         launch = dataclasses.replace(launch, host=host, on_host=None)

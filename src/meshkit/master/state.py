@@ -56,7 +56,7 @@ class Master:
         """
         self.effects: list[Effect] = []
         self.attempts: dict[bytes, Attempt] = {}
-        self.watched: dict[tuple[str, str], WatchedJob] = {}  # by job and launch
+        self.watched: dict[tuple[str, str, int], WatchedJob] = {}  # by job, launch and world size
         self.runs = Runs(self.effects, random_bytes)
         self._names = Names(self.attempts, liveness_timeout, may_have_predecessor)
         self._refusals = Refusals()
@@ -168,7 +168,7 @@ class Master:
         for watched in list(self.watched.values()):
             watched.tick(now)
             if watched.is_over(now):
-                self.ended.append(self.watched.pop((watched.job, watched.launch)))
+                self.ended.append(self.watched.pop((watched.job, watched.launch, len(watched.members))))
         self.runs.tick(now)
 
     # ---- A new stream ----
@@ -225,7 +225,7 @@ class Master:
             return
         if hello.rank < 0 or not watcher.stall_warning > 0:
             raise ValueError("a watcher needs a rank and a stall_warning")
-        key = (hello.job, hello.launch)
+        key = (hello.job, hello.launch, hello.world_size)
         job = self.watched.get(key)
         if job is None:
             self._check_room()
@@ -233,7 +233,7 @@ class Master:
             self.ended.append(job)
             job = None
         if job is None:
-            job = self.watched[key] = WatchedJob(watcher, now, self.effects, self._refusals)
+            job = self.watched[key] = WatchedJob(watcher, now, self.effects, self._refusals, self.watched.values())
         self._unseat(job.members[hello.rank])
         member = Member(hello.rank, hello, connection)
         job.register(member, now)

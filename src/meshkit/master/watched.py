@@ -7,6 +7,7 @@ that finds a restarted master tells it its wait again.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from meshkit.master import wording
 from meshkit.master.access import Refusals
@@ -16,19 +17,27 @@ from meshkit.master.job import Hang, Job
 from meshkit.master.member import RECONNECT_GRACE, Member
 from meshkit.master.survey import Survey
 from meshkit.protocol import LOSSES, RankSet
-from meshkit.text import name_ranks, printable
+from meshkit.text import indented, name_ranks, printable
 from meshkit.v1 import master_pb2 as pb
-from meshkit.watching.hangs import difference_behind, explain_hangs
+from meshkit.watching.hangs import difference_behind, explain_hangs, unmatched_peers
 
 # So many of the ranks that fail in torch's communication have their calls compared with everyone's.
 _MOST_WITNESSES = 8
+# A process that has been refused tries again well within this time, for as long as it lives.
+_RIVAL_STAYS = 3.0
 
 
 class WatchedJob(Job):
-    def __init__(self, first: pb.Watcher, now: float, effects: list[Effect], refusals: Refusals) -> None:
+    def __init__(
+        self, first: pb.Watcher, now: float, effects: list[Effect], refusals: Refusals, watched: Iterable[WatchedJob]
+    ) -> None:
+        """`watched` is a live view of all such jobs. Ranks that differ in their world size are in different ones."""
         super().__init__(first.hello.job, "watched", first.hello.world_size, first.hello.liveness_timeout, effects)
         self.launch, self._refusals = first.hello.launch, refusals
         self._stall_warning, self._started_at, self._dropped_at = first.stall_warning, now, now
+        self._watched = watched
+        # By rank, a second process that claims it, and when it last did.
+        self._rivals: dict[int, tuple[Member, float]] = {}
         self._waiters: dict[int, Member] = {}
         self._absent: set[int] = set()
         self._failures: list[Exit] = []
@@ -45,21 +54,22 @@ class WatchedJob(Job):
 
     def includes(self, hello: pb.Hello, now: float) -> bool:
         """False for a process of a later launch under this name. Raises ValueError for one of a rival launch."""
-        if hello.world_size != len(self.members):
-            rival = next((member for member in self.members if member.connection is not None), None)
-        elif not (rival := self.members[hello.rank]).hello.pid:
+        if not (holder := self.members[hello.rank]).hello.pid:
             return bool(self.connected) or now - hello.process_age < self._dropped_at
-        elif rival.hello.joiner == hello.joiner:
+        if holder.hello.joiner == hello.joiner:
             return True
-        if rival and rival.is_attending:
+        if holder.is_attending:
+            self._rivals[hello.rank] = (Member(hello.rank, hello), now)
             raise ValueError(
-                f"job '{printable(self.job)}' is watched already, with {len(self.members)} ranks, of which rank "
-                f"{rival.rank} is {rival.process}. Give each job its own MESHKIT_JOB"
+                f"rank {holder.rank} of job '{printable(self.job)}' is {holder.process} already. Give each process its "
+                "own rank. If these are two jobs, give each its own MESHKIT_JOB"
             )
         return False
 
     def hangs(self, now: float) -> list[Hang]:
-        return explain_hangs(self.members, self._waiting(), self.liveness, now)
+        hangs = explain_hangs(self.members, self._waiting(), self.liveness, now)
+        conflict = self._conflict(now) if hangs and self._unseen() else None
+        return [conflict] if conflict else hangs
 
     def failures(self) -> list[Exit]:
         return self._failures
@@ -71,10 +81,11 @@ class WatchedJob(Job):
         if failure.secondary and self._has_left_early:
             heading = f"{name_ranks(self._finishers)} finished while others still made calls"
             return Hang(f"{heading}. Then {text}", self._finishers)
-        if failure.secondary:  # the fault is another rank's
-            unseen = [member.rank for member in self.members if not member.hello.pid]
+        if failure.secondary:  # the fault is another rank's, if anything points to one
+            unseen = self._unseen()
             text += f"\n  not heard from, and so perhaps ended before: {name_ranks(unseen)}" if unseen else ""
-            at_fault = (self.scene.awaited if self.scene else []) or unseen
+            hangs = self.scene.hangs if self.scene else []
+            at_fault = (self.scene.awaited if self.scene else []) or unseen or ([] if hangs else at_fault)
         return Hang(text, at_fault)
 
     # ---- Events ----
@@ -102,6 +113,8 @@ class WatchedJob(Job):
             state = message.rank_state
             if not all(RankSet(ranks).fits(len(self.members)) for ranks in (state.wait.members, state.wait.parties)):
                 raise ValueError("it names a rank outside the job")
+            if any(each.peer >= len(self.members) for each in state.wait.counterparts):
+                raise ValueError("it names a peer outside the job")
             member.rank_state, member.located_at = state, now
             self._set_wait(member, state.wait if state.HasField("wait") and not member.departure else None, now)
         elif message.HasField("departure") and not member.departure:
@@ -114,6 +127,8 @@ class WatchedJob(Job):
         return self._survey
 
     def tick(self, now: float) -> None:
+        for member in [member for member in self._waiters.values() if self._is_over(member.wait)]:
+            self._set_wait(member, None, now)
         if self._owes_warning:
             if not self._survey.awaits_answers(now):
                 self._warn(now)
@@ -129,6 +144,36 @@ class WatchedJob(Job):
         """A rank may have frozen since it told of its wait."""
         return [member for member in self._waiters.values() if not member.is_silent]
 
+    def _is_over(self, wait: pb.Wait | None) -> bool:
+        """For a wait of which the rank itself cannot tell."""
+        return wait is not None and wait.is_unsure and not unmatched_peers(wait, self.members)
+
+    def _unseen(self) -> list[int]:
+        return [member.rank for member in self.members if not member.hello.pid]
+
+    def _other_sizes(self) -> list[WatchedJob]:
+        """The jobs of this launch's ranks that have given torch another world size."""
+        ours = [job for job in self._watched if (job.job, job.launch) == (self.job, self.launch) and job is not self]
+        return [job for job in ours if any(map(_is_torchs_rank, job.members))]
+
+    def _conflict(self, now: float) -> Hang | None:
+        """Why a rank that all wait for does not exist."""
+        if others := self._other_sizes():
+            jobs = sorted([self, *others], key=lambda job: len(job.members))
+            lines = (
+                wording.list_members(present, lambda member: f"world size {member.hello.world_size}")
+                for job in jobs
+                if (present := [member for member in job.members if member.is_attending])
+            )
+            cure = "Give all the same WORLD_SIZE. If it counts nodes times devices, every node needs as many devices"
+            return Hang(f"the ranks disagree about the world size. {cure}:{''.join(lines)}", [])
+        if rivals := [rival for rival, at in self._rivals.values() if now < at + _RIVAL_STAYS]:
+            lines = (f"rank {each.rank}: {self.members[each.rank].process} and {each.process}" for each in rivals)
+            claimed, unseen = name_ranks(each.rank for each in rivals), name_ranks(self._unseen())
+            heading = f"several processes claim {claimed}, and none claims {unseen}. Give each process its own rank"
+            return Hang(f"{heading}:{indented(list(lines))}", [])
+        return None
+
     @property
     def _has_left_early(self) -> bool:
         """Whether only a rank that has finished can explain another's broken connection. Gloo does not wait for it."""
@@ -139,6 +184,7 @@ class WatchedJob(Job):
         return int(bool(self._waiters or self.scene))
 
     def _set_wait(self, member: Member, wait: pb.Wait | None, now: float) -> None:
+        wait = None if self._is_over(wait) else wait
         before, member.wait = member.wait, wait
         if wait is None:
             self._waiters.pop(member.rank, None)
@@ -175,7 +221,10 @@ class WatchedJob(Job):
         self._owes_warning = False
         if now >= self._next_warning() and (hangs := self.hangs(now)):  # the answers may show that it has moved on
             self._warned_at = now
-            unseen = [member.rank for member in self.members if not member.hello.pid]
+            unseen = self._unseen()
+            smaller = [job for job in self._other_sizes() if len(job.members) < len(self.members)]
+            if unseen and any(job._waiters and job._unseen() for job in smaller):
+                return  # that one says the same
             lines = filter(None, [*(hang.text for hang in hangs), self._refusals.describe(self.job, unseen, now)])
             self._tell(min(self._waiting(), key=lambda member: member.rank), "\n".join(lines))
 
@@ -187,7 +236,9 @@ class WatchedJob(Job):
         assert first is not None and self.scene is not None
         if self._has_named_the_cause and not self._difference:
             return
-        if self._difference or self._has_left_early or not first.departure.secondary:
+        # The first to raise in a call of torch's may have done so for a reason of its own.
+        is_own_fault = first.departure.rank != member.rank and not self.scene.hangs
+        if self._difference or self._has_left_early or is_own_fault or not first.departure.secondary:
             heading = "the cause of the job's failure" if self._has_named_the_cause else "the job's first failure"
             self._tell(member, f"{heading}: {self.explain(first.departure).text}")
         elif self.scene.hangs:
@@ -198,3 +249,7 @@ class WatchedJob(Job):
 
     def _tell(self, member: Member, text: str) -> None:
         self.send(member, pb.ToRank(stall_report=pb.StallReport(text=text)))
+
+
+def _is_torchs_rank(member: Member) -> bool:
+    return member.is_attending and member.rank_state is not None and member.rank_state.is_torchs_rank

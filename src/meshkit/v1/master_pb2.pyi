@@ -367,7 +367,7 @@ class Ranks(_message.Message):
     def __init__(self, bounds: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Wait(_message.Message):
-    __slots__ = ("group", "members", "sequence", "number", "parties", "call", "site", "closed", "gone", "blocks_rank", "entered", "changes_view", "seconds", "others", "to_peer", "is_confirmed", "regrouping")
+    __slots__ = ("group", "members", "sequence", "number", "parties", "call", "site", "closed", "gone", "blocks_rank", "entered", "changes_view", "seconds", "others", "to_peer", "is_confirmed", "regrouping", "counterparts", "is_unsure")
     class EnteredEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -392,6 +392,8 @@ class Wait(_message.Message):
     TO_PEER_FIELD_NUMBER: _ClassVar[int]
     IS_CONFIRMED_FIELD_NUMBER: _ClassVar[int]
     REGROUPING_FIELD_NUMBER: _ClassVar[int]
+    COUNTERPARTS_FIELD_NUMBER: _ClassVar[int]
+    IS_UNSURE_FIELD_NUMBER: _ClassVar[int]
     group: int
     members: Ranks
     sequence: int
@@ -409,7 +411,19 @@ class Wait(_message.Message):
     to_peer: bool
     is_confirmed: bool
     regrouping: Regrouping
-    def __init__(self, group: _Optional[int] = ..., members: _Optional[_Union[Ranks, _Mapping]] = ..., sequence: _Optional[int] = ..., number: _Optional[int] = ..., parties: _Optional[_Union[Ranks, _Mapping]] = ..., call: _Optional[str] = ..., site: _Optional[str] = ..., closed: _Optional[int] = ..., gone: bool = ..., blocks_rank: bool = ..., entered: _Optional[_Mapping[int, int]] = ..., changes_view: bool = ..., seconds: _Optional[float] = ..., others: _Optional[_Iterable[_Union[Wait, _Mapping]]] = ..., to_peer: bool = ..., is_confirmed: bool = ..., regrouping: _Optional[_Union[Regrouping, _Mapping]] = ...) -> None: ...
+    counterparts: _containers.RepeatedCompositeFieldContainer[Counterpart]
+    is_unsure: bool
+    def __init__(self, group: _Optional[int] = ..., members: _Optional[_Union[Ranks, _Mapping]] = ..., sequence: _Optional[int] = ..., number: _Optional[int] = ..., parties: _Optional[_Union[Ranks, _Mapping]] = ..., call: _Optional[str] = ..., site: _Optional[str] = ..., closed: _Optional[int] = ..., gone: bool = ..., blocks_rank: bool = ..., entered: _Optional[_Mapping[int, int]] = ..., changes_view: bool = ..., seconds: _Optional[float] = ..., others: _Optional[_Iterable[_Union[Wait, _Mapping]]] = ..., to_peer: bool = ..., is_confirmed: bool = ..., regrouping: _Optional[_Union[Regrouping, _Mapping]] = ..., counterparts: _Optional[_Iterable[_Union[Counterpart, _Mapping]]] = ..., is_unsure: bool = ...) -> None: ...
+
+class Counterpart(_message.Message):
+    __slots__ = ("peer", "channel", "count")
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    CHANNEL_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    peer: int
+    channel: int
+    count: int
+    def __init__(self, peer: _Optional[int] = ..., channel: _Optional[int] = ..., count: _Optional[int] = ...) -> None: ...
 
 class Regrouping(_message.Message):
     __slots__ = ("step", "needs_founder", "failed", "at_least", "at_most", "lacks_peers", "tasks", "loop", "is_leaving", "mismatch", "timeout")
@@ -454,7 +468,14 @@ class Probe(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., thorough: bool = ...) -> None: ...
 
 class RankState(_message.Message):
-    __slots__ = ("sequence", "entered", "last_call", "stack", "transports", "own_frames", "handling", "wait", "recorded", "step")
+    __slots__ = ("sequence", "entered", "last_call", "stack", "transports", "own_frames", "handling", "wait", "recorded", "step", "activity", "messages", "is_torchs_rank")
+    class MessagesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     ENTERED_FIELD_NUMBER: _ClassVar[int]
     LAST_CALL_FIELD_NUMBER: _ClassVar[int]
@@ -465,6 +486,9 @@ class RankState(_message.Message):
     WAIT_FIELD_NUMBER: _ClassVar[int]
     RECORDED_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    ACTIVITY_FIELD_NUMBER: _ClassVar[int]
+    MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    IS_TORCHS_RANK_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     entered: int
     last_call: str
@@ -475,7 +499,10 @@ class RankState(_message.Message):
     wait: Wait
     recorded: _containers.RepeatedCompositeFieldContainer[Recorded]
     step: int
-    def __init__(self, sequence: _Optional[int] = ..., entered: _Optional[int] = ..., last_call: _Optional[str] = ..., stack: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., own_frames: _Optional[_Iterable[str]] = ..., handling: _Optional[str] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., recorded: _Optional[_Iterable[_Union[Recorded, _Mapping]]] = ..., step: _Optional[int] = ...) -> None: ...
+    activity: str
+    messages: _containers.ScalarMap[int, int]
+    is_torchs_rank: bool
+    def __init__(self, sequence: _Optional[int] = ..., entered: _Optional[int] = ..., last_call: _Optional[str] = ..., stack: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., own_frames: _Optional[_Iterable[str]] = ..., handling: _Optional[str] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., recorded: _Optional[_Iterable[_Union[Recorded, _Mapping]]] = ..., step: _Optional[int] = ..., activity: _Optional[str] = ..., messages: _Optional[_Mapping[int, int]] = ..., is_torchs_rank: bool = ...) -> None: ...
 
 class StallReport(_message.Message):
     __slots__ = ("text", "missing", "final", "sequence", "is_explained")
@@ -593,7 +620,7 @@ class Watcher(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., stall_warning: _Optional[float] = ...) -> None: ...
 
 class Recorded(_message.Message):
-    __slots__ = ("sequence", "group", "entered", "calls")
+    __slots__ = ("sequence", "group", "entered", "calls", "first_pending")
     class Call(_message.Message):
         __slots__ = ("number", "verb", "tensors")
         NUMBER_FIELD_NUMBER: _ClassVar[int]
@@ -607,11 +634,13 @@ class Recorded(_message.Message):
     GROUP_FIELD_NUMBER: _ClassVar[int]
     ENTERED_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_PENDING_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     group: str
     entered: int
     calls: _containers.RepeatedCompositeFieldContainer[Recorded.Call]
-    def __init__(self, sequence: _Optional[int] = ..., group: _Optional[str] = ..., entered: _Optional[int] = ..., calls: _Optional[_Iterable[_Union[Recorded.Call, _Mapping]]] = ...) -> None: ...
+    first_pending: int
+    def __init__(self, sequence: _Optional[int] = ..., group: _Optional[str] = ..., entered: _Optional[int] = ..., calls: _Optional[_Iterable[_Union[Recorded.Call, _Mapping]]] = ..., first_pending: _Optional[int] = ...) -> None: ...
 
 class Timings(_message.Message):
     __slots__ = ("seconds", "waited", "calls", "age", "places", "on_gpu")

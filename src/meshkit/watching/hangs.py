@@ -1,7 +1,8 @@
 """Explains the waits in a watched job, from what each rank has said of torch's calls.
 
 A recorded collective has a number in its group, so those who lack that number are missing, and those who have it for
-another call differ. Of other calls, only the stacks can speak.
+another call differ. Of other calls, only the stacks can speak. A rank that waits itself is never at fault, so the hang
+that comes first is the one at the head of a chain of waits.
 """
 
 from __future__ import annotations
@@ -17,6 +18,8 @@ from meshkit.protocol import RankSet
 from meshkit.text import format_duration, indented, name_ranks, odd_ones, printable, ranks_by
 from meshkit.v1 import master_pb2 as pb
 
+_CYCLE = "ranks wait for each other, and for nobody else: compare the order of their calls"
+
 
 class _Blame(enum.IntEnum):
     """How much a hang tells, from the most to the least."""
@@ -24,8 +27,8 @@ class _Blame(enum.IntEnum):
     DIFFERENT_CALL = enum.auto()
     ABSENT_RANKS = enum.auto()
     SOME_ABSENT_RANKS = enum.auto()
-    ANOTHER_WAIT = enum.auto()
     NOBODY = enum.auto()
+    ANOTHER_WAIT = enum.auto()
 
 
 def explain_hangs(members: Sequence[Member], waiters: Sequence[Member], liveness: float, now: float) -> list[Hang]:
@@ -33,11 +36,33 @@ def explain_hangs(members: Sequence[Member], waiters: Sequence[Member], liveness
     calls: dict[object, list[Member]] = {}
     for member in sorted(waiters, key=lambda member: member.waiting_since):
         wait = _wait_of(member)
-        calls.setdefault((wait.sequence, wait.number, tuple(wait.parties.bounds)), []).append(member)
+        parties = tuple(awaited_peers(wait, members) if wait.to_peer else wait.parties.bounds)
+        calls.setdefault((wait.sequence, wait.number, wait.to_peer, parties), []).append(member)
     describe = functools.partial(_describe, liveness=liveness)
     explained = [_Call(members, several, now).explain(describe) for several in calls.values()]
-    hangs = [hang for _, hang in sorted(explained, key=lambda pair: pair[0])[:MOST_HANGS]]
+    explained.sort(key=lambda pair: pair[0])
+    hangs = [hang for _, hang in explained[:MOST_HANGS]]
+    if hangs and explained[0][0] is _Blame.ANOTHER_WAIT:
+        hangs[0] = Hang(f"{hangs[0].text}\n  {_CYCLE}", [])
     return hangs[:1] + [Hang(f"also, {_first_line(hang.text)}", hang.awaited) for hang in hangs[1:]]
+
+
+def unmatched_peers(wait: pb.Wait, members: Sequence[Member]) -> list[int]:
+    """Those that are not known to have begun their side of the wait's messages."""
+
+    def is_matched(counterpart: pb.Counterpart) -> bool:
+        state = members[counterpart.peer].rank_state
+        return state is not None and 0 < counterpart.count <= state.messages.get(counterpart.channel, 0)
+
+    return sorted({each.peer for each in wait.counterparts if not is_matched(each)})
+
+
+def awaited_peers(wait: pb.Wait, members: Sequence[Member]) -> list[int]:
+    """A batch of messages is pending as a whole, although most of its peers may have done their part."""
+    if unmatched := unmatched_peers(wait, members):
+        return unmatched
+    peers = [members[rank] for rank in RankSet(wait.parties)]
+    return [peer.rank for peer in peers if not wait.counterparts or peer.wait or not _is_sound(peer)]
 
 
 class _Call:
@@ -45,16 +70,19 @@ class _Call:
         """`waiters` has the longest waiter first."""
         self._wait = wait = _wait_of(waiters[0])
         self._waiting = {member.rank for member in waiters}
-        self._parties = [members[rank] for rank in RankSet(wait.parties)]
+        ranks = awaited_peers(wait, members) if wait.to_peer else RankSet(wait.parties)
+        self._parties = [members[rank] for rank in ranks]
         self._waited = f"waited {format_duration(now - waiters[0].waiting_since)} in"
         self._group = printable(_recorded(waiters[0], wait.sequence).group, 200) or "a group"
 
     def explain(self, describe: Callable[[Member], str]) -> tuple[_Blame, Hang]:
         wait, parties = self._wait, self._parties
-        others = [member for member in parties if member.rank not in self._waiting]
+        others = [member for member in parties if wait.to_peer or member.rank not in self._waiting]
         if not wait.number:
             return self._blame(others, f"{name_ranks(self._waiting)} {self._waited} {call_and_site(wait)}", describe)
         missing = [member for member in others if not self._has_entered(member)]
+        # A GPU does not start on a call while an earlier one holds it up.
+        missing = missing or [member for member in others if member.wait and self._is_pending_on(member)]
         heading = f"{len(parties) - len(missing)} of {len(parties)} ranks {self._waited}"
         if found := _difference(parties, wait.sequence, wait.number):
             text = f"{heading} call {wait.number:,} of {self._group}, where the ranks' calls differ:{found.text}"
@@ -76,11 +104,16 @@ class _Call:
 
     def _has_entered(self, member: Member) -> bool:
         """A rank that has since died or frozen is missing all the same."""
-        if member.departure:
-            is_sound = member.departure.kind == pb.Departure.FINISHED
-        else:
-            is_sound = member.connection is not None and not member.is_silent
-        return is_sound and _recorded(member, self._wait.sequence).entered >= self._wait.number
+        return _is_sound(member) and _recorded(member, self._wait.sequence).entered >= self._wait.number
+
+    def _is_pending_on(self, member: Member) -> bool:
+        return 0 < _recorded(member, self._wait.sequence).first_pending <= self._wait.number
+
+
+def _is_sound(member: Member) -> bool:
+    if member.departure:
+        return member.departure.kind == pb.Departure.FINISHED
+    return member.connection is not None and not member.is_silent
 
 
 def difference_behind(failed: Member, members: Sequence[Member]) -> Hang | None:
@@ -119,7 +152,8 @@ def describe_recorded(verb: str, tensors: str) -> str:
 
 def _site_of(member: Member, sequence: int, number: int) -> str:
     if member.wait and (member.wait.sequence, member.wait.number) == (sequence, number):
-        return f" at {member.wait.site}"
+        activity = member.rank_state.activity if member.rank_state else ""
+        return f" at {member.wait.site}" + (f", {activity}" if activity else "")
     if member.departure and member.departure.secondary and member.rank_state and member.rank_state.own_frames:
         return f" at {member.rank_state.own_frames[0]}"
     return ""
@@ -158,4 +192,5 @@ def _describe(member: Member, liveness: float) -> str:
         where = f"waits in {call_and_site(member.wait)}"
     else:
         where = "at " + (", called from ".join(printable(f, 300) for f in state.own_frames[:3]) or "an unknown line")
+    where += f", {printable(state.activity, 1500)}" if state.activity else ""
     return where + (f", while handling {printable(state.handling, 300)}" if state.handling else "")

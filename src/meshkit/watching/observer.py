@@ -4,26 +4,28 @@ The rules:
 
 - A recorded call is a wait once its group has completed nothing for a while. The rank's wait is its oldest such call.
   On a GPU that is all, since Python runs ahead. On the host, the thread must be idle too, or the call is async.
-- Without one, the rank waits if its thread rests in one and the same call of torch.distributed. That covers Gloo's
-  messages, the making of groups, and a torch whose recorder cannot be read.
+- A thread that waits for a message on the host says so itself (messages.py), and that comes first.
+- Without either, the rank waits if its thread rests at one place in a call of torch's, and begins no collective. That
+  covers the making of groups and of NCCL's communicators, and a backend whose recorder cannot be read.
+- Where a recorder misses batches of messages, a rank whose last ones are old may be waiting. The master decides.
 - Entries are read only on suspicion, and within an allowance of time, until a warning is near.
 """
 
 from __future__ import annotations
 
 import math
-import os
 import sys
-import threading
 import time
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Iterable
 
 from meshkit.client.frames import describe_frames, frames_of, own_frames
+from meshkit.client.sampler import ScriptThread
 from meshkit.core.view import derive_id
 from meshkit.protocol import pack_ranks
 from meshkit.text import describe_exception
 from meshkit.v1 import master_pb2 as pb
+from meshkit.watching import messages, torch_calls
+from meshkit.watching.activity import describe_activity, describe_caller
 from meshkit.watching.recorder import Counters, Entry, Recorder, Source
 
 _STILL_FOR = 1.0
@@ -32,35 +34,18 @@ _IDLE_SHARE = 0.02
 # The share of the time that may go on reading entries, and how many seconds of that can be saved up.
 _ALLOWANCE, _MOST_SAVED = 0.004, 0.5
 # These keep a state under the smallest message limit.
-_MOST_GROUPS, _GROUPS_WITH_CALLS, _CALLS_EACH_WAY = 128, 8, 4
-_DISTRIBUTED = tuple(os.path.join("torch", "distributed", name) for name in ("distributed_c10d.py", "rendezvous.py"))
-_BACKWARD = os.path.join("torch", "autograd", "")
+_MOST_GROUPS, _GROUPS_WITH_CALLS, _CALLS_EACH_WAY, _MOST_CHANNELS = 128, 8, 4, 256
 
 
-class Subject:
-    """The thread that makes this, for as long as it lives, and then the main thread."""
+class Subject(ScriptThread):
+    """The script's thread, with what only a hang needs of it."""
 
-    def __init__(self) -> None:
-        threads = (threading.current_thread(), threading.main_thread())
-        clock_of = getattr(time, "pthread_getcpuclockid", lambda ident: time.CLOCK_PROCESS_CPUTIME_ID)
-        self._clocks = {thread: clock_of(thread.ident) for thread in threads}
-
-    @property
-    def _thread(self) -> threading.Thread:
-        return next((thread for thread in self._clocks if thread.is_alive()), threading.main_thread())
-
-    def frame(self) -> FrameType | None:
-        return sys._current_frames().get(self._thread.ident or 0)
-
-    def cpu_time(self) -> float:
-        try:
-            return time.clock_gettime(self._clocks[self._thread])
-        except OSError:  # it has just ended
-            return 0.0
+    def wrapped_call(self) -> messages.Call | None:
+        return messages.running_in(self.thread.ident or 0)
 
     def exception(self) -> BaseException | None:
         """The one that it is handling, as in a `finally` that hangs."""
-        found: object = sys._current_exceptions().get(self._thread.ident or 0)
+        found: object = sys._current_exceptions().get(self.thread.ident or 0)
         found = found[1] if isinstance(found, tuple) else found  # before Python 3.12
         return found if isinstance(found, BaseException) else None
 
@@ -72,8 +57,9 @@ class Observer:
         self._subject, self._clock = subject, clock
         self._still_for, self._urgent_after = min(_STILL_FOR, stall_warning / 2), max(stall_warning - 1, 0)
         self._recorder: Recorder | None = Recorder()
-        # Why the recorder has been given up.
-        self.trouble = ""
+        # Why all recorders have been given up.
+        self._trouble = ""
+        self._rank = 0
         self._counters: dict[Source, Counters] = {}
         # Since when each group has completed nothing, although it had something to complete.
         self._still_since: dict[Source, float] = {}
@@ -82,17 +68,29 @@ class Observer:
         self._read_with: dict[Source, Counters] = {}
         self._looked_at = self._idle_since = self._resting_since = clock()
         self._cpu_time, self._allowance = 0.0, _MOST_SAVED
-        self._unrecorded: tuple[str, int | None] | None = None
         self._backlog: list[Entry] = []
+        # The call of torch's that the thread is in; the same if it is a wrapped one; and what tells it from the next.
+        self._call: str | None = None
+        self._wrapped: messages.Call | None = None
+        self._position: object = None
+        self._counts: dict[tuple[str, str, int], int] = {}
+        self._counted_at = clock()
 
-    def look(self, world_size: int) -> pb.Wait | None:
+    @property
+    def troubles(self) -> list[str]:
+        """A phrase for each reason why it sees less than it should."""
+        reasons = self._recorder.troubles if self._recorder else {"any backend": self._trouble}
+        return [f"cannot read this torch's flight recorder for {name} ({why})" for name, why in reasons.items()]
+
+    def look(self, rank: int, world_size: int) -> pb.Wait | None:
         """To be called a few times a second. Returns the rank's wait."""
-        now, cpu_time = self._clock(), self._subject.cpu_time()
+        self._rank, now, cpu_time = rank, self._clock(), self._subject.cpu_time()
         elapsed, self._looked_at = now - self._looked_at, now
         if cpu_time - self._cpu_time > _IDLE_SHARE * max(elapsed, 0.1):
             self._idle_since = now
         self._cpu_time, self._allowance = cpu_time, min(self._allowance + _ALLOWANCE * elapsed, _MOST_SAVED)
         self._guarded(lambda recorder: self._follow_counters(recorder.counters(), now))
+        self._guarded(lambda _: self._follow_counts(messages.counts(), now))
         self._follow_stack(now)
         for source, counters in self._counters.items():
             still = now - self._still_since[source]
@@ -101,7 +99,10 @@ class Observer:
                 is_urgent = still >= self._urgent_after and not self._is_known(source)
                 if is_urgent or counters.enqueued != counters.completed:
                     self.read_entries(is_urgent)
-        return self._recorded_wait(now) or self._unrecorded_wait(world_size, now)
+        unrecorded = self._unrecorded_wait(world_size, now)
+        if unrecorded and unrecorded.to_peer and all(entry.on_host for entry in self._backlog):
+            return unrecorded
+        return self._recorded_wait(now) or unrecorded or self._possible_wait(now)
 
     def read_entries(self, at_any_cost: bool) -> None:
         if self._read_with != self._counters and (at_any_cost or self._allowance > 0):
@@ -113,6 +114,10 @@ class Observer:
         state = pb.RankState(stack=describe_frames(frames), own_frames=map(str, own_frames(frames)[:3]), wait=wait)
         if wait and frames:
             state.wait.site = own_frames(frames)[0].site
+        if not error:
+            state.activity = describe_caller(frames) if wait else describe_activity(frames)
+        for (group, verb, peer), count in list(self._counts.items())[-_MOST_CHANNELS:]:
+            state.messages[messages.channel(group, verb, self._rank, peer)] = count
         if handled := None if error else self._subject.exception():
             state.handling = describe_exception(handled)
         state.recorded.extend(_summarise(self._entries))
@@ -128,7 +133,7 @@ class Observer:
                 use(self._recorder)
         except Exception as error:
             self._recorder, self._counters, self._entries, self._backlog = None, {}, [], []
-            self.trouble = describe_exception(error)
+            self._trouble = describe_exception(error)
 
     def _follow_counters(self, counters: dict[Source, Counters], now: float) -> None:
         for source, new in counters.items():
@@ -160,50 +165,67 @@ class Observer:
                 continue
             since = max(self._still_since[entry.source], self._idle_since if entry.on_host else -math.inf)
             if now - since >= self._still_for:
-                parties = pack_ranks(entry.group.members if entry.peer is None else [entry.peer])
-                wait = pb.Wait(sequence=entry.group.sequence, number=entry.number, parties=parties)
-                wait.call, wait.seconds, wait.to_peer = _describe(entry), now - since, entry.peer is not None
+                wait = self._wait_for_messages((entry.group.name, *message) for message in entry.messages)
+                if not entry.messages:
+                    wait = pb.Wait(parties=pack_ranks(entry.group.members))
+                wait.sequence, wait.number = entry.group.sequence, entry.number
+                wait.call, wait.seconds = _describe(entry), now - since
                 return wait
         return None
+
+    # ---- Messages on GPUs ----
+
+    def _follow_counts(self, counts: dict[tuple[str, str, int], int], now: float) -> None:
+        if counts != self._counts:
+            self._counts, self._counted_at = counts, now
+
+    def _wait_for_messages(self, channels: Iterable[tuple[str, str, int]]) -> pb.Wait:
+        """Each is a group's name, a verb and a peer."""
+        channels = list(dict.fromkeys(channels))
+        wait = pb.Wait(parties=pack_ranks(sorted({peer for _, _, peer in channels})), to_peer=True)
+        for group, verb, peer in channels if len(channels) <= _MOST_CHANNELS else ():
+            theirs = messages.channel(group, "recv" if verb == "send" else "send", peer, self._rank)
+            wait.counterparts.add(peer=peer, channel=theirs, count=self._counts.get((group, verb, peer), 0))
+        return wait
+
+    def _possible_wait(self, now: float) -> pb.Wait | None:
+        is_old = 0 < len(self._counts) <= _MOST_CHANNELS and now - self._counted_at >= self._still_for
+        if not (is_old and self._recorder and self._recorder.misses_batches):
+            return None
+        wait = self._wait_for_messages(self._counts)
+        wait.call, wait.seconds, wait.is_unsure = "batch_isend_irecv", now - self._counted_at, True
+        wait.sequence = derive_id(0, wait.call)
+        return wait
 
     # ---- The stack ----
 
     def _follow_stack(self, now: float) -> None:
-        frame = self._subject.frame()
-        path = frame.f_code.co_filename if frame else ""
-        if frame is None or not (path.endswith(_DISTRIBUTED) or (self._recorder is None and _BACKWARD in path)):
-            self._unrecorded = None
-        # A flag that only debuggers read tells this call from the next. To keep the frame would keep its tensors.
-        elif frame.f_trace_lines or self._unrecorded is None:
-            frame.f_trace_lines, self._resting_since, self._unrecorded = False, now, _public_call(frame)
+        self._wrapped, stack = self._subject.wrapped_call(), torch_calls.stack_from(self._subject.frame())
+        self._call, position = torch_calls.call_in(stack), None
+        if self._call == torch_calls.BACKWARD and self._recorder and not self._recorder.misses_default_group:
+            self._call = None
+        if self._call:
+            # To keep a frame would keep its tensors.
+            place = [(frame.f_code, frame.f_lasti) for frame in stack]
+            position = self._wrapped or (place, self._recorder and self._recorder.calls_begun())
+        if position != self._position:
+            self._position, self._resting_since = position, now
 
     def _unrecorded_wait(self, world_size: int, now: float) -> pb.Wait | None:
-        if self._unrecorded is None:
+        if self._call is None:
             return None
-        verb, peer = self._unrecorded
-        since = max(self._resting_since, self._idle_since if verb == "backward" else -math.inf)
-        # Until the entries are read, this may be a recorded call, whose number says more.
-        is_unread = any(c.enqueued != c.completed and self._read_with.get(s) != c for s, c in self._counters.items())
-        if now - since < self._still_for or (is_unread and now - since < self._urgent_after):
+        since = max(self._resting_since, self._idle_since if self._call == torch_calls.BACKWARD else -math.inf)
+        if now - since < self._still_for:
             return None
-        to_peer = peer is not None and 0 <= peer < world_size
-        parties = pack_ranks([peer] if to_peer and peer is not None else range(world_size))
-        return pb.Wait(sequence=derive_id(0, verb), parties=parties, call=verb, seconds=now - since, to_peer=to_peer)
-
-
-def _public_call(innermost: FrameType) -> tuple[str, int | None]:
-    """The function of torch's that the script has called, and the rank at the other end of a message."""
-    if _BACKWARD in innermost.f_code.co_filename:
-        return "backward", None
-    outermost = innermost
-    frame: FrameType | None = innermost
-    while frame:
-        if frame.f_code.co_filename.endswith(_DISTRIBUTED):
-            outermost = frame
-        frame = frame.f_back
-    verb = outermost.f_code.co_name
-    peer = outermost.f_locals.get("dst" if "send" in verb else "src") if verb.startswith(("send", "recv")) else None
-    return verb, peer if type(peer) is int else None
+        if self._wrapped and (peers := [peer for peer in self._wrapped.peers() if peer != self._rank]):
+            call, parties, to_peer = self._wrapped.verb, pack_ranks(sorted(peers)), True
+        else:
+            # Until the entries are read, this may be a recorded call, whose number says more.
+            unread = (c.enqueued != c.completed and self._read_with.get(s) != c for s, c in self._counters.items())
+            if now - since < self._urgent_after and any(unread):
+                return None
+            call, parties, to_peer = self._call, pack_ranks(range(world_size)), False
+        return pb.Wait(sequence=derive_id(0, call), parties=parties, call=call, seconds=now - since, to_peer=to_peer)
 
 
 def _describe(entry: Entry) -> str:
@@ -223,6 +245,7 @@ def _summarise(entries: list[Entry]) -> list[pb.Recorded]:
     for index, calls in enumerate(groups):
         group = calls[-1].group
         summaries.append(pb.Recorded(sequence=group.sequence, group=group.label, entered=calls[-1].number))
+        summaries[-1].first_pending = next((call.number for call in calls if call.is_pending), 0)
         middle = next((place for place, call in enumerate(calls) if call.is_pending), len(calls))
         if index >= len(groups) - _GROUPS_WITH_CALLS:
             for call in calls[max(middle - _CALLS_EACH_WAY, 0) : middle + _CALLS_EACH_WAY]:

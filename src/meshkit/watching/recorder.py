@@ -1,11 +1,21 @@
-"""Reads torch's flight recorders, which note every collective. All use of torch's private interface is here.
+"""Reads torch's flight recorders, which note every collective.
 
 Counters take microseconds. Entries take up to a tenth of a second, in which the script's threads stand still. Stacks
 would take seconds, and are never asked for.
+
+Each backend has a recorder of its own, and what they hold depends on torch's release:
+
+- Up to 2.10 they are off unless a variable gives them a size. Up to 2.7 Gloo has none.
+- NCCL's first backend notes each call of a batch, and then the batch under the same number. Only that entry completes.
+- From 2.15 "nccl" means the backend "nccl2", whose entries for a batch all complete at once. So a batch that hangs
+  does not show there.
+- From 2.16 Gloo notes messages. They complete only when the script waits for them, and so say nothing.
 """
 
 from __future__ import annotations
 
+import contextlib
+import importlib.metadata
 import os
 import pickle
 import re
@@ -14,11 +24,13 @@ import weakref
 from typing import Any, NamedTuple
 
 from meshkit.core.view import derive_id
-from meshkit.text import name_ranks, printable
+from meshkit.text import describe_exception, name_ranks, printable
 
-# Gloo has one recorder, and NCCL, in the builds that have it, another.
-_DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+# The first that is set counts. Releases that know both warn of the second.
 _BUFFER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+_DEFAULT_SIZE = 2000
+# One explains its own hangs, and the other has none.
+_NEED_NO_RECORDER = ("meshkit", "fake")
 # The verbs whose inputs must be alike on all ranks. In the others, a root or an uneven split may well differ.
 _ALIKE = {"all_reduce", "broadcast", "reduce", "all_gather", "_all_gather_base", "_reduce_scatter_base"}
 _MESSAGE = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
@@ -35,20 +47,27 @@ class Counters(NamedTuple):
 
 
 class Group(NamedTuple):
+    """A process group on one backend."""
+
     # The same on every member.
     sequence: int
     label: str
     members: list[int]
+    # torch's name for it.
+    name: str
 
 
 class Entry(NamedTuple):
+    """A call, or a batch of them."""
+
     source: Source
     group: Group
-    # 0 for a message.
+    # 0 for messages.
     number: int
     verb: str
     tensors: str
-    peer: int | None
+    # "send" or "recv", and the rank in the job at the other end.
+    messages: tuple[tuple[str, int], ...]
     is_pending: bool
     # Whether it runs on the host, so that a rank which computes is not waiting for it.
     on_host: bool
@@ -58,22 +77,57 @@ class Entry(NamedTuple):
     op_id: int = 0
 
 
+def turn_on() -> None:
+    """Gives the recorders a size where they have none by default. torch reads it as it makes its first group."""
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        version = getattr(sys.modules.get("torch"), "__version__", None) or importlib.metadata.version("torch")
+        release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+        if release < (2, 11) and not _size_variable():
+            os.environ[_BUFFER_SIZES[release < (2, 8)]] = str(_DEFAULT_SIZE)
+
+
+def c10d() -> Any:
+    """torch's module of process groups, or None."""
+    return sys.modules.get("torch.distributed.distributed_c10d")
+
+
+def members_of(process_group: Any) -> list[int]:
+    """Their ranks in the job, in the group's order. Empty once it is destroyed."""
+    return list(c10d()._world.pg_group_ranks.get(process_group, ()))
+
+
 class Recorder:
-    """Any exception from here means that the interface is missing or has changed."""
+    """Any exception from here means that torch's table of groups is missing or has changed."""
 
     def __init__(self) -> None:
+        # By backend, why its recorder has been given up.
+        self.troubles: dict[str, str] = {}
+        # For each process group, a device that each of its backends serves.
+        self._devices: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
         # Entries outlive their groups, whose names the next init_process_group gives out again.
         self._world: weakref.ref[Any] | None = None
         self._seen: set[Source] = set()
         self._dead: set[Source] = set()
 
+    @property
+    def misses_default_group(self) -> bool:
+        world = c10d().GroupMember.WORLD
+        names = self._devices.get(world, {}) if world else {}
+        return bool(names) and names.keys() <= self.troubles.keys()
+
+    @property
+    def misses_batches(self) -> bool:
+        """Whether a batch of messages could hang on a GPU without a pending entry."""
+        return any(name != "gloo" and (name != "nccl" or name in self.troubles) for name in self._backends())
+
     def counters(self) -> dict[Source, Counters]:
-        counters = {
-            (name, int(number)): Counters(status["last_enqueued_collective"], status["last_completed_collective"])
-            for name, dump in self._dumps(with_entries=False).items()
-            for number, status in dump["pg_status"].items()
-        }
-        world = _c10d().GroupMember.WORLD
+        counters: dict[Source, Counters] = {}
+        for name in self._backends() - self.troubles.keys():
+            try:
+                counters |= self._counters_of(name)
+            except Exception as error:
+                self.troubles[name] = str(error) if isinstance(error, _UnrecordedError) else describe_exception(error)
+        world = c10d().GroupMember.WORLD
         if world is None or self._world is None or self._world() is not world:
             self._dead |= self._seen
             self._world = None if world is None else weakref.ref(world)
@@ -82,35 +136,82 @@ class Recorder:
 
     def entries(self) -> list[Entry]:
         """The oldest first."""
-        world = _c10d()._world
-        members = {name: list(world.pg_group_ranks.get(group, ())) for group, name in list(world.pg_names.items())}
-        groups: dict[tuple[str, str], Group] = {}
-        entries = []
-        for recorder, dump in self._dumps(with_entries=True).items():
-            for raw in dump["entries"]:
-                source, (name, description) = (recorder, raw["pg_id"]), raw["process_group"]
-                if source not in self._dead and members.get(name):
-                    if (recorder, name) not in groups:
-                        label = _label(description, members[name])
-                        groups[recorder, name] = Group(derive_id(0, f"{recorder} {name}"), label, members[name])
-                    entries.append(_entry(source, groups[recorder, name], raw))
+        entries: list[Entry] = []
+        for name in self._backends() - self.troubles.keys():
+            try:
+                entries += self._entries_of(name)
+            except Exception as error:
+                self.troubles[name] = describe_exception(error)
         return sorted(entries, key=lambda entry: entry.created_at)
 
-    def _dumps(self, with_entries: bool) -> dict[str, Any]:
-        if next(filter(None, map(os.environ.get, _BUFFER_SIZES)), None) == "0":
-            raise LookupError(f"it is turned off by {next(filter(os.environ.get, _BUFFER_SIZES))}=0")
-        native = sys.modules["torch"]._C._distributed_c10d
-        backends = str(list(_c10d()._world.pg_backend_config.values()))
-        # The pickle is this process's own. The arguments: entries, their stacks, only the active ones.
+    def calls_begun(self, backend: str | None = None) -> list[int]:
+        """For each group, a number that grows with every collective. torch keeps it even without a recorder."""
+        numbers = []
+        for group in list(c10d()._world.pg_names):
+            for name, device in self._devices.get(group, {}).items():
+                with contextlib.suppress(RuntimeError):  # not every backend counts
+                    if device is not None and backend in (None, name):
+                        numbers.append(group._get_backend(device)._get_sequence_number_for_group())
+        return numbers
+
+    def _backends(self) -> set[str]:
+        """The names that they give themselves, which need not be those that the script has asked for."""
+        world, names = c10d()._world, set[str]()
+        for group, asked_for in list(world.pg_backend_config.items()):
+            if group not in self._devices:
+                found = {group._get_backend(device).name(): device for device in group._device_types}
+                self._devices[group] = found or {asked_for.rpartition(":")[2]: None}
+            names.update(self._devices[group])
+        return names.difference(_NEED_NO_RECORDER)
+
+    def _counters_of(self, name: str) -> dict[Source, Counters]:
+        # NCCL counts its first call before it has a communicator, and notes nothing until then.
+        has_made_calls = not any(source[0] == name for source in self._seen) and max([0, *self.calls_begun(name)]) > 1
+        dump = _dump(name, with_entries=False)
+        if has_made_calls and not dump["pg_status"] and not dump["pg_config"]:
+            raise _UnrecordedError("it is off, as it is up to torch 2.10 if watch() comes after init_process_group")
         return {
-            name: pickle.loads(getattr(native, function)(with_entries, False, False))
-            for name, function in _DUMPS.items()
-            if name in backends and (name == "gloo" or _c10d().is_nccl_available())
+            (name, int(number)): Counters(status["last_enqueued_collective"], status["last_completed_collective"])
+            for number, status in dump["pg_status"].items()
         }
 
+    def _entries_of(self, recorder: str) -> list[Entry]:
+        members = {name: members_of(group) for group, name in list(c10d()._world.pg_names.items())}
+        groups: dict[str, Group] = {}
+        calls: dict[tuple[Source, bool, int], Entry] = {}
+        for raw in _dump(recorder, with_entries=True)["entries"]:
+            source, (name, description), is_p2p = (recorder, raw["pg_id"]), raw["process_group"], raw["is_p2p"]
+            if source in self._dead or not members.get(name) or (is_p2p and recorder == "gloo"):
+                continue
+            if name not in groups:
+                label = _label(description, members[name])
+                groups[name] = Group(derive_id(0, f"{recorder} {name}"), label, members[name], name)
+            key = (source, is_p2p, raw["p2p_seq_id" if is_p2p else "collective_seq_id"])
+            entry = _entry(source, groups[name], raw)
+            if is_p2p and key in calls:
+                entry = entry._replace(verb="batch_isend_irecv", messages=calls[key].messages + entry.messages)
+            calls[key] = entry
+        return list(calls.values())
 
-def _c10d() -> Any:
-    return sys.modules["torch.distributed.distributed_c10d"]
+
+class _UnrecordedError(Exception):
+    """A backend's calls are not recorded, for a reason that is known."""
+
+
+def _size_variable() -> str | None:
+    return next(filter(os.environ.get, _BUFFER_SIZES), None)
+
+
+def _dump(backend: str, with_entries: bool) -> Any:
+    if (variable := _size_variable()) and os.environ[variable] == "0":
+        raise _UnrecordedError(f"it is turned off by {variable}=0")
+    native = sys.modules["torch"]._C._distributed_c10d
+    function = getattr(native, "_dump_nccl_trace" if backend == "nccl" else "_dump_fr_trace", None)
+    which = {} if backend in ("nccl", "gloo") else {"backend": backend}
+    if function is None or (which and not hasattr(c10d(), "_maybe_attach_flight_recorder")):
+        raise _UnrecordedError("this release has none")
+    # The pickle is this process's own. The arguments: entries, their stacks, only the active ones.
+    return pickle.loads(function(with_entries, False, False, **which))
 
 
 def _label(description: str, members: list[int]) -> str:
@@ -121,15 +222,15 @@ def _label(description: str, members: list[int]) -> str:
 
 
 def _entry(source: Source, group: Group, raw: dict[str, Any]) -> Entry:
-    backend, _, verb = raw["profiling_name"].rpartition(":")
-    tensors, peer = "", None
+    verb, tensors = raw["profiling_name"].rpartition(":")[2], ""
+    messages: tuple[tuple[str, int], ...] = ()
     if message := _MESSAGE.fullmatch(verb):
-        verb, peer = message[1], group.members[int(message[2])]
+        verb, messages = message[1], ((message[1], group.members[int(message[2])]),)
     elif verb in _ALIKE:
         inputs = zip(raw["input_dtypes"], raw["input_sizes"][:4], strict=False)
         tensors = ", ".join(f"{dtype}{shape}" for dtype, shape in inputs)
-    # Only NCCL's entries have a state that moves. They are retired a little after they complete.
+    # Up to 2.15 the state of Gloo's entries never moves. NCCL's are retired a little after they complete.
     is_pending = not raw["retired"] and raw["state"] != "completed"
-    number = 0 if raw["is_p2p"] else raw["collective_seq_id"]
-    entry = Entry(source, group, number, verb, tensors, peer, is_pending, backend == "gloo", raw["time_created_ns"])
+    number, on_host = 0 if raw["is_p2p"] else raw["collective_seq_id"], source[0] == "gloo"
+    entry = Entry(source, group, number, verb, tensors, messages, is_pending, on_host, raw["time_created_ns"])
     return entry._replace(completed_at=raw.get("time_discovered_completed_ns") or 0, op_id=raw.get("op_id", 0))

@@ -16,6 +16,7 @@ from meshkit.client.sampler import ScriptThread
 from meshkit.core import threads
 from meshkit.text import describe_exception
 from meshkit.v1 import master_pb2 as pb
+from meshkit.watching import messages
 from meshkit.watching.recorder import Counters, Entry, Recorder, Source
 
 _DISTRIBUTED = os.path.join("torch", "distributed", "distributed_c10d.py")
@@ -51,7 +52,7 @@ class TorchCalls:
         return not self._completed
 
     def is_waiting(self, script: ScriptThread, frame: FrameType) -> bool:
-        if frame.f_code.co_filename.endswith(_DISTRIBUTED):
+        if frame.f_code.co_filename.endswith((_DISTRIBUTED, messages.__file__)):
             return True
         if not (self.on_gpu or (threads.may_wait_in_torch(frame) and script.waits_for_a_thread())):
             return False
@@ -111,6 +112,8 @@ class _Log:
             entries = self._recorder.entries()
         except Exception as error:
             self.note, entries = f"torch's flight recorder cannot be read ({describe_exception(error)})", []
+        for backend, why in self._recorder.troubles.items():
+            self.note = f"torch's flight recorder for {backend} cannot be read ({why})"
         if self._ends and not entries:
             self.note = self.note or "its last calls are missing, since its process groups were destroyed"
         self._poll()
