@@ -202,6 +202,33 @@ def test_a_replacement_may_call_init_first_and_keeps_its_keywords(lab):
     assert run(lab, body, "--respawn", 1).succeed() == f"{(undisturbed(5), 2)}\n" * 2
 
 
+@pytest.mark.heavy
+def test_run_refuses_a_script_whose_replacements_would_wait_in_init_process_group(lab):
+    body = """
+    import torch.distributed
+    torch.distributed.init_process_group("gloo")
+    training.train(3)
+    """
+    launcher = run(lab, body, "--respawn", 50)
+    assert launcher.wait() == 1
+    assert "Remove the call" in launcher.stderr and "is replaced" not in launcher.stderr
+
+
+@pytest.mark.heavy
+def test_run_fails_if_the_last_save_outlasts_the_timeout(lab):
+    body = "training.train(3, after=lambda step: step.number == 2 and meshkit.rank() == 0 and time.sleep(60))"
+    launcher = run(lab, body, "--respawn", 3, MESHKIT_TIMEOUT=2)
+    assert launcher.wait() != 0
+    assert "too slow for `timeout`" in launcher.stderr
+
+
+def test_a_loss_in_a_call_outside_the_block_says_where_the_call_belongs(lab):
+    def work(rank):
+        train(3, after=lambda step: die() if rank else meshkit.barrier())
+
+    assert "make this call in `with step:`" in str(lab.ranks(work, 2)[0].error(meshkit.PeerLostError))
+
+
 def test_run_replaces_nobody_when_the_ranks_disagree(lab):
     body = """
     for step in meshkit.steps({}, total=3):

@@ -671,7 +671,7 @@ def test_run_replaces_failed_ranks_and_succeeds_if_the_job_does(lab, budget, min
     run = lab.start([BIN / "meshkit", "run", "-n", 2, "--respawn", budget, lab.script(RESPAWNED), min_size, code])
     assert (run.wait(), run.stdout) == (status, f"{undisturbed(8)}\n" * finishers), run.stderr
     assert run.stderr.count("signal 9 (Killed), and is replaced") == min(budget, 3)
-    assert ("--respawn has no replacement left" in run.stderr) == (budget == 0)
+    assert ("--respawn has none left" in run.stderr) == (budget == 0)
     until(lambda: not lab.living(), "all to end", deadline=5)
 
 

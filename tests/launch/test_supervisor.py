@@ -61,6 +61,25 @@ def test_a_rank_that_leaves_behind_the_last_commit_fails_the_launch_unless_all_d
     assert ("behind the last commit" in str(launch.supervisor.verdict())) == is_alone
 
 
+@pytest.mark.parametrize("how", ["too slow", "frozen"])
+def test_a_rank_that_is_given_up_behind_the_last_commit_fails_the_launch(how):
+    launch = Launch(budget=5)
+    launch.finish(launch.ranks[1])
+    if how == "frozen":
+        launch.supervisor.on_stopped(launch.ranks[0], LIVENESS, now=0)
+    else:
+        launch.tell(launch.ranks[1], Note.GIVEN_UP, pid=launch.ranks[0].pid)
+    assert launch.supervisor.is_over() and "given up behind the last commit" in launch.supervisor.verdict().text
+
+
+def test_a_script_that_steps_refuses_ends_the_launch_at_once():
+    supervisor, ranks = Supervisor(2, 5, False, LIVENESS), [Process(slot, 100 + slot, True) for slot in range(2)]
+    list(map(supervisor.started, ranks))
+    supervisor.on_note(ranks[1], Note.REFUSED, {}, now=0)
+    assert not supervisor.on_end(ranks[1], 1)
+    assert supervisor.is_over() and supervisor.verdict().rank == 1
+
+
 def test_an_exception_behind_any_commit_fails_the_launch_however_the_job_goes_on():
     launch = Launch(budget=1)
     launch.tell(launch.ranks[0], Note.RAISED)

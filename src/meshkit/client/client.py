@@ -128,7 +128,9 @@ class Client(ReconnectingClient):
 
     def open_group(self, view: View) -> tuple[GroupState, WaitReporter]:
         assert self.connections is not None
-        state = GroupState(view, self.membership.rank, self.connections.describe, self._announce)
+        state = GroupState(
+            view, self.membership.rank, self.connections.describe, self._announce, self.membership.advice
+        )
         return state, WaitReporter(state, functools.partial(self._loop.post, self._on_waits, view.id))
 
     def attach(self, work: WorkQueue) -> GroupLinks:

@@ -66,6 +66,11 @@ class Membership:
                 return departure
         return None
 
+    def advice(self) -> str:
+        """What to add to the error for a loss."""
+        is_unguarded = self.is_looping and not self.is_in_step
+        return ". To outlive a loss, make this call in `with step:`, or through step.retry()" if is_unguarded else ""
+
     def _concerns_view(self, departure: pb.Departure) -> bool:
         return departure.group in (WHOLE_JOB, self.view.id) and departure.rank in RankSet(self.view.survivors)
 

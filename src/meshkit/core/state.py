@@ -78,10 +78,11 @@ class GroupState:
         own: int,
         describe: Callable[[int], str] = str,
         announce: Callable[[pb.Departure], None] = lambda departure: None,
+        advise: Callable[[], str] = str,
     ) -> None:
-        """`own` is this rank's id. `describe` gives a member's host and process."""
+        """`own` is this rank's id. `describe` gives a member's host and process, and `advise` a cure for a loss."""
         self.view, self.own = view, own
-        self._describe, self._announce = describe, announce
+        self._describe, self._announce, self._advise = describe, announce, advise
         self.collectives = derive_id(view.id, "collectives")
         self.launches = derive_id(view.id, "launches")
         # By sequence: the calls that are complete, and the number of the last that was opened.
@@ -166,6 +167,7 @@ class GroupState:
             kind = _Departure.FAILED
         named = kind in NAMES_ITS_RANKS
         text = printable_lines(cause) if named else f"{self.name(verdict.blamed)} {printable(cause, 2000)}"
+        text += "" if kind in _ERRORS else self._advise()
         error = _ERRORS.get(kind, PeerLostError)(f"{call} cannot complete: {text}", self.view.ranks_of(verdict.blamed))
         if isinstance(error, PeerLostError):
             error.peer_has_finished = verdict.kind == _Departure.FINISHED

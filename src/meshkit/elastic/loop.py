@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
+import os
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
@@ -24,7 +25,8 @@ from meshkit.elastic.rollback import Rollback
 from meshkit.elastic.step import Step
 from meshkit.errors import ConfigError, MeshError, MeshTimeoutError, MismatchError, PeerLostError
 from meshkit.group import Group
-from meshkit.launch import notes
+from meshkit.launch import notes, rundir
+from meshkit.launch.channels import torch_distributed
 from meshkit.launch.notes import Note
 from meshkit.protocol import RankSet
 from meshkit.settings import DEFAULT_JOIN_TIMEOUT, MAX_WORLD_SIZE
@@ -52,14 +54,27 @@ def steps(
     `state` holds all that is the same on every rank: objects with `state_dict` and `load_state_dict`, arrays and
     tensors, and other values. Do each step's work in `with step:`, and change the state only `if step.committed`.
     """
-    if not isinstance(state, MutableMapping):
-        raise ConfigError(f"state must be a dict, such as {{'model': model}}, not {type(state).__name__}")
-    transfer.check(state)
+    try:
+        _check(state)
+    except ConfigError:
+        notes.tell(Note.REFUSED)
+        raise
     start = _whole_number("start", start, 0, LAST_STEP)
     total = total if total is None else _whole_number("total", total, 0, LAST_STEP)
     min_size = _whole_number("min_size", min_size, 1, MAX_WORLD_SIZE)
     max_size = max_size if max_size is None else _whole_number("max_size", max_size, min_size, MAX_WORLD_SIZE)
     return Steps(state, total, start, min_size, max_size)
+
+
+def _check(state: Any) -> None:
+    if not isinstance(state, MutableMapping):
+        raise ConfigError(f"state must be a dict, such as {{'model': model}}, not {type(state).__name__}")
+    transfer.check(state)
+    if rundir.RESPAWNS in os.environ and (distributed := torch_distributed()) and distributed.get_world_size() > 1:
+        raise ConfigError(
+            "the script has a process group of torch's, so a replacement would wait in init_process_group() for ranks "
+            "that never call that again. Remove the call: meshkit's verbs and its DistributedDataParallel need none"
+        )
 
 
 def _whole_number(name: str, value: Any, lowest: int, highest: int) -> int:

@@ -31,6 +31,8 @@ class Note(str, enum.Enum):
     LEFT = "left"
     # It has raised behind a commit, so what it was to do there may be undone.
     RAISED = "raised"
+    # steps() has refused its script, as it would a replacement's.
+    REFUSED = "refused"
     # The job's loop is over. It says whether the script has ended that, by a `break` or an exit.
     FINISHED = "finished"
     # ---- From the launcher ----

@@ -169,16 +169,22 @@ class LocalRanks:
         ended = [process for process, child in self._running.items() if child.popen.poll() is not None]
         for process, child in self._running.items():
             for note, fields in notes.receive(child.notes):
-                attempt = self._supervisor.attempt
+                attempt, given_up = self._supervisor.attempt, self._given_up()
                 self._supervisor.on_note(process, note, fields, time.monotonic())
                 if attempt and attempt != self._supervisor.attempt and not self._supervisor.is_finished:
                     self._announce("the job has lost all its ranks, and starts anew from what its script gives")
+                for other in self._given_up() - given_up:
+                    if self._running[other].popen.poll() is None:
+                        self._announce(f"the job has given up {other.name}, which is stuck, or too slow for `timeout`")
         for process in ended:
             child = self._running.pop(process)
             child.notes.close()
             _signal_group(process, signal.SIGKILL)
             self._on_end(process, child.popen.returncode)
         return bool(self._running)
+
+    def _given_up(self) -> set[Process]:
+        return {process for process in self._running if Note.GIVEN_UP in process.notes}
 
     def _on_end(self, process: Process, status: int) -> None:
         supervisor = self._supervisor
@@ -189,8 +195,9 @@ class LocalRanks:
             if self._first_end is None:
                 self._first_end = process
                 self._tell_of_first_end(list(self._running))
-        elif status and self._replaces and not (supervisor.is_over() or supervisor.is_finished):
-            self._announce(f"{process.name} {how_it_ended(status)}, and --respawn has no replacement left")
+        elif status and self._replaces and not supervisor.is_over():
+            why = "only a job's first loop admits one" if supervisor.is_finished else "--respawn has none left"
+            self._announce(f"{process.name} {how_it_ended(status)}, and gets no replacement: {why}")
 
     def _tell_of_first_end(self, processes: list[Process]) -> None:
         if ended := self._first_end:

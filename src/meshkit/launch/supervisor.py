@@ -2,7 +2,8 @@
 
 It does no I/O. Under steps() it follows the job by its ranks' notes. The rules:
 
-1. A process is replaced if it fails, or ends while its loop goes on. Not once the job's loop is over.
+1. A process is replaced if it fails, or ends while its loop goes on. Not once the job's loop is over, and not if
+   steps() has refused the script.
 2. A process that the job has given up, or that has been stopped for `liveness_timeout`, is killed.
 3. The launch ends as soon as the job needs a process that will not be started.
 4. It has succeeded if the members that had the last commit have, and no rank has raised behind a commit.
@@ -125,7 +126,7 @@ class Supervisor:
     def on_stopped(self, process: Process, seconds: float | None, now: float) -> None:
         """A process has been stopped for so many further seconds, or with None is not."""
         process.stopped_for = 0 if seconds is None else process.stopped_for + seconds
-        if process.stopped_for >= self._liveness_timeout and self.has_begun_steps and not self.is_finished:
+        if process.stopped_for >= self._liveness_timeout and self.has_begun_steps:
             process.notes.add(Note.GIVEN_UP)
             process.kill_at = min(process.kill_at, now)
 
@@ -139,7 +140,7 @@ class Supervisor:
         # Ranks that all exit in the block have finished too.
         if members and len(members) == len(self._members) and not self._has_other_members:
             self.is_finished |= not any(each.status for each in members) and self._waits is None
-        is_wanted = (status != 0 or process.member is not None) and not self.is_finished
+        is_wanted = (status != 0 or process.member is not None) and not (self.is_finished or self._is_refused())
         if is_wanted and self.budget:
             self.budget -= 1
             return True
@@ -151,7 +152,7 @@ class Supervisor:
         """Whether all that still runs is a spare, or has been given up."""
         if self.is_finished:
             return not any(p.member is not None and Note.GIVEN_UP not in p.notes for p in self._running.values())
-        return not self._running
+        return not self._running or self._is_refused()
 
     def dead_end(self) -> str | None:
         """Why the job cannot go on, if it waits for a process that this launch will not start."""
@@ -180,6 +181,12 @@ class Supervisor:
         if not self.has_begun_steps:
             return self.first_failure()
         failure = self._cause([process for process in self._ended if process.status and process.pid in self._members])
+        given_up = [
+            each for each in self._running.values() if Note.GIVEN_UP in each.notes and each.pid in self._members
+        ]
+        if given_up and not failure:
+            text = f"{given_up[0].name} was given up behind the last commit, so its work there may be undone"
+            return Failure(given_up[0].slot, 1, text)
         ways = {process.has_left_early: process for process in self._ended if process.pid in self._members}
         if not failure and True in ways and False in ways:  # the others have kept their ranks, and count on it
             return ways[True].failure(" behind the last commit, so its work behind the loop may be undone")
@@ -188,6 +195,9 @@ class Supervisor:
         # The job is not known to have finished, so whatever ended last has left work undone.
         last = [process for process in self._ended if not self._is_replaced(process)]
         return self._cause([process for process in last if process.status]) or last[-1].failure(" before the job's end")
+
+    def _is_refused(self) -> bool:
+        return not self.has_begun_steps and any(each.status and Note.REFUSED in each.notes for each in self._ended)
 
     def _counts(self, process: Process) -> bool:
         return process.pid in self._members or Note.RAISED in process.notes
