@@ -122,7 +122,9 @@ def _hello(launch: Launch, directions: Directions, slot: pb.Slot | None) -> pb.H
         slot=slot or pb.Slot(rank=launch.rank, local_rank=launch.local_rank),
         steps=launch.for_steps,
         loop=pb.Loop(total=launch.total) if launch.for_steps else None,
-        asks_for_slot=launch.for_query,
+        asks_for_slot=launch.for_query or launch.for_init,
+        is_from_init=launch.for_init,
+        part=launch.part,
     )
 
 

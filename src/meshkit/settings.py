@@ -166,12 +166,12 @@ def folder_or_none(text: str) -> str:
 
 
 def tidy(value: object) -> str:
-    """A value as text, without the spaces and quotes that shells and YAML leave. Empty means unset."""
+    """A value as text, without the spaces, quotes and marks that shells, YAML and editors leave. Empty means unset."""
     if isinstance(value, timedelta):
         value = value.total_seconds()
     elif isinstance(value, range) and value:
         value = f"{value[0]}-{value[-1]}"
-    text = "" if value is None else str(value).strip()
+    text = "" if value is None else str(value).removeprefix("\ufeff").strip()
     if len(text) >= 2 and text[0] == text[-1] and text[0] in "'\"":
         text = text[1:-1].strip()
     return text

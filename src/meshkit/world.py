@@ -182,8 +182,8 @@ def init(
         if seat.reservation:
             seat.reserved_with = Settings.load(arguments, keeping=seat.reserved_with)
             return _GroupToBe()
-        # A replacement can enter its job only through steps().
-        launch = dataclasses.replace(launch, for_query=rundir.RESPAWNS in os.environ)
+        may_be_newcomer = rundir.RESPAWNS in os.environ or bool(launch.is_named and wanted.master)
+        launch = dataclasses.replace(launch, for_init=may_be_newcomer)
         group, seat.failure = seat.adopt(wanted, launch), None
         return group or _GroupToBe()
 

@@ -330,6 +330,47 @@ def test_launchers_are_parts_of_one_job_and_a_new_one_takes_the_place_of_a_lost_
     assert [kept.succeed(), added.succeed()] == [f"{undisturbed(6)}\n" * 2] * 2
 
 
+def test_launches_that_are_each_enough_for_a_job_do_not_share_one(lab, flags):
+    body = """
+    pathlib.Path(f"ready {os.getpid()}").touch()
+    while len(list(pathlib.Path().glob("ready *"))) < 4:
+        time.sleep(0.01)
+    time.sleep(0.5 * meshkit.local_rank())  # so that one rank of each launch waits
+    for step in meshkit.steps({}):
+        with step:
+            assert meshkit.all_gather(os.getppid()) == [os.getppid()] * 2
+            is_over = meshkit.all_reduce(os.path.exists("over"), op="max")
+            time.sleep(0.02)
+        if step.committed and is_over:
+            break
+    """
+    job = {"MESHKIT_MASTER": lab.master().address, "MESHKIT_JOB": "job", "MESHKIT_WORLD_SIZE": 2}
+    launchers = [run(lab, body, **job) for _ in range(2)]
+    until(lambda: not all(launcher.running for launcher in launchers))
+    refused, running = sorted(launchers, key=lambda launcher: launcher.running)
+    (lab.directory / "over").touch()
+    running.succeed()
+    assert refused.wait() == 1 and "a job called 'job' is running already" in refused.stderr
+
+
+def test_run_refuses_a_larger_world_that_it_cannot_find(lab):
+    launcher = run(lab, "say(meshkit.all_reduce(1))", MESHKIT_JOB="job", MESHKIT_WORLD_SIZE=4)
+    assert launcher.wait() != 0 and not launcher.stdout
+    assert "only with MESHKIT_MASTER set" in launcher.stderr
+
+
+def test_a_replacement_in_a_named_job_may_call_init_first(lab):
+    def work(rank, is_first=True):
+        meshkit.init()
+        return train(5, lambda step: is_first and rank and step.number == 2 and die(), min_size=2)[0]
+
+    master = lab.master()
+    survivor, lost = lab.ranks(work, 2, master)
+    lost.wait()
+    (replacement,) = lab.ranks(lambda rank: work(rank, False), 2, master, only=[1])
+    assert survivor.value() == replacement.value() == undisturbed(5)
+
+
 def test_the_report_names_the_exception_that_began_the_end(lab):
     def work(rank):
         def inside(step):

@@ -8,6 +8,7 @@ import sys
 
 from meshkit import settings
 from meshkit.cli.arguments import add_script, check_script, typed
+from meshkit.errors import ConfigError
 
 
 class _Signalled(BaseException):
@@ -43,6 +44,11 @@ def main(arguments: argparse.Namespace) -> int:
     given = settings.Settings.load({})  # one complaint about a bad variable, and not one from each rank
     check_script(arguments)
     is_part = bool(given.master and given.job and given.world_size)
+    if not is_part and (given.world_size or 0) > arguments.nprocs:
+        raise ConfigError(
+            f"MESHKIT_WORLD_SIZE={given.world_size} is more than these {arguments.nprocs} ranks, and they can find the "
+            f"rest only with {'MESHKIT_JOB' if given.master else 'MESHKIT_MASTER'} set. For a job of its own, unset it"
+        )
 
     def interrupt(number: int, frame: object) -> None:
         raise _Signalled(number)

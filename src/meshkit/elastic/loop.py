@@ -158,7 +158,7 @@ class Loop:
         self._batches: tuple[drift.Batch, ...] = ()
         self._batches_before: tuple[drift.Batch, ...] = ()
         if not membership.has_looped:
-            membership.has_looped, membership.first_loop = True, pb.Loop(total=total)
+            membership.has_looped, membership.first_loop = True, pb.Loop(total=total, max_size=terms.max_size)
         if self.client:
             self.client.begin_steps()
             self._note_members()

@@ -54,7 +54,8 @@ def _part_of_a_job(settings: Settings) -> Launch:
         return Launch(0, 1, _given(settings), 0, 1)
     local = rank_in("LOCAL_RANK"), count_in("LOCAL_WORLD_SIZE")
     launch = Launch(None, settings.world_size, _given(settings), *local, variables=("LOCAL_RANK", rundir.VARIABLE))
-    return dataclasses.replace(launch, job=settings.job or DEFAULT_JOB, is_named=_is_named(settings))
+    part = rundir.launch_key() if (launch.local_world_size or 0) >= launch.world_size else None
+    return dataclasses.replace(launch, job=settings.job or DEFAULT_JOB, is_named=_is_named(settings), part=part)
 
 
 def _is_named(settings: Settings) -> bool:

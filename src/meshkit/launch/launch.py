@@ -24,6 +24,8 @@ class Launch:
     domain: str | None = None
     # Random, if meshkit itself has started the launch.
     key: str | None = None
+    # The key of a `meshkit run` that is only a part of its job, but has enough ranks to form that.
+    part: str | None = None
     # A secret that the launcher has made for this launch, and has given only to its ranks.
     password: str | None = dataclasses.field(default=None, repr=False)
     # The launcher has started all the job's ranks; and it has done so on this host.
@@ -46,9 +48,10 @@ class Launch:
     provisional: bool = False
     # Why rank 0 may not come under this launcher, and the cure.
     caveat: str = ""
-    # The first call is steps(), or a query that only the master can answer. So the process may be a newcomer.
+    # The first call is steps(), a query that only the master can answer, or init(). So it may be a newcomer.
     for_steps: bool = False
     for_query: bool = False
+    for_init: bool = False
     # As given to steps().
     total: int | None = None
 

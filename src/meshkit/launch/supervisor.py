@@ -63,7 +63,7 @@ class Process:
         process = f"{socket.gethostname()}, pid {self.pid}"
         if self.member is not None:
             return f"rank {self.member} ({process})"
-        return f"rank {self.slot}" if self.is_numbered else f"a process that had not joined yet ({process})"
+        return f"rank {self.slot}" if self.is_numbered else f"local rank {self.slot} ({process})"
 
     @property
     def is_in_the_job(self) -> bool:

@@ -22,12 +22,12 @@ _ONLY_BY_STEPS = (
     "Move this call into the loop, or remove it"
 )
 
-# A job's name and a launch.
+# A job's name, and a launch or a part that is enough by itself.
 _Key = tuple[str, str]
 
 
 def _key(holder: pb.Hello | Rendezvous) -> _Key:
-    return holder.job, holder.launch
+    return holder.job, holder.launch or holder.part
 
 
 @dataclasses.dataclass
@@ -167,7 +167,8 @@ class Lobby:
         if refusal := self._refusals.describe(hello.job, report.missing, now):
             report.text += f". {refusal}"
             report.is_explained = True
-        elif hello.steps and (ending := self._names.ending_of(hello)):
+        elif ending := self._names.ending_of(hello):
+            report.is_explained = True
             ago = format_duration(now - ending.at)
             report.text += f". A job of that name finished {ago} ago: if this process is a replacement, end it"
         elif rival := next((other for other in rivals if Name.of(other) == Name.of(hello)), None):

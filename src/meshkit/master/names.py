@@ -107,7 +107,8 @@ class Names:
             return None
         # A job that is running and in reach comes back at once, and must not find its name taken.
         wait = RECONNECT_GRACE if first.is_named else 0.0
-        if rendezvous.may_be_newcomers:
+        # Those that come from init() wait for their first lease instead, should they ever call steps().
+        if rendezvous.may_be_newcomers and not first.is_from_init:
             wait = self._earlier_leases_end(first)
         return Obstacle(_just_started(wait - now)) if now < wait else None
 

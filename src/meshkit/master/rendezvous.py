@@ -41,7 +41,7 @@ class Rendezvous:
 
     def __init__(self, first: pb.Hello, effects: list[Effect]) -> None:
         self.job, self.launch, self.is_named = first.job, first.launch, first.is_named
-        self.world_size = first.world_size
+        self.part, self.world_size = first.part, first.world_size
         self.full_at = math.inf
         # For people: why the full set has to wait.
         self.obstacle = ""

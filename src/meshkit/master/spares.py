@@ -166,6 +166,7 @@ class Spares:
         if unlikeness := _unlikeness(hello, next(member.hello for member in members if member.is_attending)):
             raise ValueError(unlikeness)
         _check_replacement(hello, attempt.members)
+        _check_addition(hello, attempt, members)
         others = [other.hello for other in [*members, *self._stages] if other is not candidate]
         hello.slot.CopyFrom(_free_slot(hello, others))
         if hello.steps:
@@ -189,8 +190,8 @@ def _unlikeness(spare: pb.Hello, member: pb.Hello) -> str:
     cure = "Start a newcomer as the job's own ranks were, or give another job its own MESHKIT_JOB"
     if spare.world_size != member.world_size:
         return f"its world size is {spare.world_size}, and the running job was started with {member.world_size}. {cure}"
-    if spare.HasField("loop") and member.HasField("loop") and spare.loop != member.loop:
-        own, jobs = (hello.loop.total if hello.loop.HasField("total") else None for hello in (spare, member))
+    own, jobs = (hello.loop.total if hello.loop.HasField("total") else None for hello in (spare, member))
+    if spare.HasField("loop") and member.HasField("loop") and own != jobs:
         return f"its steps() has total={own}, and the running job's has total={jobs}. {cure}"
     if spare.max_message_size != member.max_message_size:
         return "a newcomer needs the running job's max_message_size"
@@ -209,6 +210,17 @@ def _check_replacement(hello: pb.Hello, members: Iterable[Member]) -> None:
                 "started by another command or user. Start a replacement in the same way, or name the job with "
                 "MESHKIT_JOB. For a new launch, end the old ranks first, or choose another MASTER_PORT"
             )
+
+
+def _check_addition(hello: pb.Hello, attempt: Attempt, living: list[Member]) -> None:
+    """Raises ValueError for a launch that could be a job by itself, and for which the running one has no room."""
+    is_enough = hello.part or (hello.world_size == 1 and not hello.launch)
+    is_its_own = hello.was_spare or (hello.part and any(m.hello.part == hello.part for m in attempt.members))
+    if is_enough and not is_its_own and any(0 < member.hello.loop.max_size <= len(living) for member in living):
+        raise ValueError(
+            f"a job called '{printable(attempt.job)}' is running already (rank {living[0].rank} is "
+            f"{living[0].process}), and its max_size leaves no room. Give this launch another MESHKIT_JOB"
+        )
 
 
 def _free_slot(hello: pb.Hello, others: list[pb.Hello]) -> pb.Slot:

@@ -153,7 +153,7 @@ class AuthResponse(_message.Message):
     def __init__(self, opening: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("user", "job", "rank", "world_size", "origin", "joiner", "host", "host_id", "pid", "process_age", "liveness_timeout", "max_message_size", "resume", "steps", "was_spare", "embedded", "is_named", "launch", "process", "asks_for_slot", "slot", "is_self_contained", "loop", "descent")
+    __slots__ = ("user", "job", "rank", "world_size", "origin", "joiner", "host", "host_id", "pid", "process_age", "liveness_timeout", "max_message_size", "resume", "steps", "was_spare", "embedded", "is_named", "launch", "process", "asks_for_slot", "slot", "is_self_contained", "loop", "descent", "part", "is_from_init")
     USER_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
@@ -178,6 +178,8 @@ class Hello(_message.Message):
     IS_SELF_CONTAINED_FIELD_NUMBER: _ClassVar[int]
     LOOP_FIELD_NUMBER: _ClassVar[int]
     DESCENT_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    IS_FROM_INIT_FIELD_NUMBER: _ClassVar[int]
     user: str
     job: str
     rank: int
@@ -202,13 +204,17 @@ class Hello(_message.Message):
     is_self_contained: bool
     loop: Loop
     descent: Descent
-    def __init__(self, user: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., origin: _Optional[str] = ..., joiner: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., process_age: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., max_message_size: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., steps: bool = ..., was_spare: bool = ..., embedded: bool = ..., is_named: bool = ..., launch: _Optional[str] = ..., process: _Optional[int] = ..., asks_for_slot: bool = ..., slot: _Optional[_Union[Slot, _Mapping]] = ..., is_self_contained: bool = ..., loop: _Optional[_Union[Loop, _Mapping]] = ..., descent: _Optional[_Union[Descent, _Mapping]] = ...) -> None: ...
+    part: str
+    is_from_init: bool
+    def __init__(self, user: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., origin: _Optional[str] = ..., joiner: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., process_age: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., max_message_size: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., steps: bool = ..., was_spare: bool = ..., embedded: bool = ..., is_named: bool = ..., launch: _Optional[str] = ..., process: _Optional[int] = ..., asks_for_slot: bool = ..., slot: _Optional[_Union[Slot, _Mapping]] = ..., is_self_contained: bool = ..., loop: _Optional[_Union[Loop, _Mapping]] = ..., descent: _Optional[_Union[Descent, _Mapping]] = ..., part: _Optional[str] = ..., is_from_init: bool = ...) -> None: ...
 
 class Loop(_message.Message):
-    __slots__ = ("total",)
+    __slots__ = ("total", "max_size")
     TOTAL_FIELD_NUMBER: _ClassVar[int]
+    MAX_SIZE_FIELD_NUMBER: _ClassVar[int]
     total: int
-    def __init__(self, total: _Optional[int] = ...) -> None: ...
+    max_size: int
+    def __init__(self, total: _Optional[int] = ..., max_size: _Optional[int] = ...) -> None: ...
 
 class Descent(_message.Message):
     __slots__ = ("family", "command")
