@@ -97,7 +97,7 @@ SCRIPT = """
     stage = PipelineStage(torch.nn.Linear(4, 4), rank, 3, torch.device("cpu"))
     schedule = ScheduleGPipe(stage, 3, loss_fn=torch.nn.functional.mse_loss)
     step()
-    print(torch.__version__)
+    pathlib.Path("release").write_text(torch.__version__)
     for part in sys.argv[1:]:
         meet(f"before {part}")
         globals()[part]()
@@ -151,11 +151,11 @@ def test_every_usual_wait_leads_to_the_late_rank(lab, release):
         assert re.match(rf"meshkit: {heading}.* at train.py:{line} (for|without) {late}", new[0])
         seen += new
         (lab.directory / part).touch()
-    has_recorder = tuple(map(int, ranks[0].succeed().splitlines()[-1].split(".")[:2])) >= (2, 8)
+    assert [rank.wait() for rank in ranks] == [0] * 3 and lab.reports() == []
+    has_recorder = tuple(map(int, (lab.directory / "release").read_text().split(".")[:2])) >= (2, 8)
     assert ("(call " in "".join(seen)) == has_recorder
     notices = [text for text in warnings(*ranks) if text not in seen]
     assert ["flight recorder for gloo (this release has none)" in text for text in notices] == [True][has_recorder:]
-    assert [rank.wait() for rank in ranks] == [0] * 3 and lab.reports() == []
 
 
 @pytest.mark.heavy
@@ -211,3 +211,23 @@ def test_what_is_wrapped_works_as_before_in_subclasses_and_under_compile_and_kee
 
     ranks = lab.ranks(work, 2, **{**GLOO, "MESHKIT_STALL_WARNING": 60})
     assert [(rank.value(), rank.stderr) for rank in ranks] == [(None, "")] * 2
+
+
+@pytest.mark.heavy
+def test_on_meshkits_own_backend_a_hang_is_told_once_and_no_recorder_is_missed(lab):
+    def work(rank):
+        import time
+
+        import torch.distributed as dist
+
+        import meshkit.compat.torch
+
+        meshkit.watch()
+        dist.init_process_group("meshkit")
+        dist.barrier(), dist.barrier()
+        time.sleep(WARNING + 1.5 if rank else 0)
+        dist.barrier()
+
+    ranks = lab.ranks(work, 2, **GLOO)
+    assert [rank.value() for rank in ranks] == [None] * 2
+    assert [" in barrier" in text for text in warnings(*ranks) if "init_process_group" not in text] == [True]

@@ -23,6 +23,8 @@ def describe_activity(frames: Sequence[Frame]) -> str:
     """Empty if the innermost frame, which comes first, is the script's own."""
     inside = list(itertools.takewhile(lambda frame: not frame.is_the_users, frames))
     activity = next((text for frame in inside for path, text in _ACTIVITIES.items() if path in frame.path), "")
+    if not activity and any(frame.function == "<module>" for frame in inside) and len(inside) < len(frames):
+        activity = "importing"
     if activity == _ACTIVITIES[_LOADER] and (busy := workers.busy_workers()):
         more = [f"{len(busy) - _MOST_WORKERS} more are busy"] if len(busy) > _MOST_WORKERS else []
         return f"{activity}, whose " + "; ".join(busy[:_MOST_WORKERS] + more)

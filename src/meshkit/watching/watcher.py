@@ -33,6 +33,7 @@ class Watcher:
         # The wait that the master was last told, and whether torch had taken the process for a rank by then.
         self._told: tuple[pb.Wait | None, bool] = (None, False)
         self._unaided_after = settings.stall_warning
+        self._has_torch = False
         self._said: set[str] = set()
         self._ending: tuple[BaseException | None, str] | None = None
         self._thread = threading.Thread(target=self._run, name="meshkit-watch", daemon=True)
@@ -80,10 +81,10 @@ class Watcher:
 
     def _connect(self) -> bool:
         """Returns whether this is one of several ranks, as far as is known by now."""
-        if "torch" not in sys.modules:
-            return False
-        importlib.import_module("torch")  # waits, if the script is just importing it
-        if not _prepare_torch():
+        if not self._has_torch and "torch" in sys.modules:
+            importlib.import_module("torch")  # waits, if the script is just importing it
+            self._has_torch = _prepare_torch()
+        if not self._has_torch:
             return False
         was_rank = self._connection.is_torchs_rank
         self._connection.update(torch_calls.joining_in(torch_calls.stack_from(self._subject.frame())))
