@@ -262,3 +262,24 @@ def test_a_trainer_whose_loader_is_stuck(lab, name):
     lab.script(DATA + text)
     job = lab.start([python, *command.replace("PORT", str(free_port())).split()], **GLOO, HF_HUB_OFFLINE=1)
     warning(job, r"1 of 2 ranks waited .* in \w+ \(call .* " + STUCK, deadline=180)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_and_other_children_that_live_for_a_moment_end_as_they_would_unwatched(lab, method):
+    script = f"""
+        import multiprocessing, os, subprocess, torch
+
+        if __name__ == "__main__":
+            torch.distributed.init_process_group("gloo")
+            for _ in range(3):
+                batches = iter(torch.utils.data.DataLoader([1, 2], num_workers=1, multiprocessing_context={method!r}))
+                (worker,) = multiprocessing.active_children()
+                assert len(list(batches)) == 2 and worker.exitcode == 0
+            assert not any(subprocess.call(["true"], preexec_fn=os.setsid) for _ in range(100))
+            torch.distributed.barrier()
+            torch.distributed.destroy_process_group()
+    """
+    command = [sys.executable, "-m", "meshkit", "run", "-n", 2, *WATCH, lab.script(script)]
+    job = lab.start(command, **{**GLOO, "MESHKIT_STALL_WARNING": 60})
+    assert (job.wait(100), job.stderr, lab.reports()) == (0, "", [])

@@ -64,7 +64,7 @@ class Watcher:
                 probe = None
                 with contextlib.suppress(queue.Empty):
                     probe = self._inbox.get(timeout=_INTERVAL)
-                if workers.is_worker():
+                if workers.is_worker() and self._ending is None:
                     exits.unregister(self)
                     workers.serve(self._subject)
                 if self._connect() and self._ending is None:
