@@ -16,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 TESTS = ["integration/test_nccl.py", "integration/test_nccl_streams.py", "integration/test_nccl_faults.py"]
 TESTS += ["integration/compat/test_horovod_cuda.py", "integration/test_watching.py"]
-TESTS += ["integration/compat/test_data_parallel_steps.py"]
+TESTS += ["integration/compat/test_data_parallel_steps.py", "integration/test_slow_jobs.py"]
 # The modules, and the packages that have them.
 NEEDED = {"grpc": "grpcio", "google.protobuf": "protobuf", "pytest_timeout": "pytest-timeout"}
 NEEDED |= {name: name for name in ("cloudpickle", "ifaddr", "msgpack", "numpy", "psutil", "pytest", "torch")}

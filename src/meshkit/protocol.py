@@ -28,8 +28,8 @@ WHOLE_JOB = 0  # as a group id
 LOSSES = frozenset({pb.Departure.LOST, pb.Departure.DIED, pb.Departure.STOPPED})
 # In seconds. A master that has just started waits this long for the leases of the one before to run out.
 LONGEST_LEASE = 20.0
-# In seconds.
-LONGEST_TRACE = 600.0
+# A trace's most seconds, and its most calls of one rank.
+LONGEST_TRACE, MOST_TRACED_CALLS = 600.0, 200_000
 # Keeps a message's table of sequences under the smallest message limit.
 MOST_SEQUENCES = 2000
 # Room in a message for what wraps a chunk.

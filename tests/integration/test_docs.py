@@ -35,6 +35,6 @@ def test_every_public_name_setting_and_flag_is_described():
     interface, reference = ((ROOT / "docs" / name).read_text() for name in ("interface.md", "settings.md"))
     assert [name for name in meshkit.__all__ if f"`{name}" not in interface] == []
     assert [f.name for f in dataclasses.fields(Settings) if f.metadata and f"`{f.name}`" not in reference] == []
-    for command in (["meshkit-master"], *(["meshkit", name] for name in ("run", "watch", "status", "doctor"))):
+    for command in (["meshkit-master"], *(["meshkit", name] for name in ("run", "watch", "status", "trace", "doctor"))):
         usage = subprocess.run([BIN / command[0], *command[1:], "--help"], capture_output=True, text=True, check=True)
         assert {flag for flag in re.findall(r"--[a-z-]+", usage.stdout) if flag not in reference} == {"--help"}

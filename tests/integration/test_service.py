@@ -139,11 +139,8 @@ class Elements(html.parser.HTMLParser):
         self.text += data
 
 
-def test_the_page_in_a_browser_shows_the_straggler_and_keeps_markup_as_text(lab, flags):
-    if not shutil.which("chromium"):
-        pytest.skip("chromium is not on the PATH")
-    master = lab.master("--http-port", 0)
-    stuck_job(lab, flags, master, MESHKIT_JOB=MARKUP)
+def browse(lab, master):
+    """The status page, as Chromium has built it."""
     quiet = "gpu quic background-networking component-update sync".split()  # noqa: SIM905
     options = [
         "--headless",
@@ -153,7 +150,15 @@ def test_the_page_in_a_browser_shows_the_straggler_and_keeps_markup_as_text(lab,
     ]
     options += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", *["--no-sandbox"] * (os.geteuid() == 0)]
     link = lab.start([BIN / "meshkit", "status", "--master", master.address]).succeed().split()[-1]
-    page = Elements(lab.start(["chromium", *options, "--dump-dom", link]).succeed())
+    return lab.start(["chromium", *options, "--dump-dom", link]).succeed()
+
+
+def test_the_page_in_a_browser_shows_the_straggler_and_keeps_markup_as_text(lab, flags):
+    if not shutil.which("chromium"):
+        pytest.skip("chromium is not on the PATH")
+    master = lab.master("--http-port", 0)
+    stuck_job(lab, flags, master, MESHKIT_JOB=MARKUP)
+    page = Elements(browse(lab, master))
     assert not {"img", "script"} & {tag for tag, _ in page.found}
     assert (page.text.count(MARKUP[:-4]), "meshkit: 1 job" in page.text) == (2, True)
     assert [attributes["class"] for _, attributes in page.found if "title" in attributes] == [

@@ -7,6 +7,7 @@ been given, has to be found by sampling.
 from __future__ import annotations
 
 import functools
+import itertools
 import time
 from collections.abc import Iterator, Mapping
 from types import FrameType
@@ -80,13 +81,12 @@ class _Log:
         for state, timeline in self._timelines.items():
             state.timeline = None
             work = self._queues.get(state.view.id)
-            # A call that has waited since before the trace is known only by that wait.
-            stuck = {wait.stuck: timeline.began_at for wait in work.reporter.published} if work else {}
-            for call, start in (stuck | timeline.under_way.copy()).items() if not state.error else ():
+            for call in work.open_calls() if work and not state.error else ():
+                start = timeline.under_way.get(call, timeline.began_at)
                 calls.append(pb.TracePart.Call(name=str(call), number=call.number, start=start, end=now))
                 calls[-1].group, calls[-1].is_unfinished = name_ranks(state.view.members), True
         self._queues = {}
-        return iter([*self.take(), *calls])
+        return itertools.chain(self.take(), calls)
 
     def _include_new_groups(self) -> None:
         for work in list(self._queues.values()):

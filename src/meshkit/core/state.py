@@ -137,9 +137,9 @@ class GroupState:
     def complete(self, call: Call) -> None:
         if call.number:
             self.completed[call.sequence] = call.number
-        call.phase = COMPLETE
-        if self.timeline:
+        if self.timeline and call.phase is OPEN:  # what reads messages off a link never opens
             self.timeline.complete(call)
+        call.phase = COMPLETE
 
     def fail(self, call: Call, error: BaseException) -> None:
         """The call's own steps have raised."""

@@ -6,6 +6,7 @@ import collections
 import time
 
 from meshkit.core.call import Call
+from meshkit.protocol import MOST_TRACED_CALLS
 
 
 class Timeline:
@@ -22,4 +23,5 @@ class Timeline:
 
     def complete(self, call: Call) -> None:
         start = self.under_way.pop(call, self.began_at)
-        self.completed.append((call.verb, call.tag, call.number, start, time.monotonic()))
+        if len(self.completed) < MOST_TRACED_CALLS:  # calls can be made faster than they are taken
+            self.completed.append((call.verb, call.tag, call.number, start, time.monotonic()))

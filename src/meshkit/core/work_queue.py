@@ -86,6 +86,11 @@ class WorkQueue:
     def has_exported_calls(self) -> bool:
         return any(call.exported for call in self._worker.pending())
 
+    def open_calls(self) -> list[Call]:
+        """For any thread."""
+        calls = dict.fromkeys([*self._caller.copy().values(), *self._worker.pending()])
+        return [call for call in calls if call.phase is OPEN and not call.done]
+
     # ---- For a call's steps ----
 
     def begin(self, call: Call) -> bool:

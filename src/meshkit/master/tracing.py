@@ -11,12 +11,12 @@ from collections.abc import Awaitable, Callable
 from meshkit.master.effects import Send
 from meshkit.master.member import Member
 from meshkit.master.state import Master
-from meshkit.protocol import LONGEST_TRACE
+from meshkit.protocol import LONGEST_TRACE, MOST_TRACED_CALLS
 from meshkit.text import printable
 from meshkit.v1 import master_pb2 as pb
 
-# A trace has at most so many calls of one rank, and of all.
-_MOST_CALLS_EACH, _MOST_CALLS = 200_000, 2_000_000
+# Of all ranks together.
+_MOST_CALLS = 2_000_000
 # A clock is read until it is known this well, but only so often, and on few ranks at once, since they delay each other.
 _GOOD_ENOUGH, _MOST_READINGS, _READ_AT_ONCE = 0.00025, 40, 4
 # Clocks are read best while a rank records, so the second comparison is to end this long before that does.
@@ -99,7 +99,7 @@ class Traces:
     async def _record(
         self, ranks: list[_TracedRank], seconds: float, parts: asyncio.Queue[pb.TracePart | None]
     ) -> None:
-        most_calls = min(_MOST_CALLS_EACH, _MOST_CALLS // len(ranks))
+        most_calls = min(MOST_TRACED_CALLS, _MOST_CALLS // len(ranks))
         for rank in ranks:
             order = pb.TraceOrder(kind=pb.TraceOrder.START, seconds=seconds + _OVERTIME, most_calls=most_calls)
             self._order(rank, order)

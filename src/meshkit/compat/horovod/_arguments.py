@@ -82,7 +82,7 @@ def gradient_of(name: str | None) -> str:
 
 _LEFT_OUT = {
     "elastic": "Only the torch module has it. Write the loop with meshkit.steps()",
-    **dict.fromkeys(["start_timeline", "stop_timeline"], "Use the framework's profiler, and `meshkit status`"),
+    **dict.fromkeys(["start_timeline", "stop_timeline"], "Run `meshkit trace` while the job runs"),
 }
 
 

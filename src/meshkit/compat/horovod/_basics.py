@@ -71,7 +71,8 @@ def init(comm: object = None, process_sets: Iterable[ProcessSet] | str | None = 
     if len(sets) < len(wanted):
         raise UsageError(f"process_sets must be a list of hvd.ProcessSet, or 'dynamic', not {process_sets!r:.100}")
     if unread := ", ".join(filter(os.environ.get, _TUNING_VARIABLES)):
-        warnings.warn(f"meshkit has no counterpart to {unread}, and runs without it", stacklevel=2)
+        hint = ". For a timeline, run `meshkit trace`" if os.environ.get("HOROVOD_TIMELINE") else ""
+        warnings.warn(f"meshkit does not read {unread}, and runs without it{hint}", stacklevel=2)
     if _job.current is None and not sets and internal.expects_newcomers():
         _job.is_deferred = True
         return
