@@ -53,7 +53,7 @@ class OwnCalls:
         if not any(work.has_async_calls() and work.has_exported_calls() for work in list(self._queues.values())):
             return False
         self.slot = _SHORT_SLOT
-        return threads.may_wait_in_torch(frame) and script.waits_for_a_thread()
+        return threads.may_wait_in_torch(frame) and script.is_blocked()
 
     def log(self) -> _Log:
         return _Log(self._queues)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import enum
 import gc
 import queue
 import random
@@ -15,7 +16,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from types import FrameType
 from typing import Protocol
 
@@ -27,7 +27,7 @@ from meshkit.v1 import master_pb2 as pb
 REPORT_INTERVAL = 5.0
 _SHORTEST_PERIOD = 0.25
 # Of a core. Where samples would cost more, slots grow longer.
-_BUDGET = 0.006
+_BUDGET = 0.007
 _LONGEST_SLOT = 0.2
 # For the last part of a trace.
 _STOP_TIME = 1.0
@@ -39,13 +39,13 @@ class ScriptThread:
     """The thread that makes this, for as long as it lives, and then the main thread. Any other may look at it."""
 
     def __init__(self) -> None:
-        threads = (threading.current_thread(), threading.main_thread())
+        threads = self._own, self._main = threading.current_thread(), threading.main_thread()
         clock_of = getattr(time, "pthread_getcpuclockid", lambda ident: time.CLOCK_PROCESS_CPUTIME_ID)
         self._clocks = {thread: clock_of(thread.ident) for thread in threads}
 
     @property
     def thread(self) -> threading.Thread:
-        return next((thread for thread in self._clocks if thread.is_alive()), threading.main_thread())
+        return self._own if self._own is self._main or self._own.is_alive() else self._main
 
     def frame(self) -> FrameType | None:
         ident = self.thread.ident or 0
@@ -63,20 +63,13 @@ class ScriptThread:
         except OSError:  # it has just ended
             return 0.0
 
-    def waits_for_a_thread(self) -> bool:
-        """False if Linux says that it runs, sleeps for a set time, or waits for a file or a socket."""
-        state = self._status("stat").rpartition(b") ")[2][:1]
-        if state not in (b"S", b""):
-            return False
-        where = self._status("wchan")
-        return where in (b"", b"0") or b"futex" in where
-
-    def _status(self, name: str) -> bytes:
+    def is_blocked(self) -> bool:
+        """False if Linux says that it is running, or could be."""
         try:
-            with Path(f"/proc/self/task/{self.thread.native_id}/{name}").open("rb", buffering=0) as file:
-                return file.read(200)
+            with open(f"/proc/self/task/{self.thread.native_id}/stat", "rb", buffering=0) as file:
+                return not file.read(100).rpartition(b") ")[2].startswith(b"R")
         except OSError:
-            return b""
+            return True
 
 
 class Calls(Protocol):
@@ -98,6 +91,11 @@ class Calls(Protocol):
 
     def log(self) -> CallLog:
         """Starts to note each call."""
+
+
+class _InCall(enum.Enum):
+    WAITING = enum.auto()
+    MEASURING = enum.auto()
 
 
 class Sampler:
@@ -154,7 +152,7 @@ class Sampler:
         """Returns False once the sampler is stopped."""
         used, samples = time.thread_time(), 0
         start = sampled_at = checked_at = time.monotonic()
-        cpu_time = self._script.cpu_time()
+        cpu_time, found = self._script.cpu_time(), None
         while start < end:
             slot = max(self._calls.slot, self._least_slot)
             due = start + slot * self._random.random()
@@ -162,7 +160,9 @@ class Sampler:
                 return False
             now, cpu_now = time.monotonic(), self._script.cpu_time()
             slots = 1 + int((now - due) / slot)
-            self._sample(slot, slots, now - due, idle=(now - sampled_at) - (cpu_now - cpu_time))
+            if found is None or cpu_now != cpu_time or self._calls.on_gpu:  # a thread that has not run is where it was
+                found = self._look()
+            self._count(found, slot, slots, now - due, idle=(now - sampled_at) - (cpu_now - cpu_time))
             start, sampled_at, cpu_time, samples = start + slots * slot, now, cpu_now, samples + 1
             if now >= checked_at + _SHORTEST_PERIOD:
                 checked_at = now
@@ -182,15 +182,18 @@ class Sampler:
             self._tracer.obey(order)
         return not self._is_stopped
 
-    def _sample(self, slot: float, slots: int, delay: float, idle: float) -> None:
-        """`idle` is the time since the last sample in which the script has not run."""
+    def _look(self) -> Place | _InCall:
         if self._calls.is_measuring(self._script) or (frame := self._script.frame()) is None:
-            return
-        if not self._calls.is_waiting(self._script, frame):
-            self._places[place_of(frame)] += slot * slots
-        elif self._calls.on_gpu:
+            return _InCall.MEASURING
+        return _InCall.WAITING if self._calls.is_waiting(self._script, frame) else place_of(frame)
+
+    def _count(self, found: Place | _InCall, slot: float, slots: int, delay: float, idle: float) -> None:
+        """`idle` is the time since the last sample in which the script has not run."""
+        if isinstance(found, Place):
+            self._places[found] += slot * slots
+        elif found is _InCall.WAITING and self._calls.on_gpu:
             self._waited += slot
-        else:
+        elif found is _InCall.WAITING:
             # A sample that needs the GIL is put off until the script lets go of it, as it does when it begins to wait.
             # That wait had begun at a slot's moment only if the script has been idle for long enough.
             self._waited += slot * sum(delay - missed * slot <= idle for missed in range(slots))

@@ -56,9 +56,7 @@ def all_waiting(torch_waits: bool) -> bool:
 
 
 def may_wait_in_torch(frame: FrameType) -> bool:
-    """False for a thread in the standard library, where it waits for something else, such as a queue."""
-    path = frame.f_code.co_filename
-    return "-packages" + os.sep in path or not path.startswith(os.path.dirname(threading.__file__) + os.sep)
+    return _is_at(frame, _OPAQUE)
 
 
 def _may_call(thread: threading.Thread, frame: FrameType) -> bool:

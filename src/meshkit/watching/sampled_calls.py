@@ -1,25 +1,28 @@
 """torch.distributed's calls, as the sampler sees them.
 
-The recorder's entries cost too much to be read in a healthy job. So waiting is sampled, from the script's innermost
-frame and the recorder's counters. Only a trace reads the entries.
+The recorder's entries cost too much to be read in a healthy job. So waiting is sampled: on the host from the script's
+stack, and on a GPU from the recorder's counters. Only a trace reads the entries.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
-import os
+import sys
 import time
+import traceback
 from types import FrameType
 from typing import NamedTuple
 
 from meshkit.client.sampler import ScriptThread
-from meshkit.core import threads
 from meshkit.text import describe_exception
 from meshkit.v1 import master_pb2 as pb
-from meshkit.watching import messages
 from meshkit.watching.recorder import Counters, Entry, Recorder, Source
+from meshkit.watching.torch_calls import BACKWARD, call_in
 
-_DISTRIBUTED = os.path.join("torch", "distributed", "distributed_c10d.py")
+_ALSO_COMPUTE = (BACKWARD, "DistributedDataParallel")
+# So many frames show the call, behind any that only pass it on.
+_DISPATCH_DEPTH = 4
 # Half of what the recorder keeps by default.
 _MOST_UNREAD = 1000
 # Otherwise a trace reads the entries only after many times as long as that takes, since it holds up the script.
@@ -42,21 +45,29 @@ class TorchCalls:
         self.on_gpu = False
 
     def progress(self) -> tuple[int, float]:
-        before = self._completed
+        counts = {source: each.completed for source, each in _counters(self._recorder).items()}
+        if "gloo" in self._recorder.troubles:  # its waits show in the stack, so it needs no recorder
+            counts["gloo", -1] = sum(self._recorder.calls_begun("gloo"))
         # On Gloo a counter goes backwards when a later call overtakes an earlier one.
-        self._completed = {s: max(each.completed, before.get(s, 0)) for s, each in _counters(self._recorder).items()}
-        self.on_gpu = any(backend != "gloo" for backend, _ in self._completed)
+        before = self._completed
+        self._completed = {source: max(count, before.get(source, 0)) for source, count in counts.items()}
+        self.on_gpu = any(backend != "gloo" for backend, _ in counts)
         return sum(count - before.get(source, 0) for source, count in self._completed.items()), 0.0
 
     def is_measuring(self, script: ScriptThread) -> bool:
-        return not self._completed
+        return False
 
     def is_waiting(self, script: ScriptThread, frame: FrameType) -> bool:
-        if frame.f_code.co_filename.endswith((_DISTRIBUTED, messages.__file__)):
+        innermost = [each for each, _ in itertools.islice(traceback.walk_stack(frame), _DISPATCH_DEPTH)]
+        call = call_in(innermost)
+        if call not in (None, *_ALSO_COMPUTE):
             return True
-        if not (self.on_gpu or (threads.may_wait_in_torch(frame) and script.waits_for_a_thread())):
+        if not (self.on_gpu or (call and script.is_blocked())):
             return False
-        return any(each.completed < each.enqueued for each in _counters(self._recorder).values())
+        # With a GPU, a backward pass blocks the script's thread in any case.
+        if self.on_gpu or sys.modules["torch"].cuda.is_initialized():
+            return any(each.completed < each.enqueued for each in _counters(self._recorder).values())
+        return True
 
     def log(self) -> _Log:
         return _Log()
