@@ -43,7 +43,7 @@ def watchers_time() -> float:
 
 
 def call_often(seconds: float) -> tuple[float, float, float]:
-    """Calls a second, the watcher's share of a core, and its longest piece of work, which bounds its hold on the GIL."""
+    """Calls a second, the watcher's share of a core, and its longest piece of work, as a bound for the GIL."""
     import torch
     import torch.distributed as dist
 
@@ -67,19 +67,20 @@ def call_often(seconds: float) -> tuple[float, float, float]:
         setattr(owner, name, timed(getattr(owner, name)))
     meshkit.watch()
     dist.init_process_group("gloo")
-    tensor = torch.zeros(4)
+    tensor = torch.zeros(1)
 
-    def call(count: int) -> float:
-        started = time.perf_counter()
-        for number in range(count):
-            dist.all_reduce(tensor)
-            time.sleep(max(started + number / RATE - time.perf_counter(), 0))
-        return time.perf_counter() - started
+    def call_for(seconds: float) -> int:
+        started, count = time.perf_counter(), 0
+        while not tensor.item():
+            count += 1
+            time.sleep(max(started + count / RATE - time.perf_counter(), 0))
+            dist.all_reduce(tensor.fill_(time.perf_counter() > started + seconds))
+        tensor.zero_()
+        return count
 
-    call(round(RATE * 1.2 * REPORT_INTERVAL))  # until the recorder is full, and the sampler knows its cost
+    call_for(1.3 * REPORT_INTERVAL)  # until the recorder is full, and the sampler knows its cost
     pieces[:], used = [0.0], watchers_time()
-    took = call(round(RATE * seconds))
-    result = RATE * seconds / took, (watchers_time() - used) / took, max(pieces)
+    result = call_for(seconds) / seconds, (watchers_time() - used) / seconds, max(pieces)
     dist.destroy_process_group()
     return result
 
@@ -111,20 +112,23 @@ async def master_cost(lab: Lab, size: int, seconds: float) -> bool:
     crowd, process = Crowd(master.address, size), psutil.Process(master.pid)
     await crowd.join()
 
-    async def report(rank: int, end: float) -> None:
-        due = time.monotonic() + random.uniform(0, REPORT_INTERVAL)
-        message = timings(rank, 360)  # so the account is full from the start
+    async def send(rank: int, interval: float, message: Callable[[int, float], pb.FromRank], end: float) -> None:
+        due, covered = time.monotonic() + random.uniform(0, interval), 360.0  # so the account is full from the start
         while due < end:
             await asyncio.sleep(due - time.monotonic())
-            await crowd.streams[rank].write(message)
-            due, message = due + REPORT_INTERVAL, timings(rank, REPORT_INTERVAL)
+            await crowd.streams[rank].write(message(rank, covered))
+            due, covered = due + interval, interval
 
-    reporting = asyncio.gather(*(report(rank, time.monotonic() + seconds + 8) for rank in range(size)))
-    await asyncio.sleep(8)
-    used = sum(process.cpu_times()[:2])
-    await asyncio.sleep(seconds)
-    share = (sum(process.cpu_times()[:2]) - used) / seconds
-    await reporting
+    async def share_of_a_core(interval: float, message: Callable[[int, float], pb.FromRank], settling: float) -> float:
+        end = time.monotonic() + settling + seconds
+        sending = asyncio.gather(*(send(rank, interval, message, end) for rank in range(size)))
+        await asyncio.sleep(settling)
+        used = sum(process.cpu_times()[:2])
+        await sending
+        return (sum(process.cpu_times()[:2]) - used) / seconds
+
+    idle = await share_of_a_core(Settings().liveness_timeout / 8, lambda *_: pb.FromRank(heartbeat=pb.Nothing()), 1)
+    share = await share_of_a_core(REPORT_INTERVAL, timings, REPORT_INTERVAL + 1)
     answering = asyncio.ensure_future(crowd.answer_probes())
     text = await asyncio.to_thread(lab.start([BIN / "meshkit", "status", "--master", master.address]).succeed)
     assert f"rank {STRAGGLER} (node0) came last throughout, mostly at train.py:31 in load_batch" in text, text
@@ -137,8 +141,8 @@ async def master_cost(lab: Lab, size: int, seconds: float) -> bool:
         costs.append(format_time(sum(process.cpu_times()[:2]) - used))
     answering.cancel()
     print(
-        f"With {size:,} ranks reporting, the master uses {share:.1%} of a core, and has "
-        f"{process.memory_info().rss / 1e6:.0f} MB. The target: {MOST_MASTER:.0%}. "
+        f"With {size:,} ranks reporting, the master uses {share:.1%} of a core, where heartbeats alone take "
+        f"{idle:.1%}. It has {process.memory_info().rss / 1e6:.0f} MB. The target: {MOST_MASTER:.0%}. "
         f"The metrics take it {costs[0]}, and the page {costs[1]}."
     )
     return share < MOST_MASTER

@@ -29,7 +29,7 @@ STEPS = 25
 
 
 def train(rank: int, rounds: int) -> tuple[list[float], list[float], float]:
-    """Seconds for a step in rounds with the watcher's thread paused and running, and the share of a core that it uses.
+    """Seconds for a step in rounds with the watcher's threads paused and running, and the share of a core that it uses.
 
     Separate jobs differ by more than the cost, so the rounds alternate within one.
     """
@@ -39,9 +39,11 @@ def train(rank: int, rounds: int) -> tuple[list[float], list[float], float]:
     import torch.distributed as dist
 
     import meshkit
+    from meshkit.client.sampler import Sampler
     from meshkit.watching.observer import Observer
 
-    running, look = threading.Event(), Observer.look
+    running, look, sleep_until = threading.Event(), Observer.look, Sampler._sleep_until
+    Sampler._sleep_until = lambda *arguments: running.wait() and sleep_until(*arguments)
     Observer.look = lambda *arguments: running.wait() and look(*arguments)
     running.set()
     meshkit.watch()

@@ -133,6 +133,7 @@ def questions(host, where, has_page):
     asked = {
         "status": lambda: command("status", "--stacks", "--master", address),
         "report": lambda: command("status", "--last", "--master", address),
+        "trace": lambda: command("trace", "--master", address),
         "store": lambda: read_store(address),
         "rank": lambda: meshkit.connect(address, rank=1, world_size=2, job=where["job"]),
         "spare": spare,
@@ -247,6 +248,7 @@ def test_a_ticket_admits_each_rank_once_and_reads_nothing(lab, network, flags):
         openings = [
             pb.FromRank(status_request=pb.StatusRequest(stacks=True)),
             pb.FromRank(report_request=pb.ReportRequest()),
+            pb.FromRank(trace_request=pb.TraceRequest(id=1, seconds=1)),
             pb.FromRank(hold=pb.Hold(name="store")),
             pb.FromRank(hello=pb.Hello(rank=1, **hello)),
             pb.FromRank(hello=pb.Hello(rank=1, steps=True, **hello)),
@@ -261,9 +263,9 @@ def test_a_ticket_admits_each_rank_once_and_reads_nothing(lab, network, flags):
         lab, network, work, lambda n: {"RANK": n, "WORLD_SIZE": 2, "GLOO_SOCKET_IFNAME": "eth0"}
     )
     flags.wait(0, 1)
-    words = [REFUSED, *["reads nothing"] * 3, *["has admitted a rank 1 already"] * 2, "only the ranks of its launch"]
+    words = [REFUSED, *["reads nothing"] * 4, *["has admitted a rank 1 already"] * 2, "only the ranks of its launch"]
     answers = lab.call(with_the_ticket, hosts[0].address).value()
-    assert [wanted in text for wanted, text in zip(words, answers, strict=True)] == [True] * 7, answers
+    assert [wanted in text for wanted, text in zip(words, answers, strict=True)] == [True] * 8, answers
     flags.set("tried")
     assert [rank.value() for rank in ranks] == [2, 2]
 

@@ -15,6 +15,9 @@ import meshkit
 
 import gpus
 from .test_service import MARKUP, Elements, browse, fetch
+from .test_watching_launches import JOBS
+from .test_watching_waits import python_with
+from environments import environment
 from harness import free_port, heavy, until
 
 STATUS = [sys.executable, "-m", "meshkit", "status", "--json", "--master"]
@@ -102,7 +105,8 @@ def start_job(lab, kind, size, delay, step=0.1, work=time.sleep, **options):
 
 
 def waiting(lab, master):
-    (job,) = json.loads(lab.start([*STATUS, master.address]).succeed())["jobs"]
+    jobs = json.loads(lab.start([*STATUS, master.address]).succeed())["jobs"]
+    (job,) = jobs or [{"conclusions": []}]
     print(*job["conclusions"])
     return job.get("waiting", {"seconds": 0, "straggler": None})
 
@@ -116,12 +120,12 @@ def until_seen(lab, master, condition, pause=1.0):
 
 
 def share_lost(ranks, flags, seconds):
-    """To the injected delays, in that last time."""
+    """Ends the job. Returns the share of that last time which has gone to the injected delays."""
     flags.set("stop")
     steps = np.array([rank.value() for rank in ranks])
     began, extra = steps[0, :, 0], steps[:, :, 1].max(axis=0)
     recent = began[:-1] > began[-1] - seconds
-    return extra[:-1][recent].sum() / np.diff(began)[recent].sum()
+    return extra[:-1][recent].sum() / (seconds if recent.all() else np.diff(began)[recent].sum())
 
 
 KINDS = ["verbs", *heavy("async verbs", "watched", "watched async", "watched ddp", "backend", "backend ddp")]
@@ -255,3 +259,69 @@ def test_a_straggler_in_real_nccl(lab, flags, kind):
     seen = until_seen(lab, master, lambda seen: seen["seconds"] > 15)
     assert (seen["straggler"]["rank"], seen["straggler"]["place"].endswith(" in load_batch")) == (1, True)
     assert seen["straggler"]["cost"] == pytest.approx(share_lost(ranks, flags, seen["seconds"]), rel=0.2)
+
+
+SLOW_DATA = """
+    import os, time
+    import torch
+
+    class Data(torch.utils.data.Dataset):
+        def __len__(self):
+            return 100_000
+
+        def __getitem__(self, index):
+            time.sleep(0.03 + 0.02 * (os.environ.get("LOCAL_RANK") == "1"))
+            return {"x": torch.ones(4)}
+
+    data = Data
+"""
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("name", JOBS)
+def test_a_trainer_whose_loader_is_slow(lab, name, workers):
+    python = environment("trainers", "torch==2.13.0", "lightning", "transformers", "accelerate") / "python"
+    (text, command), master = JOBS[name], lab.master()
+    lab.script(SLOW_DATA + text.replace("num_workers=1", f"num_workers={workers}"))
+    variables = {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "HF_HUB_OFFLINE": 1,
+        "MESHKIT_MASTER": master.address,
+        "MESHKIT_JOB": "job",
+    }
+    lab.start([python, *command.replace("PORT", str(free_port())).split()], **variables)
+    straggler = until_seen(lab, master, lambda seen: seen["seconds"] > 10 and seen["straggler"], pause=3)["straggler"]
+    place = "inside torch/utils/data/dataloader.py" if workers else "in __getitem__"
+    assert (straggler["rank"], place in straggler["place"]) == (1, True), straggler
+    assert straggler["cost"] == pytest.approx(0.4, rel=0.2)
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize("release", ["2.6", "2.10", "newest"])
+def test_other_releases_of_torch(lab, release):
+    script = """
+        import time, torch
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+        while True:
+            time.sleep(0.1 + 0.1 * torch.distributed.get_rank())
+            model(torch.ones(4)).sum().backward()
+    """
+    master = lab.master()
+    watch = [python_with(release), "-m", "meshkit", "watch", lab.script(script)]
+    variables = {**for_torch(), "MESHKIT_MASTER": master.address, "MESHKIT_JOB": "job", "WORLD_SIZE": 2}
+    for rank in range(2):
+        lab.start(watch, RANK=rank, **variables)
+    straggler = until_seen(lab, master, lambda seen: seen["seconds"] > 8, pause=3)["straggler"]
+    assert straggler == {"rank": 1, "cost": pytest.approx(0.5, rel=0.2), "place": "script.py:6 in <module>"}
+    trace = lab.start([sys.executable, "-m", "meshkit", "trace", "--seconds", 2, "--master", master.address])
+    trace.succeed()
+    if release == "2.6":
+        assert "flight recorder for gloo cannot be read (this release has none)" in trace.stderr
+    else:
+        events = json.loads((lab.directory / "meshkit-trace.json").read_text())["traceEvents"]
+        lengths = [[e["dur"] / 1e6 for e in events if e["ph"] == "X" and e["pid"] == rank] for rank in range(2)]
+        assert -np.diff(list(map(np.median, lengths))) == pytest.approx([0.1], rel=0.1)

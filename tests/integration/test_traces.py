@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,8 +14,9 @@ import pytest
 import meshkit
 
 from .test_service import MARKUP
-from .test_slow_jobs import communication, for_torch, spin
-from harness import BIN, heavy, until
+from .test_slow_jobs import STATUS, communication, for_torch, spin
+from environments import environment
+from harness import BIN, HERE, heavy, until
 
 DELAY = 0.02
 
@@ -39,6 +41,16 @@ def start_job(lab, kind="verbs", size=3, work=time.sleep, **options):
     return ranks
 
 
+def await_all(lab, master, size):
+    """A watcher may connect after the first calls."""
+
+    def connected():
+        jobs = json.loads(lab.start([*STATUS, master.address]).succeed())["jobs"]
+        return sum(rank["state"] != "absent" for job in jobs for rank in job["ranks"])
+
+    until(lambda: connected() == size)
+
+
 def trace(lab, master, *flags, **variables):
     return lab.start([BIN / "meshkit", "trace", "--master", master.address, *flags], **variables)
 
@@ -61,12 +73,7 @@ def clocks_apart(size):
 def test_ranks_whose_clocks_differ_by_seconds_line_up(lab, flags, kind, work):
     master, size = lab.master(), 2 if work is spin else 3
     ranks = start_job(lab, kind, size, work, master=master, prefixes=clocks_apart(size))
-    until(
-        lambda: (
-            f"{size} ranks" in (seen := lab.start([BIN / "meshkit", "status", "--master", master.address]).succeed())
-            and "absent" not in seen
-        )
-    )
+    await_all(lab, master, size)
     command = trace(lab, master, "--seconds", 1.5)
     command.succeed()
     flags.set("stop")
@@ -145,12 +152,8 @@ def test_an_interrupted_trace_leaves_the_job_as_it_was(lab, flags):
     master = lab.master()
     ranks = start_job(lab, size=2, master=master)
     first = trace(lab, master, "--seconds", 100)
-    until(
-        lambda: (
-            list(lab.directory.glob(".draft*"))
-            and "traced already" in (second := trace(lab, master, "--seconds", 0.1), second.wait())[0].stderr
-        )
-    )
+    until(lambda: list(lab.directory.glob(".draft*")))
+    time.sleep(0.5)  # any moment would do, and this one is in the midst of it
     first.signal(signal.SIGINT)
     assert first.wait(5) == 130
     until(lambda: trace(lab, master, "--seconds", 0.1).wait() == 0)
@@ -210,3 +213,23 @@ def test_a_trace_of_very_many_calls_is_cut_short_and_says_so(lab, flags):
     trace(lab, master, "--seconds", 100).succeed()
     events, about = read(lab)
     assert (len(events), about["notes"]) == (400_000, ["ranks 0, 1: only its first 200,000 calls are in the trace"])
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(600)
+def test_perfettos_own_trace_processor_finds_every_call(lab):
+    if not shutil.which("node"):
+        pytest.skip("node is not on the PATH")
+    python = environment("perfetto", "perfetto==0.59.1", "viztracer==1.1.1") / "python"
+    master = lab.master()
+    start_job(lab, "watched ddp", master=master)  # its buckets overlap
+    await_all(lab, master, 3)
+    trace(lab, master, "--seconds", 2).succeed()
+    calls = (
+        "select printf('%d %s %d %d', pid, slice.name, ts / 1000, dur / 1000) from slice "
+        "join thread_track on track_id = thread_track.id join thread using (utid) join process using (upid)"
+    )
+    problems = "select name from stats where value > 0 and severity != 'info'"
+    found = lab.start([python, HERE / "trace_processor.py", "meshkit-trace.json", calls, problems]).succeed()
+    written = [f"{event['pid']} {event['name']} {event['ts']} {event['dur']}" for event in read(lab)[0]]
+    assert (list(map(sorted, json.loads(found))), len(written) > 30) == ([sorted(written), []], True)

@@ -12,7 +12,7 @@ from meshkit.v1 import master_pb2 as pb
 
 from harness import heavy
 
-SLOT, PERIOD, REPORT = 0.02, 0.25, 5.0
+SLOT, PERIOD, REPORT = 0.02, 0.25, 6.5
 LOAD, COMPUTE = "train.py:31 in load_batch", "model.py:8 in forward"
 
 

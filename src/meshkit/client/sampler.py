@@ -24,7 +24,8 @@ from meshkit.client.tracing import CallLog, Tracer
 from meshkit.text import describe_exception, printable_lines, warn
 from meshkit.v1 import master_pb2 as pb
 
-REPORT_INTERVAL = 5.0
+# Just often enough that, by default, the reports take the place of heartbeats.
+REPORT_INTERVAL = 6.5
 _SHORTEST_PERIOD = 0.25
 # Of a core. Where samples would cost more, slots grow longer.
 _BUDGET = 0.007
