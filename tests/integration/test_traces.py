@@ -93,6 +93,7 @@ def test_ranks_whose_clocks_differ_by_seconds_line_up(lab, flags, kind, work):
     assert np.diff(lengths) == pytest.approx([-DELAY] * (size - 1), abs=0.005)
 
 
+@pytest.mark.heavy
 def test_overlapping_and_hanging_calls_a_frozen_rank_and_users_text(lab, flags):
     def work(rank):
         group = meshkit.init()
@@ -133,7 +134,8 @@ def test_what_is_refused_and_a_job_that_ends_meanwhile(lab, flags):
     ranks = start_job(lab, size=2, master=master)
     (lab.directory / "kept.json").write_text("kept")
     first = trace(lab, master, "--seconds", 100, "--job", "job")
-    assert "secret" in refusal("--output", "kept.json", MESHKIT_TOKEN="another's")
+    until(lambda: list(lab.directory.glob(".draft*")))
+    assert "the token is wrong" in refusal("--output", "kept.json", MESHKIT_TOKEN="another's")
     assert "no job called 'other' is running" in refusal("--job", "other")
     assert "at most 600 s" in refusal("--seconds", "1h")
     assert "cannot write absent/trace.json" in refusal("--output", "absent/trace.json")
