@@ -58,6 +58,20 @@ def contest(entrants: Mapping[str, Entrant], rounds: int = ROUNDS) -> dict[str, 
     return {name: {"median": statistics.median(t), "low": min(t), "high": max(t)} for name, t in times.items()}
 
 
+def medians(calls: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[str, float]:
+    """For calls that are long enough to time singly. They take turns, after one round that does not count."""
+    import meshkit
+
+    def timed(call: Callable[[], object]) -> float:
+        meshkit.barrier()
+        started = time.perf_counter()
+        call()
+        return float(meshkit.all_reduce(time.perf_counter() - started, op="max"))
+
+    times = [[timed(call) for call in calls.values()] for _ in range(1 + rounds)]
+    return dict(zip(calls, map(statistics.median, zip(*times[1:], strict=True)), strict=True))
+
+
 def mpiexec(ranks: int, transport: str, mpi: str = "openmpi") -> tuple[list[str], dict[str, str]]:
     """The launcher's command, which ends with a Python, and its variables, with all libraries on one transport.
 

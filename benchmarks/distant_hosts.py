@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -54,20 +53,9 @@ def race(rank: int) -> list[list[float]]:
 
 
 def main(lab: Lab, network: Network) -> bool:
-    hosts, script = [network.host() for _ in range(HOSTS)], Path(__file__).with_name("delay_line.py")
-    command = ["ip", "netns", "exec", network.switch, sys.executable, str(script), str(DELAY), str(HOSTS)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as line:
-        line.stdout.readline()
-        for number, host in enumerate(hosts, 1):
-            subprocess.run(
-                ["ip", "-n", network.switch, "link", "set", f"slow{number}", "netns", host.namespace], check=True
-            )
-            host.ip("link", "set", f"slow{number}", "name", "slow", "mtu", 65000, "txqueuelen", 10000)
-            host.ip("address", "add", f"10.78.0.{number}/24", "dev", "slow")
-            host.ip("link", "set", "slow", "up")
-            host.set_hosts_file("\n".join(f"{other.address} {other.name}" for other in hosts))
+    hosts = [network.host() for _ in range(HOSTS)]
+    with network.delay(hosts, DELAY) as variables:
         prefixes = [host.prefix for host in hosts for _ in range(RANKS_ON_EACH)]
-        variables = {"MASTER_ADDR": hosts[0].address, "MESHKIT_INTERFACE": "slow", "GLOO_SOCKET_IFNAME": "slow"}
         times = lab.ranks(race, len(prefixes), prefixes=prefixes, **variables)[0].value(600)
     print("| Case | meshkit | Gloo | Gloo / meshkit |\n|---|---|---|---|")
     for case, (ours, gloo) in zip(CASES, times, strict=True):

@@ -1,12 +1,15 @@
 """Several hosts on one machine: network namespaces on a bridge, each with its own name and hosts file."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import shutil
 import socket
 import subprocess
+import sys
 import uuid
+from pathlib import Path
 
 
 def _run(*command, text=None):
@@ -99,6 +102,21 @@ class Network:
         host.ip("address", "add", *([f"{address}/64", "nodad"] if ipv6 else [f"{address}/24"]), "dev", link)
         host.ip("link", "set", link, "up")
         return host
+
+    @contextlib.contextmanager
+    def delay(self, hosts, seconds):
+        """Gives the hosts a further link called `slow`, on which the nth has the address 10.78.0.n."""
+        script = Path(__file__).with_name("delay_line.py")
+        command = ["ip", "netns", "exec", self.switch, sys.executable, script, str(seconds), str(len(hosts))]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as line:
+            line.stdout.readline()
+            for number, host in enumerate(hosts, 1):
+                _run("ip", "-n", self.switch, "link", "set", f"slow{number}", "netns", host.namespace)
+                host.ip("link", "set", f"slow{number}", "name", "slow", "mtu", 65000, "txqueuelen", 10000)
+                host.ip("address", "add", f"10.78.0.{number}/24", "dev", "slow")
+                host.ip("link", "set", "slow", "up")
+                host.set_hosts_file("\n".join(f"{other.address} {other.name}" for other in hosts))
+            yield {"MASTER_ADDR": hosts[0].address, "MESHKIT_INTERFACE": "slow", "GLOO_SOCKET_IFNAME": "slow"}
 
     def __enter__(self):
         return self

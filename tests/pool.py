@@ -1,11 +1,13 @@
 """Long-lived rank processes, for the many tests that need a group and do no harm to its processes."""
 
 import itertools
+import random
 import traceback
 import warnings
 from multiprocessing.connection import Client, Listener
 
 import cloudpickle
+import pytest
 
 import meshkit
 from meshkit.launch.spawning import pickle_task
@@ -13,10 +15,14 @@ from meshkit.launch.spawning import pickle_task
 from harness import DEADLINE
 
 
-def use_tiny_sizes():
-    """Every boundary of every algorithm then lies within a few hundred elements."""
+def use_tiny_sizes(form):
+    """Every boundary of every algorithm then lies within a few hundred elements. Returns what undoes that.
+
+    With the form "flows", TCP links are like long ones between hosts, whose flows keep up or not at random.
+    With "portable", shared memory is as on a processor whose stores keep no order.
+    """
     from meshkit.algorithms import tuning
-    from meshkit.transport import relay, shm
+    from meshkit.transport import connections, relay, shm, stream, tcp_info
 
     tiny = tuning.Tuning(
         inline=96,
@@ -30,13 +36,18 @@ def use_tiny_sizes():
         fuse_below=64,
         halve_up_to=768,
     )
-    before = (tuning.choose, shm.CAPACITY, shm.STRIDE, relay.WINDOW)
-    tuning.choose, shm.CAPACITY, shm.STRIDE, relay.WINDOW = (lambda *_: tiny), 448, 192, 30_000
-
-    def restore():
-        tuning.choose, shm.CAPACITY, shm.STRIDE, relay.WINDOW = before
-
-    return restore
+    patch, dice = pytest.MonkeyPatch(), random.Random(0)
+    patch.setattr(tuning, "choose", lambda *_: tiny)
+    patch.setattr(shm, "CAPACITY", 448), patch.setattr(shm, "STRIDE", 192), patch.setattr(relay, "WINDOW", 30_000)
+    if form == "portable":
+        patch.setattr(shm, "STORES_KEEP_ORDER", False)
+    if form == "flows":
+        patch.setattr(stream, "STRIPE", 1500), patch.setattr(stream, "MOST_FLOWS", 3)
+        patch.setattr(tcp_info, "queued_bytes", lambda connection: dice.randrange(3000))
+        patch.setattr(connections.ConnectionManager, "_crosses_a_network", lambda *_: True)
+        patch.setattr(tuning.Tuning, "batch_size", lambda *_: 3000)
+        patch.setattr(tuning.Tuning, "broadcast_limit", lambda *_: 700)
+    return patch.undo
 
 
 def serve(address):
@@ -54,7 +65,7 @@ def serve(address):
                         group.close()
                     if restore:
                         restore()
-                    restore = use_tiny_sizes() if joining.pop("tiny", False) else None
+                    restore = use_tiny_sizes(form) if (form := joining.pop("tiny", False)) else None
                     group = meshkit.connect(**joining)
                 answer = (function(group), None, group._communicator.state.error is None)
             except BaseException:

@@ -34,6 +34,7 @@ from meshkit.nccl.streams import SideStreams, callers_context
 from meshkit.nccl.verbs import NcclVerbs
 from meshkit.settings import Settings, duration, read
 from meshkit.text import describe_exception
+from meshkit.transport import shm
 from meshkit.transport.channel import CLOSING_CHANNEL, SLOT_CHANNEL, Channel, GroupLinks, NoPeers
 from meshkit.values.pytree import Leaves
 from meshkit.values.staging import cuda_in_use
@@ -113,7 +114,8 @@ class Communicator:
             self.queue.policy.set(polls=True, spins=connections.has_a_core_for_each_rank())
         self.topology = topology = Topology(members.index(self.state.own), hosts)
         sizes = tuning.choose(topology.host_count, shared_memory)
-        has_board = shared_memory and topology.host_count == 1 and 1 < topology.size <= sizes.most_on_board
+        is_small = topology.host_count == 1 and 1 < topology.size <= sizes.most_on_board
+        has_board = shared_memory and is_small and shm.STORES_KEEP_ORDER
         # The master has given the addresses of the neighbours in doubling steps, and only those.
         exchanges = (
             topology.opening if is_known else [Exchange(to, source) for to, source, _ in topology.doubling_steps]

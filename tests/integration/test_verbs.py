@@ -105,10 +105,24 @@ def holds_the_result(parts, op):
     return (REFERENCES[op](np.stack(parts).astype(object), axis=0) == reference(op, parts).astype(object)).all()
 
 
-@pytest.mark.parametrize("size", [*range(1, 5), *heavy(5, 6, 7, 8, 9)])
+@pytest.mark.parametrize(
+    ("size", "form"),
+    [
+        *((size, "plain") for size in range(1, 5)),
+        (3, "flows"),
+        (2, "portable"),
+        *heavy(*((size, "plain") for size in range(5, 10)), (2, "flows"), (5, "flows"), (5, "portable")),
+    ],
+)
 @given(st.lists(leaves, min_size=1, max_size=4), st.sampled_from(list(REFERENCES)), st.integers(0, 8))
 @settings(max_examples=30)
-def test_reductions_match_numpy(pool, size, layout, op, root):
+def test_reductions_match_numpy(pool, size, form, layout, op, root):
+    check = random_program(size, layout, op, root)
+    pool.run(size, check, reuse=True, tiny=form, transport="tcp" if form == "flows" else "auto")
+
+
+def random_program(size, layout, op, root):
+    """Returns a function that takes a group through every verb, and compares each result with NumPy's."""
     root %= size
     if op in ("min", "max"):
         layout = [("f4" if dtype.startswith("c") else dtype, shape) for dtype, shape in layout]
@@ -143,7 +157,23 @@ def test_reductions_match_numpy(pool, size, layout, op, root):
         fresh = [make_leaf(*leaf, rank, i) for i, leaf in enumerate(layout)]
         assert_same(group.broadcast_(fresh, root=root), everyone[root])
 
-    pool.run(size, check, reuse=True, tiny=True)
+    return check
+
+
+@pytest.mark.parametrize(("transport", "form"), [("tcp", "flows"), ("auto", "portable")])
+def test_values_and_messages_on_several_flows_and_on_portable_memory(pool, transport, form):
+    def check(group):
+        peer = 1 - group.rank()
+        for seed in range(3):
+            values = [[samples.plain_values(seed + rank), np.arange(9999) + rank] for rank in range(2)]
+            assert_same(group.all_gather(values[group.rank()]), values)
+            # More than a socket holds of them, while nobody reads.
+            sent = [group.isend(number, peer) for number in range(500)]
+            assert [group.recv(peer) for _ in sent] == list(range(500))
+        link = group._communicator.scope.channel.senders[peer]
+        return len(link.flows) if form == "flows" else type(link).__name__
+
+    assert pool.run(2, check, tiny=form, transport=transport) == [3 if form == "flows" else "PortableSendLink"] * 2
 
 
 @pytest.mark.parametrize("size", [2, 5])

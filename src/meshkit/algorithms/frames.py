@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import cast
 
 from meshkit.algorithms.executor import Piece, garbled, transfer
 from meshkit.core.call import Call, Steps
 from meshkit.transport.link import ALIGN, FRAME_HEADER, LinkClosedError, ReceiveLink
+
+# A larger body is sent from where it lies, behind a first piece with the header and the body's start.
+_COPIED, _BODY_AT_START = 128 << 10, ALIGN - FRAME_HEADER.size
 
 
 def exchange(call: Call, target: int | None, body: bytes, source: int | None, limit: int) -> bytes | Steps[bytes]:
@@ -17,6 +21,9 @@ def exchange(call: Call, target: int | None, body: bytes, source: int | None, li
     scope = call.scope
     channel = scope.channel
     if target is not None and not (sender := channel.senders.get(target) or channel.sender(target)).put(body):
+        if len(body) > _COPIED:
+            start = FRAME_HEADER.pack(len(body)) + body[:_BODY_AT_START]
+            return _in_pieces(call, target, [memoryview(start), memoryview(body)[_BODY_AT_START:]], source, limit)
         frame = memoryview((FRAME_HEADER.pack(len(body)) + body).ljust(ALIGN, b"\0"))
         try:  # noqa: SIM105
             frame = frame[sender.write(frame) :]
@@ -52,8 +59,8 @@ def _read_frame(frames: list[bytes], source: int, limit: int) -> Iterator[Piece]
     (size,) = FRAME_HEADER.unpack_from(frame)
     if not 0 < size <= limit:
         raise garbled(source, f"it announced a frame of {size:,} bytes, where at most {limit:,} can be")
-    end = FRAME_HEADER.size + size
-    if end > ALIGN:
-        frame = frame + bytes(end - ALIGN)
-        yield memoryview(frame)[ALIGN:], None, ()
-    frames.append(bytes(frame[FRAME_HEADER.size : end]))
+    body = bytearray(size)
+    body[:_BODY_AT_START] = frame[FRAME_HEADER.size : FRAME_HEADER.size + size]
+    if size > _BODY_AT_START:
+        yield memoryview(body)[_BODY_AT_START:], None, ()
+    frames.append(cast(bytes, body))

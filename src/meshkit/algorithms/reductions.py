@@ -1,19 +1,20 @@
-"""Elementwise reductions of large arrays: gives the schedules their memory, a window at a time.
+"""Elementwise reductions of large arrays: gives the schedules their memory, a batch of windows at a time.
 
-A *chunk* is one rank's share of a window, and a *segment* is one transfer.
+A *chunk* is one rank's share of a window, and a *segment* is one transfer. Each step of a schedule moves its chunks of
+all the batch's windows.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from meshkit.algorithms import schedules, streams
 from meshkit.algorithms.executor import Executor, Piece
 from meshkit.algorithms.schedules import Receive, Reduce, Schedule, Send
-from meshkit.algorithms.windows import BufferPair, StagingBuffer, windows
+from meshkit.algorithms.windows import BufferPair, Span, StagingBuffer, Window, batches, length_of, windows
 from meshkit.core.call import Call, Steps
 from meshkit.transport.link import ALIGN
 from meshkit.transport.slots import WINDOW, Board
@@ -22,9 +23,6 @@ from meshkit.values.memory import Array
 
 _BYTE = np.dtype(np.uint8)
 _EMPTY = np.empty(0)
-
-# Part of a window: this rank's input, and the memory for the result. They may be the same array.
-Span = tuple[Array, Array]
 
 
 class Reducer:
@@ -40,6 +38,8 @@ class Reducer:
         self._chunk = (
             min(tuning.segment * tuning.segments_in_flight, tuning.window // call.topology.size) // itemsize or 1
         )
+        wanted = tuning.batch_size(call.topology.size, call.scope.rounds.round_trip or 0) // itemsize
+        self._batch = max(wanted, self._chunk * call.topology.size)
         self._fuse_below = tuning.fuse_below // itemsize
         # For a narrow dtype: what has arrived from each rank, and the room in which that is summed.
         self._parts: Array = _EMPTY
@@ -53,13 +53,16 @@ class Reducer:
         if self._arithmetic.is_narrow:
             yield from self._all_reduce_narrow(pairs)
             return
-        for span in staging.spans(pairs, self._chunk * topology.size, self._fuse_below):
-            if not self._tuning.prefers_halving(topology.size, span[1].nbytes):
-                yield from self._run(schedules.ring_all_reduce(topology), [span], topology.size)
-            elif topology.host_count > 1:
-                yield from self._run(schedules.hierarchical_all_reduce(topology), [span], topology.host_count)
-            else:
-                yield from self._run(schedules.halving_all_reduce(topology), [span], topology.size)
+        for batch in staging.spans(pairs, self._chunk * topology.size, self._fuse_below, self._batch):
+            small, large = list[list[Span]](), list[list[Span]]()
+            for span in batch:
+                (small if self._tuning.prefers_halving(topology.size, span[1].nbytes) else large).append([span])
+            if large:
+                yield from self._run(schedules.ring_all_reduce(topology), large, topology.size)
+            if small and topology.host_count > 1:
+                yield from self._run(schedules.hierarchical_all_reduce(topology), small, topology.host_count)
+            elif small:
+                yield from self._run(schedules.halving_all_reduce(topology), small, topology.size)
 
     def all_reduce_in_order(self, pairs: Sequence[BufferPair], order: Order) -> Steps[None]:
         """For small arrays. Every element is combined in the same order, wherever it lies."""
@@ -67,14 +70,18 @@ class Reducer:
             yield from self._all_reduce_on(self._board, pairs)
             return
         schedule = schedules.ordered_all_reduce(self._topology.rank, order.pairs_of(self._topology.size))
-        for span in StagingBuffer(self._arithmetic).spans(pairs, self._chunk * self._topology.size, self._fuse_below):
-            yield from self._run(schedule, [span], 1)
+        yield from self._run_whole(schedule, pairs, self._chunk * self._topology.size)
+
+    def _run_whole(self, schedule: Schedule, pairs: Sequence[BufferPair], capacity: int) -> Steps[None]:
+        """For a schedule with one chunk."""
+        for batch in StagingBuffer(self._arithmetic).spans(pairs, capacity, self._fuse_below, self._batch):
+            yield from self._run(schedule, [[span] for span in batch], 1)
 
     def _all_reduce_on(self, board: Board, pairs: Sequence[BufferPair]) -> Steps[None]:
         """Each rank lays out the others' chunks in its window, where each then replaces its own with their sum."""
         rank, size, staging = board.rank, self._topology.size, self._staging_for(pairs[0])
         capacity = min(self._tuning.window, WINDOW) // self._arithmetic.accumulator.itemsize
-        for mine, out in staging.spans(pairs, capacity, self._fuse_below):
+        for ((mine, out),) in staging.spans(pairs, capacity, self._fuse_below, batch=0):
             line = max(ALIGN // out.itemsize, 1)
             start, stop = (min(-(-len(out) * r // (size * line)) * line, len(out)) for r in (rank, rank + 1))
             laid: list[Array] = [np.frombuffer(window, out.dtype, len(out)) for window in board.windows]
@@ -95,106 +102,109 @@ class Reducer:
     def _all_reduce_narrow(self, pairs: Sequence[BufferPair]) -> Steps[None]:
         """Each rank sums its own chunk of a window, and rounds it once. The chunks then go round in 16 bits."""
         topology, size = self._topology, self._topology.size
-        for mine, out in self._staging_for(pairs[0]).spans(pairs, self._chunk * size, self._fuse_below):
-            cuts = [slice(len(out) * rank // size, len(out) * (rank + 1) // size) for rank in range(size)]
-            yield from self._scatter_window([BufferPair(mine[cut], out[cut]) for cut in cuts])
-            yield from self._move(schedules.ring_all_gather(topology), *[[out[cut] for cut in cuts]] * 2)
+        for batch in self._staging_for(pairs[0]).spans(pairs, self._chunk * size, self._fuse_below, self._batch):
+            shares = [[_share_of(span, rank, size) for span in batch] for rank in range(size)]
+            yield from self._scatter_narrow(shares)
+            results = [[out for _, out in share] for share in shares]
+            yield from self._move(schedules.ring_all_gather(topology), results, results)
 
-    def _scatter_window(self, shares: Sequence[BufferPair]) -> Steps[None]:
-        """Flat arrays of a narrow dtype. Of the results only this rank's is written."""
-        topology, arithmetic = self._topology, self._arithmetic
-        mine, out = shares[topology.rank]
-        assert out is not None
+    def _scatter_narrow(self, shares: Sequence[Sequence[Span]]) -> Steps[None]:
+        """For each rank, its flat arrays of a narrow dtype. Of the results only this rank's are written."""
+        topology, own = self._topology, shares[self._topology.rank]
         if not self._tuning.sends_narrow_parts(topology):
-            own = [[BufferPair(share.source, out if share is shares[topology.rank] else None)] for share in shares]
-            yield from self._reduce_scatter_on_ring(own)
+            pairs = [[BufferPair(mine, out if share is own else None) for mine, out in share] for share in shares]
+            rows = ([[(pair, 0, pair.source.size)] for pair in row] for row in zip(*pairs, strict=True))
+            yield from self._reduce_scatter_on_ring(rows)
             return
-        if len(self._parts) < topology.size * len(mine):
-            self._parts = np.empty(topology.size * (len(mine) + 1), mine.dtype)
-        parts = [self._parts[rank * len(mine) :][: len(mine)] for rank in range(topology.size)]
-        yield from self._move(schedules.direct_all_to_all(topology), [share.source for share in shares], parts)
-        parts[topology.rank] = mine
-        if len(mine):
-            arithmetic.reduce_narrow(parts, out, self._accumulators)
+        ends = list(itertools.accumulate([len(mine) for mine, _ in own], initial=0))
+        if len(self._parts) < topology.size * ends[-1]:
+            self._parts = np.empty(topology.size * (ends[-1] + len(own)), own[0][0].dtype)
+        rooms = [self._parts[rank * ends[-1] :] for rank in range(topology.size)]
+        parts = [[room[start:stop] for start, stop in itertools.pairwise(ends)] for room in rooms]
+        sources = [[mine for mine, _ in share] for share in shares]
+        yield from self._move(schedules.direct_all_to_all(topology), sources, parts)
+        parts[topology.rank] = sources[topology.rank]
+        for (_, out), *arrived in zip(own, *parts, strict=True):
+            if len(out):
+                self._arithmetic.reduce_narrow(arrived, out, self._accumulators)
 
-    def _move(self, schedule: Schedule, sources: Sequence[Array], rooms: Sequence[Array]) -> Steps[None]:
-        """Each chunk is an array."""
-        tuning = self._tuning
+    def _move(self, schedule: Schedule, sources: Sequence[list[Array]], rooms: Sequence[list[Array]]) -> Steps[None]:
+        """Each chunk is a list of arrays."""
+        tuning, chain = self._tuning, itertools.chain.from_iterable
         return self._executor.run(
             schedule,
-            lambda steps: streams.outgoing([sources[step.chunks.start] for step in steps], tuning),
-            lambda steps: itertools.chain.from_iterable(
-                [streams.incoming([rooms[step.chunks.start]], tuning, step.forward) for step in steps]
-            ),
+            lambda steps: chain([streams.outgoing(sources[step.chunks.start], tuning) for step in steps]),
+            lambda steps: chain([streams.incoming(rooms[step.chunks.start], tuning, step.forward) for step in steps]),
         )
 
     def reduce(self, pairs: Sequence[BufferPair], root: int) -> Steps[None]:
-        topology, staging = self._topology, StagingBuffer(self._arithmetic)
-        is_tree = self._tuning.prefers_tree(topology, sum([pair.source.nbytes for pair in pairs]))
-        schedule = (schedules.tree_reduce if is_tree else schedules.pipeline_reduce)(topology, root)
-        for span in staging.spans(pairs, self._chunk * 2, self._fuse_below):
-            yield from self._run(schedule, [span], 1)
+        is_tree = self._tuning.prefers_tree(self._topology, sum([pair.source.nbytes for pair in pairs]))
+        schedule = (schedules.tree_reduce if is_tree else schedules.pipeline_reduce)(self._topology, root)
+        return self._run_whole(schedule, pairs, self._chunk * 2)
 
     def reduce_scatter(self, shares: Sequence[Sequence[BufferPair]]) -> Steps[None]:
         """`shares` has, for each rank, the arrays whose results are to end up there."""
+        cut = [windows(share, self._chunk, self._fuse_below) for share in shares]
+        rows = ([window or [] for window in row] for row in itertools.zip_longest(*cut))
         if not (self._arithmetic.is_narrow and self._tuning.sends_narrow_parts(self._topology)):
-            yield from self._reduce_scatter_on_ring(shares)
+            yield from self._reduce_scatter_on_ring(rows)
             return
-        for spans in self._windows_of(shares, [self._staging_for(shares[0][0]) for _ in shares]):
-            yield from self._scatter_window([BufferPair(*span) for span in spans])
+        for spans in self._load_shares(rows, [self._staging_for(shares[0][0]) for _ in shares]):
+            yield from self._scatter_narrow(spans)
 
-    def _reduce_scatter_on_ring(self, shares: Sequence[Sequence[BufferPair]]) -> Steps[None]:
-        for spans in self._windows_of(shares, [StagingBuffer(self._arithmetic) for _ in shares]):
-            yield from self._run(schedules.ring_reduce_scatter(self._topology), spans, 1)
+    def _reduce_scatter_on_ring(self, rows: Iterable[list[Window]]) -> Steps[None]:
+        topology = self._topology
+        for shares in self._load_shares(rows, [StagingBuffer(self._arithmetic) for _ in range(topology.size)]):
+            yield from self._run(schedules.ring_reduce_scatter(topology), list(zip(*shares, strict=True)), 1)
 
-    def _windows_of(
-        self, shares: Sequence[Sequence[BufferPair]], stagings: list[StagingBuffer]
-    ) -> Iterator[list[Span]]:
-        """A window of each share at a time. This rank's is stored when the next are asked for."""
-        for parts in itertools.zip_longest(*[windows(share, self._chunk, self._fuse_below) for share in shares]):
-            yield [staging.load(part or []) for staging, part in zip(stagings, parts, strict=True)]
+    def _load_shares(self, rows: Iterable[list[Window]], stagings: list[StagingBuffer]) -> Iterator[list[list[Span]]]:
+        """A row has a window for each rank. Yields each rank's batch, and stores this rank's when asked for more."""
+        for batch in batches(rows, lambda row: sum(map(length_of, row)), self._batch):
+            yield [staging.load([row[rank] for row in batch]) for rank, staging in enumerate(stagings)]
             stagings[self._topology.rank].store()
 
-    def _run(self, schedule: Schedule, spans: Sequence[Span], chunks_in_each: int) -> Steps[None]:
-        """The spans are cut evenly into so many chunks each, and no step's chunks lie in two of them."""
-        segment, itemsize, ufunc = self._segment, self._arithmetic.accumulator.itemsize, self._arithmetic.ufunc
-        last = self._arithmetic.last_step(self._topology.size)
-        memories = [(mine, out, out.view(_BYTE).data) for mine, out in spans]
+    def _run(self, schedule: Schedule, batch: Sequence[Sequence[Span]], chunks_in_each: int) -> Steps[None]:
+        """Each entry of the batch has all the schedule's chunks.
 
-        def locate(chunks: range) -> tuple[Array, Array, memoryview, int, int]:
-            mine, out, memory = memories[chunks.start // chunks_in_each]
-            first, length = chunks.start % chunks_in_each, len(out)
-            return mine, out, memory, length * first // chunks_in_each, length * (first + len(chunks)) // chunks_in_each
+        Its spans are cut evenly into so many chunks each, and no step's chunks lie in two of them.
+        """
+        segment, ufunc = self._segment, self._arithmetic.ufunc
+        last = self._arithmetic.last_step(self._topology.size)
+
+        def locate(chunks: range) -> Iterator[tuple[Array, Array, int, int]]:
+            index, first = divmod(chunks.start, chunks_in_each)
+            for spans in batch:
+                mine, out = spans[index]
+                yield mine, out, len(out) * first // chunks_in_each, len(out) * (first + len(chunks)) // chunks_in_each
 
         def outgoing(steps: list[Send]) -> Iterator[memoryview]:
-            pieces = []
             for step in steps:
-                mine, out, memory, start, stop = locate(step.chunks)
-                if stop > start:
-                    source = mine.view(_BYTE).data if step.from_input and mine is not out else memory
-                    pieces.append(source[start * itemsize : stop * itemsize])
-            return iter(pieces)
+                for mine, out, start, stop in locate(step.chunks):
+                    if stop > start:
+                        yield (mine if step.from_input else out)[start:stop].view(_BYTE).data
 
         def incoming(steps: list[Receive | Reduce]) -> Iterator[Piece]:
-            pieces: list[Piece] = []
             for step in steps:
-                mine, out, memory, start, end = locate(step.chunks)
-                while start < end:
-                    stop, operands = start + segment if start + segment < end else end, None
-                    if type(step) is Reduce:
-                        part = out[start:stop]
-                        own = mine[start:stop] if step.from_input and mine is not out else part
-                        operands = (last if step.final else ufunc, own, part)
-                    pieces.append((memory[start * itemsize : stop * itemsize], operands, step.forward))
-                    start = stop
-            return iter(pieces)
+                for mine, out, start, end in locate(step.chunks):
+                    for at in range(start, end, segment):
+                        part, operands = out[at : min(at + segment, end)], None
+                        if type(step) is Reduce:
+                            own = mine[at : at + len(part)] if step.from_input and mine is not out else part
+                            operands = (last if step.final else ufunc, own, part)
+                        yield part.view(_BYTE).data, operands, step.forward
 
         def copy(chunks: range) -> None:
-            mine, out, _, start, stop = locate(chunks)
-            if mine is not out:
-                out[start:stop] = mine[start:stop]
+            for mine, out, start, stop in locate(chunks):
+                if mine is not out:
+                    out[start:stop] = mine[start:stop]
 
         return self._executor.run(schedule, outgoing, incoming, copy)
+
+
+def _share_of(span: Span, rank: int, size: int) -> Span:
+    mine, out = span
+    cut = slice(len(out) * rank // size, len(out) * (rank + 1) // size)
+    return mine[cut], out[cut]
 
 
 def quietly(steps: Steps[None]) -> Steps[None]:

@@ -10,6 +10,10 @@ from typing import NamedTuple
 from meshkit.core.topology import Topology
 
 _MOST_DIRECT = 32
+# A batch has enough in flight for a link of so many bytes a second, up to the largest size, which bounds the staging.
+_FASTEST_LINK, _LARGEST_BATCH = 8e9, 64 << 20
+# In bytes a second: all the copies together that data in a frame goes through.
+_COPYING = 1e9
 
 
 class Tuning(NamedTuple):
@@ -21,19 +25,27 @@ class Tuning(NamedTuple):
     merge_above: int
     # So many ranks of one host have a board, which takes a socket for each pair of them.
     most_on_board: int
-    # The most that a rank reads from a board in one call. No more than twice a slot.
+    # The most that a rank reads from a board, or from a frame, in one call. No more than twice a slot.
     board_total: int
     # The most that one step of a ring moves before passing it on. A multiple of ALIGN.
     segment: int
     # The segments of each rank's chunk in a reduction, so that one travels while another is added.
     segments_in_flight: int
-    # The most memory that a reduction stages at a time.
+    # The most that a reduction cuts into chunks at a time. The bits of a sum depend on it.
     window: int
     # Blocks under this size are packed together.
     fuse_below: int
     # Up to this size a window is reduced within each host, and among them by halving and doubling. That saves
     # steps, but leaves a host's work to one of its ranks.
     halve_up_to: int
+
+    def batch_size(self, size: int, round_trip: float) -> int:
+        """The bytes of the windows that travel together. A link has one rank's share of them in flight."""
+        return int(min(size * _FASTEST_LINK * round_trip / 2, _LARGEST_BATCH))
+
+    def broadcast_limit(self, round_trip: float) -> int:
+        """The most that a broadcast sends in the opening round. That saves its data a way, and costs some copies."""
+        return max(self.inline, int(min(_COPYING * round_trip, self.board_total)))
 
     def prefers_halving(self, size: int, window: int) -> bool:
         return size > 3 and window <= self.halve_up_to  # up to three ranks, the ring takes no more steps

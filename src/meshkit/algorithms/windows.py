@@ -3,17 +3,21 @@
 A *buffer pair* is one array and the place for its result. A *window* is the part of the pairs that is reduced
 in one pass. Windows depend on shapes and dtypes alone. Whether a rank works in its arrays' own memory or
 in a staged copy (for strides, widening, or many small arrays) is its own affair.
+
+A *batch* is the windows that travel together, so that a long link has enough in flight. It changes no result.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from meshkit.values.arithmetic import TRUNCATED_MEAN, Arithmetic
 from meshkit.values.memory import Array, paired_boxes
+
+T = TypeVar("T")
 
 
 class BufferPair(NamedTuple):
@@ -23,6 +27,8 @@ class BufferPair(NamedTuple):
 
 
 Window = list[tuple[BufferPair, int, int]]  # each with its first and last element
+# A window as flat arrays: this rank's input, and the memory for the result. They may be the same array.
+Span = tuple[Array, Array]
 
 
 def windows(pairs: Sequence[BufferPair], capacity: int, fuse_below: int) -> Iterator[Window]:
@@ -45,56 +51,80 @@ def windows(pairs: Sequence[BufferPair], capacity: int, fuse_below: int) -> Iter
         yield fused
 
 
+def length_of(window: Window) -> int:
+    return sum([stop - start for _, start, stop in window])
+
+
+def batches(items: Iterable[T], length: Callable[[T], int], capacity: int) -> Iterator[list[T]]:
+    """Each has at least one item."""
+    batch: list[T] = []
+    count = 0
+    for item in items:
+        if batch and count + length(item) > capacity:
+            yield batch
+            batch, count = [], 0
+        batch.append(item)
+        count += length(item)
+    if batch:
+        yield batch
+
+
 class StagingBuffer:
     """Presents windows as flat arrays of the accumulator's dtype. It reuses one buffer, made on first need."""
 
     def __init__(self, arithmetic: Arithmetic) -> None:
         self._arithmetic = arithmetic
         self._buffer: Array | None = None
-        self._unstored: tuple[Window, Array] | None = None
+        self._unstored: list[tuple[Window, Array]] = []
 
-    def spans(self, pairs: Sequence[BufferPair], capacity: int, fuse_below: int) -> Iterator[tuple[Array, Array]]:
-        """Loads each window in turn, and stores it when the next is asked for."""
+    def spans(self, pairs: Sequence[BufferPair], capacity: int, fuse_below: int, batch: int) -> Iterator[list[Span]]:
+        """Loads each batch in turn, and stores it when the next is asked for."""
         source, result = pairs[0]
         if len(pairs) == 1 and result is source and self._arithmetic.is_direct(source):  # a gradient bucket, say
             flat, parts = source.ravel(), -(-source.size // capacity)
-            for part in range(parts):
-                span = flat[len(flat) * part // parts : len(flat) * (part + 1) // parts]
-                yield span, span
+            cuts = (flat[len(flat) * part // parts : len(flat) * (part + 1) // parts] for part in range(parts))
+            for spans in batches(cuts, len, batch):
+                yield [(span, span) for span in spans]
             return
-        for window in windows(pairs, capacity, fuse_below):
-            yield self.load(window)
+        for several in batches(windows(pairs, capacity, fuse_below), length_of, batch):
+            yield self.load(several)
             self.store()
 
-    def load(self, window: Window) -> tuple[Array, Array]:
-        """This rank's values, and where the result goes. They may be the same memory."""
-        arithmetic, mine, out = self._arithmetic, None, None
-        if len(window) == 1:
-            (source, result), start, stop = window[0]
-            if arithmetic.is_direct(source):
-                mine = source.ravel()[start:stop]
-            if result is source:
-                out = mine
-            elif result is not None and arithmetic.is_direct(result):
-                out = result.ravel()[start:stop]
-        self._unstored = None
-        if out is None:
-            count = sum(stop - start for _, start, stop in window)
-            if self._buffer is None or len(self._buffer) < count:
-                self._buffer = np.empty(count, arithmetic.accumulator)
-            out = self._buffer[:count]
-            self._unstored = (window, out)
-        if mine is None:
-            mine = out
-            if len(window) > 1 and not (arithmetic.foreign or arithmetic.op == TRUNCATED_MEAN):  # fused pairs are whole
-                np.concatenate([pair.source for pair, _, _ in window], axis=None, out=mine, casting="unsafe")
-            else:
-                self._copy(window, mine, 0, lambda box, part: arithmetic.widen(part, box))
-        return mine, out
+    def load(self, batch: list[Window]) -> list[Span]:
+        lengths, spans, used = list(map(length_of, batch)), [], 0
+        self._unstored = []
+        for window, length in zip(batch, lengths, strict=True):
+            mine, out = self._in_place(window)
+            if out is None:
+                if self._buffer is None or len(self._buffer) < sum(lengths):
+                    self._buffer = np.empty(sum(lengths), self._arithmetic.accumulator)
+                out, used = self._buffer[used : used + length], used + length
+                self._unstored.append((window, out))
+            if mine is None:
+                self._widen(window, mine := out)
+            spans.append((mine, out))
+        return spans
 
     def store(self) -> None:
-        if self._unstored:
-            self._copy(*self._unstored, 1, self._arithmetic.narrow)
+        for window, flat in self._unstored:
+            self._copy(window, flat, 1, self._arithmetic.narrow)
+
+    def _in_place(self, window: Window) -> tuple[Array | None, Array | None]:
+        """Returns those of a window's input and result that need no staging."""
+        if len(window) != 1:
+            return None, None
+        (source, result), start, stop = window[0]
+        mine = source.ravel()[start:stop] if self._arithmetic.is_direct(source) else None
+        if result is source:
+            return mine, mine
+        return mine, result.ravel()[start:stop] if result is not None and self._arithmetic.is_direct(result) else None
+
+    def _widen(self, window: Window, flat: Array) -> None:
+        arithmetic = self._arithmetic
+        if len(window) > 1 and not (arithmetic.foreign or arithmetic.op == TRUNCATED_MEAN):  # fused pairs are whole
+            np.concatenate([pair.source for pair, _, _ in window], axis=None, out=flat, casting="unsafe")
+        else:
+            self._copy(window, flat, 0, lambda box, part: arithmetic.widen(part, box))
 
     @staticmethod
     def _copy(window: Window, flat: Array, side: int, copy: Callable[[Array, Array], None]) -> None:

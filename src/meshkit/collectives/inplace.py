@@ -15,7 +15,7 @@ from meshkit.algorithms import streams
 from meshkit.algorithms.executor import Executor
 from meshkit.collectives.allgather import share_facts
 from meshkit.collectives.from_gpu import staged
-from meshkit.collectives.opening import open_call
+from meshkit.collectives.opening import learn_round_trip, open_call
 from meshkit.collectives.plans import agree
 from meshkit.collectives.reduce_arrays import Operand, reduce_arrays
 from meshkit.collectives.rooted import broadcast_schedule, check_rank
@@ -30,8 +30,7 @@ from meshkit.values.ops import Op, as_op
 Buffers = dict[str, Block]  # by path
 Specs = tuple[tuple[str, Spec], ...]  # with their paths
 Ties = tuple[aliasing.Tie, ...]
-# A training loop repeats a few.from meshkit.values.containers import has_state_dict
-
+# A training loop repeats a few.
 _LAYOUTS_KEPT = 64
 _TIE_ALIKE = "Tie the same buffers on every rank, or give each its own memory with clone() or copy()"
 
@@ -95,8 +94,10 @@ def broadcast_(call: Call, value: Any, root: int) -> Steps[Any]:
     # Memory that is one here and two on the root could not hold the root's values.
     ties = _ties(buffers) if len(buffers) > 1 else ()
     yield from _open(call, _with_static(f"root={root}", leaves), buffers, specs, ties)
+    if (nbytes := sum([array.nbytes for array in arrays])) > tuning.inline:
+        yield from learn_round_trip(call)
     yield from Executor(call).run(
-        broadcast_schedule(call, root, sum([array.nbytes for array in arrays])),
+        broadcast_schedule(call, root, nbytes),
         lambda sends: streams.outgoing(arrays, tuning),
         lambda steps: streams.incoming(arrays, tuning, steps[0].forward),
     )

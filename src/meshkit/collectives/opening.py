@@ -89,6 +89,15 @@ def open_call(call: Call, terms: str | None, body: Any, checked: bool = True) ->
     return (yield from open_call(call, terms, body))
 
 
+def learn_round_trip(call: Call) -> Steps[None]:
+    """For an open call that is about to move bulk data. The first such call between hosts takes a further round."""
+    rounds = call.scope.rounds
+    if rounds.round_trip is None and call.topology.host_count > 1:
+        own = max([link.round_trip for link in call.scope.channel.senders.values()], default=0.0)
+        rounds.round_trip = max((yield from open_call(call, "round trip", own)))
+        rounds.plans.clear()  # larger broadcasts may now have one
+
+
 def _refuse_crossing(call: Call) -> Steps[None]:
     """For a call that only some ranks make in a signal handler. Raises if the others have a handler of their own.
 

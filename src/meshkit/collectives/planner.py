@@ -162,7 +162,7 @@ class Planner:
         with interrupts.suppress(Exception):
             plan = make(*arguments)
         is_allowed = plan and plan.weight + _OVERHEAD <= scope.settings.max_payload_size
-        return keep(scope, name, plan if plan and is_allowed and fits(scope, plan.layout) else None)
+        return keep(scope, name, plan if plan and is_allowed and fits(scope, plan) else None)
 
     def _plan_in_place(self, verb: str, value: Any, term: Any) -> Plan | None:
         """A bare buffer has the key and the memory of the leaves of one, so that a rank may have either."""

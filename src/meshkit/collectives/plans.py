@@ -93,7 +93,14 @@ def is_small(scope: Scope, nbytes: int) -> bool:
     return nbytes <= scope.tuning.inline
 
 
-def fits(scope: Scope, layout: Layout) -> bool:
+def broadcast_limit(scope: Scope) -> int:
+    return scope.tuning.broadcast_limit(scope.rounds.round_trip or 0)
+
+
+def fits(scope: Scope, plan: Plan) -> bool:
+    layout = plan.layout
+    if plan.verb == "broadcast_" and layout.nbytes <= broadcast_limit(scope) and not scope.rounds.is_for_board:
+        return True
     if scope.rounds.is_for_board or layout.merge:
         return is_small(scope, layout.nbytes)
     return layout.nbytes <= scope.tuning.inline_limit(scope.topology.size)
@@ -128,7 +135,7 @@ def follow(call: Call, plan: Plan, value: Any) -> Steps[Any]:
     own, arrived, (put, get) = plan.in_frames = plan.in_frames or _bind_for_frames(scope, plan.layout)
     put(value)
     call.can_refuse = False
-    merged = yield from merge_briefly(call, key, own.tobytes() if plan.layout.sends else b"", plan.layout.merge)
+    merged = yield from merge_briefly(call, key, own if plan.layout.sends else b"", plan.layout.merge)
     if merged is None:
         call.reopen()
         return VOID

@@ -14,7 +14,7 @@ import numpy as np
 from meshkit.algorithms.executor import Executor
 from meshkit.algorithms.reductions import Reducer, quietly
 from meshkit.algorithms.windows import BufferPair
-from meshkit.collectives.opening import open_call
+from meshkit.collectives.opening import learn_round_trip, open_call
 from meshkit.collectives.plans import is_small
 from meshkit.core.call import Call, Steps
 from meshkit.values import integers
@@ -59,6 +59,8 @@ def reduce_arrays(call: Call, groups: Operands, algorithm: Algorithm = to_all) -
         if arithmetic.may_overflow:
             yield from _refuse_overflow(call, executor, arithmetic, operands)
     small = is_small(call.scope, sum([operand.source.nbytes for operands in groups.values() for operand in operands]))
+    if not small:
+        yield from learn_round_trip(call)
     for arithmetic, operands in groups.items():
         reducer = Reducer(call, executor, arithmetic)
         if small and call.topology.size > 2:  # two parts have only one order

@@ -14,8 +14,9 @@ from meshkit.algorithms.executor import Executor, garbled
 from meshkit.algorithms.frames import exchanged
 from meshkit.algorithms.schedules import Schedule
 from meshkit.collectives.from_gpu import staged
-from meshkit.collectives.opening import ENTRY_OVERHEAD, everywhere, open_call
+from meshkit.collectives.opening import ENTRY_OVERHEAD, everywhere, learn_round_trip, open_call
 from meshkit.collectives.payloads import Incoming, Outgoing, copy_of
+from meshkit.collectives.plans import broadcast_limit
 from meshkit.core.call import Call, Steps
 from meshkit.errors import ConfigError, PayloadError
 from meshkit.values.packing import packer
@@ -36,9 +37,8 @@ def broadcast_schedule(call: Call, root: int, nbytes: float) -> Schedule:
 
 def broadcast(call: Call, value: Any, root: int) -> Steps[Any]:
     root = check_rank(call.topology.size, "root", root)
-    own = yield from staged(
-        call, Outgoing, call, value if call.topology.rank == root else None, call.scope.tuning.inline
-    )
+    limit = broadcast_limit(call.scope)
+    own = yield from staged(call, Outgoing, call, value if call.topology.rank == root else None, limit)
     return (yield from broadcast_encoded(call, own, root))
 
 
@@ -49,6 +49,7 @@ def broadcast_encoded(call: Call, own: Outgoing, root: int) -> Steps[Any]:
         return envelope
     payload = Incoming.own(call, own) if is_root else Incoming(call, root, envelope)
     if payload.blobs is None:
+        yield from learn_round_trip(call)
         # Behind a header that is still to come, the blocks may have any size.
         nbytes = math.inf if len(envelope) == 2 else sum([slot.spec.nbytes for slot in payload.slots])
         schedule = broadcast_schedule(call, root, nbytes)

@@ -46,6 +46,8 @@ class Rounds:
         if not self.is_for_board and topology.size > 1:
             is_by_rank = topology.merge_order == RANK_ORDER.pairs_of(topology.size)
             self.order = Order(() if is_by_rank else topology.merge_order, unifies_nans=True)
+        # The longest of the group's, once the ranks have had a reason to compare theirs.
+        self.round_trip: float | None = None
         self.plans: dict[Hashable, Plan | None] = {}
         # Where plans find the data of a round in frames.
         self.scratch = memoryview(bytearray())
@@ -131,25 +133,28 @@ def _entries_in(frame: bytes, source: int) -> dict[int, bytes]:
     return entries
 
 
-def merge_briefly(call: Call, key: int, data: bytes, merge: Merge | None) -> Steps[bytes | None]:
+def merge_briefly(call: Call, key: int, data: bytes | memoryview, merge: Merge | None) -> Steps[memoryview | None]:
     """A brief round in frames. Returns all ranks' data, merged or joined in the ring's order; or None if void."""
     scope, header = call.scope, _VOID + key.to_bytes(8, "little")
-    held: bytes | None = data
+    # It is a whole frame, so that one which is only passed on needs no copy.
+    held, start = header + data, len(header)
     for target, source, place in scope.rounds.exchanges:
-        sent = b"" if target is None else _VOID if held is None else header + held
-        frame = exchange(call, target, sent, source, scope.largest_frame)
+        frame = exchange(call, target, held, source, scope.largest_frame)
         if not isinstance(frame, bytes):
             frame = yield from frame
         if source is None:
             continue
-        arrived = frame[len(header) :]
-        if held is None or not frame.startswith(header):
-            held = None
-        elif place is INSTEAD or not held:
-            held = arrived
-        elif arrived:
-            if merge and len(arrived) != len(held):
+        if held is _VOID or not frame.startswith(header):
+            held = _VOID
+        elif place is INSTEAD or len(held) == start:
+            held = frame
+        elif len(frame) > start:
+            first, second = (frame, held) if place is BEFORE else (held, frame)
+            if merge is None:
+                held = first + second[start:]
+            elif len(first) != len(second):
                 raise garbled(source, "its data has the wrong size")
-            first, second = (arrived, held) if place is BEFORE else (held, arrived)
-            held = merge(first, second) if merge else first + second
-    return held
+            else:
+                merged = merge(first[start:], second[start:])
+                held = _VOID if merged is None else header + merged
+    return None if held is _VOID else memoryview(held)[start:]

@@ -11,18 +11,20 @@ import errno
 import os
 import socket
 import time
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Coroutine, Iterable
+from typing import Any
 
 from meshkit.errors import MeshError
 from meshkit.settings import Settings
 from meshkit.text import describe_exception, printable, warn
-from meshkit.transport import dialling, relay, shm
+from meshkit.transport import dialling, flows, relay, shm
 from meshkit.transport.channel import SLOT_CHANNEL, DeadLink, GroupLinks, LinkKey
 from meshkit.transport.cores import one_each
-from meshkit.transport.handshake import NOTICE_CHANNEL, Answerer, Dialler, Purpose
+from meshkit.transport.handshake import FURTHER_FLOW, NOTICE_CHANNEL, Answerer, Dialler, Medium, Purpose
 from meshkit.transport.link import ReceiveLink, SendLink
 from meshkit.transport.listener import Listener
 from meshkit.transport.nonblocking import Tasks, finish_tls
+from meshkit.transport.portable_shm import PortableReceiveLink, PortableSendLink
 from meshkit.transport.slots import OwnSlots, SlotReceiveLink, SlotSendLink
 from meshkit.transport.stream import StreamReceiveLink, StreamSendLink, keep_alive
 from meshkit.v1 import master_pb2 as pb
@@ -150,11 +152,22 @@ class ConnectionManager:
             links.senders[key] = link
             links.wake()
 
-        def start() -> None:
-            if links.group not in self._closed_groups:
-                self._dials.setdefault(links.group, []).append(self._tasks.start(open_link()))
+        self._post(self._start_dial, links.group, open_link)
 
-        self._post(start)
+    def _start_dial(self, group: int, dial: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        if group not in self._closed_groups:
+            self._dials.setdefault(group, []).append(self._tasks.start(dial()))
+
+    def _let_widen(self, link: StreamSendLink, group: int, channel: int) -> None:
+        """Further flows go to the address at which the first has found the peer."""
+        peer, address = self.peers[link.peer], link.flows[0].getpeername()[:2]
+        purpose = Purpose(group, FURTHER_FLOW + channel, self.rank, link.peer)
+
+        async def connect() -> Dialler:
+            opened = await dialling.open_secured(address, peer, self._settings.liveness_timeout)
+            return Dialler(opened, self._secret, purpose)
+
+        link.widen = lambda: self._post(self._start_dial, group, lambda: flows.widen(link, connect))
 
     def _addresses(self, peer: int) -> list[dialling.PeerAddress]:
         return dialling.addresses_of(self.peers[peer], self.own, self._settings)
@@ -177,7 +190,7 @@ class ConnectionManager:
             dialler = await dialling.race(
                 self._addresses(peer), self.peers[peer], introduce, liveness, peer_is_responsive
             )
-            return await _commit(dialler, peer, self.links_of(group) if channel == SLOT_CHANNEL else None)
+            link = await _commit(dialler, peer, self.links_of(group) if channel == SLOT_CHANNEL else None)
         except OSError as error:
             if dialling.is_own_fault(error):
                 raise
@@ -187,6 +200,13 @@ class ConnectionManager:
             if isinstance(error, ConnectionError) or error.errno is None:
                 return DeadLink(peer)
             raise
+        if isinstance(link, StreamSendLink) and link.transport != "unix" and self._crosses_a_network(peer):
+            with contextlib.suppress(OSError):  # it has been reset already
+                self._let_widen(link, group, channel)
+        return link
+
+    def _crosses_a_network(self, peer: int) -> bool:
+        return peer in self.peers and not self.is_local(peer)
 
     # ---- Links from peers ----
 
@@ -210,6 +230,11 @@ class ConnectionManager:
             self._listener.forget(connection)
             if channel == NOTICE_CHANNEL:
                 self._on_notice(await answerer.read_notice())
+                return
+            if channel >= FURTHER_FLOW:
+                key = (channel - FURTHER_FLOW, peer)
+                if await flows.accept(answerer, lambda: self._groups.get(group, GroupLinks(group)).receivers.get(key)):
+                    unless_kept.pop_all()
                 return
             try:
                 link = await _accept(answerer, peer, channel)
@@ -277,24 +302,27 @@ async def _commit(dialler: Dialler, peer: int, slots_of: GroupLinks | None) -> S
     with contextlib.ExitStack() as afterwards, contextlib.ExitStack() as on_failure:
         on_failure.enter_context(connection)
         link: SendLink | None = None
-        memory = None
-        if connection.family == socket.AF_UNIX and shm.AVAILABLE:
+        memory, medium = None, Medium.MEMORY if shm.STORES_KEEP_ORDER else Medium.PORTABLE_MEMORY
+        if connection.family == socket.AF_UNIX:
             with contextlib.suppress(OSError):  # the socket alone will do
-                if slots_of:
+                if not slots_of:
+                    afterwards.callback(os.close, memory := shm.create_memory())
+                    link = (shm.ShmSendLink if medium is Medium.MEMORY else PortableSendLink)(peer, connection, memory)
+                elif medium is Medium.MEMORY:
                     slots = slots_of.slots = slots_of.slots or OwnSlots()
                     link, memory = SlotSendLink(peer, connection, slots), slots.memory
-                else:
-                    afterwards.callback(os.close, memory := shm.create_memory())
-                    link = shm.ShmSendLink(peer, connection, memory)
-        await dialler.commit(memory if link else None)
+        await (dialler.commit(medium, memory) if link else dialler.commit())
         on_failure.pop_all()
     return link or StreamSendLink(peer, connection)
 
 
 async def _accept(answerer: Answerer, peer: int, channel: int) -> ReceiveLink:
-    if (memory := await answerer.accept()) is None:
+    medium, memory = await answerer.accept()
+    if memory is None:
         return StreamReceiveLink(peer, answerer.connection)
     try:
+        if medium is Medium.PORTABLE_MEMORY:
+            return PortableReceiveLink(peer, answerer.connection, memory)
         return (SlotReceiveLink if channel == SLOT_CHANNEL else shm.ShmReceiveLink)(peer, answerer.connection, memory)
     finally:
         os.close(memory)

@@ -2,17 +2,20 @@
 
     dialler -> magic, group, channel, source, target, nonce, proof
             <- nonce, proof
-            -> transport, proof            (with the shared memory's descriptor, if any)
+            -> medium, proof               (with the shared memory's descriptor, if any)
 
 Each proof is an HMAC, under the attempt's secret, of all that went before. Under TLS it also covers
 the listener's certificate, so that nobody can sit in between whatever certificate they hold.
 A dialler may try several addresses at once; only one connection gets the third message.
+
+A further flow of a link has FURTHER_FLOW added to its channel, and gets a fourth message: its number and a proof.
 
 A notice is a first message on NOTICE_CHANNEL, followed by a length, the text and a proof. It needs no answer.
 """
 
 from __future__ import annotations
 
+import enum
 import errno
 import hmac
 import os
@@ -30,17 +33,24 @@ from meshkit.settings import MIN_MESSAGE_SIZE
 from meshkit.transport.nonblocking import send_all, when_ready
 from meshkit.transport.sockets import track
 
-NOTICE_CHANNEL = 255
+FURTHER_FLOW, NOTICE_CHANNEL = 128, 255
 
 _MAGIC = b"meshkit" + bytes([VERSION])
 _HELLO = struct.Struct("<8sQBII16s")
 _LENGTH = struct.Struct("<I")
 _NONCE_SIZE, _PROOF_SIZE = 16, 32
-_SOCKET, _MEMORY = b"s", b"m"
 
 
 class HandshakeError(OSError):
     """The other end is not the peer."""
+
+
+class Medium(enum.Enum):
+    """What carries a link's data."""
+
+    SOCKET = b"s"
+    MEMORY = b"m"
+    PORTABLE_MEMORY = b"p"
 
 
 class Purpose(NamedTuple):
@@ -100,11 +110,14 @@ class Dialler(_Exchange):
         await send_all(self.connection, self._hello)
         self._verified(await self._read(_NONCE_SIZE + _PROOF_SIZE))
 
-    async def commit(self, memory: int | None) -> None:
+    async def commit(self, medium: Medium = Medium.SOCKET, memory: int | None = None) -> None:
         if memory is None:
-            await send_all(self.connection, self._signed(_SOCKET))
+            await send_all(self.connection, self._signed(medium.value))
         else:
-            socket.send_fds(self.connection, [self._signed(_MEMORY)], [memory])
+            socket.send_fds(self.connection, [self._signed(medium.value)], [memory])
+
+    async def read_flow_number(self) -> int:
+        return self._verified(await self._read(1 + _PROOF_SIZE))[0]
 
     async def leave_notice(self, text: bytes) -> None:
         await send_all(self.connection, self._hello + _LENGTH.pack(len(text)) + self._signed(text))
@@ -119,8 +132,8 @@ class Answerer(_Exchange):
             raise HandshakeError("meant for another rank")
         return purpose
 
-    async def accept(self) -> int | None:
-        """Completes the handshake. Returns the shared memory's descriptor, which the caller must close."""
+    async def accept(self) -> tuple[Medium, int | None]:
+        """Completes the handshake. Returns the medium, and any memory's descriptor, which the caller must close."""
         await send_all(self.connection, self._signed(secrets.token_bytes(_NONCE_SIZE)))
         start = b""
         descriptors: list[int] = []
@@ -132,13 +145,17 @@ class Answerer(_Exchange):
         try:
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
-            if (self._verified(await self._read(1 + _PROOF_SIZE, start)) == _MEMORY) != bool(descriptors):
+            medium = Medium(self._verified(await self._read(1 + _PROOF_SIZE, start)))
+            if (medium is not Medium.SOCKET) != bool(descriptors):
                 raise HandshakeError("the shared memory did not arrive")
         except BaseException:
             for descriptor in descriptors:
                 os.close(descriptor)
             raise
-        return descriptors[0] if descriptors else None
+        return medium, descriptors[0] if descriptors else None
+
+    async def tell_flow_number(self, number: int) -> None:
+        await send_all(self.connection, self._signed(bytes([number])))
 
     async def read_notice(self) -> bytes:
         (length,) = _LENGTH.unpack(await self._read(_LENGTH.size))

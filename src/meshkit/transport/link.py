@@ -86,6 +86,11 @@ class SendLink(Link):
     def write(self, piece: memoryview) -> int:
         """Takes some of the piece, and returns how much."""
 
+    @property
+    def round_trip(self) -> float:
+        """The seconds to the peer and back, or 0 if they are not known."""
+        return 0.0
+
     def put(self, body: bytes) -> bool:
         """Sends a whole frame if that can be done in one step. Otherwise it sends nothing."""
         return False

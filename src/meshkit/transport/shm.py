@@ -2,7 +2,7 @@
 
 The socket carries no data. It wakes a sleeper, and its end reveals a death. The memory is no file,
 so it needs no room in /dev/shm and cannot be left behind. Data is published by a plain store of
-a counter after it, which is sound only where stores keep their order: on x86-64.
+a counter after it, which is sound only where stores keep their order: on x86-64. `portable_shm` serves the others.
 """
 
 from __future__ import annotations
@@ -19,14 +19,14 @@ import sys
 from meshkit.transport.link import ALIGN, Link, LinkClosedError, ReceiveLink, SendLink
 from meshkit.transport.sockets import drain_wake_bytes, send_wake_byte
 
-AVAILABLE = sys.platform == "linux" and platform.machine() == "x86_64" and sys.maxsize > 2**32
+STORES_KEEP_ORDER = platform.machine() == "x86_64" and sys.maxsize > 2**32
 CAPACITY = 1 << 20
 # The most that is copied before the reader is told.
 STRIDE = 512 << 10
 
 # Indices of 8-byte words in the header, each on a cache line of its own.
 _WRITTEN, _READ, _READER_ASLEEP, _WRITER_ASLEEP = 0, 16, 32, 48
-_DATA = 4096
+DATA = 4096
 # For rounding a piece, or a frame with its header, up to a multiple of ALIGN.
 _PAD, _FRAME_PAD, _WHOLE = ALIGN - 1, ALIGN + 7, -ALIGN
 SHORT_SLEEP = 0.004
@@ -41,7 +41,7 @@ def create_memory(size: int = 0) -> int:
     if memory < 0:
         raise OSError(ctypes.get_errno(), "there is no shared memory to be had")
     try:
-        os.ftruncate(memory, size or _DATA + CAPACITY)
+        os.ftruncate(memory, size or DATA + CAPACITY)
     except OSError:
         os.close(memory)
         raise
@@ -57,7 +57,7 @@ class _Ring(Link):
         self._map = mmap.mmap(memory, 0)
         self._bytes = memoryview(self._map)
         self._words = self._bytes.cast("Q")
-        self._capacity = len(self._map) - _DATA
+        self._capacity = len(self._map) - DATA
         # Bytes that this end has moved, ever. Always a multiple of ALIGN.
         self._position = 0
         self._ended = False
@@ -103,7 +103,7 @@ class ShmSendLink(_Ring, SendLink):
             if self._ended:
                 raise LinkClosedError
             return 0
-        offset += _DATA
+        offset += DATA
         self._bytes[offset : offset + count] = piece[:count]
         words[_WRITTEN] = self._position = position + (count + _PAD & _WHOLE)
         if words[_READER_ASLEEP]:
@@ -118,7 +118,7 @@ class ShmSendLink(_Ring, SendLink):
             self._free_until = min(words[_READ], position - offset) + self._capacity
             if end > self._free_until:
                 return False
-        offset += _DATA + 8
+        offset += DATA + 8
         words[(offset >> 3) - 1] = size
         self._map[offset : offset + size] = body
         words[_WRITTEN] = self._position = end
@@ -140,7 +140,7 @@ class ShmReceiveLink(_Ring, ReceiveLink):
             if self._ended:
                 raise LinkClosedError
             return None
-        return self._bytes[_DATA + offset : _DATA + offset + count]
+        return self._bytes[DATA + offset : DATA + offset + count]
 
     def advance(self, count: int) -> None:
         words = self._words
@@ -163,7 +163,7 @@ class ShmReceiveLink(_Ring, ReceiveLink):
             if not spins:
                 return None
             spins -= 1
-        offset = position % self._capacity + _DATA + 8
+        offset = position % self._capacity + DATA + 8
         size = words[(offset >> 3) - 1]
         end = position + (size + _FRAME_PAD & _WHOLE)
         body = self._map[offset : offset + size]

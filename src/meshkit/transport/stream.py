@@ -1,4 +1,10 @@
-"""Links over a socket: TCP, TLS, or a Unix socket where shared memory cannot serve."""
+"""Links over sockets: TCP, TLS, or a Unix socket where shared memory cannot serve.
+
+A link begins as one connection, or *flow*. Between hosts it opens more once data backs up, since one flow fills neither
+a long link nor a cloud's. Its bytes are cut into *stripes*, and each but the first begins with one byte: the number of
+the flow that will carry the stripe after it. So the receiver always knows the one socket to read, and what arrives
+early waits in the kernel.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +13,16 @@ import select
 import socket
 import ssl
 import sys
+from collections.abc import Callable
 
 from meshkit.interrupts import reraise_interrupt
+from meshkit.transport import tcp_info
 from meshkit.transport.link import ALIGN, FRAME_HEADER, Link, LinkClosedError, ReceiveLink, SendLink
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-# Keeps one call short, so that the other direction gets its turn.
-_STRIDE = 1 << 20
+# It also keeps one system call short, so that the other direction gets its turn.
+STRIPE = 512 << 10
+MOST_FLOWS = 8
 _SMALL_FRAME = 1024
 _KEEPALIVE_PROBES = 3
 
@@ -43,8 +52,12 @@ class _Stream(Link):
     def __init__(self, peer: int, connection: socket.socket) -> None:
         super().__init__(peer)
         connection.setblocking(False)
-        self._socket = connection
-        self.descriptor = connection.fileno()
+        # By number. The event loop replaces it with a larger one.
+        self.flows = {0: connection}
+        self._socket, self.descriptor = connection, connection.fileno()
+        # The bytes that are left of this stripe, or 0 before its first byte; and the flow of the next.
+        self._left = STRIPE
+        self._following: int | None = 0
         if isinstance(connection, ssl.SSLSocket):
             self.transport = "tls"
         else:
@@ -55,18 +68,57 @@ class _Stream(Link):
         poll.register(self.descriptor, self.events)
         return bool(poll.poll(0))
 
+    def add_flow(self, number: int, connection: socket.socket) -> None:
+        self.flows = {**self.flows, number: connection}
+
     def close(self) -> None:
-        self._socket.close()
+        for connection in self.flows.values():
+            connection.close()
+
+    def _end_stripe(self) -> None:
+        if self._following not in self.flows:
+            raise LinkClosedError
+        self._socket, self._following = self.flows[self._following], None
+        self.descriptor = self._socket.fileno()
 
 
 class StreamSendLink(_Stream, SendLink):
     events = select.POLLOUT
 
+    def __init__(self, peer: int, connection: socket.socket) -> None:
+        super().__init__(peer, connection)
+        # Opens further flows in the background. It is called once at most.
+        self.widen: Callable[[], None] | None = None
+
+    @property
+    def round_trip(self) -> float:
+        return tcp_info.shortest_round_trip(self.flows[0]) if self.transport != "unix" else 0.0
+
     def write(self, piece: memoryview) -> int:
         try:
-            return self._socket.send(piece[:_STRIDE])
+            if not self._left:
+                if self._following is None:
+                    self._following = self._choose_flow()
+                self._socket.send(bytes([self._following]))
+                self._left = STRIPE
+            count = self._socket.send(piece[: self._left])
         except OSError as error:
             return _nothing_moved(error)
+        self._left -= count
+        if not self._left:
+            self._end_stripe()
+        return count
+
+    def _choose_flow(self) -> int:
+        """Returns the present flow while that keeps up, and otherwise the one with the shortest queue."""
+        flows = self.flows
+        present = next(number for number, flow in flows.items() if flow is self._socket)
+        if (len(flows) == 1 and not self.widen) or tcp_info.queued_bytes(self._socket) < STRIPE // 2:
+            return present
+        if widen := self.widen:
+            self.widen = None
+            widen()
+        return min(flows, key=lambda number: tcp_info.queued_bytes(flows[number]) + STRIPE * (number == present))
 
 
 class StreamReceiveLink(_Stream, ReceiveLink):
@@ -76,7 +128,7 @@ class StreamReceiveLink(_Stream, ReceiveLink):
         return super().ready() or (isinstance(self._socket, ssl.SSLSocket) and self._socket.pending() > 0)
 
     def take(self, spins: int) -> bytes | None:
-        if self.transport == "tls":  # it cannot peek
+        if self.transport == "tls" or self._left <= _SMALL_FRAME:  # TLS cannot peek
             return None
         try:
             start = self._socket.recv(_SMALL_FRAME, socket.MSG_PEEK)
@@ -86,14 +138,24 @@ class StreamReceiveLink(_Stream, ReceiveLink):
         if len(start) < ALIGN:
             return None
         end = FRAME_HEADER.size + int(FRAME_HEADER.unpack_from(start)[0])
-        is_whole = FRAME_HEADER.size < end <= len(start)
-        return self._socket.recv(max(end, ALIGN))[FRAME_HEADER.size : end] if is_whole else None
+        if not FRAME_HEADER.size < end <= len(start):
+            return None
+        frame = self._socket.recv(max(end, ALIGN))
+        self._left -= len(frame)
+        return frame[FRAME_HEADER.size : end]
 
     def read_into(self, piece: memoryview) -> int:
         try:
-            count = self._socket.recv_into(piece[:_STRIDE])
+            if not self._left:
+                if not (number := self._socket.recv(1)):
+                    raise LinkClosedError
+                self._following, self._left = number[0], STRIPE
+            count = self._socket.recv_into(piece[: self._left])
         except OSError as error:
             return _nothing_moved(error)
         if not count:
             raise LinkClosedError
+        self._left -= count
+        if not self._left:
+            self._end_stripe()
         return count

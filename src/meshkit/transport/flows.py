@@ -1,0 +1,50 @@
+"""Opens and accepts the further flows of a link between hosts. A flow that cannot be had is done without."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import Awaitable, Callable
+
+from meshkit.transport import stream
+from meshkit.transport.handshake import Answerer, Dialler
+from meshkit.transport.link import ReceiveLink
+from meshkit.transport.stream import StreamReceiveLink, StreamSendLink
+
+# Flows only take descriptors from this lowest share of the process's limit. The rest are the script's.
+_SHARE_OF_DESCRIPTORS = 0.25
+
+
+def _can_spare(connection: socket.socket) -> bool:
+    """The system gives out the lowest free descriptor, so its number tells how many are in use."""
+    return connection.fileno() < _SHARE_OF_DESCRIPTORS * os.sysconf("SC_OPEN_MAX")
+
+
+async def widen(link: StreamSendLink, connect: Callable[[], Awaitable[Dialler]]) -> None:
+    async def add_flow() -> None:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as unless_kept:
+            dialler = await connect()
+            unless_kept.enter_context(dialler.connection)
+            if _can_spare(dialler.connection):
+                await dialler.greet()
+                await dialler.commit()
+                link.add_flow(await dialler.read_flow_number(), dialler.connection)
+                unless_kept.pop_all()
+
+    if _can_spare(link.flows[0]):
+        await asyncio.gather(*(add_flow() for _ in range(stream.MOST_FLOWS - 1)))
+
+
+async def accept(answerer: Answerer, find_link: Callable[[], ReceiveLink | None]) -> bool:
+    """Returns whether the connection now belongs to its link. The sender uses it only once it has been told so."""
+    if not _can_spare(answerer.connection):
+        return False
+    await answerer.accept()
+    link = find_link()
+    if not isinstance(link, StreamReceiveLink) or len(link.flows) >= stream.MOST_FLOWS:
+        return False
+    link.add_flow(number := len(link.flows), answerer.connection)
+    await answerer.tell_flow_number(number)
+    return True
