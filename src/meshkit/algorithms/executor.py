@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import struct
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
@@ -11,6 +12,7 @@ import numpy as np
 from meshkit import interrupts
 from meshkit.algorithms.schedules import Schedule, Send
 from meshkit.core.call import Call, Steps
+from meshkit.core.gil import short_switch_interval
 from meshkit.core.observing import Progress
 from meshkit.errors import PeerLostError
 from meshkit.transport.channel import Channel
@@ -25,7 +27,7 @@ Piece = tuple[memoryview, Operands | None, Sequence[int]]
 
 # Goes ahead of a call's bulk data on each link, so that no rank can take another call's bytes for its own.
 _CALL_NUMBER = struct.Struct(f"<4sQ{ALIGN - 12}x")
-_UNOPENED = Path.UNOPENED
+_UNOPENED, _AS_IT_IS = Path.UNOPENED, contextlib.nullcontext()
 _NO_PIECES: Iterator[memoryview] = iter(())
 
 
@@ -214,7 +216,8 @@ class Executor:
                 )
             for peer, steps in round_.sources.items():
                 receivers.append(_Receiver(channel, peer, incoming(steps), senders, unseen.get(peer, number)))
-            yield from _progress(call, senders.values(), receivers, may_poll=True)
+            with _AS_IT_IS if call.inline else short_switch_interval():
+                yield from _progress(call, senders.values(), receivers, may_poll=True)
             for sender in senders.values():
                 unsent[sender.peer] = sender.prefix
             for receiver in receivers:
