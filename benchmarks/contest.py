@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
 ROUNDS = 11
 _ROUND_SECONDS = 0.03
 # Each run has another, since the master of the run before may linger.
@@ -132,6 +134,7 @@ def verdict(ratio: float, least: float) -> str:
 def use_test_harness() -> None:
     """Some benchmarks start processes and networks the way the tests do."""
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])  # its ranks cannot import this module
 
 
 def format_time(seconds: float) -> str:
