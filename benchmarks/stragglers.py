@@ -17,9 +17,9 @@ from pathlib import Path
 
 import psutil
 
+from meshkit.access.tokens import secret_of
 from meshkit.client.sampler import REPORT_INTERVAL
 from meshkit.settings import Settings
-from meshkit.tokens import secret_of
 from meshkit.v1 import master_pb2 as pb
 
 from contest import format_time, use_test_harness

@@ -8,11 +8,11 @@ import resource
 import time
 
 from meshkit import protocol
+from meshkit.access.tokens import secret_of
 from meshkit.addresses import Endpoint
 from meshkit.client.authentication import Authentication
 from meshkit.protocol import pack_ranks
 from meshkit.settings import Settings
-from meshkit.tokens import secret_of
 from meshkit.v1 import master_pb2 as pb
 
 with protocol.quiet_grpc():

@@ -22,7 +22,6 @@ from meshkit.client.watchdog import TICK, Watchdog
 from meshkit.collectives.view_change import change_view
 from meshkit.core.call import COLLECTIVE, RECEIVE, SEND, VIEW_CHANGE, Call
 from meshkit.core.driver import Driver
-from meshkit.core.stacks import Site
 from meshkit.core.state import GroupState
 from meshkit.core.topology import Topology
 from meshkit.core.view import View, derive_id
@@ -31,6 +30,7 @@ from meshkit.core.watching import WaitReporter
 from meshkit.errors import JoinError, MeshError, MeshTimeoutError
 from meshkit.master import effects as master
 from meshkit.master.state import Master
+from meshkit.process.stacks import Site
 from meshkit.settings import Settings
 from meshkit.transport.link import Path, Until
 from meshkit.v1 import master_pb2 as pb

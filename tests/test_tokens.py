@@ -7,9 +7,9 @@ import stat
 import pytest
 
 import meshkit
-from meshkit import tokens
+from meshkit.access import tokens
+from meshkit.access.tokens import secret_of
 from meshkit.settings import Settings
-from meshkit.tokens import secret_of
 
 
 @pytest.fixture(autouse=True)

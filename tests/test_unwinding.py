@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from meshkit.unwinding import failure_under_way
+from meshkit.process.unwinding import failure_under_way
 
 
 def handled(clean_up):

@@ -10,7 +10,6 @@ from __future__ import annotations
 import importlib as _importlib
 import typing as _typing
 
-from meshkit import forks as _forks  # noqa: F401 (it notes which process this is)
 from meshkit.errors import (
     ConfigError,
     JoinError,
@@ -20,6 +19,7 @@ from meshkit.errors import (
     PayloadError,
     PeerLostError,
 )
+from meshkit.process import forks as _forks  # noqa: F401 (it notes which process this is)
 from meshkit.version import __version__
 
 if _typing.TYPE_CHECKING:

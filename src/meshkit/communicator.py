@@ -11,7 +11,6 @@ from concurrent.futures import Future
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from meshkit import exits, interrupts
 from meshkit.algorithms import tuning
 from meshkit.collectives.backend import HOST, Backend
 from meshkit.collectives.messages import Mailbox
@@ -28,10 +27,11 @@ from meshkit.core.waiting import WaitPolicy
 from meshkit.core.watching import WaitReporter
 from meshkit.core.work_queue import WorkQueue
 from meshkit.errors import ConfigError, MeshError
-from meshkit.interrupts import Handling
 from meshkit.nccl.agreement import Agreement
 from meshkit.nccl.streams import SideStreams, callers_context
 from meshkit.nccl.verbs import NcclVerbs
+from meshkit.process import exits, interrupts
+from meshkit.process.interrupts import Handling
 from meshkit.settings import Settings, duration, read
 from meshkit.text import describe_exception
 from meshkit.transport import shm

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
-from meshkit import autograd, interrupts
+from meshkit import autograd
 from meshkit.collectives import allgather, assert_same, concat, gather_rows, inplace, reducing, rooted
 from meshkit.collectives.opening import refuse_call
 from meshkit.collectives.planner import Planner
@@ -19,9 +19,10 @@ from meshkit.communicator import Communicator, Verb
 from meshkit.core.call import Call, Steps
 from meshkit.core.eager import eager
 from meshkit.errors import ConfigError, MeshError, PayloadError
+from meshkit.process import interrupts
+from meshkit.process.unwinding import as_failure, failure_under_way
 from meshkit.replayer import Replayer
 from meshkit.text import describe_ending
-from meshkit.unwinding import as_failure, failure_under_way
 from meshkit.values import tensors
 from meshkit.values.ops import SUM, Op
 from meshkit.values.pytree import describe

@@ -18,7 +18,6 @@ from meshkit.communicator import ANY_RANK
 from meshkit.core.call import PREPARING, Call, Steps
 from meshkit.core.eager import eager
 from meshkit.core.future import CallFuture
-from meshkit.core.stacks import call_site, look_past
 from meshkit.core.tries import Weight, current_try, latest_try, part_of
 from meshkit.core.unread import accept_losses
 from meshkit.errors import OutOfDataError, PayloadError
@@ -27,6 +26,7 @@ from meshkit.joining import join
 from meshkit.launch import rundir
 from meshkit.launch.detect import detect
 from meshkit.launch.launch import Launch
+from meshkit.process.stacks import call_site, look_past
 from meshkit.settings import Settings
 from meshkit.values import aliasing, integers
 from meshkit.values.arithmetic import TRUNCATED_MEAN, WRAPPING_SUM

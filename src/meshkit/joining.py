@@ -6,7 +6,6 @@ import contextlib
 import os
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from meshkit import forks, interrupts
 from meshkit.collectives.allgather import share_facts
 from meshkit.communicator import Communicator
 from meshkit.core.view import View, derive_id
@@ -16,6 +15,7 @@ from meshkit.launch import notes
 from meshkit.launch.launch import Launch
 from meshkit.launch.locate import Directions, locating
 from meshkit.launch.signs import check_alone
+from meshkit.process import forks, interrupts
 from meshkit.settings import DEFAULT_JOIN_TIMEOUT, Settings, duration, read, tidy, unknown_variables
 from meshkit.text import printable, warn
 from meshkit.v1 import master_pb2 as pb

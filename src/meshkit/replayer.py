@@ -9,12 +9,12 @@ import sys
 import time
 from typing import Any
 
-from meshkit import interrupts
 from meshkit.collectives.plans import Plan, key_of_tag, replay
 from meshkit.communicator import MAX_TAG_SIZE, Communicator
 from meshkit.core.call import NO_STEPS, Call
 from meshkit.core.observing import PROFILER
-from meshkit.interrupts import Handling
+from meshkit.process import interrupts
+from meshkit.process.interrupts import Handling
 from meshkit.transport.slots import PHASES, Board
 
 _modules, _has_handlers = sys.modules, interrupts.has_handlers

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Hashable, Iterable
 from typing import TypeVar
 
-from meshkit.interrupts import reraise_interrupt
+from meshkit.process.interrupts import reraise_interrupt
 
 Key = TypeVar("Key", bound=Hashable)
 

@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from meshkit import forks, interrupts
 from meshkit.communicator import checked_timeout
 from meshkit.core.eager import eager, eager_with
 from meshkit.errors import ConfigError, JoinError, MeshError
@@ -21,6 +20,7 @@ from meshkit.launch.identity import place_in_environment
 from meshkit.launch.launch import Launch
 from meshkit.launch.ordinals import detect_with_ordinals, thread_ordinal
 from meshkit.launch.signs import check_alone
+from meshkit.process import forks, interrupts
 from meshkit.settings import Settings
 from meshkit.text import describe_exception
 

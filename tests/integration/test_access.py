@@ -229,10 +229,10 @@ def test_a_ticket_admits_each_rank_once_and_reads_nothing(lab, network, flags):
     def with_the_ticket(host):
         import torch.distributed as dist
 
+        from meshkit.access.tokens import Secret
         from meshkit.addresses import Address, Endpoint
         from meshkit.client.stream import MasterConnection
         from meshkit.settings import Settings
-        from meshkit.tokens import Secret
         from meshkit.v1 import master_pb2 as pb
 
         outside.enter()

@@ -9,7 +9,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import meshkit
-from meshkit.values.encode import encode
+from meshkit.values.codec.encode import encode
 
 from samples import (
     Batch,

@@ -36,7 +36,7 @@ def test_importing_starts_nothing_and_loads_nothing(lab):
 @pytest.mark.parametrize("fate", ["up", "killed", "frozen"])
 def test_every_way_of_exiting_is_prompt_and_quiet(lab, flags, fate):
     def work(rank):
-        from meshkit import exits
+        from meshkit.process import exits
 
         leave_all = exits._leave_all
         exits._leave_all = lambda: leave_all() or flags.set(f"left {rank}")  # the rest of the exit is Python's

@@ -19,9 +19,9 @@ import numpy as np
 import pytest
 
 import meshkit
+from meshkit.access.tokens import secret_of
 from meshkit.client.hello import user_name
 from meshkit.settings import Settings
-from meshkit.tokens import secret_of
 
 import gpus
 import proxies

@@ -4,11 +4,11 @@ from contextlib import nullcontext
 import pytest
 
 import meshkit
-from meshkit import forks
 from meshkit.launch.detect import detect
 from meshkit.launch.identity import identity_of
 from meshkit.launch.launchers import OTHERS, TORCHRUN, first_slurm_host
 from meshkit.launch.locate import derived_port
+from meshkit.process import forks
 from meshkit.settings import Settings
 
 SRUN = "SLURM_PROCID=4 SLURM_STEP_NUM_TASKS=7 SLURM_LOCALID=0 SLURM_NODEID=2 SLURM_STEP_TASKS_PER_NODE=2(x3),1"

@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import meshkit
-from meshkit.values import standard
 from meshkit.values.blocks import Slot, Spec
-from meshkit.values.decode import decode
-from meshkit.values.encode import encode
+from meshkit.values.codec import standard
+from meshkit.values.codec.decode import decode
+from meshkit.values.codec.encode import encode
+from meshkit.values.codec.nodes import Node
 from meshkit.values.memory import paired_boxes
-from meshkit.values.nodes import Node
 
 import samples
 from samples import assert_same

@@ -15,8 +15,8 @@ import pytest
 
 import meshkit
 from meshkit.values.blocks import Slot
-from meshkit.values.decode import decode
-from meshkit.values.encode import encode
+from meshkit.values.codec.decode import decode
+from meshkit.values.codec.encode import encode
 
 pd, pa = pytest.importorskip("pandas"), pytest.importorskip("pyarrow")
 sparse, jax = pytest.importorskip("scipy.sparse"), pytest.importorskip("jax")

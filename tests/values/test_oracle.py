@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import meshkit
-from meshkit.values import columns
+from meshkit.values.codec import columns
 
 import generated
 from generated import Values, described

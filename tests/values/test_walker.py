@@ -14,8 +14,8 @@ import meshkit
 from meshkit.compat.xla import hosts
 from meshkit.elastic.containers import children_of, homes_for, rebuilt, refilled, ties_in
 from meshkit.values import digests, pytree, repeats
+from meshkit.values.codec.encode import encode
 from meshkit.values.concat import map_rows
-from meshkit.values.encode import encode
 
 from samples import Encoding, Options, Output, Point, Table
 

@@ -5,8 +5,9 @@ import re
 import numpy as np
 import pytest
 
-from meshkit.master import picture, status
+from meshkit.master import status
 from meshkit.master.effects import Send
+from meshkit.master.services import picture
 from meshkit.master.state import Master
 from meshkit.v1 import master_pb2 as pb
 

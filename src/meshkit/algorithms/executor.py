@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from meshkit import interrupts
 from meshkit.algorithms.schedules import Schedule, Send
 from meshkit.core.call import Call, Steps
-from meshkit.core.gil import short_switch_interval
 from meshkit.core.observing import Progress
 from meshkit.errors import PeerLostError
+from meshkit.process import interrupts
+from meshkit.process.gil import short_switch_interval
 from meshkit.transport.channel import Channel
 from meshkit.transport.link import ALIGN, LinkClosedError, Path, ReceiveLink, Until, Waitable
 from meshkit.transport.slots import Board

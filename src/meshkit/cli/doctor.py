@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 
 import meshkit
 from meshkit import addresses, settings
+from meshkit.access.tokens import secret_of
 from meshkit.addresses import Address, Endpoint
 from meshkit.cli.arguments import typed
 from meshkit.errors import MeshError
@@ -23,7 +24,6 @@ from meshkit.launch.detect import detect
 from meshkit.launch.launch import Launch
 from meshkit.settings import Settings
 from meshkit.text import format_duration, format_size, name_ranks, printable, printable_lines, ranks_by
-from meshkit.tokens import secret_of
 
 if TYPE_CHECKING:
     from meshkit.group import Group

@@ -14,11 +14,11 @@ from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any
 
 from meshkit import addresses, protocol, settings
+from meshkit.access.tokens import secret_of
 from meshkit.addresses import Address
 from meshkit.cli.arguments import exit_code_of, typed
 from meshkit.errors import ConfigError
 from meshkit.settings import Settings
-from meshkit.tokens import secret_of
 from meshkit.version import __version__
 
 if TYPE_CHECKING:
@@ -135,7 +135,7 @@ async def _run(server: Server, page: Address | None, stopping: threading.Event) 
         page_line = ""
         if page:
             try:
-                from meshkit.master import web
+                from meshkit.master.services import web
             except ImportError as error:
                 raise ConfigError(f"--http-port needs {error.name}: install meshkit with its [service] extra") from None
             runner, url = await web.serve(server, page)

@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 from meshkit import addresses, protocol
 from meshkit import settings as parsers
+from meshkit.access.tokens import Secret, secret_of
 from meshkit.addresses import Address, Endpoint
 from meshkit.cli.arguments import typed
 from meshkit.errors import JoinError
 from meshkit.settings import Settings
 from meshkit.text import printable
-from meshkit.tokens import Secret, secret_of
 from meshkit.v1 import master_pb2 as pb
 
 WHAT_IS_SEEN = "A job is seen once it calls meshkit or meshkit.watch()"

@@ -9,12 +9,12 @@ import time
 import urllib.parse
 
 from meshkit import addresses
+from meshkit.access.tokens import secret_of
 from meshkit.addresses import Address, Endpoint
 from meshkit.cli import masters
 from meshkit.errors import JoinError, MeshError
 from meshkit.settings import Settings
 from meshkit.text import format_duration, name_ranks, printable, printable_lines, ranks_by
-from meshkit.tokens import secret_of
 from meshkit.v1 import master_pb2 as pb
 from meshkit.watching import reports
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import hmac
 
-from meshkit import proofs, protocol
+from meshkit import protocol
+from meshkit.access import proofs
+from meshkit.access.tokens import Secret
 from meshkit.addresses import Address, Endpoint
 from meshkit.errors import JoinError
 from meshkit.text import printable
-from meshkit.tokens import Secret
 from meshkit.v1 import master_pb2 as pb
 from meshkit.version import __version__
 

@@ -18,7 +18,7 @@ from typing import Protocol
 
 from google.protobuf.message import DecodeError
 
-from meshkit import exits, protocol
+from meshkit import protocol
 from meshkit.addresses import Endpoint, Locator
 from meshkit.client.effects import Effect, Gossip, ProbePeer, Tell, Verdict, Warn
 from meshkit.client.frames import describe_frames, frames_in, frames_of, own_frames
@@ -39,6 +39,7 @@ from meshkit.core.view import View, first_view
 from meshkit.core.watching import WaitReporter
 from meshkit.core.work_queue import WorkQueue
 from meshkit.errors import JoinError, MeshError, PeerLostError
+from meshkit.process import exits
 from meshkit.settings import Settings
 from meshkit.text import describe_call, describe_exception, printable, warn
 from meshkit.transport.channel import GroupLinks

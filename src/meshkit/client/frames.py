@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
-from meshkit.core.stacks import Site
+from meshkit.process.stacks import Site
 from meshkit.text import printable
 
 _PLUMBING = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen ")

@@ -9,7 +9,7 @@ import secrets
 import socket
 import time
 
-from meshkit.forks import process_facts
+from meshkit.process.forks import process_facts
 from meshkit.settings import Settings
 from meshkit.transport.listener import host_id
 from meshkit.v1 import master_pb2 as pb

@@ -7,10 +7,9 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from meshkit import interrupts
 from meshkit.client.client import Client
-from meshkit.core import stacks
 from meshkit.errors import JoinError, MeshTimeoutError
+from meshkit.process import interrupts, stacks
 from meshkit.text import format_duration, printable, warn
 from meshkit.v1 import master_pb2 as pb
 

@@ -8,15 +8,15 @@ import random
 import threading
 import time
 
-from meshkit import exits
+from meshkit.access.tokens import secret_of
 from meshkit.addresses import Endpoint, Locator
 from meshkit.client.authentication import AccessError
 from meshkit.client.sampler import Sampler
 from meshkit.client.stream import MasterConnection, MasterStream, SilentListenerError, UnreachableError
 from meshkit.errors import JoinError, MeshError
+from meshkit.process import exits
 from meshkit.settings import Settings
 from meshkit.text import describe_exception, printable, warn
-from meshkit.tokens import secret_of
 from meshkit.v1 import master_pb2 as pb
 
 _FIRST_RETRY, _LONGEST_RETRY = 0.02, 0.5

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from meshkit.access.tokens import Secret
 from meshkit.addresses import Endpoint
 from meshkit.client.stream import MasterConnection, UnreachableError
 from meshkit.errors import JoinError
 from meshkit.settings import Settings
-from meshkit.tokens import Secret
 from meshkit.v1 import master_pb2 as pb
 
 _TIMEOUT = 10.0

@@ -13,13 +13,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from meshkit import addresses, protocol
+from meshkit.access.tokens import Secret
 from meshkit.addresses import Address, Endpoint
 from meshkit.client.authentication import Authentication
 from meshkit.client.succession import Sighting
 from meshkit.errors import ConfigError, JoinError
 from meshkit.settings import Settings
 from meshkit.text import printable
-from meshkit.tokens import Secret
 from meshkit.v1 import master_pb2 as pb
 from meshkit.version import __version__
 

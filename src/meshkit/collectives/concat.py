@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from meshkit import interrupts
 from meshkit.collectives.allgather import all_gather
 from meshkit.collectives.opening import refuse_call
 from meshkit.collectives.payloads import Incoming
 from meshkit.core.call import Call, Steps
 from meshkit.errors import ConfigError
+from meshkit.process import interrupts
 from meshkit.values import pytree, tensors
 from meshkit.values.blocks import Slot, Spec, allocate
 from meshkit.values.concat import CONCAT, concatenate, join

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
-from meshkit import interrupts
 from meshkit.algorithms.executor import garbled
 from meshkit.algorithms.frames import exchange
 from meshkit.algorithms.schedules import Receive, Round, Send
@@ -17,6 +16,7 @@ from meshkit.collectives.opening import error_from, report_of
 from meshkit.collectives.payloads import Incoming, Outgoing, copy_of
 from meshkit.core.call import RECEIVE, Call, Steps
 from meshkit.errors import ConfigError, MeshError, PayloadError, PeerLostError
+from meshkit.process import interrupts
 from meshkit.text import describe_call, describe_exception
 from meshkit.transport.link import Path, Until, Waitable
 from meshkit.values.staging import staged_now

@@ -11,12 +11,13 @@ from typing import Any, NoReturn, TypeVar
 
 from msgpack import unpackb
 
-from meshkit import errors, interrupts
+from meshkit import errors
 from meshkit.algorithms.executor import garbled
 from meshkit.collectives.rounds import begin, share_entries
 from meshkit.core.call import Call, Steps
 from meshkit.errors import MeshError, MismatchError, PayloadError
-from meshkit.interrupts import Handling
+from meshkit.process import interrupts
+from meshkit.process.interrupts import Handling
 from meshkit.text import (
     describe_call,
     describe_exception,
@@ -27,7 +28,7 @@ from meshkit.text import (
     printable_lines,
     ranks_by,
 )
-from meshkit.values.packing import packer
+from meshkit.values.codec.packing import packer
 
 # More than any entry takes beside its payload: a tag, a failure's text, or a call site.
 ENTRY_OVERHEAD = 16 << 10

@@ -22,11 +22,11 @@ from meshkit.errors import PayloadError
 from meshkit.text import format_size
 from meshkit.values import graphs
 from meshkit.values.blocks import BYTES, TEXT, Slot, read_spec
-from meshkit.values.decode import Treespec, decode
-from meshkit.values.encode import Encoded, encode
+from meshkit.values.codec.decode import Treespec, decode
+from meshkit.values.codec.encode import Encoded, encode
+from meshkit.values.codec.nodes import Form
+from meshkit.values.codec.packing import packer
 from meshkit.values.memory import Array, fill
-from meshkit.values.nodes import Form
-from meshkit.values.packing import packer
 
 _BARE = frozenset([float, bool, type(None)])
 # A header may be this much longer than its value's payload, which does not count the specs.

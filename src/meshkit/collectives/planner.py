@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from meshkit import interrupts
 from meshkit.collectives import allgather, inplace, layouts, reducing, rooted
 from meshkit.collectives.layouts import Form
 from meshkit.collectives.plans import MOST_LEAVES, NOTHING, Layout, Plan, fits, keep, merges, replay
 from meshkit.core.call import Call, Scope, Steps
+from meshkit.process import interrupts
 from meshkit.values import aliasing, tensors
 from meshkit.values.arithmetic import arithmetic_for
 from meshkit.values.blocks import Spec, as_block

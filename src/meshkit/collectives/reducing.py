@@ -10,7 +10,6 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from meshkit import interrupts
 from meshkit.algorithms.executor import Executor
 from meshkit.algorithms.reductions import Reducer
 from meshkit.algorithms.windows import BufferPair
@@ -23,13 +22,14 @@ from meshkit.collectives.reduce_arrays import Algorithm, Operand, pairs_of, redu
 from meshkit.collectives.rooted import check_rank
 from meshkit.core.call import Call, Steps
 from meshkit.errors import PayloadError
+from meshkit.process import interrupts
 from meshkit.text import printable
 from meshkit.values import graphs, integers, libraries, pytree, tensors
 from meshkit.values.arithmetic import Arithmetic, arithmetic_for
 from meshkit.values.blocks import ARRAY, TENSOR, Slot, Spec, allocate, as_block
-from meshkit.values.encode import is_one_block
+from meshkit.values.codec.encode import is_one_block
+from meshkit.values.codec.nodes import Form, NoSketchError
 from meshkit.values.memory import Array
-from meshkit.values.nodes import Form, NoSketchError
 from meshkit.values.ops import Op, as_op
 from meshkit.values.pytree import Parts
 from meshkit.values.registries import Flattened

@@ -19,7 +19,7 @@ from meshkit.collectives.payloads import Incoming, Outgoing, copy_of
 from meshkit.collectives.plans import broadcast_limit
 from meshkit.core.call import Call, Steps
 from meshkit.errors import ConfigError, PayloadError
-from meshkit.values.packing import packer
+from meshkit.values.codec.packing import packer
 
 
 def check_rank(size: int, name: str, rank: Any) -> int:

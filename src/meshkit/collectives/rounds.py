@@ -16,12 +16,12 @@ from meshkit.algorithms.executor import await_verdict, garbled
 from meshkit.algorithms.frames import exchange
 from meshkit.core.call import PREPARING, Call, Steps
 from meshkit.core.topology import BEFORE, INSTEAD, Exchange, Topology
-from meshkit.interrupts import reraise_interrupt
+from meshkit.process.interrupts import reraise_interrupt
 from meshkit.transport.channel import Channel, DeadLink
 from meshkit.transport.link import Link, Path
 from meshkit.transport.slots import Board, SlotReceiveLink, SlotSendLink
 from meshkit.values.arithmetic import RANK_ORDER, Order
-from meshkit.values.packing import packer
+from meshkit.values.codec.packing import packer
 
 if TYPE_CHECKING:
     from meshkit.collectives.plans import Plan

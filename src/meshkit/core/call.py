@@ -14,8 +14,8 @@ import math
 from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from meshkit.core import stacks
-from meshkit.interrupts import Handling
+from meshkit.process import stacks
+from meshkit.process.interrupts import Handling
 from meshkit.text import describe_call
 from meshkit.transport.link import Waitable
 

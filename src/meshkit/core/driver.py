@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from meshkit import interrupts
 from meshkit.core.call import COLLECTIVE, OPEN, Call, Steps
 from meshkit.core.state import GroupState
 from meshkit.core.unread import UnreadFailures
 from meshkit.core.waiting import any_ready
 from meshkit.core.watching import WaitReporter
 from meshkit.errors import MeshError
+from meshkit.process import interrupts
 from meshkit.text import describe_exception
 
 E = TypeVar("E", bound=BaseException)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from meshkit.core import stacks
+from meshkit.process import stacks
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -6,9 +6,9 @@ import collections
 import math
 from collections.abc import Callable, Iterable
 
-from meshkit.core import stacks
 from meshkit.core.call import RECEIVE, VIEW_CHANGE, Call
 from meshkit.core.state import GroupState, Wait
+from meshkit.process import stacks
 from meshkit.transport.link import Path, SendLink
 from meshkit.v1 import master_pb2 as pb
 

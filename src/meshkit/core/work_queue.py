@@ -17,8 +17,7 @@ from collections.abc import Callable
 from sys import modules as _modules
 from typing import Any, TypeVar
 
-from meshkit import interrupts
-from meshkit.core import stacks, unread
+from meshkit.core import unread
 from meshkit.core.call import (
     ANY_SOURCE,
     COLLECTIVE,
@@ -42,6 +41,7 @@ from meshkit.core.waiting import Sleep, WaitPolicy, any_ready
 from meshkit.core.watching import WaitReporter
 from meshkit.core.worker import Turn, Worker
 from meshkit.errors import MeshError
+from meshkit.process import interrupts, stacks
 from meshkit.text import format_duration, warn
 from meshkit.transport.sockets import Wakeup
 

@@ -14,14 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from meshkit import interrupts
 from meshkit.elastic import kinds
 from meshkit.elastic.kinds import ATOMS, Kind
 from meshkit.errors import PayloadError
+from meshkit.process import interrupts
 from meshkit.text import printable
 from meshkit.values import containers, digests, instances, libraries, tensors
+from meshkit.values.codec.nodes import MAX_NESTING
 from meshkit.values.containers import MAPPING, RECORD, Container
-from meshkit.values.nodes import MAX_NESTING
 from meshkit.values.pytree import is_plain_buffer
 
 _COLLECTIONS = (list, set, collections.deque)

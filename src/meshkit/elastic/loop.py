@@ -28,10 +28,10 @@ from meshkit.group import Group
 from meshkit.launch import notes, rundir
 from meshkit.launch.channels import torch_distributed
 from meshkit.launch.notes import Note
+from meshkit.process.unwinding import as_failure
 from meshkit.protocol import RankSet
 from meshkit.settings import DEFAULT_JOIN_TIMEOUT, MAX_WORLD_SIZE
 from meshkit.text import warn
-from meshkit.unwinding import as_failure
 from meshkit.v1 import master_pb2 as pb
 
 _HAS_LEFT = (

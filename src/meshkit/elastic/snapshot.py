@@ -12,11 +12,11 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from meshkit import interrupts
 from meshkit.elastic import kinds
 from meshkit.elastic.containers import rebuilt
 from meshkit.elastic.kinds import ATOMS, Kind
 from meshkit.errors import PayloadError
+from meshkit.process import interrupts
 from meshkit.values import containers, digests, instances, tensors
 from meshkit.values.equality import key_text
 

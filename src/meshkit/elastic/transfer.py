@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, MutableMapping
 from typing import Any
 
-from meshkit import interrupts
 from meshkit.algorithms import streams
 from meshkit.algorithms.executor import Executor
 from meshkit.collectives import rooted
@@ -18,10 +17,11 @@ from meshkit.elastic.attributes import ModuleAttributes
 from meshkit.elastic.containers import UnfillableError, children_of, homes_for, rebuilt, refilled, ties_in
 from meshkit.errors import ConfigError, MeshError, PayloadError, PeerLostError
 from meshkit.group import Group
+from meshkit.process import interrupts
 from meshkit.text import describe_exception, printable
 from meshkit.values import aliasing, blocks, containers, graphs, pytree, tensors
 from meshkit.values.blocks import Block, Spec
-from meshkit.values.encode import UnsendableError
+from meshkit.values.codec.encode import UnsendableError
 
 State = MutableMapping[Any, Any]
 

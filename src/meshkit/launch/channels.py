@@ -10,11 +10,12 @@ import sys
 from datetime import timedelta
 from typing import Any, Protocol
 
-from meshkit import addresses, interrupts
+from meshkit import addresses
 from meshkit.errors import ConfigError
 from meshkit.launch.launch import Launch
 from meshkit.launch.rundir import run_directory
 from meshkit.launch.variables import count_in
+from meshkit.process import interrupts
 
 _STORE_TIMEOUT = timedelta(seconds=60)
 

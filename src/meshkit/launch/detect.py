@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 
-from meshkit import forks
 from meshkit.addresses import Address, parse_host, parse_port
 from meshkit.errors import ConfigError
 from meshkit.launch import rundir
@@ -12,6 +11,7 @@ from meshkit.launch.launch import Launch
 from meshkit.launch.nesting import innermost
 from meshkit.launch.sources import Sources
 from meshkit.launch.variables import count_in, rank_in, text, variable
+from meshkit.process import forks
 from meshkit.protocol import DEFAULT_JOB
 from meshkit.settings import Settings
 

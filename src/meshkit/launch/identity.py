@@ -8,12 +8,13 @@ import secrets
 import socket
 import sys
 
-from meshkit import addresses, forks
+from meshkit import addresses
 from meshkit.addresses import Address, parse_host
 from meshkit.errors import ConfigError
 from meshkit.launch.channels import Channel
 from meshkit.launch.launch import Launch
 from meshkit.launch.variables import variable
+from meshkit.process import forks
 from meshkit.settings import Settings
 from meshkit.transport.listener import host_id
 from meshkit.v1 import master_pb2 as pb

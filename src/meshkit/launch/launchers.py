@@ -11,12 +11,12 @@ import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from meshkit import interrupts
 from meshkit import settings as parsers
 from meshkit.addresses import Address, loopback_host, parse_address, parse_host
 from meshkit.errors import ConfigError
 from meshkit.launch import rundir
 from meshkit.launch.variables import count_in, rank_in, text, variable
+from meshkit.process import interrupts
 from meshkit.protocol import ROUND_VARIABLE
 
 _PMI_TIMEOUT = 30.0

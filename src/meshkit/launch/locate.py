@@ -11,7 +11,9 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from meshkit import addresses, proofs
+from meshkit import addresses
+from meshkit.access import proofs
+from meshkit.access.tokens import secret_of
 from meshkit.addresses import Address, Endpoint, Locator, SecureAddress
 from meshkit.errors import ConfigError
 from meshkit.launch.channels import Channel, TorchStore, channel_of
@@ -20,7 +22,6 @@ from meshkit.launch.identity import descent_of, has_identity, identity_of
 from meshkit.launch.launch import Launch
 from meshkit.launch.rundir import run_directory
 from meshkit.settings import Settings
-from meshkit.tokens import secret_of
 from meshkit.v1 import master_pb2 as pb
 
 # Below the ports that systems hand out by themselves, and below torch's favourites.

@@ -10,7 +10,7 @@ import socket
 from collections.abc import Iterator
 from typing import Any
 
-from meshkit import interrupts
+from meshkit.process import interrupts
 
 # The launcher's pid, and the descriptor and the inode of the rank's end.
 VARIABLE = "_MESHKIT_LAUNCHER"

@@ -15,12 +15,13 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import NamedTuple
 
-from meshkit import addresses, forks
+from meshkit import addresses
 from meshkit.addresses import Address
 from meshkit.launch import notes, rundir
 from meshkit.launch.locate import DERIVED_PORTS, derived_port
 from meshkit.launch.notes import Note
 from meshkit.launch.supervisor import Failure, Process, Supervisor, how_it_ended
+from meshkit.process import forks
 from meshkit.transport.cores import core_count
 
 _POLL = 0.01

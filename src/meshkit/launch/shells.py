@@ -6,8 +6,8 @@ import contextlib
 import os
 from pathlib import Path
 
-from meshkit import forks
 from meshkit.launch.variables import text
+from meshkit.process import forks
 
 _STEP = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID")
 _SHELLS = {"sh", "ash", "bash", "csh", "dash", "fish", "ksh", "tcsh", "zsh"}

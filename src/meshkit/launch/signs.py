@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import os
 
-from meshkit import forks, interrupts
 from meshkit.errors import ConfigError
 from meshkit.launch import ordinals
 from meshkit.launch.launch import Launch
 from meshkit.launch.variables import count_in, rank_in, text
+from meshkit.process import forks, interrupts
 from meshkit.settings import Settings
 
 _RANKS = ("PMIX_RANK", "ALPS_APP_PE", "MP_CHILD", "OMPI_MCA_orte_ess_vpid")

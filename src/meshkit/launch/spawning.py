@@ -17,10 +17,11 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from meshkit import exits, settings
+from meshkit import settings
 from meshkit.errors import ConfigError, MeshError, PayloadError
 from meshkit.launch.processes import LocalRanks
 from meshkit.launch.supervisor import Failure
+from meshkit.process import exits
 from meshkit.text import describe_exception
 from meshkit.transport.cores import core_count
 

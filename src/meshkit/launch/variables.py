@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from meshkit import settings as parsers
-from meshkit.forks import lineage
+from meshkit.process.forks import lineage
 
 T = TypeVar("T")
 

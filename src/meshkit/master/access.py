@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from meshkit import proofs, protocol
+from meshkit import protocol
+from meshkit.access import proofs
 from meshkit.master.history import History
 from meshkit.text import name_ranks, printable
 from meshkit.v1 import master_pb2 as pb

@@ -19,7 +19,8 @@ from typing import TYPE_CHECKING, Any
 
 import grpc
 
-from meshkit import addresses, proofs, protocol
+from meshkit import addresses, protocol
+from meshkit.access import proofs
 from meshkit.addresses import Address
 from meshkit.errors import ConfigError
 from meshkit.master import access, ports, status
@@ -33,7 +34,7 @@ from meshkit.v1 import master_pb2 as pb
 from meshkit.watching import reports
 
 if TYPE_CHECKING:
-    from meshkit.master.store_service import StoreService
+    from meshkit.master.services.store_service import StoreService
 
     _Context = grpc.aio.ServicerContext[pb.FromRank, pb.ToRank]
 
@@ -93,8 +94,8 @@ class _Clock:
 
 
 def _open_stores(config: Config) -> StoreService:
-    from meshkit.master.store import Stores
-    from meshkit.master.store_service import StoreService
+    from meshkit.master.services.store import Stores
+    from meshkit.master.services.store_service import StoreService
 
     stores = Stores(config.state_dir, config.store_quota, _FULL_STORES * config.store_quota)
     return StoreService(stores, config.liveness_timeout, config.max_jobs)

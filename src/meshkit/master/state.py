@@ -18,7 +18,7 @@ from meshkit.master.lobby import Lobby
 from meshkit.master.member import Member
 from meshkit.master.names import Name, Names, started_anew
 from meshkit.master.rendezvous import ANY_RANK, Rendezvous, may_be_newcomer
-from meshkit.master.runs import Runs
+from meshkit.master.services.runs import Runs
 from meshkit.master.spares import dismissal
 from meshkit.master.takeover import Takeover
 from meshkit.master.watched import WatchedJob

@@ -8,7 +8,7 @@ from meshkit.master.attempt import Attempt
 from meshkit.master.elastic import Elastic
 from meshkit.master.job import Hang, Job
 from meshkit.master.member import Member
-from meshkit.master.runs import Run
+from meshkit.master.services.runs import Run
 from meshkit.master.state import Master
 from meshkit.protocol import LOSSES
 from meshkit.settings import MIN_MESSAGE_SIZE

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
-from meshkit import interrupts
+from meshkit.process import interrupts
 
 SUCCESS, IN_PROGRESS = 0, 7
 _UNSET = -(1 << 31)

@@ -17,7 +17,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from meshkit import interrupts
 from meshkit.algorithms.executor import garbled
 from meshkit.algorithms.frames import exchange
 from meshkit.collectives.opening import open_call
@@ -28,6 +27,7 @@ from meshkit.nccl.handle import Handle
 from meshkit.nccl.keeper import Keeper
 from meshkit.nccl.ordering import Place
 from meshkit.nccl.streams import current_stream, stream_of
+from meshkit.process import interrupts
 from meshkit.text import printable
 from meshkit.transport.link import Waitable
 from meshkit.values import staging

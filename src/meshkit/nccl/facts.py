@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import ifaddr
 
-from meshkit import interrupts
+from meshkit.process import interrupts
 
 _SIOCGIFFLAGS, _IFF_RUNNING = 0x8913, 0x40
 _INTERFACE_REQUEST = struct.Struct("16sH22x")

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshkit import interrupts
 from meshkit.collectives.reducing import share_of
 from meshkit.errors import PayloadError
 from meshkit.nccl.binding import DataType, Operation, RedOp
 from meshkit.nccl.communicator import Work
 from meshkit.nccl.streams import on_gpu
+from meshkit.process import interrupts
 from meshkit.values import aliasing, integers, pytree, tensors
 from meshkit.values.arithmetic import PLAIN_OPS, TRUNCATED_MEAN, arithmetic_for
 

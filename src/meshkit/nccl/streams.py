@@ -7,9 +7,9 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-from meshkit import interrupts
 from meshkit.core.call import TASK, Call, Context, Steps
 from meshkit.errors import PayloadError
+from meshkit.process import interrupts
 from meshkit.values import pytree, staging, tensors
 
 T = TypeVar("T")

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from meshkit import interrupts
 from meshkit.collectives.allgather import share_facts
 from meshkit.collectives.backend import HOST, Backend
 from meshkit.collectives.from_gpu import staged
@@ -22,6 +21,7 @@ from meshkit.nccl.communicator import Work
 from meshkit.nccl.planning import as_signed, packed, plan_for
 from meshkit.nccl.routing import Offer
 from meshkit.nccl.streams import aside, on_gpu
+from meshkit.process import interrupts
 from meshkit.values import graphs, pytree, staging, tensors
 from meshkit.values.integers import Bounds
 from meshkit.values.ops import Op, as_op

@@ -11,7 +11,7 @@ import select
 import socket
 import struct
 
-from meshkit.interrupts import reraise_interrupt
+from meshkit.process.interrupts import reraise_interrupt
 from meshkit.transport import shm
 from meshkit.transport.link import ALIGN, Link, LinkClosedError, ReceiveLink, SendLink
 

@@ -6,7 +6,7 @@ import socket
 import weakref
 from typing import TypeVar
 
-from meshkit.interrupts import reraise_interrupt
+from meshkit.process.interrupts import reraise_interrupt
 
 S = TypeVar("S", bound=socket.socket)
 

@@ -15,7 +15,7 @@ import ssl
 import sys
 from collections.abc import Callable
 
-from meshkit.interrupts import reraise_interrupt
+from meshkit.process.interrupts import reraise_interrupt
 from meshkit.transport import tcp_info
 from meshkit.transport.link import ALIGN, FRAME_HEADER, Link, LinkClosedError, ReceiveLink, SendLink
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshkit.interrupts import reraise_interrupt
+from meshkit.process.interrupts import reraise_interrupt
 from meshkit.text import printable, with_article
 from meshkit.values import dtypes, tensors
 from meshkit.values.memory import Array, prefer_huge_pages

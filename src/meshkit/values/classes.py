@@ -21,9 +21,9 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from meshkit import interrupts
+from meshkit.process import interrupts
+from meshkit.values.codec.packing import packer
 from meshkit.values.instances import slots_of
-from meshkit.values.packing import packer
 
 _MOST_ANCESTORS = 8
 _MOST_FIELDS_TO_MAKE = 4096

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from meshkit import interrupts
 from meshkit.errors import PayloadError
+from meshkit.process import interrupts
 from meshkit.text import printable
 from meshkit.values import libraries, pytree, tensors
 from meshkit.values.blocks import ARRAY, TENSOR, Slot

@@ -22,8 +22,8 @@ import numpy as np
 
 from meshkit.values import instances, registries, tensors
 from meshkit.values.blocks import Slot
+from meshkit.values.codec.nodes import UnsupportedError
 from meshkit.values.equality import key_text
-from meshkit.values.nodes import UnsupportedError
 
 Children = dict[Any, Any]
 

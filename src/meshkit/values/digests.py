@@ -17,12 +17,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshkit.errors import PayloadError
-from meshkit.interrupts import reraise_interrupt
+from meshkit.process.interrupts import reraise_interrupt
 from meshkit.text import describe_exception, printable
-from meshkit.values import containers, handles, libraries, standard, tensors
+from meshkit.values import containers, libraries, tensors
 from meshkit.values.blocks import as_block, bytes_block
+from meshkit.values.codec import handles, standard
+from meshkit.values.codec.nodes import MAX_NESTING, UnsupportedError
 from meshkit.values.memory import Array, boxes, bytes_of
-from meshkit.values.nodes import MAX_NESTING, UnsupportedError
 
 # Memory gets a CRC-32 for each piece, and SHA-256 takes those in order, since by itself it does under 2 GB/s. A CRC
 # always notices a flipped bit or two swapped float32s, and misses any other change to its piece once in 2**32 times.

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from meshkit.values.nodes import UnsupportedError
+from meshkit.values.codec.nodes import UnsupportedError
 
 DType = np.dtype[Any]
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from meshkit.values import instances, libraries, standard, tensors
+from meshkit.values import instances, libraries, tensors
 from meshkit.values.blocks import Slot
+from meshkit.values.codec import standard
 
 
 def same_label(one: Any, other: Any) -> bool:

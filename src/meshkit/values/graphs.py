@@ -12,8 +12,8 @@ import weakref
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NoReturn
 
-from meshkit import interrupts
 from meshkit.errors import PayloadError
+from meshkit.process import interrupts
 from meshkit.values import pytree, tensors
 
 # Is given the copy of a tensor that required grad, and whether its sender was recording. Returns what is to arrive.

@@ -14,9 +14,9 @@ import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from meshkit import interrupts
+from meshkit.process import interrupts
 from meshkit.text import with_article
-from meshkit.values.nodes import UnsupportedError, exactly
+from meshkit.values.codec.nodes import UnsupportedError, exactly
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _BASES: tuple[type, ...] = (

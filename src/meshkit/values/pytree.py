@@ -14,9 +14,9 @@ from meshkit.errors import MismatchError, PayloadError
 from meshkit.text import format_size, indented, name_ranks, odd_ones, printable, ranks_by, with_article
 from meshkit.values import containers, libraries, registries, tensors
 from meshkit.values.blocks import TENSOR, Slot, Spec, as_block
+from meshkit.values.codec.nodes import MAX_NESTING
 from meshkit.values.containers import MAPPING, RECORD, SEQUENCE, Container, open_container
 from meshkit.values.equality import key_text, same_label
-from meshkit.values.nodes import MAX_NESTING
 
 # Each rank's node at one place in the values.
 Parts = dict[int, Any]

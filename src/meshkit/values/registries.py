@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from meshkit.values.nodes import UnsupportedError
+from meshkit.values.codec.nodes import UnsupportedError
 
 _JAX, _TORCH = "jax.tree_util", "torch.utils._pytree"
 # The registries also know containers that meshkit takes apart itself.

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from meshkit import interrupts
 from meshkit.errors import PayloadError
+from meshkit.process import interrupts
 from meshkit.text import printable
 from meshkit.values import libraries, pytree, tensors
 from meshkit.values.concat import concatenate, is_listed

@@ -9,8 +9,8 @@ from _thread import get_ident
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from meshkit import interrupts
 from meshkit.errors import ConfigError
+from meshkit.process import interrupts
 
 T = TypeVar("T")
 

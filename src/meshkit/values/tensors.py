@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from meshkit.interrupts import reraise_interrupt
+from meshkit.process.interrupts import reraise_interrupt
 from meshkit.values import staging
+from meshkit.values.codec.nodes import NoSketchError, UnsupportedError
 from meshkit.values.memory import Array, prefer_huge_pages
-from meshkit.values.nodes import NoSketchError, UnsupportedError
 
 _ALSO_IN_NUMPY = {
     dtype.name: dtype

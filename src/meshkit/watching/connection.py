@@ -17,7 +17,8 @@ import weakref
 from datetime import timedelta
 from typing import Any
 
-from meshkit import addresses, forks
+from meshkit import addresses
+from meshkit.access.tokens import secret_of
 from meshkit.client.sampler import ScriptThread
 from meshkit.client.watcher import Inbox, WatcherClient
 from meshkit.errors import ConfigError
@@ -26,9 +27,9 @@ from meshkit.launch.detect import detect, with_meeting_place
 from meshkit.launch.launch import Launch
 from meshkit.launch.locate import locating
 from meshkit.launch.rundir import run_directory
+from meshkit.process import forks
 from meshkit.protocol import DEFAULT_JOB, WATCHED_SUFFIX
 from meshkit.settings import Settings
-from meshkit.tokens import secret_of
 from meshkit.v1 import master_pb2 as pb
 from meshkit.watching.recorder import c10d
 from meshkit.watching.sampled_calls import TorchCalls

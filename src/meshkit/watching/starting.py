@@ -6,8 +6,8 @@ import functools
 import os
 from typing import TYPE_CHECKING
 
-from meshkit import interrupts
 from meshkit.core.eager import eager
+from meshkit.process import interrupts
 from meshkit.settings import Settings
 from meshkit.text import describe_exception, warn
 

@@ -9,8 +9,8 @@ import sys
 import threading
 import time
 
-from meshkit import exits
 from meshkit.client.watcher import Inbox
+from meshkit.process import exits
 from meshkit.settings import Settings
 from meshkit.text import describe_ending, describe_exception, format_duration, printable, warn
 from meshkit.v1 import master_pb2 as pb

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from meshkit import interrupts
-from meshkit.values.nodes import UnsupportedError, exactly
+from meshkit.process import interrupts
+from meshkit.values.codec.nodes import UnsupportedError, exactly
 
 _WITH_ROWS = (pa.Table, pa.RecordBatch, pa.ChunkedArray, pa.Array)
 # From Message.fbs: the fields of a Message, of a DictionaryBatch and of a RecordBatch; and two types of header.

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from meshkit.values.nodes import UnsupportedError, exactly
+from meshkit.values.codec.nodes import UnsupportedError, exactly
 
 _MASKED = {kind.__name__: kind for kind in (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)}
 _CONSTANTS = {"NA": pd.NA, "NaT": pd.NaT}

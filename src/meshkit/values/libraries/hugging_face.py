@@ -13,9 +13,9 @@ from typing import Any
 import datasets
 import pyarrow as pa
 
+from meshkit.values.codec.nodes import exactly
+from meshkit.values.codec.writer import RefusalError
 from meshkit.values.libraries import arrow
-from meshkit.values.nodes import exactly
-from meshkit.values.writer import RefusalError
 
 _INFO = ("description", "citation", "homepage", "license")
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshkit.text import with_article
-from meshkit.values.nodes import UnsupportedError, exactly
+from meshkit.values.codec.nodes import UnsupportedError, exactly
 
 
 def _is_key(array: Any) -> bool:

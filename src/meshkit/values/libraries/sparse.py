@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from meshkit.values.nodes import UnsupportedError, exactly
+from meshkit.values.codec.nodes import UnsupportedError, exactly
 
 _FORMATS = ("csr", "csc", "bsr", "coo", "dia", "lil", "dok")
 _CLASSES = {f"{name}_{sort}" for name in _FORMATS for sort in ("array", "matrix")}

@@ -9,13 +9,14 @@ import msgpack
 
 from meshkit.errors import PayloadError
 from meshkit.text import describe_exception, printable
-from meshkit.values import arrays, classes, column_builders, instances, libraries, registries, standard, tensors
-from meshkit.values.arrays import flat
+from meshkit.values import classes, instances, libraries, registries, tensors
 from meshkit.values.blocks import TENSOR, TEXT, Slot, Spec, allocate
-from meshkit.values.encode import is_one_block
+from meshkit.values.codec import arrays, column_builders, standard
+from meshkit.values.codec.arrays import flat
+from meshkit.values.codec.encode import is_one_block
+from meshkit.values.codec.nodes import Form, Node, NoSketchError, exactly
 from meshkit.values.graphs import OnGraph, as_handed_over
 from meshkit.values.memory import fill
-from meshkit.values.nodes import Form, Node, NoSketchError, exactly
 
 Treespec = bytes | bytearray | memoryview
 
@@ -57,7 +58,7 @@ def _unpickle(treespec: Treespec, slots: Sequence[Slot], allow_pickle: bool, ske
         raise ValueError("it holds a pickle, and allow_pickle is off on this rank")
     if sketch:
         raise NoSketchError("it is a pickle")
-    from meshkit.values import pickling
+    from meshkit.values.codec import pickling
 
     return pickling.load(treespec, slots, on_graph)
 

@@ -18,9 +18,10 @@ from prometheus_client.registry import Collector
 from meshkit import addresses
 from meshkit.addresses import Address
 from meshkit.errors import ConfigError
-from meshkit.master import picture, status
-from meshkit.master.page_access import PageAccess
+from meshkit.master import status
 from meshkit.master.server import Server
+from meshkit.master.services import picture
+from meshkit.master.services.page_access import PageAccess
 from meshkit.text import format_duration, name_ranks, printable, ranks_by
 from meshkit.v1 import master_pb2 as pb
 from meshkit.version import __version__
@@ -110,7 +111,7 @@ async def serve(server: Server, address: Address) -> tuple[web.AppRunner, str]:
     """Returns what must be cleaned up, and the page's URL."""
     config, local = server.config, addresses.is_loopback(address.host)
     access = PageAccess(config.secret)
-    source = importlib.resources.files("meshkit.master").joinpath("page.html").read_text()
+    source = importlib.resources.files("meshkit.master.services").joinpath("page.html").read_text()
     pages = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     pages.filters.update(printable=printable, duration=format_duration, ranks=name_ranks, stacks=_grouped_stacks)
     template, registry = pages.from_string(source), prometheus_client.CollectorRegistry()

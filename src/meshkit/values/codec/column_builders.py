@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from meshkit.values import dtypes, instances
-from meshkit.values.arrays import flat
 from meshkit.values.blocks import Slot
-from meshkit.values.columns import can_be_shared
-from meshkit.values.nodes import Node, exactly
+from meshkit.values.codec.arrays import flat
+from meshkit.values.codec.columns import can_be_shared
+from meshkit.values.codec.nodes import Node, exactly
 
 
 def chain(items: list[Any]) -> list[Any]:

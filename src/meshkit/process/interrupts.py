@@ -20,7 +20,7 @@ import traceback
 from types import CodeType, FrameType
 from typing import Any
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # How schedulers and people announce that a job's time is up.
 _NOTICES = [int(getattr(signal, f"SIG{name}")) for name in ("INT", "TERM", "HUP", "USR1", "USR2", "ALRM", "XCPU")]
 _INT, _TERM, _HUP, _USR1, _USR2, _ALRM, _XCPU = _NOTICES

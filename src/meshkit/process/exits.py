@@ -14,12 +14,12 @@ import weakref
 from types import FrameType
 from typing import Any, Protocol
 
-from meshkit import grpc_forks
 from meshkit.core import unread
-from meshkit.core.stacks import Site
 from meshkit.errors import MeshError
+from meshkit.process import grpc_forks
+from meshkit.process.stacks import Site
+from meshkit.process.unwinding import as_failure
 from meshkit.transport import sockets
-from meshkit.unwinding import as_failure
 
 FORKED = (
     "this process was forked from a rank, and cannot use meshkit. "

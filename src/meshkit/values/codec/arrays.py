@@ -11,11 +11,11 @@ import numpy as np
 
 from meshkit.values import blocks, dtypes
 from meshkit.values.blocks import Slot
+from meshkit.values.codec.nodes import Node, NoSketchError, UnsupportedError, exactly
 from meshkit.values.memory import Array
-from meshkit.values.nodes import Node, NoSketchError, UnsupportedError, exactly
 
 if TYPE_CHECKING:
-    from meshkit.values.encode import Encoder
+    from meshkit.values.codec.encode import Encoder
 
 _VIEWS = {kind.__name__: kind for kind in (np.matrix, np.recarray)}
 # A record is never this many times larger than its fields.

@@ -8,27 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshkit import interrupts
 from meshkit.errors import PayloadError
+from meshkit.process import interrupts
 from meshkit.text import describe_exception, printable
-from meshkit.values import (
-    arrays,
-    blocks,
-    classes,
-    columns,
-    containers,
-    graphs,
-    handles,
-    instances,
-    libraries,
-    pytree,
-    registries,
-    standard,
-    tensors,
-)
+from meshkit.values import blocks, classes, containers, graphs, instances, libraries, pytree, registries, tensors
 from meshkit.values.blocks import Block
-from meshkit.values.nodes import Form, Node, UnsupportedError
-from meshkit.values.writer import RefusalError, TooLargeError, Writer, block_node, check_depth
+from meshkit.values.codec import arrays, columns, handles, standard
+from meshkit.values.codec.nodes import Form, Node, UnsupportedError
+from meshkit.values.codec.writer import RefusalError, TooLargeError, Writer, block_node, check_depth
 
 # Bytes and text from this length on are blocks.
 _LONG = 4096
@@ -102,7 +89,7 @@ def _walk(value: Any, max_size: int, allow_pickle: bool, to_reduce: bool) -> Enc
 
 def _pickle(value: Any, max_size: int) -> Encoded:
     """The whole value, since any part of it may refer to any other."""
-    from meshkit.values import pickling
+    from meshkit.values.codec import pickling
 
     writer = Writer(max_size)
     try:
@@ -344,7 +331,7 @@ class _Culprit(Encoder):
                 raise
 
     def _refuse(self, value: Any, what: str) -> None:
-        from meshkit.values import pickling
+        from meshkit.values.codec import pickling
 
         try:
             pickling.dump(value, Writer(self.room))

@@ -16,11 +16,12 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from meshkit import interrupts
-from meshkit.values import blocks, classes, handles, libraries, tensors
+from meshkit.process import interrupts
+from meshkit.values import blocks, classes, libraries, tensors
 from meshkit.values.blocks import Slot
+from meshkit.values.codec import handles
+from meshkit.values.codec.writer import RefusalError, TooLargeError, Writer
 from meshkit.values.graphs import OnGraph, has_graph
-from meshkit.values.writer import RefusalError, TooLargeError, Writer
 
 _SMALL_ARRAY = 4096
 # A copy includes the globals that its code uses, which may be a whole model.

@@ -7,7 +7,7 @@ import sys
 from types import FrameType
 from typing import NamedTuple
 
-from meshkit import interrupts
+from meshkit.process import interrupts
 from meshkit.text import printable
 
 _OWN = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen ")

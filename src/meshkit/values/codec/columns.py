@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from meshkit import interrupts
+from meshkit.process import interrupts
 from meshkit.values import dtypes, instances, libraries, registries
-from meshkit.values.nodes import Node
-from meshkit.values.writer import check_depth
+from meshkit.values.codec.nodes import Node
+from meshkit.values.codec.writer import check_depth
 
 if TYPE_CHECKING:
-    from meshkit.values.encode import Encoder
+    from meshkit.values.codec.encode import Encoder
 
 SHORTEST = 32
 # Items are taken a chunk at a time. That bounds the scratch memory, and finds a cycle before it has fanned out.

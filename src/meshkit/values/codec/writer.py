@@ -10,8 +10,8 @@ from typing import Any
 import msgpack
 
 from meshkit.values.blocks import Block
-from meshkit.values.nodes import MAX_NESTING, Node
-from meshkit.values.packing import packer
+from meshkit.values.codec.nodes import MAX_NESTING, Node
+from meshkit.values.codec.packing import packer
 
 _MARKERS = {node: msgpack.packb(msgpack.ExtType(int(node), b"")) for node in Node}
 _ARRAY, _MAP, _TEXT, _BYTES, _EXTENSION, _FOUR_BYTE_EXTENSION = 0xDD, 0xDF, 0xDB, 0xC6, 0xC9, 0xD6

@@ -16,7 +16,7 @@ import zoneinfo
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from meshkit.values.nodes import UnsupportedError, exactly
+from meshkit.values.codec.nodes import UnsupportedError, exactly
 
 
 class Recipe(NamedTuple):

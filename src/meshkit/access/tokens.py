@@ -11,8 +11,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from meshkit import interrupts
 from meshkit.errors import ConfigError
+from meshkit.process import interrupts
 from meshkit.settings import Settings, read, token_in_file
 from meshkit.text import printable
 

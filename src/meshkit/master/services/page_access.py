@@ -11,7 +11,7 @@ import time
 
 from aiohttp import BasicAuth, web
 
-from meshkit import proofs
+from meshkit.access import proofs
 
 _LIFETIMES = {"link": 300, "visit": 12 * 3600}  # in seconds
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="meshkit", charset="UTF-8"'}

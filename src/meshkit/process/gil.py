@@ -1,7 +1,7 @@
 """Shortens Python's switch interval while a worker moves bulk data.
 
-Each system call and each sum gives up the GIL. Beside a script that is busy in Python, the worker would get it back only
-after the interval, 5 ms by default, and so move about 100 MB a second.
+Each system call and each sum gives up the GIL. Beside a script that is busy in Python, the worker would get it back
+only after the interval, 5 ms by default, and so move about 100 MB a second.
 """
 
 from __future__ import annotations
