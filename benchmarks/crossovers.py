@@ -17,8 +17,8 @@ from contest import format_time
 SIZES = [4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 2 << 20, 8 << 20]
 ALGORITHMS = {
     "opening round": {"inline": 256 << 10, "inline_total": 4 << 20},
-    "halving": {"inline": 0, "board_total": 0, "halve_up_to": 1 << 30},
-    "ring": {"inline": 0, "board_total": 0, "halve_up_to": 0},
+    "halving": {"inline": 0, "slots_total": 0, "halve_up_to": 1 << 30},
+    "ring": {"inline": 0, "slots_total": 0, "halve_up_to": 0},
 }
 
 

@@ -22,14 +22,14 @@ def use_tiny_sizes(form):
     With "portable", shared memory is as on a processor whose stores keep no order.
     """
     from meshkit.algorithms import tuning
-    from meshkit.transport import connections, relay, shm, stream, tcp_info
+    from meshkit.transport import connections, relay, shm, socket_link, tcp_info
 
     tiny = tuning.Tuning(
         inline=96,
         inline_total=576,
         merge_above=64,
-        most_on_board=4,
-        board_total=768,
+        most_sharing_slots=4,
+        slots_total=768,
         segment=128,
         segments_in_flight=2,
         window=2048,
@@ -42,7 +42,7 @@ def use_tiny_sizes(form):
     if form == "portable":
         patch.setattr(shm, "STORES_KEEP_ORDER", False)
     if form == "flows":
-        patch.setattr(stream, "STRIPE", 1500), patch.setattr(stream, "MOST_FLOWS", 3)
+        patch.setattr(socket_link, "STRIPE", 1500), patch.setattr(socket_link, "MOST_FLOWS", 3)
         patch.setattr(tcp_info, "queued_bytes", lambda connection: dice.randrange(3000))
         patch.setattr(connections.ConnectionManager, "_crosses_a_network", lambda *_: True)
         patch.setattr(tuning.Tuning, "batch_size", lambda *_: 3000)

@@ -38,7 +38,7 @@ from meshkit.elastic.progress import (
 from meshkit.errors import JoinError, MeshError, MismatchError, PeerLostError
 from meshkit.master import effects as master
 from meshkit.master.state import Master
-from meshkit.transport.link import Path, Until
+from meshkit.transport.link import LinkPath, Until
 from meshkit.v1 import master_pb2 as pb
 
 import simulation
@@ -249,12 +249,12 @@ class Rank(simulation.Rank):
 
         def outlook():
             if peer is not self and world.is_link_broken(view.id, peer, self):
-                return Path.CLOSED
+                return LinkPath.CLOSED
             if not world.connects(peer.host, self.host):
-                return Path.DIRECT
+                return LinkPath.DIRECT
             if key in self.posts:
-                return None if self.posts[key][1] <= world.now else Path.DIRECT
-            return Path.CLOSED if not peer.is_running or view.id in peer.closed else Path.DIRECT
+                return None if self.posts[key][1] <= world.now else LinkPath.DIRECT
+            return LinkPath.CLOSED if not peer.is_running or view.id in peer.closed else LinkPath.DIRECT
 
         while path := outlook():
             yield (Until(lambda path=path: outlook() is not path, source, path),)

@@ -32,7 +32,7 @@ from meshkit.master import effects as master
 from meshkit.master.state import Master
 from meshkit.process.stacks import Site
 from meshkit.settings import Settings
-from meshkit.transport.link import Path, Until
+from meshkit.transport.link import LinkPath, Until
 from meshkit.v1 import master_pb2 as pb
 
 LIVENESS = 3.0
@@ -188,8 +188,8 @@ class Rank:
 
         def outlook():
             if key in world.posts:
-                return None if world.posts[key][1] <= world.now else Path.DIRECT
-            return Path.CLOSED if peer.fate in ("killed", "left") or view.id in peer.closed else Path.DIRECT
+                return None if world.posts[key][1] <= world.now else LinkPath.DIRECT
+            return LinkPath.CLOSED if peer.fate in ("killed", "left") or view.id in peer.closed else LinkPath.DIRECT
 
         while path := outlook():
             yield (Until(lambda path=path: outlook() is not path, source, path),)

@@ -114,14 +114,14 @@ class Communicator:
             self.queue.policy.set(polls=True, spins=connections.has_a_core_for_each_rank())
         self.topology = topology = Topology(members.index(self.state.own), hosts)
         sizes = tuning.choose(topology.host_count, shared_memory)
-        is_small = topology.host_count == 1 and 1 < topology.size <= sizes.most_on_board
-        has_board = shared_memory and is_small and shm.STORES_KEEP_ORDER
+        is_small = topology.host_count == 1 and 1 < topology.size <= sizes.most_sharing_slots
+        wants_slots = shared_memory and is_small and shm.STORES_KEEP_ORDER
         # The master has given the addresses of the neighbours in doubling steps, and only those.
         exchanges = (
             topology.opening if is_known else [Exchange(to, source) for to, source, _ in topology.doubling_steps]
         )
-        rounds = Rounds(topology, exchanges, self._channels[SLOT_CHANNEL] if has_board else None)
-        largest_frame = max(sizes.inline_total, sizes.board_total) + len(members) * ENTRY_OVERHEAD
+        rounds = Rounds(topology, exchanges, self._channels[SLOT_CHANNEL] if wants_slots else None)
+        largest_frame = max(sizes.inline_total, sizes.slots_total) + len(members) * ENTRY_OVERHEAD
         self.scope, self._messages = (
             Scope(
                 self.queue, topology, sizes, self.settings, channel, rounds, largest_frame, self._nccl.on_others_offers

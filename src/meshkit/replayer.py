@@ -1,4 +1,4 @@
-"""Makes a call that has a plan. On a board it needs neither steps nor a new Call, unless it has to wait long.
+"""Makes a call that has a plan. With shared slots it needs neither steps nor a new Call, unless it has to wait long.
 
 This is the path of most calls in a training script, and it is counted in tenths of a microsecond.
 """
@@ -15,7 +15,7 @@ from meshkit.core.call import NO_STEPS, Call
 from meshkit.core.observing import PROFILER
 from meshkit.process import interrupts
 from meshkit.process.interrupts import Handling
-from meshkit.transport.slots import PHASES, Board
+from meshkit.transport.slots import PHASES, SharedSlots
 
 _modules, _has_handlers = sys.modules, interrupts.has_handlers
 
@@ -30,9 +30,9 @@ class Replayer:
         self._spare: list[Call] = []
 
     def run(self, plan: Plan, value: Any, tag: Any, timeout: Any) -> Any:
-        queue, board, (last_tag, key) = self._queue, self._rounds.board, plan.last_tag
+        queue, shared_slots, (last_tag, key) = self._queue, self._rounds.shared_slots, plan.last_tag
         if (
-            not (board and plan.on_board)
+            not (shared_slots and plan.in_slots)
             or (plan.admits is not None and (queue.has_async_calls() or not plan.admits(value)))
             or (_has_handlers() and interrupts.handling() is Handling.INSIDE)
             or (timeout is not None and not ((type(timeout) is float or type(timeout) is int) and timeout > 0))
@@ -52,9 +52,11 @@ class Replayer:
         try:
             if queue.enter(call):
                 key ^= call.number
-                put, get = plan.on_board[(board.stamp + 1) % PHASES]
+                put, get = plan.in_slots[(shared_slots.stamp + 1) % PHASES]
                 put(value)
-                if board.meet(key, self._policy.spins) is True or self._poll(call, board, plan, value, key, timeout):
+                if shared_slots.meet(key, self._policy.spins) is True or self._poll(
+                    call, shared_slots, plan, value, key, timeout
+                ):
                     result = get(value)
                     queue.leave(call)
                     self._spare.append(call)
@@ -71,13 +73,15 @@ class Replayer:
         call.can_refuse = False
         return call
 
-    def _poll(self, call: Call, board: Board, plan: Plan, value: Any, key: int, timeout: float | None) -> bool:
+    def _poll(
+        self, call: Call, shared_slots: SharedSlots, plan: Plan, value: Any, key: int, timeout: float | None
+    ) -> bool:
         """Returns whether all have come and agree. Otherwise the call has the steps with which to go on."""
         started = time.monotonic()
         call.handling = interrupts.handling() if _has_handlers() else Handling.NO_HANDLER
         call.timeout = timeout or self._communicator.settings.timeout
-        call.deadline, call.steps = started + call.timeout, replay(call, plan, value, (board, key))
-        while type(outcome := board.meet(key, 0, posts=False)) is not bool:
+        call.deadline, call.steps = started + call.timeout, replay(call, plan, value, (shared_slots, key))
+        while type(outcome := shared_slots.meet(key, 0, posts=False)) is not bool:
             call.parked = True  # a signal handler may now give it to the worker
             is_ready = self._policy.poll((outcome,))
             call.parked = False

@@ -17,7 +17,7 @@ from meshkit.collectives.plans import NOTHING, Plan
 from meshkit.communicator import Communicator
 from meshkit.core.view import View
 from meshkit.settings import Settings
-from meshkit.transport.link import LinkClosedError, Path, ReceiveLink, SendLink
+from meshkit.transport.link import LinkClosedError, LinkPath, ReceiveLink, SendLink
 from meshkit.values.blocks import ARRAY, Spec
 
 from samples import frame, opening_frame
@@ -95,7 +95,7 @@ def test_the_frame_parser_raises_only_meshkits_errors(verb, envelope, odd_signat
     try:
         with contextlib.suppress(meshkit.MeshError):
             for awaited in steps_of(call):
-                if any(waitable.path is Path.CLOSED for waitable in awaited):
+                if any(waitable.path is LinkPath.CLOSED for waitable in awaited):
                     break
         assert tracemalloc.get_traced_memory()[1] < 80 << 20
     finally:

@@ -113,11 +113,11 @@ def test_a_rank_with_fewer_batches_is_named_and_the_rest_go_on(lab, transport):
 @pytest.mark.parametrize("closes_group", [False, True])
 def test_rank_0_may_exit_while_another_still_reads(lab, flags, transport, closes_group):
     def work(rank):
-        from meshkit.algorithms import streams
+        from meshkit.algorithms import pieces
 
         group = meshkit.new_group(range(4)) if closes_group else meshkit.init()
         if rank == 2:  # the last but one of the pipeline, so that rank 3 reports a wait
-            incoming = streams.incoming
+            incoming = pieces.incoming
 
             def slowly(arrays, *rest):
                 if arrays:
@@ -125,7 +125,7 @@ def test_rank_0_may_exit_while_another_still_reads(lab, flags, transport, closes
                     time.sleep(1)
                 return incoming(arrays, *rest)
 
-            streams.incoming = slowly
+            pieces.incoming = slowly
         return int(group.broadcast(np.arange(5000)).sum())
 
     ranks = lab.ranks(work, 4, MESHKIT_TRANSPORT=transport)

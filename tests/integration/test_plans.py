@@ -244,7 +244,7 @@ def test_a_replayed_call_tells_autograd_and_raises_for_no_overflow(pool):
     pool.run(2, check)
 
 
-def test_a_rank_that_waits_on_the_board_sleeps(pool, flags):
+def test_a_rank_that_waits_on_shared_slots_sleeps(pool, flags):
     def check(group):
         group.barrier(), group.barrier()
         started = time.process_time()
@@ -257,12 +257,12 @@ def test_a_rank_that_waits_on_the_board_sleeps(pool, flags):
 
 
 @pytest.mark.parametrize("failing", [[1], [0, 1, 2]])
-def test_a_group_does_without_a_board_if_a_rank_cannot_make_its_slots(pool, failing):
+def test_a_group_does_without_shared_slots_if_a_rank_cannot_make_its_slots(pool, failing):
     def check(group):
         broken = mock.patch("meshkit.transport.connections.OwnSlots", side_effect=OSError("no memory"))
         with broken if group.rank() in failing else contextlib.nullcontext():
             totals = [group.all_reduce_(np.ones(length)).mean() for length in (1, 1, 50_000, 50_000)]
-        return totals, group._communicator.scope.rounds.board
+        return totals, group._communicator.scope.rounds.shared_slots
 
     assert pool.run(3, check) == [([3] * 4, None)] * 3
 

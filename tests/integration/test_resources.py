@@ -59,7 +59,7 @@ def test_a_rank_without_descriptors_is_named_with_the_cause(pool, verb, spare):
         assert "rank 1 (" in message and "Too many open files" in message
 
 
-@pytest.mark.parametrize("dial", ["for the board", "for a message"])
+@pytest.mark.parametrize("dial", ["for the slots", "for a message"])
 def test_a_rank_that_cannot_accept_says_so_while_it_waits_on_an_open_link(pool, dial):
     def check(world):
         gate = world.new_group([0, 1])

@@ -122,10 +122,10 @@ BAD_BYTES = {
     "absurd frame length": (None, struct.pack("<Q", 1 << 60).ljust(64, b"\0"), "a frame of 1,152,921,504,606,846,976"),
     "truncated": (None, struct.pack("<Q", 5000).ljust(128, b"\0"), "is gone"),
 }
-ON_THE_BOARD = [(case, "auto") for case, (entry, _, _) in BAD_BYTES.items() if entry]
+IN_SLOTS = [(case, "auto") for case, (entry, _, _) in BAD_BYTES.items() if entry]
 
 
-@pytest.mark.parametrize(("case", "transport"), [*ON_THE_BOARD, *((case, "tcp") for case in BAD_BYTES)])
+@pytest.mark.parametrize(("case", "transport"), [*IN_SLOTS, *((case, "tcp") for case in BAD_BYTES)])
 def test_a_peer_that_breaks_the_protocol_is_named_and_nothing_large_is_allocated(lab, flags, transport, case):
     entry, data, words = BAD_BYTES[case]
 
@@ -135,10 +135,12 @@ def test_a_peer_that_breaks_the_protocol_is_named_and_nothing_large_is_allocated
         if rank == 1:
             flags.wait("joined")
             scope = group._communicator.scope
-            if board := scope.rounds.board:
-                board.put_entry(msgpack.packb(entry))
-                board.meet(0, 0)
-            scope.channel.sender(0).write(memoryview((opening_frame(*entry) if entry and not board else b"") + data))
+            if shared_slots := scope.rounds.shared_slots:
+                shared_slots.put_entry(msgpack.packb(entry))
+                shared_slots.meet(0, 0)
+            scope.channel.sender(0).write(
+                memoryview((opening_frame(*entry) if entry and not shared_slots else b"") + data)
+            )
             if case != "truncated":
                 flags.wait("done")
             psutil.Process().kill()

@@ -16,8 +16,8 @@ from meshkit.errors import PeerLostError
 from meshkit.process import interrupts
 from meshkit.process.gil import short_switch_interval
 from meshkit.transport.channel import Channel
-from meshkit.transport.link import ALIGN, LinkClosedError, Path, ReceiveLink, Until, Waitable
-from meshkit.transport.slots import Board
+from meshkit.transport.link import ALIGN, LinkClosedError, LinkPath, ReceiveLink, Until, Waitable
+from meshkit.transport.slots import SharedSlots
 from meshkit.values.memory import Array
 
 # A reduce step computes `ufunc(mine, arrived, out=out)` straight from the link.
@@ -27,7 +27,7 @@ Piece = tuple[memoryview, Operands | None, Sequence[int]]
 
 # Goes ahead of a call's bulk data on each link, so that no rank can take another call's bytes for its own.
 _CALL_NUMBER = struct.Struct(f"<4sQ{ALIGN - 12}x")
-_UNOPENED, _AS_IT_IS = Path.UNOPENED, contextlib.nullcontext()
+_UNOPENED, _AS_IT_IS = LinkPath.UNOPENED, contextlib.nullcontext()
 _NO_PIECES: Iterator[memoryview] = iter(())
 
 
@@ -37,7 +37,7 @@ def garbled(peer: int, what: str) -> PeerLostError:
 
 def await_verdict(member: int) -> Steps[NoReturn]:
     """A link has ended. Its peer may be a victim too, so it is for the watchdog to name the cause."""
-    closed = (Until(bool, member, Path.CLOSED),)
+    closed = (Until(bool, member, LinkPath.CLOSED),)
     while True:
         yield closed
 
@@ -173,7 +173,7 @@ class Executor:
         self._unsent: dict[int, bytes] = {}
         self._unseen: dict[int, bytes] = {}
 
-    def meet(self, board: Board, moved: int) -> Steps[None]:
+    def meet(self, shared_slots: SharedSlots, moved: int) -> Steps[None]:
         """Returns once all ranks have come as far. This one has moved so many bytes since they last met."""
         call, queue = self._call, self._call.scope.queue
         if call.inline and interrupts.handler_may_call():
@@ -181,13 +181,13 @@ class Executor:
         if call.scope.settings.progress:
             call.meter = call.meter or Progress(call)
             call.meter(moved)
-        outcome = board.meet(call.number, queue.policy.spins if call.inline else 0)
+        outcome = shared_slots.meet(call.number, queue.policy.spins if call.inline else 0)
         while type(outcome) is not bool:
             if outcome.has_ended:
                 yield from await_verdict(outcome.peer)
             if not (call.inline and queue.policy.poll((outcome,))):
                 yield (outcome,)
-            outcome = board.meet(call.number, 0, posts=False)
+            outcome = shared_slots.meet(call.number, 0, posts=False)
         if refusal := queue.state.error and queue.state.refusal():
             raise refusal
         if not outcome:

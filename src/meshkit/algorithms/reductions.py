@@ -11,13 +11,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from meshkit.algorithms import schedules, streams
+from meshkit.algorithms import pieces, schedules
 from meshkit.algorithms.executor import Executor, Piece
 from meshkit.algorithms.schedules import Receive, Reduce, Schedule, Send
 from meshkit.algorithms.windows import BufferPair, Span, StagingBuffer, Window, batches, length_of, windows
 from meshkit.core.call import Call, Steps
 from meshkit.transport.link import ALIGN
-from meshkit.transport.slots import WINDOW, Board
+from meshkit.transport.slots import WINDOW, SharedSlots
 from meshkit.values.arithmetic import Arithmetic, Order
 from meshkit.values.memory import Array
 
@@ -25,13 +25,13 @@ _BYTE = np.dtype(np.uint8)
 _EMPTY = np.empty(0)
 
 
-class Reducer:
+class ArrayReducer:
     """For the arrays of one call that share an arithmetic."""
 
     def __init__(self, call: Call, executor: Executor, arithmetic: Arithmetic) -> None:
         self._topology, self._executor, self._arithmetic = call.topology, executor, arithmetic
         self._tuning = tuning = call.scope.tuning
-        self._board = call.scope.rounds.board
+        self._shared_slots = call.scope.rounds.shared_slots
         itemsize = arithmetic.accumulator.itemsize
         # In elements.
         self._segment = tuning.segment // itemsize  # a multiple of ALIGN bytes, so the receiver may cut there
@@ -47,8 +47,8 @@ class Reducer:
 
     def all_reduce(self, pairs: Sequence[BufferPair]) -> Steps[None]:
         topology, staging = self._topology, StagingBuffer(self._arithmetic)
-        if self._board:
-            yield from self._all_reduce_on(self._board, pairs)
+        if self._shared_slots:
+            yield from self._all_reduce_on(self._shared_slots, pairs)
             return
         if self._arithmetic.is_narrow:
             yield from self._all_reduce_narrow(pairs)
@@ -66,8 +66,8 @@ class Reducer:
 
     def all_reduce_in_order(self, pairs: Sequence[BufferPair], order: Order) -> Steps[None]:
         """For small arrays. Every element is combined in the same order, wherever it lies."""
-        if self._board:
-            yield from self._all_reduce_on(self._board, pairs)
+        if self._shared_slots:
+            yield from self._all_reduce_on(self._shared_slots, pairs)
             return
         schedule = schedules.ordered_all_reduce(self._topology.rank, order.pairs_of(self._topology.size))
         yield from self._run_whole(schedule, pairs, self._chunk * self._topology.size)
@@ -77,21 +77,21 @@ class Reducer:
         for batch in StagingBuffer(self._arithmetic).spans(pairs, capacity, self._fuse_below, self._batch):
             yield from self._run(schedule, [[span] for span in batch], 1)
 
-    def _all_reduce_on(self, board: Board, pairs: Sequence[BufferPair]) -> Steps[None]:
+    def _all_reduce_on(self, shared_slots: SharedSlots, pairs: Sequence[BufferPair]) -> Steps[None]:
         """Each rank lays out the others' chunks in its window, where each then replaces its own with their sum."""
-        rank, size, staging = board.rank, self._topology.size, self._staging_for(pairs[0])
+        rank, size, staging = shared_slots.rank, self._topology.size, self._staging_for(pairs[0])
         capacity = min(self._tuning.window, WINDOW) // self._arithmetic.accumulator.itemsize
         for ((mine, out),) in staging.spans(pairs, capacity, self._fuse_below, batch=0):
             line = max(ALIGN // out.itemsize, 1)
             start, stop = (min(-(-len(out) * r // (size * line)) * line, len(out)) for r in (rank, rank + 1))
-            laid: list[Array] = [np.frombuffer(window, out.dtype, len(out)) for window in board.windows]
+            laid: list[Array] = [np.frombuffer(window, out.dtype, len(out)) for window in shared_slots.windows]
             own, parts, total = laid[rank], [window[start:stop] for window in laid], out[start:stop]
             own[:start], own[stop:], parts[rank] = mine[:start], mine[stop:], mine[start:stop]
-            yield from self._executor.meet(board, out.nbytes)
+            yield from self._executor.meet(shared_slots, out.nbytes)
             self._arithmetic.reduce_over(parts, parts[rank == 0], total, self._accumulators)
             for part in parts[:rank] + parts[rank + 1 :]:
                 part[:] = total
-            yield from self._executor.meet(board, out.nbytes)
+            yield from self._executor.meet(shared_slots, out.nbytes)
             out[:start], out[stop:] = own[:start], own[stop:]
 
     def _staging_for(self, pair: BufferPair) -> StagingBuffer:
@@ -133,8 +133,8 @@ class Reducer:
         tuning, chain = self._tuning, itertools.chain.from_iterable
         return self._executor.run(
             schedule,
-            lambda steps: chain([streams.outgoing(sources[step.chunks.start], tuning) for step in steps]),
-            lambda steps: chain([streams.incoming(rooms[step.chunks.start], tuning, step.forward) for step in steps]),
+            lambda steps: chain([pieces.outgoing(sources[step.chunks.start], tuning) for step in steps]),
+            lambda steps: chain([pieces.incoming(rooms[step.chunks.start], tuning, step.forward) for step in steps]),
         )
 
     def reduce(self, pairs: Sequence[BufferPair], root: int) -> Steps[None]:

@@ -23,10 +23,10 @@ class Tuning(NamedTuple):
     inline_total: int
     # Up to this sum, a reduction's round in frames gathers the values. Above it, it carries partial sums.
     merge_above: int
-    # So many ranks of one host have a board, which takes a socket for each pair of them.
-    most_on_board: int
-    # The most that a rank reads from a board, or from a frame, in one call. No more than twice a slot.
-    board_total: int
+    # So many ranks of one host share slots, which takes a socket for each pair of them.
+    most_sharing_slots: int
+    # The most that a rank reads from shared slots, or from a frame, in one call. No more than twice a slot.
+    slots_total: int
     # The most that one step of a ring moves before passing it on. A multiple of ALIGN.
     segment: int
     # The segments of each rank's chunk in a reduction, so that one travels while another is added.
@@ -45,7 +45,7 @@ class Tuning(NamedTuple):
 
     def broadcast_limit(self, round_trip: float) -> int:
         """The most that a broadcast sends in the opening round. That saves its data a way, and costs some copies."""
-        return max(self.inline, int(min(_COPYING * round_trip, self.board_total)))
+        return max(self.inline, int(min(_COPYING * round_trip, self.slots_total)))
 
     def prefers_halving(self, size: int, window: int) -> bool:
         return size > 3 and window <= self.halve_up_to  # up to three ranks, the ring takes no more steps
@@ -71,8 +71,8 @@ SHARED_MEMORY = Tuning(
     inline=64 << 10,
     inline_total=256 << 10,
     merge_above=2 << 10,
-    most_on_board=16,
-    board_total=2 << 20,
+    most_sharing_slots=16,
+    slots_total=2 << 20,
     segment=512 << 10,
     segments_in_flight=1,
     window=16 << 20,

@@ -13,7 +13,7 @@ from meshkit.core.watching import REPORT_AFTER
 from meshkit.protocol import MOST_SEQUENCES, pack_ranks, strands
 from meshkit.settings import DEFAULT_JOIN_TIMEOUT, Settings
 from meshkit.text import format_duration, printable_lines
-from meshkit.transport.link import Path
+from meshkit.transport.link import LinkPath
 from meshkit.v1 import master_pb2 as pb
 
 TICK = 0.25
@@ -135,16 +135,16 @@ class Watchdog:
             # While data is unacknowledged TCP sends no keepalives, and takes a quarter of an hour to give up.
             wanted, timeout = now >= wait.since + REPORT_AFTER, self._settings.liveness_timeout / 4
         else:
-            blind = wait.path is Path.UNOPENED and self._membership.away_since is not None
-            wanted = (wait.path is Path.CLOSED or blind) and tracked.peer_alive is not False
+            blind = wait.path is LinkPath.UNOPENED and self._membership.away_since is not None
+            wanted = (wait.path is LinkPath.CLOSED or blind) and tracked.peer_alive is not False
         if wanted and now >= tracked.next_probe:
             tracked.next_probe = math.inf
             if wait.peer not in self._probing:
                 self._probing.add(wait.peer)
                 self._effects.append(ProbePeer(wait.peer, timeout))
         tracked.message.ClearField("closed")
-        tracked.message.gone = wait.path is Path.CLOSED and tracked.peer_alive is False
-        if wait.path is Path.CLOSED or self._host_is_silent(tracked, now):
+        tracked.message.gone = wait.path is LinkPath.CLOSED and tracked.peer_alive is False
+        if wait.path is LinkPath.CLOSED or self._host_is_silent(tracked, now):
             tracked.message.closed = wait.peer
 
     def _host_is_silent(self, tracked: _TrackedWait, now: float) -> bool:
@@ -172,7 +172,7 @@ class Watchdog:
         wait, trouble = tracked.wait, self._membership.trouble
         seconds, own, name = now - wait.since, self._membership.rank, wait.group.name
         is_unreachable = tracked.silences or tracked.peer_alive is False
-        needs_master = wait.path is Path.RELAYED or (wait.path is Path.UNOPENED and is_unreachable)
+        needs_master = wait.path is LinkPath.RELAYED or (wait.path is LinkPath.UNOPENED and is_unreachable)
         patience = self._settings.liveness_timeout + _MOVING_TIME * self._membership.master_is_embedded
         if self._membership.master_can_move:
             trouble += ". Another host takes its place only if more than half of the ranks can reach that"
@@ -182,7 +182,7 @@ class Watchdog:
         elif tracked.message.HasField("regrouping") and self._membership.lease:
             patience = self._settings.join_timeout or DEFAULT_JOIN_TIMEOUT  # as for the lease itself
         # From another host, a refusal may be a firewall's, unless there was a link until now.
-        if tracked.peer_alive is False and (wait.path is Path.CLOSED or self._is_local(wait.peer)):
+        if tracked.peer_alive is False and (wait.path is LinkPath.CLOSED or self._is_local(wait.peer)):
             if seconds >= _GOSSIP_TIME:
                 cause = "is gone: its process has ended, and the master is not there to say why"
                 self._end(tracked, pb.Departure.DIED, [wait.peer], cause)

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from meshkit.algorithms import schedules, streams
+from meshkit.algorithms import pieces, schedules
 from meshkit.algorithms.executor import Executor
 from meshkit.collectives.from_gpu import staged
 from meshkit.collectives.opening import everywhere, open_call
@@ -60,7 +60,7 @@ def share_headers(call: Call, executor: Executor, own: Outgoing, envelopes: Sequ
     ]
     rooms = [payload.header for payload in payloads]
     if own.header or any(rooms):
-        yield from _round_the_ring(call, executor, streams.outgoing(own.header, call.scope.tuning), rooms)
+        yield from _round_the_ring(call, executor, pieces.outgoing(own.header, call.scope.tuning), rooms)
         for payload in payloads:
             payload.header_arrived()
     return payloads
@@ -76,7 +76,7 @@ def share_blocks(call: Call, executor: Executor, own: Outgoing, payloads: list[I
     copies = copy.make_room_for_copy(own)
     rooms = [[] if payload is copy else payload.make_room() for payload in payloads]
     if copies or any(rooms):
-        yield from _round_the_ring(call, executor, streams.outgoing(own.arrays, call.scope.tuning, copies), rooms)
+        yield from _round_the_ring(call, executor, pieces.outgoing(own.arrays, call.scope.tuning, copies), rooms)
 
 
 def _round_the_ring(
@@ -86,6 +86,6 @@ def _round_the_ring(
         schedules.ring_all_gather(call.topology),
         lambda sends: own,
         lambda steps: itertools.chain.from_iterable(
-            [streams.incoming(rooms[step.chunks.start], call.scope.tuning, step.forward) for step in steps]
+            [pieces.incoming(rooms[step.chunks.start], call.scope.tuning, step.forward) for step in steps]
         ),
     )

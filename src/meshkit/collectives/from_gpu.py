@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from meshkit.collectives.rounds import begin
 from meshkit.core.call import COLLECTIVE, PREPARING, Call, Steps
-from meshkit.transport.link import Path, Until
+from meshkit.transport.link import LinkPath, Until
 from meshkit.values import staging, tensors
 
 T = TypeVar("T")
@@ -52,6 +52,6 @@ def _await_events(call: Call, events: Sequence[Any]) -> Steps[None]:
     while call.phase is PREPARING and not call.scope.queue.begin(call):
         yield ()
     peer = call.peers[0] if call.peers else call.topology.previous
-    awaited = (Until(have_come, call.scope.channel.members[peer], Path.DIRECT, _LOOK_EVERY),)
+    awaited = (Until(have_come, call.scope.channel.members[peer], LinkPath.DIRECT, _LOOK_EVERY),)
     while not have_come():
         yield awaited

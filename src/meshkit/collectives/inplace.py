@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import msgpack
 
-from meshkit.algorithms import streams
+from meshkit.algorithms import pieces
 from meshkit.algorithms.executor import Executor
 from meshkit.collectives.allgather import share_facts
 from meshkit.collectives.from_gpu import staged
@@ -98,8 +98,8 @@ def broadcast_(call: Call, value: Any, root: int) -> Steps[Any]:
         yield from learn_round_trip(call)
     yield from Executor(call).run(
         broadcast_schedule(call, root, nbytes),
-        lambda sends: streams.outgoing(arrays, tuning),
-        lambda steps: streams.incoming(arrays, tuning, steps[0].forward),
+        lambda sends: pieces.outgoing(arrays, tuning),
+        lambda steps: pieces.incoming(arrays, tuning, steps[0].forward),
     )
     call.complete()
     if not is_root:

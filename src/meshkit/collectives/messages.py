@@ -18,7 +18,7 @@ from meshkit.core.call import RECEIVE, Call, Steps
 from meshkit.errors import ConfigError, MeshError, PayloadError, PeerLostError
 from meshkit.process import interrupts
 from meshkit.text import describe_call, describe_exception
-from meshkit.transport.link import Path, Until, Waitable
+from meshkit.transport.link import LinkPath, Until, Waitable
 from meshkit.values.staging import staged_now
 
 _WHOLE = range(1)
@@ -95,7 +95,7 @@ class Mailbox:
                 raise _hopeless(call, sources)
             if None not in waits:
                 news = Until(
-                    functools.partial(self._has_news, call, sources), call.scope.channel.members[rank], Path.DIRECT
+                    functools.partial(self._has_news, call, sources), call.scope.channel.members[rank], LinkPath.DIRECT
                 )
                 # A reader that only offers itself to the worker makes this call do the same.
                 yield [*(link for wait in waits for link in wait or ()), news] if all(waits) else ()

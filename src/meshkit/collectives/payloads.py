@@ -15,7 +15,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from meshkit.algorithms import streams
+from meshkit.algorithms import pieces
 from meshkit.algorithms.executor import Piece, garbled
 from meshkit.core.call import COLLECTIVE, Call
 from meshkit.errors import PayloadError
@@ -81,8 +81,8 @@ class Outgoing:
         return type(self.envelope) is tuple and (len(self.envelope) == 2 or self.envelope[2] is None)
 
     def pieces(self) -> Iterator[memoryview]:
-        yield from streams.outgoing(self.header, self._tuning)
-        yield from streams.outgoing(self.arrays, self._tuning)
+        yield from pieces.outgoing(self.header, self._tuning)
+        yield from pieces.outgoing(self.arrays, self._tuning)
 
 
 _NOTHING = Encoded(b"", [], 0)
@@ -173,9 +173,9 @@ class Incoming:
                 copy[...] = array
 
     def pieces(self, forward: Sequence[int]) -> Iterator[Piece]:
-        yield from streams.incoming(self.header, self._scope.tuning, forward)
+        yield from pieces.incoming(self.header, self._scope.tuning, forward)
         self.header_arrived()
-        yield from streams.incoming(self.make_room(), self._scope.tuning, forward)
+        yield from pieces.incoming(self.make_room(), self._scope.tuning, forward)
 
     @property
     def form(self) -> int:

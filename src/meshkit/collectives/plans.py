@@ -13,9 +13,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from meshkit.algorithms.executor import garbled
-from meshkit.collectives.rounds import Merge, await_board, begin, merge_briefly
+from meshkit.collectives.rounds import Merge, await_slots, begin, merge_briefly
 from meshkit.core.call import Call, Scope, Steps
-from meshkit.transport.slots import PHASES, Board
+from meshkit.transport.slots import PHASES, SharedSlots
 
 _PLANS_KEPT = 256
 # A plan has views of each leaf in each rank's memory. More are better fused.
@@ -47,7 +47,7 @@ NOTHING = Layout(0, lambda own, arrived: (id, id))
 
 
 class Plan:
-    __slots__ = ("admits", "in_frames", "key", "last_tag", "layout", "on_board", "otherwise", "verb", "weight")
+    __slots__ = ("admits", "in_frames", "in_slots", "key", "last_tag", "layout", "otherwise", "verb", "weight")
 
     def __init__(
         self, verb: str, facts: object, layout: Layout, otherwise: Callable[[Call, Any], Steps[Any]] | None = None
@@ -59,8 +59,8 @@ class Plan:
         self.weight = layout.nbytes + len(text)  # with the keys of a dict
         # With the key that it makes.
         self.last_tag = ("", self.key)
-        # Bound on first use: for each phase of the board, or for frames.
-        self.on_board: Sequence[Accessors] = ()
+        # Bound on first use: for each phase of the shared slots, or for frames.
+        self.in_slots: Sequence[Accessors] = ()
         self.in_frames: tuple[memoryview, memoryview, Accessors] | None = None
 
 
@@ -83,13 +83,13 @@ def keep(scope: Scope, name: Hashable, plan: Plan | None) -> Plan | None:
 def merges(scope: Scope, nbytes: int) -> bool:
     """Whether a reduction of so many bytes carries partial results, in place of every rank's data."""
     size = scope.topology.size
-    return not scope.rounds.is_for_board and size > 2 and size * nbytes > scope.tuning.merge_above
+    return not scope.rounds.wants_slots and size > 2 and size * nbytes > scope.tuning.merge_above
 
 
 def is_small(scope: Scope, nbytes: int) -> bool:
     """Whether arrays of so many bytes could have a plan, or travel with the opening round."""
-    if scope.rounds.is_for_board:
-        return nbytes * max(scope.topology.size, 2) <= scope.tuning.board_total
+    if scope.rounds.wants_slots:
+        return nbytes * max(scope.topology.size, 2) <= scope.tuning.slots_total
     return nbytes <= scope.tuning.inline
 
 
@@ -99,17 +99,17 @@ def broadcast_limit(scope: Scope) -> int:
 
 def fits(scope: Scope, plan: Plan) -> bool:
     layout = plan.layout
-    if plan.verb == "broadcast_" and layout.nbytes <= broadcast_limit(scope) and not scope.rounds.is_for_board:
+    if plan.verb == "broadcast_" and layout.nbytes <= broadcast_limit(scope) and not scope.rounds.wants_slots:
         return True
-    if scope.rounds.is_for_board or layout.merge:
+    if scope.rounds.wants_slots or layout.merge:
         return is_small(scope, layout.nbytes)
     return layout.nbytes <= scope.tuning.inline_limit(scope.topology.size)
 
 
-def replay(call: Call, plan: Plan, value: Any, posted: tuple[Board, int] | None = None) -> Steps[Any]:
-    """Makes the call by its plan, or else by the general path. `posted` is for one that is on the board already."""
+def replay(call: Call, plan: Plan, value: Any, posted: tuple[SharedSlots, int] | None = None) -> Steps[Any]:
+    """Makes the call by its plan, or else by the general path. `posted` is for one that is in its slot already."""
     if posted:
-        result = yield from _finish_on_board(call, posted[0], plan, value, posted[1])
+        result = yield from _finish_in_slots(call, posted[0], plan, value, posted[1])
     elif plan.admits is None or plan.admits(value):
         result = yield from follow(call, plan, value)
     else:
@@ -124,14 +124,14 @@ def follow(call: Call, plan: Plan, value: Any) -> Steps[Any]:
     key = plan.key ^ call.number ^ (key_of_tag(call.tag) if call.tag and scope.settings.check_tags else 0)
     if call.may_cross:
         key ^= _IN_A_HANDLER
-    if board := scope.rounds.board:
-        if not plan.on_board:
-            phases = [[data[: plan.layout.nbytes] for data in phase] for phase in board.data]
-            plan.on_board = [plan.layout.bind(memories[board.rank], memories) for memories in phases]
-        plan.on_board[(board.stamp + 1) % PHASES][0](value)
+    if shared_slots := scope.rounds.shared_slots:
+        if not plan.in_slots:
+            phases = [[data[: plan.layout.nbytes] for data in phase] for phase in shared_slots.data]
+            plan.in_slots = [plan.layout.bind(memories[shared_slots.rank], memories) for memories in phases]
+        plan.in_slots[(shared_slots.stamp + 1) % PHASES][0](value)
         call.can_refuse = False
-        board.meet(key, 0)
-        return (yield from _finish_on_board(call, board, plan, value, key))
+        shared_slots.meet(key, 0)
+        return (yield from _finish_in_slots(call, shared_slots, plan, value, key))
     own, arrived, (put, get) = plan.in_frames = plan.in_frames or _bind_for_frames(scope, plan.layout)
     put(value)
     call.can_refuse = False
@@ -145,9 +145,9 @@ def follow(call: Call, plan: Plan, value: Any) -> Steps[Any]:
     return get(value)
 
 
-def _finish_on_board(call: Call, board: Board, plan: Plan, value: Any, key: int) -> Steps[Any]:
-    if (yield from await_board(call, board, key)):
-        return plan.on_board[board.stamp % PHASES][1](value)
+def _finish_in_slots(call: Call, shared_slots: SharedSlots, plan: Plan, value: Any, key: int) -> Steps[Any]:
+    if (yield from await_slots(call, shared_slots, key)):
+        return plan.in_slots[shared_slots.stamp % PHASES][1](value)
     call.reopen()
     return VOID
 

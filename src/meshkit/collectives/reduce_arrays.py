@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshkit.algorithms.executor import Executor
-from meshkit.algorithms.reductions import Reducer, quietly
+from meshkit.algorithms.reductions import ArrayReducer, quietly
 from meshkit.algorithms.windows import BufferPair
 from meshkit.collectives.opening import learn_round_trip, open_call
 from meshkit.collectives.plans import is_small
@@ -41,14 +41,14 @@ class Operand(NamedTuple):
 
 Operands = Mapping[Arithmetic, Sequence[Operand]]
 # Runs a verb's algorithm for large arrays.
-Algorithm = Callable[[Reducer, Sequence[Operand]], Steps[None]]
+Algorithm = Callable[[ArrayReducer, Sequence[Operand]], Steps[None]]
 
 
 def pairs_of(operands: Sequence[Operand]) -> list[BufferPair]:
     return [BufferPair(operand.source, operand.result) for operand in operands]
 
 
-def to_all(reducer: Reducer, operands: Sequence[Operand]) -> Steps[None]:
+def to_all(reducer: ArrayReducer, operands: Sequence[Operand]) -> Steps[None]:
     return reducer.all_reduce(pairs_of(operands))
 
 
@@ -62,7 +62,7 @@ def reduce_arrays(call: Call, groups: Operands, algorithm: Algorithm = to_all) -
     if not small:
         yield from learn_round_trip(call)
     for arithmetic, operands in groups.items():
-        reducer = Reducer(call, executor, arithmetic)
+        reducer = ArrayReducer(call, executor, arithmetic)
         if small and call.topology.size > 2:  # two parts have only one order
             yield from quietly(_in_order(call, reducer, arithmetic, operands))
         else:
@@ -73,7 +73,7 @@ def reduce_arrays(call: Call, groups: Operands, algorithm: Algorithm = to_all) -
                     arithmetic.unify_nans(operand.result)
 
 
-def _in_order(call: Call, reducer: Reducer, arithmetic: Arithmetic, operands: Sequence[Operand]) -> Steps[None]:
+def _in_order(call: Call, reducer: ArrayReducer, arithmetic: Arithmetic, operands: Sequence[Operand]) -> Steps[None]:
     """Every rank gets the whole result, and keeps its part."""
     wholes = []
     for _, spec, _, result, rows in operands:
@@ -94,8 +94,8 @@ def _refuse_overflow(
     bounds = yield from open_call(call, "bounds", integers.bounds_of(operand.source for operand in operands))
     if integers.surely_fits(op, dtype, bounds):
         return
-    as_integers = Reducer(call, executor, arithmetic)
-    as_floats = Reducer(call, executor, Arithmetic(op, _FLOAT64, _FLOAT64.str, _FLOAT64.itemsize, None))
+    as_integers = ArrayReducer(call, executor, arithmetic)
+    as_floats = ArrayReducer(call, executor, Arithmetic(op, _FLOAT64, _FLOAT64.str, _FLOAT64.itemsize, None))
     for path, _, source, _, _ in operands:
         for start in range(0, source.size, _CHECKED_AT_ONCE):
             pieces = list(boxes(source, start, min(start + _CHECKED_AT_ONCE, source.size)))

@@ -11,7 +11,7 @@ import msgpack
 import numpy as np
 
 from meshkit.algorithms.executor import Executor
-from meshkit.algorithms.reductions import Reducer
+from meshkit.algorithms.reductions import ArrayReducer
 from meshkit.algorithms.windows import BufferPair
 from meshkit.collectives.allgather import share_blocks, share_headers
 from meshkit.collectives.from_gpu import staged
@@ -99,7 +99,7 @@ class _Reduction:
             rows = share_of(len(operand.source), size, rank)
             return BufferPair(operand.source[rows], operand.result if rank == own else None)
 
-        def scatter(reducer: Reducer, operands: Sequence[Operand]) -> Steps[None]:
+        def scatter(reducer: ArrayReducer, operands: Sequence[Operand]) -> Steps[None]:
             return reducer.reduce_scatter([[pair_for(rank, operand) for operand in operands] for rank in range(size)])
 
         return self._restored((yield from self._run("", scatter)))

@@ -1,4 +1,4 @@
-"""Carries a round among all of a group's ranks: on the board if they share a host, and otherwise in frames.
+"""Carries a round among all of a group's ranks: in shared slots if they share a host, and otherwise in frames.
 
 In a *full* round every rank learns every rank's entry. In a *brief* one the ranks show a key, and data goes with it
 only as long as all keys are the same. If they are not, or if only some ranks were brief, the round is *void*.
@@ -18,8 +18,8 @@ from meshkit.core.call import PREPARING, Call, Steps
 from meshkit.core.topology import BEFORE, INSTEAD, Exchange, Topology
 from meshkit.process.interrupts import reraise_interrupt
 from meshkit.transport.channel import Channel, DeadLink
-from meshkit.transport.link import Link, Path
-from meshkit.transport.slots import Board, SlotReceiveLink, SlotSendLink
+from meshkit.transport.link import Link, LinkPath
+from meshkit.transport.slots import SharedSlots, SlotReceiveLink, SlotSendLink
 from meshkit.values.arithmetic import RANK_ORDER, Order
 from meshkit.values.codec.packing import packer
 
@@ -38,12 +38,12 @@ class Rounds:
     """What a group's rounds keep from call to call."""
 
     def __init__(self, topology: Topology, exchanges: Sequence[Exchange], slots: Channel | None) -> None:
-        """With a channel for `slots`, the group's first collective tries to set up a board."""
-        self.exchanges, self.slots, self.is_for_board = exchanges, slots, slots is not None
-        self.board: Board | None = None
+        """With a channel for `slots`, the group's first collective tries to share slots."""
+        self.exchanges, self.slots, self.wants_slots = exchanges, slots, slots is not None
+        self.shared_slots: SharedSlots | None = None
         # That of every small reduction, whatever its path: the one in which a round can combine the parts.
         self.order = RANK_ORDER
-        if not self.is_for_board and topology.size > 1:
+        if not self.wants_slots and topology.size > 1:
             is_by_rank = topology.merge_order == RANK_ORDER.pairs_of(topology.size)
             self.order = Order(() if is_by_rank else topology.merge_order, unifies_nans=True)
         # The longest of the group's, once the ranks have had a reason to compare theirs.
@@ -53,7 +53,7 @@ class Rounds:
         self.scratch = memoryview(bytearray())
 
     def forget(self) -> None:
-        self.board = None
+        self.shared_slots = None
         self.plans.clear()
 
 
@@ -64,11 +64,11 @@ def begin(call: Call) -> Steps[None]:
         yield ()
     if channel := scope.rounds.slots:
         call.can_refuse, scope.rounds.slots = False, None
-        scope.rounds.board = yield from _set_up_board(call, channel)
+        scope.rounds.shared_slots = yield from _share_slots(call, channel)
         call.can_refuse = True
 
 
-def _set_up_board(call: Call, channel: Channel) -> Steps[Board | None]:
+def _share_slots(call: Call, channel: Channel) -> Steps[SharedSlots | None]:
     """Whatever the ranks' calls are. They vote, since any link may turn out not to be shared memory."""
     others = [rank for rank in range(call.topology.size) if rank != call.topology.rank]
     links = yield from _opened(channel.sender, others)
@@ -81,19 +81,19 @@ def _set_up_board(call: Call, channel: Channel) -> Steps[Board | None]:
         if not isinstance(link, SlotReceiveLink):
             raise (isinstance(link, DeadLink) and link.error) or garbled(rank, "it has not shared its slots")
         receivers[rank] = link
-    return Board(call.topology.rank, senders, receivers)
+    return SharedSlots(call.topology.rank, senders, receivers)
 
 
 def _opened(link_to: Callable[[int], Link], ranks: list[int]) -> Steps[list[Link]]:
-    while unopened := [link for link in map(link_to, ranks) if link.path is Path.UNOPENED]:
+    while unopened := [link for link in map(link_to, ranks) if link.path is LinkPath.UNOPENED]:
         yield unopened
     return list(map(link_to, ranks))
 
 
-def await_board(call: Call, board: Board, key: int) -> Steps[bool]:
+def await_slots(call: Call, shared_slots: SharedSlots, key: int) -> Steps[bool]:
     """After posting. Returns whether all have posted the same key."""
     queue = call.scope.queue
-    while type(outcome := board.meet(key, queue.policy.spins if call.inline else 0, posts=False)) is not bool:
+    while type(outcome := shared_slots.meet(key, queue.policy.spins if call.inline else 0, posts=False)) is not bool:
         if outcome.has_ended:
             yield from await_verdict(outcome.peer)
         yield (outcome,)
@@ -103,10 +103,10 @@ def await_board(call: Call, board: Board, key: int) -> Steps[bool]:
 def share_entries(call: Call, entry: bytes) -> Steps[Sequence[bytes | memoryview] | None]:
     """A full round. Returns the entries in rank order, to be read at once; or None if it is void."""
     scope, size = call.scope, call.topology.size
-    if board := scope.rounds.board:
-        board.put_entry(entry)
-        board.meet(_KEY_OF_ENTRIES, 0)
-        return board.entries() if (yield from await_board(call, board, _KEY_OF_ENTRIES)) else None
+    if shared_slots := scope.rounds.shared_slots:
+        shared_slots.put_entry(entry)
+        shared_slots.meet(_KEY_OF_ENTRIES, 0)
+        return shared_slots.entries() if (yield from await_slots(call, shared_slots, _KEY_OF_ENTRIES)) else None
     held: dict[int, bytes] | None = {call.topology.rank: entry}
     for target, source, _ in scope.rounds.exchanges:
         sent = b"" if target is None else packer.pack(held) if held else _VOID

@@ -8,7 +8,7 @@ from meshkit.core.call import Call, Steps
 from meshkit.core.view import View
 from meshkit.errors import MeshError, PeerLostError
 from meshkit.protocol import RankSet
-from meshkit.transport.link import Path, Until
+from meshkit.transport.link import LinkPath, Until
 from meshkit.v1 import master_pb2 as pb
 
 
@@ -25,7 +25,7 @@ def change_view(call: Call, decided: Mapping[int, pb.NextView] | None) -> Steps[
     while not call.scope.queue.begin(call):
         yield ()
     while view.id not in decided:
-        yield (Until(lambda: view.id in decided, state.own, Path.RELAYED),)
+        yield (Until(lambda: view.id in decided, state.own, LinkPath.RELAYED),)
     survivors = RankSet(decided[view.id].survivors)
     if state.own not in survivors:
         raise PeerLostError("the other ranks have regrouped without this one", [call.topology.rank])

@@ -34,7 +34,7 @@ from meshkit.core.view import View, derive_id
 from meshkit.errors import MeshError, MeshTimeoutError, MismatchError, PeerLostError
 from meshkit.protocol import MOST_SEQUENCES
 from meshkit.text import describe_exception, name_ranks, printable, printable_lines
-from meshkit.transport.link import Path
+from meshkit.transport.link import LinkPath
 from meshkit.v1 import master_pb2 as pb
 
 _Departure = pb.Departure
@@ -56,7 +56,7 @@ class Wait(NamedTuple):
     since: float
     # Whom it waits for most directly, by what path, and whether to send.
     peer: int
-    path: Path
+    path: LinkPath
     sending: bool = False
     overdue: bool = False
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from meshkit.core.call import RECEIVE, VIEW_CHANGE, Call
 from meshkit.core.state import GroupState, Wait
 from meshkit.process import stacks
-from meshkit.transport.link import Path, SendLink
+from meshkit.transport.link import LinkPath, SendLink
 from meshkit.v1 import master_pb2 as pb
 
 # Nobody hears of a shorter wait, unless there is reason to think that it cannot end.
@@ -36,7 +36,7 @@ class WaitReporter:
         waits, pause, self.reported_at = [], math.inf, now
         for call in blocked:
             call.since = since = call.since or now
-            closed = Path.CLOSED in [waitable.path for waitable in call.blocked_on]
+            closed = LinkPath.CLOSED in [waitable.path for waitable in call.blocked_on]
             if now >= since + REPORT_AFTER or closed or self.threatened or call.kind is VIEW_CHANGE:
                 waits += self._waits_of(call, call, since)
             else:
@@ -54,7 +54,7 @@ class WaitReporter:
         if call:
             peer, overdue = state.view.members[call.topology.previous], now >= call.deadline
             call.site = call.site or stacks.call_site(call.thread)
-            waits = [Wait(state, call, call, call.sequence, call.number, since, peer, Path.DIRECT, overdue=overdue)]
+            waits = [Wait(state, call, call, call.sequence, call.number, since, peer, LinkPath.DIRECT, overdue=overdue)]
         if waits or self._on_behalf:
             self._on_behalf = waits
             self._publish(self.published + waits)
@@ -79,15 +79,15 @@ class WaitReporter:
         # Of equals the first, and steps name what they receive on ahead of what they send on.
         awaited = sorted(stuck.blocked_on, key=lambda waitable: -waitable.path)
         if stuck.kind is not RECEIVE:
-            sending = [link for link in awaited if isinstance(link, SendLink) and link.path is Path.DIRECT]
+            sending = [link for link in awaited if isinstance(link, SendLink) and link.path is LinkPath.DIRECT]
             return [
                 Wait(state, call, stuck, stuck.sequence, stuck.number, since, link.peer, link.path, link in sending)
-                for link in (sending if awaited and awaited[0].path is Path.DIRECT and sending else awaited)[:1]
+                for link in (sending if awaited and awaited[0].path is LinkPath.DIRECT and sending else awaited)[:1]
             ]
         waits, paths = [], {waitable.peer: waitable.path for waitable in reversed(awaited)}
         for rank in stuck.peers:
             if (peer := members[rank]) != state.own:
                 sequence = state.messages(rank, stuck.topology.rank)
                 number = state.completed.get(sequence, 0) + 1
-                waits.append(Wait(state, call, stuck, sequence, number, since, peer, paths.get(peer, Path.DIRECT)))
+                waits.append(Wait(state, call, stuck, sequence, number, since, peer, paths.get(peer, LinkPath.DIRECT)))
         return waits

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, MutableMapping
 from typing import Any
 
-from meshkit.algorithms import streams
+from meshkit.algorithms import pieces
 from meshkit.algorithms.executor import Executor
 from meshkit.collectives import rooted
 from meshkit.collectives.from_gpu import staged
@@ -275,8 +275,8 @@ def _move(call: Call, batch: list[Any], donor: int) -> Steps[None]:
     if nbytes:
         yield from Executor(call).run(
             rooted.broadcast_schedule(call, donor, nbytes),
-            lambda sends: streams.outgoing(arrays, tuning),
-            lambda steps: streams.incoming(arrays, tuning, steps[0].forward),
+            lambda sends: pieces.outgoing(arrays, tuning),
+            lambda steps: pieces.incoming(arrays, tuning, steps[0].forward),
         )
     call.complete()
     if not gives and (copies := [(block.origin, block.array) for block in found if block.is_copy]):

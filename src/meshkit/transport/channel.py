@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from meshkit.errors import MeshError
-from meshkit.transport.link import LinkClosedError, Path, ReceiveLink, SendLink
+from meshkit.transport.link import LinkClosedError, LinkPath, ReceiveLink, SendLink
 from meshkit.transport.slots import OwnSlots
 
 # Messages have links of their own, so that they neither wait for collectives nor get in their way.
@@ -68,7 +68,7 @@ class DeadLink(SendLink, ReceiveLink):
 class _Unopened(SendLink, ReceiveLink):
     """Moves nothing, and is ready once the real link is there."""
 
-    transport, path, worth_polling = "none", Path.UNOPENED, False
+    transport, path, worth_polling = "none", LinkPath.UNOPENED, False
 
     def __init__(self, peer: int, has_news: Callable[[], object]) -> None:
         super().__init__(peer)

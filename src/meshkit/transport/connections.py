@@ -26,7 +26,7 @@ from meshkit.transport.listener import Listener
 from meshkit.transport.nonblocking import Tasks, finish_tls
 from meshkit.transport.portable_shm import PortableReceiveLink, PortableSendLink
 from meshkit.transport.slots import OwnSlots, SlotReceiveLink, SlotSendLink
-from meshkit.transport.stream import StreamReceiveLink, StreamSendLink, keep_alive
+from meshkit.transport.socket_link import StreamReceiveLink, StreamSendLink, keep_alive
 from meshkit.v1 import master_pb2 as pb
 
 _NOTICE_TIMEOUT = 0.5

@@ -13,8 +13,8 @@ from meshkit import addresses
 from meshkit.settings import Settings
 from meshkit.transport import handshake
 from meshkit.transport.nonblocking import finish_tls, until_writable
+from meshkit.transport.socket_link import keep_alive
 from meshkit.transport.sockets import track
-from meshkit.transport.stream import keep_alive
 from meshkit.v1 import master_pb2 as pb
 
 # Long enough for a lost SYN to be sent twice more.

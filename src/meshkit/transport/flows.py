@@ -8,10 +8,10 @@ import os
 import socket
 from collections.abc import Awaitable, Callable
 
-from meshkit.transport import stream
+from meshkit.transport import socket_link
 from meshkit.transport.handshake import Answerer, Dialler
 from meshkit.transport.link import ReceiveLink
-from meshkit.transport.stream import StreamReceiveLink, StreamSendLink
+from meshkit.transport.socket_link import StreamReceiveLink, StreamSendLink
 
 # Flows only take descriptors from this lowest share of the process's limit. The rest are the script's.
 _SHARE_OF_DESCRIPTORS = 0.25
@@ -34,7 +34,7 @@ async def widen(link: StreamSendLink, connect: Callable[[], Awaitable[Dialler]])
                 unless_kept.pop_all()
 
     if _can_spare(link.flows[0]):
-        await asyncio.gather(*(add_flow() for _ in range(stream.MOST_FLOWS - 1)))
+        await asyncio.gather(*(add_flow() for _ in range(socket_link.MOST_FLOWS - 1)))
 
 
 async def accept(answerer: Answerer, find_link: Callable[[], ReceiveLink | None]) -> bool:
@@ -43,7 +43,7 @@ async def accept(answerer: Answerer, find_link: Callable[[], ReceiveLink | None]
         return False
     await answerer.accept()
     link = find_link()
-    if not isinstance(link, StreamReceiveLink) or len(link.flows) >= stream.MOST_FLOWS:
+    if not isinstance(link, StreamReceiveLink) or len(link.flows) >= socket_link.MOST_FLOWS:
         return False
     link.add_flow(number := len(link.flows), answerer.connection)
     await answerer.tell_flow_number(number)

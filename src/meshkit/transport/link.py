@@ -24,7 +24,7 @@ class LinkClosedError(Exception):
     """The other end is gone, and all that it sent has been read."""
 
 
-class Path(enum.IntEnum):
+class LinkPath(enum.IntEnum):
     """What stands between a waiting rank and its peer, from the least telling to the most."""
 
     DIRECT = enum.auto()
@@ -36,7 +36,7 @@ class Path(enum.IntEnum):
 class Waitable(abc.ABC):
     """What a call can wait for. `peer` is the member on whom that depends."""
 
-    path = Path.DIRECT
+    path = LinkPath.DIRECT
     # What `poll` must watch to learn of progress. Negative if the group's wakeup tells of it, or nothing does.
     descriptor = -1
     events = 0
@@ -61,7 +61,7 @@ class Waitable(abc.ABC):
 class Until(Waitable):
     """A condition. With an `interval`, one whose coming wakes nobody."""
 
-    def __init__(self, holds: Callable[[], object], peer: int, path: Path, interval: float = math.inf) -> None:
+    def __init__(self, holds: Callable[[], object], peer: int, path: LinkPath, interval: float = math.inf) -> None:
         super().__init__(peer)
         self._holds, self.path, self._interval = holds, path, interval
         self.worth_polling = interval < math.inf

@@ -12,7 +12,7 @@ import struct
 import time
 from typing import NamedTuple, Protocol
 
-from meshkit.transport.link import Path, ReceiveLink, SendLink
+from meshkit.transport.link import LinkPath, ReceiveLink, SendLink
 
 WINDOW = 4 << 20
 _CHUNK = 512 << 10
@@ -45,7 +45,7 @@ class Route(NamedTuple):
 class RelaySendLink(SendLink):
     """The event loop only queues the receiver's answers. Whoever writes reads them."""
 
-    transport, path, worth_polling = "relay", Path.RELAYED, False
+    transport, path, worth_polling = "relay", LinkPath.RELAYED, False
 
     def __init__(self, route: Route) -> None:
         super().__init__(route.peer)
@@ -122,7 +122,7 @@ class RelaySendLink(SendLink):
 
 
 class RelayReceiveLink(ReceiveLink):
-    transport, path, worth_polling = "relay", Path.RELAYED, False
+    transport, path, worth_polling = "relay", LinkPath.RELAYED, False
 
     def __init__(self, route: Route) -> None:
         super().__init__(route.peer)

@@ -1,6 +1,6 @@
 """Same host: each rank of a group has two slots in shared memory, which it fills in turn and all the others read.
 
-A *board* is all of them. It carries a round among all ranks in one step, and its data can be reduced where it lies.
+Together they carry a round among all ranks in one step, and their data can be reduced where it lies.
 A rank posts round n + 2 only after all have posted n + 1, and so have done with n. That is why two slots suffice.
 As with the ring, a socket for each pair wakes a sleeper and reveals a death, and stores must keep their order.
 
@@ -32,7 +32,7 @@ _HEADER = 32
 _SIZE = _PAGE + 2 * (_PAGE + CAPACITY) + WINDOW
 
 
-class Slots:
+class RankSlots:
     """One rank's."""
 
     def __init__(self, memory: int) -> None:
@@ -46,7 +46,7 @@ class Slots:
         self.window = whole[-WINDOW:]
 
 
-class OwnSlots(Slots):
+class OwnSlots(RankSlots):
     """It keeps the descriptor, to hand to each peer."""
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ class _SlotLink(Link):
 
     transport = "shm"
 
-    def __init__(self, peer: int, connection: socket.socket, slots: Slots) -> None:
+    def __init__(self, peer: int, connection: socket.socket, slots: RankSlots) -> None:
         super().__init__(peer)
         connection.setblocking(False)
         self.slots, self.has_ended, self._socket = slots, False, connection
@@ -93,7 +93,7 @@ class SlotReceiveLink(_SlotLink, ReceiveLink):
     events = select.POLLIN
 
     def __init__(self, peer: int, connection: socket.socket, memory: int) -> None:
-        super().__init__(peer, connection, Slots(memory))
+        super().__init__(peer, connection, RankSlots(memory))
         self.descriptor = connection.fileno()
         # The round that is waited for, and where the peer will post it.
         self.awaited = self._slept_for = 0
@@ -112,7 +112,7 @@ class SlotReceiveLink(_SlotLink, ReceiveLink):
         self.has_ended |= not drain_wake_bytes(self._socket)
 
 
-class Board:
+class SharedSlots:
     """For the thread that has the group's turn."""
 
     def __init__(self, rank: int, senders: Sequence[SlotSendLink], receivers: Mapping[int, SlotReceiveLink]) -> None:
