@@ -14,7 +14,7 @@ The checks:
 import collections
 import dataclasses
 
-from meshkit.elastic.progress import Terms
+from meshkit.elastic.progress import LoopArguments
 
 import simulated_steps
 import simulation
@@ -75,7 +75,7 @@ class World(simulated_steps.World):
     def __init__(self, seed):
         super().__init__(seed)
         self.mode, self.size, self.rejects = STANDALONE, self.random.randint(2, 3), self.random.random() < 0.2
-        self.hosts, self.first_host, self.terms = [1, 2, 3, 4], STANDALONE, Terms(STEPS, 1, self.size + 1)
+        self.hosts, self.first_host, self.arguments = [1, 2, 3, 4], STANDALONE, LoopArguments(STEPS, 1, self.size + 1)
         self.servers = {STANDALONE: simulated_steps.Server(self, STANDALONE, is_first=True)}
         self.ranks, self.launches = [], []
         self.posts_by_attempt = collections.defaultdict(dict)

@@ -27,11 +27,11 @@ from meshkit.core.view import View, derive_id, first_view
 from meshkit.elastic.progress import (
     AwaitLease,
     CallFailedError,
-    Compare,
-    Confirm,
-    Progress,
+    GatherErrors,
+    GatherStatus,
+    LoopArguments,
     Regroup,
-    Terms,
+    StepProgress,
     Transfer,
     Vote,
 )
@@ -99,7 +99,7 @@ class Rank(simulation.Rank):
         for total in [STEPS // 2, STEPS] if world.seed % 4 == 1 else [STEPS]:
             size, rank = self.group.topology.size, self.group.topology.rank
             own_start = start if (rank == 0 if progress else is_founder) else None
-            progress = Progress(world.terms._replace(total=total), own_start, self.host, rank, size, progress)
+            progress = StepProgress(world.arguments._replace(total=total), own_start, self.host, rank, size, progress)
             if (yield from self._loop(progress)) == "left":
                 return
             start = total
@@ -110,7 +110,7 @@ class Rank(simulation.Rank):
         while (yield from self._follow(progress.prepare())):
             number, failure, view = progress.step, None, self.group.state.view
             assert self.state == expected(number), "LOST OR REPEATED STEP"
-            assert progress.size >= world.terms.min_size and progress.size <= world.terms.max_size, "WRONG SIZE"
+            assert progress.size >= world.arguments.min_size and progress.size <= world.arguments.max_size, "WRONG SIZE"
             membership.is_in_step = True
             try:
                 yield world.random.choice([TICK, TICK, 2 * TICK, 4 * TICK])
@@ -156,11 +156,11 @@ class Rank(simulation.Rank):
     def _sum(self, value):
         return sum((yield self._gather("all_reduce", value)))
 
-    def _follow(self, course):
+    def _follow(self, coroutine):
         self.membership.is_in_step, result, error = True, None, None
         try:
             while True:
-                request = course.throw(error) if error else course.send(result)
+                request = coroutine.throw(error) if error else coroutine.send(result)
                 try:
                     result, error = (yield from self._carry_out_request(request)), None
                 except PeerLostError as failure:
@@ -182,10 +182,10 @@ class Rank(simulation.Rank):
                 return ballots
             case AwaitLease(must_renew):
                 yield from self._await_lease(must_renew)
-            case Compare(standing):
+            case GatherStatus(status):
                 world.check_verdicts(self)
-                return (yield self._gather("compare", standing))
-            case Confirm(complaint):
+                return (yield self._gather("compare", status))
+            case GatherErrors(complaint):
                 return (yield self._gather("confirm", complaint))
             case Transfer(donor, receivers):
                 members, gives = group.state.view.members, donor == group.topology.rank
@@ -400,7 +400,7 @@ class World:
         self.mode, self.size = dice.choice([STANDALONE, "one host", "movable", "movable"]), dice.randint(2, 7)
         self.hosts = [1] if self.mode == "one host" else list(range(1, dice.randint(2, self.size) + 1))
         self.first_host = STANDALONE if self.mode == STANDALONE else 1
-        self.terms = Terms(STEPS, dice.choice([1, 1, 2]) if self.mode != "movable" else 1, self.size)
+        self.arguments = LoopArguments(STEPS, dice.choice([1, 1, 2]) if self.mode != "movable" else 1, self.size)
         self.ranks = []
         for number in range(self.size):
             Rank(self, number, self.hosts[number * len(self.hosts) // self.size])
@@ -492,7 +492,7 @@ class World:
         excuses = ("min_size asks for", "held the job's state was lost", "has the job's state", "rank 0 was lost")
         needs_majority = "more than half" in str(error) or "can be reached" in str(error)
         is_excused = any(words in str(error) for words in excuses) or (needs_majority and self._lacks_majority(rank))
-        is_short = len(protocol.RankSet(rank.membership.view.survivors)) < self.terms.min_size
+        is_short = len(protocol.RankSet(rank.membership.view.survivors)) < self.arguments.min_size
         is_short |= rank.state is None
         is_excused |= is_short and "for the job to regroup. The master cannot say" in str(error)
         assert is_excused, f"A SOUND RANK IS LOST: {error}"

@@ -37,7 +37,7 @@ import torch._dynamo  # the optimizer imports it
 
 import meshkit
 import meshkit.client.client  # or each newcomer would spend most of its life on this
-from meshkit.elastic import loop, transfer
+from meshkit.elastic import step_loop, transfer
 
 import torch_training
 import training
@@ -59,7 +59,7 @@ FAULTS = {
     "launchers": {"kill": 2, "break": 1, "exit": 1, "freeze": 1, "host": 2},
 }
 SHARES = {"one host": 0.38, "hosts": 0.28, "steady": 0.28, "moving": 0.05, "launchers": 0.01}
-_TRAPS = {"in the vote": (loop.Loop, "conclude"), "in regrouping": (loop.Loop, "_regroup")}
+_TRAPS = {"in the vote": (step_loop.StepLoop, "conclude"), "in regrouping": (step_loop.StepLoop, "_regroup")}
 _TRAPS |= {"in a backward pass": (torch.Tensor, "backward")}
 _TRAPS |= {"in a task": (torch_training.Training, "evaluate_and_save")}
 _TRAPS |= {"as donor": (transfer, "give"), "as newcomer": (transfer, "take"), "reset": None}

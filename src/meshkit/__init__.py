@@ -23,11 +23,11 @@ from meshkit.process import forks as _forks  # noqa: F401 (it notes which proces
 from meshkit.version import __version__
 
 if _typing.TYPE_CHECKING:
-    from meshkit.elastic.loop import steps
+    from meshkit.elastic.iterator import steps
     from meshkit.group import Group
     from meshkit.launch.spawning import spawn
-    from meshkit.values.concat import CONCAT
     from meshkit.values.ops import MAX, MEAN, MIN, PROD, SUM
+    from meshkit.values.rows import CONCAT
     from meshkit.watching.starting import watch
     from meshkit.world import (
         all_gather,
@@ -110,11 +110,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "CONCAT": "values.concat",
+    "CONCAT": "values.rows",
     **dict.fromkeys(["SUM", "MEAN", "MIN", "MAX", "PROD"], "values.ops"),
     "Group": "group",
     "spawn": "launch.spawning",
-    "steps": "elastic.loop",
+    "steps": "elastic.iterator",
     "watch": "watching.starting",
 }
 

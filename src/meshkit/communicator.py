@@ -28,8 +28,8 @@ from meshkit.core.watching import WaitReporter
 from meshkit.core.work_queue import WorkQueue
 from meshkit.errors import ConfigError, MeshError
 from meshkit.nccl.agreement import Agreement
-from meshkit.nccl.streams import SideStreams, callers_context
-from meshkit.nccl.verbs import NcclVerbs
+from meshkit.nccl.cuda_streams import SideStreams, callers_context
+from meshkit.nccl.nccl_verbs import NcclVerbs
 from meshkit.process import exits, interrupts
 from meshkit.process.interrupts import Handling
 from meshkit.settings import Settings, duration, read
@@ -124,7 +124,14 @@ class Communicator:
         largest_frame = max(sizes.inline_total, sizes.slots_total) + len(members) * ENTRY_OVERHEAD
         self.scope, self._messages = (
             Scope(
-                self.queue, topology, sizes, self.settings, channel, rounds, largest_frame, self._nccl.on_others_offers
+                self.queue,
+                topology,
+                sizes,
+                self.settings,
+                channel,
+                rounds,
+                largest_frame,
+                self._nccl.on_others_proposals,
             )
             for channel in self._channels[:CLOSING_CHANNEL]
         )

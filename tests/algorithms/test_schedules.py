@@ -9,7 +9,7 @@ import pytest
 from meshkit.algorithms import schedules, tuning
 from meshkit.algorithms.schedules import Reduce, Round, Send
 from meshkit.core.topology import BEFORE, INSTEAD, Topology
-from meshkit.values.arithmetic import Order
+from meshkit.values.arithmetic import ReductionOrder
 
 from harness import heavy
 
@@ -200,7 +200,10 @@ def test_the_opening_round_merges_all_ranks_alike_everywhere_in_the_rings_order(
         for topologies in layouts(size):
             (merged,) = {merged for merged, _ in open_round(topologies)}
             assert flattened(merged) == topologies[0].ring
-            assert Order(topologies[0].merge_order).fold(lambda first, second: (first, second), range(size)) == merged
+            assert (
+                ReductionOrder(topologies[0].merge_order).fold(lambda first, second: (first, second), range(size))
+                == merged
+            )
 
 
 def test_ordered_all_reduce(sizes):

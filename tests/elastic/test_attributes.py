@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 import meshkit
-from meshkit.elastic.attributes import ModuleAttributes
+from meshkit.elastic.module_attributes import ModuleAttributes
 
 SHARED = torch.ones(2)
 

@@ -8,7 +8,7 @@ import random
 import numpy as np
 import pytest
 
-from meshkit.elastic.containers import children_of, homes_for, rebuilt, refilled, ties_in
+from meshkit.elastic.refilling import children_of, homes_for, rebuilt, refilled, ties_in
 
 Pair = collections.namedtuple("Pair", "first second")
 

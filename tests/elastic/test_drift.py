@@ -9,7 +9,7 @@ import torch
 
 import meshkit
 from meshkit.elastic import drift
-from meshkit.elastic.snapshot import Memory, Snapshot
+from meshkit.elastic.snapshot import SnapshotCache, StateSnapshot
 
 
 @dataclasses.dataclass
@@ -19,7 +19,7 @@ class Counters:
 
 def compare(*ranks):
     """Each rank is a state, the batches of this try, and those of the try before."""
-    checks = [drift.DriftCheck(state, Snapshot(state, Memory({}, {}))) for state, _, _ in ranks]
+    checks = [drift.DriftCheck(state, StateSnapshot(state, SnapshotCache({}, {}))) for state, _, _ in ranks]
     prints = [
         check.fingerprint(list(map(drift.batch_of, now)), list(map(drift.batch_of, before)))
         for check, (_, now, before) in zip(checks, ranks, strict=True)

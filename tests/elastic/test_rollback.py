@@ -178,7 +178,7 @@ FAULTS = [
     (copies.ArrayCopies, "restore", lambda self: []),
     (copies._Kept, "was_written", lambda self: self.is_whole),
     (copies._Kept, "is_in_place", lambda self: True),
-    (snapshot.Snapshot, "restore_objects", lambda self: []),
+    (snapshot.StateSnapshot, "restore_objects", lambda self: []),
     (snapshot, "_restore_slots", lambda thing, saved: None),
 ]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from meshkit.elastic.progress import Progress
+from meshkit.elastic.progress import StepProgress
 from meshkit.master import lineage
 
 import simulated_steps
@@ -25,11 +25,11 @@ def test_it_finds_the_second_version_of_a_master_without_a_fence(monkeypatch):
 
 
 def test_it_finds_the_split_verdict_of_ranks_that_ignore_each_others_commits(monkeypatch):
-    regroup = Progress._regroup
+    regroup = StepProgress._regroup
 
     def forgetful(progress, cause, **options):
         view = yield from regroup(progress, cause, **options)
         return type(view)(step=progress.step)
 
-    monkeypatch.setattr(Progress, "_regroup", forgetful)
+    monkeypatch.setattr(StepProgress, "_regroup", forgetful)
     assert "SPLIT VERDICT" in first_failure()

@@ -156,7 +156,7 @@ def ask_as_another_user(here, host, where, has_page):
     here.enter()
     nowhere = questions("127.0.0.1", {**where, "port": 1}, False)
     answer(nowhere["status"]), answer(nowhere["rank"])  # that user may be unable to read this Python's modules
-    import meshkit.elastic.loop, meshkit.internal, meshkit.client.store, encodings.idna  # noqa  # fmt: skip
+    import meshkit.elastic.iterator, meshkit.internal, meshkit.client.store, encodings.idna  # noqa  # fmt: skip
 
     home = tempfile.mkdtemp()
     os.chown(home, STRANGER, STRANGER)

@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from meshkit.nccl import binding, facts, preflight, routing
-from meshkit.nccl.routing import Detour, Offer
+from meshkit.nccl import binding, preflight, rank_info, routing
+from meshkit.nccl.routing import Fallback, Proposal
 
 import gpus
 
@@ -16,7 +16,9 @@ import gpus
 def cluster(**changes):
     """Two hosts with two GPUs each. A change is a list of each rank's value."""
     sound = [
-        facts.Facts(host, host, gpu, f"{host}-{gpu}", f"bus {gpu}", (2, 28, 9), 13000, ["eth0", "lo"], 1 << 30, {})
+        rank_info.RankInfo(
+            host, host, gpu, f"{host}-{gpu}", f"bus {gpu}", (2, 28, 9), 13000, ["eth0", "lo"], 1 << 30, {}
+        )
         for host in ("node-a", "node-b")
         for gpu in (0, 1)
     ]
@@ -89,7 +91,7 @@ def test_nccls_settings_come_from_its_file_too(tmp_path, monkeypatch):
     (tmp_path / "nccl.conf").write_text("# NCCL_NET=IB\nNCCL_ALGO=Tree\r\nNCCL_HOSTID=from-file\n")
     monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "nccl.conf"))
     monkeypatch.setenv("NCCL_HOSTID", "from-variable")
-    own = facts.own_facts(0, object(), (2, 28, 9))  # the properties of an old torch
+    own = rank_info.own_info(0, object(), (2, 28, 9))  # the properties of an old torch
     assert (own.machine, own.settings["NCCL_ALGO"], "NCCL_NET" in own.settings) == ("from-variable", "Tree", False)
     assert (own.gpu_uuid, "lo" in own.interfaces) == ("", True)
 
@@ -98,7 +100,7 @@ def test_only_running_interfaces_of_the_chosen_family_count(lab, network):
     def work():
         def interfaces(family):
             os.environ["NCCL_SOCKET_FAMILY"] = family
-            return facts.own_facts(0, object(), (2, 28, 9)).interfaces
+            return rank_info.own_info(0, object(), (2, 28, 9)).interfaces
 
         for command in ("link add unplugged type veth peer name other", "address add 10.99.0.1/24 dev unplugged"):
             subprocess.run(["ip", *command.split()], check=True)
@@ -120,13 +122,13 @@ def test_the_mode_follows_from_the_version(version, settings, blocks):
 def test_routing():
     assert [routing.wants_nccl(setting, 4) for setting in ("auto", "on", "off")] == [False, True, False]
     assert [routing.wants_nccl(setting, 1 << 20) for setting in ("auto", "on", "off")] == [True, True, False]
-    sound = Offer(b"same", 0, None, False)
+    sound = Proposal(b"same", 0, None, False)
     free, small = sound._replace(fingerprint=None), sound._replace(fingerprint=None, wants=False)
-    assert routing.detour([sound, sound._replace(gpu=1)]) is routing.detour([small, free]) is None
-    assert routing.detour([sound, sound._replace(fingerprint=b"other")]) == Detour()
-    assert routing.detour([free, None]) == routing.detour([small, small]) == Detour()
-    assert routing.detour([sound, None]).ranks == [1]
-    assert routing.detour([sound, sound._replace(obstacle="no library")]) == Detour("on rank 1, no library", [1])
+    assert routing.fallback([sound, sound._replace(gpu=1)]) is routing.fallback([small, free]) is None
+    assert routing.fallback([sound, sound._replace(fingerprint=b"other")]) == Fallback()
+    assert routing.fallback([free, None]) == routing.fallback([small, small]) == Fallback()
+    assert routing.fallback([sound, None]).ranks == [1]
+    assert routing.fallback([sound, sound._replace(obstacle="no library")]) == Fallback("on rank 1, no library", [1])
 
 
 def test_the_constants_are_the_headers():

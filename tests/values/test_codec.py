@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import meshkit
-from meshkit.values.blocks import Slot, Spec
-from meshkit.values.codec import standard
+from meshkit.values.blocks import Placeholder, Spec
 from meshkit.values.codec.decode import decode
 from meshkit.values.codec.encode import encode
 from meshkit.values.codec.nodes import Node
+from meshkit.values.libraries import standard
 from meshkit.values.memory import paired_boxes
 
 import samples
@@ -220,8 +220,8 @@ def test_a_receiver_imports_nothing_and_builds_only_data_classes(monkeypatch):
 def test_received_bytes_never_become_pointers():
     with pytest.raises(meshkit.PayloadError):
         decode(treespec(Node.ARRAY_0D, "|O", b"\1" * 8), [], False)
-    slot = Slot(Spec(0, ("fields", (("a", "|O", 0),), 8, False), 8, (1,)), 0)
-    assert slot.make_room().dtype == np.uint8
+    slot = Placeholder(Spec(0, ("fields", (("a", "|O", 0),), 8, False), 8, (1,)), 0)
+    assert slot.receive_buffer().dtype == np.uint8
     with pytest.raises(meshkit.PayloadError):
         decode(encode(np.zeros(1), 100, False).treespec, [slot], False)
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import meshkit
-from meshkit.values.blocks import Slot
+from meshkit.values.blocks import Placeholder
 from meshkit.values.codec.decode import decode
 from meshkit.values.codec.encode import encode
 
@@ -229,11 +229,11 @@ def test_the_decoder_survives_damage_to_their_treespecs_and_their_memory(make):
     rng, encoded = random.Random(0), [encode(value, 1 << 30, False) for value in make()]
     for _ in range(400):
         treespec, blocks, *_ = rng.choice(encoded)
-        slots = [Slot(block.spec, index) for index, block in enumerate(blocks)]
-        for slot, block in zip(slots, blocks, strict=True):
-            slot.make_room()[...] = block.array
+        placeholders = [Placeholder(block.spec, index) for index, block in enumerate(blocks)]
+        for placeholder, block in zip(placeholders, blocks, strict=True):
+            placeholder.receive_buffer()[...] = block.array
         damaged = bytearray(treespec)
-        targets = [slot.array.reshape(-1).view("u1") for slot in slots if slot.array.size]
+        targets = [placeholder.array.reshape(-1).view("u1") for placeholder in placeholders if placeholder.array.size]
         for _ in range(rng.randint(1, 3)):
             target = rng.choice(targets) if targets and rng.random() < 0.5 else damaged
             target[rng.randrange(len(target))] = rng.choice([0, 1, 0x7F, 0xFF, rng.randrange(256)])
@@ -241,7 +241,7 @@ def test_the_decoder_survives_damage_to_their_treespecs_and_their_memory(make):
         started = time.thread_time()
         with warnings.catch_warnings(), contextlib.suppress(meshkit.PayloadError):
             warnings.simplefilter("ignore")
-            decode(damaged, slots, allow_pickle=False)
+            decode(damaged, placeholders, allow_pickle=False)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert (peak < 20 << 20, time.thread_time() - started < 5) == (True, True)

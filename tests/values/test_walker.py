@@ -12,10 +12,10 @@ import pytest
 
 import meshkit
 from meshkit.compat.xla import hosts
-from meshkit.elastic.containers import children_of, homes_for, rebuilt, refilled, ties_in
+from meshkit.elastic.refilling import children_of, homes_for, rebuilt, refilled, ties_in
 from meshkit.values import digests, pytree, repeats
 from meshkit.values.codec.encode import encode
-from meshkit.values.concat import map_rows
+from meshkit.values.rows import map_rows
 
 from samples import Encoding, Options, Output, Point, Table
 

@@ -18,7 +18,7 @@ from meshkit.algorithms.windows import BufferPair, Span, StagingBuffer, Window, 
 from meshkit.core.call import Call, Steps
 from meshkit.transport.link import ALIGN
 from meshkit.transport.slots import WINDOW, SharedSlots
-from meshkit.values.arithmetic import Arithmetic, Order
+from meshkit.values.arithmetic import Arithmetic, ReductionOrder
 from meshkit.values.memory import Array
 
 _BYTE = np.dtype(np.uint8)
@@ -64,7 +64,7 @@ class ArrayReducer:
             elif small:
                 yield from self._run(schedules.halving_all_reduce(topology), small, topology.size)
 
-    def all_reduce_in_order(self, pairs: Sequence[BufferPair], order: Order) -> Steps[None]:
+    def all_reduce_in_order(self, pairs: Sequence[BufferPair], order: ReductionOrder) -> Steps[None]:
         """For small arrays. Every element is combined in the same order, wherever it lies."""
         if self._shared_slots:
             yield from self._all_reduce_on(self._shared_slots, pairs)

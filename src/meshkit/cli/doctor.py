@@ -210,10 +210,10 @@ def _measure(group: Group, peer: int, leads: bool) -> tuple[str, float, float]:
 
 
 def _check_nccl(group: Group) -> list[Line]:
-    from meshkit.nccl import facts, preflight
+    from meshkit.nccl import preflight, rank_info
     from meshkit.nccl.binding import NcclError, torchs_library
 
-    own: facts.Facts | str = "torch is not installed"
+    own: rank_info.RankInfo | str = "torch is not installed"
     if importlib.util.find_spec("torch"):
         import torch
 
@@ -221,7 +221,7 @@ def _check_nccl(group: Group) -> list[Line]:
         if torch.cuda.is_available():
             gpu = group.local_rank() % torch.cuda.device_count()
             try:
-                own = facts.own_facts(gpu, torch.cuda.get_device_properties(gpu), torchs_library().version())
+                own = rank_info.own_info(gpu, torch.cuda.get_device_properties(gpu), torchs_library().version())
             except NcclError as error:
                 own = str(error)
     everyone = group.all_gather(own)

@@ -53,7 +53,7 @@ def all_gather(
 
 
 def share_headers(call: Call, executor: Executor, own: Outgoing, envelopes: Sequence[Any]) -> Steps[list[Incoming]]:
-    """Afterwards every rank can sketch every rank's value."""
+    """Afterwards every rank can build the skeleton of every rank's value."""
     payloads = [
         Incoming.own(call, own) if rank == call.topology.rank else Incoming(call, rank, envelope)
         for rank, envelope in enumerate(envelopes)

@@ -16,10 +16,10 @@ from meshkit.core.call import Call, Steps
 from meshkit.errors import ConfigError
 from meshkit.process import interrupts
 from meshkit.values import pytree, tensors
-from meshkit.values.blocks import Slot, Spec, allocate
-from meshkit.values.concat import CONCAT, concatenate, join
+from meshkit.values.blocks import Placeholder, Spec, allocate
 from meshkit.values.graphs import FunctionGuard
 from meshkit.values.pytree import Parts
+from meshkit.values.rows import CONCAT, concatenate, join
 
 
 class Placement:
@@ -31,27 +31,30 @@ class Placement:
     def place_leaves(self, payloads: list[Incoming]) -> None:
         # What cannot be planned arrives in memory of its own, and joining it then says what is wrong.
         with interrupts.suppress(Exception):
-            if any(payload.slots for payload in payloads):
-                join({payload.sender: payload.open(sketch=True) for payload in payloads}, "", self._plan)
+            if any(payload.placeholders for payload in payloads):
+                join({payload.sender: payload.open(skeleton=True) for payload in payloads}, "", self._plan)
 
     def place_whole(self, payloads: list[Incoming]) -> None:
         with interrupts.suppress(Exception):
-            if {len(payload.slots) for payload in payloads} == {1}:
-                self._plan({payload.sender: payload.open(sketch=True) for payload in payloads}, "")
+            if {len(payload.placeholders) for payload in payloads} == {1}:
+                self._plan({payload.sender: payload.open(skeleton=True) for payload in payloads}, "")
 
     def _plan(self, parts: Parts, path: str) -> None:
-        slots = list(parts.values())
-        if not all(isinstance(slot, Slot) and slot.spec.shape for slot in slots):
+        placeholders = list(parts.values())
+        if not all(isinstance(placeholder, Placeholder) and placeholder.spec.shape for placeholder in placeholders):
             return
-        kind, dtype, itemsize, (_, *row) = slots[0].spec
-        if any(slot.spec != (kind, dtype, itemsize, (slot.spec.shape[0], *row)) for slot in slots):
+        kind, dtype, itemsize, (_, *row) = placeholders[0].spec
+        if any(
+            placeholder.spec != (kind, dtype, itemsize, (placeholder.spec.shape[0], *row))
+            for placeholder in placeholders
+        ):
             return
-        bounds = [0, *itertools.accumulate(slot.spec.shape[0] for slot in slots)]
+        bounds = [0, *itertools.accumulate(placeholder.spec.shape[0] for placeholder in placeholders)]
         whole = allocate(Spec(kind, dtype, itemsize, (bounds[-1], *row)))
         views = []
-        for slot, (start, stop) in zip(slots, itertools.pairwise(bounds), strict=True):
+        for placeholder, (start, stop) in zip(placeholders, itertools.pairwise(bounds), strict=True):
             views.append(whole.origin[start:stop])
-            slot.place(views[-1], whole.array[start:stop])
+            placeholder.assign(views[-1], whole.array[start:stop])
         self._planned[id(views[0])] = (whole.origin, views)
 
     def joined(self, nodes: Sequence[Any]) -> Any | None:

@@ -19,10 +19,10 @@ _LOOK_EVERY = 0.0005
 
 
 def staged(call: Call, function: Callable[..., T], *arguments: Any, reads: bool = True) -> Steps[T]:
-    """Runs a function that takes a value's tensors, with those of a GPU copied to the host. See `staging.Batch`."""
+    """Runs a function that takes a value's tensors, with those of a GPU copied to the host in a `DownloadBatch`."""
     if not staging.cuda_in_use():
         return function(*arguments)
-    batch = staging.Batch()
+    batch = staging.DownloadBatch()
     result = batch.run(function, *arguments)
     if not batch.wanted:
         return result

@@ -15,10 +15,10 @@ from meshkit.core.call import Call, Steps
 from meshkit.errors import ConfigError, MismatchError, PayloadError
 from meshkit.text import name_ranks, printable
 from meshkit.values import libraries, pytree, rows, tensors
-from meshkit.values.concat import concatenate, map_rows
 from meshkit.values.memory import Array
 from meshkit.values.pytree import Parts
 from meshkit.values.repeats import first_difference
+from meshkit.values.rows import concatenate, map_rows
 
 
 def gather_rows(call: Call, data: Any, index: Any, total: int | None, pad_value: Any, repeats: str) -> Steps[Any]:

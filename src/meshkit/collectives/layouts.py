@@ -17,7 +17,7 @@ import numpy as np
 
 from meshkit.collectives.plans import Accessors, Layout
 from meshkit.values import dtypes, graphs, integers, tensors
-from meshkit.values.arithmetic import Arithmetic, Order, quiet_caller
+from meshkit.values.arithmetic import Arithmetic, ReductionOrder, quiet_caller
 from meshkit.values.blocks import ARRAY, Spec
 from meshkit.values.dtypes import DType
 from meshkit.values.memory import Array
@@ -50,7 +50,9 @@ def gathered_numbers(codes: str, keys: Sequence[str] | None) -> Layout:
     return Layout(8 * len(codes), bind)
 
 
-def reduced_numbers(codes: str, keys: Sequence[str] | None, op: Op, size: int, order: Order, merges: bool) -> Layout:
+def reduced_numbers(
+    codes: str, keys: Sequence[str] | None, op: Op, size: int, order: ReductionOrder, merges: bool
+) -> Layout:
     numbers, combine, is_mean = struct.Struct("=" + codes), op.combine, op.name == "mean"
     unpack, unifies_nans = numbers.unpack, order.unifies_nans
     is_by_rank = merges or not order.pairs
@@ -94,7 +96,7 @@ def _writer(view: Array) -> Callable[[Any], object]:
 
 
 def reduced_array(
-    form: Form, arithmetic: Arithmetic, size: int, order: Order, merges: bool, rows: Any = ..., rank: int = -1
+    form: Form, arithmetic: Arithmetic, size: int, order: ReductionOrder, merges: bool, rows: Any = ..., rank: int = -1
 ) -> Layout:
     """With this rank's `rank`, the array to be filled is the value itself."""
     quietly, ufunc, add = quiet_caller(), arithmetic.ufunc, arithmetic.last_step(size)

@@ -21,10 +21,10 @@ from meshkit.core.call import COLLECTIVE, Call
 from meshkit.errors import PayloadError
 from meshkit.text import format_size
 from meshkit.values import graphs
-from meshkit.values.blocks import BYTES, TEXT, Slot, read_spec
+from meshkit.values.blocks import BYTES, TEXT, Placeholder, read_spec
 from meshkit.values.codec.decode import Treespec, decode
 from meshkit.values.codec.encode import Encoded, encode
-from meshkit.values.codec.nodes import Form
+from meshkit.values.codec.nodes import Encoding
 from meshkit.values.codec.packing import packer
 from meshkit.values.memory import Array, fill
 
@@ -97,7 +97,7 @@ class Incoming:
         hands_over = call.kind is not COLLECTIVE or call.verb in _HANDING_OVER
         self._on_graph = call.on_graph or (graphs.as_handed_over if hands_over else graphs.as_gathered)
         self.treespec: Treespec | None = None
-        self.slots: list[Slot] = []
+        self.placeholders: list[Placeholder] = []
         self.blobs: Sequence[bytes] | None = ()
         # Room for a header that follows.
         self.header: list[Array] = []
@@ -135,8 +135,8 @@ class Incoming:
         if not isinstance(treespec, (bytes, bytearray, memoryview)):
             raise TypeError
         self.treespec = treespec
-        self.slots = [Slot(read_spec(spec), index) for index, spec in enumerate(specs)]
-        sizes = [slot.spec.nbytes for slot in self.slots]
+        self.placeholders = [Placeholder(read_spec(spec), index) for index, spec in enumerate(specs)]
+        sizes = [placeholder.spec.nbytes for placeholder in self.placeholders]
         self._check_size(sum(sizes))
         if self.blobs is not None and [len(blob) for blob in self.blobs] != sizes:
             raise ValueError
@@ -152,19 +152,19 @@ class Incoming:
 
     def make_room(self) -> list[Array]:
         """Returns the memory that is still to be filled. A value that came whole gets its own as it is opened."""
-        return [slot.make_room() for slot in self.slots] if self.blobs is None else []
+        return [placeholder.receive_buffer() for placeholder in self.placeholders] if self.blobs is None else []
 
     def make_room_for_copy(self, own: Outgoing) -> list[Array | None]:
         """As `make_room`, on the sender. What cannot be changed needs no copy."""
         if self.blobs is not None:
             return []
         copies: list[Array | None] = []
-        for slot, block in zip(self.slots, own.encoded.blocks, strict=True):
+        for placeholder, block in zip(self.placeholders, own.encoded.blocks, strict=True):
             if block.spec.kind in (BYTES, TEXT):
-                slot.place(block.origin, None)
+                placeholder.assign(block.origin, None)
                 copies.append(None)
             else:
-                copies.append(slot.make_room())
+                copies.append(placeholder.receive_buffer())
         return copies
 
     def copy_from(self, own: Outgoing) -> None:
@@ -180,17 +180,17 @@ class Incoming:
     @property
     def form(self) -> int:
         """Once the header has arrived."""
-        return self.treespec[-1] if self.treespec else Form.PLAIN
+        return self.treespec[-1] if self.treespec else Encoding.PLAIN
 
-    def open(self, sketch: bool = False, to_reduce: bool = False) -> Any:
+    def open(self, skeleton: bool = False, to_reduce: bool = False) -> Any:
         if self.treespec is None:
             return self._bare
-        if self.blobs and not sketch:
-            for slot, blob in zip(self.slots, self.blobs, strict=True):
-                fill(slot.make_room(), blob)
+        if self.blobs and not skeleton:
+            for placeholder, blob in zip(self.placeholders, self.blobs, strict=True):
+                fill(placeholder.receive_buffer(), blob)
         try:
             return decode(
-                self.treespec, self.slots, self._scope.settings.allow_pickle, sketch, to_reduce, self._on_graph
+                self.treespec, self.placeholders, self._scope.settings.allow_pickle, skeleton, to_reduce, self._on_graph
             )
         except PayloadError as error:
             message = f"rank {self._scope.topology.rank} cannot rebuild the value from rank {self.sender}: {error}"

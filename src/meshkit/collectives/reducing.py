@@ -26,12 +26,13 @@ from meshkit.process import interrupts
 from meshkit.text import printable
 from meshkit.values import graphs, integers, libraries, pytree, tensors
 from meshkit.values.arithmetic import Arithmetic, arithmetic_for
-from meshkit.values.blocks import ARRAY, TENSOR, Slot, Spec, allocate, as_block
+from meshkit.values.blocks import ARRAY, TENSOR, Placeholder, Spec, allocate, as_block
 from meshkit.values.codec.encode import is_one_block
-from meshkit.values.codec.nodes import Form, NoSketchError
+from meshkit.values.codec.nodes import Encoding
 from meshkit.values.memory import Array
 from meshkit.values.ops import Op, as_op
 from meshkit.values.pytree import Parts
+from meshkit.values.refusals import NoSkeletonError
 from meshkit.values.registries import Flattened
 from meshkit.values.staging import Uploads
 
@@ -111,7 +112,7 @@ class _Reduction:
         # Ranks that all hold the same kind of large, bare array have nothing to differ in.
         arithmetic = self._arithmetic_of_one_array() if call.topology.size > 1 else None
         if arithmetic and (yield from agree(call, (terms, spec := self._own.encoded.blocks[0].spec))):
-            result = self._plan_array({call.topology.rank: Slot(spec, 0)}, spec, arithmetic, "")
+            result = self._plan_array({call.topology.rank: Placeholder(spec, 0)}, spec, arithmetic, "")
         else:
             envelopes = yield from open_call(call, terms, self._own.envelope)
             if tuple not in map(type, envelopes):
@@ -119,21 +120,21 @@ class _Reduction:
                 return self._plan(envelopes)
             self._payloads = yield from share_headers(call, executor, self._own, envelopes)
             form = max([payload.form for payload in self._payloads])
-            if form == Form.PICKLE:  # it shows its arrays only once it is whole
+            if form == Encoding.PICKLE:  # it shows its arrays only once it is whole
                 yield from share_blocks(call, executor, self._own, self._payloads)
                 values = yield from everywhere(call, self._open_payloads, last=False)
                 result = yield from self._agree_on_plan(lambda: values)
             elif call.topology.size == 1 or None not in [payload.blobs for payload in self._payloads]:
-                if form == Form.NAMING:
-                    sketches = yield from everywhere(call, self._sketch_payloads)
+                if form == Encoding.NAMING:
+                    skeletons = yield from everywhere(call, self._payload_skeletons)
                 else:
                     call.complete()
-                    sketches = self._sketch_payloads()
-                result = self._plan(sketches)
+                    skeletons = self._payload_skeletons()
+                result = self._plan(skeletons)
                 self._reduce_here()
                 return result
             else:
-                result = yield from self._agree_on_plan(self._sketch_payloads)
+                result = yield from self._agree_on_plan(self._payload_skeletons)
         if call.topology.size == 1:
             self._reduce_here()
         else:
@@ -144,8 +145,8 @@ class _Reduction:
     def _open_payloads(self) -> list[Any]:
         return [payload.open(to_reduce=True) for payload in self._payloads]
 
-    def _sketch_payloads(self) -> list[Any]:
-        return list(map(_sketch, self._payloads))
+    def _payload_skeletons(self) -> list[Any]:
+        return list(map(_skeleton, self._payloads))
 
     def _agree_on_plan(self, values: Callable[[], list[Any]]) -> Steps[Any]:
         """A plan depends on more than the envelopes: on a rank's classes, their methods, and its libraries."""
@@ -155,7 +156,7 @@ class _Reduction:
         except Exception as error:
             interrupts.reraise_interrupt(error)
             failure = error
-        slots = [parts[0].index for group in self._parts.values() for parts in group if type(parts[0]) is Slot]
+        slots = [parts[0].index for group in self._parts.values() for parts in group if type(parts[0]) is Placeholder]
         specs = [[operand.spec for operand in operands] for operands in self._operands.values()]
         yield from vote(self._call, hashlib.sha256(msgpack.packb((slots, specs))).digest(), failure)
         return result
@@ -183,7 +184,7 @@ class _Reduction:
         shape = (rows.stop - rows.start, *spec.shape[1:]) if rows else spec.shape
         result = allocate(arithmetic.result_spec(spec.kind, shape)) if self._has_result else None
         own = parts[self._call.topology.rank]
-        block = self._own.encoded.blocks[own.index] if type(own) is Slot else as_block(own)
+        block = self._own.encoded.blocks[own.index] if type(own) is Placeholder else as_block(own)
         assert block is not None
         self._operands[arithmetic].append(Operand(path, spec, block.array, result.array if result else None, rows))
         self._parts[arithmetic].append(parts)
@@ -207,7 +208,7 @@ class _Reduction:
     def _inline_array(self, rank: int, part: Any, own: Array) -> Array:
         """This rank's is read as the others read it. NumPy picks another of two NaNs where an operand is strided."""
         blobs = self._payloads[rank].blobs
-        if blobs is None or type(part) is not Slot:  # in a world of one
+        if blobs is None or type(part) is not Placeholder:  # in a world of one
             return own
         return np.frombuffer(blobs[part.index], own.dtype).reshape(own.shape)
 
@@ -230,10 +231,10 @@ class _Reduction:
         return restored.unflatten() if type(restored) is Flattened else restored
 
 
-def _sketch(payload: Incoming) -> Any:
+def _skeleton(payload: Incoming) -> Any:
     try:
-        return payload.open(sketch=True, to_reduce=True)
+        return payload.open(skeleton=True, to_reduce=True)
     except PayloadError as error:
-        if isinstance(error.__cause__, NoSketchError):
+        if isinstance(error.__cause__, NoSkeletonError):
             raise PayloadError(f"in the value of rank {payload.sender}, {error.__cause__}", error.ranks) from None
         raise

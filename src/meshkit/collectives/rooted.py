@@ -51,7 +51,7 @@ def broadcast_encoded(call: Call, own: Outgoing, root: int) -> Steps[Any]:
     if payload.blobs is None:
         yield from learn_round_trip(call)
         # Behind a header that is still to come, the blocks may have any size.
-        nbytes = math.inf if len(envelope) == 2 else sum([slot.spec.nbytes for slot in payload.slots])
+        nbytes = math.inf if len(envelope) == 2 else sum([slot.spec.nbytes for slot in payload.placeholders])
         schedule = broadcast_schedule(call, root, nbytes)
         yield from Executor(call).run(
             schedule, lambda sends: own.pieces(), lambda steps: payload.pieces(steps[0].forward)

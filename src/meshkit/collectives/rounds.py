@@ -20,7 +20,7 @@ from meshkit.process.interrupts import reraise_interrupt
 from meshkit.transport.channel import Channel, DeadLink
 from meshkit.transport.link import Link, LinkPath
 from meshkit.transport.slots import SharedSlots, SlotReceiveLink, SlotSendLink
-from meshkit.values.arithmetic import RANK_ORDER, Order
+from meshkit.values.arithmetic import RANK_ORDER, ReductionOrder
 from meshkit.values.codec.packing import packer
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Rounds:
         self.order = RANK_ORDER
         if not self.wants_slots and topology.size > 1:
             is_by_rank = topology.merge_order == RANK_ORDER.pairs_of(topology.size)
-            self.order = Order(() if is_by_rank else topology.merge_order, unifies_nans=True)
+            self.order = ReductionOrder(() if is_by_rank else topology.merge_order, unifies_nans=True)
         # The longest of the group's, once the ranks have had a reason to compare theirs.
         self.round_trip: float | None = None
         self.plans: dict[Hashable, Plan | None] = {}

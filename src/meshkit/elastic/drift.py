@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshkit.elastic import kinds
-from meshkit.elastic.containers import children_of
 from meshkit.elastic.copies import sample_of
-from meshkit.elastic.snapshot import Snapshot
+from meshkit.elastic.refilling import children_of
+from meshkit.elastic.snapshot import StateSnapshot
 from meshkit.errors import MismatchError
 from meshkit.text import name_ranks, printable
 from meshkit.values import tensors
@@ -34,7 +34,7 @@ _FROM_THE_NUMBER = (
 )
 
 
-class Batch(NamedTuple):
+class BatchSample(NamedTuple):
     """What is kept of a sequence that was given to `share()`."""
 
     length: int
@@ -58,15 +58,15 @@ def is_due(commits: int) -> bool:
     return commits & (commits - 1) == 0 or commits % _LONGEST_GAP == 0
 
 
-def batch_of(whole: Any) -> Batch:
+def batch_of(whole: Any) -> BatchSample:
     is_dense = tensors.is_tensor(whole) and tensors.is_dense(whole)
-    return Batch(len(whole), sample_of(whole.detach()).clone() if is_dense else _sample(whole, _DEPTH))
+    return BatchSample(len(whole), sample_of(whole.detach()).clone() if is_dense else _sample(whole, _DEPTH))
 
 
 class DriftCheck:
     """One comparison of the ranks. It is made as a block begins, before that can change the state."""
 
-    def __init__(self, state: Any, snapshot: Snapshot) -> None:
+    def __init__(self, state: Any, snapshot: StateSnapshot) -> None:
         parameter = kinds.loaded_classes("torch.nn.Parameter")
         found = [array for array in snapshot.arrays if array.dtype.kind in "fiu"]
         found += [each for each in snapshot.tensors if isinstance(each, parameter) and tensors.is_dense(each)]
@@ -74,7 +74,7 @@ class DriftCheck:
         self._sums, self._buffers = [number for number, _ in ordered], [each for _, each in ordered]
         self._numbers, self._snapshot = dict(_numbers_in(state, "", _DEPTH)), snapshot
 
-    def fingerprint(self, batches: Sequence[Batch], before: Sequence[Batch]) -> tuple[Any, ...]:
+    def fingerprint(self, batches: Sequence[BatchSample], before: Sequence[BatchSample]) -> tuple[Any, ...]:
         """`before` are the batches of the last try, if that was at the same step."""
         now = list(map(_listed, batches))
         # A batch may grow and shrink with the job.
@@ -168,7 +168,7 @@ def _numbers_in(node: Any, path: str, depth: int) -> Iterator[tuple[str, float]]
             yield from _numbers_in(child, where, depth - 1)
 
 
-def _listed(batch: Batch) -> list[Any]:
+def _listed(batch: BatchSample) -> list[Any]:
     return [batch.length, *(_sample(batch.sample, 1) if tensors.is_tensor(batch.sample) else batch.sample)]
 
 

@@ -23,7 +23,7 @@ COLLECTIONS = (collections.OrderedDict, dict, list, set, collections.deque, tupl
 ATOMS = frozenset([type(None), bool, int, float, str, bytes])
 
 
-class Kind(enum.Enum):
+class StateKind(enum.Enum):
     # It cannot change.
     CONSTANT = enum.auto()
     # A built-in container, or an instance of a subclass.
@@ -75,26 +75,26 @@ def is_optimizer(thing: object) -> bool:
     return isinstance(thing, loaded_classes("torch.optim.Optimizer"))
 
 
-def kind_of(thing: Any) -> Kind:
+def kind_of(thing: Any) -> StateKind:
     if type(thing) in ATOMS or isinstance(thing, (*_CODE, enum.Enum)):
-        return Kind.CONSTANT
+        return StateKind.CONSTANT
     if tensors.is_tensor(thing):
-        return Kind.TENSOR
+        return StateKind.TENSOR
     if isinstance(thing, np.ndarray):
-        return Kind.OPAQUE if isinstance(thing, np.ma.MaskedArray) else Kind.ARRAY
+        return StateKind.OPAQUE if isinstance(thing, np.ma.MaskedArray) else StateKind.ARRAY
     if isinstance(thing, _torch_classes()):
-        return Kind.TORCH_OBJECT
+        return StateKind.TORCH_OBJECT
     if containers.has_state_dict(thing, loads=True):
-        return Kind.STATEFUL
+        return StateKind.STATEFUL
     if isinstance(thing, COLLECTIONS):
-        return Kind.COLLECTION
+        return StateKind.COLLECTION
     if accessor_of(thing):
-        return Kind.NATIVE
+        return StateKind.NATIVE
     if instances.base_of(type(thing)) or is_plain_class(type(thing)):
-        return Kind.RECORD
+        return StateKind.RECORD
     # By Python's convention, what is hashed by its value is immutable.
     is_hashed_by_value = type(thing).__hash__ is not None and _definer(type(thing), "__hash__") is not object
-    return Kind.CONSTANT if is_hashed_by_value or libraries.is_jax_array(thing) else Kind.OPAQUE
+    return StateKind.CONSTANT if is_hashed_by_value or libraries.is_jax_array(thing) else StateKind.OPAQUE
 
 
 def is_plain_class(kind: type) -> bool:

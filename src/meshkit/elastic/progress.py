@@ -7,13 +7,13 @@ The rules:
 2. After a failure it asks for the next view, and says how many steps it has committed. The view has the most that any
    survivor has, or any rank that has said goodbye. A rank that is one behind has by rule 1 finished the block, and
    commits too.
-3. The first thing in each view is to compare standings. Whoever lacks the latest step gets the state from one who has
+3. The first thing in each view is to compare statuses. Whoever lacks the latest step gets the state from one who has
    it, and counts as having none from the first byte to the last. If nobody has it, it comes from the *founder*, which
    is rank 0 or the process that replaces it.
 4. Newcomers come in only after a vote in which some rank has asked for that, or after a failure. They never come in a
    view that commits a step, since the members may leave the loop on that commit.
-5. A failure at the end of a loop may find some ranks in the next one already. Until they have compared standings there,
-   their commits are those of the loop before. The standings tell the loops apart.
+5. A failure at the end of a loop may find some ranks in the next one already. Until they have compared statuses there,
+   their commits are those of the loop before. The statuses tell the loops apart.
 6. Or it may find them in a shrink() behind the loop, so they have committed its last step. This rank then leaves the
    loop in the old view, to meet the loss where they did.
 7. The script learns of a commit only while the rank has its lease. If one rank's is running out, all wait for a renewal
@@ -52,7 +52,7 @@ class CallFailedError(PeerLostError):
         self.error = error
 
 
-class Terms(NamedTuple):
+class LoopArguments(NamedTuple):
     total: int | None
     min_size: int
     max_size: int
@@ -61,7 +61,7 @@ class Terms(NamedTuple):
         return ", ".join(f"{name}={value}" for name, value in self._asdict().items())
 
 
-class Standing(NamedTuple):
+class RankStatus(NamedTuple):
     # The number of the next step, if the rank holds the job's state.
     step: int | None
     # Otherwise: its `start`, if it is the founder.
@@ -69,7 +69,7 @@ class Standing(NamedTuple):
     host: Hashable
     # How many loops it has been through before.
     loop: int
-    terms: Terms
+    arguments: LoopArguments
 
 
 @dataclasses.dataclass(slots=True)  # every step makes one, and a NamedTuple takes twice as long
@@ -80,10 +80,10 @@ class Vote:
     is_for_task: bool = False
 
 
-class Compare(NamedTuple):
-    """Gathers every rank's standing."""
+class GatherStatus(NamedTuple):
+    """Gathers every rank's status."""
 
-    standing: Standing
+    status: RankStatus
 
 
 class Transfer(NamedTuple):
@@ -93,7 +93,7 @@ class Transfer(NamedTuple):
     receivers: list[int]
 
 
-class Confirm(NamedTuple):
+class GatherErrors(NamedTuple):
     """Gathers why each rank could not take the state, or an empty string."""
 
     complaint: str
@@ -112,17 +112,23 @@ class AwaitLease(NamedTuple):
     must_renew: bool
 
 
-Request = Vote | Compare | Transfer | Confirm | Regroup | AwaitLease
-Course = Generator[Request, Any, T]
+Request = Vote | GatherStatus | Transfer | GatherErrors | Regroup | AwaitLease
+Requests = Generator[Request, Any, T]
 _AWAIT_LEASE, _AWAIT_NEW_LEASE = AwaitLease(False), AwaitLease(True)
 
 
-class Progress:
+class StepProgress:
     def __init__(
-        self, terms: Terms, start: int | None, host: Hashable, rank: int, size: int, before: Progress | None = None
+        self,
+        arguments: LoopArguments,
+        start: int | None,
+        host: Hashable,
+        rank: int,
+        size: int,
+        before: StepProgress | None = None,
     ) -> None:
         """Only the founder has a `start`. `before` is this rank's last loop in the job."""
-        self.terms, self.rank, self.size = terms, rank, size
+        self.arguments, self.rank, self.size = arguments, rank, size
         # The number of the next step, once this rank holds the job's state.
         self.step: int | None = None
         # Whether this is the process's first step, or the view has changed since the last began.
@@ -149,18 +155,18 @@ class Progress:
     @property
     def is_done(self) -> bool:
         """Whether this rank makes no further step."""
-        has_all = self.terms.total is not None and self.step is not None and self.step >= self.terms.total
+        has_all = self.arguments.total is not None and self.step is not None and self.step >= self.arguments.total
         return has_all or self._wants_to_end
 
     @property
     def has_room(self) -> bool:
-        return self._admits and self.size < self.terms.max_size
+        return self._admits and self.size < self.arguments.max_size
 
     # ---- Between steps ----
 
     def is_ready(self) -> bool:
         """Whether the next step can begin as it is, so that there is nothing to prepare."""
-        total, min_size, _ = self.terms
+        total, min_size, _ = self.arguments
         return (
             self._is_in_sync
             and self.size >= min_size
@@ -168,7 +174,7 @@ class Progress:
             and (total is None or self.step < total)  # type: ignore[operator]
         )
 
-    def prepare(self) -> Course[bool]:
+    def prepare(self) -> Requests[bool]:
         """Returns whether there is another step, once all ranks are ready for it."""
         while not self._is_overtaken:
             if self.is_ready():
@@ -192,7 +198,7 @@ class Progress:
             raise PeerLostError("steps() cannot go on, because another rank is outside it and has called shrink()")
         return False
 
-    def end(self) -> Course[bool]:
+    def end(self) -> Requests[bool]:
         """For a script that has left the loop. Raises PeerLostError if the others go on without it."""
         self._wants_to_end = True
         try:
@@ -202,10 +208,10 @@ class Progress:
 
     def _needs_next_view(self) -> bool:
         """Raises PeerLostError if the job lacks ranks that no view can bring."""
-        is_short = self._is_in_sync and self.size < self.terms.min_size and not self.is_done
+        is_short = self._is_in_sync and self.size < self.arguments.min_size and not self.is_done
         if is_short and not self._admits:
             raise PeerLostError(
-                f"the job is down to {self.size} of the {self.terms.min_size} ranks that min_size asks for, "
+                f"the job is down to {self.size} of the {self.arguments.min_size} ranks that min_size asks for, "
                 "and only its first steps() admits newcomers. Use one loop, and count epochs from step.number"
             )
         if self._lacks_state and not self._admits:
@@ -219,7 +225,7 @@ class Progress:
 
     # ---- The end of a block or a task ----
 
-    def conclude(self, failure: PeerLostError | None, asks_to_regroup: bool, lease_is_short: bool) -> Course[bool]:
+    def conclude(self, failure: PeerLostError | None, asks_to_regroup: bool, lease_is_short: bool) -> Requests[bool]:
         """For the end of a step's block, which `failure` may have cut short. Returns whether the step commits."""
         assert self.step is not None
         cause, wishes = failure, 0
@@ -234,7 +240,7 @@ class Progress:
         yield _AWAIT_NEW_LEASE if wishes & _RENEW else _AWAIT_LEASE
         return True
 
-    def conclude_task(self, failure: PeerLostError | None) -> Course[bool]:
+    def conclude_task(self, failure: PeerLostError | None) -> Requests[bool]:
         """For the end of a try at a task behind a commit. Returns whether it has finished on all."""
         assert self.step is not None
         cause = failure
@@ -251,7 +257,7 @@ class Progress:
         yield _AWAIT_LEASE
         return False
 
-    def _have_others_reached(self, target: tuple[int, int], cause: PeerLostError, has_voted: bool) -> Course[bool]:
+    def _have_others_reached(self, target: tuple[int, int], cause: PeerLostError, has_voted: bool) -> Requests[bool]:
         """For a try that has failed here. Enters the next view, and returns whether the try counts after all."""
         is_for_task = target[1] > 0
         view = yield from self._regroup(cause, admits=not is_for_task)
@@ -284,12 +290,12 @@ class Progress:
 
     # ---- A new view ----
 
-    def _regroup(self, cause: PeerLostError | None, admits: bool = True) -> Course[pb.NextView]:
+    def _regroup(self, cause: PeerLostError | None, admits: bool = True) -> Requests[pb.NextView]:
         step, tasks = self._position
         request = pb.Regrouping(step=step, tasks=tasks, loop=self._loop, failed=cause is not None)
         request.needs_founder, request.is_leaving = self._lacks_state, admits and self.is_done
-        request.at_least = 0 if cause or self._lacks_state else self.terms.min_size
-        request.at_most = self.terms.max_size if admits and self._admits and not self.is_done else 0
+        request.at_least = 0 if cause or self._lacks_state else self.arguments.min_size
+        request.at_most = self.arguments.max_size if admits and self._admits and not self.is_done else 0
         mismatch = cause.error if isinstance(cause, CallFailedError) else None
         if isinstance(mismatch, MismatchError):
             request.mismatch = str(mismatch)[:4000]
@@ -304,28 +310,30 @@ class Progress:
             raise mismatch if isinstance(mismatch, MismatchError) else MismatchError(printable_lines(view.mismatch))
         return view
 
-    def _synchronise(self) -> Course[None]:
-        standings: list[Standing] = yield Compare(Standing(self.step, self._start, self._host, self._loop, self.terms))
-        if len(loops := ranks_by(enumerate(standing.loop + 1 for standing in standings))) > 1:
+    def _synchronise(self) -> Requests[None]:
+        statuses: list[RankStatus] = yield GatherStatus(
+            RankStatus(self.step, self._start, self._host, self._loop, self.arguments)
+        )
+        if len(loops := ranks_by(enumerate(status.loop + 1 for status in statuses))) > 1:
             self._is_overtaken = self._loop + 1 < max(loops)
             if self._is_overtaken and not self.is_done:
                 raise _disagreement("the ranks are in different loops", {f"loop {n}": at for n, at in loops.items()})
             return
         self._position_before = (None, 0)
-        steps = [standing.step for standing in standings]
+        steps = [status.step for status in statuses]
         is_start = steps.count(None) == len(steps)
         if is_start:
-            holders = [rank for rank, standing in enumerate(standings) if standing.start is not None][:1]
+            holders = [rank for rank, status in enumerate(statuses) if status.start is not None][:1]
             if not holders:
                 self._lacks_state = True
                 return
-            step = standings[holders[0]].start
+            step = statuses[holders[0]].start
         else:
             step = max(step for step in steps if step is not None)
             holders = [rank for rank, own in enumerate(steps) if own == step]
-        self._check_terms(standings, holders[0], is_start)
+        self._check_arguments(statuses, holders[0], is_start)
         complaint = ""
-        for donor, receivers in _pair_up(standings, holders).items():
+        for donor, receivers in _pair_up(statuses, holders).items():
             if self.rank == donor or self.rank in receivers:
                 if self.rank != donor:
                     self.step = self._start = None
@@ -334,26 +342,28 @@ class Progress:
             raise MismatchError(complaint, [self.rank])
         if not complaint:
             self.step, self._start = step, None
-        if len(holders) < len(standings):
-            complaints = {rank: text for rank, text in enumerate((yield Confirm(complaint))) if text}
+        if len(holders) < len(statuses):
+            complaints = {rank: text for rank, text in enumerate((yield GatherErrors(complaint))) if text}
             if complaints:
                 raise MismatchError(f"on {name_ranks(complaints)}, {next(iter(complaints.values()))}", complaints)
         self._is_in_sync = True
 
-    def _check_terms(self, standings: Sequence[Standing], holder: int, is_start: bool) -> None:
+    def _check_arguments(self, statuses: Sequence[RankStatus], holder: int, is_start: bool) -> None:
         """A newcomer's mistake must not end a running job."""
-        if is_start and len(groups := ranks_by(enumerate(standing.terms for standing in standings))) > 1:
+        if is_start and len(groups := ranks_by(enumerate(status.arguments for status in statuses))) > 1:
             raise _disagreement("the ranks disagree about the arguments of steps()", groups)
-        if self.terms != standings[holder].terms:
-            raise MismatchError(f"steps() has {self.terms} here, and {standings[holder].terms} in the job", [self.rank])
+        if self.arguments != statuses[holder].arguments:
+            raise MismatchError(
+                f"steps() has {self.arguments} here, and {statuses[holder].arguments} in the job", [self.rank]
+            )
 
 
-def _pair_up(standings: Sequence[Standing], holders: list[int]) -> dict[int, list[int]]:
+def _pair_up(statuses: Sequence[RankStatus], holders: list[int]) -> dict[int, list[int]]:
     """Each donor's receivers. A host is served from within if it can be, and otherwise the holders take turns."""
-    donors = {standings[rank].host: rank for rank in holders}
+    donors = {statuses[rank].host: rank for rank in holders}
     receivers: dict[int, list[int]] = {}
-    for rank in sorted(set(range(len(standings))).difference(holders)):
-        donor = donors.setdefault(standings[rank].host, holders[len(donors) % len(holders)])
+    for rank in sorted(set(range(len(statuses))).difference(holders)):
+        donor = donors.setdefault(statuses[rank].host, holders[len(donors) % len(holders)])
         receivers.setdefault(donor, []).append(rank)
     return receivers
 

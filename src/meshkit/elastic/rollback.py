@@ -7,13 +7,13 @@ from collections.abc import Collection
 from typing import Any
 
 from meshkit.elastic.copies import ArrayCopies, TensorCopies
-from meshkit.elastic.gradients import PendingGradients
-from meshkit.elastic.snapshot import Memory, Snapshot
+from meshkit.elastic.pending_gradients import PendingGradients
+from meshkit.elastic.snapshot import SnapshotCache, StateSnapshot
 from meshkit.errors import MeshError
 from meshkit.text import printable
 
 _IS_LEAF, _AUTOGRAD = operator.attrgetter("is_leaf"), operator.attrgetter("requires_grad", "grad")
-_NO_SNAPSHOT = Snapshot((), Memory({}, {}))
+_NO_SNAPSHOT = StateSnapshot((), SnapshotCache({}, {}))
 
 
 class Rollback:
@@ -28,13 +28,13 @@ class Rollback:
 
     def close(self) -> None:
         """Frees all copies."""
-        self._memory = Memory({}, {})
+        self._memory = SnapshotCache({}, {})
         # Of the latest try. It serves the next one too, while the state keeps its form.
         self.snapshot = _NO_SNAPSHOT
         self._arrays = ArrayCopies()
         self._drop_tensors()
         # The snapshot that was last gone back to, until its step has come again.
-        self._undone: Snapshot | None = None
+        self._undone: StateSnapshot | None = None
 
     def _drop_tensors(self) -> None:
         self._tensors = TensorCopies()
@@ -58,10 +58,10 @@ class Rollback:
         if self._take_snapshot().tensors:
             self._copy_tensors(is_thorough=True)
 
-    def _take_snapshot(self) -> Snapshot:
+    def _take_snapshot(self) -> StateSnapshot:
         if self.snapshot is _NO_SNAPSHOT or not (self.snapshot.refresh() and self._arrays.take()):
             had_tensors, self.snapshot = bool(self.snapshot.tensors), _NO_SNAPSHOT  # it may hold large copies
-            self.snapshot = Snapshot(self._state, self._memory)
+            self.snapshot = StateSnapshot(self._state, self._memory)
             self._arrays.arrange(self.snapshot.arrays)
             self._arrays.take()
             if had_tensors and not self.snapshot.tensors:

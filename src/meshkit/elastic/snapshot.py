@@ -1,4 +1,4 @@
-"""`Snapshot`: which object each part of a state holds at one moment, so that all can be put back in place.
+"""`StateSnapshot`: which object each part of a state holds at one moment, so that all can be put back in place.
 
 It keeps a shallow copy of each container, and of each object's attributes. So names that the script holds, and ties,
 stay as they were. The contents of arrays and tensors are left to `copies`.
@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from meshkit.elastic import kinds
-from meshkit.elastic.containers import rebuilt
-from meshkit.elastic.kinds import ATOMS, Kind
+from meshkit.elastic.kinds import ATOMS, StateKind
+from meshkit.elastic.refilling import rebuilt
 from meshkit.errors import PayloadError
 from meshkit.process import interrupts
 from meshkit.values import containers, digests, instances, tensors
@@ -26,24 +26,24 @@ _SEQUENCES = (list, set, collections.deque)
 _TABLES = ("_parameters", "_buffers", "_modules")
 _DICTS = (dict, collections.OrderedDict)
 # A torch object may refer to much that is not its state, such as a configuration, a logger or a process group.
-_NOT_IN_TORCH_OBJECTS = (Kind.RECORD, Kind.OPAQUE)
+_NOT_IN_TORCH_OBJECTS = (StateKind.RECORD, StateKind.OPAQUE)
 
 
-class Memory(NamedTuple):
+class SnapshotCache(NamedTuple):
     """What one snapshot of a state leaves for the next."""
 
-    kinds: dict[type, Kind]
+    kinds: dict[type, StateKind]
     # By id of a module or an optimizer, its own snapshot. They are most of a state, and seldom change their form.
-    parts: dict[int, Snapshot]
+    parts: dict[int, StateSnapshot]
 
 
-class Snapshot:
-    def __init__(self, state: Any, memory: Memory, is_part: bool = False) -> None:
+class StateSnapshot:
+    def __init__(self, state: Any, memory: SnapshotCache, is_part: bool = False) -> None:
         self.arrays: list[Any] = []
         self.tensors: list[Any] = []
         self.torch_objects: list[Any] = []
         self._state, self._memory, self._is_part = state, memory, is_part
-        self._parts: dict[int, Snapshot] = {}
+        self._parts: dict[int, StateSnapshot] = {}
         # By id, whatever holds each thing.
         self._holders: dict[int, Any] = {id(state): None}
         # Most of a module's attributes are empty dicts for hooks.
@@ -82,45 +82,51 @@ class Snapshot:
                     empty.append(child)
                 elif (key := id(child)) not in holders:
                     kind = known.get(exact) or self._classify(child)
-                    if kind is Kind.CONSTANT or (is_inside and kind in _NOT_IN_TORCH_OBJECTS):
+                    if kind is StateKind.CONSTANT or (is_inside and kind in _NOT_IN_TORCH_OBJECTS):
                         continue
                     holders[key] = holder
-                    if kind is Kind.TENSOR:
+                    if kind is StateKind.TENSOR:
                         self.tensors.append(child)
                     else:
                         self._open(child, kind, is_inside)
 
-    def _classify(self, thing: Any) -> Kind:
+    def _classify(self, thing: Any) -> StateKind:
         kind = kinds.kind_of(thing)
-        if kind is not Kind.STATEFUL:  # it may be only this instance that has a state_dict()
+        if kind is not StateKind.STATEFUL:  # it may be only this instance that has a state_dict()
             self._memory.kinds[type(thing)] = kind
         return kind
 
     def _visit(self, holder: Any, children: Iterable[Any], is_inside: bool) -> None:
         (self._work_inside if is_inside else self._work).append((holder, children, is_inside))
 
-    def _open(self, thing: Any, kind: Kind, is_inside: bool) -> None:
+    def _open(self, thing: Any, kind: StateKind, is_inside: bool) -> None:
         if type(thing) is dict:
             self._keep_dict(thing, thing, is_inside)
-        elif kind is Kind.TORCH_OBJECT and not self._is_part and (kinds.is_module(thing) or kinds.is_optimizer(thing)):
+        elif (
+            kind is StateKind.TORCH_OBJECT
+            and not self._is_part
+            and (kinds.is_module(thing) or kinds.is_optimizer(thing))
+        ):
             last = self._memory.parts.get(id(thing))
-            self._parts[id(thing)] = last if last and last.refresh() else Snapshot(thing, self._memory, is_part=True)
-        elif kind is Kind.TORCH_OBJECT:
+            self._parts[id(thing)] = (
+                last if last and last.refresh() else StateSnapshot(thing, self._memory, is_part=True)
+            )
+        elif kind is StateKind.TORCH_OBJECT:
             self.torch_objects.append(thing)
             self._keep_vars(thing, True)
             self._keep_what_attributes_lack(thing)
-        elif kind is Kind.COLLECTION:
+        elif kind is StateKind.COLLECTION:
             self._keep_items(thing, is_inside)
             # An optimizer's state is a defaultdict. To keep its factory would make each step walk the optimizer anew.
             if type(thing) not in kinds.COLLECTIONS and not (is_inside and type(thing) is collections.defaultdict):
                 self._keep_attributes(thing, is_inside)
-        elif kind is Kind.RECORD and not containers.has_state_dict(thing, loads=True):
+        elif kind is StateKind.RECORD and not containers.has_state_dict(thing, loads=True):
             self._keep_attributes(thing, is_inside)
-        elif kind is Kind.ARRAY:
+        elif kind is StateKind.ARRAY:
             self.arrays.append(thing)
             if thing.dtype == object:
                 self._visit(thing, list(thing.flat), is_inside)
-        elif kind in (Kind.STATEFUL, Kind.RECORD):
+        elif kind in (StateKind.STATEFUL, StateKind.RECORD):
             self._keep_loadable(thing, thing.state_dict, thing.load_state_dict)
             self._visit(thing, [part for _, part in kinds.torch_objects_in(thing)], True)
         elif accessor := kinds.accessor_of(thing):
@@ -216,7 +222,7 @@ class Snapshot:
             self._contents = now
             self._dicts = [(table, _copy_of(table)) for table, _ in self._dicts]
             self._sequences = [(sequence, list(sequence)) for sequence, _ in self._sequences]
-        return not self._parts or all(map(Snapshot.refresh, self._parts.values()))
+        return not self._parts or all(map(StateSnapshot.refresh, self._parts.values()))
 
     # ---- Going back to it ----
 
@@ -268,7 +274,7 @@ class Snapshot:
             if child is thing:
                 step = f".{key}" if is_table or not isinstance(holder, kinds.COLLECTIONS) else f"[{_text(key)}]"
                 return self.path_of(outer if is_table else holder) + step
-        return self.path_of(holder) + (".state_dict()" if kinds.kind_of(holder) is Kind.STATEFUL else "[...]")
+        return self.path_of(holder) + (".state_dict()" if kinds.kind_of(holder) is StateKind.STATEFUL else "[...]")
 
     def _holder_of(self, thing: Any) -> Any:
         """A parameter is named by its module, and not by its optimizer."""

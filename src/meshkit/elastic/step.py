@@ -10,7 +10,7 @@ from meshkit.core.tries import Try
 from meshkit.errors import ConfigError, MeshError
 
 if TYPE_CHECKING:
-    from meshkit.elastic.loop import Loop
+    from meshkit.elastic.step_loop import StepLoop
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -22,7 +22,7 @@ class Step:
     _is_entered = _is_in_task = False
     _committed: bool | None = None
 
-    def __init__(self, loop: Loop, number: int, regrouped: bool) -> None:
+    def __init__(self, loop: StepLoop, number: int, regrouped: bool) -> None:
         self.number = number
         # Whether it is the process's first, or the first since a change of view. Subgroups must then be made.
         self.regrouped = regrouped

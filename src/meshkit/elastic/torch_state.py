@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from meshkit.elastic import kinds
-from meshkit.elastic.containers import children_of
+from meshkit.elastic.refilling import children_of
 from meshkit.errors import ConfigError
 from meshkit.text import printable
 from meshkit.values import containers, tensors

@@ -13,8 +13,8 @@ from meshkit.collectives.opening import open_call
 from meshkit.collectives.payloads import Outgoing
 from meshkit.core.call import Call, Steps
 from meshkit.elastic import generators, torch_state
-from meshkit.elastic.attributes import ModuleAttributes
-from meshkit.elastic.containers import UnfillableError, children_of, homes_for, rebuilt, refilled, ties_in
+from meshkit.elastic.module_attributes import ModuleAttributes
+from meshkit.elastic.refilling import UnfillableError, children_of, homes_for, rebuilt, refilled, ties_in
 from meshkit.errors import ConfigError, MeshError, PayloadError, PeerLostError
 from meshkit.group import Group
 from meshkit.process import interrupts

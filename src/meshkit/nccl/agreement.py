@@ -13,11 +13,11 @@ from meshkit.core.call import Call, Steps
 from meshkit.errors import ConfigError
 from meshkit.nccl import preflight, routing
 from meshkit.nccl.binding import NcclError, torchs_library
-from meshkit.nccl.communicator import NcclCommunicator, explain
-from meshkit.nccl.facts import own_facts
-from meshkit.nccl.handle import BlockingHandle, Handle
-from meshkit.nccl.ordering import Place
-from meshkit.nccl.routing import Detour, Offer
+from meshkit.nccl.handle import BlockingNcclHandle, NcclHandle
+from meshkit.nccl.launch_order import LaunchOrder
+from meshkit.nccl.nccl_communicator import NcclCommunicator, explain
+from meshkit.nccl.rank_info import own_info
+from meshkit.nccl.routing import Fallback, Proposal
 from meshkit.text import indented, warn
 from meshkit.transport.channel import Channel
 from meshkit.values import tensors
@@ -29,9 +29,9 @@ class Agreement:
     def __init__(self, closing: Channel) -> None:
         self._closing = closing
         self.communicator: NcclCommunicator | None = None
-        self._place: Place | None = None
+        self._place: LaunchOrder | None = None
         # What the preflight found, for the ranks' GPUs as they then were.
-        self._refusals: dict[tuple[int, ...], Detour] = {}
+        self._refusals: dict[tuple[int, ...], Fallback] = {}
         self._warned: set[str] = set()
 
     def close(self, wait: bool) -> None:
@@ -44,18 +44,18 @@ class Agreement:
             self._place = None
             place.leave()
 
-    def reach(self, call: Call, own: Offer) -> Steps[list[Any] | None]:
+    def reach(self, call: Call, own: Proposal) -> Steps[list[Any] | None]:
         """Returns each rank's detail. After None, the call is to be opened again, and made through the host."""
         offers = _read_offers((yield from circulate_offers(call, own._replace(obstacle=self._obstacle(own)))))
-        detour = routing.detour(offers)
-        if not (detour or self.communicator):
-            detour = yield from self._connect(call, tuple(offer.gpu for offer in offers if offer))
-        if detour:
-            self._divert(call, offers, detour)
+        fallback = routing.fallback(offers)
+        if not (fallback or self.communicator):
+            fallback = yield from self._connect(call, tuple(offer.gpu for offer in offers if offer))
+        if fallback:
+            self._divert(call, offers, fallback)
             return None
         return [offer.detail for offer in offers if offer]
 
-    def _obstacle(self, own: Offer) -> str | None:
+    def _obstacle(self, own: Proposal) -> str | None:
         if own.obstacle:
             return own.obstacle
         if self.communicator and self.communicator.gpu != own.gpu:
@@ -66,17 +66,17 @@ class Agreement:
             return str(error)
         return None
 
-    def on_others_offers(self, call: Call, bodies: Sequence[Any]) -> None:
+    def on_others_proposals(self, call: Call, bodies: Sequence[Any]) -> None:
         """For a rank that made no offer, in a call where others did."""
         offers = _read_offers(bodies)
-        self._divert(call, offers, routing.detour(offers) or Detour())
+        self._divert(call, offers, routing.fallback(offers) or Fallback())
 
-    def _divert(self, call: Call, offers: Sequence[Offer | None], detour: Detour) -> None:
-        if detour.reason:
+    def _divert(self, call: Call, offers: Sequence[Proposal | None], fallback: Fallback) -> None:
+        if fallback.reason:
             if any(offer and offer.insists for offer in offers):
                 call.complete()
-                raise ConfigError(f"{call} cannot use NCCL, which nccl=on demands: {detour.reason}", detour.ranks)
-            self._warn_once(call, detour.reason, f"{call} goes through the host and not NCCL, which is slower: ")
+                raise ConfigError(f"{call} cannot use NCCL, which nccl=on demands: {fallback.reason}", fallback.ranks)
+            self._warn_once(call, fallback.reason, f"{call} goes through the host and not NCCL, which is slower: ")
         call.reopen()
 
     def _warn_once(self, call: Call, text: str, heading: str) -> None:
@@ -84,23 +84,23 @@ class Agreement:
             self._warned.add(text)
             warn(heading + text)
 
-    def _connect(self, call: Call, gpus: tuple[int, ...]) -> Steps[Detour | None]:
+    def _connect(self, call: Call, gpus: tuple[int, ...]) -> Steps[Fallback | None]:
         if gpus in self._refusals:
             return self._refusals[gpus]
         library, gpu = torchs_library(), gpus[call.topology.rank]
         if self._place is None or self._place.gpu != gpu:
             self._leave_place()
-            self._place = Place(gpu)
-        place, own = self._place, own_facts(gpu, tensors.torch().cuda.get_device_properties(gpu), library.version())
+            self._place = LaunchOrder(gpu)
+        place, own = self._place, own_info(gpu, tensors.torch().cuda.get_device_properties(gpu), library.version())
         everyone = yield from share_facts(call, (own, place.may_join()))
         found = preflight.findings([facts for facts, _ in everyone])
         if fatal := [finding for finding in found if finding.fatal]:
             self._leave_place()
             reason = fatal[0].text + indented([finding.text for finding in fatal[1:]])
-            self._refusals[gpus] = Detour(reason, sorted({rank for finding in fatal for rank in finding.ranks}))
+            self._refusals[gpus] = Fallback(reason, sorted({rank for finding in fatal for rank in finding.ranks}))
             return self._refusals[gpus]
         if not all(may_join for _, may_join in everyone):
-            return Detour()  # this once: the place is kept, so the other group proposes early no more
+            return Fallback()  # this once: the place is kept, so the other group proposes early no more
         for finding in found:
             self._warn_once(call, finding.text, "before starting NCCL: ")
         unique_id = failure = None
@@ -113,16 +113,16 @@ class Agreement:
             self._leave_place()
             call.complete()
             raise ConfigError(failure, [0])
-        handle = (BlockingHandle if preflight.must_block(own) else Handle)(library, gpu)
+        handle = (BlockingNcclHandle if preflight.must_block(own) else NcclHandle)(library, gpu)
         closing = dataclasses.replace(call.scope, channel=self._closing)
         self.communicator = NcclCommunicator(handle, place, unique_id, closing)
         return None
 
 
-def _read_offers(bodies: Sequence[Any]) -> list[Offer | None]:
-    offers: list[Offer | None] = []
+def _read_offers(bodies: Sequence[Any]) -> list[Proposal | None]:
+    offers: list[Proposal | None] = []
     for rank, body in enumerate(bodies):
-        if body is not None and (not isinstance(body, tuple) or len(body) != len(Offer._fields)):
+        if body is not None and (not isinstance(body, tuple) or len(body) != len(Proposal._fields)):
             raise garbled(rank, "its offer is malformed")
-        offers.append(None if body is None else Offer(*body))
+        offers.append(None if body is None else Proposal(*body))
     return offers

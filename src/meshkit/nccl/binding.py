@@ -49,7 +49,7 @@ class _UniqueId(ctypes.Structure):
     _fields_ = [("internal", ctypes.c_ubyte * 128)]  # not c_char: it contains NULs
 
 
-class _Config(ctypes.Structure):
+class _NcclConfig(ctypes.Structure):
     """ncclConfig_t as of NCCL 2.17. Later releases take it, and give their further fields their defaults."""
 
     _fields_ = [
@@ -70,7 +70,7 @@ _WHERE = [c_void_p, c_void_p]  # communicator, stream
 _SIGNATURES: dict[str, list[Any]] = {
     "GetVersion": [POINTER(c_int)],
     "GetUniqueId": [POINTER(_UniqueId)],
-    "CommInitRankConfig": [POINTER(c_void_p), c_int, _UniqueId, c_int, POINTER(_Config)],
+    "CommInitRankConfig": [POINTER(c_void_p), c_int, _UniqueId, c_int, POINTER(_NcclConfig)],
     "CommGetAsyncError": [c_void_p, POINTER(c_int)],
     "CommFinalize": [c_void_p],
     "CommDestroy": [c_void_p],
@@ -127,7 +127,7 @@ class Library:
     def start_communicator(self, unique_id: bytes, rank: int, size: int, blocking: bool = False) -> c_void_p:
         """Unless it is `blocking`, the communicator is ready only once `is_idle`."""
         handle = c_void_p()
-        config = _Config(ctypes.sizeof(_Config), 0xCAFEBEEF, 21700, blocking, _UNSET, _UNSET, _UNSET, None)
+        config = _NcclConfig(ctypes.sizeof(_NcclConfig), 0xCAFEBEEF, 21700, blocking, _UNSET, _UNSET, _UNSET, None)
         self.call("CommInitRankConfig", byref(handle), size, _UniqueId.from_buffer_copy(unique_id), rank, byref(config))
         return handle
 

@@ -16,7 +16,7 @@ _PAUSE = 0.001
 _PATIENCE = 0.5
 
 
-class Handle:
+class NcclHandle:
     """The thread that drives the group's calls uses it. Any thread may `condemn` it, and then one may `free` it."""
 
     def __init__(self, library: Library, gpu: int) -> None:
@@ -84,7 +84,7 @@ class Handle:
         self._library.call("CommAbort" if abort else "CommDestroy", pointer)
 
 
-class BlockingHandle(Handle):
+class BlockingNcclHandle(NcclHandle):
     """In NCCL's blocking mode, a thread of ours makes the calls that may block. It can be left behind in one."""
 
     def __init__(self, library: Library, gpu: int) -> None:

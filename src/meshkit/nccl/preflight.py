@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from meshkit.nccl.facts import Facts
+from meshkit.nccl.rank_info import RankInfo
 from meshkit.text import format_size, name_ranks, printable, ranks_by
 
 # The first release that takes our configuration and can be aborted, and the first in which that rarely hangs.
@@ -45,12 +45,12 @@ class Finding(NamedTuple):
     text: str
 
 
-def must_block(own: Facts) -> bool:
+def must_block(own: RankInfo) -> bool:
     """Whether this rank's communicators are to be in NCCL's blocking mode."""
     return own.nccl < _NON_BLOCKING_FROM or own.settings.get("NCCL_COMM_BLOCKING") == "1"
 
 
-def findings(facts: Sequence[Facts]) -> list[Finding]:
+def findings(facts: Sequence[RankInfo]) -> list[Finding]:
     """The same on every rank, from every rank's facts. The fatal ones come first."""
     checks = (_shared_gpus, _versions, _interfaces, _settings, _shared_memory)
     return sorted((finding for check in checks for finding in check(facts)), key=lambda finding: not finding.fatal)
@@ -69,8 +69,8 @@ def _dotted(version: Sequence[int]) -> str:
     return ".".join(map(str, version))
 
 
-def _shared_gpus(facts: Sequence[Facts]) -> Iterator[Finding]:
-    def identity(own: Facts) -> str:
+def _shared_gpus(facts: Sequence[RankInfo]) -> Iterator[Finding]:
+    def identity(own: RankInfo) -> str:
         return own.gpu_uuid or own.gpu_bus if own.nccl >= _SHARES_A_GPU_FROM else own.gpu_bus or own.gpu_uuid
 
     for ranks in ranks_by((rank, (own.machine, identity(own) or rank)) for rank, own in enumerate(facts)).values():
@@ -85,7 +85,7 @@ def _shared_gpus(facts: Sequence[Facts]) -> Iterator[Finding]:
             yield Finding(True, ranks, f"{who} use {what} on {printable(own.host, 255)}: {cure}")
 
 
-def _versions(facts: Sequence[Facts]) -> Iterator[Finding]:
+def _versions(facts: Sequence[RankInfo]) -> Iterator[Finding]:
     odd, who = _differences(enumerate(_dotted(own.nccl) for own in facts))
     if odd:
         yield Finding(True, odd, f"NCCL's version differs ({who}): install the same torch on every host")
@@ -105,7 +105,7 @@ def usable_interfaces(names: Sequence[str], wanted: str) -> list[str]:
     return [name for name in names if (not listed or (name in listed if exact else name.startswith(listed))) != exclude]
 
 
-def _interfaces(facts: Sequence[Facts]) -> Iterator[Finding]:
+def _interfaces(facts: Sequence[RankInfo]) -> Iterator[Finding]:
     several_hosts = len({own.host for own in facts}) > 1
     troubles = []
     for rank, own in enumerate(facts):
@@ -123,7 +123,7 @@ def _interfaces(facts: Sequence[Facts]) -> Iterator[Finding]:
         )
 
 
-def _settings(facts: Sequence[Facts]) -> Iterator[Finding]:
+def _settings(facts: Sequence[RankInfo]) -> Iterator[Finding]:
     if ranks := [r for r, own in enumerate(facts) if must_block(own) and own.settings.get("NCCL_COMM_BLOCKING") == "0"]:
         trouble = f"NCCL_COMM_BLOCKING=0 on {name_ranks(ranks)} can hang NCCL before {_dotted(_NON_BLOCKING_FROM[:2])}"
         yield Finding(True, ranks, f"{trouble}: unset it")
@@ -144,7 +144,7 @@ def _settings(facts: Sequence[Facts]) -> Iterator[Finding]:
             yield Finding(False, [], f"{name} names '{printable(word, 50)}': if NCCL fails, use {', '.join(choices)}")
 
 
-def _shared_memory(facts: Sequence[Facts]) -> Iterator[Finding]:
+def _shared_memory(facts: Sequence[RankInfo]) -> Iterator[Finding]:
     for ranks in ranks_by((rank, own.machine) for rank, own in enumerate(facts)).values():
         own = min((facts[rank] for rank in ranks), key=lambda own: own.free_shared_memory)
         in_use = len(ranks) > 1 and own.settings.get("NCCL_SHM_DISABLE") != "1"

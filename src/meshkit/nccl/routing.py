@@ -11,7 +11,7 @@ from meshkit.text import name_ranks, printable, ranks_by
 SMALLEST_FOR_AUTO = 256 << 10
 
 
-class Offer(NamedTuple):
+class Proposal(NamedTuple):
     """A rank's entry in the opening round, when NCCL might make the call."""
 
     # A digest of the arguments, dtypes, shapes and ties. None for a verb whose ranks are free to pass unlike values.
@@ -27,7 +27,7 @@ class Offer(NamedTuple):
     detail: Any = None
 
 
-class Detour(NamedTuple):
+class Fallback(NamedTuple):
     """The call goes through the host. With a reason, that deserves a warning, or an error if a rank insists."""
 
     reason: str | None = None
@@ -38,17 +38,17 @@ def wants_nccl(setting: str, nbytes: int) -> bool:
     return setting == "on" or (setting == "auto" and nbytes >= SMALLEST_FOR_AUTO)
 
 
-def detour(offers: Sequence[Offer | None]) -> Detour | None:
+def fallback(offers: Sequence[Proposal | None]) -> Fallback | None:
     """None means NCCL."""
     made = [offer for offer in offers if offer]
     if silent := [rank for rank, offer in enumerate(offers) if offer is None]:
         if made[0].fingerprint is None:
-            return Detour()
+            return Fallback()
         cure = "put the tensors on a GPU, with the same shapes and the same nccl setting, on every rank"
-        return Detour(f"only some ranks have CUDA tensors for NCCL, and not {name_ranks(silent)}: {cure}", silent)
+        return Fallback(f"only some ranks have CUDA tensors for NCCL, and not {name_ranks(silent)}: {cure}", silent)
     if len({offer.fingerprint for offer in made}) > 1 or not any(offer.wants for offer in made):
-        return Detour()  # the host's algorithm says how they differ
+        return Fallback()  # the host's algorithm says how they differ
     obstacles = ranks_by((rank, offer.obstacle) for rank, offer in enumerate(made) if offer.obstacle)
     for obstacle, ranks in obstacles.items():
-        return Detour(f"on {name_ranks(ranks)}, {printable(str(obstacle), 500)}", ranks)
+        return Fallback(f"on {name_ranks(ranks)}, {printable(str(obstacle), 500)}", ranks)
     return None

@@ -24,13 +24,13 @@ class Tie(NamedTuple):
     strides: tuple[int, ...] | None = None
 
 
-class _View(NamedTuple):
+class _StridedMemory(NamedTuple):
     address: int
     itemsize: int
     axes: Axes
 
 
-class _Runs(NamedTuple):
+class _ByteRuns(NamedTuple):
     """The bytes of a view, as runs of one length that repeat along axes with growing strides."""
 
     start: int
@@ -52,7 +52,7 @@ def ties(buffers: Sequence[Any]) -> tuple[Tie, ...]:
     if _are_plainly_apart(buffers):
         return ()
     found: list[Tie] = []
-    distinct: dict[_View, int] = {}
+    distinct: dict[_StridedMemory, int] = {}
     for index, buffer in enumerate(buffers):
         if (view := _view_of(buffer)) and (first := distinct.setdefault(view, index)) != index:
             found.append(Tie(index, first))
@@ -100,7 +100,7 @@ def _are_plainly_apart(buffers: Sequence[Any]) -> bool:
     return True
 
 
-def _view_of(buffer: Any) -> _View | None:
+def _view_of(buffer: Any) -> _StridedMemory | None:
     """None if it is empty."""
     if 0 in buffer.shape:
         return None
@@ -110,12 +110,12 @@ def _view_of(buffer: Any) -> _View | None:
         address, itemsize = buffer.data_ptr(), buffer.element_size()
         strides = tuple([step * itemsize for step in buffer.stride()])
     else:  # such a device tells no addresses, so only the same object counts
-        return _View(-id(buffer), 1, ())
+        return _StridedMemory(-id(buffer), 1, ())
     axes = tuple([(length, step) for length, step in zip(buffer.shape, strides, strict=True) if length > 1])
-    return _View(address, itemsize, axes) if itemsize else None
+    return _StridedMemory(address, itemsize, axes) if itemsize else None
 
 
-def _runs_of(index: int, view: _View) -> _Runs:
+def _runs_of(index: int, view: _StridedMemory) -> _ByteRuns:
     start, length, axes = view.address, view.itemsize, []
     for count, step in sorted(view.axes, key=lambda axis: abs(axis[1])):
         start += (count - 1) * min(step, 0)
@@ -126,13 +126,13 @@ def _runs_of(index: int, view: _View) -> _Runs:
     return _spanning(start, index, length, tuple(axes))
 
 
-def _spanning(start: int, index: int, length: int, axes: Axes) -> _Runs:
-    return _Runs(start, start + length + sum((count - 1) * step for count, step in axes), index, length, axes)
+def _spanning(start: int, index: int, length: int, axes: Axes) -> _ByteRuns:
+    return _ByteRuns(start, start + length + sum((count - 1) * step for count, step in axes), index, length, axes)
 
 
-def _sweep(views: list[_Runs]) -> Iterator[list[_Runs]]:
+def _sweep(views: list[_ByteRuns]) -> Iterator[list[_ByteRuns]]:
     """The sets of two or more whose extents touch, each in the order of its addresses."""
-    cluster: list[_Runs] = []
+    cluster: list[_ByteRuns] = []
     end = -math.inf
     for view in sorted(views):
         if view.start >= end:
@@ -145,7 +145,7 @@ def _sweep(views: list[_Runs]) -> Iterator[list[_Runs]]:
         yield cluster
 
 
-def _clusters(views: list[_Runs]) -> Iterator[list[_Runs]]:
+def _clusters(views: list[_ByteRuns]) -> Iterator[list[_ByteRuns]]:
     """Sets outside of which nothing overlaps.
 
     The extents of a matrix's columns all touch. But with the rows folded onto one, they lie apart.
@@ -163,7 +163,7 @@ def _clusters(views: list[_Runs]) -> Iterator[list[_Runs]]:
             yield cluster
 
 
-def _overlapping(cluster: list[_Runs]) -> list[list[int]]:
+def _overlapping(cluster: list[_ByteRuns]) -> list[list[int]]:
     """Enough pairs to join all that share a byte. It lists every run, so its time goes with the data's size."""
     each = []
     for view in cluster:

@@ -36,7 +36,7 @@ _ADDED_WIDE = ("float16", "bfloat16")  # by torch, in float32
 _BFLOAT16_MAGNITUDE, _BFLOAT16_INFINITY, _BFLOAT16_NAN = 0x7FFF, 0x7F80, 0x7FC0
 
 
-class Order(NamedTuple):
+class ReductionOrder(NamedTuple):
     """How the ranks' parts of a small reduction are combined, on which the bits of a float result depend."""
 
     # Each says that the second rank's total goes into the first's. Without any, all go into rank 0's in turn.
@@ -56,7 +56,7 @@ class Order(NamedTuple):
         return totals[0]
 
 
-RANK_ORDER = Order()
+RANK_ORDER = ReductionOrder()
 
 
 class Arithmetic(NamedTuple):
@@ -124,7 +124,7 @@ class Arithmetic(NamedTuple):
 
         return add_and_divide
 
-    def reduce(self, arrays: Sequence[Array], result: Array, order: Order = RANK_ORDER) -> None:
+    def reduce(self, arrays: Sequence[Array], result: Array, order: ReductionOrder = RANK_ORDER) -> None:
         """Reduces arrays that are all at hand. `result` must not be one of them."""
         accumulator, ufunc = self.accumulator, UFUNCS[self.op]
         if order.pairs:
@@ -147,7 +147,7 @@ class Arithmetic(NamedTuple):
         self.widen(accumulator, array)
         return accumulator
 
-    def unifies_nans(self, order: Order) -> bool:
+    def unifies_nans(self, order: ReductionOrder) -> bool:
         """On one host NumPy picks the same of two NaNs on every rank, but for complex numbers strides sway it."""
         return order.unifies_nans or self.accumulator.kind == "c"
 

@@ -104,8 +104,8 @@ def allocate(spec: Spec) -> Block:
     return Block(spec, array, tensor)
 
 
-class Slot:
-    """The place where a block will arrive. In a sketch it stands for the block's value."""
+class Placeholder:
+    """The place where a block will arrive. In a skeleton it stands for the block's value."""
 
     __slots__ = ("_failure", "_value", "array", "index", "spec")
 
@@ -115,10 +115,10 @@ class Slot:
         self._value: Any = None
         self._failure: Exception | None = None
 
-    def place(self, value: Any, array: Array | None) -> None:
+    def assign(self, value: Any, array: Array | None) -> None:
         self._value, self.array = value, array
 
-    def make_room(self) -> Array:
+    def receive_buffer(self) -> Array:
         """The bytes must be taken off the link in any case, so a failure waits until `value`."""
         if self.array is not None:
             return self.array

@@ -21,14 +21,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshkit.values import instances, registries, tensors
-from meshkit.values.blocks import Slot
-from meshkit.values.codec.nodes import UnsupportedError
+from meshkit.values.blocks import Placeholder
 from meshkit.values.equality import key_text
+from meshkit.values.refusals import UnsupportedValueError
 
 Children = dict[Any, Any]
 
 MAPPING, SEQUENCE, RECORD, REGISTERED = "mapping", "sequence", "record", "registered"
-_COMMON_LEAVES = frozenset([type(None), bool, int, float, str, bytes, np.ndarray, Slot])
+_COMMON_LEAVES = frozenset([type(None), bool, int, float, str, bytes, np.ndarray, Placeholder])
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 
 
@@ -133,7 +133,7 @@ def _state_of(node: Any) -> instances.State | None:
     """Without caches, which would be stale."""
     try:
         state = instances.take_apart(node, lossless=False)
-    except UnsupportedError:
+    except UnsupportedValueError:
         return None
     for name in list(state.attributes):
         if isinstance(getattr(type(node), name, None), functools.cached_property):

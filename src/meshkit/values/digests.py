@@ -19,11 +19,11 @@ import numpy as np
 from meshkit.errors import PayloadError
 from meshkit.process.interrupts import reraise_interrupt
 from meshkit.text import describe_exception, printable
-from meshkit.values import containers, libraries, tensors
+from meshkit.values import containers, handles, libraries, tensors
 from meshkit.values.blocks import as_block, bytes_block
-from meshkit.values.codec import handles, standard
-from meshkit.values.codec.nodes import MAX_NESTING, UnsupportedError
+from meshkit.values.libraries import standard
 from meshkit.values.memory import Array, boxes, bytes_of
+from meshkit.values.refusals import MAX_NESTING, UnsupportedValueError
 
 # Memory gets a CRC-32 for each piece, and SHA-256 takes those in order, since by itself it does under 2 GB/s. A CRC
 # always notices a flipped bit or two swapped float32s, and misses any other change to its piece once in 2**32 times.
@@ -81,7 +81,7 @@ def _visit(node: Any, path: str, depth: int, found: dict[str, Leaf]) -> None:
         reraise_interrupt(error)
         reason = (
             f"it is {handles.describe(node) or error}"
-            if isinstance(error, UnsupportedError)
+            if isinstance(error, UnsupportedValueError)
             else describe_exception(error)
         )
         raise _refusal(path, reason) from None
@@ -140,7 +140,7 @@ def _children(node: Any) -> Iterable[tuple[str, Any]]:
     if isinstance(node, ValuesView):
         return _children(list(node))
     if isinstance(node, types.GeneratorType):
-        raise UnsupportedError("a generator, which comparing would use up. Pass list(...) of it")
+        raise UnsupportedValueError("a generator, which comparing would use up. Pass list(...) of it")
     if isinstance(node, types.ModuleType):
         return [(".__name__", node.__name__)]
     if isinstance(node, (type, types.FunctionType, types.BuiltinFunctionType)):
@@ -181,7 +181,7 @@ def _parts(parts: Iterable[Any]) -> Iterable[tuple[str, Any]]:
 def _as_pickle_sees(node: Any) -> Iterable[tuple[str, Any]]:
     """No pickle is made or loaded, so this needs no `allow_pickle`."""
     if handle := handles.describe(node):
-        raise UnsupportedError(handle)
+        raise UnsupportedValueError(handle)
     registered = copyreg.dispatch_table.get(type(node))
     reduced = registered(node) if registered else node.__reduce_ex__(4)
     if isinstance(reduced, str):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from meshkit.values.codec.nodes import UnsupportedError
+from meshkit.values.refusals import UnsupportedValueError
 
 DType = np.dtype[Any]
 
@@ -24,7 +24,7 @@ def describe(dtype: DType) -> Any:
         assert dtype.fields is not None
         fields: list[Any] = [(name, *dtype.fields[name]) for name in dtype.names]
         if not all(isinstance(title, str) for field in fields for title in field[3:]):
-            raise UnsupportedError("a dtype whose titles are not strings")
+            raise UnsupportedValueError("a dtype whose titles are not strings")
         described = tuple((field[0], describe(field[1]), *field[2:]) for field in fields)
         return ("fields", described, dtype.itemsize, dtype.isalignedstruct)
     if dtype.subdtype:
@@ -32,7 +32,7 @@ def describe(dtype: DType) -> Any:
     if dtype.kind == "T":
         missing = (dtype.na_object,) if hasattr(dtype, "na_object") else ()
         if not all(marker is None or type(marker) in (float, str) for marker in missing):
-            raise UnsupportedError("a StringDType whose na_object is not None, a float or a string")
+            raise UnsupportedValueError("a StringDType whose na_object is not None, a float or a string")
         return ("strings", getattr(dtype, "coerce", True), *missing)
     return dtype.name if dtype.isbuiltin == _REGISTERED_BY_A_LIBRARY else dtype.str
 

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from meshkit.values import instances, libraries, tensors
-from meshkit.values.blocks import Slot
-from meshkit.values.codec import standard
+from meshkit.values.blocks import Placeholder
+from meshkit.values.libraries import standard
 
 
 def same_label(one: Any, other: Any) -> bool:
     """The order within sets and dicts does not count, and NaN is itself. Arrays are data, and never the same."""
     kind = type(one)
-    if kind is not type(other) or isinstance(one, (Slot, np.ndarray)) or tensors.is_tensor(one):
+    if kind is not type(other) or isinstance(one, (Placeholder, np.ndarray)) or tensors.is_tensor(one):
         return False
     if kind is list or kind is tuple:
         return len(one) == len(other) and all(map(same_label, one, other))

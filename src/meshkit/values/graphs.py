@@ -102,17 +102,17 @@ class FunctionGuard:
             never_had_graph.pop(id(tensor), None)
 
         def guard(path: str, leaf: Any) -> Any:
-            if not tensors.is_tensor(leaf) or id(leaf) in never_had_graph or tracer.is_unrelated(leaf):
+            if not tensors.is_tensor(leaf) or id(leaf) in never_had_graph or dataflow.is_unrelated(leaf):
                 return leaf
             if leaf.requires_grad and leaf.is_leaf:
                 return as_gathered(leaf, any(leaf is tensor for tensor in self._cut))
             return guarded(leaf)
 
-        with _tracer_class()(self._cut) as tracer:
+        with _dataflow_mode_class()(self._cut) as dataflow:
             result = self._function(values)
         result = pytree.map_leaves(result, guard)
         # The function may have put the others anywhere, such as into an object that it returns.
-        for tensor in [tensor for tensor in tracer.derived.values() if not tensor.requires_grad]:
+        for tensor in [tensor for tensor in dataflow.derived.values() if not tensor.requires_grad]:
             _guard_where_it_is(tensor)
         return result
 
@@ -222,8 +222,8 @@ def _run_plainly(kind: Any, function: Any, arguments: tuple[Any, ...], keywords:
 
 
 @functools.cache
-def _tracer_class() -> Any:
-    class Tracer(tensors.torch().overrides.TorchFunctionMode):  # type: ignore[misc]
+def _dataflow_mode_class() -> Any:
+    class DataflowMode(tensors.torch().overrides.TorchFunctionMode):  # type: ignore[misc]
         """Notes the tensors that are computed from some others, for as long as they live."""
 
         def __init__(self, sources: list[Any]) -> None:
@@ -247,7 +247,7 @@ def _tracer_class() -> Any:
                 self._others.update(written)
             return result
 
-    return Tracer
+    return DataflowMode
 
 
 @functools.cache
@@ -255,7 +255,7 @@ def _classes() -> tuple[Any, type, Any]:
     """Returns the guard's Function, the class of guarded tensors, and the leaf that makes a guard require grad."""
     torch: Any = tensors.torch()
 
-    class Guard(torch.autograd.Function):  # type: ignore[misc]
+    class GraphGuard(torch.autograd.Function):  # type: ignore[misc]
         @staticmethod
         def forward(context: Any, tensor: Any, anchor: Any, in_place: bool) -> Any:
             context.is_guard = True
@@ -286,4 +286,4 @@ def _classes() -> tuple[Any, type, Any]:
             return leaf.as_subclass(torch.Tensor)
 
     with torch.inference_mode(False):
-        return Guard, GuardedTensor, torch.empty(0, device="cpu", requires_grad=True)
+        return GraphGuard, GuardedTensor, torch.empty(0, device="cpu", requires_grad=True)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from meshkit.process import interrupts
 from meshkit.text import with_article
-from meshkit.values.codec.nodes import UnsupportedError, exactly
+from meshkit.values.refusals import UnsupportedValueError, exactly
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _BASES: tuple[type, ...] = (
@@ -80,7 +80,7 @@ def take_apart(value: Any, lossless: bool) -> State:
         return State(value.value if isinstance(value, enum.Flag) else value.name, {}, [])
     base = base_of(kind)
     if base is None:
-        raise UnsupportedError(with_article(f"{kind.__module__}.{kind.__qualname__}".replace("builtins.", "")))
+        raise UnsupportedValueError(with_article(f"{kind.__module__}.{kind.__qualname__}".replace("builtins.", "")))
     attributes = _attributes_of(value)
     cache = _NATIVE_CACHES.get(kind.__name__)
     if cache in attributes and not lossless:

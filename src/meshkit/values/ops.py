@@ -14,7 +14,14 @@ import numpy as np
 from meshkit.errors import ConfigError, PayloadError
 from meshkit.text import describe_exception, printable
 from meshkit.values import graphs, integers, libraries, pytree, tensors
-from meshkit.values.arithmetic import RANK_ORDER, TRUNCATED_MEAN, WRAPPING_SUM, Arithmetic, Order, arithmetic_for
+from meshkit.values.arithmetic import (
+    RANK_ORDER,
+    TRUNCATED_MEAN,
+    WRAPPING_SUM,
+    Arithmetic,
+    ReductionOrder,
+    arithmetic_for,
+)
 from meshkit.values.blocks import ARRAY, TENSOR, Spec, allocate, as_block
 from meshkit.values.pytree import Parts
 
@@ -41,7 +48,7 @@ class Op:
     def __reduce__(self) -> str:
         return self.name.upper()
 
-    def merge(self, parts: Parts, path: str, on_arrays: ArrayVisit, order: Order = RANK_ORDER) -> Any:
+    def merge(self, parts: Parts, path: str, on_arrays: ArrayVisit, order: ReductionOrder = RANK_ORDER) -> Any:
         nodes = list(parts.values())
         if _PLAIN_NUMBERS.issuperset(map(type, nodes)):
             return self._of_scalars(nodes, path, order, typed=False)
@@ -70,7 +77,7 @@ class Op:
             "Pass numbers, arrays and dense tensors, or reduce with a function of your own"
         )
 
-    def _of_scalars(self, nodes: list[Any], path: str, order: Order, typed: bool) -> Any:
+    def _of_scalars(self, nodes: list[Any], path: str, order: ReductionOrder, typed: bool) -> Any:
         try:
             return self._of_typed_scalars(nodes, path, order) if typed else self._of_numbers(nodes, order)
         except PayloadError:
@@ -79,7 +86,7 @@ class Op:
             reason = describe_exception(error)
             raise PayloadError(f"cannot take the {self.name} of value{printable(path, 200)}: {reason}") from None
 
-    def _of_numbers(self, values: list[Any], order: Order) -> Any:
+    def _of_numbers(self, values: list[Any], order: ReductionOrder) -> Any:
         picks = self.name in ("min", "max")
         first = int(values[0]) if type(values[0]) is bool and not picks else values[0]
         total = order.fold(self.combine, [first, *values[1:]])
@@ -89,7 +96,7 @@ class Op:
             total = total / len(values)
         return unified(total) if order.unifies_nans else total
 
-    def _of_typed_scalars(self, values: list[Any], path: str, order: Order) -> Any:
+    def _of_typed_scalars(self, values: list[Any], path: str, order: ReductionOrder) -> Any:
         as_tensor = any(map(tensors.is_tensor, values))
         widened = list(map(_in_64_bits, values))
         promoted = _promote_to_tensors(widened) if as_tensor else _promote_to_arrays(widened)
@@ -165,7 +172,7 @@ def _promote_to_tensors(values: list[Any]) -> list[Any]:
     return [torch.as_tensor(value, dtype=dtype, device="cpu") for value in values]
 
 
-def reduce_here(parts: Parts, spec: Spec, arithmetic: Arithmetic, path: str, order: Order = RANK_ORDER) -> Any:
+def reduce_here(parts: Parts, spec: Spec, arithmetic: Arithmetic, path: str, order: ReductionOrder = RANK_ORDER) -> Any:
     """Reduces arrays or tensors that are all at hand."""
     arrays = [block.array for block in map(as_block, parts.values()) if block]
     if arithmetic.may_overflow:

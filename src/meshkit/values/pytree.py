@@ -13,10 +13,10 @@ import numpy as np
 from meshkit.errors import MismatchError, PayloadError
 from meshkit.text import format_size, indented, name_ranks, odd_ones, printable, ranks_by, with_article
 from meshkit.values import containers, libraries, registries, tensors
-from meshkit.values.blocks import TENSOR, Slot, Spec, as_block
-from meshkit.values.codec.nodes import MAX_NESTING
+from meshkit.values.blocks import TENSOR, Placeholder, Spec, as_block
 from meshkit.values.containers import MAPPING, RECORD, SEQUENCE, Container, open_container
 from meshkit.values.equality import key_text, same_label
+from meshkit.values.refusals import MAX_NESTING
 
 # Each rank's node at one place in the values.
 Parts = dict[int, Any]
@@ -25,7 +25,7 @@ Visit = Callable[[Parts, str], Any]
 
 def spec_of(leaf: Any) -> Spec | None:
     """For an array, a tensor, or the stand-in for one."""
-    if isinstance(leaf, Slot):
+    if isinstance(leaf, Placeholder):
         return leaf.spec
     if tensors.is_tensor(leaf) and tensors.is_dense(leaf):  # without a copy off its device
         return Spec(TENSOR, tensors.name_of(leaf.dtype), leaf.element_size(), tuple(leaf.shape))
@@ -45,7 +45,7 @@ def describe(node: Any) -> str:
     if tensors.is_sparse(node):
         return f"a {tensors.name_of(node.layout)} tensor"
     if adapter := libraries.with_rows(node):
-        return printable(adapter.form_of(node), 1000)
+        return printable(adapter.describe_shard(node), 1000)
     kind = node.kind if type(node) is registries.Flattened else type(node)
     return "None" if node is None else f"a value of type {printable(kind.__name__, 100)}"
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from meshkit.values.codec.nodes import UnsupportedError
+from meshkit.values.refusals import UnsupportedValueError
 
 _JAX, _TORCH = "jax.tree_util", "torch.utils._pytree"
 # The registries also know containers that meshkit takes apart itself.
@@ -54,7 +54,7 @@ def flatten(node: Any) -> Flattened | None:
         else:
             return None
     except (TypeError, ValueError, AttributeError) as error:
-        raise UnsupportedError(f"a {kind.__qualname__} that its registry cannot flatten ({error})") from error
+        raise UnsupportedValueError(f"a {kind.__qualname__} that its registry cannot flatten ({error})") from error
     children = list(found[0])
     if isinstance(node, (Mapping, list, tuple)):
         items = node.values() if isinstance(node, Mapping) else node

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshkit.values import containers, digests, libraries, rows, tensors
-from meshkit.values.concat import is_listed
 from meshkit.values.memory import Array
+from meshkit.values.rows import is_listed
 
 # By dtype, the share by which two computations may differ. Short floats are added up in float32, and so are rounded
 # only a few times. The others gather rounding in every addition.

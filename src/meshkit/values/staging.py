@@ -20,7 +20,7 @@ _MOST_PINNED = 1 << 30
 _RELAXED = 2
 
 
-class Batch:
+class DownloadBatch:
     """The copies for one call, whose function takes a value's tensors through `on_host`.
 
     The function's first run only finds the tensors that are on a GPU. They are then copied together, and a second run
@@ -48,7 +48,7 @@ class Batch:
         return record_events(found)
 
 
-_batches: dict[int, Batch | None] = {}  # by thread
+_batches: dict[int, DownloadBatch | None] = {}  # by thread
 _this_thread = threading.local()
 
 
@@ -87,10 +87,10 @@ def record_events(tensors: Iterable[Any]) -> list[Any]:
 
 
 def staged_now(function: Callable[..., T], *arguments: Any) -> T:
-    """Runs a function in a `Batch`, and blocks until the copies are there."""
+    """Runs a function in a `DownloadBatch`, and blocks until the copies are there."""
     if not cuda_in_use():
         return function(*arguments)
-    batch = Batch()
+    batch = DownloadBatch()
     result = batch.run(function, *arguments)
     if not batch.wanted:
         return result

@@ -14,8 +14,8 @@ import numpy as np
 
 from meshkit.process.interrupts import reraise_interrupt
 from meshkit.values import staging
-from meshkit.values.codec.nodes import NoSketchError, UnsupportedError
 from meshkit.values.memory import Array, prefer_huge_pages
+from meshkit.values.refusals import NoSkeletonError, UnsupportedValueError
 
 _ALSO_IN_NUMPY = {
     dtype.name: dtype
@@ -98,7 +98,7 @@ def is_freed(tensor: Any) -> bool:
 
 def _check_allocated(tensor: Any) -> None:
     if is_freed(tensor):
-        raise UnsupportedError("a tensor whose memory has been freed")
+        raise UnsupportedValueError("a tensor whose memory has been freed")
 
 
 def memory_of(tensor: Any) -> tuple[Array, bool]:
@@ -210,9 +210,9 @@ def take_apart(value: Any) -> tuple[Any, ...] | None:
     if type(value) is module.nn.Parameter:
         return ("parameter", value.data, value.requires_grad)
     if type(value) is not module.Tensor:
-        raise UnsupportedError(f"a tensor subclass, {type(value).__name__}")
+        raise UnsupportedValueError(f"a tensor subclass, {type(value).__name__}")
     if value.is_nested or value.is_meta:
-        raise UnsupportedError("a nested or meta tensor")
+        raise UnsupportedValueError("a nested or meta tensor")
     value, layout = value.detach(), name_of(value.layout)
     if value.is_quantized and name_of(value.dtype) in ("qint8", "quint8", "qint32"):
         if value.qscheme() == module.per_tensor_affine:
@@ -224,7 +224,7 @@ def take_apart(value: Any) -> tuple[Any, ...] | None:
     if layout in _SPARSE_PARTS:
         indices = [getattr(value, part)() for part in _SPARSE_PARTS[layout]]
         return ("compressed", *indices, value.values(), list(value.shape), value.layout)
-    raise UnsupportedError(f"a {layout} tensor of {name_of(value.dtype)}")
+    raise UnsupportedValueError(f"a {layout} tensor of {name_of(value.dtype)}")
 
 
 def put_together(name: str, *parts: Any) -> Any:
@@ -239,10 +239,10 @@ def put_together(name: str, *parts: Any) -> Any:
         case ("returned", str(kind), list(items)) if hasattr(vars(module.return_types).get(kind), "n_fields"):
             return vars(module.return_types)[kind](items)
         case ("parameter", data, requires_grad):
-            # In a sketch there is no tensor yet, only its stand-in.
+            # In a skeleton there is no tensor yet, only its stand-in.
             return module.nn.Parameter(data, requires_grad) if is_tensor(data) else data
         case ("quantized" | "quantized_by_channel" | "coo" | "compressed", first, *_) if not is_tensor(first):
-            raise NoSketchError("sparse and quantized tensors cannot be reduced: use to_dense() or dequantize()")
+            raise NoSkeletonError("sparse and quantized tensors cannot be reduced: use to_dense() or dequantize()")
         case ("quantized", *rest):
             return module._make_per_tensor_quantized_tensor(*rest)
         case ("quantized_by_channel", *rest):

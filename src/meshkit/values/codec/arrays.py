@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from meshkit.values import blocks, dtypes
-from meshkit.values.blocks import Slot
-from meshkit.values.codec.nodes import Node, NoSketchError, UnsupportedError, exactly
+from meshkit.values.blocks import Placeholder
+from meshkit.values.codec.nodes import Node
 from meshkit.values.memory import Array
+from meshkit.values.refusals import NoSkeletonError, UnsupportedValueError, exactly
 
 if TYPE_CHECKING:
     from meshkit.values.codec.encode import Encoder
@@ -44,11 +45,11 @@ def _write_bare(encoder: Encoder, value: Any, depth: int) -> None:
     described = dtypes.describe(dtype)
     if isinstance(value, np.generic):
         if dtype.hasobject or dtype.type is not kind or not kind.__module__.startswith(("numpy", "ml_dtypes")):
-            raise UnsupportedError(f"a {kind.__name__}")
+            raise UnsupportedValueError(f"a {kind.__name__}")
         encoder.node(Node.NUMPY_SCALAR, described, more=1)
         encoder.raw(value.tobytes() if dtype.itemsize else b"")
     elif kind is not np.ndarray and kind is not np.memmap:
-        raise UnsupportedError(f"a {kind.__module__}.{kind.__qualname__}, which is a subclass of ndarray")
+        raise UnsupportedValueError(f"a {kind.__module__}.{kind.__qualname__}, which is a subclass of ndarray")
     elif dtype.hasobject and dtype.names:
         encoder.node(Node.OBJECT_ARRAY, described, value.shape, more=1)
         encoder.sequence([value[name] for name in dtype.names], depth, dtype.names)
@@ -102,7 +103,7 @@ def flat(part: Any) -> Any:
         for item in part:
             flat(item)
     elif (type(part) is str and len(part) > _LONGEST_NAME) or not (
-        isinstance(part, (type(None), int, float, str, bytes, np.ndarray, np.generic, Slot))
+        isinstance(part, (type(None), int, float, str, bytes, np.ndarray, np.generic, Placeholder))
         or type(part).__module__.startswith("torch")
     ):
         raise ValueError(f"a {type(part).__name__} is out of place")
@@ -137,13 +138,13 @@ def _object_array(described: Any, shape: list[int], items: list[Any]) -> Array:
 
 def _whole(array: Any) -> Array:
     if not isinstance(array, np.ndarray):
-        raise NoSketchError("masked arrays, matrices and record arrays cannot be reduced: pass plain arrays")
+        raise NoSkeletonError("masked arrays, matrices and record arrays cannot be reduced: pass plain arrays")
     return array
 
 
 def _with_dtype(wrapped: list[Any], value: Any) -> Any:
     (dtype,) = exactly(list, wrapped)
-    if type(value) is Slot:
+    if type(value) is Placeholder:
         return value
     if not isinstance(value, (np.ndarray, np.generic)) or not isinstance(dtype, np.dtype) or dtype != value.dtype:
         raise ValueError("an array has the wrong dtype")

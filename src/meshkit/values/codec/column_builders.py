@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from meshkit.values import dtypes, instances
-from meshkit.values.blocks import Slot
+from meshkit.values.blocks import Placeholder
 from meshkit.values.codec.arrays import flat
 from meshkit.values.codec.columns import can_be_shared
-from meshkit.values.codec.nodes import Node, exactly
+from meshkit.values.codec.nodes import Node
+from meshkit.values.refusals import exactly
 
 
 def chain(items: list[Any]) -> list[Any]:
@@ -48,7 +49,7 @@ def _mixed(codes: bytes, *columns: list[Any]) -> list[Any]:
 
 
 def _repeats(width: int, codes: bytes, distinct: list[Any]) -> Any:
-    if not all(kind is Slot or can_be_shared(kind) for kind in set(map(type, exactly(list, distinct)))):
+    if not all(kind is Placeholder or can_be_shared(kind) for kind in set(map(type, exactly(list, distinct)))):
         raise ValueError("only labels may be repeated")
     return np.fromiter(distinct, object, len(distinct)).take(codes_in(width, codes)).tolist()
 

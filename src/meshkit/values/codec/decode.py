@@ -9,36 +9,38 @@ import msgpack
 
 from meshkit.errors import PayloadError
 from meshkit.text import describe_exception, printable
-from meshkit.values import classes, instances, libraries, registries, tensors
-from meshkit.values.blocks import TENSOR, TEXT, Slot, Spec, allocate
-from meshkit.values.codec import arrays, column_builders, standard
+from meshkit.values import instances, libraries, registries, tensors
+from meshkit.values.blocks import TENSOR, TEXT, Placeholder, Spec, allocate
+from meshkit.values.codec import arrays, classes, column_builders
 from meshkit.values.codec.arrays import flat
 from meshkit.values.codec.encode import is_one_block
-from meshkit.values.codec.nodes import Form, Node, NoSketchError, exactly
+from meshkit.values.codec.nodes import Encoding, Node
 from meshkit.values.graphs import OnGraph, as_handed_over
+from meshkit.values.libraries import standard
 from meshkit.values.memory import fill
+from meshkit.values.refusals import NoSkeletonError, exactly
 
 Treespec = bytes | bytearray | memoryview
 
 
 def decode(
     treespec: Treespec,
-    slots: Sequence[Slot],
+    placeholders: Sequence[Placeholder],
     allow_pickle: bool,
-    sketch: bool = False,
+    skeleton: bool = False,
     to_reduce: bool = False,
     on_graph: OnGraph = as_handed_over,
 ) -> Any:
-    """A `sketch` has the slots themselves in place of their values, so it needs none of their memory.
+    """A `skeleton` has the placeholders themselves in place of their values, so it needs none of their memory.
 
-    In a sketch, and in a value `to_reduce`, registered pytrees stay flattened.
+    In a skeleton, and in a value `to_reduce`, registered pytrees stay flattened.
     """
     try:
-        if len(slots) == 1 and type(treespec) is bytes and is_one_block(treespec):
-            return slots[0] if sketch else slots[0].value()
-        if treespec[-1] == Form.PICKLE:
-            return _unpickle(treespec, slots, allow_pickle, sketch, on_graph)
-        decoder = _Decoder(slots, allow_pickle, sketch, to_reduce, on_graph)
+        if len(placeholders) == 1 and type(treespec) is bytes and is_one_block(treespec):
+            return placeholders[0] if skeleton else placeholders[0].value()
+        if treespec[-1] == Encoding.PICKLE:
+            return _unpickle(treespec, placeholders, allow_pickle, skeleton, on_graph)
+        decoder = _Decoder(placeholders, allow_pickle, skeleton, to_reduce, on_graph)
         return msgpack.unpackb(
             memoryview(treespec)[:-1],
             ext_hook=decoder.on_extension,
@@ -49,18 +51,20 @@ def decode(
     except MemoryError:
         raise
     except Exception as error:
-        is_ours = type(error) in (ValueError, NoSketchError)
+        is_ours = type(error) in (ValueError, NoSkeletonError)
         raise PayloadError(printable(str(error), 1000) if is_ours else describe_exception(error)) from error
 
 
-def _unpickle(treespec: Treespec, slots: Sequence[Slot], allow_pickle: bool, sketch: bool, on_graph: OnGraph) -> Any:
+def _unpickle(
+    treespec: Treespec, placeholders: Sequence[Placeholder], allow_pickle: bool, skeleton: bool, on_graph: OnGraph
+) -> Any:
     if not allow_pickle:
         raise ValueError("it holds a pickle, and allow_pickle is off on this rank")
-    if sketch:
-        raise NoSketchError("it is a pickle")
+    if skeleton:
+        raise NoSkeletonError("it is a pickle")
     from meshkit.values.codec import pickling
 
-    return pickling.load(treespec, slots, on_graph)
+    return pickling.load(treespec, placeholders, on_graph)
 
 
 class _Marker:
@@ -70,10 +74,15 @@ class _Marker:
 
 class _Decoder:
     def __init__(
-        self, slots: Sequence[Slot], may_import: bool, sketch: bool, to_reduce: bool, on_graph: OnGraph
+        self, placeholders: Sequence[Placeholder], may_import: bool, skeleton: bool, to_reduce: bool, on_graph: OnGraph
     ) -> None:
         self._on_graph = on_graph
-        self._slots, self._may_import, self._sketch, self._to_reduce = slots, may_import, sketch, to_reduce
+        self._placeholders, self._may_import, self._skeleton, self._to_reduce = (
+            placeholders,
+            may_import,
+            skeleton,
+            to_reduce,
+        )
         self._taken: set[int] = set()
         self._texts: list[str] = []
         self._classes: dict[bytes, type] = {}
@@ -83,12 +92,12 @@ class _Decoder:
             return marker
         if code == Node.BIG_INT:
             return int.from_bytes(data, "little", signed=True)
-        slot = self._slots[int.from_bytes(data, "little")]
+        placeholder = self._placeholders[int.from_bytes(data, "little")]
         # Only text is shared, and no builder copies text. So a value is never far larger than its payload.
-        if code != Node.BLOCK or (slot.index in self._taken and slot.spec.kind != TEXT):
+        if code != Node.BLOCK or (placeholder.index in self._taken and placeholder.spec.kind != TEXT):
             raise ValueError("no such block")
-        self._taken.add(slot.index)
-        return slot if self._sketch else slot.value()
+        self._taken.add(placeholder.index)
+        return placeholder if self._skeleton else placeholder.value()
 
     def on_list(self, items: list[Any]) -> Any:
         if not items or type(marker := items[0]) is not _Marker:
@@ -115,7 +124,7 @@ class _Decoder:
         return self._classes[reference]
 
     def of_library(self, library: str, *parts: Any) -> Any:
-        if self._sketch and self._taken and not self._to_reduce:
+        if self._skeleton and self._taken and not self._to_reduce:
             return libraries.UNBUILT
         return libraries.module(library, self._may_import).put_together(*parts)
 
@@ -124,7 +133,7 @@ class _Decoder:
 
     def registered(self, registry: str, steps: list[str], kind: type, static: list[Any], children: list[Any]) -> Any:
         flattened = registries.Flattened(registry, kind, static[0], exactly(list, children), exactly(list, steps))
-        return flattened if self._sketch or self._to_reduce else flattened.unflatten()
+        return flattened if self._skeleton or self._to_reduce else flattened.unflatten()
 
 
 def _tensor_0d(dtype: str, data: bytes) -> Any:

@@ -11,11 +11,13 @@ import numpy as np
 from meshkit.errors import PayloadError
 from meshkit.process import interrupts
 from meshkit.text import describe_exception, printable
-from meshkit.values import blocks, classes, containers, graphs, instances, libraries, pytree, registries, tensors
+from meshkit.values import blocks, containers, graphs, handles, instances, libraries, pytree, registries, tensors
 from meshkit.values.blocks import Block
-from meshkit.values.codec import arrays, columns, handles, standard
-from meshkit.values.codec.nodes import Form, Node, UnsupportedError
-from meshkit.values.codec.writer import RefusalError, TooLargeError, Writer, block_node, check_depth
+from meshkit.values.codec import arrays, classes, columns
+from meshkit.values.codec.nodes import Encoding, Node
+from meshkit.values.codec.writer import TooLargeError, Writer, block_node, check_depth
+from meshkit.values.libraries import standard
+from meshkit.values.refusals import RefusalError, UnsupportedValueError
 
 # Bytes and text from this length on are blocks.
 _LONG = 4096
@@ -25,7 +27,7 @@ _WORTH_SHARING = 64
 _LONGEST_WALK = 1 << 20
 _NUMBERS = frozenset([type(None), bool, int, float])
 _ONLY_TEXT = frozenset([str])
-_ONE_BLOCK = block_node(0) + bytes([Form.PLAIN])
+_ONE_BLOCK = block_node(0) + bytes([Encoding.PLAIN])
 _PICKLE_CURE = (
     "Convert it to plain data, or set allow_pickle (MESHKIT_ALLOW_PICKLE=on) on every rank "
     "if the ranks trust each other"
@@ -103,10 +105,10 @@ def _pickle(value: Any, max_size: int) -> Encoded:
         interrupts.reraise_interrupt(error)
         _Culprit(max_size, allow_pickle=True, to_reduce=False).find_in(value)
         raise RefusalError(f"even pickle cannot take it ({describe_exception(error)})") from None
-    return _finish(writer, Form.PICKLE, needs_restoring=True)
+    return _finish(writer, Encoding.PICKLE, needs_restoring=True)
 
 
-def _finish(writer: Writer, form: Form, needs_restoring: bool) -> Encoded:
+def _finish(writer: Writer, form: Encoding, needs_restoring: bool) -> Encoded:
     writer.expect(0)
     writer.out.append(form)
     treespec = bytes(writer.out) if len(writer.out) < _LONG else writer.out
@@ -114,7 +116,7 @@ def _finish(writer: Writer, form: Form, needs_restoring: bool) -> Encoded:
 
 
 class Encoder(Writer):
-    form = Form.PLAIN
+    form = Encoding.PLAIN
     may_use_columns, has_columns = True, False
     _needs_restoring = False
     _containers = 0
@@ -152,7 +154,7 @@ class Encoder(Writer):
         else:
             try:
                 self._other(value, depth)
-            except UnsupportedError as unsupported:
+            except UnsupportedValueError as unsupported:
                 self._refuse(value, str(unsupported))
 
     def _refuse(self, value: Any, what: str) -> None:
@@ -240,7 +242,7 @@ class Encoder(Writer):
 
     def reference(self, kind: type) -> None:
         if kind not in self._references:
-            self._references[kind], self.form = classes.reference_to(kind), Form.NAMING
+            self._references[kind], self.form = classes.reference_to(kind), Encoding.NAMING
         self.node(Node.CLASS, self._references[kind])
 
     def _other(self, value: Any, depth: int) -> None:
@@ -305,7 +307,7 @@ class Encoder(Writer):
             joiner = "join the ranks' rows with CONCAT" if libraries.with_rows(value) else "use a function of your own"
             cure = f"Pass an array of its numbers, or {joiner}"
             raise RefusalError(f"a {type(value).__name__} cannot be reduced elementwise. {cure}", pickle_helps=False)
-        self.form = Form.NAMING
+        self.form = Encoding.NAMING
         self.parts(Node.LIBRARY, libraries.module(library).take_apart(value), depth, library)
 
     def _registered(self, flat: registries.Flattened, depth: int) -> None:

@@ -1,4 +1,4 @@
-"""The vocabulary of a treespec, which is a value's structure as msgpack, followed by one byte: its `Form`.
+"""The vocabulary of a treespec, which is a value's structure as msgpack, followed by one byte: its `Encoding`.
 
 Exact lists, dicts with short strings as keys, numbers, None, and short strings and bytes stand for themselves.
 Anything else is an array that starts with a marker: an empty msgpack extension whose code is a `Node`.
@@ -8,9 +8,6 @@ The numbers are part of the protocol.
 from __future__ import annotations
 
 import enum
-from typing import Any
-
-MAX_NESTING = 100
 
 
 class Node(enum.IntEnum):
@@ -54,24 +51,9 @@ class Node(enum.IntEnum):
     INSTANCES = 44
 
 
-class Form(enum.IntEnum):
+class Encoding(enum.IntEnum):
     PLAIN = 0
     # It names classes or libraries, so that some ranks may be able to rebuild it, and others not.
     NAMING = 1
     # In place of the msgpack, there is a pickle.
     PICKLE = 2
-
-
-class UnsupportedError(Exception):
-    """A value that cannot travel without pickle. The message says what it is."""
-
-
-class NoSketchError(ValueError):
-    """A value that cannot be built around stand-ins for its memory. Every receiver finds the same."""
-
-
-def exactly(kind: type, part: Any) -> Any:
-    """Keeps a constructor from a received part that would make it allocate without bound, such as a huge range."""
-    if type(part) is not kind:
-        raise ValueError(f"expected {kind.__name__}, not {type(part).__name__}")
-    return part

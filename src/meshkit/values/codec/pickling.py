@@ -17,11 +17,12 @@ import cloudpickle
 import numpy as np
 
 from meshkit.process import interrupts
-from meshkit.values import blocks, classes, libraries, tensors
-from meshkit.values.blocks import Slot
-from meshkit.values.codec import handles
-from meshkit.values.codec.writer import RefusalError, TooLargeError, Writer
+from meshkit.values import blocks, handles, libraries, tensors
+from meshkit.values.blocks import Placeholder
+from meshkit.values.codec import classes
+from meshkit.values.codec.writer import TooLargeError, Writer
 from meshkit.values.graphs import OnGraph, has_graph
+from meshkit.values.refusals import RefusalError
 
 _SMALL_ARRAY = 4096
 # A copy includes the globals that its code uses, which may be a whole model.
@@ -32,14 +33,14 @@ def dump(value: Any, writer: Writer) -> None:
     _Pickler(writer).dump(value)
 
 
-def load(data: bytes | bytearray | memoryview, slots: Sequence[Slot], on_graph: OnGraph) -> Any:
+def load(data: bytes | bytearray | memoryview, placeholders: Sequence[Placeholder], on_graph: OnGraph) -> Any:
     def tensor_from(index: int, is_leaf: bool, was_recorded: bool) -> Any:
-        return on_graph(slots[index].value().requires_grad_(is_leaf), was_recorded)
+        return on_graph(placeholders[index].value().requires_grad_(is_leaf), was_recorded)
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             if (module, name) == (__name__, _block.__name__):
-                return lambda index: slots[index].value()
+                return lambda index: placeholders[index].value()
             if (module, name) == (__name__, _tensor_with_graph.__name__):
                 return tensor_from
             return super().find_class(module, name)

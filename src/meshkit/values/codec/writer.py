@@ -10,21 +10,14 @@ from typing import Any
 import msgpack
 
 from meshkit.values.blocks import Block
-from meshkit.values.codec.nodes import MAX_NESTING, Node
+from meshkit.values.codec.nodes import Node
 from meshkit.values.codec.packing import packer
+from meshkit.values.refusals import MAX_NESTING, RefusalError
 
 _MARKERS = {node: msgpack.packb(msgpack.ExtType(int(node), b"")) for node in Node}
 _ARRAY, _MAP, _TEXT, _BYTES, _EXTENSION, _FOUR_BYTE_EXTENSION = 0xDD, 0xDF, 0xDB, 0xC6, 0xC9, 0xD6
 _pack_header = struct.Struct(">BI").pack
 _pack_block = struct.Struct("<BBI").pack
-
-
-class RefusalError(Exception):
-    """Collects the path to the offending value on its way up."""
-
-    def __init__(self, reason: str, pickle_helps: bool = True) -> None:
-        self.reason, self.pickle_helps = reason, pickle_helps
-        self.path: list[str] = []
 
 
 class TooLargeError(Exception):

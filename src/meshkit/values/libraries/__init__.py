@@ -1,7 +1,7 @@
 """The data stack. A module here is imported only when one of its library's values appears.
 
 Each has `take_apart(value)`, which gives a name and parts that the codec can write, and `put_together(name, *parts)`.
-Those whose values have rows also have `has_rows`, `form_of`, `concatenate`, `take` and `columns_of`.
+Those whose values have rows also have `has_rows`, `describe_shard`, `concatenate`, `take` and `columns_of`.
 """
 
 from __future__ import annotations
@@ -13,13 +13,13 @@ from typing import Any
 
 # The module here for each library, and the one that the script must have imported.
 _ADAPTERS = {
-    "pandas": "frames",
+    "pandas": "dataframes",
     "pyarrow": "arrow",
     "scipy.sparse": "sparse",
     "jax": "jax_arrays",
     "datasets": "hugging_face",
 }
-# In a sketch, in place of a value that would need its memory.
+# In a skeleton, in place of a value that would need its memory.
 UNBUILT = object()
 
 

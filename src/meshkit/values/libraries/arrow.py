@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from meshkit.process import interrupts
-from meshkit.values.codec.nodes import UnsupportedError, exactly
+from meshkit.values.refusals import UnsupportedValueError, exactly
 
 _WITH_ROWS = (pa.Table, pa.RecordBatch, pa.ChunkedArray, pa.Array)
 # From Message.fbs: the fields of a Message, of a DictionaryBatch and of a RecordBatch; and two types of header.
@@ -36,7 +36,7 @@ def take_apart(value: Any) -> tuple[Any, ...]:
     elif isinstance(value, pa.Schema):
         name, table = "Schema", pa.Table.from_batches([], value)
     else:
-        raise UnsupportedError(f"a pyarrow {type(value).__name__}")
+        raise UnsupportedValueError(f"a pyarrow {type(value).__name__}")
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write(table)
@@ -124,7 +124,7 @@ def has_rows(value: Any) -> bool:
     return isinstance(value, _WITH_ROWS)
 
 
-def form_of(value: Any) -> str:
+def describe_shard(value: Any) -> str:
     if isinstance(value, (pa.Table, pa.RecordBatch)):
         fields = [f"{field.name!r}: {field.type}{'' if field.nullable else ' not null'}" for field in value.schema]
         return f"a {type(value).__name__} with the columns {', '.join(fields)}"

@@ -13,9 +13,8 @@ from typing import Any
 import datasets
 import pyarrow as pa
 
-from meshkit.values.codec.nodes import exactly
-from meshkit.values.codec.writer import RefusalError
 from meshkit.values.libraries import arrow
+from meshkit.values.refusals import RefusalError, exactly
 
 _INFO = ("description", "citation", "homepage", "license")
 
@@ -96,7 +95,7 @@ def has_rows(value: Any) -> bool:
     return True
 
 
-def form_of(value: Any) -> str:
+def describe_shard(value: Any) -> str:
     dataset, names = _locate(value)
     if names:
         return f"a Column {'.'.join(names)!r} of {dataset.features[names[0]]}"

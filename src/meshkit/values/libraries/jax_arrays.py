@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshkit.text import with_article
-from meshkit.values.codec.nodes import UnsupportedError, exactly
+from meshkit.values.refusals import UnsupportedValueError, exactly
 
 
 def _is_key(array: Any) -> bool:
@@ -34,9 +34,9 @@ def describe_handle(array: Any) -> str | None:
 
 def to_numpy(array: Any) -> Any:
     if handle := describe_handle(array):
-        raise UnsupportedError(handle)
+        raise UnsupportedValueError(handle)
     if _is_key(array):
-        raise UnsupportedError("a random key, which holds no numbers to reduce")
+        raise UnsupportedValueError("a random key, which holds no numbers to reduce")
     return np.asarray(array)
 
 
@@ -73,7 +73,7 @@ def has_rows(array: Any) -> bool:
     return bool(array.ndim)
 
 
-def form_of(array: Any) -> str:
+def describe_shard(array: Any) -> str:
     return f"{with_article(str(array.dtype))} JAX array of shape {('n', *array.shape[1:])}".replace("'", "")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from meshkit.values.codec.nodes import UnsupportedError, exactly
+from meshkit.values.refusals import UnsupportedValueError, exactly
 
 _FORMATS = ("csr", "csc", "bsr", "coo", "dia", "lil", "dok")
 _CLASSES = {f"{name}_{sort}" for name in _FORMATS for sort in ("array", "matrix")}
@@ -19,9 +19,9 @@ _TRAVELS_AS = {"lil": "csr", "dok": "coo"}
 def take_apart(value: Any) -> tuple[Any, ...]:
     name = type(value).__name__
     if name not in _CLASSES:
-        raise UnsupportedError(f"a {type(value).__module__}.{name}")
+        raise UnsupportedValueError(f"a {type(value).__module__}.{name}")
     if added := [key for key in vars(value) if key not in _OWN_ATTRIBUTES and not key.startswith(("_", "has_"))]:
-        raise UnsupportedError(f"a {name} with the attribute {added[0]}, which its copy() leaves behind")
+        raise UnsupportedValueError(f"a {name} with the attribute {added[0]}, which its copy() leaves behind")
     value = value.asformat(_TRAVELS_AS.get(value.format, value.format))
     if value.format == "coo":
         indices = getattr(value, "coords", None) or (value.row, value.col)

@@ -1,16 +1,12 @@
-"""`steps()`: carries out the requests of `Progress` on the default group."""
+"""`steps()`: carries out the requests of `StepProgress` on the default group."""
 
 from __future__ import annotations
 
-import contextlib
 import math
-import operator
-import os
 import weakref
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from meshkit import world
 from meshkit.client.lease import lease_clock
 from meshkit.client.membership import Membership
 from meshkit.communicator import Communicator
@@ -19,18 +15,17 @@ from meshkit.core.tries import Place
 from meshkit.core.view import View
 from meshkit.elastic import drift, transfer
 from meshkit.elastic import progress as requests
-from meshkit.elastic.attributes import ModuleAttributes
-from meshkit.elastic.progress import LAST_STEP, CallFailedError, Course, Progress, Standing, Terms
+from meshkit.elastic.module_attributes import ModuleAttributes
+from meshkit.elastic.progress import CallFailedError, LoopArguments, RankStatus, Requests, StepProgress
 from meshkit.elastic.rollback import Rollback
 from meshkit.elastic.step import Step
 from meshkit.errors import ConfigError, MeshError, MeshTimeoutError, MismatchError, PeerLostError
 from meshkit.group import Group
-from meshkit.launch import notes, rundir
-from meshkit.launch.channels import torch_distributed
+from meshkit.launch import notes
 from meshkit.launch.notes import Note
 from meshkit.process.unwinding import as_failure
 from meshkit.protocol import RankSet
-from meshkit.settings import DEFAULT_JOIN_TIMEOUT, MAX_WORLD_SIZE
+from meshkit.settings import DEFAULT_JOIN_TIMEOUT
 from meshkit.text import warn
 from meshkit.v1 import master_pb2 as pb
 
@@ -38,89 +33,10 @@ _HAS_LEFT = (
     "this rank has left the loop of steps() while others went on, and so it has left the job. "
     "Leave the loop at the same step on every rank, or make no call behind it"
 )
-_last_loops: weakref.WeakKeyDictionary[Membership, Progress] = weakref.WeakKeyDictionary()
+_last_loops: weakref.WeakKeyDictionary[Membership, StepProgress] = weakref.WeakKeyDictionary()
 
 
-def steps(
-    state: MutableMapping[Any, Any],
-    *,
-    total: int | None = None,
-    start: int = 0,
-    min_size: int = 1,
-    max_size: int | None = None,
-) -> Steps:
-    """Yields the steps from `start` up to `total`, on the default group, while ranks are lost and others come in.
-
-    `state` holds all that is the same on every rank: objects with `state_dict` and `load_state_dict`, arrays and
-    tensors, and other values. Do each step's work in `with step:`, and change the state only `if step.committed`.
-    """
-    try:
-        _check(state)
-    except ConfigError:
-        notes.tell(Note.REFUSED)
-        raise
-    start = _whole_number("start", start, 0, LAST_STEP)
-    total = total if total is None else _whole_number("total", total, 0, LAST_STEP)
-    min_size = _whole_number("min_size", min_size, 1, MAX_WORLD_SIZE)
-    max_size = max_size if max_size is None else _whole_number("max_size", max_size, min_size, MAX_WORLD_SIZE)
-    return Steps(state, total, start, min_size, max_size)
-
-
-def _check(state: Any) -> None:
-    if not isinstance(state, MutableMapping):
-        raise ConfigError(f"state must be a dict, such as {{'model': model}}, not {type(state).__name__}")
-    transfer.check(state)
-    if rundir.RESPAWNS in os.environ and (distributed := torch_distributed()) and distributed.get_world_size() > 1:
-        raise ConfigError(
-            "the script has a process group of torch's, so a replacement would wait in init_process_group() for ranks "
-            "that never call that again. Remove the call: meshkit's verbs and its DistributedDataParallel need none"
-        )
-
-
-def _whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not lowest <= operator.index(value) <= highest:
-        raise ConfigError(f"{name} must be a whole number from {lowest} to {highest:,}, not {value!r:.100}")
-    return operator.index(value)
-
-
-class Steps(Iterator[Step]):
-    """What `steps()` returns. The job is joined at the first step."""
-
-    def __init__(
-        self, state: transfer.State, total: int | None, start: int, min_size: int, max_size: int | None
-    ) -> None:
-        self._arguments = (state, total, start, min_size, max_size)
-        self._loop: Loop | None = None
-        # Horovod lets each rank keep numbers of its own in the state.
-        self._compares_numbers = True
-
-    def __iter__(self) -> Iterator[Step]:
-        """A generator of the `for` statement's own, so that a `break` ends it even if a progress bar holds `self`."""
-        with contextlib.suppress(GeneratorExit):  # or every error that `close` handles would seem to stem from it
-            next_step = self._begun().next_step
-            while step := next_step():
-                yield step
-        self.close()
-
-    def __next__(self) -> Step:
-        if step := self._begun().next_step():
-            return step
-        raise StopIteration
-
-    def _begun(self) -> Loop:
-        if self._loop is None:
-            _, total, *_, max_size = self._arguments
-            self._loop = Loop(world.group_for_steps(total, may_grow=(max_size or 1) > 1), *self._arguments)
-            self._loop.compares_numbers = self._compares_numbers
-        return self._loop
-
-    def close(self) -> None:
-        """Ends the loop. If other ranks go on, this one has left the job."""
-        if self._loop:
-            self._loop.end()
-
-
-class Loop:
+class StepLoop:
     def __init__(
         self, group: Group, state: transfer.State, total: int | None, start: int, min_size: int, max_size: int | None
     ) -> None:
@@ -129,16 +45,18 @@ class Loop:
         if membership.is_looping:
             raise ConfigError("steps() is running already, and a job has one such loop at a time")
         launch_size = self.client.launch_size if self.client else 1
-        terms = Terms(total, min_size, max_size or launch_size)
-        if group.world_size() > terms.max_size:
+        arguments = LoopArguments(total, min_size, max_size or launch_size)
+        if group.world_size() > arguments.max_size:
             raise ConfigError(f"max_size={max_size} is less than the job's {group.world_size()} ranks")
-        if min_size > (terms.max_size if self.client else 1):
+        if min_size > (arguments.max_size if self.client else 1):
             raise ConfigError(f"min_size={min_size} cannot be reached by a job that is launched with {launch_size}")
         before, host = _last_loops.get(membership), self.client.own.host_id if self.client else 0
         self.is_newcomer = before is None and membership.rank >= launch_size
         # Only the process that its script took for rank 0 is sure to have read the checkpoint.
         is_founder = (self.client.first_rank if self.client and self.is_newcomer else group.rank()) == 0
-        self._progress = Progress(terms, start if is_founder else None, host, group.rank(), group.world_size(), before)
+        self._progress = StepProgress(
+            arguments, start if is_founder else None, host, group.rank(), group.world_size(), before
+        )
         _last_loops[membership] = self._progress
         # The last that the script has been given, and whether there will be no other.
         self.step: Step | None = None
@@ -155,20 +73,20 @@ class Loop:
         self._check: drift.DriftCheck | None = None
         self.compares_numbers = True
         # What share() has been given in this try at a step; and in the try before, if that did not commit.
-        self._batches: tuple[drift.Batch, ...] = ()
-        self._batches_before: tuple[drift.Batch, ...] = ()
+        self._batches: tuple[drift.BatchSample, ...] = ()
+        self._batches_before: tuple[drift.BatchSample, ...] = ()
         if not membership.has_looped:
-            membership.has_looped, membership.first_loop = True, pb.Loop(total=total, max_size=terms.max_size)
+            membership.has_looped, membership.first_loop = True, pb.Loop(total=total, max_size=arguments.max_size)
         if self.client:
             self.client.begin_steps()
             self._note_members()
 
     def _own_place(self) -> Place:
         progress, membership = self._progress, self.membership
-        sizes = range(progress.terms.min_size, progress.terms.max_size + 1)
+        sizes = range(progress.arguments.min_size, progress.arguments.max_size + 1)
         return Place(progress.rank, progress.size, sizes, lambda: membership.is_looping)
 
-    # ---- For `Steps` ----
+    # ---- For `StepIterator` ----
 
     @eager
     def next_step(self) -> Step | None:
@@ -220,7 +138,7 @@ class Loop:
             return
         try:
             self._rollback.begin_block(step, self.group._communicator.view.members)
-            if drift.is_due(step - (self._first_in_view or 0)) or step + 1 == self._progress.terms.total:
+            if drift.is_due(step - (self._first_in_view or 0)) or step + 1 == self._progress.arguments.total:
                 self._check = drift.DriftCheck(self.state if self.compares_numbers else {}, self._rollback.snapshot)
         except BaseException as error:
             self.leave(error)
@@ -292,26 +210,26 @@ class Loop:
         if self.client:
             self.client.leave(as_failure(error))
 
-    # ---- The requests of `Progress` ----
+    # ---- The requests of `StepProgress` ----
 
     def _step_out(self) -> None:
         self.membership.is_in_step, self.membership.next_step = False, self._progress.commits or 0
 
-    def _follow(self, course: Course[bool], may_be_let_go: bool = False) -> bool:
+    def _follow(self, coroutine: Requests[bool], may_be_let_go: bool = False) -> bool:
         self.membership.is_in_step = True
         try:
-            request = next(course)
+            request = next(coroutine)
             while True:
                 try:
                     result = _HANDLERS[type(request)](self, request)
                 except PeerLostError as error:
-                    request = course.throw(error)
+                    request = coroutine.throw(error)
                 except (MeshTimeoutError, MismatchError) as error:
                     if isinstance(request, requests.Regroup):
                         raise
-                    request = course.throw(CallFailedError(error))
+                    request = coroutine.throw(CallFailedError(error))
                 else:
-                    request = course.send(result)
+                    request = coroutine.send(result)
         except StopIteration as end:
             self._step_out()
             return bool(end.value)
@@ -357,24 +275,25 @@ class Loop:
         if self.membership.lease and self.client:
             self.client.await_lease(request.must_renew)
 
-    def _confirm(self, request: requests.Confirm) -> list[str]:
+    def _confirm(self, request: requests.GatherErrors) -> list[str]:
         return self.group._gather_as("steps", request.complaint)
 
-    def _compare(self, request: requests.Compare) -> list[Standing]:
-        own = request.standing
+    def _compare(self, request: requests.GatherStatus) -> list[RankStatus]:
+        own = request.status
         if self.client and self.client.lacks_peers:
             raise PeerLostError("a rank was lost before this one had its address")
         gradients = self._rollback.gradients
-        entries = self.group._gather_as("steps", (*own[:-1], tuple(own.terms), gradients.equal_at))
-        standings = [Standing(step, start, host, loop, Terms(*terms)) for step, start, host, loop, terms, _ in entries]
-        gradients.learn(
-            [(standing.step is not None, entry[-1]) for standing, entry in zip(standings, entries, strict=True)]
-        )
-        is_founding = own.start is not None and all(standing.step is None for standing in standings)
+        entries = self.group._gather_as("steps", (*own[:-1], tuple(own.arguments), gradients.equal_at))
+        statuses = [
+            RankStatus(step, start, host, loop, LoopArguments(*arguments))
+            for step, start, host, loop, arguments, _ in entries
+        ]
+        gradients.learn([(status.step is not None, entry[-1]) for status, entry in zip(statuses, entries, strict=True)])
+        is_founding = own.start is not None and all(status.step is None for status in statuses)
         if is_founding and self.client and not own.loop and (self.is_newcomer or self.client.follows_a_loss):
             self.client.follows_a_loss = False
             warn(f"no rank has the job's state any more, so it starts anew at step {own.start:,}, from this script's")
-        return standings
+        return statuses
 
     def _transfer(self, request: requests.Transfer) -> str:
         donor, receivers = request
@@ -430,11 +349,11 @@ class Loop:
         )
 
 
-_HANDLERS: dict[type, Callable[[Loop, Any], Any]] = {
-    requests.Vote: Loop._vote,
-    requests.AwaitLease: Loop._await_lease,
-    requests.Compare: Loop._compare,
-    requests.Transfer: Loop._transfer,
-    requests.Confirm: Loop._confirm,
-    requests.Regroup: Loop._regroup,
+_HANDLERS: dict[type, Callable[[StepLoop, Any], Any]] = {
+    requests.Vote: StepLoop._vote,
+    requests.AwaitLease: StepLoop._await_lease,
+    requests.GatherStatus: StepLoop._compare,
+    requests.Transfer: StepLoop._transfer,
+    requests.GatherErrors: StepLoop._confirm,
+    requests.Regroup: StepLoop._regroup,
 }

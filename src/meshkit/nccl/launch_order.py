@@ -12,7 +12,7 @@ A proposal holds up later calls, so it must not wait for a rank that has yet to 
 itself holds up nobody. It proposes *early*, in the opening round, which saves a round. A second group joins only
 while no early proposal stands.
 
-Threads share this without a lock: each group writes only its own `Place`, and does so before it reads the others'.
+Threads share this without a lock: each group writes only its own `LaunchOrder`, before it reads the others'.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from typing import Any
 
 class _Gpu:
     def __init__(self) -> None:
-        self.places: list[Place] = []
+        self.places: list[LaunchOrder] = []
         # The stream of the last launch, and the event that follows it there.
         self.last: tuple[int, Any] | None = None
 
@@ -31,7 +31,7 @@ class _Gpu:
 _gpus: dict[int, _Gpu] = {}
 
 
-class Place:
+class LaunchOrder:
     """A group's place in a GPU's order. One call of the group at a time is on its way to a launch."""
 
     def __init__(self, gpu: int) -> None:

@@ -23,10 +23,10 @@ from meshkit.collectives.opening import open_call
 from meshkit.core.call import OPEN, Call, Scope, Steps
 from meshkit.errors import MeshError
 from meshkit.nccl.binding import NcclError, Operation
-from meshkit.nccl.handle import Handle
-from meshkit.nccl.keeper import Keeper
-from meshkit.nccl.ordering import Place
-from meshkit.nccl.streams import current_stream, stream_of
+from meshkit.nccl.cuda_streams import current_stream, stream_of
+from meshkit.nccl.handle import NcclHandle
+from meshkit.nccl.launch_order import LaunchOrder
+from meshkit.nccl.nccl_watchdog import NcclWatchdog
 from meshkit.process import interrupts
 from meshkit.text import printable
 from meshkit.transport.link import Waitable
@@ -41,7 +41,7 @@ _VERDICT_TIME = 2.0
 _CLOSING_FRAME = struct.Struct("<Q?")  # the call's number, and whether some rank has begun a later call
 
 
-class Work(NamedTuple):
+class NcclWork(NamedTuple):
     """What a call has NCCL do."""
 
     operations: Sequence[Operation]
@@ -52,22 +52,22 @@ class Work(NamedTuple):
 
 
 class NcclCommunicator:
-    def __init__(self, handle: Handle, place: Place, unique_id: bytes, closing: Scope) -> None:
+    def __init__(self, handle: NcclHandle, place: LaunchOrder, unique_id: bytes, closing: Scope) -> None:
         self.gpu, self.place, self._handle, self._closing = place.gpu, place, handle, closing
         self._unique_id: bytes | None = unique_id
         self._state = closing.queue.state
-        self._keeper = Keeper(handle, place, closing.queue)
+        self._watchdog = NcclWatchdog(handle, place, closing.queue)
         place.name = unique_id
 
     def close(self, wait: bool) -> None:
-        self._keeper.end(self._state.was_broken or bool(self._keeper.calls), wait)
+        self._watchdog.end(self._state.was_broken or bool(self._watchdog.calls), wait)
 
-    def run(self, call: Call, stamps: Sequence[float], work: Work | Callable[[], Work]) -> Steps[list[Any]]:
+    def run(self, call: Call, stamps: Sequence[float], work: NcclWork | Callable[[], NcclWork]) -> Steps[list[Any]]:
         """Completes the call. `stamps` are the ranks' early proposals. A function may queue kernels of its own."""
         handle, place, state = self._handle, self.place, self._state
         opened = call.number
         try:
-            self._keeper.calls.append(call)
+            self._watchdog.calls.append(call)
             state.move_to_launches(call)
             try:
                 if not (stamps and all(stamps)):
@@ -80,7 +80,7 @@ class NcclCommunicator:
                     yield from _wait(call, handle.is_idle)
 
                 stream = call.streams[self.gpu] if call.streams else current_stream(self.gpu)
-                if not isinstance(work, Work):
+                if not isinstance(work, NcclWork):
                     with stream_of(call):
                         work = work()
                 place.follow(stream)
@@ -129,8 +129,8 @@ class NcclCommunicator:
                 self._give_up(call, error)
             raise
         finally:
-            if call in self._keeper.calls:
-                self._keeper.calls.remove(call)
+            if call in self._watchdog.calls:
+                self._watchdog.calls.remove(call)
 
     def _has_ended(self, done: Any) -> bool:
         self._handle.is_idle()  # raises what NCCL has met meanwhile
@@ -138,7 +138,7 @@ class NcclCommunicator:
 
     def _fail(self, call: Call, error: NcclError) -> Steps[None]:
         self._handle.condemn(error)
-        self._keeper.end(abort=True, wait=False)
+        self._watchdog.end(abort=True, wait=False)
         until = time.monotonic() + _VERDICT_TIME
         yield from _wait(call, lambda: time.monotonic() > until)
         raise explain(error, call.topology.rank) from None
@@ -148,7 +148,7 @@ class NcclCommunicator:
         if not isinstance(error, GeneratorExit):
             (self._state.interrupt if interrupts.is_interrupt(error) else self._state.fail)(call, error)
         self.place.withdraw()
-        self._keeper.end(abort=True, wait=True)
+        self._watchdog.end(abort=True, wait=True)
 
 
 class _Polled(Waitable):

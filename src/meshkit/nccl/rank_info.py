@@ -20,7 +20,7 @@ _SIOCGIFFLAGS, _IFF_RUNNING = 0x8913, 0x40
 _INTERFACE_REQUEST = struct.Struct("16sH22x")
 
 
-class Facts(NamedTuple):
+class RankInfo(NamedTuple):
     host: str
     # Equal where NCCL takes two ranks to share a host.
     machine: str
@@ -36,7 +36,7 @@ class Facts(NamedTuple):
     settings: dict[str, str]
 
 
-def own_facts(gpu: int, properties: Any, nccl: tuple[int, int, int]) -> Facts:
+def own_info(gpu: int, properties: Any, nccl: tuple[int, int, int]) -> RankInfo:
     """`properties` are torch's of the GPU. Older releases have few."""
     settings, host = _nccl_settings(), socket.gethostname()
     machine = settings.get("NCCL_HOSTID") or host + _read("/proc/sys/kernel/random/boot_id")
@@ -45,7 +45,7 @@ def own_facts(gpu: int, properties: Any, nccl: tuple[int, int, int]) -> Facts:
         bus = f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}.0"
     interfaces = _interfaces(settings.get("NCCL_SOCKET_FAMILY", ""))
     free = shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0
-    return Facts(
+    return RankInfo(
         host, machine, gpu, str(getattr(properties, "uuid", "")), bus, nccl, driver, interfaces, free, settings
     )
 

@@ -1,6 +1,6 @@
 """Turns a reduction or a broadcast of CUDA tensors into NCCL calls that mean what the verb means on the CPU.
 
-A training loop repeats its calls. So all that follows from dtypes, shapes and strides is worked out once, as a `Plan`.
+A training loop repeats its calls. All that follows from dtypes, shapes and strides is worked out once: an `NcclPlan`.
 The rules for dtypes, operations and overlap are the host's. What breaks one gets no plan, and the host says why.
 """
 
@@ -18,8 +18,8 @@ import numpy as np
 from meshkit.collectives.reducing import share_of
 from meshkit.errors import PayloadError
 from meshkit.nccl.binding import DataType, Operation, RedOp
-from meshkit.nccl.communicator import Work
-from meshkit.nccl.streams import on_gpu
+from meshkit.nccl.cuda_streams import on_gpu
+from meshkit.nccl.nccl_communicator import NcclWork
 from meshkit.process import interrupts
 from meshkit.values import aliasing, integers, pytree, tensors
 from meshkit.values.arithmetic import PLAIN_OPS, TRUNCATED_MEAN, arithmetic_for
@@ -28,13 +28,13 @@ from meshkit.values.arithmetic import PLAIN_OPS, TRUNCATED_MEAN, arithmetic_for
 Request = tuple[str, str | None, int, int, int]
 
 _PLANS_KEPT = 1024
-_plans: dict[object, Plan | None] = {}
+_plans: dict[object, NcclPlan | None] = {}
 _IN_PLACE = ("all_reduce_", "broadcast_")
 _BYTE = int(DataType.uint8)
 _PAIRS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 
 
-def plan_for(request: Request, value: Any, limit: int) -> tuple[Plan | None, Sequence[Any]]:
+def plan_for(request: Request, value: Any, limit: int) -> tuple[NcclPlan | None, Sequence[Any]]:
     """The plan, unless the call is the host's; and the value's leaves. `limit` is for those on the host."""
     torch = sys.modules["torch"]
     tensor = torch.Tensor
@@ -69,9 +69,9 @@ def _traits(t: Any) -> tuple[object, ...]:
     return type(t), t.device, t.layout, t.dtype, t.shape, t.stride(), t.is_conj(), t.is_neg()
 
 
-def _plan(request: Request, value: Any) -> Plan | None:
+def _plan(request: Request, value: Any) -> NcclPlan | None:
     with interrupts.suppress(PayloadError):
-        return Plan(request, pytree.leaves(value))
+        return NcclPlan(request, pytree.leaves(value))
     return None
 
 
@@ -85,7 +85,7 @@ class _Part(NamedTuple):
     order: tuple[int, ...] | None
 
 
-class Placement(NamedTuple):
+class BoundPlan(NamedTuple):
     """What follows from where the tensors are."""
 
     addresses: list[int]
@@ -93,10 +93,10 @@ class Placement(NamedTuple):
     fingerprint: bytes
     terms: str
     # If it needs nothing of torch.
-    work: Work | None
+    work: NcclWork | None
 
 
-class Plan:
+class NcclPlan:
     """It holds no tensor. Raises PayloadError for a call that the host would refuse."""
 
     def __init__(self, request: Request, leaves: dict[str, Any]) -> None:
@@ -114,7 +114,7 @@ class Plan:
         self.obstacle: str | None = None
         self._parts = [part for n, item in enumerate(leaves.items()) if (part := self._part(n, *item))]
         self._layout = ascii((verb, self._op, root, [(path, pytree.describe(leaf)) for path, leaf in leaves.items()]))
-        self._placement: Placement | None = None
+        self._placement: BoundPlan | None = None
         # If NCCL alone does it all: the index, count and data type of each tensor that is not empty.
         self._direct: list[tuple[int, int, int]] | None = None
         needs_torch = op == "mean" or any(part.order is None or self._has_nans(part) for part in self._parts)
@@ -159,10 +159,10 @@ class Plan:
             order = None
         return _Part(tensors.dtype_named(result), tensors.dtype_named(wire), order)
 
-    def place(self, found: Sequence[Any]) -> Placement | None:
+    def place(self, found: Sequence[Any]) -> BoundPlan | None:
         """None if the host would refuse the tensors for where they are."""
         if self.obstacle:
-            return Placement([], _digest(self._layout), "", None)
+            return BoundPlan([], _digest(self._layout), "", None)
         addresses = [tensor.data_ptr() for tensor in found]
         if (known := self._placement) and known.addresses == addresses:
             return known
@@ -173,8 +173,10 @@ class Plan:
         work = None
         if self._direct is not None:
             name, last = ("AllReduce", int(RedOp[op])) if op else ("Broadcast", root)
-            work = Work([(name, (addresses[n], addresses[n], count, kind, last)) for n, count, kind in self._direct])
-        self._placement = placement = Placement(addresses, *(self._digests(ties) if ties else self._untied), work)
+            work = NcclWork(
+                [(name, (addresses[n], addresses[n], count, kind, last)) for n, count, kind in self._direct]
+            )
+        self._placement = placement = BoundPlan(addresses, *(self._digests(ties) if ties else self._untied), work)
         return placement
 
     def _digests(self, ties: object) -> tuple[bytes, str]:
@@ -190,7 +192,7 @@ class Plan:
         """Returns the results of a verb that gives new tensors, in a world of one."""
         return [packed(tensor, part.dtype) for tensor, part in zip(found, self._parts, strict=True)]
 
-    def work(self, found: Sequence[Any], keeps_order: bool = True) -> Work:
+    def work(self, found: Sequence[Any], keeps_order: bool = True) -> NcclWork:
         """Unless it `keeps_order`, elements travel in C order. That is for ranks whose strides differ."""
         _, op, root, _, size = self._request
         operations: list[Operation] = []
@@ -227,7 +229,7 @@ class Plan:
                 return []
             return [r if p.wire is p.dtype else r.to(p.dtype) for r, p in zip(results, self._parts, strict=True)]
 
-        return Work([operation for operation in operations if operation[1][2]], sources, finish)
+        return NcclWork([operation for operation in operations if operation[1][2]], sources, finish)
 
     def _reduce(self, operations: list[Operation], source: Any, op: RedOp, is_ours: bool) -> Any:
         """Returns the tensor that will hold this rank's result, if it has one. What `is_ours` may be overwritten."""

@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 
 from meshkit.elastic import kinds
-from meshkit.elastic.kinds import ATOMS, Kind
+from meshkit.elastic.kinds import ATOMS, StateKind
 from meshkit.errors import PayloadError
 from meshkit.process import interrupts
 from meshkit.text import printable
 from meshkit.values import containers, digests, instances, libraries, tensors
-from meshkit.values.codec.nodes import MAX_NESTING
 from meshkit.values.containers import MAPPING, RECORD, Container
 from meshkit.values.pytree import is_plain_buffer
+from meshkit.values.refusals import MAX_NESTING
 
 _COLLECTIONS = (list, set, collections.deque)
 
@@ -155,7 +155,7 @@ def refilled(node: Any, path: str, homes: dict[str, Any]) -> Any:
 
 
 def _may_change(thing: Any) -> bool:
-    return kinds.kind_of(thing) is not Kind.CONSTANT and not isinstance(thing, tuple | frozenset)
+    return kinds.kind_of(thing) is not StateKind.CONSTANT and not isinstance(thing, tuple | frozenset)
 
 
 def _filled_whole(home: Any, node: Any, path: str) -> Any:

@@ -17,10 +17,10 @@ from meshkit.core.call import Call, Steps
 from meshkit.errors import PayloadError
 from meshkit.nccl import exchanges, routing
 from meshkit.nccl.agreement import Agreement
-from meshkit.nccl.communicator import Work
-from meshkit.nccl.planning import as_signed, packed, plan_for
-from meshkit.nccl.routing import Offer
-from meshkit.nccl.streams import aside, on_gpu
+from meshkit.nccl.cuda_streams import aside, on_gpu
+from meshkit.nccl.nccl_communicator import NcclWork
+from meshkit.nccl.nccl_plans import as_signed, packed, plan_for
+from meshkit.nccl.routing import Proposal
 from meshkit.process import interrupts
 from meshkit.values import graphs, pytree, staging, tensors
 from meshkit.values.integers import Bounds
@@ -95,7 +95,7 @@ class NcclVerbs:
                 if not stamps:
                     communicator.place.withdraw()
         if not (stamps and communicator):
-            offer = Offer(placement.fingerprint, plan.gpu, obstacle, settings.nccl == "on", True, placement.terms)
+            offer = Proposal(placement.fingerprint, plan.gpu, obstacle, settings.nccl == "on", True, placement.terms)
             details = yield from self._agreement.reach(call, offer)
             if not (details and (communicator := self._agreement.communicator)):
                 return (yield from aside(call, on_host()) if call.streams else on_host())
@@ -122,8 +122,8 @@ class NcclVerbs:
         ):
             staging.refuse_capture()
             return _guarded_like(tensor, [packed(tensor)])
-        if forms := (yield from self._offer_exchange(call, [tensor], exchanges.form_of)):
-            results = yield from self._run(call, lambda: exchanges.all_gather(call.topology, tensor, forms))
+        if specs := (yield from self._offer_exchange(call, [tensor], exchanges.spec_of)):
+            results = yield from self._run(call, lambda: exchanges.all_gather(call.topology, tensor, specs))
             return _guarded_like(tensor, results)
         return _uploaded((yield from HOST.all_gather(call, tensor)), tensor.device)
 
@@ -137,9 +137,9 @@ class NcclVerbs:
         if not (yield from self._offer_exchange(call, pieces, lambda piece: None)):
             received = yield from HOST.all_to_all(call, values, False)
             return _uploaded(received, pieces[0].device) if stay_on_gpu else received
-        everyones = yield from share_facts(call, list(map(exchanges.form_of, pieces)))
-        forms = [theirs[topology.rank] for theirs in everyones]
-        results = yield from self._run(call, lambda: exchanges.all_to_all(topology, pieces, forms))
+        everyones = yield from share_facts(call, list(map(exchanges.spec_of, pieces)))
+        specs = [theirs[topology.rank] for theirs in everyones]
+        results = yield from self._run(call, lambda: exchanges.all_to_all(topology, pieces, specs))
         # Pinned memory is scarce, so the script gets none to keep.
         results = results if stay_on_gpu else [copy.clone() for copy in staging.download(results)]
         return _guarded_like(max(pieces, key=graphs.has_graph), results)
@@ -154,10 +154,10 @@ class NcclVerbs:
                 return None
         staging.refuse_capture()
         wants = routing.wants_nccl(settings.nccl, sum(piece.nbytes for piece in pieces))
-        offer = Offer(None, gpu, None, settings.nccl == "on", wants, detail(pieces[0]))
+        offer = Proposal(None, gpu, None, settings.nccl == "on", wants, detail(pieces[0]))
         return (yield from self._agreement.reach(call, offer))
 
-    def _run(self, call: Call, work: Callable[[], Work]) -> Steps[list[Any]]:
+    def _run(self, call: Call, work: Callable[[], NcclWork]) -> Steps[list[Any]]:
         assert self._agreement.communicator is not None
         return self._agreement.communicator.run(call, (), work)
 

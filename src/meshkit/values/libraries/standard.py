@@ -16,7 +16,7 @@ import zoneinfo
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from meshkit.values.codec.nodes import UnsupportedError, exactly
+from meshkit.values.refusals import UnsupportedValueError, exactly
 
 
 class Recipe(NamedTuple):
@@ -51,7 +51,7 @@ def _with_fold(kind: Callable[..., Any], *names: str) -> Recipe:
 
 def _zone_key(zone: zoneinfo.ZoneInfo) -> list[str]:
     if zone.key is None:
-        raise UnsupportedError("a ZoneInfo that was read from a file")
+        raise UnsupportedValueError("a ZoneInfo that was read from a file")
     return [zone.key]
 
 
@@ -62,7 +62,7 @@ def _rebuild_memoryview(data: bytes, layout: Any, shape: list[int]) -> memoryvie
 
 def _take_defaultdict_apart(value: collections.defaultdict[Any, Any]) -> list[Any]:
     if not isinstance(value.default_factory, (type, type(None))):
-        raise UnsupportedError("a defaultdict whose default_factory is not a class, such as int or list")
+        raise UnsupportedValueError("a defaultdict whose default_factory is not a class, such as int or list")
     return [value.default_factory, dict(value)]
 
 

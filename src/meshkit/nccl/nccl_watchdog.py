@@ -17,8 +17,8 @@ from meshkit.core.call import Call
 from meshkit.core.future import Latch
 from meshkit.core.work_queue import WorkQueue
 from meshkit.nccl.binding import NcclError
-from meshkit.nccl.handle import Handle
-from meshkit.nccl.ordering import Place
+from meshkit.nccl.handle import NcclHandle
+from meshkit.nccl.launch_order import LaunchOrder
 from meshkit.text import warn
 from meshkit.values import staging, tensors
 
@@ -30,8 +30,8 @@ _ABORT_TIME = 5.0
 _DESTROY_TIME = 2.0
 
 
-class Keeper:
-    def __init__(self, handle: Handle, place: Place, work: WorkQueue) -> None:
+class NcclWatchdog:
+    def __init__(self, handle: NcclHandle, place: LaunchOrder, work: WorkQueue) -> None:
         self._handle, self._state, self._reporter = handle, work.state, work.reporter
         # The calls that are on NCCL, oldest first.
         self.calls: list[Call] = []
@@ -51,7 +51,7 @@ class Keeper:
                     "NCCL does not finish aborting, so this GPU may stay busy: restart the process if later calls stall"
                 )
 
-    def _serve(self, place: Place) -> None:
+    def _serve(self, place: LaunchOrder) -> None:
         tensors.torch().cuda.set_device(place.gpu)  # a new thread is on GPU 0, where NCCL would make a context
         staging.allow_captures()
         abort = self._watch()

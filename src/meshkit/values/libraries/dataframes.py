@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from meshkit.values.codec.nodes import UnsupportedError, exactly
+from meshkit.values.refusals import UnsupportedValueError, exactly
 
 _MASKED = {kind.__name__: kind for kind in (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)}
 _CONSTANTS = {"NA": pd.NA, "NaT": pd.NaT}
@@ -83,7 +83,7 @@ def _frequency(offset: Any) -> str:
             return str(offset.freqstr)
     except ValueError:
         pass
-    raise UnsupportedError(f"pandas data with the frequency {offset!r}, which has no name. Set its freq to None")
+    raise UnsupportedValueError(f"pandas data with the frequency {offset!r}, which has no name. Set its freq to None")
 
 
 def _zone_apart(zone: Any) -> Any:
@@ -91,7 +91,7 @@ def _zone_apart(zone: Any) -> Any:
         return zone
     if type(zone).__module__.startswith("pytz") and zone.zone:
         return zone.zone
-    raise UnsupportedError(f"pandas data in the time zone {zone!r}. Use tz_convert with the name of a zone")
+    raise UnsupportedValueError(f"pandas data in the time zone {zone!r}. Use tz_convert with the name of a zone")
 
 
 def _zone(part: Any) -> Any:
@@ -123,7 +123,7 @@ def _array_apart(array: Any) -> tuple[Any, ...]:
         return "sparse", array.sp_values, array.sp_index.indices, len(array), array.fill_value, array.kind
     if kind is pd.arrays.TimedeltaArray or kind is pd.arrays.NumpyExtensionArray:
         return "plain", array.to_numpy()
-    raise UnsupportedError(f"a pandas array of the dtype {dtype}")
+    raise UnsupportedValueError(f"a pandas array of the dtype {dtype}")
 
 
 def _scalar_apart(value: Any) -> tuple[Any, ...]:
@@ -138,7 +138,7 @@ def _scalar_apart(value: Any) -> tuple[Any, ...]:
         return "period", value.ordinal, value.freqstr
     if kind is pd.Interval:
         return "interval", value.left, value.right, value.closed
-    raise UnsupportedError(f"a pandas {kind.__name__}")
+    raise UnsupportedValueError(f"a pandas {kind.__name__}")
 
 
 def put_together(*parts: Any) -> Any:
@@ -241,7 +241,7 @@ def has_rows(value: Any) -> bool:
     return type(value) in (pd.DataFrame, pd.Series)
 
 
-def form_of(table: Any) -> str:
+def describe_shard(table: Any) -> str:
     if type(table) is pd.Series:
         return f"a Series of {table.dtype}"
     columns = [f"{label!r}: {dtype}" for label, dtype in table.dtypes.items()]

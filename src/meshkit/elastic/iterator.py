@@ -1,0 +1,99 @@
+"""`steps()`, and the iterator that it returns."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import os
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+from meshkit import world
+from meshkit.elastic import transfer
+from meshkit.elastic.progress import LAST_STEP
+from meshkit.elastic.step import Step
+from meshkit.elastic.step_loop import StepLoop
+from meshkit.errors import ConfigError
+from meshkit.launch import notes, rundir
+from meshkit.launch.channels import torch_distributed
+from meshkit.launch.notes import Note
+from meshkit.settings import MAX_WORLD_SIZE
+
+
+def steps(
+    state: MutableMapping[Any, Any],
+    *,
+    total: int | None = None,
+    start: int = 0,
+    min_size: int = 1,
+    max_size: int | None = None,
+) -> StepIterator:
+    """Yields the steps from `start` up to `total`, on the default group, while ranks are lost and others come in.
+
+    `state` holds all that is the same on every rank: objects with `state_dict` and `load_state_dict`, arrays and
+    tensors, and other values. Do each step's work in `with step:`, and change the state only `if step.committed`.
+    """
+    try:
+        _check(state)
+    except ConfigError:
+        notes.tell(Note.REFUSED)
+        raise
+    start = _whole_number("start", start, 0, LAST_STEP)
+    total = total if total is None else _whole_number("total", total, 0, LAST_STEP)
+    min_size = _whole_number("min_size", min_size, 1, MAX_WORLD_SIZE)
+    max_size = max_size if max_size is None else _whole_number("max_size", max_size, min_size, MAX_WORLD_SIZE)
+    return StepIterator(state, total, start, min_size, max_size)
+
+
+def _check(state: Any) -> None:
+    if not isinstance(state, MutableMapping):
+        raise ConfigError(f"state must be a dict, such as {{'model': model}}, not {type(state).__name__}")
+    transfer.check(state)
+    if rundir.RESPAWNS in os.environ and (distributed := torch_distributed()) and distributed.get_world_size() > 1:
+        raise ConfigError(
+            "the script has a process group of torch's, so a replacement would wait in init_process_group() for ranks "
+            "that never call that again. Remove the call: meshkit's verbs and its DistributedDataParallel need none"
+        )
+
+
+def _whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not lowest <= operator.index(value) <= highest:
+        raise ConfigError(f"{name} must be a whole number from {lowest} to {highest:,}, not {value!r:.100}")
+    return operator.index(value)
+
+
+class StepIterator(Iterator[Step]):
+    """What `steps()` returns. The job is joined at the first step."""
+
+    def __init__(
+        self, state: transfer.State, total: int | None, start: int, min_size: int, max_size: int | None
+    ) -> None:
+        self._arguments = (state, total, start, min_size, max_size)
+        self._loop: StepLoop | None = None
+        # Horovod lets each rank keep numbers of its own in the state.
+        self._compares_numbers = True
+
+    def __iter__(self) -> Iterator[Step]:
+        """A generator of the `for` statement's own, so that a `break` ends it even if a progress bar holds `self`."""
+        with contextlib.suppress(GeneratorExit):  # or every error that `close` handles would seem to stem from it
+            next_step = self._begun().next_step
+            while step := next_step():
+                yield step
+        self.close()
+
+    def __next__(self) -> Step:
+        if step := self._begun().next_step():
+            return step
+        raise StopIteration
+
+    def _begun(self) -> StepLoop:
+        if self._loop is None:
+            _, total, *_, max_size = self._arguments
+            self._loop = StepLoop(world.group_for_steps(total, may_grow=(max_size or 1) > 1), *self._arguments)
+            self._loop.compares_numbers = self._compares_numbers
+        return self._loop
+
+    def close(self) -> None:
+        """Ends the loop. If other ranks go on, this one has left the job."""
+        if self._loop:
+            self._loop.end()
