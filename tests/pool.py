@@ -22,7 +22,7 @@ def use_tiny_sizes(form):
     With "portable", shared memory is as on a processor whose stores keep no order.
     """
     from meshkit.algorithms import tuning
-    from meshkit.transport import connections, relay, shm, socket_link, tcp_info
+    from meshkit.transport import connections, relay, shm, socket_link, tcp
 
     tiny = tuning.Tuning(
         inline=96,
@@ -43,7 +43,7 @@ def use_tiny_sizes(form):
         patch.setattr(shm, "STORES_KEEP_ORDER", False)
     if form == "flows":
         patch.setattr(socket_link, "STRIPE", 1500), patch.setattr(socket_link, "MOST_FLOWS", 3)
-        patch.setattr(tcp_info, "queued_bytes", lambda connection: dice.randrange(3000))
+        patch.setattr(tcp, "queued_bytes", lambda connection: dice.randrange(3000))
         patch.setattr(connections.ConnectionManager, "_crosses_a_network", lambda *_: True)
         patch.setattr(tuning.Tuning, "batch_size", lambda *_: 3000)
         patch.setattr(tuning.Tuning, "broadcast_limit", lambda *_: 700)

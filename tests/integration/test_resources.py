@@ -140,7 +140,7 @@ def test_no_bare_os_error_leaves_a_verb(pool):
     def check(world):
         failure = OSError(errno.EMFILE, "Too many open files")
         for target, call in [
-            ("meshkit.transport.connections.one_each", lambda group: group.new_group([0, 1])),
+            ("meshkit.transport.connections.is_core_for_each", lambda group: group.new_group([0, 1])),
             ("meshkit.collectives.allgather.share_headers", lambda group: group.all_gather([1])),
             ("meshkit.core.waiting.Sleep.block", lambda group: group.recv(1 - group.rank(), tag="never")),
         ]:

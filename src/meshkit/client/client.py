@@ -42,10 +42,10 @@ from meshkit.errors import JoinError, MeshError, PeerLostError
 from meshkit.process import exits
 from meshkit.settings import Settings
 from meshkit.text import describe_call, describe_exception, printable, warn
+from meshkit.transport.async_sockets import Tasks
 from meshkit.transport.channel import GroupLinks
 from meshkit.transport.connections import ConnectionManager
 from meshkit.transport.listener import Listener
-from meshkit.transport.nonblocking import Tasks
 from meshkit.v1 import master_pb2 as pb
 
 _GOODBYE_TIMEOUT, _GOSSIP_TIMEOUT, _LEAVE_TIMEOUT = 0.4, 0.15, 2.0
@@ -500,7 +500,7 @@ class Client(ReconnectingClient):
     async def _report_port(self, stream: MasterStream, peer: int) -> None:
         assert self.connections is not None
         alive = await self.connections.probe(peer, self.settings.liveness_timeout / 4)
-        refused = alive is False and not self.connections.is_walled_off(peer)
+        refused = alive is False and not self.connections.is_behind_firewall(peer)
         stream.send(pb.FromRank(port_report=pb.PortReport(rank=peer, open=alive is True, refused=refused)))
 
     async def _gossip(self, departure: pb.Departure, timeout: float = 0.5) -> None:

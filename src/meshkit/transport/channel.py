@@ -17,7 +17,7 @@ LinkKey = tuple[int, int]  # channel, peer
 
 
 class GroupLinks:
-    """Only the connection manager adds to it, and then calls `wake`."""
+    """All the open links of one group. Only the connection manager adds to them, and it then calls `wake`."""
 
     def __init__(self, group: int) -> None:
         self.group = group
@@ -28,15 +28,17 @@ class GroupLinks:
 
 
 class Connector(Protocol):
+    """What a channel needs of the connection manager."""
+
     # Set while this process cannot accept connections.
     accept_failure: MeshError | None
 
     def dial(self, links: GroupLinks, key: LinkKey) -> None:
-        """Returns at once. The link appears in `links`."""
+        """Starts to open a link in the background. It will appear in `links`."""
 
 
 class NoPeers:
-    """For a world of one."""
+    """The connector of a world of one."""
 
     accept_failure: MeshError | None = None
 
@@ -45,7 +47,7 @@ class NoPeers:
 
 
 class DeadLink(SendLink, ReceiveLink):
-    """In place of a link that could not be opened: because its peer is gone, or for an `error` of this rank's own."""
+    """A link that could not be opened, because its peer is gone or for an `error` of this rank's. Its use raises."""
 
     transport = "none"
 
@@ -66,7 +68,7 @@ class DeadLink(SendLink, ReceiveLink):
 
 
 class _Unopened(SendLink, ReceiveLink):
-    """Moves nothing, and is ready once the real link is there."""
+    """A placeholder for a link that is being opened. It moves nothing, and is ready once the real link is there."""
 
     transport, path, worth_polling = "none", LinkPath.UNOPENED, False
 
@@ -95,12 +97,14 @@ class Channel:
     def __init__(self, connector: Connector, links: GroupLinks, number: int, members: Sequence[int]) -> None:
         self._connector, self._links, self._number, self.members = connector, links, number, members
         self._dialled: set[int] = set()
-        # Those that are open.
+        # The links that are open, by rank. Hot paths look here before they call `sender` or `receiver`.
         self.senders: dict[int, SendLink] = {}
         self.receivers: dict[int, ReceiveLink] = {}
 
     def sender(self, rank: int) -> SendLink:
-        key, senders = (self._number, self.members[rank]), self._links.senders
+        """Returns the link to a rank, or else dials it and returns a placeholder."""
+        key = (self._number, self.members[rank])
+        senders = self._links.senders
         if link := senders.get(key):
             return self.senders.setdefault(rank, link)
         if rank not in self._dialled:
@@ -109,7 +113,9 @@ class Channel:
         return _Unopened(key[1], lambda: key in senders)
 
     def receiver(self, rank: int) -> ReceiveLink:
-        key, receivers, connector = (self._number, self.members[rank]), self._links.receivers, self._connector
+        """Returns the link from a rank, or a placeholder until that rank has dialled."""
+        key = (self._number, self.members[rank])
+        receivers, connector = self._links.receivers, self._connector
         if link := receivers.get(key):
             return self.receivers.setdefault(rank, link)
         if failure := connector.accept_failure:
@@ -117,5 +123,6 @@ class Channel:
         return _Unopened(key[1], lambda: key in receivers or connector.accept_failure)
 
     def forget(self) -> None:
+        """Drops the references to links, so that their shared memory can be unmapped."""
         self.senders.clear()
         self.receivers.clear()

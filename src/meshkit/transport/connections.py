@@ -18,15 +18,16 @@ from meshkit.errors import MeshError
 from meshkit.settings import Settings
 from meshkit.text import describe_exception, printable, warn
 from meshkit.transport import dialling, flows, relay, shm
+from meshkit.transport.async_sockets import Tasks, finish_tls
 from meshkit.transport.channel import SLOT_CHANNEL, DeadLink, GroupLinks, LinkKey
-from meshkit.transport.cores import one_each
+from meshkit.transport.cores import is_core_for_each
 from meshkit.transport.handshake import FURTHER_FLOW, NOTICE_CHANNEL, Answerer, Dialler, Medium, Purpose
 from meshkit.transport.link import ReceiveLink, SendLink
 from meshkit.transport.listener import Listener
-from meshkit.transport.nonblocking import Tasks, finish_tls
 from meshkit.transport.portable_shm import PortableReceiveLink, PortableSendLink
 from meshkit.transport.slots import OwnSlots, SlotReceiveLink, SlotSendLink
-from meshkit.transport.socket_link import StreamReceiveLink, StreamSendLink, keep_alive
+from meshkit.transport.socket_link import SocketReceiveLink, SocketSendLink
+from meshkit.transport.tcp import keep_alive
 from meshkit.v1 import master_pb2 as pb
 
 _NOTICE_TIMEOUT = 0.5
@@ -36,6 +37,8 @@ _MOST_CLOSED_GROUPS = 4096
 
 
 class ConnectionManager:
+    """Holds a rank's links by group. It dials on request, falls back to the relay, and accepts the peers' links."""
+
     def __init__(
         self,
         listener: Listener,
@@ -45,7 +48,7 @@ class ConnectionManager:
         post: Callable[..., None],
         on_notice: Callable[[bytes], None],
     ) -> None:
-        """`post` has the event loop call a function."""
+        """Starts to accept links. `post` has the event loop call a function, and `on_notice` gets peers' notices."""
         self.rank = formed.rank
         self.own = listener.peer_info
         self.own.rank = formed.rank
@@ -66,21 +69,22 @@ class ConnectionManager:
         listener.serve(self._tasks, self._answer, self._on_accept_trouble)
 
     def links_of(self, group: int) -> GroupLinks:
-        """Made on first mention, since a peer may dial before this rank has made the group."""
+        """Returns a group's links, made on first mention since a peer may dial before this rank has the group."""
         return self._groups.get(group) or self._groups.setdefault(group, GroupLinks(group))
 
     def close_other_groups(self, kept: Container[int]) -> None:
-        """A peer may have dialled for a group that this rank will never make."""
+        """Closes all groups but those `kept`. A peer may have dialled for one that this rank will never make."""
         for group in [group for group in self._groups if group not in kept]:
             self.close_group(group)
 
     def keep_peers(self, members: Container[int]) -> None:
+        """Forgets all peers but these."""
         for peer in [peer for peer in self.peers if peer not in members]:
             del self.peers[peer]
             self._blocked_until.pop(peer, None)
 
-    def is_walled_off(self, rank: int) -> bool:
-        """Whether a firewall has stood before that rank's host, so that a refusal from there proves nothing."""
+    def is_behind_firewall(self, rank: int) -> bool:
+        """Returns whether a dial to that rank's host has been blocked, so that a refusal from there proves nothing."""
         hosts = [self.peers[peer].host_id for peer in self._blocked_until if peer in self.peers]
         return rank in self.peers and self.peers[rank].host_id in hosts
 
@@ -113,7 +117,7 @@ class ConnectionManager:
         return rank in self.peers and self.peers[rank].host_id == self.own.host_id
 
     def has_a_core_for_each_rank(self) -> bool:
-        return one_each([peer.cores for peer in [*self.peers.values()] if peer.host_id == self.own.host_id])
+        return is_core_for_each([peer.cores for peer in [*self.peers.values()] if peer.host_id == self.own.host_id])
 
     def transports(self) -> list[str]:
         return sorted(
@@ -121,11 +125,11 @@ class ConnectionManager:
         )
 
     async def probe(self, peer: int, timeout: float) -> bool | None:
-        """Whether the peer's process exists, or None if that cannot be told."""
+        """Returns whether the peer's process exists, or None if that cannot be told."""
         return await dialling.probe(self._addresses(peer), timeout) if peer in self.peers else None
 
     async def post_notice(self, peers: Iterable[int], text: bytes, timeout: float = _NOTICE_TIMEOUT) -> None:
-        """Tells peers something without the master."""
+        """Sends a notice straight to each of the peers, for when there is no master. It may be lost."""
 
         async def post(peer: int, address: dialling.PeerAddress) -> None:
             with contextlib.suppress(OSError):
@@ -139,11 +143,13 @@ class ConnectionManager:
             await asyncio.wait_for(posts, timeout)
 
     def _failure(self, action: str, error: BaseException) -> MeshError:
-        return MeshError(f"rank {self.rank} ({self.describe(self.rank)}) {_inability(action, error)}")
+        return MeshError(f"rank {self.rank} ({self.describe(self.rank)}) {_describe_failure(action, error)}")
 
     # ---- Links to peers ----
 
     def dial(self, links: GroupLinks, key: LinkKey) -> None:
+        """Starts to open a link. The result, which may be a `DeadLink`, appears in `links`."""
+
         async def open_link() -> None:
             try:
                 link = await self._dial(links.group, *key)
@@ -158,8 +164,8 @@ class ConnectionManager:
         if group not in self._closed_groups:
             self._dials.setdefault(group, []).append(self._tasks.start(dial()))
 
-    def _let_widen(self, link: StreamSendLink, group: int, channel: int) -> None:
-        """Further flows go to the address at which the first has found the peer."""
+    def _let_widen(self, link: SocketSendLink, group: int, channel: int) -> None:
+        """Lets a link open further flows, to the address at which its first has found the peer."""
         peer, address = self.peers[link.peer], link.flows[0].getpeername()[:2]
         purpose = Purpose(group, FURTHER_FLOW + channel, self.rank, link.peer)
 
@@ -173,6 +179,7 @@ class ConnectionManager:
         return dialling.addresses_of(self.peers[peer], self.own, self._settings)
 
     async def _dial(self, group: int, channel: int, peer: int) -> SendLink:
+        """Returns a direct link if the peer can be reached, and otherwise one through the relay."""
         fallback = relay.RelaySendLink(relay.Route(self._master, group, channel, peer))
         self._relay_senders.setdefault(group, {})[channel, peer] = fallback
         if self._settings.transport == "relay" or time.monotonic() < self._blocked_until.get(peer, 0):
@@ -192,7 +199,7 @@ class ConnectionManager:
             )
             link = await _commit(dialler, peer, self.links_of(group) if channel == SLOT_CHANNEL else None)
         except OSError as error:
-            if dialling.is_own_fault(error):
+            if dialling.is_local_failure(error):
                 raise
             if not self.is_local(peer):
                 self._blocked_until[peer] = time.monotonic() + _BLOCKED_MEMORY
@@ -200,7 +207,7 @@ class ConnectionManager:
             if isinstance(error, ConnectionError) or error.errno is None:
                 return DeadLink(peer)
             raise
-        if isinstance(link, StreamSendLink) and link.transport != "unix" and self._crosses_a_network(peer):
+        if isinstance(link, SocketSendLink) and link.transport != "unix" and self._crosses_a_network(peer):
             with contextlib.suppress(OSError):  # it has been reset already
                 self._let_widen(link, group, channel)
         return link
@@ -212,11 +219,12 @@ class ConnectionManager:
 
     def _on_accept_trouble(self, error: OSError | None) -> None:
         self.accept_failure = self._failure("accept a link", error) if error else None
-        self.accept_trouble = _inability("accept a link", error) if error else ""
+        self.accept_trouble = _describe_failure("accept a link", error) if error else ""
         for links in list(self._groups.values()):
             links.wake()
 
     async def _answer(self, connection: socket.socket) -> None:
+        """Shakes hands with whoever has connected, and takes its notice, its further flow or its new link."""
         with contextlib.ExitStack() as unless_kept, contextlib.suppress(OSError):
             unless_kept.callback(self._listener.forget, connection)
             unless_kept.enter_context(connection)
@@ -239,7 +247,7 @@ class ConnectionManager:
             try:
                 link = await _accept(answerer, peer, channel)
             except Exception as error:
-                if not dialling.is_own_fault(error):
+                if not dialling.is_local_failure(error):
                     raise
                 # The connection stays open, or its peer would blame the network before this rank could say why.
                 link = DeadLink(peer, self._failure(f"accept a link from rank {peer}", error), connection.close)
@@ -250,6 +258,7 @@ class ConnectionManager:
                 links.wake()
 
     def on_packet(self, peer: int, packet: bytes) -> None:
+        """Hands a packet that the master has relayed to its link."""
         if len(packet) < relay.HEADER.size:
             return
         kind, group, channel, first, second = relay.HEADER.unpack_from(packet)
@@ -275,51 +284,61 @@ class ConnectionManager:
         links.wake()
 
     def _warn_of_relay(self, peer: int) -> None:
-        """The lower rank of a pair warns, and only of its first such pair."""
+        """Warns that data takes the relay. The lower rank of a pair does that, and only for its first such pair."""
         if not self._warned and self.rank < peer and peer in self.peers:
             self._warned = True
-            cure = (
+            hint = (
                 "Open a range of ports between the hosts and set MESHKIT_PORT_RANGE, "
                 "or choose a network with MESHKIT_INTERFACE"
             )
             if self._settings.tls and not (self.own.accepts_tls and self.peers[peer].accepts_tls):
-                cure = "With TLS, a direct link needs tls_cert and tls_key on both ranks"
+                hint = "With TLS, a direct link needs tls_cert and tls_key on both ranks"
             warn(
                 f"rank {self.rank} ({self.describe(self.rank)}; port {self.own.port}) and rank {peer} "
                 f"({self.describe(peer)}; port {self.peers[peer].port}) cannot connect directly, so their data "
-                f"goes through the master, which is slower. {cure}"
+                f"goes through the master, which is slower. {hint}"
             )
 
 
-def _inability(action: str, error: BaseException) -> str:
+def _describe_failure(action: str, error: BaseException) -> str:
     lacks_descriptors = isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
-    cure = ". Close what the script has leaked, or raise `ulimit -n`" if lacks_descriptors else ""
-    return f"cannot {action}: {describe_exception(error)}{cure}"
+    hint = ". Close what the script has leaked, or raise `ulimit -n`" if lacks_descriptors else ""
+    return f"cannot {action}: {describe_exception(error)}{hint}"
 
 
 async def _commit(dialler: Dialler, peer: int, slots_of: GroupLinks | None) -> SendLink:
+    """Completes a handshake, and returns the fastest link that the connection allows.
+
+    With `slots_of`, the link is to share that group's slots. Without shared memory, the socket itself is the link.
+    """
     connection = dialler.connection
+    medium = Medium.MEMORY if shm.STORES_KEEP_ORDER else Medium.PORTABLE_MEMORY
     with contextlib.ExitStack() as afterwards, contextlib.ExitStack() as on_failure:
         on_failure.enter_context(connection)
         link: SendLink | None = None
-        memory, medium = None, Medium.MEMORY if shm.STORES_KEEP_ORDER else Medium.PORTABLE_MEMORY
         if connection.family == socket.AF_UNIX:
-            with contextlib.suppress(OSError):  # the socket alone will do
+            with contextlib.suppress(OSError):
                 if not slots_of:
-                    afterwards.callback(os.close, memory := shm.create_memory())
+                    memory = shm.create_memory()
+                    afterwards.callback(os.close, memory)
                     link = (shm.ShmSendLink if medium is Medium.MEMORY else PortableSendLink)(peer, connection, memory)
                 elif medium is Medium.MEMORY:
                     slots = slots_of.slots = slots_of.slots or OwnSlots()
-                    link, memory = SlotSendLink(peer, connection, slots), slots.memory
-        await (dialler.commit(medium, memory) if link else dialler.commit())
+                    memory = slots.memory
+                    link = SlotSendLink(peer, connection, slots)
+        if link:
+            await dialler.commit(medium, memory)
+        else:
+            await dialler.commit()
         on_failure.pop_all()
-    return link or StreamSendLink(peer, connection)
+    return link or SocketSendLink(peer, connection)
 
 
 async def _accept(answerer: Answerer, peer: int, channel: int) -> ReceiveLink:
+    """Completes a handshake, and returns the link on the medium that the dialler has chosen."""
     medium, memory = await answerer.accept()
     if memory is None:
-        return StreamReceiveLink(peer, answerer.connection)
+        return SocketReceiveLink(peer, answerer.connection)
     try:
         if medium is Medium.PORTABLE_MEMORY:
             return PortableReceiveLink(peer, answerer.connection, memory)

@@ -1,4 +1,4 @@
-"""How many cores a process has. A waiting rank may spin only if the ranks of its host have one each."""
+"""Counts the cores that a process may use. A waiting rank may spin only if the ranks of its host have one each."""
 
 from __future__ import annotations
 
@@ -17,22 +17,24 @@ def usable_cores() -> Collection[int]:
 
 
 def core_count() -> int:
-    """How many cores' worth of time this process may use."""
+    """Returns how many cores' worth of time this process may use."""
     return max(1, int(min(len(usable_cores()), quota())))
 
 
 def core_mask() -> bytes:
+    """Returns this process's affinity, with a bit for each core."""
     cores = usable_cores()
     return sum(1 << core for core in cores).to_bytes(max(cores) // 8 + 1, "little")
 
 
-def one_each(masks: Collection[bytes]) -> bool:
+def is_core_for_each(masks: Collection[bytes]) -> bool:
+    """Returns whether processes with these affinities have as many cores between them as there are processes."""
     union = functools.reduce(operator.or_, (int.from_bytes(mask, "little") for mask in masks))
     return len(masks) <= min(union.bit_count(), quota())
 
 
 def quota(process: Path = Path("/proc/self")) -> float:
-    """A process may see every core of its host, and be allowed only a few. Any cgroup above it may say so."""
+    """Returns the lowest CPU limit, in cores, of all the cgroups that hold a process."""
     return min(map(_quota_of, _cpu_cgroups(process)), default=math.inf)
 
 

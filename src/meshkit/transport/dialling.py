@@ -1,10 +1,10 @@
-"""Finds a way to a peer among its addresses."""
+"""Connects to a peer, by whichever of its addresses works first."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import errno
-import os
 import socket
 import time
 from collections.abc import Callable
@@ -12,9 +12,9 @@ from collections.abc import Callable
 from meshkit import addresses
 from meshkit.settings import Settings
 from meshkit.transport import handshake
-from meshkit.transport.nonblocking import finish_tls, until_writable
-from meshkit.transport.socket_link import keep_alive
+from meshkit.transport.async_sockets import finish_tls
 from meshkit.transport.sockets import track
+from meshkit.transport.tcp import keep_alive
 from meshkit.v1 import master_pb2 as pb
 
 # Long enough for a lost SYN to be sent twice more.
@@ -30,13 +30,13 @@ _EXHAUSTION = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 PeerAddress = str | tuple[str, int]
 
 
-def is_own_fault(error: BaseException) -> bool:
-    """Whether this process has run out of something, which says nothing of the peer or the network."""
+def is_local_failure(error: BaseException) -> bool:
+    """Returns whether this process has run out of something, which says nothing of the peer or the network."""
     return not isinstance(error, OSError) or error.errno in _EXHAUSTION
 
 
 def addresses_of(peer: pb.PeerInfo, own: pb.PeerInfo, settings: Settings) -> list[PeerAddress]:
-    """Where to try, best first."""
+    """Returns the addresses at which to try the peer, the best first."""
     hosts = list(peer.addresses)
     if peer.host_id == own.host_id:
         if peer.local_name and own.local_name:
@@ -48,40 +48,40 @@ def addresses_of(peer: pb.PeerInfo, own: pb.PeerInfo, settings: Settings) -> lis
     return [(host, peer.port) for host in hosts if host not in own.addresses and not addresses.is_loopback(host)]
 
 
-async def connect(address: PeerAddress, timeout: float | None) -> socket.socket:
-    connection = track(socket.socket(socket.AF_UNIX if isinstance(address, str) else addresses.family_of(address[0])))
+async def connect(address: PeerAddress, timeout: float) -> socket.socket:
+    """Returns a non-blocking socket that is connected to the address."""
+    family = socket.AF_UNIX if isinstance(address, str) else addresses.family_of(address[0])
+    connection = track(socket.socket(family))
     try:
         connection.setblocking(False)
-        # A Unix socket whose backlog is full asks to be tried again.
-        while (code := connection.connect_ex(address)) == errno.EAGAIN:
-            await asyncio.sleep(_HEAD_START)
-        if code == errno.EINPROGRESS:
-            writable = asyncio.ensure_future(until_writable(connection))
-            try:
-                await asyncio.wait([writable], timeout=timeout)
-            finally:
-                writable.cancel()
-                await asyncio.wait([writable])
-            code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) or _unless_connected(connection)
-        if code:
-            raise OSError(code, os.strerror(code))
+        if isinstance(address, str):
+            await _connect_locally(connection, address)
+        else:
+            await asyncio.wait_for(asyncio.get_running_loop().sock_connect(connection, address), timeout)
+    except asyncio.TimeoutError:
+        # The timer also runs out while the script holds the GIL, so the socket has the last word.
+        with contextlib.suppress(OSError):
+            connection.getpeername()
+            return connection
+        connection.close()
+        raise TimeoutError(errno.ETIMEDOUT, "Connection timed out") from None
     except BaseException:
         connection.close()
         raise
     return connection
 
 
-def _unless_connected(connection: socket.socket) -> int:
-    """Asks the socket and not the timer, which also runs out while the script holds the GIL."""
-    try:
-        connection.getpeername()
-    except OSError:
-        return errno.ETIMEDOUT
-    return 0
+async def _connect_locally(connection: socket.socket, name: str) -> None:
+    """Connects a Unix socket. While the listener's backlog is full, asyncio would take it for connected."""
+    while True:
+        try:
+            return connection.connect(name)
+        except BlockingIOError:
+            await asyncio.sleep(_HEAD_START)
 
 
 async def probe(candidates: list[PeerAddress], timeout: float) -> bool | None:
-    """Whether the peer's process still listens, or None if the network does not tell."""
+    """Returns whether the peer's process still listens, or None if the network does not tell."""
 
     async def try_once(address: PeerAddress) -> bool | None:
         try:
@@ -91,11 +91,12 @@ async def probe(candidates: list[PeerAddress], timeout: float) -> bool | None:
         return True
 
     found = await asyncio.gather(*map(try_once, candidates))
-    return True if True in found else False if False in found else None
+    answers = [answer for answer in found if answer is not None]
+    return any(answers) if answers else None
 
 
 async def open_secured(address: PeerAddress, peer: pb.PeerInfo, liveness_timeout: float) -> socket.socket:
-    """A connection, under TLS if the peer expects that."""
+    """Returns a connection, under TLS if the peer expects that."""
     connection = await connect(address, _CONNECT_TIMEOUT)
     try:
         if isinstance(address, tuple):
@@ -135,21 +136,26 @@ async def race(
         return dialler
 
     entrants = [asyncio.ensure_future(greet(address, n * _HEAD_START)) for n, address in enumerate(candidates)]
-    running, give_up_at, winner = set(entrants), None, None
+    running = set(entrants)
+    give_up_at = winner = None
     errors: list[BaseException] = []
     try:
         while running:
             done, running = await asyncio.wait(running, timeout=1, return_when=asyncio.FIRST_COMPLETED)
             for entrant in done:
-                if (error := entrant.exception()) is None:
-                    return (winner := entrant.result())
+                error = entrant.exception()
+                if error is None:
+                    winner = entrant.result()
+                    return winner
                 errors.append(error)
             if not done and give_up_at is None and isinstance(candidates[0], tuple) and peer_is_responsive():
                 give_up_at = time.monotonic() + _PATIENCE
             elif not done and give_up_at is not None and time.monotonic() > give_up_at:
                 raise TimeoutError("no answer")
-        raise max(errors, key=is_own_fault, default=OSError("it has no address that this host can use"))
+        raise max(errors, key=is_local_failure, default=OSError("it has no address that this host can use"))
     finally:
         for entrant in entrants:
-            if not (entrant.cancel() or entrant.exception()) and entrant.result() is not winner:
+            if not entrant.done():
+                entrant.cancel()
+            elif not entrant.exception() and entrant.result() is not winner:
                 entrant.result().connection.close()

@@ -30,7 +30,7 @@ from typing import NamedTuple
 from meshkit.errors import ConfigError
 from meshkit.protocol import VERSION
 from meshkit.settings import MIN_MESSAGE_SIZE
-from meshkit.transport.nonblocking import send_all, when_ready
+from meshkit.transport.async_sockets import send_all, when_ready
 from meshkit.transport.sockets import track
 
 FURTHER_FLOW, NOTICE_CHANNEL = 128, 255
@@ -54,13 +54,15 @@ class Medium(enum.Enum):
 
 
 class Purpose(NamedTuple):
+    """Which link a connection is for."""
+
     group: int
     channel: int
     source: int
     target: int
 
 
-class Identity:
+class TlsIdentity:
     """The certificate with which this rank accepts TLS links."""
 
     def __init__(self, cert_file: str, key_file: str) -> None:
@@ -76,6 +78,8 @@ class Identity:
 
 
 class _Exchange:
+    """One end of a handshake. It keeps the running HMAC of all messages so far."""
+
     def __init__(self, connection: socket.socket, secret: bytes, certificate: bytes) -> None:
         self.connection = connection
         self._transcript = hmac.new(secret, certificate, "sha256")
@@ -101,16 +105,20 @@ class _Exchange:
 
 
 class Dialler(_Exchange):
+    """The end that has connected, and will send."""
+
     def __init__(self, connection: socket.socket, secret: bytes, purpose: Purpose) -> None:
         certificate = connection.getpeercert(True) if isinstance(connection, ssl.SSLSocket) else None
         super().__init__(connection, secret, certificate or b"")
         self._hello = self._signed(_HELLO.pack(_MAGIC, *purpose, secrets.token_bytes(_NONCE_SIZE)))
 
     async def greet(self) -> None:
+        """Sends the first message, and checks the answer."""
         await send_all(self.connection, self._hello)
         self._verified(await self._read(_NONCE_SIZE + _PROOF_SIZE))
 
     async def commit(self, medium: Medium = Medium.SOCKET, memory: int | None = None) -> None:
+        """Sends the third message, which makes this connection the link."""
         if memory is None:
             await send_all(self.connection, self._signed(medium.value))
         else:
@@ -124,7 +132,10 @@ class Dialler(_Exchange):
 
 
 class Answerer(_Exchange):
+    """The end that has accepted, and will receive."""
+
     async def read_purpose(self, own_rank: int) -> Purpose:
+        """Reads and checks the first message."""
         hello = self._verified(await self._read(_HELLO.size + _PROOF_SIZE))
         magic, *fields, _ = _HELLO.unpack(hello)
         purpose = Purpose(*fields)
@@ -165,7 +176,7 @@ class Answerer(_Exchange):
 
 
 def wrap_as_client(connection: socket.socket) -> ssl.SSLSocket:
-    """The certificate needs no check against an authority, because the proofs cover it."""
+    """Wraps a connection in TLS. The certificate needs no check against an authority, because the proofs cover it."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     context.minimum_version = ssl.TLSVersion.TLSv1_3

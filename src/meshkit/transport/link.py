@@ -1,4 +1,4 @@
-"""What every transport offers. No method blocks.
+"""The interface of a link, which every transport implements. No method blocks.
 
 A link runs one way, from the rank that dialled to its peer. So no sender ever has unread input, and whatever
 it has written survives its exit.
@@ -25,7 +25,7 @@ class LinkClosedError(Exception):
 
 
 class LinkPath(enum.IntEnum):
-    """What stands between a waiting rank and its peer, from the least telling to the most."""
+    """The state of the way to a peer. A later member says more about why a call waits than an earlier one."""
 
     DIRECT = enum.auto()
     RELAYED = enum.auto()
@@ -34,7 +34,7 @@ class LinkPath(enum.IntEnum):
 
 
 class Waitable(abc.ABC):
-    """What a call can wait for. `peer` is the member on whom that depends."""
+    """Something that a call can wait for. `peer` is the member on whom it depends."""
 
     path = LinkPath.DIRECT
     # What `poll` must watch to learn of progress. Negative if the group's wakeup tells of it, or nothing does.
@@ -48,7 +48,7 @@ class Waitable(abc.ABC):
 
     @abc.abstractmethod
     def ready(self) -> bool:
-        """Whether the call would now make progress, or fail. It changes nothing."""
+        """Returns whether the call would now make progress, or fail. It changes nothing."""
 
     def before_sleep(self) -> float:
         """Arranges to be woken. Returns how long the sleep may last."""
@@ -59,7 +59,7 @@ class Waitable(abc.ABC):
 
 
 class Until(Waitable):
-    """A condition. With an `interval`, one whose coming wakes nobody."""
+    """A condition that a call waits for. If nothing wakes the call when it comes true, give an `interval` to poll."""
 
     def __init__(self, holds: Callable[[], object], peer: int, path: LinkPath, interval: float = math.inf) -> None:
         super().__init__(peer)
@@ -74,6 +74,8 @@ class Until(Waitable):
 
 
 class Link(Waitable):
+    """One end of a link. `transport` is its name in `meshkit status`."""
+
     transport: str
     worth_polling = True
 
@@ -82,9 +84,11 @@ class Link(Waitable):
 
 
 class SendLink(Link):
+    """The end that writes."""
+
     @abc.abstractmethod
     def write(self, piece: memoryview) -> int:
-        """Takes some of the piece, and returns how much."""
+        """Sends as much of the piece as fits now, and returns that number of bytes."""
 
     @property
     def round_trip(self) -> float:
@@ -96,11 +100,13 @@ class SendLink(Link):
         return False
 
     def flushed(self) -> bool:
-        """Whether all that was written would survive this process. If not, `ready` waits for that."""
+        """Returns whether all that was written would survive this process. If not, `ready` waits for that."""
         return True
 
 
 class ReceiveLink(Link):
+    """The end that reads."""
+
     def __init__(self, peer: int) -> None:
         super().__init__(peer)
         self._scratch = memoryview(b"")
@@ -108,18 +114,19 @@ class ReceiveLink(Link):
 
     @abc.abstractmethod
     def read_into(self, piece: memoryview) -> int:
-        """Fills some of the piece, and returns how much."""
+        """Fills the start of the piece with what has arrived, and returns that number of bytes."""
 
     def take(self, spins: int) -> bytes | None:
-        """The body of the next frame, if all of it comes within a short spin. Otherwise it reads nothing."""
+        """Returns the body of the next frame, if all of it comes within a short spin. Otherwise it reads nothing."""
         return None
 
     def peek(self, size: int) -> memoryview | None:
-        """Lends out the start of a piece of `size` bytes, cut at a multiple of ALIGN, until `advance`."""
+        """Returns the start of a piece of `size` bytes, cut at a multiple of ALIGN. It is valid until `advance`."""
         if len(self._scratch) < size:
             self._scratch = memoryview(bytearray(size))
         self._peeked += self.read_into(self._scratch[self._peeked : size])
         return self._scratch[:size] if self._peeked == size else None
 
     def advance(self, count: int) -> None:
+        """Consumes what `peek` has returned."""
         self._peeked = 0

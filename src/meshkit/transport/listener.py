@@ -1,4 +1,4 @@
-"""Where a rank accepts links: one TCP port and, on Linux, one abstract Unix socket."""
+"""Listens for a rank's links, on one TCP port and, on Linux, one abstract Unix socket."""
 
 from __future__ import annotations
 
@@ -19,22 +19,23 @@ from typing import Any
 from meshkit import addresses
 from meshkit.errors import ConfigError
 from meshkit.settings import Settings
+from meshkit.transport.async_sockets import Tasks, until_readable
 from meshkit.transport.cores import core_mask
-from meshkit.transport.handshake import Identity
-from meshkit.transport.nonblocking import Tasks, until_readable
+from meshkit.transport.handshake import TlsIdentity
 from meshkit.transport.sockets import track
 from meshkit.v1 import master_pb2 as pb
 
 # The system cuts it to its own limit. Python's SOMAXCONN may be an older system's.
 _BACKLOG = 65535
-# A stranger has connected, and not yet proved itself. Beyond this many, newcomers wait in the backlog, and the
-# oldest is dropped once it has had its time. So neither strays nor a crowd of peers can keep a peer out.
-_MOST_STRANGERS, _STRANGERS_TIME = 256, 1.0
+# Beyond this many connections that have not yet proved themselves, new ones wait in the backlog, and the oldest is
+# dropped once it has had its time. So neither strangers nor a crowd of peers can keep a peer out.
+_MOST_UNPROVEN = 256
+_TIME_TO_PROVE = 1.0
 _RETRY = 0.05
 
 
 def host_id() -> int:
-    """Equal for processes that share a kernel and a network stack, whatever their containers call the host."""
+    """Returns a number that is equal for processes that share a kernel and a network stack, whatever its name."""
     facts = addresses.own_addresses()[:1]  # machines that are cloned from one snapshot share the rest
     try:
         facts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")]
@@ -44,6 +45,7 @@ def host_id() -> int:
 
 
 def chosen_addresses(interface: str) -> list[str]:
+    """Returns the addresses that the setting `interface` selects, or raises if there are none."""
     found = addresses.own_addresses(interface)
     if not found:
         raise ConfigError(
@@ -58,14 +60,16 @@ def check_network_settings(settings: Settings) -> None:
     if settings.interface:
         chosen_addresses(settings.interface)
     if settings.tls_cert and settings.tls_key:
-        Identity(settings.tls_cert, settings.tls_key)
+        TlsIdentity(settings.tls_cert, settings.tls_key)
 
 
 class Listener:
+    """A rank's listening sockets, and the `peer_info` that tells its peers of them."""
+
     def __init__(self, settings: Settings, several_hosts: bool, route_to_master: str | None) -> None:
         self.several_hosts = several_hosts
         self.identity = (
-            Identity(settings.tls_cert, settings.tls_key) if settings.tls_cert and settings.tls_key else None
+            TlsIdentity(settings.tls_cert, settings.tls_key) if settings.tls_cert and settings.tls_key else None
         )
         loopback = addresses.loopback_host()
         # With TLS wanted but no certificate to offer, other hosts get to this rank by the relay.
@@ -94,7 +98,7 @@ class Listener:
             local.bind(f"\0{self.peer_info.local_name}")
             local.listen(_BACKLOG)
             self._sockets.append(local)
-        self._strangers: dict[socket.socket, tuple[float, asyncio.Task[None]]] = {}  # oldest first
+        self._unproven: dict[socket.socket, tuple[float, asyncio.Task[None]]] = {}  # oldest first
 
     def serve(
         self,
@@ -102,12 +106,15 @@ class Listener:
         answer: Callable[[socket.socket], Coroutine[Any, Any, None]],
         on_trouble: Callable[[OSError | None], None],
     ) -> None:
-        """`answer` owns each connection. `on_trouble` hears when accepting keeps failing, and when it works again."""
+        """Accepts connections in the background, and hands each to `answer`, which then owns it.
+
+        `on_trouble` gets the error when accepting keeps failing, and None when it works again.
+        """
 
         async def accept(listening: socket.socket) -> None:
             failing_since = None
             while True:
-                while len(self._strangers) >= _MOST_STRANGERS and not self._drop_oldest():
+                while len(self._unproven) >= _MOST_UNPROVEN and not self._drop_oldest():
                     await asyncio.sleep(_RETRY)
                 try:
                     await until_readable(listening)  # without a free descriptor, `accept` fails even if nobody is there
@@ -116,18 +123,19 @@ class Listener:
                     continue
                 except OSError as error:  # out of descriptors or memory, perhaps only for a moment
                     failing_since = failing_since or time.monotonic()
-                    if not self._drop_oldest() and time.monotonic() > failing_since + _STRANGERS_TIME:
+                    if not self._drop_oldest() and time.monotonic() > failing_since + _TIME_TO_PROVE:
                         on_trouble(error)
                     await asyncio.sleep(_RETRY)
                     continue
                 if failing_since:
-                    on_trouble(failing_since := None)
+                    failing_since = None
+                    on_trouble(None)
                 connection.setblocking(False)
                 if self.identity and connection.family != socket.AF_UNIX:
                     with contextlib.suppress(OSError):  # it has been reset already, as `answer` will find
                         secure = self.identity.context.wrap_socket
                         connection = track(secure(connection, server_side=True, do_handshake_on_connect=False))
-                self._strangers[connection] = (time.monotonic(), tasks.start(answer(connection)))
+                self._unproven[connection] = (time.monotonic(), tasks.start(answer(connection)))
                 await asyncio.sleep(0)
 
         for listening in self._sockets:
@@ -135,16 +143,18 @@ class Listener:
             tasks.start(accept(listening))
 
     def forget(self, connection: socket.socket) -> None:
-        """The connection has proved itself, or has been closed."""
-        self._strangers.pop(connection, None)
+        """Stops counting a connection as unproven, because it has proved itself or has been closed."""
+        self._unproven.pop(connection, None)
 
     def _drop_oldest(self) -> bool:
-        for connection, (since, task) in self._strangers.items():
-            if time.monotonic() > since + _STRANGERS_TIME:
-                self.forget(connection)
-                return task.cancel()
-            break
-        return False
+        """Drops the oldest unproven connection if it has had its time, and returns whether it did."""
+        if not self._unproven:
+            return False
+        connection, (since, task) = next(iter(self._unproven.items()))
+        if time.monotonic() <= since + _TIME_TO_PROVE:
+            return False
+        self.forget(connection)
+        return task.cancel()
 
     def close(self) -> None:
         for listening in self._sockets:
@@ -152,6 +162,7 @@ class Listener:
 
 
 def _listen_on_one_port(hosts: list[str], port_range: range | None) -> list[socket.socket]:
+    """Returns a listening socket for each address, all with the same free port."""
     # A private generator leaves the script's seeded one alone.
     ports = random.Random().sample(port_range, len(port_range)) if port_range else [0] * 8
     for port in ports:

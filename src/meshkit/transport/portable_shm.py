@@ -1,4 +1,4 @@
-"""Same host, on any processor: a ring buffer in shared memory whose two counters travel over the Unix socket.
+"""Links within a host, on any processor: a ring buffer in shared memory whose two counters travel over a Unix socket.
 
 Each end tells the other how far it has come only after it has copied, and the other looks at that memory only after it
 has read the counter. The kernel's lock on the socket orders the two, whatever the processor may do with plain stores.
@@ -19,7 +19,9 @@ from meshkit.transport.link import ALIGN, Link, LinkClosedError, ReceiveLink, Se
 _COUNTER = struct.Struct("=Q")
 
 
-class _Ring(Link):
+class _PortableRing(Link):
+    """What both ends share: the mapping, and the exchange of their counters."""
+
     transport = "shm"
 
     def __init__(self, peer: int, connection: socket.socket, memory: int) -> None:
@@ -40,6 +42,7 @@ class _Ring(Link):
         self._socket.close()
 
     def _listen(self) -> None:
+        """Reads the other end's newest counter, if one has come."""
         try:
             counters = self._socket.recv(512 * _COUNTER.size)
         except OSError as error:
@@ -51,7 +54,7 @@ class _Ring(Link):
         self._ended |= not counters
 
     def _tell(self) -> bool:
-        """Returns False if the socket is full."""
+        """Sends this end's counter. Returns False if the socket is full."""
         try:
             self._socket.send(_COUNTER.pack(self._position), socket.MSG_NOSIGNAL)
         except OSError as error:  # if the other end is gone, `_listen` finds that out
@@ -62,7 +65,7 @@ class _Ring(Link):
         return True
 
 
-class PortableSendLink(_Ring, SendLink):
+class PortableSendLink(_PortableRing, SendLink):
     events = select.POLLIN
 
     def write(self, piece: memoryview) -> int:
@@ -85,7 +88,7 @@ class PortableSendLink(_Ring, SendLink):
         return is_told
 
 
-class PortableReceiveLink(_Ring, ReceiveLink):
+class PortableReceiveLink(_PortableRing, ReceiveLink):
     events = select.POLLIN
 
     def ready(self) -> bool:
@@ -107,7 +110,8 @@ class PortableReceiveLink(_Ring, ReceiveLink):
             self._tell()
 
     def read_into(self, piece: memoryview) -> int:
-        if (arrived := self.peek(min(len(piece), shm.STRIDE))) is None:
+        arrived = self.peek(min(len(piece), shm.STRIDE))
+        if arrived is None:
             return 0
         piece[: len(arrived)] = arrived
         self.advance(len(arrived))

@@ -33,6 +33,8 @@ class RelayTransport(Protocol):
 
 
 class Route(NamedTuple):
+    """The way through the master to the other end of one link."""
+
     transport: RelayTransport
     group: int
     channel: int
@@ -43,7 +45,7 @@ class Route(NamedTuple):
 
 
 class RelaySendLink(SendLink):
-    """The event loop only queues the receiver's answers. Whoever writes reads them."""
+    """The sending end of a relayed link. The event loop only queues the answers, and the writer reads them."""
 
     transport, path, worth_polling = "relay", LinkPath.RELAYED, False
 
@@ -60,7 +62,7 @@ class RelaySendLink(SendLink):
         self._round = 0
 
     def write(self, piece: memoryview) -> int:
-        """Small pieces wait for each other, until the writer has to wait."""
+        """Buffers the piece, and sends the buffer once it makes a chunk or the window is full."""
         self._read_answers()
         count = min(len(piece), _CHUNK, self._read + WINDOW - self._written - len(self._unsent))
         self._unsent += piece[:count]
@@ -89,13 +91,15 @@ class RelaySendLink(SendLink):
         return _ASK_INTERVAL
 
     def ask(self) -> None:
-        """An empty chunk draws a receipt, or the report of a gap."""
+        """Asks where the receiver stands. It answers an empty chunk with a receipt, or with the report of a gap."""
         self._active_at = time.monotonic()
         self._route.send(DATA, self._written, self._round)
 
     def on_answer(self, kind: int, received: int, second: int) -> None:
-        self._active_at, self.answered = time.monotonic(), True
-        # One that says nothing new is no progress, and must not end a wait.
+        """Queues an answer. `second` is how much has been read for a receipt, and the round of resends for a gap."""
+        self._active_at = time.monotonic()
+        self.answered = True
+        # An answer that says nothing new is no progress, and must not end a wait.
         if kind == GAP or received > self._received or second > self._read:
             self._answers.append((kind, received, second))
 
@@ -122,6 +126,8 @@ class RelaySendLink(SendLink):
 
 
 class RelayReceiveLink(ReceiveLink):
+    """The receiving end of a relayed link. The event loop adds chunks, and the reader takes them."""
+
     transport, path, worth_polling = "relay", LinkPath.RELAYED, False
 
     def __init__(self, route: Route) -> None:

@@ -1,4 +1,4 @@
-"""Same host: a ring buffer in anonymous shared memory, beside a Unix socket.
+"""Links within a host: a ring buffer in anonymous shared memory, beside a Unix socket.
 
 The socket carries no data. It wakes a sleeper, and its end reveals a death. The memory is no file,
 so it needs no room in /dev/shm and cannot be left behind. Data is published by a plain store of
@@ -26,15 +26,17 @@ STRIDE = 512 << 10
 
 # Indices of 8-byte words in the header, each on a cache line of its own.
 _WRITTEN, _READ, _READER_ASLEEP, _WRITER_ASLEEP = 0, 16, 32, 48
+# Where the ring begins, behind the header.
 DATA = 4096
 # For rounding a piece, or a frame with its header, up to a multiple of ALIGN.
 _PAD, _FRAME_PAD, _WHOLE = ALIGN - 1, ALIGN + 7, -ALIGN
+# The longest sleep, in seconds, whose wake-up may be missed.
 SHORT_SLEEP = 0.004
 _CLOSE_ON_EXEC = 1
 
 
 def create_memory(size: int = 0) -> int:
-    """By default, for a ring."""
+    """Returns the descriptor of new shared memory. The default size is that of a ring."""
     # Python has `os.memfd_create` only if the libc that it was built against did, and conda-forge's did not.
     create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
     memory: int = create(b"meshkit-link", _CLOSE_ON_EXEC) if create else -1
@@ -49,8 +51,10 @@ def create_memory(size: int = 0) -> int:
 
 
 class _Ring(Link):
+    """What both ends share: the mapping, this end's position, and sleeping until the other end wakes it."""
+
     transport = "shm"
-    _asleep: int
+    _asleep: int  # the index of the word by which this end asks to be woken
 
     def __init__(self, peer: int, connection: socket.socket, memory: int) -> None:
         super().__init__(peer)

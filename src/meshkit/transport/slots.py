@@ -1,4 +1,4 @@
-"""Same host: each rank of a group has two slots in shared memory, which it fills in turn and all the others read.
+"""Shared slots: each rank of a group on one host has two in shared memory, which it fills in turn and all others read.
 
 Together they carry a round among all ranks in one step, and their data can be reduced where it lies.
 A rank posts round n + 2 only after all have posted n + 1, and so have done with n. That is why two slots suffice.
@@ -33,7 +33,7 @@ _SIZE = _PAGE + 2 * (_PAGE + CAPACITY) + WINDOW
 
 
 class RankSlots:
-    """One rank's."""
+    """One rank's shared memory: two slots with their headers, and a window."""
 
     def __init__(self, memory: int) -> None:
         whole = memoryview(mmap.mmap(memory, _SIZE))
@@ -47,7 +47,7 @@ class RankSlots:
 
 
 class OwnSlots(RankSlots):
-    """It keeps the descriptor, to hand to each peer."""
+    """This rank's shared memory, with the descriptor that it hands to each peer."""
 
     def __init__(self) -> None:
         self.memory = shm.create_memory(_SIZE)
@@ -62,7 +62,7 @@ class OwnSlots(RankSlots):
 
 
 class _SlotLink(Link):
-    """It carries no pieces."""
+    """A link that carries no pieces. It has passed on a rank's memory, wakes a sleeper, and reveals a death."""
 
     transport = "shm"
 
@@ -113,7 +113,7 @@ class SlotReceiveLink(_SlotLink, ReceiveLink):
 
 
 class SharedSlots:
-    """For the thread that has the group's turn."""
+    """The slots of all ranks of a group. Only the thread that has the group's turn may use them."""
 
     def __init__(self, rank: int, senders: Sequence[SlotSendLink], receivers: Mapping[int, SlotReceiveLink]) -> None:
         own = senders[0].slots
@@ -124,6 +124,7 @@ class SharedSlots:
         # By phase, and then by rank.
         self._headers = [[each.headers[side] for each in order] for order, side in phases]
         self.data = [[each.data[side] for each in order] for order, side in phases]
+        # By phase: this rank's header, and each peer's with the link to wait on.
         self._views = [(row[rank], [(row[other], receivers[other]) for other in receivers]) for row in self._headers]
         self.rank, self.windows = rank, [each.window for each in slots]
         # The last round that this rank has posted.
@@ -155,11 +156,12 @@ class SharedSlots:
         return is_agreed
 
     def put_entry(self, entry: bytes) -> None:
+        """Writes into this rank's next slot, for `meet` to publish."""
         phase = (self.stamp + 1) % PHASES
         self.data[phase][self.rank][: len(entry)] = entry
         self._headers[phase][self.rank][2] = len(entry)
 
     def entries(self) -> list[memoryview]:
-        """In rank order. They are good until the next round is posted."""
+        """Returns all ranks' entries of the last round, in rank order. They are valid until the next is posted."""
         phase = self.stamp % PHASES
         return [data[: header[2]] for data, header in zip(self.data[phase], self._headers[phase], strict=True)]

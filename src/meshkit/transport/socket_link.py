@@ -8,51 +8,37 @@ early waits in the kernel.
 
 from __future__ import annotations
 
-import contextlib
 import select
 import socket
 import ssl
-import sys
 from collections.abc import Callable
 
 from meshkit.process.interrupts import reraise_interrupt
-from meshkit.transport import tcp_info
+from meshkit.transport import tcp
 from meshkit.transport.link import ALIGN, FRAME_HEADER, Link, LinkClosedError, ReceiveLink, SendLink
 
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-# It also keeps one system call short, so that the other direction gets its turn.
+# The size of a stripe. It also keeps each system call short, so that the other direction gets its turn.
 STRIPE = 512 << 10
 MOST_FLOWS = 8
 _SMALL_FRAME = 1024
-_KEEPALIVE_PROBES = 3
-
-
-def keep_alive(connection: socket.socket, liveness_timeout: float) -> None:
-    """Keeps an idle flow in the tables of NATs, and ends a dead one after about `liveness_timeout`.
-
-    TCP_USER_TIMEOUT is not used: it would also end a link whose reader is merely slow.
-    """
-    interval = max(1, round(liveness_timeout / (_KEEPALIVE_PROBES + 1)))
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    idle = "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE"
-    for name, value in ((idle, interval), ("TCP_KEEPINTVL", interval), ("TCP_KEEPCNT", _KEEPALIVE_PROBES)):
-        with contextlib.suppress(AttributeError, OSError):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def _nothing_moved(error: OSError) -> int:
+    """Returns 0 if the socket would only have blocked, and otherwise raises."""
     reraise_interrupt(error)
     if isinstance(error, _WOULD_BLOCK):
         return 0
     raise LinkClosedError from None
 
 
-class _Stream(Link):
+class _SocketLink(Link):
+    """What both ends share: the flows, and the position in the present stripe."""
+
     def __init__(self, peer: int, connection: socket.socket) -> None:
         super().__init__(peer)
         connection.setblocking(False)
-        # By number. The event loop replaces it with a larger one.
+        # The connections by number. The event loop adds one by replacing the dict, so readers need no lock.
         self.flows = {0: connection}
         self._socket, self.descriptor = connection, connection.fileno()
         # The bytes that are left of this stripe, or 0 before its first byte; and the flow of the next.
@@ -82,7 +68,7 @@ class _Stream(Link):
         self.descriptor = self._socket.fileno()
 
 
-class StreamSendLink(_Stream, SendLink):
+class SocketSendLink(_SocketLink, SendLink):
     events = select.POLLOUT
 
     def __init__(self, peer: int, connection: socket.socket) -> None:
@@ -92,7 +78,7 @@ class StreamSendLink(_Stream, SendLink):
 
     @property
     def round_trip(self) -> float:
-        return tcp_info.shortest_round_trip(self.flows[0]) if self.transport != "unix" else 0.0
+        return tcp.shortest_round_trip(self.flows[0]) if self.transport != "unix" else 0.0
 
     def write(self, piece: memoryview) -> int:
         try:
@@ -113,15 +99,17 @@ class StreamSendLink(_Stream, SendLink):
         """Returns the present flow while that keeps up, and otherwise the one with the shortest queue."""
         flows = self.flows
         present = next(number for number, flow in flows.items() if flow is self._socket)
-        if (len(flows) == 1 and not self.widen) or tcp_info.queued_bytes(self._socket) < STRIPE // 2:
+        if (len(flows) == 1 and not self.widen) or tcp.queued_bytes(self._socket) < STRIPE // 2:
             return present
         if widen := self.widen:
             self.widen = None
             widen()
-        return min(flows, key=lambda number: tcp_info.queued_bytes(flows[number]) + STRIPE * (number == present))
+        queued = {number: tcp.queued_bytes(flow) for number, flow in flows.items()}
+        queued[present] += STRIPE  # the stripe that it is about to carry
+        return min(queued, key=queued.__getitem__)
 
 
-class StreamReceiveLink(_Stream, ReceiveLink):
+class SocketReceiveLink(_SocketLink, ReceiveLink):
     events = select.POLLIN
 
     def ready(self) -> bool:
@@ -147,7 +135,8 @@ class StreamReceiveLink(_Stream, ReceiveLink):
     def read_into(self, piece: memoryview) -> int:
         try:
             if not self._left:
-                if not (number := self._socket.recv(1)):
+                number = self._socket.recv(1)
+                if not number:
                     raise LinkClosedError
                 self._following, self._left = number[0], STRIPE
             count = self._socket.recv_into(piece[: self._left])

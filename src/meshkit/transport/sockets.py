@@ -14,12 +14,13 @@ _tracked: weakref.WeakValueDictionary[int, socket.socket] = weakref.WeakValueDic
 
 
 def track(connection: S) -> S:
+    """Notes a socket for `release_in_child`, and returns it."""
     _tracked[id(connection)] = connection
     return connection
 
 
 def release_in_child() -> None:
-    """Closing a copy sends nothing. Keeping it would hide the parent's death from its peers."""
+    """Closes a forked child's copies of our sockets, which would hide the parent's death. That sends nothing."""
     for connection in list(_tracked.values()):
         connection.close()
 
@@ -32,7 +33,7 @@ def send_wake_byte(connection: socket.socket) -> None:
 
 
 def drain_wake_bytes(connection: socket.socket) -> bool:
-    """Returns whether the other end is still there."""
+    """Reads the bytes that woke this end, and returns whether the other end is still there."""
     try:
         return bool(connection.recv(4096))
     except OSError as error:

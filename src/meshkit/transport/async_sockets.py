@@ -1,4 +1,7 @@
-"""Sockets and tasks on the client's event loop. asyncio's own streams would keep the sockets, which links need."""
+"""Operations on plain and TLS sockets, and tasks, for the client's event loop.
+
+asyncio's streams would own the sockets, which a link needs after the handshake, and its `sock_*` calls refuse TLS.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ T = TypeVar("T")
 
 
 class Tasks:
-    """Some tasks that end together. What one of them raises goes to the loop's exception handler at once."""
+    """A set of tasks that are cancelled together. What one raises goes to the loop's exception handler at once."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[None]] = set()
@@ -48,23 +51,29 @@ async def until_readable(connection: socket.socket) -> None:
     await _until(loop.add_reader, loop.remove_reader, connection.fileno())
 
 
-async def until_writable(connection: socket.socket) -> None:
+async def _until_writable(connection: socket.socket) -> None:
     loop = asyncio.get_running_loop()
     await _until(loop.add_writer, loop.remove_writer, connection.fileno())
 
 
 async def when_ready(connection: socket.socket, operation: Callable[..., T], *arguments: Any, sends: bool = False) -> T:
+    """Repeats a socket's operation until it does not block, and returns its result."""
     while True:
         try:
             return operation(*arguments)
-        except (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError) as error:
-            writes = sends if isinstance(error, BlockingIOError) else isinstance(error, ssl.SSLWantWriteError)
-        await (until_writable if writes else until_readable)(connection)
+        except ssl.SSLWantReadError:
+            wait = until_readable
+        except ssl.SSLWantWriteError:
+            wait = _until_writable
+        except BlockingIOError:
+            wait = _until_writable if sends else until_readable
+        await wait(connection)
 
 
 async def send_all(connection: socket.socket, data: bytes) -> None:
     while data:
-        data = data[await when_ready(connection, connection.send, data, sends=True) :]
+        count = await when_ready(connection, connection.send, data, sends=True)
+        data = data[count:]
 
 
 async def finish_tls(connection: socket.socket) -> None:
