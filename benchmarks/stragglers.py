@@ -18,9 +18,9 @@ from pathlib import Path
 import psutil
 
 from meshkit.access.tokens import secret_of
-from meshkit.client.sampler import REPORT_INTERVAL
 from meshkit.settings import Settings
 from meshkit.v1 import master_pb2 as pb
+from meshkit.watching.sampling.sampler import REPORT_INTERVAL
 
 from contest import format_time, use_test_harness
 
@@ -48,8 +48,8 @@ def call_often(seconds: float) -> tuple[float, float, float]:
     import torch.distributed as dist
 
     import meshkit
-    from meshkit.client.sampler import Sampler
-    from meshkit.watching.watcher import Watcher
+    from meshkit.watching.sampling.sampler import Sampler
+    from meshkit.watching.torch.watcher import Watcher
 
     pieces = [0.0]
 

@@ -39,8 +39,8 @@ def train(rank: int, rounds: int) -> tuple[list[float], list[float], float]:
     import torch.distributed as dist
 
     import meshkit
-    from meshkit.client.sampler import Sampler
-    from meshkit.watching.observer import Observer
+    from meshkit.watching.sampling.sampler import Sampler
+    from meshkit.watching.torch.observer import Observer
 
     running, look, sleep_until = threading.Event(), Observer.look, Sampler._sleep_until
     Sampler._sleep_until = lambda *arguments: running.wait() and sleep_until(*arguments)

@@ -11,11 +11,12 @@ from meshkit import protocol
 from meshkit.access.tokens import secret_of
 from meshkit.addresses import Endpoint
 from meshkit.client.authentication import Authentication
+from meshkit.process import grpc_setup
 from meshkit.protocol import pack_ranks
 from meshkit.settings import Settings
 from meshkit.v1 import master_pb2 as pb
 
-with protocol.quiet_grpc():
+with grpc_setup.quiet_grpc():
     import grpc
 
 

@@ -17,9 +17,9 @@ import math
 import random
 
 from meshkit import protocol
-from meshkit.client import effects as client
+from meshkit.client import actions as client
+from meshkit.client.failover import FailoverOrder, ProbeResult
 from meshkit.client.lease import Lease
-from meshkit.client.succession import Sighting, Succession
 from meshkit.client.watchdog import TICK
 from meshkit.collectives.view_change import change_view
 from meshkit.core.call import COLLECTIVE, VIEW_CHANGE
@@ -37,7 +37,7 @@ from meshkit.elastic.progress import (
 )
 from meshkit.errors import JoinError, MeshError, MismatchError, PeerLostError
 from meshkit.master import effects as master
-from meshkit.master.state import Master
+from meshkit.master.state_machine import Master
 from meshkit.transport.link import LinkPath, Until
 from meshkit.v1 import master_pb2 as pb
 
@@ -80,7 +80,7 @@ class Rank(simulation.Rank):
         self.peers = {}  # by id
         self.state, self.outcome, self.late_votes, self.warning = None, None, 0, ""
         self.is_spare = self.several_hosts = self.peeks = False
-        self.succession, self.found, self.epoch, self.has_waited = None, iter(()), 0, False
+        self.failover_order, self.found, self.epoch, self.has_waited = None, iter(()), 0, False
         self.renews_at = 0.0
         world.ranks.append(self)
 
@@ -278,7 +278,7 @@ class Rank(simulation.Rank):
         effects, self.effects[:] = list(self.effects), []
         for effect in effects:
             match effect:
-                case client.Tell(message) if self.stream and self.stream.is_greeted:
+                case client.SendToMaster(message) if self.stream and self.stream.is_greeted:
                     self.stream.up.append(message)
                 case client.Warn(text):
                     self.warning = text
@@ -286,7 +286,7 @@ class Rank(simulation.Rank):
                     world.gossip(self, departure)
                 case client.ProbePeer(peer, _):
                     self.watchdog.on_probe(peer, world.probe(self.host, self.peers[peer]), world.now)
-                case client.Verdict(wait, departure):
+                case client.AbortWait(wait, departure):
                     wait.call.scope.queue.reporter.verdicts.append((wait, departure))
 
     def leave(self, error):
@@ -318,11 +318,11 @@ class Rank(simulation.Rank):
 
     def find_master(self):
         world = self.world
-        if self.succession is None:
+        if self.failover_order is None:
             return world.servers.get(world.first_host)
 
         def host_at(epoch):
-            return self.succession.host_at(epoch) or world.first_host
+            return self.failover_order.host_at(epoch) or world.first_host
 
         def start(epoch):
             world.starting.setdefault(self.host, world.now + world.random.choice([TICK, 2 * TICK, 3.0]))
@@ -333,8 +333,8 @@ class Rank(simulation.Rank):
 
         epoch, self.peeks, self.has_waited = next(self.found, None), self.peeks or self.has_waited, False
         if epoch is None:
-            away = world.now - self.membership.away_since
-            self.found, self.peeks = self.succession.sweep(self.membership.living, away, look, start), False
+            away = world.now - self.membership.disconnected_since
+            self.found, self.peeks = self.failover_order.sweep(self.membership.living, away, look, start), False
             epoch = next(self.found, None)
         self.epoch = epoch or 0
         return None if epoch is None else world.servers.get(host_at(epoch))
@@ -342,9 +342,9 @@ class Rank(simulation.Rank):
     def handle(self, message):
         world, membership = self.world, self.membership
         match message.WhichOneof("body"):
-            case "greeting" if self.succession:
-                world.tally["moves"] += message.greeting.epoch > self.succession.epoch
-                self.succession.epoch, self.found = message.greeting.epoch, iter(())
+            case "greeting" if self.failover_order:
+                world.tally["moves"] += message.greeting.epoch > self.failover_order.epoch
+                self.failover_order.epoch, self.found = message.greeting.epoch, iter(())
                 super().handle(message)
             case "listen":
                 self.is_spare, self.several_hosts = message.listen.as_spare, message.listen.several_hosts
@@ -391,7 +391,7 @@ class Rank(simulation.Rank):
         membership.master_is_embedded, membership.master_can_move = world.mode != STANDALONE, world.mode == "movable"
         if world.mode != STANDALONE:
             hosts = {member: peer.host for member, peer in sorted(self.peers.items())}
-            self.succession = Succession(self.id, hosts, membership.master_can_move)
+            self.failover_order = FailoverOrder(self.id, hosts, membership.master_can_move)
 
 
 class World:
@@ -521,10 +521,10 @@ class World:
 
     def sight(self, host, place):
         if not self.connects(host, place):
-            return Sighting.VACANT if self._is_rejected(host, place) else Sighting.SILENT
+            return ProbeResult.VACANT if self._is_rejected(host, place) else ProbeResult.SILENT
         if place not in self.servers:
-            return Sighting.VACANT
-        return Sighting.SILENT if self.now < self.servers[place].thaws_at else Sighting.MASTER
+            return ProbeResult.VACANT
+        return ProbeResult.SILENT if self.now < self.servers[place].thaws_at else ProbeResult.MASTER
 
     def is_link_broken(self, view, source, target):
         pair, hosts = frozenset([source, target]), frozenset([source.host, target.host])
@@ -670,7 +670,7 @@ class World:
                 self.disconnect(rank)
         elif self.now >= rank.redials_at and not rank.membership.expelled:
             server = rank.find_master()
-            if server and self.sight(rank.host, server.host) is Sighting.MASTER:
+            if server and self.sight(rank.host, server.host) is ProbeResult.MASTER:
                 rank.stream = stream = Stream(next(self._numbers), rank, server)
                 server.streams[stream.number] = stream
                 stream.up.append(rank.hello())
@@ -700,11 +700,11 @@ class World:
     def _carry_out(self, server):
         while server.master.effects:
             match server.master.effects.pop(0):
-                case master.Send(connection, message) if connection in server.streams:
+                case master.SendMessage(connection, message) if connection in server.streams:
                     server.streams[connection].down.append(message)
                     if message.HasField("refusal"):
                         self._drop(server.streams[connection])
-                case master.Close(connection) if connection in server.streams:
+                case master.CloseStream(connection) if connection in server.streams:
                     self._drop(server.streams[connection])
                 case master.ProbePort(attempt, rank, _, port):
                     found = self.probe(server.host, self.ranks[port - 1])
@@ -713,7 +713,7 @@ class World:
                 case master.WatchPort() as watch:
                     if self.probe(server.host, self.ranks[watch.port - 1]):
                         server.watches.add(watch)
-                case master.Note(event):
+                case master.LogEvent(event):
                     self.tally[event] += event == "master_deposed"
 
 

@@ -16,7 +16,7 @@ import time
 import types
 from concurrent.futures import ProcessPoolExecutor
 
-from meshkit.client import effects as client
+from meshkit.client import actions as client
 from meshkit.client.membership import Membership
 from meshkit.client.watchdog import TICK, Watchdog
 from meshkit.collectives.view_change import change_view
@@ -29,7 +29,7 @@ from meshkit.core.waiting import any_ready
 from meshkit.core.watching import WaitReporter
 from meshkit.errors import JoinError, MeshError, MeshTimeoutError
 from meshkit.master import effects as master
-from meshkit.master.state import Master
+from meshkit.master.state_machine import Master
 from meshkit.process.stacks import Site
 from meshkit.settings import Settings
 from meshkit.transport.link import LinkPath, Until
@@ -241,13 +241,13 @@ class Rank:
         effects, self.effects[:] = list(self.effects), []
         for effect in effects:
             match effect:
-                case client.Tell(message) if self.stream and self.stream.is_greeted:
+                case client.SendToMaster(message) if self.stream and self.stream.is_greeted:
                     self.stream.up.append(message)
                 case client.Gossip(departure):
                     world.gossip(self, departure)
                 case client.ProbePeer(peer, _):
                     self.watchdog.on_probe(peer, world.ranks[peer].fate in ("alive", "frozen"), world.now)
-                case client.Verdict(wait, departure):
+                case client.AbortWait(wait, departure):
                     self._note_verdict(wait, departure)
                     wait.call.scope.queue.reporter.verdicts.append((wait, departure))
 
@@ -308,7 +308,7 @@ class Rank:
             case "stall_report":
                 self.watchdog.on_stall_report(message.stall_report)
             case "departure":
-                self.membership.on_verdict(message.departure)
+                self.membership.on_departure(message.departure)
             case "next_view":
                 self.membership.on_next_view(message.next_view)
                 # The worst moment: some ranks have the view, and others do not.
@@ -441,11 +441,11 @@ class World:
                     rank.membership.disconnected("simulated", self.now)
             elif rank.fate == "frozen" and self.now >= rank.frozen_at + LIVENESS:  # it has not answered the pings
                 self.disconnect(rank)
-            if rank.fate != "alive" or rank.membership.away_since is not None:
+            if rank.fate != "alive" or rank.membership.disconnected_since is not None:
                 rank.unheard_at = self.now
             if rank.fate == "alive":
-                away_since = rank.membership.away_since
-                self.had_long_outage |= away_since is not None and self.now >= away_since + 1.5
+                disconnected_since = rank.membership.disconnected_since
+                self.had_long_outage |= disconnected_since is not None and self.now >= disconnected_since + 1.5
                 self._serve(rank, runs)
             if self.restart_is_due:
                 self._restart()
@@ -476,7 +476,7 @@ class World:
 
     def _carry_out(self):
         for effect in self._master.effects:
-            if isinstance(effect, master.Send) and effect.connection in self._streams:
+            if isinstance(effect, master.SendMessage) and effect.connection in self._streams:
                 self._streams[effect.connection][0].down.append(effect.message)
             elif isinstance(effect, master.ProbePort):
                 listens = self.ranks[effect.rank].fate in ("alive", "frozen")

@@ -28,7 +28,7 @@ if _typing.TYPE_CHECKING:
     from meshkit.launch.spawning import spawn
     from meshkit.values.ops import MAX, MEAN, MIN, PROD, SUM
     from meshkit.values.rows import CONCAT
-    from meshkit.watching.starting import watch
+    from meshkit.watching.torch.starting import watch
     from meshkit.world import (
         all_gather,
         all_reduce,

@@ -36,7 +36,7 @@ class Endpoint:
     addresses: tuple[Address, ...]
     tls: bool
     # What to tell a user when nothing listens there.
-    cure: str
+    hint: str
     # It may be left over from an earlier attempt, so that no answer from it is final.
     provisional: bool = False
     # For an embedded master: starts one on this host, with the same port and ticket. Returns whether one listens.
@@ -55,9 +55,9 @@ class Locator(Protocol):
 def served_at(address: Address, tls: bool) -> Locator:
     """For a master that somebody else runs."""
     host = "" if is_loopback(address.host) else " --host 0.0.0.0"
-    cure = f"Start a master there with: meshkit-master{host} --port {address.port}"
+    hint = f"Start a master there with: meshkit-master{host} --port {address.port}"
     advice = f"Open port {address.port} in any firewall, and publish it if the master is in a container"
-    endpoint = Endpoint((address,), tls, cure, port_advice="" if is_loopback(address.host) else advice)
+    endpoint = Endpoint((address,), tls, hint, port_advice="" if is_loopback(address.host) else advice)
     return lambda *, retry, formed: endpoint
 
 

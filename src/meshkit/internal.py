@@ -39,8 +39,8 @@ from meshkit.values.pytree import map_leaves
 from meshkit.world import default_group, has_joined
 
 if TYPE_CHECKING:
-    from meshkit.client.agent import Agent
-    from meshkit.client.store import StoreClient
+    from meshkit.client.store_client import StoreClient
+    from meshkit.client.torchrun_agent import AgentClient
 
 __all__ = [
     "TRUNCATED_MEAN",
@@ -236,17 +236,17 @@ def _placed(launch: Launch, store: Any, host: str | None) -> Launch:
 
 
 def open_store(settings: Settings, name: str, rewrite: bool) -> StoreClient:
-    from meshkit.client.store import StoreClient
+    from meshkit.client.store_client import StoreClient
 
     assert settings.master is not None
     return StoreClient(settings, served_at(settings.master, settings.tls), name, rewrite)
 
 
-def open_agent(settings: Settings, **state: Any) -> Agent:
+def open_agent(settings: Settings, **state: Any) -> AgentClient:
     """`state` has the fields of the message `Agent`."""
-    from meshkit.client.agent import Agent
+    from meshkit.client.torchrun_agent import AgentClient
 
-    return Agent(settings, state)
+    return AgentClient(settings, state)
 
 
 # ---- Joining anew ----

@@ -38,7 +38,7 @@ class Reservation(NamedTuple):
 class _LauncherNotes:
     """Tells `meshkit run` what a client learns."""
 
-    def on_stranded(self) -> None:
+    def on_secondary_failure(self) -> None:
         notes.tell(notes.Note.BYSTANDER)
 
     def on_given_up(self, pid: int) -> None:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
-import os
 from collections.abc import Iterable, Iterator
 
 from meshkit.text import runs
@@ -84,7 +82,7 @@ def neighbours(rank: int, size: int) -> list[int]:
     return [(rank + (1 << step)) % size for step in range((size - 1).bit_length())]
 
 
-def strands(departure: pb.Departure, wait: pb.Wait) -> bool:
+def blocks(departure: pb.Departure, wait: pb.Wait) -> bool:
     """Whether a departure means that the waiting call can never complete."""
     if departure.group not in (WHOLE_JOB, wait.group):
         return False
@@ -98,35 +96,3 @@ def strands(departure: pb.Departure, wait: pb.Wait) -> bool:
 def chunks(data: bytes, message_limit: int) -> Iterator[bytes]:
     step = min(message_limit, 1 << 20) - _CHUNK_OVERHEAD
     return (data[start : start + step] for start in range(0, len(data), step))
-
-
-def grpc_options(max_message_size: int, liveness_timeout: float) -> list[tuple[str, int | str]]:
-    """Limits and pings for either end. A silent connection ends within `liveness_timeout`."""
-    interval, patience = int(liveness_timeout * 250), int(liveness_timeout * 750)
-    return [
-        ("grpc.max_send_message_length", max_message_size),
-        ("grpc.max_receive_message_length", max_message_size),
-        ("grpc.keepalive_time_ms", interval),
-        ("grpc.keepalive_timeout_ms", patience),
-        # Without this one, an unanswered ping is given a minute whatever the keepalive timeout says.
-        ("grpc.http2.ping_timeout_ms", patience),
-        ("grpc.http2.max_pings_without_data", 0),
-    ]
-
-
-@contextlib.contextmanager
-def quiet_grpc() -> Iterator[None]:
-    """gRPC reads these variables once, as it starts, and has no other way to set them.
-
-    Its log repeats what our errors say. While the GIL is held, older releases answer pings only from the backup
-    poller, which by default runs every 5 s. For its fork handlers, see `grpc_forks`.
-    """
-    wanted = {"GRPC_VERBOSITY": "NONE", "GRPC_CLIENT_CHANNEL_BACKUP_POLL_INTERVAL_MS": "100"}
-    wanted["GRPC_ENABLE_FORK_SUPPORT"] = "0"
-    added = {name: value for name, value in wanted.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)

@@ -235,14 +235,14 @@ class Settings:
         """An argument beats a variable, which beats the default. The arguments of `keeping` still count."""
         for name in arguments.keys() - _PARSERS.keys():
             close = difflib.get_close_matches(name, _PARSERS, n=1)
-            cure = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(_PARSERS)}"
-            raise ConfigError(f"there is no setting called {name!r}: {cure}")
+            hint = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(_PARSERS)}"
+            raise ConfigError(f"there is no setting called {name!r}: {hint}")
         for variable, meant in unknown_variables().items():
             if (_GUARDS_A_JOB.search(variable.upper()) or meant in _GUARDS) and tidy(os.environ[variable]):
-                cure = f"did you mean {meant}?" if meant else f"those are {', '.join(_GUARDS)}"
+                hint = f"did you mean {meant}?" if meant else f"those are {', '.join(_GUARDS)}"
                 raise ConfigError(
                     f"{printable(variable, 100)} is no setting, but looks like one for a token, TLS or the job's "
-                    f"name: {cure}"
+                    f"name: {hint}"
                 )
         values: dict[str, Any] = {}
         sources = {}

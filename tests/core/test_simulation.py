@@ -2,7 +2,7 @@
 
 import pytest
 
-from meshkit.client.effects import Tell
+from meshkit.client.actions import SendToMaster
 from meshkit.client.membership import Membership
 from meshkit.master import attempt, member
 
@@ -28,7 +28,9 @@ def departures_before_views(monkeypatch):
 
     def in_that_order(membership):
         connected(membership)
-        membership._effects.sort(key=lambda effect: isinstance(effect, Tell) and effect.message.HasField("next_view"))
+        membership._actions.sort(
+            key=lambda action: isinstance(action, SendToMaster) and action.message.HasField("next_view")
+        )
 
     monkeypatch.setattr(Membership, "connected", in_that_order)
 

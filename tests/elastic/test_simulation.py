@@ -3,7 +3,7 @@
 import pytest
 
 from meshkit.elastic.progress import StepProgress
-from meshkit.master import lineage
+from meshkit.master import view_history
 
 import simulated_steps
 
@@ -20,7 +20,7 @@ def first_failure():
 
 @pytest.mark.heavy
 def test_it_finds_the_second_version_of_a_master_without_a_fence(monkeypatch):
-    monkeypatch.setattr(lineage.Lineage, "shortfall", lambda *_: None)
+    monkeypatch.setattr(view_history.ViewHistory, "shortfall", lambda *_: None)
     assert "TWO LIVE VERSIONS" in first_failure()
 
 

@@ -156,7 +156,7 @@ def ask_as_another_user(here, host, where, has_page):
     here.enter()
     nowhere = questions("127.0.0.1", {**where, "port": 1}, False)
     answer(nowhere["status"]), answer(nowhere["rank"])  # that user may be unable to read this Python's modules
-    import meshkit.elastic.iterator, meshkit.internal, meshkit.client.store, encodings.idna  # noqa  # fmt: skip
+    import meshkit.elastic.iterator, meshkit.internal, meshkit.client.store_client, encodings.idna  # noqa  # fmt: skip
 
     home = tempfile.mkdtemp()
     os.chown(home, STRANGER, STRANGER)
@@ -231,7 +231,7 @@ def test_a_ticket_admits_each_rank_once_and_reads_nothing(lab, network, flags):
 
         from meshkit.access.tokens import Secret
         from meshkit.addresses import Address, Endpoint
-        from meshkit.client.stream import MasterConnection
+        from meshkit.client.master_stream import MasterConnection
         from meshkit.settings import Settings
         from meshkit.v1 import master_pb2 as pb
 

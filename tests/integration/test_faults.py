@@ -241,7 +241,7 @@ def test_holding_the_gil_evicts_nobody(lab, transport):
 @pytest.mark.heavy
 def test_the_fastest_pings_do_not_upset_a_default_master(lab):
     def work(rank):
-        from meshkit.client import stream as line
+        from meshkit.client import master_stream as line
 
         opened, open_line = [], line.MasterStream.__init__
         line.MasterStream.__init__ = lambda *arguments: opened.append(open_line(*arguments))

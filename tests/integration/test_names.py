@@ -320,7 +320,7 @@ def test_a_blocked_port_is_named_on_both_sides(lab, network, rule):
 def test_a_master_starts_on_a_full_disk_and_serves_all_but_changes_to_stores(lab, network):
     def use_store(address, changes):
         from meshkit.addresses import served_at
-        from meshkit.client.store import StoreClient
+        from meshkit.client.store_client import StoreClient
         from meshkit.settings import Settings
         from meshkit.v1.master_pb2 import StoreRequest
 

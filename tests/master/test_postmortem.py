@@ -2,9 +2,9 @@
 
 import pytest
 
-from meshkit.master.postmortem import Postmortems
-from meshkit.master.state import Master
+from meshkit.master.state_machine import Master
 from meshkit.v1 import master_pb2 as pb
+from meshkit.watching.analysis.postmortem import Postmortems
 
 
 @pytest.mark.parametrize("watched", [False, True])

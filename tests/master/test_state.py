@@ -7,9 +7,9 @@ import random
 import pytest
 
 from meshkit import protocol
-from meshkit.master import attempt, departures, status
-from meshkit.master.effects import Close, PortState, ProbePort, Send
-from meshkit.master.state import Master
+from meshkit.master import attempt, departures, job_status
+from meshkit.master.effects import CloseStream, PortState, ProbePort, SendMessage
+from meshkit.master.state_machine import Master
 from meshkit.protocol import RankSet, pack_ranks
 from meshkit.v1 import master_pb2 as pb
 
@@ -117,7 +117,7 @@ class World:
                     effect.rank,
                     PortState.OPEN if rank.fate in ("alive", "frozen") else PortState.REFUSED,
                 )
-            elif isinstance(effect, Send) and (rank := self.by_connection.get(effect.connection)):
+            elif isinstance(effect, SendMessage) and (rank := self.by_connection.get(effect.connection)):
                 self.messages += 1
                 self.handle(rank, effect.message)
 
@@ -151,7 +151,7 @@ class World:
 
     def hear_verdict(self, rank, departure):
         self.verdicts += 1
-        assert rank.wait and protocol.strands(departure, rank.wait), "a verdict answers a wait"
+        assert rank.wait and protocol.blocks(departure, rank.wait), "a verdict answers a wait"
         for number in departure.blamed:
             blamed = self.peers(rank)[number]
             assert blamed.fate != "alive" or blamed.was_frozen, "no sound rank is blamed"
@@ -274,7 +274,7 @@ def test_the_warning_and_the_status_stay_short_at_a_thousand_ranks():
     assert warning.startswith("600 of 1000 ranks waited 30 s in barrier() at train.py:1 for ranks 600-999:\n")
     assert len(warning.splitlines()) == 3 and len(warning) < 500
     assert "and 192 more (rank 600 is job, pid 601): at load.py:0 in read" in warning
-    parts = list(status.in_parts(*status.report(world.master, True, world.now)))
+    parts = list(job_status.in_parts(*job_status.report(world.master, True, world.now)))
     assert sum(len(part.ranks) for part in parts) == 1000
     assert max(part.ByteSize() for part in parts) < 64 << 10
 
@@ -327,7 +327,7 @@ def test_a_tick_looks_at_no_departure_unless_something_has_happened(monkeypatch)
             world.send(rank, departure=pb.Departure(rank=rank.rank, group=group))
     looks = []
     for module in (attempt, departures):
-        monkeypatch.setattr(module, "strands", lambda *pair: looks.append(pair) or protocol.strands(*pair))
+        monkeypatch.setattr(module, "blocks", lambda *pair: looks.append(pair) or protocol.blocks(*pair))
     for rank in ranks[1:]:
         world.start_waiting(rank)
     world.advance(1)
@@ -364,7 +364,7 @@ def test_a_process_that_joins_anew_may_overtake_the_end_of_its_first_stream(firs
 
     master = Master(1 << 20)
     answer(1, joiner=1, now=0)
-    assert answer(2, joiner=2, now=10) == Close(2)
+    assert answer(2, joiner=2, now=10) == CloseStream(2)
     if first_ends:
         master.dropped(1, 11)
         assert answer(3, joiner=2, now=15).message.HasField("greeting")

@@ -7,12 +7,12 @@ import types
 
 import pytest
 
-from meshkit.master.effects import Send
-from meshkit.master.postmortem import Postmortems
-from meshkit.master.state import Master
+from meshkit.master.effects import SendMessage
+from meshkit.master.state_machine import Master
 from meshkit.v1 import master_pb2 as pb
-from meshkit.watching import messages
-from meshkit.watching.observer import Observer
+from meshkit.watching.analysis.postmortem import Postmortems
+from meshkit.watching.torch import p2p_hooks
+from meshkit.watching.torch.observer import Observer
 
 WARNING, TICK = 30.0, 0.25
 
@@ -39,7 +39,7 @@ class ProcessGroup:
     def recv_anysource(self, tensors, tag): ...
 
 
-messages.wrap(ProcessGroup, Work)
+p2p_hooks.wrap(ProcessGroup, Work)
 
 
 class Rank:
@@ -187,9 +187,9 @@ class Job:
             effects, self.master.effects[:] = list(self.master.effects), []
             for effect in effects:
                 match effect:
-                    case Send(_, message) if message.HasField("stall_report"):
+                    case SendMessage(_, message) if message.HasField("stall_report"):
                         self.warnings.append(message.stall_report.text)
-                    case Send(rank, message) if message.HasField("probe") and self.ranks[rank].answers:
+                    case SendMessage(rank, message) if message.HasField("probe") and self.ranks[rank].answers:
                         self.ranks[rank].look(message.probe)
 
     def kill(self, rank):

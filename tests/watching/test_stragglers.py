@@ -5,11 +5,11 @@ import re
 import numpy as np
 import pytest
 
-from meshkit.master import status
-from meshkit.master.effects import Send
-from meshkit.master.services import picture
-from meshkit.master.state import Master
+from meshkit.master import job_status
+from meshkit.master.effects import SendMessage
+from meshkit.master.state_machine import Master
 from meshkit.v1 import master_pb2 as pb
+from meshkit.watching.analysis import lateness_chart
 
 from harness import heavy
 
@@ -68,8 +68,8 @@ class Job:
             self.now, self.due[rank] = self.due[rank], self.due[rank] + REPORT
             self.report(rank)
             for effect in self.master.effects:
-                assert not (isinstance(effect, Send) and effect.message.HasField("refusal")), effect
-                if isinstance(effect, Send) and effect.message.warning:
+                assert not (isinstance(effect, SendMessage) and effect.message.HasField("refusal")), effect
+                if isinstance(effect, SendMessage) and effect.message.warning:
                     self.warnings.append((self.now, effect.message.warning))
             self.master.effects.clear()
         self.now = time
@@ -78,7 +78,7 @@ class Job:
         self.run_until(time)
         for rank in range(len(self.periods)):
             self.report(rank)
-        (job,) = status.report(self.master, False, time)
+        (job,) = job_status.report(self.master, False, time)
         return job
 
     def share_lost(self, since, until):
@@ -197,7 +197,7 @@ def test_healthy_runs_draw_no_warning(seeds):
 def test_the_picture_shows_when_each_rank_was_late_and_keeps_a_large_jobs_latest():
     job = Job(0, 40, 100, slow(33, 40, 0.1, since=50))
     job.status_at(101)
-    drawn = picture.lateness_of(job.master.jobs[0], 101)
+    drawn = lateness_chart.lateness_of(job.master.jobs[0], 101)
     assert (len(drawn.rows), drawn.left_out) == (16, 24)
     late = {(rank, cell.column) for rank, cells in drawn.rows.items() for cell in cells if cell.lateness > 0.3}
     assert late == {(33, column) for column in range(50, 60)}
@@ -218,4 +218,4 @@ def test_malformed_timings_are_refused_and_harm_no_status(timings):
     job.run_until(10)
     job.master.receive(2, "", pb.FromRank(timings=pb.Timings(**timings)), 10)
     assert "its timings are malformed" in job.master.effects[-1].message.refusal.reason
-    assert named(status.report(job.master, False, 10)[0]) == 1
+    assert named(job_status.report(job.master, False, 10)[0]) == 1

@@ -154,7 +154,7 @@ def _describe_launch(launch: Launch) -> list[Line]:
 
 
 def _check_master(given: Settings) -> list[Line]:
-    from meshkit.client.status import fetch_status
+    from meshkit.client.queries import fetch_status
 
     assert given.master is not None
     endpoint: Endpoint | None = addresses.served_at(given.master, given.tls)(retry=False, formed=False)

@@ -13,11 +13,12 @@ import threading
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any
 
-from meshkit import addresses, protocol, settings
+from meshkit import addresses, settings
 from meshkit.access.tokens import secret_of
 from meshkit.addresses import Address
 from meshkit.cli.arguments import exit_code_of, typed
 from meshkit.errors import ConfigError
+from meshkit.process import grpc_setup
 from meshkit.settings import Settings
 from meshkit.version import __version__
 
@@ -107,7 +108,7 @@ def _serve(arguments: argparse.Namespace) -> int:
     log = logging.StreamHandler()
     log.setFormatter(_JsonLines() if arguments.log_format == "json" else logging.Formatter("%(asctime)s %(message)s"))
     logging.basicConfig(level=logging.INFO, handlers=[log])
-    with protocol.quiet_grpc():
+    with grpc_setup.quiet_grpc():
         from meshkit.master.server import Config, Server
 
     config = Config(

@@ -51,7 +51,7 @@ def settings_of(arguments: argparse.Namespace) -> Settings:
 
 def ask_for_jobs(settings: Settings, arguments: argparse.Namespace, with_stacks: bool, hint: str) -> list[Found]:
     """Only the jobs that `--job` names, if it is given. `hint` is for the error if there is no master."""
-    from meshkit.client.status import fetch_status
+    from meshkit.client.queries import fetch_status
 
     def ask(endpoint: Endpoint, secret: Secret) -> Found:
         jobs, link = fetch_status(endpoint, settings, secret, with_stacks)

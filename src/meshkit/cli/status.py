@@ -78,7 +78,7 @@ def _show_last(settings: Settings, arguments: argparse.Namespace) -> str:
     folder = reports.folder(settings.report_dir)
     found = [report] if folder and (report := reports.newest(folder, arguments.job)) else []
     if settings.master:
-        from meshkit.client.status import fetch_last_report
+        from meshkit.client.queries import fetch_last_report
 
         endpoint = Endpoint((settings.master,), settings.tls, "Only this host's reports are seen")
         try:

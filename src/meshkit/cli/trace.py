@@ -21,7 +21,7 @@ from meshkit.errors import ConfigError, MeshError
 from meshkit.settings import Settings
 from meshkit.text import format_duration, indented, printable
 from meshkit.v1 import master_pb2 as pb
-from meshkit.watching.chrome import Trace
+from meshkit.watching.chrome_trace import Trace
 
 Running = tuple[masters.Found, pb.JobStatus]
 
@@ -73,7 +73,7 @@ def _choose(found: list[masters.Found], name: str | None) -> list[Running]:
 
 def _record(jobs: list[Running], settings: Settings, seconds: float) -> Trace:
     """Two masters are embedded ones on this host, and so have the same clock."""
-    from meshkit.client.status import fetch_trace
+    from meshkit.client.queries import fetch_trace
 
     answers: queue.SimpleQueue[tuple[str, list[pb.TracePart]] | Exception] = queue.SimpleQueue()
 

@@ -24,7 +24,7 @@ def main(arguments: argparse.Namespace) -> int:
 def run_script(arguments: argparse.Namespace) -> None:
     """As `python` would. The script stays `__main__` after its last line, which with `runpy.run_path` it would not."""
     from meshkit.process import exits
-    from meshkit.watching.starting import wake_watcher, watch
+    from meshkit.watching.torch.starting import wake_watcher, watch
 
     watch()
     path = os.path.abspath(arguments.script)

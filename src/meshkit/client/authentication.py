@@ -60,9 +60,9 @@ class Authentication:
         if refusal.access == pb.Refusal.WRONG_SECRET:
             taken = ". If it is another user's master, choose another MASTER_PORT" if self._endpoint.start_here else ""
             is_given = self._secret.key and not self._secret.is_own
-            cure = "Give it the token that the master was started with" if is_given else protocol.SHARE_A_TOKEN
+            hint = "Give it the token that the master was started with" if is_given else protocol.SHARE_A_TOKEN
             return AccessError(
                 f"the master at {self._address} refused this process: the token is wrong or missing (this process has "
-                f"{self._secret.origin}). {cure}{taken}"
+                f"{self._secret.origin}). {hint}{taken}"
             )
         return JoinError(printable(refusal.reason, 4000))

@@ -20,18 +20,15 @@ from google.protobuf.message import DecodeError
 
 from meshkit import protocol
 from meshkit.addresses import Endpoint, Locator
-from meshkit.client.effects import Effect, Gossip, ProbePeer, Tell, Verdict, Warn
-from meshkit.client.frames import describe_frames, frames_in, frames_of, own_frames
+from meshkit.client.actions import AbortWait, Action, Gossip, ProbePeer, SendToMaster, Warn
+from meshkit.client.event_loop import EventLoop
 from meshkit.client.hello import complete_hello, process_age
 from meshkit.client.lease import Lease, lease_clock
-from meshkit.client.loop import EventLoop
+from meshkit.client.lease_renewal import pause
+from meshkit.client.master_stream import MasterConnection, MasterStream
 from meshkit.client.membership import Membership
-from meshkit.client.own_calls import OwnCalls
-from meshkit.client.pausing import pause
 from meshkit.client.reconnecting import ReconnectingClient
-from meshkit.client.sampler import Sampler, ScriptThread
 from meshkit.client.searching import Search
-from meshkit.client.stream import MasterConnection, MasterStream
 from meshkit.client.watchdog import TICK, Watchdog
 from meshkit.core import threads
 from meshkit.core.state import NAMES_ITS_RANKS, GroupState, Wait
@@ -47,6 +44,9 @@ from meshkit.transport.channel import GroupLinks
 from meshkit.transport.connections import ConnectionManager
 from meshkit.transport.listener import Listener
 from meshkit.v1 import master_pb2 as pb
+from meshkit.watching.sampling.meshkit_calls import OwnCalls
+from meshkit.watching.sampling.sampler import Sampler, ScriptThread
+from meshkit.watching.sampling.stack_frames import describe_frames, frames_in, frames_of, own_frames
 
 _GOODBYE_TIMEOUT, _GOSSIP_TIMEOUT, _LEAVE_TIMEOUT = 0.4, 0.15, 2.0
 _PACKET_OVERHEAD = 64
@@ -62,10 +62,10 @@ _OF_AN_OLD_VIEW = (
 )
 
 
-class Launcher(Protocol):
+class LauncherListener(Protocol):
     """What the process's launcher may want to know. Any thread may call it."""
 
-    def on_stranded(self) -> None:
+    def on_secondary_failure(self) -> None:
         """A call has failed through another rank's fault."""
 
     def on_given_up(self, pid: int) -> None:
@@ -76,7 +76,7 @@ class Launcher(Protocol):
 
 
 class Client(ReconnectingClient):
-    def __init__(self, settings: Settings, hello: pb.Hello, locate: Locator, launcher: Launcher) -> None:
+    def __init__(self, settings: Settings, hello: pb.Hello, locate: Locator, launcher: LauncherListener) -> None:
         """`hello` gives the job, rank, world size and origin."""
         super().__init__(settings, locate)
         self.launcher = launcher
@@ -89,9 +89,9 @@ class Client(ReconnectingClient):
         # For the thread that joins. It gets the master's reports, and None for any other news.
         self.join_news: queue.SimpleQueue[pb.StallReport | None] = queue.SimpleQueue()
         self.connections: ConnectionManager | None = None
-        self._effects: list[Effect] = []
-        self.membership = Membership(self._effects, time.monotonic())
-        self._watchdog = Watchdog(self.membership, settings, self._is_local, self._effects)
+        self._actions: list[Action] = []
+        self.membership = Membership(self._actions, time.monotonic())
+        self._watchdog = Watchdog(self.membership, settings, self._is_local, self._actions)
         self._hello, self._thread = complete_hello(hello, settings), threading.get_ident()
         self.launch_size = hello.world_size
         # It has waited to enter a running job; and that job has finished without it.
@@ -285,7 +285,7 @@ class Client(ReconnectingClient):
         if self._search is None:
             return super()._find(retry)
         has_waited, self._has_waited = self._has_waited, False
-        return self._search.next_endpoint(self.away_since or time.monotonic(), has_waited)
+        return self._search.next_endpoint(self.disconnected_since or time.monotonic(), has_waited)
 
     def _attend(self, stream: MasterStream) -> None:
         try:
@@ -301,7 +301,7 @@ class Client(ReconnectingClient):
         if refusal.expelled and self.membership.has_looped:
             self.launcher.on_given_up(os.getpid())
         if refusal.dismissed:
-            self.trouble = printable(refusal.reason)
+            self.outage_reason = printable(refusal.reason)
         return not self._established or refusal.expelled
 
     def _handle(self, stream: MasterStream, message: pb.ToRank) -> None:
@@ -310,7 +310,7 @@ class Client(ReconnectingClient):
         self._loop.post(self._on_message, stream, message)
 
     def _on_outage(self) -> None:
-        self._loop.post(self._on_disconnect, self.trouble)
+        self._loop.post(self._on_disconnect, self.outage_reason)
 
     # ---- On the event loop ----
 
@@ -356,7 +356,7 @@ class Client(ReconnectingClient):
         self._on_news()
 
     def _on_departure(self, departure: pb.Departure) -> None:
-        self.membership.on_verdict(departure)
+        self.membership.on_departure(departure)
         if self.connections and self.membership.has_looped and departure.kind in protocol.LOSSES:
             for peer in filter(None, map(self.connections.peers.get, departure.blamed)):
                 if peer.host_id == self.own.host_id:
@@ -378,7 +378,7 @@ class Client(ReconnectingClient):
 
     def _on_renewal_due(self) -> None:
         self.membership.ask_for_lease(lease_clock())
-        self._carry_out_effects()
+        self._carry_out_actions()
         self._schedule_renewal()
 
     def _schedule_renewal(self) -> None:
@@ -396,7 +396,7 @@ class Client(ReconnectingClient):
     def _on_notice(self, text: bytes) -> None:
         with contextlib.suppress(DecodeError):
             self.membership.on_gossip(pb.Departure.FromString(text))
-            self._carry_out_effects()
+            self._carry_out_actions()
             self._on_news()
 
     def _on_waits(self, group: int, waits: list[Wait]) -> None:
@@ -418,7 +418,7 @@ class Client(ReconnectingClient):
             self.connections.close_group(departure.group)
         elif work := self._queues.get(departure.group):
             work.wakeup.wake()
-        self._carry_out_effects()
+        self._carry_out_actions()
         self._settle_soon()
         if not self._queues:  # the script has dropped its last group
             self._end(MeshError("this group has been shut down"), None, "finished")
@@ -469,16 +469,16 @@ class Client(ReconnectingClient):
         if self.connections and self.connections.accept_trouble:
             self._watchdog.on_accept_trouble(self.connections.accept_trouble, time.monotonic())
         self._watchdog.tick(time.monotonic(), self._entered() if self._is_blocked else None)
-        self._carry_out_effects()
+        self._carry_out_actions()
         if self._timer is None and self._watchdog.waits:
             self._clocks = (time.monotonic(), time.process_time())
             self._timer = self._loop.call_later(TICK, self._on_timer)
 
-    def _carry_out_effects(self) -> None:
-        effects, self._effects[:] = list(self._effects), []
-        for effect in effects:
-            match effect:
-                case Tell(message) if self._stream:
+    def _carry_out_actions(self) -> None:
+        actions, self._actions[:] = list(self._actions), []
+        for action in actions:
+            match action:
+                case SendToMaster(message) if self._stream:
                     self._stream.send(message)
                 case Gossip(departure):
                     self._tasks.start(self._gossip(departure))
@@ -486,9 +486,9 @@ class Client(ReconnectingClient):
                     self._tasks.start(self._probe(peer, timeout))
                 case Warn(text):
                     warn(text)
-                case Verdict(wait, departure):
+                case AbortWait(wait, departure):
                     if departure.kind not in NAMES_ITS_RANKS:
-                        self.launcher.on_stranded()
+                        self.launcher.on_secondary_failure()
                     wait.call.scope.queue.reporter.verdicts.append((wait, departure))
                     wait.call.scope.queue.wakeup.wake()
 

@@ -43,7 +43,7 @@ def await_formation(
         if client.connections or client.slot:
             return
         if client.is_dismissed:
-            warn(f"{client.trouble}, which therefore ends")
+            warn(f"{client.outage_reason}, which therefore ends")
             client.launcher.on_dismissed()
             raise SystemExit(0)
         if client.fatal:
@@ -51,19 +51,19 @@ def await_formation(
         # To leave sooner could leave a master behind that is still starting.
         if first_end and client.has_searched and not client.is_spare and (end := first_end()):
             rank, how = end
-            client.launcher.on_stranded()
+            client.launcher.on_secondary_failure()
             raise JoinError(f"the job cannot form: rank {rank} {how} before it joined{advice}", [rank])
         now = time.monotonic()
-        waited, away_since = now - started, client.away_since
+        waited, disconnected_since = now - started, client.disconnected_since
         heading = f"at {site} after {format_duration(waited)}"
 
         overdue = waited >= gather.seconds and not client.is_spare
-        if overdue or (away_since is not None and now - away_since >= reach.seconds):
+        if overdue or (disconnected_since is not None and now - disconnected_since >= reach.seconds):
             if gave_up_at is None:
                 gave_up_at = now
                 client.ask_who_is_missing(final=True)
-            if away_since is not None or (report and report.final) or now > gave_up_at + _ANSWER_TIMEOUT:
-                reason = _explain(report, client) if report else client.trouble
+            if disconnected_since is not None or (report and report.final) or now > gave_up_at + _ANSWER_TIMEOUT:
+                reason = _explain(report, client) if report else client.outage_reason
                 raise JoinTimeoutError(
                     f"gave up joining {heading} ({(gather if overdue else reach).setting}): {reason}",
                     report.missing if report else (),
@@ -73,10 +73,10 @@ def await_formation(
             warn(f"still joining {heading}: {_explain(report, client)}{late if _is_unexplained(report) else ''}")
         elif waited >= warn_after:
             warn_after *= 2
-            if away_since is None:
+            if disconnected_since is None:
                 client.ask_who_is_missing(final=False)
             else:
-                warn(f"still joining {heading}: {client.trouble}")
+                warn(f"still joining {heading}: {client.outage_reason}")
         report = None
         with interrupts.suppress(queue.Empty):
             report = client.join_news.get(timeout=0.1)

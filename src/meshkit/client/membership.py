@@ -9,7 +9,7 @@ import collections
 import itertools
 from collections.abc import Iterable, Mapping
 
-from meshkit.client.effects import Effect, Gossip, Tell
+from meshkit.client.actions import Action, Gossip, SendToMaster
 from meshkit.client.lease import Lease
 from meshkit.core.view import View
 from meshkit.errors import MeshError
@@ -19,11 +19,11 @@ from meshkit.v1 import master_pb2 as pb
 
 
 class Membership:
-    def __init__(self, effects: list[Effect], now: float) -> None:
+    def __init__(self, actions: list[Action], now: float) -> None:
         self.rank = -1
         # Since when there is no master, and why.
-        self.away_since: float | None = now
-        self.trouble = ""
+        self.disconnected_since: float | None = now
+        self.outage_reason = ""
         # Set if the job has given this rank up.
         self.expelled: MeshError | None = None
         # Those that this rank has heard of, first causes first.
@@ -43,7 +43,7 @@ class Membership:
         # The step after its last commit. A rank that breaks out of the loop may be the only one to know of that commit.
         self.next_step = 0
         self._own_departures: collections.deque[pb.Departure] = collections.deque(maxlen=64)
-        self._effects = effects
+        self._actions = actions
 
     @property
     def living(self) -> list[int]:
@@ -56,10 +56,10 @@ class Membership:
     @property
     def must_regroup(self) -> bool:
         """Whether another master could be going on with ranks that were given up."""
-        return self.away_since is not None and self.view.is_contested
+        return self.disconnected_since is not None and self.view.is_contested
 
     @property
-    def alarm(self) -> pb.Departure | None:
+    def failure_notice(self) -> pb.Departure | None:
         """A failure that dooms the step, and all waits in it: its rank may never make the subgroup that is awaited."""
         for departure in self.departures if self.is_in_step else ():
             if departure.kind != pb.Departure.FINISHED and self._concerns_view(departure):
@@ -75,22 +75,24 @@ class Membership:
         return departure.group in (WHOLE_JOB, self.view.id) and departure.rank in RankSet(self.view.survivors)
 
     def connected(self) -> None:
-        self.away_since = None
+        self.disconnected_since = None
         if self.has_looped:
-            self._effects.append(Tell(pb.FromRank(stepping=self.first_loop)))
+            self._actions.append(SendToMaster(pb.FromRank(stepping=self.first_loop)))
         # Views go first: a master that heard only that this rank has closed the group could make another.
-        self._effects += [Tell(pb.FromRank(next_view=view)) for view in self.next_views.values()]
-        self._effects += [Tell(pb.FromRank(departure=known)) for known in [*self.departures, *self._own_departures]]
+        self._actions += [SendToMaster(pb.FromRank(next_view=view)) for view in self.next_views.values()]
+        self._actions += [
+            SendToMaster(pb.FromRank(departure=known)) for known in [*self.departures, *self._own_departures]
+        ]
 
     def ask_for_lease(self, now: float) -> None:
         """`now` is on the clock for leases."""
         if self.lease and self.has_looped:
-            self._effects.append(Tell(pb.FromRank(lease=pb.Lease(asked_at=now))))
+            self._actions.append(SendToMaster(pb.FromRank(lease=pb.Lease(asked_at=now))))
 
     def disconnected(self, trouble: str, now: float) -> None:
-        self.trouble, self.spares = trouble, 0
-        if self.away_since is None:
-            self.away_since = now
+        self.outage_reason, self.spares = trouble, 0
+        if self.disconnected_since is None:
+            self.disconnected_since = now
 
     def on_next_view(self, view: pb.NextView) -> None:
         if view.id and view.group == self.view.id and self.rank in (members := RankSet(view.survivors)):
@@ -103,7 +105,7 @@ class Membership:
             self.view = view
         self.next_views.setdefault(view.group, view)
 
-    def on_verdict(self, departure: pb.Departure) -> None:
+    def on_departure(self, departure: pb.Departure) -> None:
         if departure not in self.departures:
             self.departures.append(departure)
 
@@ -112,22 +114,22 @@ class Membership:
         if departure not in self.departures and not is_stale:
             known = any(d.group == departure.group and d.kind != pb.Departure.FINISHED for d in self.departures)
             self.departures.append(departure)
-            self._effects.append(Tell(pb.FromRank(departure=departure)))
+            self._actions.append(SendToMaster(pb.FromRank(departure=departure)))
             if not known and departure.kind != pb.Departure.FINISHED:
-                self._effects.append(Gossip(departure))
+                self._actions.append(Gossip(departure))
 
     def leave_group(self, departure: pb.Departure) -> None:
         self._own_departures.append(departure)
         if departure.kind == pb.Departure.FINISHED:  # its own failure there repeats the first cause
             self.departures = [heard for heard in self.departures if heard.group != departure.group]
-        self._effects.append(Tell(pb.FromRank(departure=departure)))
-        if self.away_since is not None and departure.kind != pb.Departure.FINISHED:
-            self._effects.append(Gossip(departure))
+        self._actions.append(SendToMaster(pb.FromRank(departure=departure)))
+        if self.disconnected_since is not None and departure.kind != pb.Departure.FINISHED:
+            self._actions.append(Gossip(departure))
 
     def threatens(self, view: View) -> bool:
         """Whether even a new wait in the group may be hopeless."""
         left = [departure.rank for departure in self.departures if departure.group in (WHOLE_JOB, view.id)]
-        return bool(self.expelled or view.ranks_of(left) or self.alarm)
+        return bool(self.expelled or view.ranks_of(left) or self.failure_notice)
 
     def with_closed_groups(self, tables: Iterable[Mapping[int, int]]) -> dict[int, int]:
         """Counts of calls by sequence. A slower rank may still be in the last call of a closed group."""

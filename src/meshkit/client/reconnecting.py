@@ -11,13 +11,13 @@ import time
 from meshkit.access.tokens import secret_of
 from meshkit.addresses import Endpoint, Locator
 from meshkit.client.authentication import AccessError
-from meshkit.client.sampler import Sampler
-from meshkit.client.stream import MasterConnection, MasterStream, SilentListenerError, UnreachableError
+from meshkit.client.master_stream import MasterConnection, MasterStream, SilentListenerError, UnreachableError
 from meshkit.errors import JoinError, MeshError
 from meshkit.process import exits
 from meshkit.settings import Settings
 from meshkit.text import describe_exception, printable, warn
 from meshkit.v1 import master_pb2 as pb
+from meshkit.watching.sampling.sampler import Sampler
 
 _FIRST_RETRY, _LONGEST_RETRY = 0.02, 0.5
 _GOODBYE_TIMEOUT = 0.4
@@ -38,8 +38,8 @@ class ReconnectingClient(abc.ABC):
         self.fatal: MeshError | None = None
         # True once the first search for the master is over. On rank 0, that search starts it.
         self.has_searched = False
-        self.trouble = "the master has not answered yet"
-        self.away_since: float | None = time.monotonic()
+        self.outage_reason = "the master has not answered yet"
+        self.disconnected_since: float | None = time.monotonic()
         self.message_limit = settings.max_message_size
         self._locate = locate
         self._stream_in_use: MasterStream | None = None
@@ -103,7 +103,7 @@ class ReconnectingClient(abc.ABC):
         exits.unregister(self)
         if stream is None or self._disowned:
             return
-        if last_words and self.away_since is None:
+        if last_words and self.disconnected_since is None:
             stream.send(last_words)
             stream.finish()
             stream.ended.wait(_GOODBYE_TIMEOUT)
@@ -128,7 +128,7 @@ class ReconnectingClient(abc.ABC):
                 patience = _REFUSAL_PATIENCE if endpoint and endpoint.start_here else 0
                 if not established and time.monotonic() >= refused_since + patience:
                     self.fatal = JoinError(str(error))
-                self.trouble = str(error)
+                self.outage_reason = str(error)
             except (UnreachableError, JoinError) as error:
                 refused_since = math.inf
                 silences = silences + 1 if isinstance(error, SilentListenerError) else 0
@@ -137,14 +137,14 @@ class ReconnectingClient(abc.ABC):
                 final = isinstance(error, JoinError) or is_taken
                 if final and not established and not (endpoint and endpoint.provisional):
                     self.fatal = JoinError(str(error))
-                self.trouble = str(error)
+                self.outage_reason = str(error)
             except Exception as error:
-                self.trouble = describe_exception(error)
+                self.outage_reason = describe_exception(error)
                 if not established:
-                    self.fatal = error if isinstance(error, MeshError) else JoinError(self.trouble)
-            retry = self.away_since is not None
+                    self.fatal = error if isinstance(error, MeshError) else JoinError(self.outage_reason)
+            retry = self.disconnected_since is not None
             if not retry:
-                self.away_since, pause = time.monotonic(), _FIRST_RETRY
+                self.disconnected_since, pause = time.monotonic(), _FIRST_RETRY
             self._on_outage()
             self._over.wait(pause * jitter.uniform(0.5, 1))
             pause = min(2 * pause, _LONGEST_RETRY)
@@ -165,7 +165,7 @@ class ReconnectingClient(abc.ABC):
             for message in stream.incoming():
                 if message.HasField("greeting"):
                     self.message_limit = min(self.message_limit, message.greeting.max_message_size)
-                    self.away_since = None
+                    self.disconnected_since = None
                     self._count_stream(stream)
                 elif message.HasField("ping"):
                     stream.send(pb.FromRank(heartbeat=pb.Nothing()))

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from meshkit import addresses
 from meshkit.addresses import Address, Endpoint, Locator
+from meshkit.client.failover import FailoverOrder, ProbeResult
+from meshkit.client.master_stream import UnreachableError, sight
 from meshkit.client.membership import Membership
-from meshkit.client.stream import UnreachableError, sight
-from meshkit.client.succession import Sighting, Succession
 from meshkit.settings import Settings
 from meshkit.v1 import master_pb2 as pb
 
@@ -29,7 +29,7 @@ class Search:
         self._settings, self._locate, self._first, self._membership = settings, locate, first, membership
         self._own, in_order = peers[membership.rank], sorted(peers.items())
         hosts = {member: peer.host_id for member, peer in in_order}
-        self.succession = Succession(membership.rank, hosts, membership.master_can_move)
+        self.succession = FailoverOrder(membership.rank, hosts, membership.master_can_move)
         self._first_on = {peer.host_id: peer for _, peer in reversed(in_order)}
         self._found: Iterator[int] = iter(())
         self._answering: dict[int, Endpoint] = {}  # by epoch
@@ -39,13 +39,13 @@ class Search:
     def greeted(self, epoch: int) -> None:
         self.succession.epoch, self._found = epoch, iter(())
 
-    def next_endpoint(self, away_since: float, has_waited: bool) -> Endpoint:
+    def next_endpoint(self, disconnected_since: float, has_waited: bool) -> Endpoint:
         """`has_waited` says that the last master kept this rank, and was not merely some other job's."""
         epoch, self.peeks = next(self._found, None), self.peeks or has_waited
         if epoch is None:
             if self.succession.epoch == 0:
                 self._locate(retry=True, formed=True)
-            away = time.monotonic() - away_since
+            away = time.monotonic() - disconnected_since
             self._found, self.peeks = (
                 self.succession.sweep(self._membership.living, away, self._look, self._start),
                 False,
@@ -58,7 +58,7 @@ class Search:
         self.epoch = epoch
         return self._answering.get(epoch) or self._endpoint(epoch)
 
-    def _look(self, epochs: list[int]) -> Iterator[Sighting]:
+    def _look(self, epochs: list[int]) -> Iterator[ProbeResult]:
         """At all addresses at once, since each silent one takes a second."""
         places = [self._endpoint(epoch) for epoch in epochs]
         targets = [dataclasses.replace(place, addresses=(one,)) for place in places for one in place.addresses]
@@ -68,7 +68,7 @@ class Search:
         self._answering = {}
         for epoch, place in zip(epochs, places, strict=True):
             found = {address: next(sightings) for address in place.addresses}
-            if answering := tuple(address for address, sighting in found.items() if sighting is Sighting.MASTER):
+            if answering := tuple(address for address, sighting in found.items() if sighting is ProbeResult.MASTER):
                 self._answering[epoch] = dataclasses.replace(place, addresses=answering)
             yield min(found.values(), key=lambda sighting: sighting.value)
 

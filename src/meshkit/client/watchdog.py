@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from meshkit.client.effects import Effect, ProbePeer, Tell, Verdict, Warn
+from meshkit.client.actions import AbortWait, Action, ProbePeer, SendToMaster, Warn
 from meshkit.client.membership import Membership
 from meshkit.core.call import VIEW_CHANGE
 from meshkit.core.state import Wait
 from meshkit.core.watching import REPORT_AFTER
-from meshkit.protocol import MOST_SEQUENCES, pack_ranks, strands
+from meshkit.protocol import MOST_SEQUENCES, blocks, pack_ranks
 from meshkit.settings import DEFAULT_JOIN_TIMEOUT, Settings
 from meshkit.text import format_duration, printable_lines
 from meshkit.transport.link import LinkPath
@@ -46,7 +46,7 @@ class _TrackedWait:
             self.message.is_confirmed = wait.group.collectives in wait.group.completed
             if wait.stuck.regrouping is not None:
                 self.message.regrouping.CopyFrom(wait.stuck.regrouping)
-        self.is_judged = False
+        self.is_aborted = False
         self.gave_up_at: float | None = None
         self.final_report: pb.StallReport | None = None
         self.aim_at(wait)
@@ -60,9 +60,9 @@ class _TrackedWait:
 
 class Watchdog:
     def __init__(
-        self, membership: Membership, settings: Settings, is_local: Callable[[int], bool], effects: list[Effect]
+        self, membership: Membership, settings: Settings, is_local: Callable[[int], bool], actions: list[Action]
     ) -> None:
-        self._membership, self._settings, self._is_local, self._effects = membership, settings, is_local, effects
+        self._membership, self._settings, self._is_local, self._actions = membership, settings, is_local, actions
         self._groups: dict[int, list[_TrackedWait]] = {}
         self._probing: set[int] = set()
         # What the master at hand has been told. None if that is nothing, not even that there is no wait.
@@ -95,7 +95,7 @@ class Watchdog:
     def on_stall_report(self, report: pb.StallReport) -> None:
         several = [tracked for tracked in self._all_tracked() if tracked.wait.sequence == report.sequence]
         if several and not report.final:
-            self._effects.append(Warn(printable_lines(report.text)))
+            self._actions.append(Warn(printable_lines(report.text)))
         for tracked in several:
             if report.final and tracked.gave_up_at is not None:
                 tracked.final_report = report
@@ -113,16 +113,16 @@ class Watchdog:
     def on_accept_trouble(self, cause: str, now: float) -> None:
         """Some peer is stuck in a dial, and no wait can be known not to depend on it."""
         for tracked in self._all_tracked():
-            if not tracked.is_judged and now >= tracked.wait.since + REPORT_AFTER:
+            if not tracked.is_aborted and now >= tracked.wait.since + REPORT_AFTER:
                 self._end(tracked, pb.Departure.FAILED, [self._membership.rank], cause)
 
     def tick(self, now: float, entered: Mapping[int, int] | None) -> None:
         """`entered` counts the calls that this rank has made, if it can make no more until one of its waits ends."""
         for tracked in self._all_tracked():
-            if not tracked.is_judged:
+            if not tracked.is_aborted:
                 self._probe(tracked, now)
                 self._judge(tracked, now)
-        undecided = [tracked for tracked in self._all_tracked() if not tracked.is_judged]
+        undecided = [tracked for tracked in self._all_tracked() if not tracked.is_aborted]
         reported = self._report(undecided, now, entered if len(undecided) == len(self._all_tracked()) else None)
         for tracked in undecided:
             self._warn_or_time_out(tracked, tracked.wait.sequence in reported, now)
@@ -135,13 +135,13 @@ class Watchdog:
             # While data is unacknowledged TCP sends no keepalives, and takes a quarter of an hour to give up.
             wanted, timeout = now >= wait.since + REPORT_AFTER, self._settings.liveness_timeout / 4
         else:
-            blind = wait.path is LinkPath.UNOPENED and self._membership.away_since is not None
+            blind = wait.path is LinkPath.UNOPENED and self._membership.disconnected_since is not None
             wanted = (wait.path is LinkPath.CLOSED or blind) and tracked.peer_alive is not False
         if wanted and now >= tracked.next_probe:
             tracked.next_probe = math.inf
             if wait.peer not in self._probing:
                 self._probing.add(wait.peer)
-                self._effects.append(ProbePeer(wait.peer, timeout))
+                self._actions.append(ProbePeer(wait.peer, timeout))
         tracked.message.ClearField("closed")
         tracked.message.gone = wait.path is LinkPath.CLOSED and tracked.peer_alive is False
         if wait.path is LinkPath.CLOSED or self._host_is_silent(tracked, now):
@@ -160,16 +160,16 @@ class Watchdog:
             self._end(tracked, pb.Departure.DISCONNECTED, expelled.ranks, str(expelled))
             return
         for departure in () if tracked.message.changes_view else membership.departures:
-            if strands(departure, tracked.message):
-                self._pronounce(tracked, departure)
+            if blocks(departure, tracked.message):
+                self._abort(tracked, departure)
                 return
-        if tracked.message.group != membership.view.id and (alarm := membership.alarm):
-            self._pronounce(tracked, alarm)
-        elif membership.away_since is not None:
-            self._judge_without_master(tracked, now, now - membership.away_since)
+        if tracked.message.group != membership.view.id and (alarm := membership.failure_notice):
+            self._abort(tracked, alarm)
+        elif membership.disconnected_since is not None:
+            self._judge_without_master(tracked, now, now - membership.disconnected_since)
 
     def _judge_without_master(self, tracked: _TrackedWait, now: float, away: float) -> None:
-        wait, trouble = tracked.wait, self._membership.trouble
+        wait, trouble = tracked.wait, self._membership.outage_reason
         seconds, own, name = now - wait.since, self._membership.rank, wait.group.name
         is_unreachable = tracked.silences or tracked.peer_alive is False
         needs_master = wait.path is LinkPath.RELAYED or (wait.path is LinkPath.UNOPENED and is_unreachable)
@@ -197,7 +197,7 @@ class Watchdog:
 
     def _report(self, several: list[_TrackedWait], now: float, entered: Mapping[int, int] | None) -> set[int]:
         """Tells the master what has changed. Returns the sequences in which it knows this rank to wait."""
-        if self._membership.away_since is not None:
+        if self._membership.disconnected_since is not None:
             return set()
         ripe: dict[int, _TrackedWait] = {}
         for tracked in sorted(several, key=lambda tracked: not tracked.wait.overdue):
@@ -222,11 +222,11 @@ class Watchdog:
             timed.CopyFrom(report)
             for tracked, message in zip(chosen, [timed.wait, *timed.wait.others], strict=False):
                 message.seconds = now - tracked.wait.since
-            self._effects.append(Tell(timed))
+            self._actions.append(SendToMaster(timed))
         return {tracked.wait.sequence for tracked in chosen}
 
     def _warn_or_time_out(self, tracked: _TrackedWait, is_reported: bool, now: float) -> None:
-        wait, away = tracked.wait, self._membership.away_since is not None
+        wait, away = tracked.wait, self._membership.disconnected_since is not None
         if wait.overdue:
             if tracked.gave_up_at is None:
                 tracked.gave_up_at = now
@@ -239,12 +239,12 @@ class Watchdog:
         elif now >= wait.since + tracked.warn_after and (away or is_reported):
             tracked.warn_after = 2 * (now - wait.since)
             if away:
-                self._effects.append(Warn(self._unaided(tracked, now)))
+                self._actions.append(Warn(self._unaided(tracked, now)))
             else:
                 self._ask(wait, final=False)
 
     def _ask(self, wait: Wait, final: bool) -> None:
-        self._effects.append(Tell(pb.FromRank(stall_query=pb.StallQuery(final=final, sequence=wait.sequence))))
+        self._actions.append(SendToMaster(pb.FromRank(stall_query=pb.StallQuery(final=final, sequence=wait.sequence))))
 
     def _unaided(self, tracked: _TrackedWait, now: float) -> str:
         wait, membership = tracked.wait, self._membership
@@ -254,12 +254,12 @@ class Watchdog:
             f"rank {membership.rank} waited {format_duration(now - wait.since)} in {tracked.message.call} at "
             f"{tracked.message.site} {'for the job to regroup' if tracked.message.changes_view else awaited}. "
             "The master cannot say who is missing"
-            + ("" if membership.away_since is None else f": {membership.trouble}")
+            + ("" if membership.disconnected_since is None else f": {membership.outage_reason}")
         )
 
     def _end(self, tracked: _TrackedWait, kind: pb.Departure.Kind, blamed: Sequence[int], cause: str) -> None:
-        self._pronounce(tracked, pb.Departure(rank=self._membership.rank, kind=kind, blamed=blamed, cause=cause))
+        self._abort(tracked, pb.Departure(rank=self._membership.rank, kind=kind, blamed=blamed, cause=cause))
 
-    def _pronounce(self, tracked: _TrackedWait, departure: pb.Departure) -> None:
-        tracked.is_judged = True
-        self._effects.append(Verdict(tracked.wait, departure))
+    def _abort(self, tracked: _TrackedWait, departure: pb.Departure) -> None:
+        tracked.is_aborted = True
+        self._actions.append(AbortWait(tracked.wait, departure))

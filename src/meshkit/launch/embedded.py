@@ -17,7 +17,7 @@ _START_TIMEOUT = 120
 # The master imports from where this process does, whatever its own environment would say.
 _BOOTSTRAP = (
     "import json, sys; request = json.load(sys.stdin); sys.path[:] = request['path']; "
-    "from meshkit.master.embedded import main; main(request)"
+    "from meshkit.master.embedded_main import main; main(request)"
 )
 
 

@@ -1,7 +1,7 @@
 """One formed attempt of a job: who is in it, who has left, and the verdicts on its waits.
 
 Verdicts are pulled, not broadcast: a rank hears of a departure only when it reports a wait that the
-departure strands. So a job's end costs one message a rank, and a rank that finishes early harms nobody.
+departure blocks. So a job's end costs one message a rank, and a rank that finishes early harms nobody.
 A tick looks only at what events have marked, and at what is due.
 
 Invariants: a rank leaves the job once and for good; of several departures that strand a wait, the earliest is named.
@@ -12,16 +12,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from meshkit.master import takeover, wording
-from meshkit.master.departures import Departures, Exit, earliest
-from meshkit.master.effects import Effect, Note, PortState, ProbePort, WatchPort, refuse
-from meshkit.master.elastic import Elastic
-from meshkit.master.job import MOST_HANGS, Hang, Job
+from meshkit.master import resuming, wording
+from meshkit.master.departures import Departures, TimedDeparture, earliest
+from meshkit.master.effects import Effect, LogEvent, PortState, ProbePort, WatchPort, refuse
+from meshkit.master.job import MOST_HANGS, Hang, RunningJob
 from meshkit.master.member import DIED, RECONNECT_GRACE, Loss, Member
-from meshkit.master.queries import StallQueries
+from meshkit.master.regrouping import Elastic
+from meshkit.master.stall_queries import StallQueries
 from meshkit.master.stalls import CallKey, Stall, Stalls, Waiter
 from meshkit.master.views import Views
-from meshkit.protocol import LOSSES, WHOLE_JOB, RankSet, strands
+from meshkit.protocol import LOSSES, WHOLE_JOB, RankSet, blocks
 from meshkit.v1 import master_pb2 as pb
 
 # A dying process closes its stream a moment before its port.
@@ -33,7 +33,7 @@ _SURVEY_AFTER = 0.5
 _PING_INTERVAL = 0.5
 
 
-class Attempt(Job):
+class Attempt(RunningJob):
     def __init__(
         self, founding: pb.Hello, is_own: bool, now: float, effects: list[Effect], random_bytes: Callable[[int], bytes]
     ) -> None:
@@ -80,15 +80,15 @@ class Attempt(Job):
         return [self.members[rank] for rank in RankSet(self.views.last.survivors)]
 
     @property
-    def attending(self) -> set[int]:
-        return {member.rank for member in self.in_view if member.is_attending}
+    def active_ranks(self) -> set[int]:
+        return {member.rank for member in self.in_view if member.is_active}
 
     @property
     def may_recover(self) -> bool:
-        return bool(self.elastic and self.attending)
+        return bool(self.elastic and self.active_ranks)
 
     def is_over(self, now: float) -> bool:
-        if any(member.is_attending for member in self.members):
+        if any(member.is_active for member in self.members):
             return False
         may_return = any(now < member.forgotten_at(self.liveness, self.started_at) for member in self.absent.values())
         return not may_return and now >= self.leased_until()
@@ -105,7 +105,7 @@ class Attempt(Job):
             hangs.append(Hang(wording.describe_stall(stall, missing, now), [m.rank for m in missing if not m.wait]))
         return hangs
 
-    def failures(self) -> list[Exit]:
+    def failures(self) -> list[TimedDeparture]:
         return [
             item
             for item in self.departures.failures()
@@ -144,7 +144,7 @@ class Attempt(Job):
             self.elastic.spares.remove(member)
             return
         if not member.departure:
-            self.preserve_scene(now)
+            self.take_snapshot(now)
         member.connection, member.dropped_at = None, now
         self.connected -= 1
         self._set_wait(member, None, now)
@@ -185,7 +185,7 @@ class Attempt(Job):
             case "stall_query":
                 self._queries.ask(member, message.stall_query, now)
             case "rank_state":
-                member.rank_state, member.located_at = message.rank_state, now
+                member.rank_state, member.answered_at = message.rank_state, now
                 self._queries.on_rank_state(member, message.rank_state)
             case "port_report" if absent := self.absent.get(message.port_report.rank):
                 self._hear_of_port(absent, message.port_report, now)
@@ -216,13 +216,13 @@ class Attempt(Job):
         if now >= self._cycle_due:
             self._end_cycles(now)
         self._queries.tick(now)
-        self._survey.tick(now, bool(self.stalls or self.scene))
+        self._survey.tick(now, bool(self.stalls or self.snapshot))
 
     def probe(self, member: Member, sequence: int, now: float) -> bool:
         """Asks a rank where it is. Returns whether an answer can come."""
-        if not member.is_attending:
+        if not member.is_active:
             return False
-        member.probed_at = now
+        member.asked_at = now
         self.send(member, pb.ToRank(probe=pb.Probe(sequence=sequence)))
         return True
 
@@ -246,12 +246,12 @@ class Attempt(Job):
 
     def tell_all(self, message: pb.ToRank) -> None:
         for member in self.in_view:
-            if member.is_attending:
+            if member.is_active:
                 self.send(member, message)
 
     def depart(self, departure: pb.Departure, now: float) -> None:
         """Takes a member out of the job without ending its stream."""
-        self._record(Exit(now, departure), now)
+        self._record(TimedDeparture(now, departure), now)
 
     def root_cause(self) -> Hang | None:
         return self.elastic.root_cause() if self.elastic else None
@@ -261,9 +261,9 @@ class Attempt(Job):
         if member.departure:
             return
         if member.connection is None:
-            self._record(Exit(max(member.dropped_at, self.started_at), loss.of(member.rank)), now)
+            self._record(TimedDeparture(max(member.dropped_at, self.started_at), loss.of(member.rank)), now)
         else:
-            self._record(Exit(now, loss.of(member.rank)), now)
+            self._record(TimedDeparture(now, loss.of(member.rank)), now)
             reason = reason or wording.stale(member.rank, loss.cause)
             self.effects.append(refuse(member.connection, reason, [member.rank], expelled=True))
 
@@ -310,7 +310,7 @@ class Attempt(Job):
         member.wait, member.reported_at = first, now
         member.waiting_since = now - max((wait.seconds for wait in waits), default=0)
         for stall in self.stalls.replace(member, waits, now):
-            stall.cause = self.departures.first_stranding(stall.wait)
+            stall.cause = self.departures.first_blocking(stall.wait)
             self._survey.want(now + _SURVEY_AFTER)
         self._marked.update({(wait.sequence, wait.number): None for wait in waits})
         if member.rank in self.stalls.blocked:
@@ -325,28 +325,28 @@ class Attempt(Job):
                     self.lose(self.members[rank], Loss(departure.kind, departure.cause), now)
             if departure.group == WHOLE_JOB and not self._believes_loss(departure, self.members[departure.rank]):
                 return
-        self._record(Exit(now, departure), now)
+        self._record(TimedDeparture(now, departure), now)
 
     def _believes_loss(self, departure: pb.Departure, member: Member) -> bool:
         """The fence keeps views apart, so the word of a rank that was cut off need not cost a sound one."""
         is_about_now = departure.group in (WHOLE_JOB, self.views.last.id)
         return not self.is_fenced or (member.connection is None and is_about_now)
 
-    def _record(self, item: Exit, now: float) -> None:
+    def _record(self, item: TimedDeparture, now: float) -> None:
         departure, member = item.departure, self.members[item.departure.rank]
         if member.departure or not self.departures.add(item):
             return
         if departure.kind != pb.Departure.FINISHED:
-            self.preserve_scene(now)
+            self.take_snapshot(now)
         if departure.group == WHOLE_JOB:
             member.departure = departure
             self.absent.pop(member.rank, None)
             self.stalls.replace(member, [], item.at)
             if departure.kind != pb.Departure.FINISHED:
                 event = "rank_lost" if departure.kind in LOSSES else "rank_failed"
-                self.effects.append(Note(event, self.job, wording.describe_departure(departure, self.members)))
+                self.effects.append(LogEvent(event, self.job, wording.describe_departure(departure, self.members)))
         for stall in self.stalls.values():
-            if strands(departure, stall.wait):
+            if blocks(departure, stall.wait):
                 stall.cause = earliest([stall.cause, item])
                 self._marked[stall.key] = None
         if self.elastic:
@@ -368,7 +368,7 @@ class Attempt(Job):
     def _give_up_on(self, member: Member, now: float) -> None:
         # Also one that has come here, if its stream broke before the greeting.
         may_be_searching = self.is_movable and not member.caught_up and member.port_state in (None, PortState.OPEN)
-        if may_be_searching and now < self.started_at + self.liveness + 2 * takeover.PATIENCE:
+        if may_be_searching and now < self.started_at + self.liveness + 2 * resuming.PATIENCE:
             return  # it may be waiting at another master, which will get no majority
         if self.elastic and self.is_movable and self.views.lacks_quorum():
             self.is_deposed = True
@@ -383,9 +383,9 @@ class Attempt(Job):
         settled = True
         for waiter in list(stall.waiters.values()):
             cut_off = waiter.wait.HasField("closed")
-            cause = self.departures.first_stranding(waiter.wait) if cut_off else stall.cause
+            cause = self.departures.first_blocking(waiter.wait) if cut_off else stall.cause
             if cause and cause.at <= undecided_since:
-                self._pronounce(stall, waiter, cause.departure)
+                self._abort(stall, waiter, cause.departure)
             elif cause or cut_off:
                 settled = False
                 if not cause:
@@ -395,10 +395,10 @@ class Attempt(Job):
     def _check_link(self, stall: Stall, waiter: Waiter, now: float) -> None:
         """A link has ended. If its other end still answers, then it is the network that failed."""
         member, peer = waiter.member, self.members[waiter.wait.closed]
-        if peer.probed_at < member.reported_at + _CONFIRMATION:
+        if peer.asked_at < member.reported_at + _CONFIRMATION:
             if now >= member.reported_at + _CONFIRMATION:
                 self.probe(peer, waiter.wait.sequence, now)
-        elif peer.located_at >= peer.probed_at:
+        elif peer.answered_at >= peer.asked_at:
             cause = (
                 f"the connection between rank {member.rank} ({member.process}) and rank {peer.rank} "
                 f"({peer.process}) broke, although both still run: check the network between them"
@@ -417,8 +417,8 @@ class Attempt(Job):
 
     def _blame(self, stall: Stall, waiter: Waiter, kind: pb.Departure.Kind, blamed: list[int], cause: str) -> None:
         verdict = pb.Departure(rank=waiter.member.rank, group=stall.wait.group, kind=kind, blamed=blamed, cause=cause)
-        self._pronounce(stall, waiter, verdict)
+        self._abort(stall, waiter, verdict)
 
-    def _pronounce(self, stall: Stall, waiter: Waiter, departure: pb.Departure) -> None:
+    def _abort(self, stall: Stall, waiter: Waiter, departure: pb.Departure) -> None:
         self.stalls.release(stall, waiter.member.rank)
         self.send(waiter.member, pb.ToRank(departure=departure))

@@ -9,14 +9,14 @@ from typing import NamedTuple
 from meshkit.v1 import master_pb2 as pb
 
 
-class Send(NamedTuple):
+class SendMessage(NamedTuple):
     """Sends a message. A refusal also ends the stream."""
 
     connection: int
     message: pb.ToRank
 
 
-class Close(NamedTuple):
+class CloseStream(NamedTuple):
     """Ends a stream without a word, which its rank takes for an outage."""
 
     connection: int
@@ -64,7 +64,7 @@ EVENTS = (
 )
 
 
-class Note(NamedTuple):
+class LogEvent(NamedTuple):
     """A line for the operator's log."""
 
     event: str
@@ -72,8 +72,8 @@ class Note(NamedTuple):
     text: str
 
 
-Effect = Send | Close | ProbePort | WatchPort | Note
+Effect = SendMessage | CloseStream | ProbePort | WatchPort | LogEvent
 
 
-def refuse(connection: int, reason: str, ranks: Iterable[int] = (), expelled: bool = False) -> Send:
-    return Send(connection, pb.ToRank(refusal=pb.Refusal(reason=reason, ranks=ranks, expelled=expelled)))
+def refuse(connection: int, reason: str, ranks: Iterable[int] = (), expelled: bool = False) -> SendMessage:
+    return SendMessage(connection, pb.ToRank(refusal=pb.Refusal(reason=reason, ranks=ranks, expelled=expelled)))

@@ -7,13 +7,13 @@ import itertools
 import math
 from typing import NamedTuple
 
-from meshkit.master.departures import Exit
-from meshkit.master.effects import Effect, Note, PortState, Send
+from meshkit.master.departures import TimedDeparture
+from meshkit.master.effects import Effect, LogEvent, PortState, SendMessage
 from meshkit.master.member import RECONNECT_GRACE, RETIRED, Member
 from meshkit.master.survey import Survey
 from meshkit.master.wording import describe_departure
 from meshkit.v1 import master_pb2 as pb
-from meshkit.watching.stragglers import Account
+from meshkit.watching.analysis.stragglers import WaitingAccount
 
 MOST_HANGS = 4
 # A process's sockets all close at once, so a peer's complaint may get here just before the end of its stream.
@@ -29,7 +29,7 @@ class Hang(NamedTuple):
     awaited: list[int]
 
 
-class Scene(NamedTuple):
+class FailureSnapshot(NamedTuple):
     """How things stood just before the first sign of failure. A moment later nobody waits any more."""
 
     hangs: list[Hang]
@@ -40,16 +40,16 @@ class Scene(NamedTuple):
         return sorted({rank for hang in self.hangs for rank in hang.awaited})
 
 
-class Job(abc.ABC):
+class RunningJob(abc.ABC):
     def __init__(self, job: str, stage: str, size: int, liveness: float, effects: list[Effect]) -> None:
         self.job, self.stage, self.liveness = job, stage, liveness
         self.members = [Member(rank) for rank in range(size)]
         self.connected = 0
-        self.scene: Scene | None = None
+        self.snapshot: FailureSnapshot | None = None
         self.effects = effects
         self._survey = Survey(self.members, self.send)
         self.id = next(_ids)
-        self.account = Account()
+        self.account = WaitingAccount()
 
     @abc.abstractmethod
     def receive(self, member: Member, message: pb.FromRank, now: float) -> None:
@@ -63,7 +63,7 @@ class Job(abc.ABC):
         """At most MOST_HANGS, and the most telling first."""
 
     @abc.abstractmethod
-    def failures(self) -> list[Exit]:
+    def failures(self) -> list[TimedDeparture]:
         """The departures in bad order that the job has not got over."""
 
     @property
@@ -77,7 +77,7 @@ class Job(abc.ABC):
 
     @property
     def is_troubled(self) -> bool:
-        return bool(self.scene) or any(member.wait for member in self.members)
+        return bool(self.snapshot) or any(member.wait for member in self.members)
 
     @property
     def may_recover(self) -> bool:
@@ -91,13 +91,15 @@ class Job(abc.ABC):
         self.account.add(member.rank, timings, now)
         if self.account.is_check_due(now) and (waiting := self.account.chronic_straggler(self.members, now)):
             text = waiting.describe(self.members)
-            self.effects.append(Note("straggler_found", self.job, text))
-            self.send(next((m for m in self.members if m.is_attending), member), pb.ToRank(warning=text))
+            self.effects.append(LogEvent("straggler_found", self.job, text))
+            self.send(next((m for m in self.members if m.is_active), member), pb.ToRank(warning=text))
 
-    def preserve_scene(self, now: float) -> None:
-        if self.scene is None:
+    def take_snapshot(self, now: float) -> None:
+        if self.snapshot is None:
             self._forget_outdated_states(now)
-            self.scene = Scene(self.hangs(now), {member.rank: member.wait for member in self.members if member.wait})
+            self.snapshot = FailureSnapshot(
+                self.hangs(now), {member.rank: member.wait for member in self.members if member.wait}
+            )
             self._survey.want(now)
 
     def vanished(self, now: float) -> list[Member]:
@@ -110,12 +112,12 @@ class Job(abc.ABC):
             if -math.inf < member.dropped_at <= (now if is_sure else now - RECONNECT_GRACE)
         ]
 
-    def first_failure(self, now: float) -> Exit | None:
+    def first_failure(self, now: float) -> TimedDeparture | None:
         exits = self.failures()
         if not all(item.departure.secondary for item in exits):
             exits = [item for item in exits if not item.departure.secondary]
         if gone := min(self.vanished(now), key=lambda member: member.dropped_at, default=None):
-            exits = [*exits, Exit(gone.dropped_at, gone.loss(self.liveness).of(gone.rank))]
+            exits = [*exits, TimedDeparture(gone.dropped_at, gone.loss(self.liveness).of(gone.rank))]
         return min(exits, key=lambda item: item.at + _HEAD_START * item.departure.secondary, default=None)
 
     def root_cause(self) -> Hang | None:
@@ -130,14 +132,14 @@ class Job(abc.ABC):
         """What a rank told before this trouble began would pass for its last call and its last stack."""
         began = min((member.waiting_since for member in self.members if member.wait), default=now)
         for member in self.members:
-            if not (member.wait or member.departure) and member.located_at < began - _STAYS_TRUE:
+            if not (member.wait or member.departure) and member.answered_at < began - _STAYS_TRUE:
                 member.rank_state = None
 
     def _forget_false_alarm(self) -> None:
         """For when every rank whose stream had ended is back."""
-        if self.scene and not self.failures():
-            self.scene = None
+        if self.snapshot and not self.failures():
+            self.snapshot = None
 
     def send(self, member: Member, message: pb.ToRank) -> None:
         if member.connection is not None:
-            self.effects.append(Send(member.connection, message))
+            self.effects.append(SendMessage(member.connection, message))

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
-from meshkit.master.access import Refusals
-from meshkit.master.effects import Close, Effect, Note, Send, refuse
-from meshkit.master.history import History
+from meshkit.master.admission import Refusals
+from meshkit.master.bounded_dict import BoundedDict
+from meshkit.master.effects import CloseStream, Effect, LogEvent, SendMessage, refuse
 from meshkit.master.member import Member
 from meshkit.master.names import Name, Names
 from meshkit.master.rendezvous import ANY_RANK, Rendezvous, may_be_newcomer
@@ -47,7 +47,7 @@ class Lobby:
         self._names, self._refusals, self._effects, self._form = names, refusals, effects, form
         self._failed: dict[_Key, _FailedJoin] = {}
         # For each rank whose join has timed out since its launch last formed a job, when.
-        self._gave_up = History[_Key, dict[int, float]]()
+        self._gave_up = BoundedDict[_Key, dict[int, float]]()
 
     @property
     def is_empty(self) -> bool:
@@ -71,7 +71,7 @@ class Lobby:
             member.rank = hello.slot.rank  # its script has been told so, by a job that has ended since
         rendezvous = self.rendezvous.setdefault(key, Rendezvous(hello, self._effects))
         if rendezvous.is_too_early(hello, now):
-            self._effects.append(Close(member.connection))  # it comes again
+            self._effects.append(CloseStream(member.connection))  # it comes again
         elif refusal := rendezvous.conflict(member):
             self._tell_of_failure(member, self._fail(rendezvous, refusal, now))
         else:
@@ -98,7 +98,7 @@ class Lobby:
         elif message.stall_query.final or (message.HasField("stall_query") and member is rendezvous.first):
             report = self._stall_report(member, rendezvous, now)
             report.final = message.stall_query.final
-            self._effects.append(Send(connection, pb.ToRank(stall_report=report)))
+            self._effects.append(SendMessage(connection, pb.ToRank(stall_report=report)))
             if report.final:
                 key = _key(rendezvous)
                 self._gave_up.remember(key, self._gave_up.get(key, {}) | {member.rank: now})
@@ -118,7 +118,9 @@ class Lobby:
         running = self._names.open_to(rendezvous.first.hello)
         if running and running.elastic and not running.elastic.ending and rendezvous.may_be_newcomers:
             for connection in self._empty(rendezvous):
-                self._effects.append(Close(connection))  # they got here before the job did, and come again as newcomers
+                self._effects.append(
+                    CloseStream(connection)
+                )  # they got here before the job did, and come again as newcomers
             return
         if not rendezvous.full:
             return
@@ -144,7 +146,7 @@ class Lobby:
 
     def _fail(self, rendezvous: Rendezvous, refusal: pb.Refusal, now: float) -> _FailedJoin:
         failure = self._failed[_key(rendezvous)] = _FailedJoin(now, refusal, set())
-        self._effects.append(Note("join_failed", rendezvous.job, f"join failed: {refusal.reason}"))
+        self._effects.append(LogEvent("join_failed", rendezvous.job, f"join failed: {refusal.reason}"))
         self._empty(rendezvous)
         for member in rendezvous.joiners.values():
             self._tell_of_failure(member, failure)
@@ -153,7 +155,7 @@ class Lobby:
     def _tell_of_failure(self, member: Member, failure: _FailedJoin) -> None:
         assert member.connection is not None
         failure.told.add(member.hello.process)
-        self._effects.append(Send(member.connection, pb.ToRank(refusal=failure.refusal)))
+        self._effects.append(SendMessage(member.connection, pb.ToRank(refusal=failure.refusal)))
 
     def _stall_report(self, member: Member, rendezvous: Rendezvous, now: float) -> pb.StallReport:
         hello = member.hello

@@ -58,9 +58,9 @@ class Member:
     wait: pb.Wait | None = None
     waiting_since: float = 0.0
     reported_at: float = 0.0
-    probed_at: float = -math.inf
+    asked_at: float = -math.inf
     rank_state: pb.RankState | None = None
-    located_at: float = -math.inf
+    answered_at: float = -math.inf
 
     @property
     def process(self) -> str:
@@ -71,10 +71,10 @@ class Member:
     @property
     def is_silent(self) -> bool:
         """Whether the last probe is unanswered."""
-        return self.located_at < self.probed_at
+        return self.answered_at < self.asked_at
 
     @property
-    def is_attending(self) -> bool:
+    def is_active(self) -> bool:
         """Whether it is connected, and has not left the job."""
         return self.connection is not None and not self.departure
 

@@ -18,10 +18,10 @@ from typing import NamedTuple
 
 from meshkit import protocol
 from meshkit.master.attempt import Attempt
-from meshkit.master.history import History
+from meshkit.master.bounded_dict import BoundedDict
 from meshkit.master.member import RECONNECT_GRACE, Loss, Member
 from meshkit.master.rendezvous import Rendezvous
-from meshkit.master.spares import Ending
+from meshkit.master.spares import Completion
 from meshkit.text import format_duration, printable
 from meshkit.v1 import master_pb2 as pb
 
@@ -54,11 +54,11 @@ class Names:
         self._attempts = attempts
         self._liveness_timeout, self._may_have_predecessor = liveness_timeout, may_have_predecessor
         # The key and the number of the last attempt that was formed or leased here.
-        self._latest = History[Name, tuple[bytes, int]]()
+        self._latest = BoundedDict[Name, tuple[bytes, int]]()
         # For a name whose last attempt ran under steps(): how that finished, or None if it lost all its ranks.
-        self._endings = History[Name, Ending | None]()
+        self._endings = BoundedDict[Name, Completion | None]()
         # The keys of the attempts under a chosen name that were over here.
-        self._over = History[bytes, None]()
+        self._over = BoundedDict[bytes, None]()
 
     # ---- Newcomers ----
 
@@ -86,7 +86,7 @@ class Names:
         running.ping(now)
         return any(member.heard_at > rendezvous.first.registered_at + _TIME_TO_END for member in members)
 
-    def ending_of(self, hello: pb.Hello) -> Ending | None:
+    def ending_of(self, hello: pb.Hello) -> Completion | None:
         """How the last attempt under a process's name has finished, or begun to."""
         if not protocol.is_identified(hello):
             return None
@@ -217,12 +217,12 @@ def _held_by(attempt: Attempt, rendezvous: Rendezvous, now: float) -> Obstacle |
             return None
         left = format_duration(attempt.leased_until() - now)
         return Obstacle(f"a lost rank of the last job called '{job}' may still commit: its lease runs out in {left}")
-    witness = max(others, key=lambda member: (member.is_attending, member.heard_at))
+    witness = max(others, key=lambda member: (member.is_active, member.heard_at))
     holder = f"rank {witness.rank} is {witness.process}"
     if attempt.launch:
         holder += f", from the launch {printable(attempt.launch, 200)}"
     # A job that has begun to end or to fail may free the name by itself.
-    is_whole = all(member.is_attending for member in attempt.in_view)
+    is_whole = all(member.is_active for member in attempt.in_view)
     if not (is_whole and witness.heard_at > rendezvous.full_at + RECONNECT_GRACE):
         attempt.ping(now)
         return Obstacle(f"the last job called '{job}' has not ended, or does not answer ({holder})")

@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection
 
 from meshkit.addresses import is_loopback
-from meshkit.master.effects import Effect, Send
+from meshkit.master.effects import Effect, SendMessage
 from meshkit.master.member import Member
 from meshkit.text import name_ranks, printable
 from meshkit.v1 import master_pb2 as pb
@@ -117,8 +117,8 @@ class Rendezvous:
             ranks = set()
         else:
             return None
-        cure = "; if they belong to different jobs, give each job its own MESHKIT_JOB"
-        return pb.Refusal(reason=reason + cure, ranks=sorted(ranks - {ANY_RANK}))
+        hint = "; if they belong to different jobs, give each job its own MESHKIT_JOB"
+        return pb.Refusal(reason=reason + hint, ranks=sorted(ranks - {ANY_RANK}))
 
     def add(self, member: Member, now: float) -> None:
         self.joiners[member.hello.joiner] = member
@@ -143,7 +143,7 @@ class Rendezvous:
         listen = pb.ToRank(listen=pb.Listen(several_hosts=self.several_hosts))
         for member in self.joiners.values():
             assert member.connection is not None
-            self._effects.append(Send(member.connection, listen))
+            self._effects.append(SendMessage(member.connection, listen))
 
     def roster(self) -> list[Member]:
         """Every joiner in rank order. Those without a rank get the free ones, a host at a time."""

@@ -23,15 +23,17 @@ from meshkit import addresses, protocol
 from meshkit.access import proofs
 from meshkit.addresses import Address
 from meshkit.errors import ConfigError
-from meshkit.master import access, ports, status
-from meshkit.master.effects import EVENTS, Close, Note, ProbePort, Send, WatchPort
-from meshkit.master.postmortem import Postmortems
-from meshkit.master.state import DEFAULT_MAX_JOBS, Master
-from meshkit.master.tracing import Traces
+from meshkit.master import job_status, ports
+from meshkit.master.admission import Admission, admit
+from meshkit.master.effects import EVENTS, CloseStream, LogEvent, ProbePort, SendMessage, WatchPort
+from meshkit.master.state_machine import DEFAULT_MAX_JOBS, Master
+from meshkit.process import grpc_setup
 from meshkit.settings import MIN_MESSAGE_SIZE
 from meshkit.text import printable
 from meshkit.v1 import master_pb2 as pb
 from meshkit.watching import reports
+from meshkit.watching.analysis.postmortem import Postmortems
+from meshkit.watching.analysis.trace_collector import Traces
 
 if TYPE_CHECKING:
     from meshkit.master.services.store_service import StoreService
@@ -94,7 +96,7 @@ class _Clock:
 
 
 def _open_stores(config: Config) -> StoreService:
-    from meshkit.master.services.store import Stores
+    from meshkit.master.services.store_database import Stores
     from meshkit.master.services.store_service import StoreService
 
     stores = Stores(config.state_dir, config.store_quota, _FULL_STORES * config.store_quota)
@@ -143,7 +145,7 @@ class Server:
         # With the default threshold, a crowd of joiners makes the collector walk all of them again and again.
         gc.freeze()
         gc.set_threshold(20_000, 2, 2)
-        with protocol.quiet_grpc():
+        with grpc_setup.quiet_grpc():
             server = grpc.aio.server(handlers=[self._handlers()], options=self._options())
             add_services(server)
             port = self._bind(server)
@@ -181,18 +183,18 @@ class Server:
             if report is None:
                 path.unlink(missing_ok=True)
             elif reports.write(path, report):
-                self._note(Note("report_written", job, f"it has failed, and its report is {printable(str(path))}"))
+                self._note(LogEvent("report_written", job, f"it has failed, and its report is {printable(str(path))}"))
         except OSError as error:
-            self._note(Note("report_failed", job, f"its report cannot be written: {printable(str(error))}"))
+            self._note(LogEvent("report_failed", job, f"its report cannot be written: {printable(str(error))}"))
 
-    def _note(self, note: Note) -> None:
+    def _note(self, note: LogEvent) -> None:
         self.events[note.event] += 1
         subject = f"job '{printable(note.job)}': " if note.job else ""
         _log.info("%s%s", subject, note.text, extra={"event": note.event, "job": note.job})
 
     def _options(self) -> list[tuple[str, int | str]]:
         return [
-            *protocol.grpc_options(self.config.max_message_size, self.config.liveness_timeout),
+            *grpc_setup.grpc_options(self.config.max_message_size, self.config.liveness_timeout),
             # By default a second server shares the port in silence, and gets half the ranks.
             ("grpc.so_reuseport", 0),
             # A connection with no call on it is nobody's.
@@ -267,9 +269,9 @@ class Server:
                 case _:
                     await self._serve_stream(source, admission, opening, context)
 
-    async def _authenticate(self, source: str, context: _Context) -> tuple[access.Admission, pb.FromRank] | pb.Refusal:
+    async def _authenticate(self, source: str, context: _Context) -> tuple[Admission, pb.FromRank] | pb.Refusal:
         request = (await _read(context) or pb.FromRank()).auth_request
-        admission = access.admit(request, self.config.secret, self.config.ticket)
+        admission = admit(request, self.config.secret, self.config.ticket)
         if isinstance(admission, pb.Refusal):
             if admission.access:
                 self.master.refused(source, request, self.clock())
@@ -278,9 +280,7 @@ class Server:
         opening = admission.opening((await _read(context) or pb.FromRank()).auth_response)
         return opening if isinstance(opening, pb.Refusal) else (admission, opening)
 
-    async def _serve_stream(
-        self, source: str, admission: access.Admission, opening: pb.FromRank, context: _Context
-    ) -> None:
+    async def _serve_stream(self, source: str, admission: Admission, opening: pb.FromRank, context: _Context) -> None:
         if self.connections >= self.config.max_connections:
             reason = (
                 f"the master refused this process: it has {self.connections} connections, which is its limit. "
@@ -313,7 +313,7 @@ class Server:
                 self.store_service.dropped(connection, self.clock())
             self._carry_out_effects()
 
-    def _with_link_secret(self, welcome: pb.ToRank, admission: access.Admission) -> pb.ToRank:
+    def _with_link_secret(self, welcome: pb.ToRank, admission: Admission) -> pb.ToRank:
         """The secret follows from the master's own, so a master that is started again can give it to newcomers."""
         message = pb.ToRank(formed=welcome.formed)
         message.formed.secret = admission.session.mask(proofs.sign(self.config.secret, "links", welcome.formed.attempt))
@@ -356,7 +356,7 @@ class Server:
 
     async def _answer_status(self, request: pb.StatusRequest, context: _Context) -> None:
         for job in await self.report(request.stacks):
-            for part in status.in_parts(job):
+            for part in job_status.in_parts(job):
                 await context.write(pb.ToRank(job_status=part))
         if self.page_link:
             await context.write(pb.ToRank(page_link=self.page_link()))
@@ -368,32 +368,32 @@ class Server:
 
     async def report(self, with_stacks: bool) -> list[pb.JobStatus]:
         asked_at = self.clock()
-        asked = status.probe_everyone(self.master, asked_at)
+        asked = job_status.probe_everyone(self.master, asked_at)
         surveys = [watched.survey(asked_at) for watched in self.master.watched.values()]
         self._carry_out_effects()
         while any(survey.awaits_answers(self.clock()) for survey in surveys) or (
-            self.clock() < asked_at + _PROBE_TIMEOUT and any(m.located_at < asked_at for m in asked)
+            self.clock() < asked_at + _PROBE_TIMEOUT and any(m.answered_at < asked_at for m in asked)
         ):
             await asyncio.sleep(0.01)
-        return status.report(self.master, with_stacks, self.clock())
+        return job_status.report(self.master, with_stacks, self.clock())
 
     def _carry_out_effects(self) -> None:
         for effect in self.master.effects:
             match effect:
-                case Send(connection, message) if connection in self._outboxes:
+                case SendMessage(connection, message) if connection in self._outboxes:
                     size = _relayed_bytes(message)
                     if not size or self._relay_backlog + size <= _RELAY_BACKLOG:
                         self._relay_backlog += size
                         self.relayed_bytes += size
                         self._outboxes[connection].put_nowait(message)
-                case Close(connection) if connection in self._outboxes:
+                case CloseStream(connection) if connection in self._outboxes:
                     self._outboxes[connection].put_nowait(None)
                 case ProbePort():
                     self._start(self._probe_port(effect))
                 case WatchPort() if effect not in self._watches:
                     self._watches.add(effect)
                     self._start(self._watch_port(effect))
-                case Note():
+                case LogEvent():
                     self._note(effect)
         self.master.effects.clear()
 

@@ -31,7 +31,7 @@ _IS_CANDIDATE = (
 _LONGEST_START, _AGE_ERROR = 600.0, 0.02
 
 
-class Ending(NamedTuple):
+class Completion(NamedTuple):
     """From the moment that a member has finished, a process that comes may belong to the next launch of that name."""
 
     launch: str
@@ -44,7 +44,7 @@ class Ending(NamedTuple):
     hello: pb.Hello
 
     @classmethod
-    def of(cls, attempt: Attempt, now: float) -> Ending:
+    def of(cls, attempt: Attempt, now: float) -> Completion:
         sound = [m.hello for m in attempt.in_view if not m.departure or m.departure.kind == pb.Departure.FINISHED]
         slots = frozenset(hello.slot.rank for hello in sound if hello.slot.HasField("rank"))
         known = next((hello for hello in sound if hello.pid), pb.Hello())
@@ -66,7 +66,7 @@ def dismissal(job: str, has_finished: bool) -> pb.ToRank:
     return pb.ToRank(refusal=refusal)
 
 
-class _Stage(enum.Enum):
+class _SpareStage(enum.Enum):
     CANDIDATE = enum.auto()
     # It has only asked for its slot, and holds that for as long as its stream lasts.
     HOLDS_SLOT = enum.auto()
@@ -78,7 +78,7 @@ class _Stage(enum.Enum):
 class Spares:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
-        self._stages: dict[Member, _Stage] = {}  # in order of arrival
+        self._stages: dict[Member, _SpareStage] = {}  # in order of arrival
         self._chosen: list[Member] = []
 
     def __contains__(self, member: Member) -> bool:
@@ -87,7 +87,7 @@ class Spares:
     @property
     def ready(self) -> list[Member]:
         """Those that can be admitted now."""
-        return self._at(_Stage.READY)
+        return self._at(_SpareStage.READY)
 
     def includes(self, peer: pb.PeerInfo) -> bool:
         process = (peer.host_id, peer.pid, peer.port)
@@ -102,7 +102,7 @@ class Spares:
                 "Start `meshkit-master`, and set MESHKIT_MASTER for the whole job"
             )
         member.registered_at = now
-        self._stages[member] = _Stage.CANDIDATE
+        self._stages[member] = _SpareStage.CANDIDATE
         attempt.ping(now)
 
     def remove(self, member: Member) -> None:
@@ -123,29 +123,29 @@ class Spares:
         attempt = self._attempt
         has_finished = attempt.elastic is not None and attempt.elastic.ending is not None
         for member, stage in self._stages.items():
-            if stage in (_Stage.OPENS_PORT, _Stage.READY) or member.hello.was_spare:
+            if stage in (_SpareStage.OPENS_PORT, _SpareStage.READY) or member.hello.was_spare:
                 attempt.send(member, dismissal(attempt.job, has_finished))
 
     def receive(self, member: Member, message: pb.FromRank) -> None:
         stage = self._stages[member]
-        if message.HasField("peer_info") and stage is _Stage.OPENS_PORT:
-            member.peer_info, self._stages[member] = message.peer_info, _Stage.READY
+        if message.HasField("peer_info") and stage is _SpareStage.OPENS_PORT:
+            member.peer_info, self._stages[member] = message.peer_info, _SpareStage.READY
         elif message.HasField("stall_query"):
-            text = _IS_CANDIDATE if stage is _Stage.CANDIDATE else _IS_SPARE
+            text = _IS_CANDIDATE if stage is _SpareStage.CANDIDATE else _IS_SPARE
             self._attempt.send(
                 member, pb.ToRank(stall_report=pb.StallReport(text=text, final=message.stall_query.final))
             )
 
     def tick(self, now: float) -> None:
-        for candidate in self._at(_Stage.CANDIDATE):
+        for candidate in self._at(_SpareStage.CANDIDATE):
             try:
                 self._review(candidate, now)
             except ValueError as error:
                 assert candidate.connection is not None
-                self._stages[candidate] = _Stage.REFUSED
+                self._stages[candidate] = _SpareStage.REFUSED
                 self._attempt.effects.append(refuse(candidate.connection, f"the master refused this process: {error}"))
 
-    def _at(self, wanted: _Stage) -> list[Member]:
+    def _at(self, wanted: _SpareStage) -> list[Member]:
         return [member for member, stage in self._stages.items() if stage is wanted]
 
     def _review(self, candidate: Member, now: float) -> None:
@@ -154,26 +154,26 @@ class Spares:
         rivals = [member for member in members if _may_have_rank(member, hello)]
         for rival in rivals:
             # A replacement may be quicker than the end of the process that it replaces.
-            if rival.is_attending and rival.heard_at > candidate.registered_at + RECONNECT_GRACE:
+            if rival.is_active and rival.heard_at > candidate.registered_at + RECONNECT_GRACE:
                 raise ValueError(
                     f"it claims to be rank {hello.rank} of job '{printable(attempt.job)}', and that is "
                     f"{rival.process}, which is running. Give another launch a MESHKIT_JOB of its own. "
                     "To add a process to this job, give it MESHKIT_WORLD_SIZE and no rank"
                 )
-        if rivals or not any(member.is_attending and member.heard_at > candidate.registered_at for member in members):
+        if rivals or not any(member.is_active and member.heard_at > candidate.registered_at for member in members):
             attempt.ping(now)
             return
-        if unlikeness := _unlikeness(hello, next(member.hello for member in members if member.is_attending)):
+        if unlikeness := _unlikeness(hello, next(member.hello for member in members if member.is_active)):
             raise ValueError(unlikeness)
         _check_replacement(hello, attempt.members)
         _check_addition(hello, attempt, members)
         others = [other.hello for other in [*members, *self._stages] if other is not candidate]
         hello.slot.CopyFrom(_free_slot(hello, others))
         if hello.steps:
-            self._stages[candidate] = _Stage.OPENS_PORT
+            self._stages[candidate] = _SpareStage.OPENS_PORT
             attempt.send(candidate, pb.ToRank(listen=pb.Listen(several_hosts=attempt.several_hosts, as_spare=True)))
         else:
-            self._stages[candidate] = _Stage.HOLDS_SLOT
+            self._stages[candidate] = _SpareStage.HOLDS_SLOT
             attempt.send(candidate, pb.ToRank(slot=hello.slot))
 
 
@@ -187,12 +187,12 @@ def _may_have_rank(member: Member, hello: pb.Hello) -> bool:
 
 def _unlikeness(spare: pb.Hello, member: pb.Hello) -> str:
     """Why a process cannot be meant for a member's job, or nothing."""
-    cure = "Start a newcomer as the job's own ranks were, or give another job its own MESHKIT_JOB"
+    hint = "Start a newcomer as the job's own ranks were, or give another job its own MESHKIT_JOB"
     if spare.world_size != member.world_size:
-        return f"its world size is {spare.world_size}, and the running job was started with {member.world_size}. {cure}"
+        return f"its world size is {spare.world_size}, and the running job was started with {member.world_size}. {hint}"
     own, jobs = (hello.loop.total if hello.loop.HasField("total") else None for hello in (spare, member))
     if spare.HasField("loop") and member.HasField("loop") and own != jobs:
-        return f"its steps() has total={own}, and the running job's has total={jobs}. {cure}"
+        return f"its steps() has total={own}, and the running job's has total={jobs}. {hint}"
     if spare.max_message_size != member.max_message_size:
         return "a newcomer needs the running job's max_message_size"
     return ""

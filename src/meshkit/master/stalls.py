@@ -8,7 +8,7 @@ import graphlib
 from collections.abc import Container
 from typing import NamedTuple
 
-from meshkit.master.departures import Exit
+from meshkit.master.departures import TimedDeparture
 from meshkit.master.member import Member
 from meshkit.protocol import RankSet
 from meshkit.v1 import master_pb2 as pb
@@ -26,14 +26,14 @@ class Stall:
     """One call, with the ranks that wait in it."""
 
     def __init__(self, wait: pb.Wait) -> None:
-        # What holds for all its waiters. A closed link strands only the one that waits on it.
+        # What holds for all its waiters. A closed link blocks only the one that waits on it.
         self.wait, self.key = copy.copy(wait), (wait.sequence, wait.number)
         self.wait.ClearField("closed")
         self.parties = RankSet(wait.parties)
         self.members = RankSet(wait.members)
         self.waiters: dict[int, Waiter] = {}
-        # The earliest departure that strands the call.
-        self.cause: Exit | None = None
+        # The earliest departure that blocks the call.
+        self.cause: TimedDeparture | None = None
 
     @property
     def longest_waiter(self) -> Waiter:

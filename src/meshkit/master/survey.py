@@ -28,18 +28,18 @@ class Survey:
 
     def start(self, now: float, sequence: int = 0, thorough: bool = False) -> None:
         self._asked_at, self._heard_at, self._due = now, now, now + _REFRESH
-        self._unanswered = [member for member in self._members if member.is_attending]
+        self._unanswered = [member for member in self._members if member.is_active]
         probe = pb.ToRank(probe=pb.Probe(sequence=sequence, thorough=thorough))
         for member in self._unanswered:
             self._send(member, probe)
 
     def awaits_answers(self, now: float) -> bool:
-        left = [member for member in self._unanswered if member.located_at < self._asked_at and member.is_attending]
+        left = [member for member in self._unanswered if member.answered_at < self._asked_at and member.is_active]
         if len(left) < len(self._unanswered):
             self._unanswered, self._heard_at = left, now
         if now >= self._heard_at + _ANSWER_TIME:
             for member in left:  # only now, so that no rank is called silent while its answer is on the way
-                member.probed_at = max(member.probed_at, self._asked_at)
+                member.asked_at = max(member.asked_at, self._asked_at)
             self._unanswered = []
         return bool(self._unanswered)
 

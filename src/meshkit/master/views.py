@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING
 
 from meshkit.core.view import View, first_view
 from meshkit.master import wording
-from meshkit.master.departures import Departures, Exit
-from meshkit.master.lineage import Lineage, follows
+from meshkit.master.departures import Departures, TimedDeparture
 from meshkit.master.member import LEFT_OUT, RECONNECT_GRACE, RETIRED, Loss, Member
 from meshkit.master.stalls import Stall
+from meshkit.master.view_history import ViewHistory, follows
 from meshkit.protocol import LOSSES, RankSet, pack_ranks
 from meshkit.settings import MAX_WORLD_SIZE
 from meshkit.v1 import master_pb2 as pb
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 class Views:
     def __init__(self, attempt: Attempt, is_own: bool, random_bytes: Callable[[int], bytes]) -> None:
         self._attempt, self._random_bytes = attempt, random_bytes
-        self._lineage = Lineage(first_view(attempt.launch_size), is_own)
+        self._history = ViewHistory(first_view(attempt.launch_size), is_own)
         # No member can know of a later view than this master does.
         self._knows_history = is_own
         self._next: dict[int, pb.NextView] = {}  # by group
@@ -41,9 +41,9 @@ class Views:
     @property
     def last(self) -> pb.NextView:
         """The last view of the job's own group."""
-        return self._lineage.view
+        return self._history.view
 
-    def has_got_over(self, failure: Exit) -> bool:
+    def has_got_over(self, failure: TimedDeparture) -> bool:
         """Whether the ranks have regrouped since a failure."""
         return failure.at <= self._regrouped_at or failure.departure.group in self._next
 
@@ -52,7 +52,7 @@ class Views:
         return self._attempt.is_fenced and not follows(rank, known, self.last)
 
     def lacks_quorum(self) -> bool:
-        return self._lineage.shortfall(self._attempt.attending, self._has_ended, True) is not None
+        return self._history.shortfall(self._attempt.active_ranks, self._has_ended, True) is not None
 
     # ---- Views of earlier masters ----
 
@@ -63,7 +63,7 @@ class Views:
     def adopt(self, view: pb.NextView, now: float) -> bool:
         """Takes over a later view than its own. Returns False if that could not be reconciled with its ranks."""
         attempt = self._attempt
-        if not self._lineage.is_behind(view):
+        if not self._history.is_behind(view):
             return True
         if attempt.is_fenced and attempt.connected and view.group != self.last.id:
             return False
@@ -71,7 +71,7 @@ class Views:
             not RankSet(ranks).fits(view.frontier) for ranks in (view.survivors, view.lost, *view.earlier)
         ):
             raise ValueError("it names a rank outside the job")
-        self._lineage.view = view
+        self._history.view = view
         if attempt.is_fenced:
             self._next[view.group] = view
             self._enter(view, now)
@@ -92,7 +92,7 @@ class Views:
         self._next[view.group] = min(known, view, key=lambda each: len(RankSet(each.survivors)))
         for rank in RankSet(view.lost):
             attempt.lose(attempt.members[rank], LEFT_OUT, now)
-        self._regrouped_at, attempt.scene = now, None
+        self._regrouped_at, attempt.snapshot = now, None
 
     # ---- The next view ----
 
@@ -111,7 +111,7 @@ class Views:
             if view is None:
                 return False
             self._next[group] = view
-            self._regrouped_at, attempt.scene = now, None
+            self._regrouped_at, attempt.snapshot = now, None
         for waiter in list(stall.waiters.values()):
             attempt.stalls.release(stall, waiter.member.rank)
             message = pb.ToRank(next_view=self._next[group])
@@ -129,7 +129,7 @@ class Views:
             self._attempt.lose(waiter.member, Loss(pb.Departure.STOPPED, f"has stopped, since {reason}"), now, reason)
 
     def _make_for_subgroup(self, stall: Stall, now: float) -> pb.NextView | None:
-        if self._attempt.is_movable and not self._has_quorum(stall, self._attempt.attending, True, now):
+        if self._attempt.is_movable and not self._has_quorum(stall, self._attempt.active_ranks, True, now):
             return None
         return self._of_waiters(stall)
 
@@ -154,7 +154,7 @@ class Views:
             view.id = int.from_bytes(self._random_bytes(8), "little") or 1
         may_live = attempt.is_fenced and not all(self._has_ended(member.rank) for member in dropped)
         view.is_contested = last.is_contested or (may_live and not attempt.is_movable)
-        self._lineage.advance(view, self._has_ended, is_confirmed)
+        self._history.advance(view, self._has_ended, is_confirmed)
         self._knows_history, self._short_since = True, math.inf
         self._enter(view, now)
         if elastic:
@@ -183,13 +183,13 @@ class Views:
         attempt = self._attempt
         if self._knows_history and not attempt.is_movable:
             return True
-        if members := self._lineage.shortfall(going_on, self._has_ended, is_confirmed):
+        if members := self._history.shortfall(going_on, self._has_ended, is_confirmed):
             self._short_since = min(self._short_since, now)
             if now >= self._short_since + RECONNECT_GRACE:  # the proof of a death may be on its way
                 self.stop(stall, wording.no_quorum([rank for rank in members if rank in going_on], len(members)), now)
             return False
         # The dead may have admitted newcomers before this master's time. Those must come, or notice that it is gone.
-        leans_on_deaths = self._lineage.shortfall(going_on, lambda rank: False, is_confirmed) is not None
+        leans_on_deaths = self._history.shortfall(going_on, lambda rank: False, is_confirmed) is not None
         settling = attempt.liveness if attempt.several_hosts else RECONNECT_GRACE
         return attempt.is_movable or not leans_on_deaths or now >= attempt.started_at + settling
 
@@ -206,11 +206,11 @@ class Views:
             if is_out and member.rank not in lost:
                 attempt.members[member.rank] = RETIRED
                 attempt.absent.pop(member.rank, None)
-        self._regrouped_at, attempt.scene = now, None
+        self._regrouped_at, attempt.snapshot = now, None
         if attempt.elastic:
             attempt.elastic.forget_last_view()
         if view.is_elastic:  # its ranks have closed all their groups
             attempt.departures, self._next = Departures(len(members)), {view.group: view}
             for member in attempt.in_view:
                 if member.departure:
-                    attempt.departures.add(Exit(now, member.departure))
+                    attempt.departures.add(TimedDeparture(now, member.departure))

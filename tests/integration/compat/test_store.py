@@ -15,7 +15,7 @@ from datetime import timedelta
 import pytest
 
 from meshkit import ConfigError
-from meshkit.master.services.store import FILE_NAME, Stores
+from meshkit.master.services.store_database import FILE_NAME, Stores
 from meshkit.v1.master_pb2 import StoreRequest
 
 import proxies

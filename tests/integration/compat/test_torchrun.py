@@ -8,8 +8,8 @@ import psutil
 import pytest
 import trustme
 
-from meshkit.master.effects import Send
-from meshkit.master.state import Master
+from meshkit.master.effects import SendMessage
+from meshkit.master.state_machine import Master
 from meshkit.v1 import master_pb2 as pb
 
 from harness import BIN, until
@@ -118,7 +118,7 @@ class Agents:
             self.now += 0.25
             self.master.tick(self.now)
             effects, self.master.effects[:] = list(self.master.effects), []
-            for node, message in (effect for effect in effects if isinstance(effect, Send)):
+            for node, message in (effect for effect in effects if isinstance(effect, SendMessage)):
                 roll = self.rolls[node] = message.roll
                 if roll.round.id not in (0, self.states[node].round.id):
                     self.states[node].round.CopyFrom(roll.round)

@@ -120,7 +120,7 @@ class Handler(api.RendezvousHandler):
                 raise api.RendezvousConnectionError(str(agent.fatal))
             if roll.closed:
                 raise api.RendezvousClosedError(f"the run '{printable(self._run_id)}' has ended")
-            reason = printable(roll.reason) if agent.away_since is None else agent.trouble
+            reason = printable(roll.reason) if agent.disconnected_since is None else agent.outage_reason
             if waited >= self._join_timeout:
                 raise api.RendezvousTimeoutError(f"gave up after {format_duration(waited)} (join_timeout): {reason}")
             if waited >= warn_after:
@@ -129,7 +129,7 @@ class Handler(api.RendezvousHandler):
             agent.changed.wait(0.1)
 
     def num_nodes_waiting(self) -> int:
-        return self._agent.roll.changes if self._agent.away_since is None else 0
+        return self._agent.roll.changes if self._agent.disconnected_since is None else 0
 
     def is_closed(self) -> bool:
         return self._agent.state.closed or self._agent.roll.closed

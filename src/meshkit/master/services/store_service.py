@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator
 from google.protobuf.message import DecodeError
 
 from meshkit.errors import ConfigError
-from meshkit.master.services.store import Stores
+from meshkit.master.services.store_database import Stores
 from meshkit.protocol import STORE_READS, STORE_WAITS
 from meshkit.text import printable
 from meshkit.v1 import master_pb2 as pb

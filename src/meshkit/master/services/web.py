@@ -18,14 +18,14 @@ from prometheus_client.registry import Collector
 from meshkit import addresses
 from meshkit.addresses import Address
 from meshkit.errors import ConfigError
-from meshkit.master import status
+from meshkit.master import job_status
 from meshkit.master.server import Server
-from meshkit.master.services import picture
 from meshkit.master.services.page_access import PageAccess
 from meshkit.text import format_duration, name_ranks, printable, ranks_by
 from meshkit.v1 import master_pb2 as pb
 from meshkit.version import __version__
 from meshkit.watching import reports
+from meshkit.watching.analysis import lateness_chart
 
 _STATES = ("running", "busy", "waiting", "absent", "finished", "failed", "lost")
 _MOST_FAILED, _MOST_STACKS = 5, 6
@@ -55,7 +55,7 @@ class _Metrics(Collector):
             jobs.add_metric([stage], len(found))
         yield jobs
         members = [member for job in master.jobs for member in job.listed]
-        states = collections.Counter(map(status.state_of, members))
+        states = collections.Counter(map(job_status.state_of, members))
         ranks = GaugeMetricFamily("meshkit_ranks", "Ranks of running jobs, by state.", labels=["state"])
         for state in _STATES:
             ranks.add_metric([state], states[state])
@@ -131,7 +131,7 @@ async def serve(server: Server, address: Address) -> tuple[web.AppRunner, str]:
         jobs = await server.report(with_stacks=True)
         recent = server.postmortems.recent()[:_MOST_FAILED]
         failed = [(reports.time_of(report), reports.as_status(report), report["first_cause"]) for report in recent]
-        pictures = {job.id: picture.lateness_of(job, server.clock()) for job in server.master.jobs}
+        pictures = {job.id: lateness_chart.lateness_of(job, server.clock()) for job in server.master.jobs}
         text = template.render(jobs=jobs, pictures=pictures, failed=failed, version=__version__)
         return web.Response(text=text, content_type="text/html")
 

@@ -1,0 +1,120 @@
+"""A client of one key-value store on the master. It rides out outages, and makes each change exactly once."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import threading
+import time
+
+from meshkit.addresses import Locator
+from meshkit.client.master_stream import MasterConnection, MasterStream, UnreachableError
+from meshkit.client.reconnecting import ReconnectingClient
+from meshkit.errors import MeshError, MeshTimeoutError, PayloadError
+from meshkit.protocol import STORE_READS, STORE_WAITS
+from meshkit.settings import Settings
+from meshkit.text import format_duration, format_size, printable, warn
+from meshkit.v1 import master_pb2 as pb
+
+# A long wait is made of short ones, so that a warning can come in between.
+_LONGEST_POLL = 5.0
+_RETRY = 0.05
+
+
+class StoreClient(ReconnectingClient):
+    """With `rewrite`, it answers the loss of the store by making its own changes again, as every client must.
+
+    That suits only a small store whose changes can be made in any order.
+    """
+
+    def __init__(self, settings: Settings, locate: Locator, name: str, rewrite: bool = False) -> None:
+        super().__init__(settings, locate)
+        self._name, self._client, self._sequence = name, secrets.randbits(64), 0
+        self._hold = pb.Hold()
+        self._holding: MasterStream | None = None
+        # One change at a time, so that the master need remember only each client's last.
+        self._changing = threading.Lock()
+        self._history: list[pb.StoreRequest] | None = [] if rewrite else None
+        self._rewritten_for = 0
+        self._start()
+
+    @property
+    def _established(self) -> bool:
+        return bool(self._hold.epoch)
+
+    def _opening(self, connection: MasterConnection) -> pb.FromRank:
+        # Given an epoch, the master refuses rather than make an empty store in place of a lost one.
+        return pb.FromRank(hold=pb.Hold(name=self._name, epoch=self._hold.epoch if self._history is None else 0))
+
+    def _handle(self, stream: MasterStream, message: pb.ToRank) -> None:
+        if message.HasField("hold"):
+            if message.hold.epoch != self._rewritten_for:
+                for change in list(self._history or ()):
+                    change.epoch = message.hold.epoch
+                    stream.connection.call_store(change, self.message_limit)
+            self._rewritten_for, self._hold, self._holding = message.hold.epoch, message.hold, stream
+
+    def close(self) -> None:
+        self._hang_up(None)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._over.is_set()
+
+    def pop(self, key: str, timeout: float) -> bytes:
+        """Waits for the queue's next item. The wait is a request of its own, or it would hold up other changes."""
+        started = time.monotonic()
+        while (reply := self.call(pb.StoreRequest(verb=pb.StoreRequest.QUEUE_POP, keys=[key]), timeout)).missing:
+            self._ask(pb.StoreRequest(verb=pb.StoreRequest.QUEUE_WAIT, keys=[key]), timeout, started)
+        return reply.values[0]
+
+    def call(self, request: pb.StoreRequest, timeout: float) -> pb.StoreReply:
+        """`timeout` bounds the wait for keys, and for a master that is away."""
+        if request.verb in STORE_READS:
+            return self._ask(request, timeout, time.monotonic())
+        with self._changing:
+            request.client = self._client
+            request.sequence = self._sequence = self._sequence + 1
+            reply = self._ask(request, timeout, time.monotonic())
+            if self._history is not None:
+                self._history.append(request)
+            return reply
+
+    def _ask(self, request: pb.StoreRequest, timeout: float, started: float) -> pb.StoreReply:
+        warn_after, request.name, waits = self.settings.stall_warning, self._name, request.verb in STORE_WAITS
+        while True:
+            if self.fatal or self.is_closed:
+                raise MeshError(str(self.fatal or "this store has been closed"))
+            waited = time.monotonic() - started
+            request.seconds = max(0, min(_LONGEST_POLL, timeout - waited, warn_after - waited))
+            reply = self._try(request)
+            if reply and reply.error:
+                raise PayloadError(printable(reply.error))
+            if reply and not (waits and reply.missing):
+                return reply
+            awaited = (
+                f"the keys {printable(', '.join(reply.missing), 300)}" if reply else f"its master: {self.outage_reason}"
+            )
+            waited = time.monotonic() - started
+            if waited >= timeout and (reply or waited >= self.settings.liveness_timeout or self._established):
+                raise MeshTimeoutError(f"wait timeout: the store waited {format_duration(waited)} for {awaited}")
+            if waited >= warn_after:
+                warn(f"the store has waited {format_duration(waited)} for {awaited}")
+                warn_after *= 2
+            if reply is None:
+                time.sleep(_RETRY)
+
+    def _try(self, request: pb.StoreRequest) -> pb.StoreReply | None:
+        stream = self._holding
+        if stream is None or stream is not self._stream_in_use:
+            return None
+        request.epoch = self._hold.epoch
+        if (size := sum(map(len, request.values))) > self._hold.quota:
+            raise PayloadError(
+                f"{format_size(size)} is more than a store may hold ({format_size(self._hold.quota)}). "
+                "Send it with a collective, or raise the master's --store-quota"
+            )
+        with contextlib.suppress(UnreachableError):
+            reply = stream.connection.call_store(request, self.message_limit)
+            return None if reply.lost else reply  # the next stream's answer tells which
+        return None

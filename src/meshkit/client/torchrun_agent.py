@@ -1,0 +1,50 @@
+"""A torchrun agent's side of the master: it tells its whole state, and hears the roll."""
+
+from __future__ import annotations
+
+import secrets
+import socket
+from typing import Any
+
+from meshkit import addresses
+from meshkit.client.hello import user_name
+from meshkit.client.master_stream import MasterConnection, MasterStream
+from meshkit.client.reconnecting import ReconnectingClient
+from meshkit.settings import Settings
+from meshkit.v1 import master_pb2 as pb
+
+
+class AgentClient(ReconnectingClient):
+    def __init__(self, given: Settings, fields: dict[str, Any]) -> None:
+        assert given.master is not None
+        super().__init__(given, addresses.served_at(given.master, given.tls))
+        state = pb.Agent(user=user_name(), node=secrets.randbits(64), **fields)
+        self.state, self.roll = state, pb.Roll()
+        self.master_host = given.master.host
+        self._given_host = state.host
+        self._start()
+
+    @property
+    def _established(self) -> bool:
+        return self.state.HasField("round")
+
+    def _opening(self, connection: MasterConnection) -> pb.FromRank:
+        self.state.host, self.master_host = (
+            self._given_host or connection.own_host or socket.getfqdn(),
+            connection.dialled.host,
+        )
+        return pb.FromRank(agent=self.state)
+
+    def _handle(self, stream: MasterStream, message: pb.ToRank) -> None:
+        if message.HasField("greeting"):  # the state may have changed since the opening was made
+            self.tell()
+        elif message.HasField("roll"):
+            self.roll = message.roll
+        self.changed.set()
+
+    def tell(self) -> None:
+        self.send(pb.FromRank(agent=self.state))
+
+    def close(self) -> None:
+        self.state.closed = True
+        self._hang_up(pb.FromRank(agent=self.state))

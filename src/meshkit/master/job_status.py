@@ -1,0 +1,139 @@
+"""The master's view of its jobs, for `meshkit status` and the status page."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from meshkit.master.attempt import Attempt
+from meshkit.master.job import Hang, RunningJob
+from meshkit.master.member import Member
+from meshkit.master.regrouping import Elastic
+from meshkit.master.services.torchrun_rounds import Run
+from meshkit.master.state_machine import Master
+from meshkit.protocol import LOSSES
+from meshkit.settings import MIN_MESSAGE_SIZE
+from meshkit.text import indented, printable
+from meshkit.v1 import master_pb2 as pb
+from meshkit.watching.analysis.stragglers import Waiting
+
+_NO_WAIT = "no rank waits in a call of meshkit's. torch's own calls are seen only with meshkit.watch()"
+_NO_WATCHED_WAIT = "no rank is seen to wait in torch.distributed"
+_SPARES_SHOWN = 4
+
+
+def probe_everyone(master: Master, now: float) -> list[Member]:
+    """Asks each rank where it is. Returns those that can answer. Those that do not wait matter most, and go first."""
+    everyone = [(attempt, member) for attempt in master.attempts.values() for member in attempt.members]
+    everyone.sort(key=lambda pair: pair[1].wait is not None)
+    return [member for attempt, member in everyone if attempt.probe(member, 0, now)]
+
+
+def report(master: Master, with_stacks: bool, now: float) -> list[pb.JobStatus]:
+    jobs = [_run_status(run) for run in master.runs.by_name.values()]
+    for rendezvous in master.lobby.rendezvous.values():
+        ranks = [rank_status(member, "joining", False, 0) for member in rendezvous.joiners.values()]
+        conclusions = [rendezvous.stall_report().text]
+        jobs.append(
+            pb.JobStatus(
+                job=rendezvous.job,
+                owner=rendezvous.first.hello.user,
+                stage="joining",
+                world_size=rendezvous.world_size,
+                conclusions=conclusions,
+                ranks=ranks,
+            )
+        )
+    return jobs + [_job_status(job, with_stacks, now) for job in master.jobs]
+
+
+def _job_status(job: RunningJob, with_stacks: bool, now: float) -> pb.JobStatus:
+    waiting, hangs = job.account.waiting(job.members, now), job.hangs(now)
+    lateness = waiting.late_by if waiting else {}
+    shown = job.in_view if isinstance(job, Attempt) and job.elastic else job.members
+    ranks = [rank_status(m, state_of(m), with_stacks, lateness.get(m.rank, 0)) for m in shown]
+    awaited = {rank for hang in hangs for rank in hang.awaited}
+    for rank in ranks:
+        rank.awaited = rank.rank in awaited
+    status = pb.JobStatus(job=job.job, owner=job.owner, stage=job.stage, world_size=len(ranks), ranks=ranks)
+    status.id = job.id
+    if waiting:
+        status.waiting.CopyFrom(waiting.as_status())
+    if isinstance(job, Attempt) and job.elastic:
+        _add_steps(status, job, job.elastic)
+    status.conclusions.extend(_conclusions(job, hangs, waiting, now))
+    return status
+
+
+def _add_steps(status: pb.JobStatus, attempt: Attempt, elastic: Elastic) -> None:
+    view, spares = attempt.views.last, elastic.spares.ready
+    told: list[pb.NextView | pb.RankState] = [
+        view,
+        *(member.rank_state for member in attempt.in_view if member.rank_state),
+    ]
+    step = max((each.step for each in told if each.HasField("step")), default=None)
+    status.elastic.CopyFrom(pb.ElasticStatus(view=view.number, step=step, spares=len(spares), changes=elastic.changes))
+    where = "; ".join(spare.process for spare in spares[:_SPARES_SHOWN]) + "; ..." * (len(spares) > _SPARES_SHOWN)
+    waiting = f"{len(spares)} spare{'s' * (len(spares) > 1)} ({where})" if spares else "no spares"
+    heading = f"in view {view.number}, {'before the first step' if step is None else f'at step {step:,}'}"
+    status.conclusions.append(f"{heading}, with {waiting}{indented(list(elastic.changes))}")
+
+
+def _run_status(run: Run) -> pb.JobStatus:
+    waiting = sum(node.waiting for node in run.nodes.values())
+    text = f"{len(run.nodes) - waiting} nodes are at work, and {waiting} wait for a round"
+    owner = next((node.agent.user for node in run.nodes.values()), "")
+    return pb.JobStatus(job=run.name, owner=owner, stage="torchrun", conclusions=[text])
+
+
+def _conclusions(job: RunningJob, hangs: list[Hang], waiting: Waiting | None, now: float) -> list[str]:
+    failure = job.first_failure(now)
+    conclusions = [f"first failure: {job.explain(failure.departure).text}"] if failure else []
+    conclusions += [hang.text for hang in hangs]
+    if waiting:
+        conclusions.append(waiting.describe(job.members))
+    elif not hangs:
+        conclusions.append(_NO_WAIT if isinstance(job, Attempt) else _NO_WATCHED_WAIT)
+    return conclusions
+
+
+def state_of(member: Member) -> str:
+    if member.departure:
+        kind = member.departure.kind
+        return "lost" if kind in LOSSES else pb.Departure.Kind.Name(kind).lower()
+    if member.connection is None:
+        return "absent"
+    if member.wait:
+        return "waiting"
+    return "busy" if member.is_silent else "running"
+
+
+def rank_status(member: Member, state: str, with_stack: bool, late_by: float) -> pb.RankStatus:
+    rank_state = member.rank_state or pb.RankState()
+    return pb.RankStatus(
+        rank=member.rank,
+        host=printable(member.hello.host, 255),
+        pid=member.hello.pid,
+        state=state,
+        call=printable(member.wait.call if member.wait else rank_state.last_call, 200),
+        stack=[printable(frame, 300) for frame in rank_state.stack[:20]] if with_stack else [],
+        transports=[printable(name, 10) for name in rank_state.transports[:5]],
+        late_by=late_by,
+    )
+
+
+def in_parts(job: pb.JobStatus) -> Iterator[pb.JobStatus]:
+    """Splits a job's status so that each part fits the smallest message limit."""
+    part = pb.JobStatus(job=job.job, stage=job.stage, world_size=job.world_size, conclusions=job.conclusions)
+    part.owner, part.id = job.owner, job.id
+    if job.HasField("waiting"):
+        part.waiting.CopyFrom(job.waiting)
+    if job.HasField("elastic"):
+        part.elastic.CopyFrom(job.elastic)
+    size = part.ByteSize()
+    for rank in job.ranks:
+        if size > MIN_MESSAGE_SIZE // 2:
+            yield part
+            part, size = pb.JobStatus(continued=True), 0
+        part.ranks.append(rank)
+        size += rank.ByteSize() + 4
+    yield part

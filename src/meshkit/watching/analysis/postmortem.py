@@ -1,0 +1,148 @@
+"""Decides which jobs have failed, and what their reports say. It does no I/O.
+
+A master may be killed along with its job, so a report is filed at the first failure, and again as the job ends. If the
+job succeeds after all, as after `shrink()`, the report is withdrawn. Under steps() losses are routine, so there the
+report waits until no rank is left.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from datetime import datetime, timezone
+
+from meshkit.master import job_status
+from meshkit.master.job import FailureSnapshot, RunningJob
+from meshkit.master.member import Member
+from meshkit.master.state_machine import Master
+from meshkit.text import printable
+from meshkit.v1 import master_pb2 as pb
+from meshkit.watching import reports
+from meshkit.watching.analysis.hangs import describe_recorded
+
+# Processes that end within this time of each other were ended together.
+_TOGETHER = 1.0
+_STOPPED = (
+    "the job ended while ranks were waiting, as when it is cancelled or NCCL's watchdog times out. "
+    "Rank {} ({}) went first, without a word"
+)
+_ALL_VANISHED = (
+    "all ranks ended without a word, and rank {} ({}) was the first. Either the job was stopped, or that rank was "
+    "killed or crashed, and its launcher then stopped the others"
+)
+
+
+@dataclasses.dataclass
+class _Filed:
+    name: str
+    time: datetime
+    # The first cause, and whether any rank was left.
+    gist: tuple[str, bool] | None = None
+
+
+class Postmortems:
+    def __init__(self, master: Master, file: Callable[[str, str, reports.Report | None], None]) -> None:
+        """`file` is given a file's name, the job's, and the report, or None to withdraw it."""
+        self._master, self._file = master, file
+        self._filed: dict[RunningJob, _Filed] = {}
+        self._recent: dict[str, reports.Report] = {}  # by file name
+        self._sigterm_at = -math.inf
+
+    def recent(self) -> list[reports.Report]:
+        """The newest first."""
+        return [self._recent[name] for name in sorted(self._recent, reverse=True)]
+
+    def on_sigterm(self, now: float) -> None:
+        """For an embedded master, which is one of its job's processes."""
+        self._sigterm_at = now
+        for job in self._master.jobs:
+            if job.is_troubled:
+                job.take_snapshot(now)
+
+    def tick(self, now: float) -> None:
+        ended, self._master.ended = self._master.ended, []
+        for job in ended:
+            self._review(job, now, has_ended=True)
+            self._filed.pop(job, None)
+        for job in self._master.jobs:
+            self._review(job, now, has_ended=False)
+
+    def _review(self, job: RunningJob, now: float, has_ended: bool) -> None:
+        cause = self._first_cause(job, job.snapshot, now) if job.snapshot else None
+        if cause is None or job.snapshot is None:
+            if withdrawn := self._filed.pop(job, None):
+                self._recent.pop(withdrawn.name, None)
+                self._file(withdrawn.name, job.job, None)
+            return
+        if job not in self._filed:
+            if job.may_recover and not has_ended and self._sigterm_at == -math.inf:
+                return
+            time = datetime.now(timezone.utc)
+            self._filed[job] = _Filed(reports.name_for(time), time)
+        filed, gist = self._filed[job], (cause[0], bool(job.connected))
+        if filed.gist != gist or has_ended:
+            filed.gist = gist
+            self._recent[filed.name] = report = _report(job, job.snapshot, cause, filed.time, now)
+            if len(self._recent) > reports.MOST_KEPT:
+                del self._recent[min(self._recent)]
+            self._file(filed.name, job.job, report)
+
+    def _first_cause(self, job: RunningJob, snapshot: FailureSnapshot, now: float) -> tuple[str, list[int]] | None:
+        """With the ranks at fault. None if the job has not failed."""
+        if all(member.departure and member.departure.kind == pb.Departure.FINISHED for member in job.listed):
+            return None  # the script has caught whatever went wrong
+        if root_cause := job.root_cause():
+            return root_cause
+        first = job.first_failure(now)
+        is_silent = first is None or first.departure.kind in (pb.Departure.LOST, pb.Departure.DIED)
+        if is_silent and (first.at if first else now) > self._sigterm_at - _TOGETHER > -math.inf:
+            return ("the job was sent SIGTERM while ranks were waiting", snapshot.awaited) if snapshot.waits else None
+        if first is None:
+            return None
+        text, at_fault = job.explain(first.departure)
+        stopped = [m.departure for m in job.listed if m.departure and m.departure.kind == pb.Departure.STOPPED]
+        if stopped and first.departure.kind != pb.Departure.STOPPED:  # the job would have got over the first failure
+            return f"{text}. Then {job.explain(stopped[0]).text}", at_fault
+        if not is_silent:
+            return text, at_fault
+        leader = job.members[next(iter(first.departure.blamed), first.departure.rank)]
+        has_ended = [member.departure or _vanished_by(member, first.at + _TOGETHER) for member in job.listed]
+        # Among ranks that are stopped together it is chance who goes first, so the hang says more.
+        if snapshot.hangs and leader.rank not in snapshot.awaited and all(has_ended):
+            return _STOPPED.format(leader.rank, leader.process), snapshot.awaited
+        if all(_vanished_by(member, first.at + _TOGETHER) for member in job.listed):
+            text = _ALL_VANISHED.format(leader.rank, leader.process)
+        return text, at_fault
+
+
+def _vanished_by(member: Member, time: float) -> bool:
+    return bool(member.hello.pid) and member.connection is None and not member.departure and member.dropped_at <= time
+
+
+def _report(
+    job: RunningJob, snapshot: FailureSnapshot, cause: tuple[str, list[int]], time: datetime, now: float
+) -> reports.Report:
+    vanished, awaited = set(job.vanished(now)), set(snapshot.awaited)
+    conclusions = [f"first failure: {cause[0]}", *(hang.text for hang in snapshot.hangs)]
+    summary = pb.JobStatus(job=job.job, stage=job.stage, world_size=len(job.listed), conclusions=conclusions)
+    summary.owner, details = job.owner, []
+    for member in job.listed:
+        rank = job_status.rank_status(member, "lost" if member in vanished else job_status.state_of(member), True, 0)
+        rank.awaited = member.rank in awaited
+        if wait := snapshot.waits.get(member.rank):
+            rank.call = printable(wait.call, 200)
+        summary.ranks.append(rank)
+        lost = member.loss(job.liveness).cause if member in vanished else ""
+        ending = printable(member.departure.cause) if member.departure else lost
+        details.append(reports.Details(_last_calls(member) or [*filter(None, [rank.call])], ending))
+    return reports.make(summary, time, *cause, details)
+
+
+def _last_calls(member: Member) -> list[str]:
+    recorded = member.rank_state.recorded[-4:] if member.rank_state else ()
+    return [
+        f"{describe_recorded(call.verb, call.tensors)} (call {call.number:,} of {printable(group.group, 200)})"
+        for group in recorded
+        for call in group.calls[-4:]
+    ]

@@ -1,0 +1,255 @@
+"""A job whose ranks make torch's own calls, and have a watcher each. The master explains, and never ends anything.
+
+There is no rendezvous, since the rank that never comes may be the very one to name. All is soft state: a watcher
+that finds a restarted master tells it its wait again.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from meshkit.master import wording
+from meshkit.master.admission import Refusals
+from meshkit.master.departures import TimedDeparture
+from meshkit.master.effects import Effect, LogEvent, PortState
+from meshkit.master.job import Hang, RunningJob
+from meshkit.master.member import RECONNECT_GRACE, Member
+from meshkit.master.survey import Survey
+from meshkit.protocol import LOSSES, RankSet
+from meshkit.text import indented, name_ranks, printable
+from meshkit.v1 import master_pb2 as pb
+from meshkit.watching.analysis.hangs import difference_behind, explain_hangs, unmatched_peers
+
+# So many of the ranks that fail in torch's communication have their calls compared with everyone's.
+_MOST_WITNESSES = 8
+# A process that has been refused tries again well within this time, for as long as it lives.
+_RIVAL_STAYS = 3.0
+
+
+class WatchedJob(RunningJob):
+    def __init__(
+        self, first: pb.Watcher, now: float, effects: list[Effect], refusals: Refusals, watched: Iterable[WatchedJob]
+    ) -> None:
+        """`watched` is a live view of all such jobs. Ranks that differ in their world size are in different ones."""
+        super().__init__(first.hello.job, "watched", first.hello.world_size, first.hello.liveness_timeout, effects)
+        self.launch, self._refusals = first.hello.launch, refusals
+        self._stall_warning, self._started_at, self._dropped_at = first.stall_warning, now, now
+        self._watched = watched
+        # By rank, a second process that claims it, and when it last did.
+        self._rivals: dict[int, tuple[Member, float]] = {}
+        self._waiters: dict[int, Member] = {}
+        self._absent: set[int] = set()
+        self._failures: list[TimedDeparture] = []
+        # Those that finished before anything went wrong.
+        self._finishers: list[int] = []
+        self._warned_at = -math.inf
+        # A warning follows the survey that is under way.
+        self._owes_warning = False
+        self._has_named_the_cause = False
+        self._difference: Hang | None = None
+
+    def is_over(self, now: float) -> bool:
+        return not self.connected and (not self._absent or now >= self._dropped_at + RECONNECT_GRACE)
+
+    def includes(self, hello: pb.Hello, now: float) -> bool:
+        """False for a process of a later launch under this name. Raises ValueError for one of a rival launch."""
+        if not (holder := self.members[hello.rank]).hello.pid:
+            return bool(self.connected) or now - hello.process_age < self._dropped_at
+        if holder.hello.joiner == hello.joiner:
+            return True
+        if holder.is_active:
+            self._rivals[hello.rank] = (Member(hello.rank, hello), now)
+            raise ValueError(
+                f"rank {holder.rank} of job '{printable(self.job)}' is {holder.process} already. Give each process its "
+                "own rank. If these are two jobs, give each its own MESHKIT_JOB"
+            )
+        return False
+
+    def hangs(self, now: float) -> list[Hang]:
+        hangs = explain_hangs(self.members, self._waiting(), self.liveness, now)
+        conflict = self._conflict(now) if hangs and self._unseen() else None
+        return [conflict] if conflict else hangs
+
+    def failures(self) -> list[TimedDeparture]:
+        return self._failures
+
+    def explain(self, failure: pb.Departure) -> Hang:
+        if self._difference and (failure.secondary or failure.kind in LOSSES):
+            return self._difference
+        text, at_fault = super().explain(failure)
+        if failure.secondary and self._has_left_early:
+            heading = f"{name_ranks(self._finishers)} finished while others still made calls"
+            return Hang(f"{heading}. Then {text}", self._finishers)
+        if failure.secondary:  # the fault is another rank's, if anything points to one
+            unseen = self._unseen()
+            text += f"\n  not heard from, and so perhaps ended before: {name_ranks(unseen)}" if unseen else ""
+            hangs = self.snapshot.hangs if self.snapshot else []
+            at_fault = (self.snapshot.awaited if self.snapshot else []) or unseen or ([] if hangs else at_fault)
+        return Hang(text, at_fault)
+
+    # ---- Events ----
+
+    def register(self, member: Member, now: float) -> None:
+        self.connected += self.members[member.rank].connection is None
+        self.members[member.rank], member.heard_at = member, now
+        self._waiters.pop(member.rank, None)
+        self._absent.discard(member.rank)
+        if not self._absent:
+            self._forget_false_alarm()
+
+    def dropped(self, member: Member, now: float) -> None:
+        if not member.departure:
+            self.take_snapshot(now)
+            self._absent.add(member.rank)
+        # It has no port to try.
+        member.connection, member.dropped_at, member.port_state = None, now, PortState.SILENT
+        self.connected, self._dropped_at = self.connected - 1, now
+        self._set_wait(member, None, now)
+
+    def receive(self, member: Member, message: pb.FromRank, now: float) -> None:
+        member.heard_at = now
+        if message.HasField("rank_state"):
+            state = message.rank_state
+            if not all(RankSet(ranks).fits(len(self.members)) for ranks in (state.wait.members, state.wait.parties)):
+                raise ValueError("it names a rank outside the job")
+            if any(each.peer >= len(self.members) for each in state.wait.counterparts):
+                raise ValueError("it names a peer outside the job")
+            member.rank_state, member.answered_at = state, now
+            self._set_wait(member, state.wait if state.HasField("wait") and not member.departure else None, now)
+        elif message.HasField("departure") and not member.departure:
+            self._leave(member, message.departure, now)
+        elif message.departure.secondary and self._failures:  # said again, now that its last calls have been told
+            self._name_the_cause(member, now)
+
+    def survey(self, now: float, thorough: bool = False) -> Survey:
+        self._survey.start(now, self._some_sequence(), thorough)
+        return self._survey
+
+    def tick(self, now: float) -> None:
+        for member in [member for member in self._waiters.values() if self._is_over(member.wait)]:
+            self._set_wait(member, None, now)
+        if self._owes_warning:
+            if not self._survey.awaits_answers(now):
+                self._warn(now)
+        elif self._waiters and now >= self._next_warning():
+            self._owes_warning = True
+            self.survey(now, thorough=True)
+        else:
+            self._survey.tick(now, bool(self._waiters or self.snapshot), self._some_sequence())
+
+    # ---- Bookkeeping ----
+
+    def _waiting(self) -> list[Member]:
+        """A rank may have frozen since it told of its wait."""
+        return [member for member in self._waiters.values() if not member.is_silent]
+
+    def _is_over(self, wait: pb.Wait | None) -> bool:
+        """For a wait of which the rank itself cannot tell."""
+        return wait is not None and wait.is_unsure and not unmatched_peers(wait, self.members)
+
+    def _unseen(self) -> list[int]:
+        return [member.rank for member in self.members if not member.hello.pid]
+
+    def _other_sizes(self) -> list[WatchedJob]:
+        """The jobs of this launch's ranks that have given torch another world size."""
+        ours = [job for job in self._watched if (job.job, job.launch) == (self.job, self.launch) and job is not self]
+        return [job for job in ours if any(map(_is_torchs_rank, job.members))]
+
+    def _conflict(self, now: float) -> Hang | None:
+        """Why a rank that all wait for does not exist."""
+        if others := self._other_sizes():
+            jobs = sorted([self, *others], key=lambda job: len(job.members))
+            lines = (
+                wording.list_members(present, lambda member: f"world size {member.hello.world_size}")
+                for job in jobs
+                if (present := [member for member in job.members if member.is_active])
+            )
+            hint = "Give all the same WORLD_SIZE. If it counts nodes times devices, every node needs as many devices"
+            return Hang(f"the ranks disagree about the world size. {hint}:{''.join(lines)}", [])
+        if rivals := [rival for rival, at in self._rivals.values() if now < at + _RIVAL_STAYS]:
+            lines = (f"rank {each.rank}: {self.members[each.rank].process} and {each.process}" for each in rivals)
+            claimed, unseen = name_ranks(each.rank for each in rivals), name_ranks(self._unseen())
+            heading = f"several processes claim {claimed}, and none claims {unseen}. Give each process its own rank"
+            return Hang(f"{heading}:{indented(list(lines))}", [])
+        return None
+
+    @property
+    def _has_left_early(self) -> bool:
+        """Whether only a rank that has finished can explain another's broken connection. Gloo does not wait for it."""
+        return bool(self._finishers) and not (self.snapshot and self.snapshot.hangs)
+
+    def _some_sequence(self) -> int:
+        """Any but 0 asks for the ranks' last calls."""
+        return int(bool(self._waiters or self.snapshot))
+
+    def _set_wait(self, member: Member, wait: pb.Wait | None, now: float) -> None:
+        wait = None if self._is_over(wait) else wait
+        before, member.wait = member.wait, wait
+        if wait is None:
+            self._waiters.pop(member.rank, None)
+            return
+        self._waiters[member.rank], member.waiting_since = member, now - wait.seconds
+        if before is None or (before.sequence, before.number) != (wait.sequence, wait.number):
+            self._survey.want(now)
+
+    def _leave(self, member: Member, departure: pb.Departure, now: float) -> None:
+        departure.rank, departure.blamed[:] = member.rank, [member.rank]
+        if departure.kind != pb.Departure.FINISHED:
+            self.take_snapshot(now)
+            self._failures.append(TimedDeparture(now, departure))
+            self.effects.append(LogEvent("rank_failed", self.job, wording.describe_departure(departure, self.members)))
+        elif not self.snapshot:
+            self._finishers.append(member.rank)
+        member.departure = departure
+        self._set_wait(member, None, now)
+
+    # ---- Warnings ----
+
+    def _next_warning(self) -> float:
+        """Each call is warned of when it has stood for `stall_warning`, and again each time that its age doubles."""
+        calls: dict[tuple[int, int], float] = {}
+        for member in self._waiting():
+            assert member.wait is not None
+            key = (member.wait.sequence, member.wait.number)
+            calls[key] = min(calls.get(key, math.inf), member.waiting_since)
+        due = [max(since + self._stall_warning, 2 * self._warned_at - since) for since in calls.values()]
+        # After a restart of the master, all must have had the time to come back.
+        return max(min(due, default=math.inf), self._started_at + RECONNECT_GRACE)
+
+    def _warn(self, now: float) -> None:
+        self._owes_warning = False
+        if now >= self._next_warning() and (hangs := self.hangs(now)):  # the answers may show that it has moved on
+            self._warned_at = now
+            unseen = self._unseen()
+            smaller = [job for job in self._other_sizes() if len(job.members) < len(self.members)]
+            if unseen and any(job._waiters and job._unseen() for job in smaller):
+                return  # that one says the same
+            lines = filter(None, [*(hang.text for hang in hangs), self._refusals.describe(self.job, unseen, now)])
+            self._tell(min(self._waiting(), key=lambda member: member.rank), "\n".join(lines))
+
+    def _name_the_cause(self, member: Member, now: float) -> None:
+        """All that torch's own error says is that some connection has closed, or that time is up."""
+        if self._difference or len(self._failures) > _MOST_WITNESSES:
+            return
+        self._difference, first = difference_behind(member, self.members), self.first_failure(now)
+        assert first is not None and self.snapshot is not None
+        if self._has_named_the_cause and not self._difference:
+            return
+        # The first to raise in a call of torch's may have done so for a reason of its own.
+        is_own_fault = first.departure.rank != member.rank and not self.snapshot.hangs
+        if self._difference or self._has_left_early or is_own_fault or not first.departure.secondary:
+            heading = "the cause of the job's failure" if self._has_named_the_cause else "the job's first failure"
+            self._tell(member, f"{heading}: {self.explain(first.departure).text}")
+        elif self.snapshot.hangs:
+            self._tell(member, f"before this error, {self.snapshot.hangs[0].text}")
+        else:
+            return
+        self._has_named_the_cause = True
+
+    def _tell(self, member: Member, text: str) -> None:
+        self.send(member, pb.ToRank(stall_report=pb.StallReport(text=text)))
+
+
+def _is_torchs_rank(member: Member) -> bool:
+    return member.is_active and member.rank_state is not None and member.rank_state.is_torchs_rank

@@ -1,0 +1,36 @@
+"""Says what a library is doing for the script, whose own line may be no more than `trainer.fit()`."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Sequence
+
+from meshkit.watching.sampling.stack_frames import Frame
+from meshkit.watching.torch import loader_workers
+
+_LOADER = os.path.join("torch", "utils", "data", "dataloader.py")
+_ACTIVITIES = {
+    _LOADER: "waiting for a DataLoader",
+    os.path.join("torch", "serialization.py"): "saving or loading a file",
+    os.path.join("torch", "distributed", "checkpoint", ""): "saving or loading a checkpoint",
+    os.path.join("torch", "_dynamo", "convert_frame.py"): "compiling",
+}
+_MOST_WORKERS = 3
+
+
+def describe_activity(frames: Sequence[Frame]) -> str:
+    """Empty if the innermost frame, which comes first, is the script's own."""
+    inside = list(itertools.takewhile(lambda frame: not frame.is_the_users, frames))
+    activity = next((text for frame in inside for path, text in _ACTIVITIES.items() if path in frame.path), "")
+    if not activity and any(frame.function == "<module>" for frame in inside) and len(inside) < len(frames):
+        activity = "importing"
+    if activity == _ACTIVITIES[_LOADER] and (busy := loader_workers.busy_workers()):
+        more = [f"{len(busy) - _MOST_WORKERS} more are busy"] if len(busy) > _MOST_WORKERS else []
+        return f"{activity}, whose " + "; ".join(busy[:_MOST_WORKERS] + more)
+    return ", ".join(filter(None, [activity, loader_workers.innermost_library(frames)]))
+
+
+def describe_caller(frames: Sequence[Frame]) -> str:
+    """For a rank that waits, the library that has made the call. The call's name says what torch is doing."""
+    return loader_workers.innermost_library([frame for frame in frames if not frame.site.startswith("torch" + os.sep)])

@@ -1,0 +1,162 @@
+"""torch.distributed's calls, as the sampler sees them.
+
+The recorder's entries cost too much to be read in a healthy job. So waiting is sampled: on the host from the script's
+stack, and on a GPU from the recorder's counters. Only a trace reads the entries.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import sys
+import time
+import traceback
+from types import FrameType
+from typing import NamedTuple
+
+from meshkit.text import describe_exception
+from meshkit.v1 import master_pb2 as pb
+from meshkit.watching.sampling.sampler import ScriptThread
+from meshkit.watching.torch.recorder import Counters, Entry, Recorder, Source
+from meshkit.watching.torch.torch_stacks import BACKWARD, call_in
+
+_ALSO_COMPUTE = (BACKWARD, "DistributedDataParallel")
+# So many frames show the call, behind any that only pass it on.
+_DISPATCH_DEPTH = 4
+# Half of what the recorder keeps by default.
+_MOST_UNREAD = 1000
+# Otherwise a trace reads the entries only after many times as long as that takes, since it holds up the script.
+_SHORTEST_PAUSE, _PAUSE_FACTOR = 0.25, 50
+
+
+class _End(NamedTuple):
+    after: float
+    before: float
+    # Whether a poll has found the counter at this very count.
+    was_seen: bool
+
+
+class TorchCalls:
+    slot = 0.02
+
+    def __init__(self) -> None:
+        self._recorder = Recorder()
+        self._completed: dict[Source, int] = {}
+        self.on_gpu = False
+
+    def progress(self) -> tuple[int, float]:
+        counts = {source: each.completed for source, each in _counters(self._recorder).items()}
+        if "gloo" in self._recorder.troubles:  # its waits show in the stack, so it needs no recorder
+            counts["gloo", -1] = sum(self._recorder.calls_begun("gloo"))
+        # On Gloo a counter goes backwards when a later call overtakes an earlier one.
+        before = self._completed
+        self._completed = {source: max(count, before.get(source, 0)) for source, count in counts.items()}
+        self.on_gpu = any(backend != "gloo" for backend, _ in counts)
+        return sum(count - before.get(source, 0) for source, count in self._completed.items()), 0.0
+
+    def is_measuring(self, script: ScriptThread) -> bool:
+        return False
+
+    def is_waiting(self, script: ScriptThread, frame: FrameType) -> bool:
+        innermost = [each for each, _ in itertools.islice(traceback.walk_stack(frame), _DISPATCH_DEPTH)]
+        call = call_in(innermost)
+        if call not in (None, *_ALSO_COMPUTE):
+            return True
+        if not (self.on_gpu or (call and script.is_blocked())):
+            return False
+        # With a GPU, a backward pass blocks the script's thread in any case.
+        if self.on_gpu or sys.modules["torch"].cuda.is_initialized():
+            return any(each.completed < each.enqueued for each in _counters(self._recorder).values())
+        return True
+
+    def log(self) -> _Log:
+        return _Log()
+
+
+def _counters(recorder: Recorder) -> dict[Source, Counters]:
+    try:
+        return recorder.counters()
+    except Exception:  # the watcher tells of a recorder that cannot be read
+        return {}
+
+
+class _Log:
+    """An entry says when its call began. Gloo's do not say when it ended, so the counters are polled for that."""
+
+    interval = 0.001
+
+    def __init__(self) -> None:
+        self._recorder = Recorder()
+        self._began_at = self._polled_at = time.monotonic()
+        self._read_at = self._began_at + _SHORTEST_PAUSE
+        self._counters = _counters(self._recorder)
+        self._highest = {source: each.completed for source, each in self._counters.items()}
+        # For each count that has been reached since the last reading: the polls between which that was.
+        self._ends: dict[tuple[Source, int], _End] = {}
+        self._taken: set[tuple[Source, int]] = set()
+        self.note = ""
+
+    def take(self) -> list[pb.TracePart.Call]:
+        self._poll()
+        is_due = len(self._ends) >= _MOST_UNREAD or (self._ends and self._polled_at >= self._read_at)
+        return [call for call in self._read() if not call.is_unfinished] if is_due else []
+
+    def close(self) -> list[pb.TracePart.Call]:
+        self._poll()
+        return self._read()
+
+    def _poll(self) -> None:
+        before, after = self._counters, self._polled_at
+        self._counters, self._polled_at = _counters(self._recorder), time.monotonic()
+        for source, each in self._counters.items():
+            completed = each.completed
+            if source not in before or before[source].completed != completed:
+                highest = self._highest.get(source, 0)
+                for count in range(max(highest + 1, completed - _MOST_UNREAD), completed):
+                    self._ends[source, count] = _End(after, self._polled_at, was_seen=False)
+                self._ends[source, completed] = _End(after, self._polled_at, was_seen=True)
+                self._highest[source] = max(highest, completed)
+
+    def _read(self) -> list[pb.TracePart.Call]:
+        started = time.monotonic()
+        try:
+            entries = self._recorder.entries()
+        except Exception as error:
+            self.note, entries = f"torch's flight recorder cannot be read ({describe_exception(error)})", []
+        for backend, why in self._recorder.troubles.items():
+            self.note = f"torch's flight recorder for {backend} cannot be read ({why})"
+        if self._ends and not entries:
+            self.note = self.note or "its last calls are missing, since its process groups were destroyed"
+        self._poll()
+        to_monotonic, calls = time.monotonic() - time.time(), []
+        starts = {(entry.source, entry.op_id): entry.created_at / 1e9 + to_monotonic for entry in entries}
+        for entry in entries:
+            start = entry.created_at / 1e9 + to_monotonic
+            if entry.is_pending:
+                end: float | None = self._polled_at
+            elif entry.on_host:
+                end = self._polled_end(entry, starts)
+            else:
+                end = entry.completed_at / 1e9 + to_monotonic
+            if end is not None and end > self._began_at and (entry.source, entry.created_at) not in self._taken:
+                call = pb.TracePart.Call(name=entry.verb, group=entry.group.label, number=entry.number)
+                call.start, call.end, call.is_unfinished = max(start, self._began_at), end, entry.is_pending
+                calls.append(call)
+        self._taken = {(entry.source, entry.created_at) for entry in entries if not entry.is_pending}
+        pending = {(entry.source, entry.op_id) for entry in entries if entry.is_pending}
+        self._ends = {key: end for key, end in self._ends.items() if key in pending or end.before > started}
+        self._read_at = time.monotonic() + max(_SHORTEST_PAUSE, _PAUSE_FACTOR * (time.monotonic() - started))
+        return calls
+
+    def _polled_end(self, entry: Entry, starts: dict[tuple[Source, int], float]) -> float | None:
+        """The middle of the time in which the call can have ended. None if that was before the trace."""
+        source, count = entry.source, entry.op_id
+        end, earlier = self._ends.get((source, count)), self._ends.get((source, count - 1))
+        start, next_start = starts[source, count], starts.get((source, count + 1), math.inf)
+        # A call that overtakes the one before it is hidden by that one's count, until the next call completes.
+        if not (end and end.was_seen) and earlier and start < earlier.after and earlier.before < next_start:
+            end = earlier
+        if end is None:
+            return start if start > self._began_at else None
+        latest = min(end.before, next_start) if next_start > end.after else end.before
+        return max(start, (max(end.after, start) + latest) / 2)
