@@ -21,12 +21,11 @@ from meshkit.client.membership import Membership
 from meshkit.client.watchdog import TICK, Watchdog
 from meshkit.collectives.view_change import change_view
 from meshkit.core.call import COLLECTIVE, RECEIVE, SEND, VIEW_CHANGE, Call
-from meshkit.core.driver import Driver
-from meshkit.core.state import GroupState
+from meshkit.core.driver import Driver, WaitReporter
+from meshkit.core.group_state import GroupState
 from meshkit.core.topology import Topology
 from meshkit.core.view import View, derive_id
 from meshkit.core.waiting import any_ready
-from meshkit.core.watching import WaitReporter
 from meshkit.errors import JoinError, MeshError, MeshTimeoutError
 from meshkit.master import effects as master
 from meshkit.master.state_machine import Master
@@ -202,7 +201,7 @@ class Rank:
         while self.fate == "alive" and now >= self.wakes_at:
             if call := self.call:
                 driver = self.group.driver
-                driver.apply_verdicts()
+                driver.apply_aborts()
                 if not call.done:
                     driver.check(call)
                 if not call.done and (not call.blocked_on or any_ready(call.blocked_on)):
@@ -249,7 +248,7 @@ class Rank:
                     self.watchdog.on_probe(peer, world.ranks[peer].fate in ("alive", "frozen"), world.now)
                 case client.AbortWait(wait, departure):
                     self._note_verdict(wait, departure)
-                    wait.call.scope.queue.reporter.verdicts.append((wait, departure))
+                    wait.call.scope.queue.reporter.aborts.append((wait, departure))
 
     def _note_verdict(self, wait, departure):
         self.verdict = departure

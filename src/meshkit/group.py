@@ -9,19 +9,18 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from types import TracebackType
-from typing import Any, Literal, NamedTuple, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
-from meshkit import autograd
-from meshkit.collectives import allgather, assert_same, concat, gather_rows, inplace, reducing, rooted
+from meshkit.collectives import allgather, assert_same, autograd, concat, gather_rows, inplace, reducing, rooted
 from meshkit.collectives.opening import refuse_call
 from meshkit.collectives.planner import Planner
-from meshkit.communicator import Communicator, Verb
 from meshkit.core.call import Call, Steps
 from meshkit.core.eager import eager
 from meshkit.errors import ConfigError, MeshError, PayloadError
 from meshkit.process import interrupts
 from meshkit.process.unwinding import as_failure, failure_under_way
-from meshkit.replayer import Replayer
+from meshkit.runtime.communicator import Communicator, Verb
+from meshkit.runtime.replayer import Replayer
 from meshkit.text import describe_ending
 from meshkit.values import tensors
 from meshkit.values.ops import SUM, Op
@@ -31,11 +30,6 @@ T = TypeVar("T")
 Timeout = float | None
 
 
-class LocalPlace(NamedTuple):
-    rank: int
-    size: int
-
-
 class Group:
     """Get one from `init`, `connect`, `new_group` or `shrink`. One thread uses it at a time.
 
@@ -43,23 +37,21 @@ class Group:
     name ends in `_`. `timeout` is in seconds; without one, live ranks are waited for.
     """
 
-    def __init__(self, communicator: Communicator, owns_job: bool, local: LocalPlace | None = None) -> None:
+    def __init__(self, communicator: Communicator, owns_job: bool) -> None:
         self._owns_job = owns_job
-        self._bind(communicator, local)
+        self._bind(communicator)
 
     def _take_on(self, communicator: Communicator) -> None:
         """Under steps(), the same object serves each view."""
         self._finalizer.detach()
-        self._bind(communicator, None)
+        self._bind(communicator)
 
-    def _bind(self, communicator: Communicator, local: LocalPlace | None) -> None:
+    def _bind(self, communicator: Communicator) -> None:
         self._communicator = communicator
         self._call, self._run, self._backend = communicator.collective, communicator.queue.run, communicator.backend_for
         self._plans, self._replay = Planner(communicator.scope), Replayer(communicator).run
         self._subgroups_made: collections.Counter[tuple[int, ...]] = collections.Counter()
         self._replica_groups: dict[tuple[int, ...], Group] = {}
-        here = communicator.topology.local_ranks()
-        self._local = local or LocalPlace(here.index(communicator.topology.rank), len(here))
         # A group that is dropped gives up its links.
         self._finalizer = weakref.finalize(self, communicator.close, wait=False)
         self._finalizer.atexit = False
@@ -77,11 +69,11 @@ class Group:
 
     def local_rank(self) -> int:
         """This process's number among the members on its host."""
-        return self._local.rank
+        return self._communicator.local_rank
 
     def local_world_size(self) -> int:
         """The number of members on this host."""
-        return self._local.size
+        return self._communicator.local_size
 
     # ---- Any values ----
 
@@ -174,7 +166,7 @@ class Group:
         if plan := self._plans.gather(verb, x):
             return self._replay(plan, x, "", None)  # type: ignore[no-any-return]
         call = self._call(verb, "", None)
-        return self._run(call, allgather.share_facts(call, x))
+        return self._run(call, allgather.share_metadata(call, x))
 
     def _differentiable_gather(self, x: Any, tag: str, timeout: Timeout) -> list[Any]:
         def gather(verb: str, tensor: Any) -> list[Any]:
@@ -193,7 +185,7 @@ class Group:
             call = self._call(verb, tag, timeout)
             refusal = PayloadError(f"differentiable=True takes one dense torch tensor, not {describe(x)}")
             return self._run(call, refuse_call(call, refusal))  # type: ignore[no-any-return]
-        later = autograd.Exchange(functools.partial(gather, "all_gather's second backward pass"), sum_own)
+        later = autograd.GatherAndAdjoint(functools.partial(gather, "all_gather's second backward pass"), sum_own)
         return autograd.differentiable_gather(x, functools.partial(gather, verb), later)
 
     @eager

@@ -10,17 +10,17 @@ import threading
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from meshkit.communicator import checked_timeout
 from meshkit.core.eager import eager, eager_with
 from meshkit.errors import ConfigError, JoinError, MeshError
 from meshkit.group import Group
-from meshkit.joining import Reservation, join, join_or_reserve
 from meshkit.launch import rundir
 from meshkit.launch.identity import place_in_environment
 from meshkit.launch.launch import Launch
 from meshkit.launch.ordinals import detect_with_ordinals, thread_ordinal
 from meshkit.launch.signs import check_alone
 from meshkit.process import forks, interrupts
+from meshkit.runtime.communicator import checked_timeout
+from meshkit.runtime.joining import Reservation, join, join_or_reserve
 from meshkit.settings import Settings
 from meshkit.text import describe_exception
 
@@ -61,16 +61,16 @@ class _Seat:
             if isinstance(joined, Reservation):
                 self.reservation, self.reserved_with = joined, settings
                 return None
-            self.default, self._joined_with, self._alone = joined, (settings, launch), None
+            self.default, self._joined_with, self._alone = Group(joined, owns_job=True), (settings, launch), None
             self._place = place_in_environment()
             self._cancel_reservation()
             if self._shares_process:  # to poll would hold the GIL, which the awaited rank needs
-                joined._communicator.queue.policy.set(polls=False, spins=False)
-            return joined
+                joined.queue.policy.set(polls=False, spins=False)
+            return self.default
         check_alone(launch, settings)
         self.default = None
         if self._alone is None or self._alone[0] != settings or not self._alone[1]._is_open():
-            self._alone = (settings, join(settings, launch))
+            self._alone = (settings, Group(join(settings, launch), owns_job=True))
         return self._alone[1]
 
     def group(self, timeout: object, adapt: Callable[[Settings, Launch], Launch] | None) -> Group | None:
@@ -159,7 +159,7 @@ def connect(
     wanted, launch = _configure({"master": master, "rank": rank, "world_size": world_size, "job": job, **settings})
     if None not in (rank, world_size, job):  # the script speaks for the job, which may span launches
         launch = dataclasses.replace(launch, is_whole=False)
-    return join(wanted, launch)
+    return Group(join(wanted, launch), owns_job=True)
 
 
 @eager

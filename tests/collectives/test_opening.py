@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 import meshkit
 from meshkit.collectives import allgather, inplace, reducing, rooted
 from meshkit.collectives.plans import NOTHING, Plan
-from meshkit.communicator import Communicator
 from meshkit.core.view import View
+from meshkit.runtime.communicator import Communicator
 from meshkit.settings import Settings
 from meshkit.transport.link import LinkClosedError, LinkPath, ReceiveLink, SendLink
 from meshkit.values.blocks import ARRAY, Spec

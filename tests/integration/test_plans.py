@@ -24,7 +24,7 @@ SETUPS = [(1, "auto", None), (2, "auto", None), (3, "auto", None), (3, "tcp", No
 
 def regrouped(group, hosts):
     """The algorithms see several hosts, though the links stay within this one."""
-    with mock.patch("meshkit.communicator.Topology", lambda rank, real: Topology(rank, hosts or real)):
+    with mock.patch("meshkit.runtime.communicator.Topology", lambda rank, real: Topology(rank, hosts or real)):
         return group.new_group(range(group.world_size()))
 
 

@@ -301,9 +301,9 @@ def test_doctor_runs_the_nccl_preflight(lab, tmp_path):
 
 def test_progress_is_shown_on_request(lab):
     def work(rank):
-        from meshkit.core import observing
+        from meshkit.core import instrumentation
 
-        observing._PROGRESS_INTERVAL = 0.002
+        instrumentation._PROGRESS_INTERVAL = 0.002
         meshkit.init(progress=rank == 0).all_gather(np.ones(64 << 20, "u1"), tag="predictions")
 
     shown, silent = lab.ranks(work, 2)

@@ -17,8 +17,8 @@ import numpy as np
 import pytest
 
 import meshkit
-from meshkit.core.tries import part_of
 from meshkit.elastic import transfer
+from meshkit.elastic.tries import part_of
 from meshkit.launch.locate import derived_port
 
 import gpus

@@ -11,7 +11,7 @@ import numpy as np
 
 from meshkit.algorithms.schedules import Schedule, Send
 from meshkit.core.call import Call, Steps
-from meshkit.core.observing import Progress
+from meshkit.core.instrumentation import ProgressMeter
 from meshkit.errors import PeerLostError
 from meshkit.process import interrupts
 from meshkit.process.gil import short_switch_interval
@@ -126,7 +126,7 @@ def _progress(call: Call, senders: Collection[_Sender], receivers: list[_Receive
     """
     scope = call.scope
     if scope.settings.progress and not call.meter:
-        call.meter = Progress(call)
+        call.meter = ProgressMeter(call)
     state, meter = scope.queue.state, call.meter
     flows: tuple[_Sender | _Receiver, ...] = (*senders, *receivers)
     try:
@@ -179,7 +179,7 @@ class Executor:
         if call.inline and interrupts.handler_may_call():
             yield ()
         if call.scope.settings.progress:
-            call.meter = call.meter or Progress(call)
+            call.meter = call.meter or ProgressMeter(call)
             call.meter(moved)
         outcome = shared_slots.meet(call.number, queue.policy.spins if call.inline else 0)
         while type(outcome) is not bool:

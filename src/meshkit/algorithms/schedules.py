@@ -132,12 +132,12 @@ def pipeline_reduce(topology: Topology, root: int) -> Schedule:
 
 def _tree(topology: Topology, root: int) -> tuple[int | None, list[int]]:
     """The root leads its host."""
-    teams = [sorted(team, key=lambda rank: rank != root) for team in topology.teams]
-    teams.sort(key=lambda team: team[0] != root)
-    (team,) = [team for team in teams if topology.rank in team]
-    parent, children = binomial_tree(team, topology.rank)
+    by_host = [sorted(local, key=lambda rank: rank != root) for local in topology.ranks_by_host]
+    by_host.sort(key=lambda local: local[0] != root)
+    (local,) = [local for local in by_host if topology.rank in local]
+    parent, children = binomial_tree(local, topology.rank)
     if parent is None:
-        parent, other_hosts = binomial_tree([team[0] for team in teams], topology.rank)
+        parent, other_hosts = binomial_tree([local[0] for local in by_host], topology.rank)
         children += other_hosts
     return parent, children
 
@@ -222,10 +222,10 @@ def halving_all_reduce(topology: Topology) -> Schedule:
 @_cached
 def hierarchical_all_reduce(topology: Topology) -> Schedule:
     """For several hosts, with a chunk for each. Only their leaders use the network, by halving and doubling."""
-    (parent, children), whole = binomial_tree(topology.team, topology.rank), range(topology.host_count)
+    (parent, children), whole = binomial_tree(topology.local_ranks, topology.rank), range(topology.host_count)
     across: list[Round] = []
     if parent is None:
-        leaders = [team[0] for team in topology.teams]
+        leaders = [local[0] for local in topology.ranks_by_host]
 
         def moved(step: Any) -> Any:
             step = step._replace(peer=leaders[step.peer])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from meshkit.core.state import Wait
+from meshkit.core.group_state import Wait
 from meshkit.v1 import master_pb2 as pb
 
 

@@ -31,9 +31,9 @@ from meshkit.client.reconnecting import ReconnectingClient
 from meshkit.client.searching import Search
 from meshkit.client.watchdog import TICK, Watchdog
 from meshkit.core import threads
-from meshkit.core.state import NAMES_ITS_RANKS, GroupState, Wait
+from meshkit.core.driver import WaitReporter
+from meshkit.core.group_state import NAMES_ITS_RANKS, GroupState, Wait
 from meshkit.core.view import View, first_view
-from meshkit.core.watching import WaitReporter
 from meshkit.core.work_queue import WorkQueue
 from meshkit.errors import JoinError, MeshError, PeerLostError
 from meshkit.process import exits
@@ -489,7 +489,7 @@ class Client(ReconnectingClient):
                 case AbortWait(wait, departure):
                     if departure.kind not in NAMES_ITS_RANKS:
                         self.launcher.on_secondary_failure()
-                    wait.call.scope.queue.reporter.verdicts.append((wait, departure))
+                    wait.call.scope.queue.reporter.aborts.append((wait, departure))
                     wait.call.scope.queue.wakeup.wake()
 
     async def _probe(self, peer: int, timeout: float) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from meshkit.client.actions import AbortWait, Action, ProbePeer, SendToMaster, Warn
 from meshkit.client.membership import Membership
 from meshkit.core.call import VIEW_CHANGE
-from meshkit.core.state import Wait
-from meshkit.core.watching import REPORT_AFTER
+from meshkit.core.driver import REPORT_AFTER
+from meshkit.core.group_state import Wait
 from meshkit.protocol import MOST_SEQUENCES, blocks, pack_ranks
 from meshkit.settings import DEFAULT_JOIN_TIMEOUT, Settings
 from meshkit.text import format_duration, printable_lines

@@ -23,7 +23,7 @@ def barrier(call: Call) -> Steps[Any]:
     return open_call(call, "", None)
 
 
-def share_facts(call: Call, value: Any) -> Steps[list[Any]]:
+def share_metadata(call: Call, value: Any) -> Steps[list[Any]]:
     """For what meshkit itself has to exchange in the course of a call. The user's limits do not apply to that."""
     scope = call.scope
     call.scope = dataclasses.replace(scope, settings=Settings(check_tags=scope.settings.check_tags))

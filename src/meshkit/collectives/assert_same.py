@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from meshkit.collectives.allgather import share_facts
+from meshkit.collectives.allgather import share_metadata
 from meshkit.collectives.from_gpu import await_current_stream
 from meshkit.core.call import Call, Steps
 from meshkit.errors import MismatchError
@@ -20,14 +20,14 @@ Table = dict[str, tuple[str, bytes]]
 def assert_same(call: Call, value: Any) -> Steps[None]:
     yield from await_current_stream(call)
     leaves = digest_leaves(value)
-    versions = list(ranks_by(enumerate((yield from share_facts(call, digest_of(leaves))))).values())
+    versions = list(ranks_by(enumerate((yield from share_metadata(call, digest_of(leaves))))).values())
     if len(versions) == 1:
         call.complete()
         return
     # One rank speaks for each of the commonest versions, so that the traffic does not grow with the world.
     shown = versions[:_MOST_VERSIONS]
     speaks = call.topology.rank in [ranks[0] for ranks in shown]
-    tables = yield from share_facts(call, {path: tuple(leaf) for path, leaf in leaves.items()} if speaks else None)
+    tables = yield from share_metadata(call, {path: tuple(leaf) for path, leaf in leaves.items()} if speaks else None)
     call.complete()
     odd = odd_ones(versions)
     heading = f"the ranks hold {len(versions)} different values"

@@ -22,7 +22,7 @@ from meshkit.values.pytree import Parts
 from meshkit.values.rows import CONCAT, concatenate, join
 
 
-class Placement:
+class ConcatBuffers:
     """Gives each shard a view of the joined result to arrive in, and later recognises those views."""
 
     def __init__(self) -> None:
@@ -72,13 +72,13 @@ class Placement:
 def gather_for(call: Call, data: Any, fn: Any) -> tuple[Steps[list[Any]], Callable[[list[Any]], Any]]:
     """The steps that gather the values for `fn`; and `fn`, or a function that gives its result for less."""
     if fn is CONCAT:
-        placement = Placement()
+        placement = ConcatBuffers()
         return all_gather(call, data, "", placement.place_leaves), placement.join
     if not callable(fn):
         message = f"fn must be a function of the list of values, or an operation such as SUM, not {fn!r:.100}"
         return refuse_call(call, ConfigError(message)), fn
     if _only_concatenates(fn, data):
-        placement = Placement()
+        placement = ConcatBuffers()
         finish = FunctionGuard(lambda values: fn(values) if (whole := placement.joined(values)) is None else whole)
         call.on_graph = finish.on_graph
         return all_gather(call, data, "", placement.place_whole), finish

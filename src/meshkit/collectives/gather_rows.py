@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from meshkit.collectives.allgather import all_gather
-from meshkit.collectives.concat import Placement
+from meshkit.collectives.concat import ConcatBuffers
 from meshkit.collectives.from_gpu import await_current_stream
 from meshkit.core.call import Call, Steps
 from meshkit.errors import ConfigError, MismatchError, PayloadError
@@ -43,7 +43,7 @@ def gather_rows(call: Call, data: Any, index: Any, total: int | None, pad_value:
             raise PayloadError(message)
 
     map_rows(data, "", check)
-    placement, terms = Placement(), f"total={total}" + ("" if pad_value is None else f", pad_value={pad_value}")
+    placement, terms = ConcatBuffers(), f"total={total}" + ("" if pad_value is None else f", pad_value={pad_value}")
     terms += ", repeats=first" if repeats == "first" else ""
     shards = yield from all_gather(call, (data, ids), terms, placement.place_leaves)
     indices = [shard[1] for shard in shards]

@@ -13,11 +13,11 @@ import msgpack
 
 from meshkit.algorithms import pieces
 from meshkit.algorithms.executor import Executor
-from meshkit.collectives.allgather import share_facts
+from meshkit.collectives.allgather import share_metadata
 from meshkit.collectives.from_gpu import staged
 from meshkit.collectives.opening import learn_round_trip, open_call
 from meshkit.collectives.plans import agree
-from meshkit.collectives.reduce_arrays import Operand, reduce_arrays
+from meshkit.collectives.reducing import Operand, reduce_arrays
 from meshkit.collectives.rooted import broadcast_schedule, check_rank
 from meshkit.core.call import Call, Steps
 from meshkit.errors import MismatchError, PayloadError
@@ -169,7 +169,7 @@ def _raise_mismatch(call: Call, buffers: Buffers, ties: Ties = ()) -> Steps[NoRe
     for buffer, first, offset, strides in ties:
         place = "" if strides is None else f", at byte {offset} with strides {strides}"
         sharing[own[buffer]] += f"it shares the memory of value{printable(own[first], 200)}{place}"
-    facts = yield from share_facts(call, ({path: str(block.spec) for path, block in buffers.items()}, sharing))
+    facts = yield from share_metadata(call, ({path: str(block.spec) for path, block in buffers.items()}, sharing))
     call.complete()
     specs, sharings = zip(*facts, strict=True)
     raise (

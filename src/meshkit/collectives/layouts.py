@@ -96,7 +96,13 @@ def _writer(view: Array) -> Callable[[Any], object]:
 
 
 def reduced_array(
-    form: Form, arithmetic: Arithmetic, size: int, order: ReductionOrder, merges: bool, rows: Any = ..., rank: int = -1
+    form: BufferType,
+    arithmetic: Arithmetic,
+    size: int,
+    order: ReductionOrder,
+    merges: bool,
+    rows: Any = ...,
+    rank: int = -1,
 ) -> Layout:
     """With this rank's `rank`, the array to be filled is the value itself."""
     quietly, ufunc, add = quiet_caller(), arithmetic.ufunc, arithmetic.last_step(size)
@@ -163,7 +169,7 @@ def broadcast_array(dtype: DType, shape: Shape, root: int, is_root: bool) -> Lay
 # ---- From those to tensors, new results and containers ----
 
 
-class Form(NamedTuple):
+class BufferType(NamedTuple):
     """Of the arrays or contiguous CPU tensors that have one spec."""
 
     dtype: DType
@@ -173,7 +179,7 @@ class Form(NamedTuple):
     view: Callable[[Any], Array] | None = None
 
     @classmethod
-    def of(cls, spec: Spec) -> Form:
+    def of(cls, spec: Spec) -> BufferType:
         if spec.kind == ARRAY:
             dtype = dtypes.rebuild_plain(spec.dtype)
             return cls(dtype, spec.shape, functools.partial(np.empty, spec.shape, dtype))
@@ -195,7 +201,7 @@ class Form(NamedTuple):
 
 
 def adapted(
-    layout: Layout, source: Form, result_of: Callable[[Callable[[Array], Array]], Callable[[Any], Any]]
+    layout: Layout, source: BufferType, result_of: Callable[[Callable[[Array], Array]], Callable[[Any], Any]]
 ) -> Layout:
     """From an array's layout to a value's. `result_of` turns the accessor that fills an array into the value's."""
 
@@ -207,7 +213,7 @@ def adapted(
     return layout._replace(bind=bind, admits=(lambda tensor: admits(view(tensor))) if admits and view else admits)
 
 
-def in_place(layout: Layout, form: Form, writes: bool) -> Layout:
+def in_place(layout: Layout, form: BufferType, writes: bool) -> Layout:
     view = form.view
     if view is None:
         return layout
@@ -224,7 +230,7 @@ def in_place(layout: Layout, form: Form, writes: bool) -> Layout:
     return adapted(layout, form, result_of)
 
 
-def in_place_strided(layout: Layout, form: Form, writes: bool) -> Layout:
+def in_place_strided(layout: Layout, form: BufferType, writes: bool) -> Layout:
     """As `in_place`, by way of a copy in C order. NumPy picks another of two NaNs where an operand is strided."""
     is_tensor = form.view is not None
 
@@ -258,7 +264,7 @@ def without_result(layout: Layout) -> Layout:
     return layout._replace(bind=lambda own, arrived: (layout.bind(own, arrived)[0], lambda _: None))
 
 
-def exchanged(form: Form, rank: int, size: int) -> Layout:
+def exchanged(form: BufferType, rank: int, size: int) -> Layout:
     """For `all_to_all`: the value is a list of like arrays, and so is the result."""
     shape, view = (size, *form.shape), form.view
 

@@ -86,7 +86,7 @@ def open_call(call: Call, terms: str | None, body: Any, checked: bool = True) ->
             return (yield from open_call(call, terms, body, checked))
     if not checked:
         return entries
-    call.scope.on_offers(call, (yield from _offers_in(call, entries)))
+    call.scope.on_proposals(call, (yield from _offers_in(call, entries)))
     return (yield from open_call(call, terms, body))
 
 
@@ -116,7 +116,7 @@ def _refuse_crossing(call: Call) -> Steps[None]:
     raise error
 
 
-def circulate_offers(call: Call, offer: Any) -> Steps[list[Any]]:
+def exchange_proposals(call: Call, offer: Any) -> Steps[list[Any]]:
     """Opens a call with an offer to make it another way, such as by NCCL. Returns each rank's offer, or None.
 
     Unless all agree on that way, the call is then opened again as usual. A rank that made no offer

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from meshkit.collectives import allgather, inplace, layouts, reducing, rooted
-from meshkit.collectives.layouts import Form
+from meshkit.collectives.layouts import BufferType
 from meshkit.collectives.plans import MOST_LEAVES, NOTHING, Layout, Plan, fits, keep, merges, replay
 from meshkit.core.call import Call, Scope, Steps
 from meshkit.process import interrupts
@@ -168,7 +168,7 @@ class Planner:
         """A bare buffer has the key and the memory of the leaves of one, so that a rank may have either."""
         leaves = value if type(value) is Leaves else {"": value}
         specs = tuple([(path, _spec_of(leaf)) for path, leaf in leaves.items()])
-        forms = [Form.of(spec) for _, spec in specs]
+        forms = [BufferType.of(spec) for _, spec in specs]
         size, rank = self._size, self._rank
         if verb == "all_reduce_":
             term, order = as_op(term).name, self._scope.rounds.order
@@ -195,7 +195,9 @@ class Planner:
         if getattr(first, "requires_grad", False):  # the receivers must learn of that
             return None
         spec = _spec_of(first)
-        return Plan("all_to_all", spec, layouts.exchanged(Form.of(spec), self._rank, self._size), rooted.all_to_all)
+        return Plan(
+            "all_to_all", spec, layouts.exchanged(BufferType.of(spec), self._rank, self._size), rooted.all_to_all
+        )
 
     def _plan_reduction(self, verb: str, value: Any, op: Op | str, root: int) -> Plan | None:
         op, (keys, leaves) = as_op(op), _flattened(value)
@@ -222,13 +224,13 @@ class Planner:
         if isinstance(kind, str):
             return layouts.reduced_numbers(kind, None, op, self._size, order, merging)
         spec, is_scalar = kind
-        source, arithmetic, shape = Form.of(spec), arithmetic_for(spec, op.name, ""), spec.shape
+        source, arithmetic, shape = BufferType.of(spec), arithmetic_for(spec, op.name, ""), spec.shape
         rows: Any = ...
         if in_shares:
             rows = reducing.share_of(shape[0], self._size, self._rank)
             shape = (rows.stop - rows.start, *shape[1:])
         layout = layouts.reduced_array(source, arithmetic, self._size, order, merging, rows)
-        result = Form.of(arithmetic.result_spec(spec.kind, shape))
+        result = BufferType.of(arithmetic.result_spec(spec.kind, shape))
         if is_scalar:
             return layouts.adapted(layout, source, lambda fill: lambda _: fill(result.empty())[()])
         return layouts.adapted(layout, source, result.filled_by)

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import collections
 import hashlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
 
 from meshkit.algorithms.executor import Executor
-from meshkit.algorithms.reductions import ArrayReducer
+from meshkit.algorithms.reductions import ArrayReducer, quietly
 from meshkit.algorithms.windows import BufferPair
 from meshkit.collectives.allgather import share_blocks, share_headers
 from meshkit.collectives.from_gpu import staged
-from meshkit.collectives.opening import everywhere, open_call, vote
+from meshkit.collectives.opening import everywhere, learn_round_trip, open_call, vote
 from meshkit.collectives.payloads import Incoming, Outgoing
-from meshkit.collectives.plans import agree
-from meshkit.collectives.reduce_arrays import Algorithm, Operand, pairs_of, reduce_arrays, to_all
+from meshkit.collectives.plans import agree, is_small
 from meshkit.collectives.rooted import check_rank
 from meshkit.core.call import Call, Steps
 from meshkit.errors import PayloadError
@@ -29,7 +28,7 @@ from meshkit.values.arithmetic import Arithmetic, arithmetic_for
 from meshkit.values.blocks import ARRAY, TENSOR, Placeholder, Spec, allocate, as_block
 from meshkit.values.codec.encode import is_one_block
 from meshkit.values.codec.nodes import Encoding
-from meshkit.values.memory import Array
+from meshkit.values.memory import Array, boxes
 from meshkit.values.ops import Op, as_op
 from meshkit.values.pytree import Parts
 from meshkit.values.refusals import NoSkeletonError
@@ -38,22 +37,22 @@ from meshkit.values.staging import Uploads
 
 
 def mesh_reduce(call: Call, value: Any, op: Op) -> Steps[Any]:
-    return _Reduction(call, value, op, on_cpu=True).to_all()
+    return _ValueReduction(call, value, op, on_cpu=True).to_all()
 
 
 def all_reduce(call: Call, value: Any, op: Op | str) -> Steps[Any]:
-    return (yield from _Reduction(call, value, as_op(op)).to_all())
+    return (yield from _ValueReduction(call, value, as_op(op)).to_all())
 
 
 def reduce(call: Call, value: Any, op: Op | str, root: int) -> Steps[Any]:
     op, root = as_op(op), check_rank(call.topology.size, "root", root)
-    return (yield from _Reduction(call, value, op).to_root(root))
+    return (yield from _ValueReduction(call, value, op).to_root(root))
 
 
 def reduce_scatter(call: Call, value: Any, op: Op | str) -> Steps[Any]:
     op = as_op(op)
     check_divisible(value, "")
-    return (yield from _Reduction(call, value, op).in_shares())
+    return (yield from _ValueReduction(call, value, op).in_shares())
 
 
 def check_divisible(node: Any, path: str) -> None:
@@ -72,7 +71,7 @@ def share_of(rows: int, size: int, rank: int) -> slice:
 Shape = tuple[int, ...]
 
 
-class _Reduction:
+class _ValueReduction:
     def __init__(self, call: Call, value: Any, op: Op, on_cpu: bool = False) -> None:
         self._call, self._value, self._op, self._on_cpu = call, value, op, on_cpu
         self._payloads: list[Incoming] = []
@@ -238,3 +237,89 @@ def _skeleton(payload: Incoming) -> Any:
         if isinstance(error.__cause__, NoSkeletonError):
             raise PayloadError(f"in the value of rank {payload.sender}, {error.__cause__}", error.ranks) from None
         raise
+
+
+# Elements that are checked for overflow at a time.
+_CHECKED_AT_ONCE = 1 << 19
+_FLOAT64 = np.dtype(np.float64)
+
+
+class Operand(NamedTuple):
+    """One array of the value."""
+
+    path: str
+    spec: Spec
+    source: Array
+    # Room for this rank's part of the result, if it has one. In place, that is `source`.
+    result: Array | None
+    # The rows of the whole result that this rank gets, unless it gets all.
+    rows: slice | None = None
+
+
+Operands = Mapping[Arithmetic, Sequence[Operand]]
+# Runs a verb's algorithm for large arrays.
+Algorithm = Callable[[ArrayReducer, Sequence[Operand]], Steps[None]]
+
+
+def pairs_of(operands: Sequence[Operand]) -> list[BufferPair]:
+    return [BufferPair(operand.source, operand.result) for operand in operands]
+
+
+def to_all(reducer: ArrayReducer, operands: Sequence[Operand]) -> Steps[None]:
+    return reducer.all_reduce(pairs_of(operands))
+
+
+def reduce_arrays(call: Call, groups: Operands, algorithm: Algorithm = to_all) -> Steps[None]:
+    """Fills the results. If an integer result does not fit its dtype, all ranks raise, and no result has changed."""
+    executor, order = Executor(call), call.scope.rounds.order
+    for arithmetic, operands in groups.items():
+        if arithmetic.may_overflow:
+            yield from _refuse_overflow(call, executor, arithmetic, operands)
+    small = is_small(call.scope, sum([operand.source.nbytes for operands in groups.values() for operand in operands]))
+    if not small:
+        yield from learn_round_trip(call)
+    for arithmetic, operands in groups.items():
+        reducer = ArrayReducer(call, executor, arithmetic)
+        if small and call.topology.size > 2:  # two parts have only one order
+            yield from quietly(_in_order(call, reducer, arithmetic, operands))
+        else:
+            yield from quietly(algorithm(reducer, operands))
+        if small and arithmetic.unifies_nans(order):
+            for operand in operands:
+                if operand.result is not None:
+                    arithmetic.unify_nans(operand.result)
+
+
+def _in_order(call: Call, reducer: ArrayReducer, arithmetic: Arithmetic, operands: Sequence[Operand]) -> Steps[None]:
+    """Every rank gets the whole result, and keeps its part."""
+    wholes = []
+    for _, spec, _, result, rows in operands:
+        is_whole = result is not None and rows is None
+        wholes.append(result if is_whole else allocate(arithmetic.result_spec(spec.kind, spec.shape)).array)
+    pairs = [BufferPair(operand.source, whole) for operand, whole in zip(operands, wholes, strict=True)]
+    yield from reducer.all_reduce_in_order(pairs, call.scope.rounds.order)
+    for operand, whole in zip(operands, wholes, strict=True):
+        if operand.result is not None and operand.rows is not None and whole is not None:
+            operand.result[...] = whole[operand.rows]
+
+
+def _refuse_overflow(
+    call: Call, executor: Executor, arithmetic: Arithmetic, operands: Sequence[Operand]
+) -> Steps[None]:
+    """The ranks' extremes mostly settle it. Otherwise copies are reduced, a piece at a time and also as floats."""
+    op, dtype = arithmetic.op, arithmetic.accumulator
+    bounds = yield from open_call(call, "bounds", integers.bounds_of(operand.source for operand in operands))
+    if integers.surely_fits(op, dtype, bounds):
+        return
+    as_integers = ArrayReducer(call, executor, arithmetic)
+    as_floats = ArrayReducer(call, executor, Arithmetic(op, _FLOAT64, _FLOAT64.str, _FLOAT64.itemsize, None))
+    for path, _, source, _, _ in operands:
+        for start in range(0, source.size, _CHECKED_AT_ONCE):
+            pieces = list(boxes(source, start, min(start + _CHECKED_AT_ONCE, source.size)))
+            wrapped = np.concatenate(pieces, axis=None, dtype=dtype)
+            estimate = wrapped.astype(_FLOAT64)
+            yield from quietly(as_integers.all_reduce([BufferPair(wrapped, wrapped)]))
+            yield from quietly(as_floats.all_reduce([BufferPair(estimate, estimate)]))
+            if error := integers.overflow(op, wrapped, estimate, path):
+                call.complete()
+                raise error

@@ -36,7 +36,7 @@ Steps = Generator[Sequence[Waitable], None, T]
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
-class Kind(enum.Enum):
+class CallKind(enum.Enum):
     COLLECTIVE = enum.auto()
     SEND = enum.auto()
     RECEIVE = enum.auto()
@@ -57,7 +57,7 @@ class Phase(enum.Enum):
 
 # Looking a member up in its enum takes as long as a small function does.
 PREPARING, OPEN, COMPLETE = Phase
-COLLECTIVE, SEND, RECEIVE, TASK, VIEW_CHANGE = Kind
+COLLECTIVE, SEND, RECEIVE, TASK, VIEW_CHANGE = CallKind
 
 _INSIDE = Handling.INSIDE
 
@@ -85,7 +85,7 @@ class Scope:
     # More than a frame of the opening round can take.
     largest_frame: int
     # Hears the others' offers, in a call in which this rank made none.
-    on_offers: Callable[[Call, Sequence[Any]], None]
+    on_proposals: Callable[[Call, Sequence[Any]], None]
 
 
 class Call:
@@ -134,7 +134,7 @@ class Call:
     latch: Latch
     future: CallFuture[Any] | None = None
 
-    def __init__(self, scope: Scope, sequence: int, verb: str, tag: Any, kind: Kind = COLLECTIVE) -> None:
+    def __init__(self, scope: Scope, sequence: int, verb: str, tag: Any, kind: CallKind = COLLECTIVE) -> None:
         self.scope = scope
         self.topology = scope.topology
         self.sequence = sequence

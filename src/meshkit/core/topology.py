@@ -1,4 +1,7 @@
-"""Which ranks of a group share a host, and who talks to whom on a ring, in doubling steps and in the opening round."""
+"""Which ranks of a group share a host, and who talks to whom: on the ring, in doubling steps, in the opening round.
+
+The first rank of each host is its *leader*, and speaks for it on the network.
+"""
 
 from __future__ import annotations
 
@@ -10,103 +13,115 @@ from typing import NamedTuple
 from meshkit.protocol import neighbours
 
 
-class Place(enum.Enum):
-    """Where what arrives belongs, beside what a rank holds. Merged in this way, the parts are in the ring's order."""
+class MergeSide(enum.Enum):
+    """Where the data that arrives goes, relative to what a rank holds. This keeps the parts in the ring's order."""
 
     BEFORE = enum.auto()
     AFTER = enum.auto()
     INSTEAD = enum.auto()
 
 
-BEFORE, AFTER, INSTEAD = Place
+BEFORE, AFTER, INSTEAD = MergeSide
 
 
 class Exchange(NamedTuple):
-    """A step of the opening round: a rank sends all that it holds, or receives, or both."""
+    """One step of the opening round, in which a rank sends all that it holds, or receives, or both."""
 
     target: int | None
     source: int | None
-    place: Place = AFTER
+    side: MergeSide = AFTER
 
 
 class Topology:
-    """As one rank sees it. `hosts` gives each rank's."""
+    """The layout of a group on its hosts, as one rank sees it. `hosts` gives each rank's host."""
 
     def __init__(self, rank: int, hosts: Sequence[Hashable]) -> None:
-        self.rank, self.size, self.hosts = rank, len(hosts), hosts
+        self.rank = rank
+        self.size = len(hosts)
+        self.hosts = hosts
         by_host: dict[Hashable, list[int]] = {}
         for other, host in enumerate(hosts):
             by_host.setdefault(host, []).append(other)
-        # The ranks of each host. The first is its leader.
-        self.teams, self.team = list(by_host.values()), by_host[hosts[rank]]
+        self.ranks_by_host = list(by_host.values())
+        self.local_ranks = by_host[hosts[rank]]
         self.host_count = len(by_host)
-        # It enters each host once.
-        self.ring = [other for team in self.teams for other in team]
+        # The ring enters each host once.
+        self.ring = [other for ranks in self.ranks_by_host for other in ranks]
         self._position = self.ring.index(rank)
-        self.next, self.previous = self.behind(-1), self.behind(1)
-        # At each step: whom to send to, whom to hear from, and for how many ranks.
+        self.next = self.behind(-1)
+        self.previous = self.behind(1)
+        # For each step: the rank to send to, the rank to receive from, and how many ranks the message speaks for.
         self.doubling_steps = [
             (ahead, (2 * rank - ahead) % self.size, min(1 << step, self.size - (1 << step)))
             for step, ahead in enumerate(neighbours(rank, self.size))
         ]
 
     def behind(self, steps: int) -> int:
-        """The rank so many steps back along the ring."""
+        """Returns the rank that is so many steps back along the ring."""
         return self.ring[(self._position - steps) % self.size]
-
-    def local_ranks(self) -> list[int]:
-        return self.team
 
     @functools.cached_property
     def opening(self) -> list[Exchange]:
-        """Up a tree to the host's leader, recursive doubling among the leaders, and down again.
+        """This rank's steps in the opening round: up a tree to its leader, doubling among the leaders, and down again.
 
         Every rank thus merges the same parts in the same order, and a reduction has the same bits everywhere.
         """
-        teams = self.teams if self.host_count > 1 else [[rank] for rank in self.ring]
-        parent, children = binomial_tree(self.team if self.host_count > 1 else [self.rank], self.rank)
+        trees = self._trees()
+        (own_tree,) = [tree for tree in trees if self.rank in tree]
+        parent, children = binomial_tree(own_tree, self.rank)
         across: list[Exchange] = []
         if parent is None:
-            # Doubling takes a power of two, so the first few leaders each stand in for the next one too.
-            leaders = [team[0] for team in teams]
+            # Recursive doubling takes a power of two, so the first few leaders each stand in for the next one too.
+            leaders = [tree[0] for tree in trees]
             paired = _paired(len(leaders))
-            if (index := leaders.index(self.rank)) < paired and index % 2:
+            index = leaders.index(self.rank)
+            if index < paired and index % 2:
                 parent = leaders[index - 1]
             else:
-                children += leaders[index + 1 : min(index + 2, paired)]
+                if index < paired:
+                    children.append(leaders[index + 1])
                 across = _doubling(leaders[:paired:2] + leaders[paired:], self.rank)
         if parent is not None:
             across = [Exchange(parent, parent, INSTEAD)]
-        return [*(Exchange(None, child) for child in children), *across, *(Exchange(c, None) for c in children[::-1])]
+        up = [Exchange(None, child) for child in children]
+        down = [Exchange(child, None) for child in reversed(children)]
+        return up + across + down
 
     @functools.cached_property
     def merge_order(self) -> tuple[tuple[int, int], ...]:
-        """The order in which `opening` merges: in each pair, the second rank's part goes into the first's."""
-        teams = self.teams if self.host_count > 1 else [[rank] for rank in self.ring]
-        leaders = [team[0] for team in teams]
+        """The order in which `opening` merges. In each pair, the second rank's part goes into the first's."""
+        trees = self._trees()
+        leaders = [tree[0] for tree in trees]
         paired = _paired(len(leaders))
-        pairs = [pair for team in teams for pair in _neighbours_first(team)]
+        pairs = [pair for tree in trees for pair in _neighbours_first(tree)]
         pairs += zip(leaders[:paired:2], leaders[1:paired:2], strict=True)
         return (*pairs, *_neighbours_first(leaders[:paired:2] + leaders[paired:]))
+
+    def _trees(self) -> list[list[int]]:
+        """Returns the ranks of each tree of the opening round. On one host, every rank is a leader."""
+        return self.ranks_by_host if self.host_count > 1 else [[rank] for rank in self.ring]
+
+
+def binomial_tree(ranks: Sequence[int], rank: int) -> tuple[int | None, list[int]]:
+    """Returns a rank's parent, and its children from the smallest subtree up. The first of `ranks` is the root."""
+    index = ranks.index(rank)
+    span = index & -index if index else len(ranks)
+    distances = [1 << step for step in range((span - 1).bit_length())]
+    parent = ranks[index - span] if index else None
+    return parent, [ranks[index + far] for far in distances if index + far < len(ranks)]
 
 
 def _paired(leaders: int) -> int:
     """Returns how many of the leaders pair up, so that a power of two is left."""
-    return 2 * (leaders - (1 << leaders.bit_length() - 1))
+    power_of_two = 1 << (leaders.bit_length() - 1)
+    return 2 * (leaders - power_of_two)
 
 
 def _doubling(ranks: list[int], rank: int) -> list[Exchange]:
+    """Returns one rank's steps of recursive doubling among a power of two of ranks."""
     index = ranks.index(rank)
     distances = [1 << step for step in range(len(ranks).bit_length() - 1)]
     return [Exchange(ranks[index ^ far], ranks[index ^ far], BEFORE if index & far else AFTER) for far in distances]
-
-
-def binomial_tree(ranks: Sequence[int], rank: int) -> tuple[int | None, list[int]]:
-    """A rank's parent, and its children from the smallest subtree up. The first of the ranks is the root."""
-    index = ranks.index(rank)
-    span = index & -index or len(ranks)
-    distances = [1 << step for step in range((span - 1).bit_length())]
-    return ranks[index - span] if index else None, [ranks[index + far] for far in distances if index + far < len(ranks)]
 
 
 def _neighbours_first(ranks: Sequence[int]) -> list[tuple[int, int]]:

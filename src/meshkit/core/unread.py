@@ -8,7 +8,7 @@ from __future__ import annotations
 import weakref
 
 from meshkit.core.call import Call
-from meshkit.core.state import GroupState
+from meshkit.core.group_state import GroupState
 from meshkit.errors import MeshError, PayloadError
 from meshkit.text import describe_exception, warn
 

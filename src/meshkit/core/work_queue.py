@@ -32,13 +32,12 @@ from meshkit.core.call import (
     Steps,
     no_steps,
 )
-from meshkit.core.driver import Driver, Refusal, as_mesh_error
+from meshkit.core.driver import Driver, Refusal, WaitReporter, as_mesh_error
 from meshkit.core.future import CallFuture, Latch
-from meshkit.core.observing import PROFILER, traced
-from meshkit.core.state import GroupState
+from meshkit.core.group_state import GroupState
+from meshkit.core.instrumentation import PROFILER, traced
 from meshkit.core.threads import current, this_thread
 from meshkit.core.waiting import Sleep, WaitPolicy, any_ready
-from meshkit.core.watching import WaitReporter
 from meshkit.core.worker import Turn, Worker
 from meshkit.errors import MeshError
 from meshkit.process import interrupts, stacks
@@ -342,7 +341,7 @@ class WorkQueue:
         if not call.inline or (ready and now < call.deadline):
             return call.inline
         pause = self.reporter.report([call], [(call, call)] if now >= call.deadline else [], now)
-        if not (ready or self.state.closed or self.reporter.verdicts):
+        if not (ready or self.state.closed or self.reporter.aborts):
             sleep = Sleep(
                 call.blocked_on, self.wakeup, min(pause, call.deadline - now) if now < call.deadline else pause
             )
@@ -353,7 +352,7 @@ class WorkQueue:
             if not call.inline:
                 return False
             sleep.finish()
-        self._driver.apply_verdicts()
+        self._driver.apply_aborts()
         if not call.done:
             self._driver.check(call)
         return not call.done and any_ready(call.blocked_on)

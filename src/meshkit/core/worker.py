@@ -21,12 +21,11 @@ from collections.abc import Callable, Hashable
 from threading import get_ident
 
 from meshkit.core.call import COLLECTIVE, OPEN, PREPARING, RECEIVE, Call
-from meshkit.core.driver import Driver
+from meshkit.core.driver import Driver, WaitReporter
 from meshkit.core.future import Latch
-from meshkit.core.state import GroupState
+from meshkit.core.group_state import GroupState
 from meshkit.core.threads import WORKER_NAME
 from meshkit.core.waiting import Sleep, WaitPolicy, any_ready
-from meshkit.core.watching import WaitReporter
 from meshkit.errors import MeshError
 from meshkit.text import describe_exception
 from meshkit.transport.sockets import Wakeup
@@ -148,8 +147,8 @@ class Worker:
                 self.inbox.popleft()
             if self._dormant or self.to_wake:
                 self._wake_receives()
-            if self._reporter.verdicts:
-                self._retire_all(self._driver.apply_verdicts())
+            if self._reporter.aborts:
+                self._retire_all(self._driver.apply_aborts())
             for key, backlog in list(self.backlogs.items()):
                 if self.backlogs.get(key) is not backlog:  # a callback has driven it meanwhile
                     continue
@@ -269,7 +268,7 @@ class Worker:
         blocked = [call for call in heads if call.blocked_on]
         waitables = [waitable for call in blocked for waitable in call.blocked_on]
         pause = self._reporter.report(blocked, overdue, now)
-        if len(blocked) < len(heads) or self.inbox or self._reporter.verdicts:
+        if len(blocked) < len(heads) or self.inbox or self._reporter.aborts:
             self._reporter.is_stuck = False
             return
         if self._state.error and (self._dormant or any(map(self._state.refusal, heads))):

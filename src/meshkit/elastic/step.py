@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from meshkit.core.tries import Try
+from meshkit.elastic.tries import Try
 from meshkit.errors import ConfigError, MeshError
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Step:
         self.number = number
         # Whether it is the process's first, or the first since a change of view. Subgroups must then be made.
         self.regrouped = regrouped
-        self._loop, self._try = loop, Try(loop.place)
+        self._loop, self._try = loop, Try(loop.sharding)
 
     def __repr__(self) -> str:
         return f"<meshkit step {self.number}>"
@@ -60,7 +60,7 @@ class Step:
         try:
             self._is_in_task = True
             while True:
-                self._try = Try(self._loop.place)
+                self._try = Try(self._loop.sharding)
                 self._try.is_open = True
                 self._loop.begin_task()
                 try:

@@ -9,9 +9,7 @@ from typing import Any
 
 from meshkit.client.lease import lease_clock
 from meshkit.client.membership import Membership
-from meshkit.communicator import Communicator
 from meshkit.core.eager import eager
-from meshkit.core.tries import Place
 from meshkit.core.view import View
 from meshkit.elastic import drift, transfer
 from meshkit.elastic import progress as requests
@@ -19,12 +17,14 @@ from meshkit.elastic.module_attributes import ModuleAttributes
 from meshkit.elastic.progress import CallFailedError, LoopArguments, RankStatus, Requests, StepProgress
 from meshkit.elastic.rollback import Rollback
 from meshkit.elastic.step import Step
+from meshkit.elastic.tries import Sharding
 from meshkit.errors import ConfigError, MeshError, MeshTimeoutError, MismatchError, PeerLostError
 from meshkit.group import Group
 from meshkit.launch import notes
 from meshkit.launch.notes import Note
 from meshkit.process.unwinding import as_failure
 from meshkit.protocol import RankSet
+from meshkit.runtime.communicator import Communicator
 from meshkit.settings import DEFAULT_JOIN_TIMEOUT
 from meshkit.text import warn
 from meshkit.v1 import master_pb2 as pb
@@ -61,7 +61,7 @@ class StepLoop:
         # The last that the script has been given, and whether there will be no other.
         self.step: Step | None = None
         self._is_over = False
-        self.place = self._own_place()
+        self.sharding = self._own_sharding()
         self._attributes = ModuleAttributes(state)
         self._rollback = Rollback(state, start if is_founder else None)
         # Whether the last block was undone. The script may yet update the state as if it had committed.
@@ -81,10 +81,10 @@ class StepLoop:
             self.client.begin_steps()
             self._note_members()
 
-    def _own_place(self) -> Place:
+    def _own_sharding(self) -> Sharding:
         progress, membership = self._progress, self.membership
         sizes = range(progress.arguments.min_size, progress.arguments.max_size + 1)
-        return Place(progress.rank, progress.size, sizes, lambda: membership.is_looping)
+        return Sharding(progress.rank, progress.size, sizes, lambda: membership.is_looping)
 
     # ---- For `StepIterator` ----
 
@@ -251,7 +251,7 @@ class StepLoop:
         self._is_over = True
         self.client.retire(MeshError(_HAS_LEFT))
         notes.tell(Note.LEFT)
-        rank, step = self.place.rank, self._progress.step
+        rank, step = self.sharding.rank, self._progress.step
         warn(f"rank {rank} has left the loop before step {step}, and the others go on without it")
 
     def _vote(self, vote: requests.Vote) -> Sequence[float]:
@@ -332,7 +332,7 @@ class StepLoop:
         # Whoever is lost behind the last commit may have had work to do there, and so still counts for the launcher.
         if not request.is_leaving:
             self._note_members()
-        self.place = self.place._replace(rank=self.group.rank(), size=self.group.world_size())
+        self.sharding = self.sharding._replace(rank=self.group.rank(), size=self.group.world_size())
         return view, self.group.rank()
 
     def _note_members(self) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshkit.algorithms.executor import garbled
-from meshkit.collectives.allgather import share_facts
-from meshkit.collectives.opening import circulate_offers
+from meshkit.collectives.allgather import share_metadata
+from meshkit.collectives.opening import exchange_proposals
 from meshkit.core.call import Call, Steps
 from meshkit.errors import ConfigError
 from meshkit.nccl import preflight, routing
@@ -46,7 +46,7 @@ class Agreement:
 
     def reach(self, call: Call, own: Proposal) -> Steps[list[Any] | None]:
         """Returns each rank's detail. After None, the call is to be opened again, and made through the host."""
-        offers = _read_offers((yield from circulate_offers(call, own._replace(obstacle=self._obstacle(own)))))
+        offers = _read_offers((yield from exchange_proposals(call, own._replace(obstacle=self._obstacle(own)))))
         fallback = routing.fallback(offers)
         if not (fallback or self.communicator):
             fallback = yield from self._connect(call, tuple(offer.gpu for offer in offers if offer))
@@ -92,7 +92,7 @@ class Agreement:
             self._leave_place()
             self._place = LaunchOrder(gpu)
         place, own = self._place, own_info(gpu, tensors.torch().cuda.get_device_properties(gpu), library.version())
-        everyone = yield from share_facts(call, (own, place.may_join()))
+        everyone = yield from share_metadata(call, (own, place.may_join()))
         found = preflight.findings([facts for facts, _ in everyone])
         if fatal := [finding for finding in found if finding.fatal]:
             self._leave_place()
@@ -108,7 +108,7 @@ class Agreement:
             unique_id = library.unique_id() if call.topology.rank == 0 else None
         except NcclError as error:
             failure = str(explain(error, 0))
-        unique_id, failure = (yield from share_facts(call, (unique_id, failure)))[0]
+        unique_id, failure = (yield from share_metadata(call, (unique_id, failure)))[0]
         if failure:
             self._leave_place()
             call.complete()

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from meshkit.collectives.allgather import share_facts
-from meshkit.collectives.backend import HOST, Backend
+from meshkit.collectives.allgather import share_metadata
+from meshkit.collectives.dispatch import HOST, Backend
 from meshkit.collectives.from_gpu import staged
 from meshkit.collectives.layouts import gathered_numbers
 from meshkit.collectives.plans import VOID, Plan, follow, keep
@@ -137,7 +137,7 @@ class NcclVerbs:
         if not (yield from self._offer_exchange(call, pieces, lambda piece: None)):
             received = yield from HOST.all_to_all(call, values, False)
             return _uploaded(received, pieces[0].device) if stay_on_gpu else received
-        everyones = yield from share_facts(call, list(map(exchanges.spec_of, pieces)))
+        everyones = yield from share_metadata(call, list(map(exchanges.spec_of, pieces)))
         specs = [theirs[topology.rank] for theirs in everyones]
         results = yield from self._run(call, lambda: exchanges.all_to_all(topology, pieces, specs))
         # Pinned memory is scarce, so the script gets none to keep.

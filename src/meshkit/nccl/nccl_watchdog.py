@@ -74,7 +74,7 @@ class NcclWatchdog:
             if not calls or calls[0] is not oldest:
                 oldest, since = calls[0] if calls else None, now
             is_held_up = oldest is not None and now > max(since, self._reporter.reported_at) + _SILENCE
-            if is_held_up and any(wait.stuck in calls for wait, _ in self._reporter.verdicts.copy()):
+            if is_held_up and any(wait.stuck in calls for wait, _ in self._reporter.aborts.copy()):
                 break
             self._reporter.report_on_behalf(oldest if is_held_up else None, since, now)
         return True

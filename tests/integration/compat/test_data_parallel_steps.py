@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import meshkit
-from meshkit.core.state import GroupState
+from meshkit.core.group_state import GroupState
 
 import gpus
 from harness import Lab, free_port, heavy, until

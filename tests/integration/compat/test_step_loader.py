@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from meshkit import ConfigError
-from meshkit.core import tries
+from meshkit.elastic import tries
 
 torch = pytest.importorskip("torch")
 
@@ -23,7 +23,7 @@ def no_try_is_left(monkeypatch):
 
 def at(number, rank=0, size=1):
     return types.SimpleNamespace(
-        number=number, _try=tries.Try(tries.Place(rank, size, range(1, size + 1), lambda: False))
+        number=number, _try=tries.Try(tries.Sharding(rank, size, range(1, size + 1), lambda: False))
     )
 
 

@@ -92,11 +92,11 @@ class StepLoader:
             raise ConfigError(f"{step!r} is over, and the ranks may have changed since: pass the loop's present step")
         now.share(self._order.length_of(step.number), self._origin)
         expected, self._next = self._next, None  # a read that raises leaves the place unknown
-        if (place := (step.number, now.place.rank, now.place.size)) != expected:
+        if (place := (step.number, now.sharding.rank, now.sharding.size)) != expected:
             self._order.start = place
             self._batches = iter(self._loader)
         batch = next(self._batches)
-        self._next = (step.number + 1, now.place.rank, now.place.size)
+        self._next = (step.number + 1, now.sharding.rank, now.sharding.size)
         return batch
 
 

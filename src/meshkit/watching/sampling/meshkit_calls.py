@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping
 from types import FrameType
 
 from meshkit.core import threads
-from meshkit.core.state import GroupState
-from meshkit.core.timeline import Timeline
+from meshkit.core.group_state import GroupState
+from meshkit.core.instrumentation import Timeline
 from meshkit.core.work_queue import WorkQueue
 from meshkit.text import describe_call, name_ranks
 from meshkit.v1 import master_pb2 as pb

@@ -12,7 +12,7 @@ import numpy as np
 from meshkit.values import graphs, pytree, tensors
 
 
-class Exchange(NamedTuple):
+class GatherAndAdjoint(NamedTuple):
     """Two verbs of a group, each of which is the other's derivative."""
 
     gather: Callable[[Any], list[Any]]
@@ -20,7 +20,7 @@ class Exchange(NamedTuple):
     sum_own: Callable[[list[Any]], Any]
 
 
-def differentiable_gather(tensor: Any, first: Callable[[Any], list[Any]], later: Exchange) -> list[Any]:
+def differentiable_gather(tensor: Any, first: Callable[[Any], list[Any]], later: GatherAndAdjoint) -> list[Any]:
     return list(_functions()[0].apply(first, later, tensor))
 
 
@@ -30,7 +30,7 @@ def _functions() -> tuple[Any, Any]:
 
     class Gather(function):  # type: ignore[misc]
         @staticmethod
-        def forward(context: Any, gather: Callable[[Any], list[Any]], later: Exchange, tensor: Any) -> Any:
+        def forward(context: Any, gather: Callable[[Any], list[Any]], later: GatherAndAdjoint, tensor: Any) -> Any:
             context.later = later
             return tuple(part.to(tensor.device) for part in gather(tensor.detach()))
 
@@ -40,7 +40,7 @@ def _functions() -> tuple[Any, Any]:
 
     class SumOwn(function):  # type: ignore[misc]
         @staticmethod
-        def forward(context: Any, later: Exchange, *parts: Any) -> Any:
+        def forward(context: Any, later: GatherAndAdjoint, *parts: Any) -> Any:
             context.later = later
             return later.sum_own([part.detach() for part in parts]).to(parts[0].device)
 

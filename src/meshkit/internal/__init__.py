@@ -12,21 +12,21 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from meshkit.addresses import served_at
 from meshkit.collectives import rooted
-from meshkit.collectives.allgather import all_gather, share_facts
+from meshkit.collectives.allgather import all_gather, share_metadata
 from meshkit.collectives.opening import refuse_call
-from meshkit.communicator import ANY_RANK
 from meshkit.core.call import PREPARING, Call, Steps
 from meshkit.core.eager import eager
 from meshkit.core.future import CallFuture
-from meshkit.core.tries import Weight, current_try, latest_try, part_of
 from meshkit.core.unread import accept_losses
+from meshkit.elastic.tries import Weight, current_try, latest_try, part_of
 from meshkit.errors import OutOfDataError, PayloadError
 from meshkit.group import Group
-from meshkit.joining import join
 from meshkit.launch import rundir
 from meshkit.launch.detect import detect
 from meshkit.launch.launch import Launch
 from meshkit.process.stacks import call_site, look_past
+from meshkit.runtime.communicator import ANY_RANK
+from meshkit.runtime.joining import join
 from meshkit.settings import Settings
 from meshkit.values import aliasing, integers
 from meshkit.values.arithmetic import TRUNCATED_MEAN, WRAPPING_SUM
@@ -207,7 +207,7 @@ def abort(group: Group, error: BaseException) -> None:
 def connect_as_launched(master: str, **keywords: Any) -> Group:
     """`connect`, for a rank and a size that are the launcher's own, and so do not make the job span launches."""
     settings = Settings.load({"master": master, **keywords})
-    return join(settings, detect(settings))
+    return Group(join(settings, detect(settings)), owns_job=True)
 
 
 def join_through_store(store: Any, host: str | None, settings: Settings) -> Group:
@@ -215,7 +215,9 @@ def join_through_store(store: Any, host: str | None, settings: Settings) -> Grou
     # The first proposal stands. One left by an attempt before a restart serves as well, since all ranks read the same.
     name = store.compare_set("meshkit/job", "", secrets.token_hex(6)).decode()
     launch = dataclasses.replace(detect(settings), job=f"{settings.job or 'torch'}-{name}", origin="init_process_group")
-    return join(settings, launch if settings.master else _placed(launch, store, host), store=store)
+    return Group(
+        join(settings, launch if settings.master else _placed(launch, store, host), store=store), owns_job=True
+    )
 
 
 def _placed(launch: Launch, store: Any, host: str | None) -> Launch:
@@ -287,7 +289,7 @@ def all_reduce_with_stand_ins(
         with contextlib.suppress(OutOfDataError):
             return (yield from verb(call, value, op))
         name = call.verb, call.tag
-        yield from share_facts(_as_next_call(call, _INQUIRY, ""), describe())
+        yield from share_metadata(_as_next_call(call, _INQUIRY, ""), describe())
         call.complete()
         return (yield from verb(_as_next_call(call, *name), value, op))
 
@@ -308,6 +310,6 @@ def stand_in(group: Group, note: Callable[[], Any]) -> list[Any]:
     def steps() -> Steps[list[Any]]:
         with contextlib.suppress(PayloadError):
             yield from refuse_call(call, OutOfDataError("it has run out of data"))
-        return (yield from share_facts(_as_next_call(call, _INQUIRY, ""), note()))
+        return (yield from share_metadata(_as_next_call(call, _INQUIRY, ""), note()))
 
     return group._run(call, steps())

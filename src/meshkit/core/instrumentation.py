@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import sys
 import time
 from typing import TypeVar
 
 from meshkit.core.call import Call, Steps
+from meshkit.protocol import MOST_TRACED_CALLS
 from meshkit.text import format_duration, format_size
 
 T = TypeVar("T")
@@ -28,7 +30,7 @@ def traced(call: Call, steps: Steps[T]) -> Steps[T]:
     return recorded()
 
 
-class Progress:
+class ProgressMeter:
     """Is told of every piece that moves. A call that lasts gets a line now and then."""
 
     def __init__(self, call: Call) -> None:
@@ -45,3 +47,21 @@ class Progress:
                 f"meshkit: rank {self._rank} has sent and received {format_size(self._moved)} in "
                 f"{self._call}, in {format_duration(seconds)} ({format_size(self._moved / seconds)}/s)\n"
             )
+
+
+class Timeline:
+    """The thread that has the group's turn adds to it. Another takes from `completed`, and reads `under_way`."""
+
+    def __init__(self) -> None:
+        self.began_at = time.monotonic()
+        self.under_way: dict[Call, float] = {}
+        # Verb, tag, number, start and end. A Call itself is used again.
+        self.completed: collections.deque[tuple[str, str, int, float, float]] = collections.deque()
+
+    def open(self, call: Call) -> None:
+        self.under_way[call] = time.monotonic()
+
+    def complete(self, call: Call) -> None:
+        start = self.under_way.pop(call, self.began_at)
+        if len(self.completed) < MOST_TRACED_CALLS:  # calls can be made faster than they are taken
+            self.completed.append((call.verb, call.tag, call.number, start, time.monotonic()))

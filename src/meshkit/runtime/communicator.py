@@ -12,19 +12,19 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from meshkit.algorithms import tuning
-from meshkit.collectives.backend import HOST, Backend
-from meshkit.collectives.messages import Mailbox
+from meshkit.collectives.dispatch import HOST, Backend
 from meshkit.collectives.opening import ENTRY_OVERHEAD, refuse_call
+from meshkit.collectives.point_to_point import Mailbox
 from meshkit.collectives.rooted import check_rank
 from meshkit.collectives.rounds import Rounds
 from meshkit.collectives.view_change import change_view
 from meshkit.core import unread
 from meshkit.core.call import ANY_SOURCE, RECEIVE, SEND, TASK, VIEW_CHANGE, Call, Scope, Steps
-from meshkit.core.state import GroupState
+from meshkit.core.driver import WaitReporter
+from meshkit.core.group_state import GroupState
 from meshkit.core.topology import Exchange, Topology
 from meshkit.core.view import View, derive_id
 from meshkit.core.waiting import WaitPolicy
-from meshkit.core.watching import WaitReporter
 from meshkit.core.work_queue import WorkQueue
 from meshkit.errors import ConfigError, MeshError
 from meshkit.nccl.agreement import Agreement
@@ -113,6 +113,8 @@ class Communicator:
             shared_memory = all(connections.peers[member].local_name for member in members)
             self.queue.policy.set(polls=True, spins=connections.has_a_core_for_each_rank())
         self.topology = topology = Topology(members.index(self.state.own), hosts)
+        self.local_rank = topology.local_ranks.index(topology.rank)
+        self.local_size = len(topology.local_ranks)
         sizes = tuning.choose(topology.host_count, shared_memory)
         is_small = topology.host_count == 1 and 1 < topology.size <= sizes.most_sharing_slots
         wants_slots = shared_memory and is_small and shm.STORES_KEEP_ORDER

@@ -6,16 +6,15 @@ import contextlib
 import os
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from meshkit.collectives.allgather import share_facts
-from meshkit.communicator import Communicator
+from meshkit.collectives.allgather import share_metadata
 from meshkit.core.view import View, derive_id
 from meshkit.errors import MeshError, PeerLostError
-from meshkit.group import Group, LocalPlace
 from meshkit.launch import notes
 from meshkit.launch.launch import Launch
 from meshkit.launch.locate import Directions, locating
 from meshkit.launch.signs import check_alone
 from meshkit.process import forks, interrupts
+from meshkit.runtime.communicator import Communicator
 from meshkit.settings import DEFAULT_JOIN_TIMEOUT, Settings, duration, read, tidy, unknown_variables
 from meshkit.text import printable, warn
 from meshkit.v1 import master_pb2 as pb
@@ -54,20 +53,20 @@ def join(
     patience: float | None = None,
     store: Any | None = None,
     slot: pb.Slot | None = None,
-) -> Group:
+) -> Communicator:
     """Joins a job, and returns its group.
 
     A join on first use waits for slow ranks as its call would: for `patience` seconds. `store` is one of torch's, and
     `slot` that of a reservation.
     """
     group = join_or_reserve(settings, launch, patience, store, slot)
-    assert isinstance(group, Group)
+    assert isinstance(group, Communicator)
     return group
 
 
 def join_or_reserve(
     settings: Settings, launch: Launch, patience: float | None, store: Any | None = None, slot: pb.Slot | None = None
-) -> Group | Reservation:
+) -> Communicator | Reservation:
     """As `join`. But a process that joins only to answer a query stays outside a job that is running already."""
     for name, meant in unknown_variables().items() if not launch.rank else ():
         if meant:
@@ -75,7 +74,7 @@ def join_or_reserve(
     check_alone(launch, settings)
     takes_a_name = launch.is_named and launch.is_whole and settings.master and not launch.provisional
     if launch.world_size == 1 and not (launch.for_steps or takes_a_name):
-        return Group(Communicator(settings, None, View.first(1)), owns_job=True)
+        return Communicator(settings, None, View.first(1))
     if settings.sources.get("rank") != "rank" and forks.is_inherited(launch.variables):
         raise MeshError(
             f"this process was started by or forked from the one that is {launch.origin}, and cannot take its place. "
@@ -128,17 +127,21 @@ def _hello(launch: Launch, directions: Directions, slot: pb.Slot | None) -> pb.H
     )
 
 
-def _enter(client: Client, launch: Launch, timeout: float) -> Group:
+def _enter(client: Client, launch: Launch, timeout: float) -> Communicator:
     """Makes the group of a process that has just become a member."""
     settings, connections = client.settings, client.connections
     assert connections is not None
     if connections.rank >= launch.world_size:  # a newcomer, which has been given all addresses
-        return Group(Communicator(settings, client, View.of(client.first_view)), True)
+        return Communicator(settings, client, View.of(client.first_view))
     communicator = Communicator(settings, client, View.first(launch.world_size))
     with contextlib.suppress(*[PeerLostError] * launch.for_steps):  # steps() finds the group broken
         client.learn_of(_exchange_peer_info(communicator, connections.own, timeout))
         communicator.arrange()
-    return Group(communicator, True, _local_place(launch, len(communicator.topology.local_ranks())))
+    if launch.local_rank is not None:
+        # What the launcher has said must stay true after the join. The hosts' own count fills the gap.
+        communicator.local_rank = launch.local_rank
+        communicator.local_size = launch.local_world_size or max(communicator.local_size, launch.local_rank + 1)
+    return communicator
 
 
 def _check_descriptors() -> None:
@@ -158,11 +161,6 @@ def _exchange_peer_info(communicator: Communicator, own: pb.PeerInfo, timeout: f
     """The job's first collective. It has a sequence of its own, so that the script's calls count from 1."""
     call = communicator.collective("init", "", timeout)
     call.sequence = derive_id(communicator.view.id, "init")
-    return list(map(pb.PeerInfo.FromString, communicator.queue.run(call, share_facts(call, own.SerializeToString()))))
-
-
-def _local_place(launch: Launch, ranks_here: int) -> LocalPlace | None:
-    """What the launcher has said must stay true after the join. The hosts' own count fills the gap."""
-    if launch.local_rank is None:
-        return None
-    return LocalPlace(launch.local_rank, launch.local_world_size or max(ranks_here, launch.local_rank + 1))
+    return list(
+        map(pb.PeerInfo.FromString, communicator.queue.run(call, share_metadata(call, own.SerializeToString())))
+    )

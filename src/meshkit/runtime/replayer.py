@@ -10,11 +10,11 @@ import time
 from typing import Any
 
 from meshkit.collectives.plans import Plan, key_of_tag, replay
-from meshkit.communicator import MAX_TAG_SIZE, Communicator
 from meshkit.core.call import NO_STEPS, Call
-from meshkit.core.observing import PROFILER
+from meshkit.core.instrumentation import PROFILER
 from meshkit.process import interrupts
 from meshkit.process.interrupts import Handling
+from meshkit.runtime.communicator import MAX_TAG_SIZE, Communicator
 from meshkit.transport.slots import PHASES, SharedSlots
 
 _modules, _has_handlers = sys.modules, interrupts.has_handlers

@@ -29,7 +29,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from meshkit.core.call import ANY_SOURCE, COMPLETE, OPEN, RECEIVE, SEND, VIEW_CHANGE, Call
-from meshkit.core.timeline import Timeline
+from meshkit.core.instrumentation import Timeline
 from meshkit.core.view import View, derive_id
 from meshkit.errors import MeshError, MeshTimeoutError, MismatchError, PeerLostError
 from meshkit.protocol import MOST_SEQUENCES
