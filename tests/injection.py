@@ -8,6 +8,7 @@ import functools
 import gc
 import itertools
 import os
+import signal
 import sys
 
 import meshkit
@@ -42,12 +43,14 @@ class Injector:
     def __enter__(self):
         self.point = None
         gc.disable()  # Python drops whatever is raised in a finalizer
+        signal.signal(signal.SIGWINCH, self.handler)  # a handler is known by its being installed
         sys.setprofile(self._profile)
         sys.settrace(self._trace)
 
     def __exit__(self, *_):
         sys.settrace(None)
         sys.setprofile(None)
+        signal.signal(signal.SIGWINCH, signal.SIG_DFL)
         gc.enable()
 
     def _reach(self, frame, kind):

@@ -15,9 +15,9 @@ from meshkit.collectives import allgather, assert_same, autograd, concat, gather
 from meshkit.collectives.opening import refuse_call
 from meshkit.collectives.planner import Planner
 from meshkit.core.call import Call, Steps
-from meshkit.core.eager import eager
 from meshkit.errors import ConfigError, MeshError, PayloadError
 from meshkit.process import interrupts
+from meshkit.process.no_compile import no_compile
 from meshkit.process.unwinding import as_failure, failure_under_way
 from meshkit.runtime.communicator import Communicator, Verb
 from meshkit.runtime.replayer import Replayer
@@ -77,7 +77,7 @@ class Group:
 
     # ---- Any values ----
 
-    @eager
+    @no_compile
     def mesh_reduce(
         self,
         tag: str,
@@ -104,7 +104,7 @@ class Group:
         steps, finish = concat.gather_for(call, data, fn)
         return finish(self._run(call, steps))  # type: ignore[no-any-return]
 
-    @eager
+    @no_compile
     def gather_rows(
         self,
         data: Any,
@@ -125,7 +125,7 @@ class Group:
         call = self._call("gather_rows", tag, timeout)
         return self._run(call, gather_rows.gather_rows(call, data, index, total, pad_value, repeats))
 
-    @eager
+    @no_compile
     def rendezvous(
         self,
         tag: str,
@@ -143,12 +143,12 @@ class Group:
         call = group._call("rendezvous", tag, timeout)
         return group._run(call, _gather_bytes(call, payload))
 
-    @eager
+    @no_compile
     def barrier(self, tag: str = "", *, timeout: Timeout = None) -> None:
         """Returns once every member has called it."""
         self._replay(self._plans.barrier, None, tag, timeout)
 
-    @eager
+    @no_compile
     def all_gather(self, x: Any, *, differentiable: bool = False, tag: str = "", timeout: Timeout = None) -> list[Any]:
         """Returns every member's value, in rank order. Tensors are on the CPU, unless `x` itself is a CUDA tensor.
 
@@ -188,31 +188,31 @@ class Group:
         later = autograd.GatherAndAdjoint(functools.partial(gather, "all_gather's second backward pass"), sum_own)
         return autograd.differentiable_gather(x, functools.partial(gather, verb), later)
 
-    @eager
+    @no_compile
     def assert_same(self, value: Any, *, tag: str = "", timeout: Timeout = None) -> None:
         """Raises MismatchError on every member unless all hold the same bits. Only digests travel."""
         call = self._call("assert_same", tag, timeout)
         self._run(call, assert_same.assert_same(call, value))
 
-    @eager
+    @no_compile
     def gather(self, x: Any, *, root: int = 0, tag: str = "", timeout: Timeout = None) -> list[Any] | None:
         """Returns every member's value on the root, and None elsewhere."""
         call = self._call("gather", tag, timeout)
         return self._run(call, rooted.gather(call, x, root))
 
-    @eager
+    @no_compile
     def broadcast(self, x: Any, *, root: int = 0, tag: str = "", timeout: Timeout = None) -> Any:
         """Returns a copy of the root's value. The others' `x` is ignored."""
         call = self._call("broadcast", tag, timeout)
         return self._run(call, rooted.broadcast(call, x, root))
 
-    @eager
+    @no_compile
     def scatter(self, xs: Sequence[Any] | None, *, root: int = 0, tag: str = "", timeout: Timeout = None) -> Any:
         """Returns the root's `xs[rank]`. The others' `xs` is ignored."""
         call = self._call("scatter", tag, timeout)
         return self._run(call, rooted.scatter(call, xs, root))
 
-    @eager
+    @no_compile
     def all_to_all(self, xs: Sequence[Any], *, tag: str = "", timeout: Timeout = None) -> list[Any]:
         """Sends `xs[r]` to rank r, and returns what each rank sent here."""
         if plan := self._plans.all_to_all(xs):
@@ -220,29 +220,29 @@ class Group:
         call = self._call("all_to_all", tag, timeout)
         return self._run(call, self._backend(call, xs).all_to_all(call, xs, False))
 
-    @eager
+    @no_compile
     def send(self, x: Any, dst: int, *, tag: str = "", timeout: Timeout = None) -> None:
         """Sends a value to one member. It may block until that member receives."""
         self._communicator.send(x, dst, tag, timeout)
 
-    @eager
+    @no_compile
     def recv(self, src: int, *, tag: str = "", timeout: Timeout = None) -> Any:
         """Returns the next value that `src` sent with this tag. If it times out, the group stays usable."""
         return self._communicator.receive(src, tag, timeout)
 
-    @eager
+    @no_compile
     def isend(self, x: Any, dst: int, *, tag: str = "", timeout: Timeout = None) -> Future[None]:
         """Starts `send`. The arrays and tensors in `x` must not change until the Future is done."""
         return self._communicator.start_send(x, dst, tag, timeout, self)
 
-    @eager
+    @no_compile
     def irecv(self, src: int, *, tag: str = "", timeout: Timeout = None) -> Future[Any]:
         """Starts `recv`, and returns a Future of the value."""
         return self._communicator.start_receive(self._communicator.receive_call("irecv", src, tag, timeout), self)
 
     # ---- Elementwise ----
 
-    @eager
+    @no_compile
     def all_reduce(self, x: Any, *, op: Op | str = "sum", tag: str = "", timeout: Timeout = None) -> Any:
         """Returns the elementwise reduction of numbers, arrays, tensors, or nested containers of them."""
         if plan := self._plans.reduction("all_reduce", x, op):
@@ -250,7 +250,7 @@ class Group:
         call = self._call("all_reduce", tag, timeout)
         return self._run(call, self._backend(call, x).all_reduce(call, x, op))
 
-    @eager
+    @no_compile
     def reduce(self, x: Any, *, root: int = 0, op: Op | str = "sum", tag: str = "", timeout: Timeout = None) -> Any:
         """As `all_reduce` on the root. Returns None elsewhere."""
         if plan := self._plans.reduction("reduce", x, op, root):
@@ -258,7 +258,7 @@ class Group:
         call = self._call("reduce", tag, timeout)
         return self._run(call, self._backend(call, x).reduce(call, x, op, root))
 
-    @eager
+    @no_compile
     def reduce_scatter(self, x: Any, *, op: Op | str = "sum", tag: str = "", timeout: Timeout = None) -> Any:
         """Returns this rank's share of the reduction along axis 0, split as `np.array_split` does."""
         if plan := self._plans.reduction("reduce_scatter", x, op):
@@ -282,7 +282,7 @@ class Group:
     def all_reduce_(
         self, x: T, *, op: Op | str = ..., tag: str = ..., timeout: Timeout = ..., async_op: Literal[True]
     ) -> Future[T]: ...
-    @eager
+    @no_compile
     def all_reduce_(
         self, x: Any, *, op: Op | str = "sum", tag: str = "", timeout: Timeout = None, async_op: bool = False
     ) -> Any:
@@ -300,7 +300,7 @@ class Group:
     def broadcast_(
         self, x: T, *, root: int = ..., tag: str = ..., timeout: Timeout = ..., async_op: Literal[True]
     ) -> Future[T]: ...
-    @eager
+    @no_compile
     def broadcast_(
         self, x: Any, *, root: int = 0, tag: str = "", timeout: Timeout = None, async_op: bool = False
     ) -> Any:
@@ -325,14 +325,14 @@ class Group:
 
     # ---- Other groups ----
 
-    @eager
+    @no_compile
     def new_group(self, ranks: Iterable[int]) -> Group:
         """A group of some members, numbered in ascending order. Only they call this, and it does not block."""
         members = self._checked_members(ranks, "ranks")
         self._subgroups_made[members] += 1
         return self._subgroup(members, self._subgroups_made[members])
 
-    @eager
+    @no_compile
     def shrink(self, *, tag: str = "", timeout: Timeout = None) -> Group:
         """After a loss, returns a densely numbered group of the members that live. All of them must call.
 
@@ -346,7 +346,7 @@ class Group:
         # Whichever of the two is closed, the job is left: this one may be the subject of a `with`.
         return Group(successor, self._owns_job)
 
-    @eager
+    @no_compile
     def close(self) -> None:
         """Frees the group. For one from `init` or `connect`, this rank leaves the job. Repeatable."""
         self._close(failure_under_way())

@@ -10,7 +10,6 @@ import threading
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from meshkit.core.eager import eager, eager_with
 from meshkit.errors import ConfigError, JoinError, MeshError
 from meshkit.group import Group
 from meshkit.launch import rundir
@@ -19,6 +18,7 @@ from meshkit.launch.launch import Launch
 from meshkit.launch.ordinals import detect_with_ordinals, thread_ordinal
 from meshkit.launch.signs import check_alone
 from meshkit.process import forks, interrupts
+from meshkit.process.no_compile import no_compile, no_compile_with_group
 from meshkit.runtime.communicator import checked_timeout
 from meshkit.runtime.joining import Reservation, join, join_or_reserve
 from meshkit.settings import Settings
@@ -146,7 +146,7 @@ def _configure(arguments: dict[str, Any]) -> tuple[Settings, Launch]:
     return settings, detect_with_ordinals(settings)
 
 
-@eager
+@no_compile
 def connect(
     master: str | None = None,
     *,
@@ -162,7 +162,7 @@ def connect(
     return Group(join(wanted, launch), owns_job=True)
 
 
-@eager
+@no_compile
 def init(
     master: str | None = None,
     *,
@@ -244,13 +244,13 @@ def has_launcher() -> bool:
     return seat.default is not None or seat.current()[1].detected
 
 
-@eager
+@no_compile
 def shutdown() -> None:
     """Leaves the job. It is optional, since an exiting process leaves by itself. A later call joins anew."""
     _seat().vacate()
 
 
-@eager
+@no_compile
 def shrink(*, tag: str = "", timeout: float | None = None) -> Group:
     """After a loss, makes a densely numbered group of the survivors the default, and returns it."""
     seat, group = _seat(), default_group(timeout)
@@ -260,7 +260,7 @@ def shrink(*, tag: str = "", timeout: float | None = None) -> Group:
     return seat.default
 
 
-@eager
+@no_compile
 def _query(name: str) -> int:
     """The launcher's answer needs no join."""
     seat = _seat()
@@ -304,7 +304,7 @@ def _group_for_call(timeout: object) -> Group:
 
 
 def _on_default(method: Callable[Concatenate[Group, P], T]) -> Callable[P, T]:
-    function = eager_with(inspect.unwrap(method), _group_for_call)
+    function = no_compile_with_group(inspect.unwrap(method), _group_for_call)
     function.__module__, function.__qualname__ = __name__, method.__name__
     return function  # type: ignore[no-any-return]
 

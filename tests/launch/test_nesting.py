@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 import meshkit
-from meshkit.launch import variables
 from meshkit.launch.detect import detect
+from meshkit.process import procfs
 from meshkit.settings import Settings
 
 
@@ -69,7 +69,7 @@ def place(monkeypatch):
 
     def place(*added, by_the_script=(), torch=None):
         lineage = list(itertools.accumulate(({k: str(v) for k, v in each.items()} for each in added), dict.__or__))
-        monkeypatch.setattr(variables, "lineage", lambda pid: lineage[::-1])
+        monkeypatch.setattr(procfs, "initial_environments", lambda: lineage[::-1])
         monkeypatch.setattr(os, "environ", lineage[-1] | {k: str(v) for k, v in dict(by_the_script).items()})
         module = torch and SimpleNamespace(
             is_initialized=lambda: True, get_rank=lambda: torch[0], get_world_size=lambda: torch[1]

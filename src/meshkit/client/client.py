@@ -37,6 +37,7 @@ from meshkit.core.view import View, first_view
 from meshkit.core.work_queue import WorkQueue
 from meshkit.errors import JoinError, MeshError, PeerLostError
 from meshkit.process import exits
+from meshkit.process.stacks import describe_frames, frames_in, frames_of, own_frames
 from meshkit.settings import Settings
 from meshkit.text import describe_call, describe_exception, printable, warn
 from meshkit.transport.async_sockets import Tasks
@@ -46,7 +47,6 @@ from meshkit.transport.listener import Listener
 from meshkit.v1 import master_pb2 as pb
 from meshkit.watching.sampling.meshkit_calls import OwnCalls
 from meshkit.watching.sampling.sampler import Sampler, ScriptThread
-from meshkit.watching.sampling.stack_frames import describe_frames, frames_in, frames_of, own_frames
 
 _GOODBYE_TIMEOUT, _GOSSIP_TIMEOUT, _LEAVE_TIMEOUT = 0.4, 0.15, 2.0
 _PACKET_OVERHEAD = 64

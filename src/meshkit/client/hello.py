@@ -9,7 +9,7 @@ import secrets
 import socket
 import time
 
-from meshkit.process.forks import process_facts
+from meshkit.process import procfs
 from meshkit.settings import Settings
 from meshkit.transport.listener import host_id
 from meshkit.v1 import master_pb2 as pb
@@ -39,11 +39,8 @@ def user_name() -> str:
 
 
 def process_age() -> float:
-    try:
-        ticks = int(process_facts(os.getpid())[19])
-        return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-    except (OSError, AttributeError):
-        return 0.0
+    status = procfs.stat(os.getpid())
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - status.started if status else 0.0
 
 
 @functools.cache

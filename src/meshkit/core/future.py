@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from meshkit.core.call import COLLECTIVE, RECEIVE, Call
-from meshkit.core.eager import eager
+from meshkit.process.no_compile import no_compile
 
 T = TypeVar("T")
 
@@ -62,12 +62,12 @@ class CallFuture(Future[T]):
         self._number = call.scope.queue.async_collectives
         self.set_running_or_notify_cancel()
 
-    @eager
+    @no_compile
     def result(self, timeout: float | None = None) -> T:
         self._read(timeout)
         return super().result(0)
 
-    @eager
+    @no_compile
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self._read(timeout)
         return super().exception(0)

@@ -1,95 +1,68 @@
-"""What each thread of the process is doing, as far as it decides whether a rank's waits can be part of a cycle."""
+"""Keeps track of the call that each thread is in, and tells whether a rank's waits can be part of a cycle."""
 
 from __future__ import annotations
 
 import functools
-import os
-import site
 import sys
 import threading
-import traceback
 import weakref
 from types import FrameType
 
 from meshkit.core.call import Call
+from meshkit.process import idle_threads
+
+WORKER_NAME = "meshkit-worker"
 
 # For each living thread that has made a call: the one that it is in, or waits for without a time limit.
 current: dict[int, Call | None] = {}
-WORKER_NAME = "meshkit-worker"
+# For each such thread, the weak reference whose callback removes it from `current`.
+_removers: dict[int, object] = {}
 
 
-class _Caller(threading.local):
-    """A thread leaves `current` as it ends, since the next thread may well get its ident."""
+class _CallingThread(threading.local):
+    """The ident of the thread that reads it. A thread leaves `current` as it ends, since idents are used again."""
 
     def __init__(self) -> None:
         self.ident = threading.get_ident()
-        self._life: set[None] = set()
-        _endings[self.ident] = weakref.ref(self._life, functools.partial(current.pop, self.ident))
+        self._sentinel: set[None] = set()  # it is freed as the thread ends
+        _removers[self.ident] = weakref.ref(self._sentinel, functools.partial(current.pop, self.ident))
 
 
-_endings: dict[int, object] = {}
-this_thread = _Caller()
-
-# Where a thread is idle until another gives it work.
-_IDLE = [("concurrent/futures/thread.py", "_worker")]
-# Where it may be computing, or waiting in torch's C++ for one of our futures.
-_OPAQUE = [
-    ("torch/autograd/graph.py", "_engine_run_backward"),
-    ("torch/autograd/__init__.py", "backward"),
-    ("torch/futures/__init__.py", "wait"),
-    ("torch/futures/__init__.py", "wait_all"),
-]
+this_thread = _CallingThread()
 
 
 def all_waiting(torch_waits: bool) -> bool:
-    """Whether no thread can make a call until one that is under way has ended.
+    """Returns whether no thread can make a call until one that is under way has ended.
 
-    `torch_waits` says that a thread inside torch is waiting for a call. For the workers, their queues speak.
+    `torch_waits` says that a thread inside torch is waiting for a call. Workers are left out: their queues tell.
     """
     frames = sys._current_frames()
     del frames[threading.get_ident()]  # a cycle through this frame would keep the others' variables alive
-    threads = [thread for thread in threading.enumerate() if thread.ident in frames]
-    callers = {thread.ident for thread in threads if _may_call(thread, frames[thread.ident or 0])}
-    callers |= current.copy().keys()
-    callers -= {thread.ident for thread in threads if thread.name == WORKER_NAME}
-    return all(_is_waiting(thread, frames[thread], torch_waits) for thread in frames if thread in callers)
+    threads = {thread.ident: thread for thread in threading.enumerate()}
+    return all(
+        _is_waiting(ident, frame, torch_waits)
+        for ident, frame in frames.items()
+        if _may_call(ident, threads.get(ident), frame)
+    )
 
 
-def may_wait_in_torch(frame: FrameType) -> bool:
-    return _is_at(frame, _OPAQUE)
-
-
-def _may_call(thread: threading.Thread, frame: FrameType) -> bool:
-    """Libraries keep daemon threads for business of their own, such as progress bars. The script's may do anything."""
+def _may_call(ident: int, thread: threading.Thread | None, frame: FrameType) -> bool:
+    """Returns whether a thread may make calls. `thread` is None for one that Python did not start."""
+    if thread and thread.name == WORKER_NAME:
+        return False
+    if ident in current:
+        return True
+    if thread is None:
+        return False
     if not thread.daemon or isinstance(thread, threading.Timer):
         return True
-    return not all(each.f_code.co_filename.startswith(_libraries()) for each, _ in traceback.walk_stack(frame))
+    # Libraries keep daemon threads for business of their own, such as progress bars. The script's may do anything.
+    return not idle_threads.runs_only_libraries(frame)
 
 
-@functools.cache
-def _libraries() -> tuple[str, ...]:
-    own = os.path.dirname(os.path.dirname(__file__))
-    folders = [own, os.path.dirname(threading.__file__), *site.getsitepackages(), site.getusersitepackages()]
-    return ("<frozen ", *(folder + os.sep for folder in folders))
-
-
-def _is_waiting(thread: int, frame: FrameType, torch_waits: bool) -> bool:
-    if call := current.get(thread):
-        return not (call.done or call.polls) and (call.since is not None or call.gate is not None or not call.inline)
-    return _is_at(frame, _IDLE) or (torch_waits and _is_at(frame, _OPAQUE)) or _joins_a_thread(frame)
-
-
-def _is_at(frame: FrameType, places: list[tuple[str, str]]) -> bool:
-    code = frame.f_code
-    return any(code.co_name == name and code.co_filename.endswith(os.sep + file) for file, name in places)
-
-
-def _joins_a_thread(frame: FrameType | None) -> bool:
-    """For good, and one that is judged on its own."""
-    while frame and frame.f_code.co_filename == threading.__file__:
-        if frame.f_code.co_name == "join":
-            return frame.f_locals["timeout"] is None and not frame.f_locals["self"].daemon
-        if frame.f_code.co_name == "_shutdown":
-            return True
-        frame = frame.f_back
-    return False
+def _is_waiting(ident: int, frame: FrameType, torch_waits: bool) -> bool:
+    if call := current.get(ident):
+        if call.done or call.polls:
+            return False
+        return call.since is not None or call.gate is not None or not call.inline
+    return idle_threads.waits_for_another_thread(frame) or (torch_waits and idle_threads.may_wait_in_torch(frame))

@@ -9,7 +9,6 @@ from typing import Any
 
 from meshkit.client.lease import lease_clock
 from meshkit.client.membership import Membership
-from meshkit.core.eager import eager
 from meshkit.core.view import View
 from meshkit.elastic import drift, transfer
 from meshkit.elastic import progress as requests
@@ -22,6 +21,7 @@ from meshkit.errors import ConfigError, MeshError, MeshTimeoutError, MismatchErr
 from meshkit.group import Group
 from meshkit.launch import notes
 from meshkit.launch.notes import Note
+from meshkit.process.no_compile import no_compile
 from meshkit.process.unwinding import as_failure
 from meshkit.protocol import RankSet
 from meshkit.runtime.communicator import Communicator
@@ -88,7 +88,7 @@ class StepLoop:
 
     # ---- For `StepIterator` ----
 
-    @eager
+    @no_compile
     def next_step(self) -> Step | None:
         progress, membership = self._progress, self.membership
         if self._is_over:
@@ -112,7 +112,7 @@ class StepLoop:
         membership.step = step.number
         return step
 
-    @eager
+    @no_compile
     def end(self) -> None:
         """For a script that has left the loop early. Python would only print what is raised from here."""
         was_looping, self.membership.is_looping, self.step = self.membership.is_looping, False, None
@@ -131,7 +131,7 @@ class StepLoop:
 
     # ---- For `Step` ----
 
-    @eager
+    @no_compile
     def begin_block(self, step: int) -> None:
         self.membership.is_in_step = True
         if not self.client:  # every try counts
@@ -144,13 +144,13 @@ class StepLoop:
             self.leave(error)
             raise
 
-    @eager
+    @no_compile
     def begin_task(self) -> None:
         self.membership.is_in_step = True
         if self.client:
             self._or_leave(self._rollback.begin_task)
 
-    @eager
+    @no_compile
     def note_batch(self, whole: Any) -> None:
         if self.client:
             self._batches += (drift.batch_of(whole),)
@@ -166,7 +166,7 @@ class StepLoop:
         self.leave(error)
         return None
 
-    @eager
+    @no_compile
     def conclude(self, failure: PeerLostError | None) -> bool:
         """Ends a step's block. Returns whether the step has committed."""
         membership, progress, rollback = self.membership, self._progress, self._rollback
@@ -188,7 +188,7 @@ class StepLoop:
         self._is_on_guard = True
         return False
 
-    @eager
+    @no_compile
     def conclude_task(self, failure: PeerLostError | None) -> bool:
         """Ends a try at a task. Returns whether it has finished on all."""
         has_finished = self._follow(self._progress.conclude_task(failure))

@@ -15,7 +15,6 @@ from meshkit.collectives import rooted
 from meshkit.collectives.allgather import all_gather, share_metadata
 from meshkit.collectives.opening import refuse_call
 from meshkit.core.call import PREPARING, Call, Steps
-from meshkit.core.eager import eager
 from meshkit.core.future import CallFuture
 from meshkit.core.unread import accept_losses
 from meshkit.elastic.tries import Weight, current_try, latest_try, part_of
@@ -24,6 +23,7 @@ from meshkit.group import Group
 from meshkit.launch import rundir
 from meshkit.launch.detect import detect
 from meshkit.launch.launch import Launch
+from meshkit.process.no_compile import no_compile
 from meshkit.process.stacks import call_site, look_past
 from meshkit.runtime.communicator import ANY_RANK
 from meshkit.runtime.joining import join
@@ -61,7 +61,6 @@ __all__ = [
     "default_timeout",
     "digest_leaves",
     "digest_of",
-    "eager",
     "expects_newcomers",
     "export",
     "guard_in_place",
@@ -76,6 +75,7 @@ __all__ = [
     "latest_try",
     "look_past",
     "map_leaves",
+    "no_compile",
     "open_agent",
     "open_store",
     "part_of",
@@ -152,7 +152,7 @@ def check_scaling(buffer: Any, factor: float) -> None:
         integers.check_scaling(block.array, factor)
 
 
-@eager
+@no_compile
 def broadcast_object(group: Group, value: Any, root: int, tag: str) -> Any:
     """`broadcast`, in which a tensor keeps `requires_grad` as it does in a pickle."""
     call = group._call("broadcast", tag, None)
@@ -160,7 +160,7 @@ def broadcast_object(group: Group, value: Any, root: int, tag: str) -> Any:
     return group._run(call, rooted.broadcast(call, value, root))
 
 
-@eager
+@no_compile
 def all_gather_object(group: Group, value: Any, tag: str) -> list[Any]:
     """`all_gather` through the host, in which a tensor keeps `requires_grad` as it does in a pickle."""
     call = group._call("all_gather", tag, None)
@@ -177,7 +177,7 @@ def act_as_process_group(group: Group) -> None:
 
 
 def planned_all_reduce(group: Group) -> tuple[Callable[[Any, str], Any], Callable[[Any, Any, str, float], Any]]:
-    """The halves of a small `all_reduce_`, for a caller that is `eager` itself.
+    """The halves of a small `all_reduce_`, for a caller that is `no_compile` itself.
 
     `find(value, op)` gives a plan or None, and `replay(plan, value, tag, timeout)` makes the call.
     """
@@ -277,7 +277,7 @@ def init_keywords(group: Group) -> dict[str, Any]:
 _INQUIRY = "inquiry of a rank without data"
 
 
-@eager
+@no_compile
 def all_reduce_with_stand_ins(
     group: Group, value: Any, op: str, tag: str, describe: Callable[[], Any], async_op: bool
 ) -> Any:

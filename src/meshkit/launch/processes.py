@@ -21,7 +21,7 @@ from meshkit.launch import notes, rundir
 from meshkit.launch.locate import DERIVED_PORTS, derived_port
 from meshkit.launch.notes import Note
 from meshkit.launch.supervisor import Failure, Process, Supervisor, how_it_ended
-from meshkit.process import forks
+from meshkit.process import forks, procfs
 from meshkit.transport.cores import core_count
 
 _POLL = 0.01
@@ -227,9 +227,8 @@ def _is_outer_launchers(name: str) -> bool:
 
 
 def _is_stopped(process: Process) -> bool:
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        return forks.process_facts(process.pid)[0] == b"T"
-    return False
+    status = procfs.stat(process.pid)
+    return status is not None and status.state == "T"
 
 
 def _signal_group(process: Process, number: int) -> None:

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from meshkit.launch.variables import text
-from meshkit.process import forks
+from meshkit.process import procfs
 
 _STEP = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID")
 _SHELLS = {"sh", "ash", "bash", "csh", "dash", "fish", "ksh", "tcsh", "zsh"}
@@ -23,7 +23,7 @@ def is_under_slurms_shell() -> bool:
         return False
     return any(
         all(started_with.get(name) == os.environ.get(name) for name in _STEP) and _is_interactive_shell(pid)
-        for pid, started_with in forks.ancestry(os.getpid()).items()
+        for pid, started_with in procfs.ancestry(os.getpid()).items()
     )
 
 

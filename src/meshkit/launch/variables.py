@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from meshkit import settings as parsers
-from meshkit.process.forks import lineage
+from meshkit.process import procfs
 
 T = TypeVar("T")
 
@@ -38,4 +38,5 @@ def generations(names: Iterable[str]) -> int:
     An inner launcher's have been through fewer than an outer one's, and the script's own through none.
     """
     values = {name: os.environ[name] for name in names if name in os.environ}
-    return len(list(itertools.takewhile(lambda started: values.items() <= started.items(), lineage(os.getpid()))))
+    environments = procfs.initial_environments()
+    return len(list(itertools.takewhile(lambda started: values.items() <= started.items(), environments)))

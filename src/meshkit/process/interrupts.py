@@ -1,7 +1,12 @@
-"""Tells what a signal handler has raised from the failures of the code that it interrupted; and if one is running.
+"""Recognises the script's signal handlers: whether one has raised an exception, and whether one is running.
 
-A handler may raise any class, at nearly any point: its TimeoutError is an OSError like a socket's own. So
-whatever catches an exception on a script's thread, and does not pass it on, asks here first.
+meshkit promises that a handler's exception arrives as itself, and that a handler's call never pairs with another call.
+A handler may raise any class at nearly any point, and its TimeoutError is an OSError like a socket's own. So whatever
+catches an exception on a script's thread, and does not pass it on, asks here first.
+
+Python keeps no record of a running handler. So a frame counts as a handler's if it runs the code of a function that
+`signal.getsignal` returns, or has returned earlier. If the script calls such a function itself, and it raises, that
+exception too is passed on as it is.
 """
 
 from __future__ import annotations
@@ -11,8 +16,6 @@ import contextlib
 import enum
 import functools
 import inspect
-import itertools
-import os
 import signal
 import sys
 import threading
@@ -20,81 +23,62 @@ import traceback
 from types import CodeType, FrameType
 from typing import Any
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-# How schedulers and people announce that a job's time is up.
-_NOTICES = [int(getattr(signal, f"SIG{name}")) for name in ("INT", "TERM", "HUP", "USR1", "USR2", "ALRM", "XCPU")]
-_INT, _TERM, _HUP, _USR1, _USR2, _ALRM, _XCPU = _NOTICES
-_getsignal, _PYTHONS_OWN = _signal.getsignal, signal.default_int_handler
-# The signals' actions when they were last found to hold no handler.
-_without_handlers: list[tuple[Any, ...]] = [()]
-# By id, the code of every handler that a call has seen. A handler may well remove itself before it makes its calls.
-_handlers_code: dict[int, CodeType] = {}
+from meshkit.process.origins import Origin, origin_of
+
+# The signals by which schedulers and people announce that a job's time is up.
+_STOP_SIGNALS = [int(signal.Signals[f"SIG{name}"]) for name in ("INT", "TERM", "HUP", "USR1", "USR2", "ALRM", "XCPU")]
+_INT, _TERM, _HUP, _USR1, _USR2, _ALRM, _XCPU = _STOP_SIGNALS
+_getsignal = _signal.getsignal
+
+# Their actions when they were last found to hold no handler.
+_actions_without_handlers: tuple[Any, ...] = ()
+# Their handlers when those were last looked at.
 _last_handlers: list[Any] = []
+# By id, the code of every handler that has been seen. A handler may well remove itself before it calls or raises.
+_handlers_code: dict[int, CodeType] = {}
+
+
+# ---- Exceptions ----
 
 
 def is_interrupt(error: BaseException) -> bool:
+    """Returns whether a signal handler has raised the exception, or it is one such as KeyboardInterrupt."""
     if not isinstance(error, Exception):
         return True
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return any(_handles(frame, caller) for caller, frame in itertools.pairwise(frames))
-
-
-def _handles(frame: FrameType, caller: FrameType) -> bool:
-    """A handler is given the frame that it interrupts. One that has deleted its arguments is known by its code."""
-    for value in frame.f_locals.values():
-        if value is caller or (type(value) is tuple and value and value[-1] is caller):
-            return True
-    handlers = map(_signal.getsignal, _signal.valid_signals())
-    return frame.f_code in [getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers]
+    installed = [action for action in map(_getsignal, _signal.valid_signals()) if _is_the_scripts(action)]
+    known = {id(_code_of(handler)) for handler in installed} | set(_handlers_code)
+    return any(id(frame.f_code) in known for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def interrupt_behind(error: BaseException | None) -> BaseException | None:
-    """The interrupt that `error` is, or that meshkit has taken for a failure and wrapped in it."""
+    """Returns the interrupt that `error` is, or that meshkit has taken for a failure and wrapped in it."""
     # What the script itself is handling is part of every chain, and is left out.
-    while error and error.__traceback__ and error.__traceback__.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+    while error and _was_caught_by_meshkit(error):
         if is_interrupt(error):
             return error
         error = error.__context__
     return None
 
 
+def _was_caught_by_meshkit(error: BaseException) -> bool:
+    outermost = error.__traceback__
+    return outermost is not None and origin_of(outermost.tb_frame.f_code.co_filename) is Origin.MESHKIT
+
+
 def reraise_interrupt(error: BaseException) -> None:
+    """Raises the interrupt behind `error`, if there is one."""
     if interrupt := interrupt_behind(error):
         raise interrupt
 
 
 class suppress(contextlib.suppress):
-    """Lets interrupts through."""
+    """A `contextlib.suppress` that lets interrupts through."""
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
         return error is not None and super().__exit__(kind, error, trace) and not interrupt_behind(error)
 
 
-def has_handlers() -> bool:
-    """Whether the script has, or has had, a handler for one of the `_NOTICES`. Every call asks this."""
-    get = _getsignal
-    actions = (get(_INT), get(_TERM), get(_HUP), get(_USR1), get(_USR2), get(_ALRM), get(_XCPU))
-    if actions == _without_handlers[0]:
-        return False
-    found = bool(_handlers_code) or any(map(_is_the_scripts, actions))
-    _without_handlers[0] = () if found else actions
-    return found
-
-
-def _is_the_scripts(action: Any) -> bool:
-    return callable(action) and action is not _PYTHONS_OWN
-
-
-def _scripts_handlers() -> list[Any]:
-    """Returns the script's own handlers for the `_NOTICES`, if this is the thread that runs them."""
-    if threading.get_ident() != threading.main_thread().ident:
-        return []
-    return list(filter(_is_the_scripts, map(_getsignal, _NOTICES)))
-
-
-def handler_may_call() -> bool:
-    """Whether this thread runs a handler of the script's own for a signal on which jobs save their state."""
-    return has_handlers() and bool(_scripts_handlers())
+# ---- Calls ----
 
 
 class Handling(enum.Enum):
@@ -105,18 +89,55 @@ class Handling(enum.Enum):
     INSIDE = enum.auto()
 
 
+def has_handlers() -> bool:
+    """Returns whether the script has, or has had, a handler for one of the `_STOP_SIGNALS`.
+
+    Every call asks this, so the usual answer takes one comparison and no loop.
+    """
+    global _actions_without_handlers
+    get = _getsignal
+    actions = (get(_INT), get(_TERM), get(_HUP), get(_USR1), get(_USR2), get(_ALRM), get(_XCPU))
+    if actions == _actions_without_handlers:
+        return False
+    found = bool(_handlers_code) or any(map(_is_the_scripts, actions))
+    _actions_without_handlers = () if found else actions
+    return found
+
+
+def handler_may_call() -> bool:
+    """Returns whether a handler for one of the `_STOP_SIGNALS` may interrupt this thread."""
+    return has_handlers() and bool(_scripts_handlers())
+
+
 def handling() -> Handling:
-    """Tells where this thread is. Python keeps no record of a running handler, so that is known by its code."""
-    handlers = _scripts_handlers()
-    if handlers != _last_handlers:
-        _handlers_code.update({id(code): code for code in map(_code_of, handlers) if code})
-        _last_handlers[:] = handlers
+    """Returns whether this thread is inside a handler, may be interrupted by one, or neither."""
+    handlers = remember_handlers()
     frame: FrameType | None = sys._getframe(1) if _handlers_code else None
     while frame:
         if id(frame.f_code) in _handlers_code:
             return Handling.INSIDE
         frame = frame.f_back
     return Handling.OUTSIDE if handlers else Handling.NO_HANDLER
+
+
+def remember_handlers() -> list[Any]:
+    """Notes the code of the handlers that may interrupt this thread, in case they remove themselves. Returns them."""
+    handlers = _scripts_handlers()
+    if handlers != _last_handlers:
+        _handlers_code.update({id(code): code for code in map(_code_of, handlers) if code})
+        _last_handlers[:] = handlers
+    return handlers
+
+
+def _scripts_handlers() -> list[Any]:
+    """Returns the script's own handlers for the `_STOP_SIGNALS`, if this is the thread that runs them."""
+    if threading.get_ident() != threading.main_thread().ident:
+        return []
+    return list(filter(_is_the_scripts, map(_getsignal, _STOP_SIGNALS)))
+
+
+def _is_the_scripts(action: Any) -> bool:
+    return callable(action) and action is not signal.default_int_handler
 
 
 def _code_of(handler: Any) -> CodeType | None:

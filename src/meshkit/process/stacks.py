@@ -1,20 +1,26 @@
-"""Where a thread is in the user's code."""
+"""Finds the line that has called meshkit, and describes stacks for people. The innermost frame always comes first."""
 
 from __future__ import annotations
 
 import os
 import sys
+import traceback
+from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
 from meshkit.process import interrupts
+from meshkit.process.origins import Origin, is_hidden, origin_of, short_path
 from meshkit.text import printable
 
-_OWN = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen ")
-_not_the_script: tuple[str, ...] = _OWN
+_MAX_FRAMES = 20
+# The folders of the libraries that `look_past` has been told of.
+_calling_libraries: tuple[str, ...] = ()
 
 
 class Site(NamedTuple):
+    """A line of a file. As text, it is relative to the working directory."""
+
     path: str
     line: int | None
 
@@ -25,15 +31,81 @@ class Site(NamedTuple):
         return f"{printable(path[-200:])}:{self.line}"
 
 
-def look_past(package: str) -> None:
-    """For a library that calls meshkit. A line inside it would be the same for every call."""
-    global _not_the_script
-    _not_the_script += (os.path.dirname(package) + os.sep,)
+def look_past(file: str) -> None:
+    """Makes `call_site` skip the folder of `file`.
+
+    This is for a library that calls meshkit, where the same line would stand for every call.
+    """
+    global _calling_libraries
+    _calling_libraries += (os.path.dirname(file) + os.sep,)
 
 
 def call_site(thread: int = 0) -> Site:
-    """The line that called meshkit, on this thread or on another."""
-    frame: FrameType = (sys._current_frames().get(thread) if thread else None) or sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_not_the_script):
+    """Returns the line that has called meshkit, on this thread or on the one with the given ident."""
+    frame = sys._getframe()
+    if thread:
+        frame = sys._current_frames().get(thread, frame)
+    while frame.f_back and _is_skipped(frame.f_code.co_filename):
         frame = frame.f_back
     return Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _is_skipped(path: str) -> bool:
+    return is_hidden(path) or path.startswith(_calling_libraries)
+
+
+class Frame(NamedTuple):
+    """One entry of a stack. Unlike Python's frame, it keeps no variable alive."""
+
+    path: str
+    line: int | None
+    function: str
+
+    @property
+    def site(self) -> str:
+        """The file and the line. A library's file is named from its package on."""
+        return str(Site(short_path(self.path), self.line))
+
+    @property
+    def is_the_users(self) -> bool:
+        return origin_of(self.path) is Origin.USER
+
+    @property
+    def is_installed(self) -> bool:
+        """Whether the code belongs to an installed package."""
+        return origin_of(self.path) is Origin.INSTALLED_PACKAGE
+
+    def __str__(self) -> str:
+        return f"{self.site} in {printable(self.function, 80)}"
+
+
+def frames_of(source: FrameType | BaseException | None) -> list[Frame]:
+    """Returns the stack that leads to a live frame, or an exception's traceback, without meshkit's own frames."""
+    if source is None:
+        return []
+    if isinstance(source, BaseException):
+        walked = list(traceback.walk_tb(source.__traceback__))[::-1]
+    else:
+        walked = list(traceback.walk_stack(source))
+    frames = [Frame(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walked]
+    return [frame for frame in frames if not is_hidden(frame.path)]
+
+
+def frames_in(thread: int) -> list[Frame]:
+    """Returns the stack of the thread with the given ident."""
+    return frames_of(sys._current_frames().get(thread))
+
+
+def own_frames(frames: Sequence[Frame]) -> list[Frame]:
+    """Returns the user's frames. If the script itself is installed, those of any package but torch stand for them."""
+    users = [frame for frame in frames if frame.is_the_users]
+    outside_torch = [frame for frame in frames if frame.is_installed and not frame.site.startswith("torch" + os.sep)]
+    return users or outside_torch or list(frames)
+
+
+def describe_frames(frames: Sequence[Frame]) -> list[str]:
+    """Returns a line for each frame. A deep stack is cut down to its innermost frames and then the user's."""
+    if len(frames) > _MAX_FRAMES:
+        half = _MAX_FRAMES // 2
+        frames = [*frames[:half], *own_frames(frames[half:])]
+    return [str(frame) for frame in frames[:_MAX_FRAMES]]

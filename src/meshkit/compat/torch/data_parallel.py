@@ -88,7 +88,7 @@ class DistributedDataParallel(torch.nn.Module):
         args, kwargs = self._prepare((args, kwargs))
         return self._watched(self.module(*args, **kwargs))
 
-    @internal.eager
+    @internal.no_compile
     def _prepare(self, inputs: Any) -> Any:
         if self.module is not self._reducer.module:  # as after `model.module = torch.compile(model.module)`
             syncs, self._reducer = self._reducer.syncs, Reducer(self.module, *self._options)
@@ -110,7 +110,7 @@ class DistributedDataParallel(torch.nn.Module):
         """`steps()` has its own way to make the replicas equal."""
         return self._needs_broadcast and not internal.current_try() and internal.latest_try() is self._made_after
 
-    @internal.eager
+    @internal.no_compile
     def _watched(self, outputs: Any) -> Any:
         if torch.is_grad_enabled():
             self._reducer.watch(pytree.tree_leaves(outputs))

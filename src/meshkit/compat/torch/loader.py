@@ -79,7 +79,7 @@ class StepLoader:
     def __iter__(self) -> Iterator[Any]:
         raise ConfigError(f"a StepLoader has no position of its own: {_BY_STEP}")
 
-    @internal.eager
+    @internal.no_compile
     def __getitem__(self, step: Step) -> Any:
         """Returns this rank's part of the step's batch. It has no rows if there are more ranks than samples."""
         if not hasattr(step, "_try"):

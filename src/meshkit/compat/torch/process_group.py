@@ -34,7 +34,7 @@ def _uncompiled(kind: T) -> T:
     """Under `torch.compile`, DDP's C++ calls these methods in frames that the compiler would otherwise take up."""
     for name, method in list(vars(kind).items()):
         if inspect.isfunction(method) and name not in ("__init__", "_start", "_terms", "_reduction", "_gather_all"):
-            setattr(kind, name, internal.eager(method))
+            setattr(kind, name, internal.no_compile(method))
     return kind
 
 

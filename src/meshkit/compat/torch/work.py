@@ -61,7 +61,7 @@ class AsyncWork(Work):
         if not is_finalizing():  # by then the modules may have been emptied
             lifetime.keep_if_held(self)
 
-    @internal.eager
+    @internal.no_compile
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout else math.inf  # torch writes zero for no limit
         if not internal.wait(self._future, seconds):
@@ -71,7 +71,7 @@ class AsyncWork(Work):
             self._exported.wait()
         return True
 
-    @internal.eager
+    @internal.no_compile
     def get_future(self) -> Any:
         if self._exported is None:
             # To C++, and so to DDP, a future has failed only if a callback raised: `set_exception` passes for a value.

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import collections
-import functools
 from collections.abc import Mapping
 from types import FrameType
 from typing import NamedTuple
 
+from meshkit.process.origins import Origin, origin_of
+from meshkit.process.stacks import Frame
 from meshkit.v1 import master_pb2 as pb
-from meshkit.watching.sampling.stack_frames import Frame, is_plumbing
 
 _MOST_PLACES = 12
 
@@ -25,10 +25,10 @@ def place_of(innermost: FrameType) -> Place:
     frame: FrameType | None = innermost
     library = None
     while frame:
-        is_the_users, is_a_packages = _origin(frame.f_code.co_filename)
-        if is_the_users:
+        origin = origin_of(frame.f_code.co_filename)
+        if origin is Origin.USER:
             return Place(_described(frame), library and _described(library)._replace(line=None))
-        if is_a_packages and library is None:
+        if origin is Origin.INSTALLED_PACKAGE and library is None:
             library = frame
         frame = frame.f_back
     return Place(_described(library or innermost), None)
@@ -45,14 +45,6 @@ def summarise(seconds: Mapping[Place, float]) -> list[pb.Timings.Place]:
         for found in (frames, inside)
         for place in sorted(found, key=found.__getitem__, reverse=True)[:_MOST_PLACES]
     ]
-
-
-@functools.lru_cache(maxsize=1024)
-def _origin(path: str) -> tuple[bool, bool]:
-    """Whether a file is the user's, and whether it is a package's."""
-    if is_plumbing(path):
-        return False, False
-    return Frame(path, None, "").is_the_users, "-packages" in path
 
 
 def _described(frame: FrameType) -> Frame:

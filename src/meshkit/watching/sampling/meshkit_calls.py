@@ -16,6 +16,7 @@ from meshkit.core import threads
 from meshkit.core.group_state import GroupState
 from meshkit.core.instrumentation import Timeline
 from meshkit.core.work_queue import WorkQueue
+from meshkit.process import idle_threads
 from meshkit.text import describe_call, name_ranks
 from meshkit.v1 import master_pb2 as pb
 from meshkit.watching.sampling.sampler import ScriptThread
@@ -53,7 +54,7 @@ class OwnCalls:
         if not any(work.has_async_calls() and work.has_exported_calls() for work in list(self._queues.values())):
             return False
         self.slot = _SHORT_SLOT
-        return threads.may_wait_in_torch(frame) and script.is_blocked()
+        return idle_threads.may_wait_in_torch(frame) and script.is_blocked()
 
     def log(self) -> _Log:
         return _Log(self._queues)

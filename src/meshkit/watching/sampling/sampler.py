@@ -10,6 +10,7 @@ import collections
 import contextlib
 import enum
 import gc
+import os
 import queue
 import random
 import sys
@@ -19,6 +20,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Protocol
 
+from meshkit.process import procfs
 from meshkit.text import describe_exception, printable_lines, warn
 from meshkit.v1 import master_pb2 as pb
 from meshkit.watching.sampling.locations import Place, place_of, summarise
@@ -66,11 +68,8 @@ class ScriptThread:
 
     def is_blocked(self) -> bool:
         """False if Linux says that it is running, or could be."""
-        try:
-            with open(f"/proc/self/task/{self.thread.native_id}/stat", "rb", buffering=0) as file:
-                return not file.read(100).rpartition(b") ")[2].startswith(b"R")
-        except OSError:
-            return True
+        status = procfs.stat(os.getpid(), self.thread.native_id)
+        return status is None or status.state != "R"
 
 
 class Calls(Protocol):

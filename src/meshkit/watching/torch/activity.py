@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Sequence
 
-from meshkit.watching.sampling.stack_frames import Frame
+from meshkit.process.stacks import Frame
 from meshkit.watching.torch import loader_workers
 
 _LOADER = os.path.join("torch", "utils", "data", "dataloader.py")

@@ -13,8 +13,8 @@ import time
 from collections.abc import Sequence
 from typing import NoReturn
 
+from meshkit.process.stacks import Frame, frames_of
 from meshkit.watching.sampling.sampler import ScriptThread
-from meshkit.watching.sampling.stack_frames import Frame, frames_of
 
 # Well within the time that the master gives a rank to answer.
 _PATIENCE = 0.3
@@ -64,7 +64,7 @@ def busy_workers() -> list[str]:
 def innermost_library(frames: Sequence[Frame]) -> str:
     """Where the code is that the script has called. A frame of the standard library says less than its caller."""
     inside = list(itertools.takewhile(lambda frame: not frame.is_the_users, frames))
-    telling = [frame for frame in inside if "-packages" + os.sep in frame.path] or inside[-1:]
+    telling = [frame for frame in inside if frame.is_installed] or inside[-1:]
     return f"inside {telling[0]}" if telling else ""
 
 

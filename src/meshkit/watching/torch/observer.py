@@ -19,11 +19,11 @@ import time
 from collections.abc import Callable, Iterable
 
 from meshkit.core.view import derive_id
+from meshkit.process.stacks import describe_frames, frames_of, own_frames
 from meshkit.protocol import pack_ranks
 from meshkit.text import describe_exception
 from meshkit.v1 import master_pb2 as pb
 from meshkit.watching.sampling.sampler import ScriptThread
-from meshkit.watching.sampling.stack_frames import describe_frames, frames_of, own_frames
 from meshkit.watching.torch import p2p_hooks, torch_stacks
 from meshkit.watching.torch.activity import describe_activity, describe_caller
 from meshkit.watching.torch.recorder import Counters, Entry, Recorder, Source

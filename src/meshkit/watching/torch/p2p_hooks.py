@@ -13,8 +13,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from meshkit.core.eager import eager
 from meshkit.core.view import derive_id
+from meshkit.process.no_compile import no_compile
 from meshkit.watching.torch.recorder import c10d, members_of
 
 
@@ -95,7 +95,7 @@ def wrap(group_class: Any, work_class: Any) -> None:
     wrapper: Callable[..., Any]
     for wrapper in (send, recv, recv_anysource, wait):
         wrapper.__doc__ = torchs[wrapper.__name__].__doc__
-        setattr(work_class if wrapper is wait else group_class, wrapper.__name__, eager(wrapper))
+        setattr(work_class if wrapper is wait else group_class, wrapper.__name__, no_compile(wrapper))
 
 
 def _begin(verb: str, group: Any, arguments: tuple[Any, ...]) -> Call:

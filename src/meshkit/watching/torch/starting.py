@@ -6,8 +6,8 @@ import functools
 import os
 from typing import TYPE_CHECKING
 
-from meshkit.core.eager import eager
 from meshkit.process import interrupts
+from meshkit.process.no_compile import no_compile
 from meshkit.settings import Settings
 from meshkit.text import describe_exception, warn
 
@@ -18,7 +18,7 @@ _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 _watchers: dict[int, Watcher] = {}  # by pid, since a forked child may become a rank of its own
 
 
-@eager
+@no_compile
 def watch() -> None:
     """Explains hangs and failures in the script's own torch.distributed calls, on NCCL or Gloo.
 
