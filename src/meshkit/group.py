@@ -11,15 +11,14 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Literal, TypeVar, overload
 
-from meshkit.collectives import allgather, assert_same, autograd, concat, gather_rows, inplace, reducing, rooted
+from meshkit.collectives import allgather, assert_same, autograd, concat, gather_rows, reducing, rooted
 from meshkit.collectives.opening import refuse_call
 from meshkit.collectives.planner import Planner
 from meshkit.core.call import Call, Steps
 from meshkit.errors import ConfigError, MeshError, PayloadError
-from meshkit.process import interrupts
 from meshkit.process.no_compile import no_compile
 from meshkit.process.unwinding import as_failure, failure_under_way
-from meshkit.runtime.communicator import Communicator, Verb
+from meshkit.runtime.communicator import Communicator
 from meshkit.runtime.replayer import Replayer
 from meshkit.text import describe_ending
 from meshkit.values import tensors
@@ -39,11 +38,6 @@ class Group:
 
     def __init__(self, communicator: Communicator, owns_job: bool) -> None:
         self._owns_job = owns_job
-        self._bind(communicator)
-
-    def _take_on(self, communicator: Communicator) -> None:
-        """Under steps(), the same object serves each view."""
-        self._finalizer.detach()
         self._bind(communicator)
 
     def _bind(self, communicator: Communicator) -> None:
@@ -138,7 +132,7 @@ class Group:
         group, chosen = self, [] if replicas is None else list(replicas)
         if chosen and len(ranks := self._checked_members(chosen, "replicas")) < self.world_size():
             if ranks not in self._replica_groups:
-                self._replica_groups[ranks] = self._subgroup(ranks, "replicas")
+                self._replica_groups[ranks] = subgroup_of(self, ranks, "replicas")
             group = self._replica_groups[ranks]
         call = group._call("rendezvous", tag, timeout)
         return group._run(call, _gather_bytes(call, payload))
@@ -160,13 +154,6 @@ class Group:
             return self._replay(plan, x, tag, timeout)  # type: ignore[no-any-return]
         call = self._call("all_gather", tag, timeout)
         return self._run(call, self._backend(call, x).all_gather(call, x))
-
-    def _gather_as(self, verb: str, x: Any) -> list[Any]:
-        """For meshkit's own small values, under a name that no call of the script's can match."""
-        if plan := self._plans.gather(verb, x):
-            return self._replay(plan, x, "", None)  # type: ignore[no-any-return]
-        call = self._call(verb, "", None)
-        return self._run(call, allgather.share_metadata(call, x))
 
     def _differentiable_gather(self, x: Any, tag: str, timeout: Timeout) -> list[Any]:
         def gather(verb: str, tensor: Any) -> list[Any]:
@@ -290,7 +277,7 @@ class Group:
         if not async_op and (plan := self._plans.all_reduce_(x, op)):
             return self._replay(plan, x, tag, timeout)
         call = self._call("all_reduce_", tag, timeout)
-        return self._in_place(call, self._backend(call, x).all_reduce_, x, op, async_op)
+        return self._communicator.run_in_place(call, self._backend(call, x).all_reduce_, x, op, async_op, self)
 
     @overload
     def broadcast_(
@@ -308,20 +295,7 @@ class Group:
         if not async_op and (plan := self._plans.broadcast_(x, root)):
             return self._replay(plan, x, tag, timeout)
         call = self._call("broadcast_", tag, timeout)
-        return self._in_place(call, self._backend(call, x).broadcast_, x, root, async_op)
-
-    def _in_place(self, call: Call, verb: Verb[Any], x: Any, term: Any, async_op: bool) -> Any:
-        if not async_op:
-            self._run(call, verb(call, x, term))
-            autograd.guard_buffers(x)
-            return x
-        try:
-            buffers = inplace.leaves_of(call, x)  # as they are now: the script may well refill its list
-        except Exception as error:
-            interrupts.reraise_interrupt(error)
-            return self._communicator.start_failed(call, error, self)
-        autograd.guard_buffers(buffers)
-        return self._communicator.start_in_place(call, verb, buffers, term, x, self)
+        return self._communicator.run_in_place(call, self._backend(call, x).broadcast_, x, root, async_op, self)
 
     # ---- Other groups ----
 
@@ -330,7 +304,7 @@ class Group:
         """A group of some members, numbered in ascending order. Only they call this, and it does not block."""
         members = self._checked_members(ranks, "ranks")
         self._subgroups_made[members] += 1
-        return self._subgroup(members, self._subgroups_made[members])
+        return subgroup_of(self, members, self._subgroups_made[members])
 
     @no_compile
     def shrink(self, *, tag: str = "", timeout: Timeout = None) -> Group:
@@ -349,7 +323,7 @@ class Group:
     @no_compile
     def close(self) -> None:
         """Frees the group. For one from `init` or `connect`, this rank leaves the job. Repeatable."""
-        self._close(failure_under_way())
+        close_group(self, failure_under_way())
 
     def __enter__(self) -> Group:
         return self
@@ -357,25 +331,7 @@ class Group:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._close(as_failure(error))
-
-    def _close(self, error: BaseException | None) -> None:
-        """The peers learn of the error that ends this rank's part. Without one, async calls are finished first."""
-        communicator = self._communicator
-        if self._owns_job and communicator.client:
-            communicator.client.leave(error)
-        elif error is None:
-            communicator.queue.drain()
-        else:
-            communicator.state.give_up(MeshError("this group is closing"), describe_ending(error))
-            communicator.queue.unread.accept_break()
-        for group in self._replica_groups.values():
-            group._close(error)
-        communicator.close()
-        self._finalizer.detach()
-
-    def _is_open(self) -> bool:
-        return not self._communicator.state.closed
+        close_group(self, as_failure(error))
 
     def _checked_members(self, ranks: Iterable[int], name: str) -> tuple[int, ...]:
         try:
@@ -390,10 +346,61 @@ class Group:
             )
         return members
 
-    def _subgroup(self, ranks: tuple[int, ...], purpose: object) -> Group:
-        parent = self._communicator
-        parent.check_open()
-        return Group(Communicator(parent.settings, parent.client, parent.view.subgroup(ranks, purpose)), False)
+
+# ---- The interface for the layers above: `world`, `steps()` and `internal`. It is no part of the public API. ----
+
+
+def communicator_of(group: Group) -> Communicator:
+    """Returns the communicator that makes the group's calls. Under `steps()`, each view has a new one."""
+    return group._communicator
+
+
+def replace_communicator(group: Group, communicator: Communicator) -> None:
+    """Makes the same Group object serve another view. The caller closes the old communicator."""
+    group._finalizer.detach()
+    group._bind(communicator)
+
+
+def subgroup_of(group: Group, ranks: tuple[int, ...], purpose: object) -> Group:
+    """Returns a group of some members. Those that give the same ranks and purpose get the same group."""
+    parent = group._communicator
+    parent.check_open()
+    return Group(Communicator(parent.settings, parent.client, parent.view.subgroup(ranks, purpose)), owns_job=False)
+
+
+def close_group(group: Group, error: BaseException | None) -> None:
+    """Closes the group, and tells the peers of the error that ends this rank's part.
+
+    Without an error, the async calls are finished first.
+    """
+    communicator = group._communicator
+    if group._owns_job and communicator.client:
+        communicator.client.leave(error)
+    elif error is None:
+        communicator.queue.drain()
+    else:
+        communicator.state.give_up(MeshError("this group is closing"), describe_ending(error))
+        communicator.queue.unread.accept_break()
+    for replicas in group._replica_groups.values():
+        close_group(replicas, error)
+    communicator.close()
+    group._finalizer.detach()
+
+
+def gather_metadata(group: Group, verb: str, value: Any) -> list[Any]:
+    """All-gathers one of meshkit's own small values, under a verb that no call of the script's can match."""
+    if plan := group._plans.gather(verb, value):
+        return group._replay(plan, value, "", None)  # type: ignore[no-any-return]
+    call = group._call(verb, "", None)
+    return group._run(call, allgather.share_metadata(call, value))
+
+
+def planned_all_reduce(group: Group) -> tuple[Callable[[Any, str], Any], Callable[[Any, Any, str, float], Any]]:
+    """Returns the two halves of a small `all_reduce_`, for a caller that keeps `torch.compile` out by itself.
+
+    `find(value, op)` gives a plan or None, and `replay(plan, value, tag, timeout)` makes the call.
+    """
+    return group._plans.all_reduce_, group._replay
 
 
 def _gather_bytes(call: Call, payload: object) -> Steps[list[bytes]]:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from meshkit.errors import ConfigError, JoinError, MeshError
-from meshkit.group import Group
+from meshkit.group import Group, communicator_of
 from meshkit.launch import rundir
 from meshkit.launch.identity import place_in_environment
 from meshkit.launch.launch import Launch
@@ -69,7 +69,7 @@ class _Seat:
             return self.default
         check_alone(launch, settings)
         self.default = None
-        if self._alone is None or self._alone[0] != settings or not self._alone[1]._is_open():
+        if self._alone is None or self._alone[0] != settings or not communicator_of(self._alone[1]).is_open:
             self._alone = (settings, Group(join(settings, launch), owns_job=True))
         return self._alone[1]
 
@@ -176,7 +176,7 @@ def init(
     with seat.lock:
         arguments = {"master": master, "rank": rank, "world_size": world_size, "job": job, **settings}
         wanted, launch = _configure(arguments)
-        if seat.default is not None and seat.default._is_open():
+        if seat.default is not None and communicator_of(seat.default).is_open:
             seat.check_unchanged(wanted)
             return seat.default
         if seat.reservation:

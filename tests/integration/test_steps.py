@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import meshkit
-from meshkit.elastic import transfer
+from meshkit.elastic import step_loop, transfer
 from meshkit.elastic.tries import part_of
 from meshkit.launch.locate import derived_port
 
@@ -129,7 +129,7 @@ def test_ranks_that_die_raise_and_leave_cost_a_step_each_and_subgroups_of_old_vi
 
 def test_a_step_commits_everywhere_if_one_survivor_has_finished_the_vote(lab):
     def work(rank):
-        gather = meshkit.Group._gather_as
+        gather = step_loop.gather_metadata
 
         def vote(group, verb, ballot):
             ballots = gather(group, verb, ballot)
@@ -139,7 +139,7 @@ def test_a_step_commits_everywhere_if_one_survivor_has_finished_the_vote(lab):
                 raise meshkit.PeerLostError("lost")
             return ballots
 
-        meshkit.Group._gather_as = vote
+        step_loop.gather_metadata = vote
         return train(4)
 
     for result, tries in [rank.value() for rank in lab.ranks(work, 3)[:2]]:
@@ -148,7 +148,7 @@ def test_a_step_commits_everywhere_if_one_survivor_has_finished_the_vote(lab):
 
 def test_a_last_step_commits_everywhere_if_the_only_rank_to_finish_its_vote_has_left_with_a_break(lab, flags):
     def work(rank):
-        gather, verdicts = meshkit.Group._gather_as, []
+        gather, verdicts = step_loop.gather_metadata, []
 
         def vote(group, verb, ballot):
             ballots = gather(group, verb, ballot)
@@ -158,7 +158,7 @@ def test_a_last_step_commits_everywhere_if_the_only_rank_to_finish_its_vote_has_
                 raise meshkit.PeerLostError("lost")
             return ballots
 
-        meshkit.Group._gather_as = vote
+        step_loop.gather_metadata = vote
         for step in meshkit.steps({}, min_size=2):
             with step:
                 pass
@@ -181,7 +181,7 @@ def test_a_last_step_commits_everywhere_if_the_only_rank_to_finish_its_vote_has_
 @pytest.mark.parametrize("total", [2, None])
 def test_a_loss_that_finds_one_rank_in_the_next_loop_costs_no_step_of_either(lab, total):
     def work(rank):
-        gather, state, regrouped = meshkit.Group._gather_as, {"done": []}, []
+        gather, state, regrouped = step_loop.gather_metadata, {"done": []}, []
 
         def vote(group, verb, ballot):
             ballots = gather(group, verb, ballot)
@@ -190,7 +190,7 @@ def test_a_loss_that_finds_one_rank_in_the_next_loop_costs_no_step_of_either(lab
                 raise meshkit.PeerLostError("lost")
             return ballots
 
-        meshkit.Group._gather_as = vote
+        step_loop.gather_metadata = vote
         for epoch in "ab":
             for step in meshkit.steps(state, total=total):
                 with step:
@@ -210,7 +210,7 @@ def test_a_loss_that_finds_one_rank_in_the_next_loop_costs_no_step_of_either(lab
 @pytest.mark.parametrize("total", [2, None])
 def test_a_loss_that_finds_one_rank_in_a_shrink_behind_the_loop_takes_the_others_there_too(lab, total):
     def work(rank):
-        gather, done = meshkit.Group._gather_as, []
+        gather, done = step_loop.gather_metadata, []
 
         def vote(group, verb, ballot):
             ballots = gather(group, verb, ballot)
@@ -219,7 +219,7 @@ def test_a_loss_that_finds_one_rank_in_a_shrink_behind_the_loop_takes_the_others
                 group.recv(2)
             return ballots
 
-        meshkit.Group._gather_as = vote
+        step_loop.gather_metadata = vote
         for step in meshkit.steps({}, total=total):
             with step:
                 pass

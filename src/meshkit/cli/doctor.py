@@ -168,6 +168,8 @@ def _check_master(given: Settings) -> list[Line]:
 
 def _check_links(group: Group) -> list[Line]:
     """Each rank and the next, in up to three turns so that no rank is in two pairs at once."""
+    from meshkit.group import communicator_of
+
     rank, size, own = group.rank(), group.world_size(), None
     for turn in range(3):
         for first in (rank, (rank - 1) % size):
@@ -181,7 +183,7 @@ def _check_links(group: Group) -> list[Line]:
     for sender, transport, latency, rate in sorted(links, key=lambda link: link[3])[:_MOST_LINKS]:
         text = f"rank {sender} -> {(sender + 1) % size}: {transport}, {format_duration(latency)}, {format_size(rate)}/s"
         cure = ". The ranks cannot reach each other: open some ports between them, and set MESHKIT_PORT_RANGE"
-        blocked = transport == "relay" and group._communicator.settings.transport != "relay"
+        blocked = transport == "relay" and communicator_of(group).settings.transport != "relay"
         lines.append((PROBLEM, text + cure) if blocked else (OK, text))
     if len(links) > _MOST_LINKS:
         kinds = ", ".join(
@@ -193,6 +195,8 @@ def _check_links(group: Group) -> list[Line]:
 
 def _measure(group: Group, peer: int, leads: bool) -> tuple[str, float, float]:
     import numpy as np
+
+    from meshkit.group import communicator_of
 
     def round_trip(value: object) -> float:
         started = time.perf_counter()
@@ -206,7 +210,7 @@ def _measure(group: Group, peer: int, leads: bool) -> tuple[str, float, float]:
     latency = statistics.median(round_trip(None) for _ in range(_PINGS)) / 2
     bulk = np.ones(_BULK, np.uint8)
     seconds = min(round_trip(bulk) for _ in range(2))
-    return group._communicator.message_transport(peer), latency, _BULK / seconds
+    return communicator_of(group).message_transport(peer), latency, _BULK / seconds
 
 
 def _check_nccl(group: Group) -> list[Line]:

@@ -18,7 +18,7 @@ from meshkit.elastic.rollback import Rollback
 from meshkit.elastic.step import Step
 from meshkit.elastic.tries import Sharding
 from meshkit.errors import ConfigError, MeshError, MeshTimeoutError, MismatchError, PeerLostError
-from meshkit.group import Group
+from meshkit.group import Group, close_group, communicator_of, gather_metadata, replace_communicator, subgroup_of
 from meshkit.launch import notes
 from meshkit.launch.notes import Note
 from meshkit.process.no_compile import no_compile
@@ -40,7 +40,7 @@ class StepLoop:
     def __init__(
         self, group: Group, state: transfer.State, total: int | None, start: int, min_size: int, max_size: int | None
     ) -> None:
-        self.group, self.state, self.client = group, state, group._communicator.client
+        self.group, self.state, self.client = group, state, communicator_of(group).client
         self.membership = membership = self.client.membership if self.client else Membership([], 0)
         if membership.is_looping:
             raise ConfigError("steps() is running already, and a job has one such loop at a time")
@@ -117,7 +117,7 @@ class StepLoop:
         """For a script that has left the loop early. Python would only print what is raised from here."""
         was_looping, self.membership.is_looping, self.step = self.membership.is_looping, False, None
         self._rollback.close()
-        if not (was_looping and self.client and self.group._is_open()):
+        if not (was_looping and self.client and communicator_of(self.group).is_open):
             return
         # An exception ends the loop in the same way as a `break`, and is known only once it has ended the script.
         self.client.on_uncaught = lambda: notes.tell(Note.RAISED)
@@ -137,7 +137,7 @@ class StepLoop:
         if not self.client:  # every try counts
             return
         try:
-            self._rollback.begin_block(step, self.group._communicator.view.members)
+            self._rollback.begin_block(step, communicator_of(self.group).view.members)
             if drift.is_due(step - (self._first_in_view or 0)) or step + 1 == self._progress.arguments.total:
                 self._check = drift.DriftCheck(self.state if self.compares_numbers else {}, self._rollback.snapshot)
         except BaseException as error:
@@ -242,7 +242,7 @@ class StepLoop:
 
     def _is_let_go(self) -> bool:
         """Whether the master has answered that the others go on without this rank."""
-        answer = self.membership.next_views.get(self.group._communicator.view.id)
+        answer = self.membership.next_views.get(communicator_of(self.group).view.id)
         return answer is not None and self.membership.rank not in RankSet(answer.survivors)
 
     def _retire(self) -> None:
@@ -257,11 +257,11 @@ class StepLoop:
     def _vote(self, vote: requests.Vote) -> Sequence[float]:
         """A ballot goes by itself if it can, since a float is gathered fastest."""
         if vote.is_for_task:
-            return self.group._gather_as("end of step.retry", vote.ballot)
+            return gather_metadata(self.group, "end of step.retry", vote.ballot)
         checksum, check, self._checksum, self._check = self._checksum, self._check, None, None
         own = check and check.fingerprint(self._batches, self._batches_before)
         entry = vote.ballot if checksum is None and own is None else (vote.ballot, checksum, own)
-        entries = self.group._gather_as("end of step", entry)
+        entries = gather_metadata(self.group, "end of step", entry)
         if entry is vote.ballot and len(entries) > 1 and tuple not in map(type, entries):
             return entries
         ballots, checksums, prints = zip(*(e if type(e) is tuple else (e, None, None) for e in entries), strict=True)
@@ -276,14 +276,14 @@ class StepLoop:
             self.client.await_lease(request.must_renew)
 
     def _confirm(self, request: requests.GatherErrors) -> list[str]:
-        return self.group._gather_as("steps", request.complaint)
+        return gather_metadata(self.group, "steps", request.complaint)
 
     def _compare(self, request: requests.GatherStatus) -> list[RankStatus]:
         own = request.status
         if self.client and self.client.lacks_peers:
             raise PeerLostError("a rank was lost before this one had its address")
         gradients = self._rollback.gradients
-        entries = self.group._gather_as("steps", (*own[:-1], tuple(own.arguments), gradients.equal_at))
+        entries = gather_metadata(self.group, "steps", (*own[:-1], tuple(own.arguments), gradients.equal_at))
         statuses = [
             RankStatus(step, start, host, loop, LoopArguments(*arguments))
             for step, start, host, loop, arguments, _ in entries
@@ -298,7 +298,7 @@ class StepLoop:
     def _transfer(self, request: requests.Transfer) -> str:
         donor, receivers = request
         group, ranks = self.group, sorted([donor, *receivers])
-        part = group if len(ranks) == group.world_size() else group._subgroup(tuple(ranks), "state")
+        part = group if len(ranks) == group.world_size() else subgroup_of(group, tuple(ranks), "state")
         try:
             if group.rank() != donor:
                 return transfer.take(part, self.state, self._attributes, ranks.index(donor))
@@ -307,10 +307,10 @@ class StepLoop:
             return ""
         finally:
             if part is not group:
-                part._close(None)
+                close_group(part, None)
 
     def _regroup(self, regroup: requests.Regroup) -> tuple[pb.NextView, int]:
-        (request, cause), old = regroup, self.group._communicator
+        (request, cause), old = regroup, communicator_of(self.group)
         assert self.client is not None
         request.lacks_peers = self.client.lacks_peers
         request.timeout = old.settings.timeout if old.settings.timeout < math.inf else 0
@@ -327,7 +327,7 @@ class StepLoop:
             return view, self.group.rank()
         if view.mismatch:  # it is a bug in the script, and replacements would only meet it again
             notes.tell(Note.FINISHED, is_early=None)
-        self.group._take_on(Communicator(old.settings, self.client, View.of(view)))
+        replace_communicator(self.group, Communicator(old.settings, self.client, View.of(view)))
         old.close()
         # Whoever is lost behind the last commit may have had work to do there, and so still counts for the launcher.
         if not request.is_leaving:
@@ -337,7 +337,7 @@ class StepLoop:
 
     def _note_members(self) -> None:
         assert self.client is not None and self.client.connections is not None
-        view, peers, host = self.group._communicator.view, self.client.connections.peers, self.client.own.host_id
+        view, peers, host = communicator_of(self.group).view, self.client.connections.peers, self.client.own.host_id
         pids = [peers[member].pid for member in view.members if member in peers and peers[member].host_id == host]
         notes.tell(
             Note.VIEW,

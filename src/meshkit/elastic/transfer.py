@@ -16,7 +16,7 @@ from meshkit.elastic import generators, torch_state
 from meshkit.elastic.module_attributes import ModuleAttributes
 from meshkit.elastic.refilling import UnfillableError, children_of, homes_for, rebuilt, refilled, ties_in
 from meshkit.errors import ConfigError, MeshError, PayloadError, PeerLostError
-from meshkit.group import Group
+from meshkit.group import Group, communicator_of
 from meshkit.process import interrupts
 from meshkit.text import describe_exception, printable
 from meshkit.values import aliasing, blocks, containers, graphs, pytree, tensors
@@ -205,10 +205,10 @@ def _announce(group: Group, value: Any, donor: int) -> Any:
 
     A receiver that cannot rebuild the value raises. To the other ranks, that is a loss.
     """
-    call = group._call(_VERB, "", None)
+    call = communicator_of(group).collective(_VERB, "", None)
     call.on_graph = graphs.as_pickled
     try:
-        return group._run(call, _broadcast_or_explain(call, value, donor))
+        return communicator_of(group).run(call, _broadcast_or_explain(call, value, donor))
     except PayloadError as error:
         if donor in error.ranks:
             return f"cannot send it: {error}"
@@ -254,8 +254,8 @@ def _batches(buffers: list[Any]) -> Iterator[list[Any]]:
 
 def _stream(group: Group, buffers: list[Any], donor: int) -> None:
     for batch in _batches(buffers):
-        call = group._call(_VERB, "", None)
-        group._run(call, _move(call, batch, donor))
+        call = communicator_of(group).collective(_VERB, "", None)
+        communicator_of(group).run(call, _move(call, batch, donor))
 
 
 def _blocks_of(batch: list[Any]) -> list[Block]:

@@ -12,6 +12,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from meshkit.algorithms import tuning
+from meshkit.collectives import autograd, inplace
 from meshkit.collectives.dispatch import HOST, Backend
 from meshkit.collectives.opening import ENTRY_OVERHEAD, refuse_call
 from meshkit.collectives.point_to_point import Mailbox
@@ -36,7 +37,6 @@ from meshkit.settings import Settings, duration, read
 from meshkit.text import describe_exception
 from meshkit.transport import shm
 from meshkit.transport.channel import CLOSING_CHANNEL, SLOT_CHANNEL, Channel, GroupLinks, NoPeers
-from meshkit.values.pytree import Leaves
 from meshkit.values.staging import cuda_in_use
 
 if TYPE_CHECKING:
@@ -97,6 +97,7 @@ class Communicator:
     def _set_up(self, reporter: WaitReporter) -> None:
         client, view = self.client, self.view
         self.queue = WorkQueue(self.state, reporter, WaitPolicy(), refuse_call)
+        self.run = self.queue.run
         links = client.attach(self.queue) if client else GroupLinks(view.id)
         connector = client.connections if client and client.connections else NoPeers()
         self._channels = [Channel(connector, links, kind, view.members) for kind in range(SLOT_CHANNEL + 1)]
@@ -175,18 +176,26 @@ class Communicator:
         call.capture_context = functools.partial(callers_context, value)
         return self._nccl_backend
 
-    def start_in_place(
-        self, call: Call, verb: Verb[Any], buffers: Leaves, term: Any, result: T, owner: object
-    ) -> Future[T]:
-        def steps() -> Steps[T]:
-            yield from verb(call, buffers, term)
-            return result
+    def run_in_place(
+        self, call: Call, verb: Verb[Any], value: Any, argument: Any, async_op: bool, owner: object
+    ) -> Any:
+        """Runs `verb(call, value, argument)`, which changes the value. Returns the value, or a Future of it."""
+        if not async_op:
+            self.run(call, verb(call, value, argument))
+            autograd.guard_buffers(value)
+            return value
+        try:
+            buffers = inplace.leaves_of(call, value)  # as they are now: the script may well refill its list
+        except Exception as error:
+            interrupts.reraise_interrupt(error)
+            return self._submit(call, _failing(error), owner)
+        autograd.guard_buffers(buffers)
+
+        def steps() -> Steps[Any]:
+            yield from verb(call, buffers, argument)
+            return value
 
         return self._submit(call, self._forked(call, buffers, steps()), owner)
-
-    def start_failed(self, call: Call, error: Exception, owner: object) -> Future[Any]:
-        """Starts an async call that only tells the peers why it cannot be made."""
-        return self._submit(call, _failing(error), owner)
 
     def start_task(self, function: Callable[[], T], timeout: float | None, value: Any, owner: object) -> Future[T]:
         """`value` holds the tensors that the function works on."""
@@ -282,6 +291,10 @@ class Communicator:
         view = self.queue.run(call, change_view(call, self.client.membership.next_views if self.client else None))
         unread.accept_losses()
         return view
+
+    @property
+    def is_open(self) -> bool:
+        return not self.state.closed
 
     def check_open(self) -> None:
         if self.state.closed and (refusal := self.state.refusal()):
