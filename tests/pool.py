@@ -33,6 +33,7 @@ def use_tiny_sizes(form):
         segment=128,
         segments_in_flight=2,
         window=2048,
+        batch=3000 if form == "flows" else 0,
         fuse_below=64,
         halve_up_to=768,
     )
@@ -45,7 +46,6 @@ def use_tiny_sizes(form):
         patch.setattr(socket_link, "STRIPE", 1500), patch.setattr(socket_link, "MOST_FLOWS", 3)
         patch.setattr(tcp, "queued_bytes", lambda connection: dice.randrange(3000))
         patch.setattr(connections.ConnectionManager, "_crosses_a_network", lambda *_: True)
-        patch.setattr(tuning.Tuning, "batch_size", lambda *_: 3000)
         patch.setattr(tuning.Tuning, "broadcast_limit", lambda *_: 700)
     return patch.undo
 

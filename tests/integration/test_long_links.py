@@ -50,6 +50,7 @@ def test_a_long_link_opens_flows_for_bulk_data_only_and_changes_no_bit(lab, netw
         for _ in range(20):
             group.all_reduce_(np.ones(8000))
         few = {len(link.flows) for link in group._communicator.scope.channel.senders.values()}
+        group.broadcast_(np.ones(100_000))
         return sums(group), few, len(ring_link(group).flows), group._communicator.scope.rounds.round_trip
 
     hosts, ranks = far(work, size)

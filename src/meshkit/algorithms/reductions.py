@@ -38,8 +38,7 @@ class ArrayReducer:
         self._chunk = (
             min(tuning.segment * tuning.segments_in_flight, tuning.window // call.topology.size) // itemsize or 1
         )
-        wanted = tuning.batch_size(call.topology.size, call.scope.rounds.round_trip or 0) // itemsize
-        self._batch = max(wanted, self._chunk * call.topology.size)
+        self._batch = max(tuning.batch // itemsize, self._chunk * call.topology.size)
         self._fuse_below = tuning.fuse_below // itemsize
         # For a narrow dtype: what has arrived from each rank, and the room in which that is summed.
         self._parts: Array = _EMPTY

@@ -10,8 +10,6 @@ from typing import NamedTuple
 from meshkit.core.topology import Topology
 
 _MOST_DIRECT = 32
-# A batch has enough in flight for a link of so many bytes a second, up to the largest size, which bounds the staging.
-_FASTEST_LINK, _LARGEST_BATCH = 8e9, 64 << 20
 # In bytes a second: all the copies together that data in a frame goes through.
 _COPYING = 1e9
 
@@ -33,15 +31,14 @@ class Tuning(NamedTuple):
     segments_in_flight: int
     # The most that a reduction cuts into chunks at a time. The bits of a sum depend on it.
     window: int
+    # The most that the windows which travel together may have. It keeps a long link, or many flows, full. It also
+    # bounds the memory for staging.
+    batch: int
     # Blocks under this size are packed together.
     fuse_below: int
     # Up to this size a window is reduced within each host, and among them by halving and doubling. That saves
     # steps, but leaves a host's work to one of its ranks.
     halve_up_to: int
-
-    def batch_size(self, size: int, round_trip: float) -> int:
-        """The bytes of the windows that travel together. A link has one rank's share of them in flight."""
-        return int(min(size * _FASTEST_LINK * round_trip / 2, _LARGEST_BATCH))
 
     def broadcast_limit(self, round_trip: float) -> int:
         """The most that a broadcast sends in the opening round. That saves its data a way, and costs some copies."""
@@ -63,6 +60,10 @@ class Tuning(NamedTuple):
         """
         return topology.size <= _MOST_DIRECT and (topology.host_count == 1 or topology.size <= 2 * topology.host_count)
 
+    def all_to_all_at_once(self, size: int) -> bool:
+        """Returns whether a rank exchanges with all its peers together. In a large group that would swamp the links."""
+        return size <= _MOST_DIRECT
+
     def inline_limit(self, size: int) -> int:
         return min(self.inline, self.inline_total // size)
 
@@ -76,10 +77,11 @@ SHARED_MEMORY = Tuning(
     segment=512 << 10,
     segments_in_flight=1,
     window=16 << 20,
+    batch=0,
     fuse_below=64 << 10,
     halve_up_to=256 << 10,
 )
-NETWORK = SHARED_MEMORY._replace(segments_in_flight=2, halve_up_to=1 << 20)
+NETWORK = SHARED_MEMORY._replace(segments_in_flight=2, batch=64 << 20, halve_up_to=1 << 20)
 # Socket buffers take up the cache, so windows are small. And with one host, halving crosses no network.
 LOCAL_SOCKETS = SHARED_MEMORY._replace(window=1 << 20, halve_up_to=1 << 20)
 

@@ -91,7 +91,7 @@ def open_call(call: Call, terms: str | None, body: Any, checked: bool = True) ->
 
 
 def learn_round_trip(call: Call) -> Steps[None]:
-    """For an open call that is about to move bulk data. The first such call between hosts takes a further round."""
+    """Agrees on the group's longest round trip, in the first large broadcast between hosts. That takes a round."""
     rounds = call.scope.rounds
     if rounds.round_trip is None and call.topology.host_count > 1:
         own = max([link.round_trip for link in call.scope.channel.senders.values()], default=0.0)

@@ -15,7 +15,7 @@ from meshkit.algorithms.reductions import ArrayReducer, quietly
 from meshkit.algorithms.windows import BufferPair
 from meshkit.collectives.allgather import share_blocks, share_headers
 from meshkit.collectives.from_gpu import staged
-from meshkit.collectives.opening import everywhere, learn_round_trip, open_call, vote
+from meshkit.collectives.opening import everywhere, open_call, vote
 from meshkit.collectives.payloads import Incoming, Outgoing
 from meshkit.collectives.plans import agree, is_small
 from meshkit.collectives.rooted import check_rank
@@ -276,8 +276,6 @@ def reduce_arrays(call: Call, groups: Operands, algorithm: Algorithm = to_all) -
         if arithmetic.may_overflow:
             yield from _refuse_overflow(call, executor, arithmetic, operands)
     small = is_small(call.scope, sum([operand.source.nbytes for operands in groups.values() for operand in operands]))
-    if not small:
-        yield from learn_round_trip(call)
     for arithmetic, operands in groups.items():
         reducer = ArrayReducer(call, executor, arithmetic)
         if small and call.topology.size > 2:  # two parts have only one order

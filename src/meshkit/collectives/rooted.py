@@ -88,7 +88,9 @@ def scatter(call: Call, values: Any, root: int) -> Steps[Any]:
 def all_to_all(call: Call, values: Any) -> Steps[list[Any]]:
     outgoing = yield from _one_for_each(call, values)
     yield from open_call(call, "", None)
-    incoming = yield from _deliver(call, schedules.pairwise_all_to_all(call.topology), outgoing)
+    at_once = call.scope.tuning.all_to_all_at_once(call.topology.size)
+    bulk = schedules.direct_all_to_all(call.topology) if at_once else ()
+    incoming = yield from _deliver(call, schedules.pairwise_all_to_all(call.topology), outgoing, bulk)
     return [incoming[rank].open() for rank in range(call.topology.size)]
 
 
@@ -106,8 +108,13 @@ def _one_for_each(call: Call, values: Any) -> Steps[dict[int, Outgoing]]:
 # ---- One value from one rank to another: a frame with the number, a label and the envelope, and then the rest ----
 
 
-def _deliver(call: Call, schedule: Schedule, outgoing: Mapping[int, Outgoing]) -> Steps[dict[int, Incoming]]:
-    """Completes the call, and returns what has come from each rank, this one too."""
+def _deliver(
+    call: Call, schedule: Schedule, outgoing: Mapping[int, Outgoing], bulk: Schedule = ()
+) -> Steps[dict[int, Incoming]]:
+    """Completes the call, and returns what has come from each rank, this one too.
+
+    The envelopes follow `schedule`. So does the rest, unless it has a schedule of its own in `bulk`.
+    """
     incoming, rank = {}, call.topology.rank
     for round_ in schedule:
         for send in round_.sends[1:]:  # so that all are dialled at once
@@ -120,7 +127,7 @@ def _deliver(call: Call, schedule: Schedule, outgoing: Mapping[int, Outgoing]) -
         frame = yield from exchanged(call, target, own, source, frame_limit(call))
         if source is not None:
             _, incoming[source] = read_envelope_frame(call, source, frame)
-        yield from move_rest(call, (round_,), outgoing, incoming)
+    yield from move_rest(call, bulk or schedule, outgoing, incoming)
     call.complete()
     if rank in outgoing:
         incoming[rank] = copy_of(call, outgoing[rank])
