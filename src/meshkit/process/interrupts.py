@@ -45,6 +45,8 @@ def is_interrupt(error: BaseException) -> bool:
     """Returns whether a signal handler has raised the exception, or it is one such as KeyboardInterrupt."""
     if not isinstance(error, Exception):
         return True
+    if error.__traceback__ is None or error.__traceback__.tb_next is None:
+        return False  # a handler would have left a frame. Each socket that would block comes here, so this is hot
     installed = [action for action in map(_getsignal, _signal.valid_signals()) if _is_the_scripts(action)]
     known = {id(_code_of(handler)) for handler in installed} | set(_handlers_code)
     return any(id(frame.f_code) in known for frame, _ in traceback.walk_tb(error.__traceback__))

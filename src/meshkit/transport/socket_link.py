@@ -17,7 +17,6 @@ from meshkit.process.interrupts import reraise_interrupt
 from meshkit.transport import tcp
 from meshkit.transport.link import ALIGN, FRAME_HEADER, Link, LinkClosedError, ReceiveLink, SendLink
 
-_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 # The size of a stripe. It also keeps each system call short, so that the other direction gets its turn.
 STRIPE = 512 << 10
 MOST_FLOWS = 8
@@ -26,8 +25,10 @@ _SMALL_FRAME = 1024
 
 def _nothing_moved(error: OSError) -> int:
     """Returns 0 if the socket would only have blocked, and otherwise raises."""
+    if isinstance(error, (ssl.SSLWantReadError, ssl.SSLWantWriteError)):
+        return 0
     reraise_interrupt(error)
-    if isinstance(error, _WOULD_BLOCK):
+    if isinstance(error, BlockingIOError):
         return 0
     raise LinkClosedError from None
 
