@@ -45,7 +45,7 @@ TARGETS = [
     Target("one_float", 8, 2, "shm", 100, 0.33),
     Target("concatenate", 5_602_816, 2, "shm", 2.5, 2.5),
     Target("concatenate", 64 * MIB, 2, "shm", 1.7, 1.7),
-    Target("opaque_lambda", 5_602_816, 2, "shm", 0, 0),
+    Target("opaque_lambda", 5_602_816, 2, "shm", 0, 1.2),
     Target("opaque_lambda", 64 * MIB, 2, "shm", 0, 0),
     Target("all_reduce_", MIB, 2, "shm", 5, 0.8),
     Target("all_reduce_", 64 * MIB, 2, "shm", 2.5, 1.3),
@@ -53,6 +53,7 @@ TARGETS = [
     Target("bfloat16", 32 * MIB, 2, "shm", 2, 0),
     Target("resnet", 0, 2, "shm", 3, 1.3),
     Target("all_reduce_", 64 * MIB, 4, "shm", 1.5, 1.1),
+    *(Target(verb, size, 4, "shm", 0, 1) for verb in ("all_to_all", "broadcast_") for size in (8 * MIB, 64 * MIB)),
     *(
         Target(verb, size, ranks, "tcp", 1, 0.9)
         for ranks in (2, 4)

@@ -82,7 +82,8 @@ SHARED_MEMORY = Tuning(
     halve_up_to=256 << 10,
 )
 NETWORK = SHARED_MEMORY._replace(segments_in_flight=2, batch=64 << 20, halve_up_to=1 << 20)
-LOCAL_SOCKETS = SHARED_MEMORY._replace(halve_up_to=1 << 20)
+# Socket buffers take up the cache, so windows are small. And with one host, halving crosses no network.
+LOCAL_SOCKETS = SHARED_MEMORY._replace(window=1 << 20, halve_up_to=1 << 20)
 
 
 def choose(hosts: int, shared_memory: bool) -> Tuning:

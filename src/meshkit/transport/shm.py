@@ -170,9 +170,9 @@ class ShmReceiveLink(_Ring, ReceiveLink):
         offset = position % self._capacity + DATA + 8
         size = words[(offset >> 3) - 1]
         end = position + (size + _FRAME_PAD & _WHOLE)
-        body = self._map[offset : offset + size]
-        if end > words[_WRITTEN] or len(body) != size or not size:  # still on its way, or wrapped
+        if end > words[_WRITTEN] or offset + size > DATA + self._capacity or not size:  # still on its way, or wrapped
             return None
+        body = self._map[offset : offset + size]
         words[_READ] = self._position = end
         if words[_WRITER_ASLEEP]:
             self._wake(_WRITER_ASLEEP)

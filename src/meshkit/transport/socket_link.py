@@ -1,9 +1,9 @@
 """Links over sockets: TCP, TLS, or a Unix socket where shared memory cannot serve.
 
 A link begins as one connection, or *flow*. Between hosts it opens more once data backs up, since one flow fills neither
-a long link nor a cloud's. Its bytes are cut into *stripes*, and each but the first begins with one byte: the number of
-the flow that will carry the stripe after it. So the receiver always knows the one socket to read, and what arrives
-early waits in the kernel.
+a long link nor a cloud's. Its bytes are cut into *stripes*, and each but the first has a header: its own length, and
+the number of the flow that will carry the stripe after it. So the receiver always knows the one socket to read, and
+what arrives early waits in the kernel.
 """
 
 from __future__ import annotations
@@ -11,16 +11,21 @@ from __future__ import annotations
 import select
 import socket
 import ssl
+import struct
 from collections.abc import Callable
 
 from meshkit.process.interrupts import reraise_interrupt
 from meshkit.transport import tcp
 from meshkit.transport.link import ALIGN, FRAME_HEADER, Link, LinkClosedError, ReceiveLink, SendLink
 
-# The size of a stripe. It also keeps each system call short, so that the other direction gets its turn.
+# The longest stripe of a link that may have several flows. No system call moves more, so that the other direction
+# gets its turn.
 STRIPE = 512 << 10
 MOST_FLOWS = 8
 _SMALL_FRAME = 1024
+_STRIPE_HEADER, _LONGEST_STRIPE = struct.Struct("<IB"), 1 << 31
+# Holds a header back for the data behind it. A packet of its own would wake the receiver for nothing.
+_MORE = getattr(socket, "MSG_MORE", 0)
 
 
 def _nothing_moved(error: OSError) -> int:
@@ -42,9 +47,11 @@ class _SocketLink(Link):
         # The connections by number. The event loop adds one by replacing the dict, so readers need no lock.
         self.flows = {0: connection}
         self._socket, self.descriptor = connection, connection.fileno()
-        # The bytes that are left of this stripe, or 0 before its first byte; and the flow of the next.
+        # The bytes that are left of this stripe, or 0 until its header has passed; and the flow of the next.
         self._left = STRIPE
-        self._following: int | None = 0
+        self._following = 0
+        # The part of a header that has arrived, or that is still to be sent.
+        self._header = b""
         if isinstance(connection, ssl.SSLSocket):
             self.transport = "tls"
         else:
@@ -65,7 +72,7 @@ class _SocketLink(Link):
     def _end_stripe(self) -> None:
         if self._following not in self.flows:
             raise LinkClosedError
-        self._socket, self._following = self.flows[self._following], None
+        self._socket = self.flows[self._following]
         self.descriptor = self._socket.fileno()
 
 
@@ -74,8 +81,10 @@ class SocketSendLink(_SocketLink, SendLink):
 
     def __init__(self, peer: int, connection: socket.socket) -> None:
         super().__init__(peer, connection)
-        # Opens further flows in the background. It is called once at most.
+        # Opens further flows in the background. A link within a host has none.
         self.widen: Callable[[], None] | None = None
+        self._has_widened = False
+        self._length = 0  # of the stripe whose header is being sent
 
     @property
     def round_trip(self) -> float:
@@ -83,12 +92,9 @@ class SocketSendLink(_SocketLink, SendLink):
 
     def write(self, piece: memoryview) -> int:
         try:
-            if not self._left:
-                if self._following is None:
-                    self._following = self._choose_flow()
-                self._socket.send(bytes([self._following]))
-                self._left = STRIPE
-            count = self._socket.send(piece[: self._left])
+            while not self._left:
+                self._send_header(len(piece))
+            count = self._socket.send(piece[: min(self._left, STRIPE)])
         except OSError as error:
             return _nothing_moved(error)
         self._left -= count
@@ -96,17 +102,31 @@ class SocketSendLink(_SocketLink, SendLink):
             self._end_stripe()
         return count
 
+    def _send_header(self, waiting: int) -> None:
+        """Sends what it can of the header of a stripe that begins with a piece of `waiting` bytes."""
+        if not self._header:
+            if self.widen is None:
+                self._length = _LONGEST_STRIPE
+            else:
+                # A stripe that ends where its piece does takes one system call.
+                self._length = max(STRIPE // 8, min(waiting, STRIPE))
+                self._following = self._choose_flow()
+            self._header = _STRIPE_HEADER.pack(self._length, self._following)
+        count = self._socket.send(self._header, 0 if self.transport == "tls" else _MORE)
+        self._header = self._header[count:]
+        if not self._header:
+            self._left = self._length
+
     def _choose_flow(self) -> int:
         """Returns the present flow while that keeps up, and otherwise the one with the shortest queue."""
-        flows = self.flows
-        present = next(number for number, flow in flows.items() if flow is self._socket)
-        if (len(flows) == 1 and not self.widen) or tcp.queued_bytes(self._socket) < STRIPE // 2:
+        flows, present = self.flows, self._following
+        if tcp.queued_bytes(self._socket) < STRIPE // 2:
             return present
-        if widen := self.widen:
-            self.widen = None
-            widen()
+        if self.widen and not self._has_widened:
+            self._has_widened = True
+            self.widen()
         queued = {number: tcp.queued_bytes(flow) for number, flow in flows.items()}
-        queued[present] += STRIPE  # the stripe that it is about to carry
+        queued[present] += self._length  # the stripe that it is about to carry
         return min(queued, key=queued.__getitem__)
 
 
@@ -135,12 +155,9 @@ class SocketReceiveLink(_SocketLink, ReceiveLink):
 
     def read_into(self, piece: memoryview) -> int:
         try:
-            if not self._left:
-                number = self._socket.recv(1)
-                if not number:
-                    raise LinkClosedError
-                self._following, self._left = number[0], STRIPE
-            count = self._socket.recv_into(piece[: self._left])
+            while not self._left:
+                self._read_header()
+            count = self._socket.recv_into(piece[: min(self._left, STRIPE)])
         except OSError as error:
             return _nothing_moved(error)
         if not count:
@@ -149,3 +166,13 @@ class SocketReceiveLink(_SocketLink, ReceiveLink):
         if not self._left:
             self._end_stripe()
         return count
+
+    def _read_header(self) -> None:
+        """Reads what has arrived of a stripe's header."""
+        more = self._socket.recv(_STRIPE_HEADER.size - len(self._header))
+        if not more:
+            raise LinkClosedError
+        self._header += more
+        if len(self._header) == _STRIPE_HEADER.size:
+            self._left, self._following = _STRIPE_HEADER.unpack(self._header)
+            self._header = b""
