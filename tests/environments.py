@@ -21,7 +21,8 @@ def with_torch(release):
 
 def _made(name, creation, requirements):
     folder = ROOT / f".venv-{name}"
-    stamp, wanted = folder / ".requirements", "\n".join([*requirements, (ROOT / "pyproject.toml").read_text()])
+    project = (ROOT / "pyproject.toml").read_text().partition("[tool.")[0]  # the tools' settings install nothing
+    stamp, wanted = folder / ".requirements", "\n".join([*requirements, project])
     with open(ROOT / f".venv-{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not stamp.exists() or stamp.read_text() != wanted:

@@ -13,7 +13,7 @@ from meshkit.values.memory import Array, bytes_of, fill, paired_boxes
 
 
 def _runs(arrays: Sequence[Array], tuning: Tuning) -> Iterator[int | list[int]]:
-    """The index of each large array, and the indices of each batch of small ones."""
+    """Yields the index of each large array, and the indices of each batch of small ones."""
     batch: list[int] = []
     batched = 0
     for index, array in enumerate(arrays):
@@ -30,22 +30,24 @@ def _runs(arrays: Sequence[Array], tuning: Tuning) -> Iterator[int | list[int]]:
 
 
 def _stages(array: Array, tuning: Tuning) -> Iterator[tuple[int, Array]]:
-    """For a strided array: where each segment starts, and fresh memory for it."""
+    """Yields, for each segment of a strided array, its first element's index and fresh memory to hold it."""
     step = max(1, tuning.segment // (array.itemsize * ALIGN)) * ALIGN
     for start in range(0, array.size, step):
         yield start, np.empty(min(step, array.size - start), array.dtype)
 
 
 def outgoing(arrays: Sequence[Array], tuning: Tuning, copies: Sequence[Array | None] = ()) -> Iterator[memoryview]:
-    """Also fills `copies`, if given, a segment at a time while that is in the cache."""
+    """Yields the pieces in which arrays are sent. It also fills `copies`, a segment at a time while that is cached."""
+    copies = copies or [None] * len(arrays)
     for run in _runs(arrays, tuning):
         if isinstance(run, list):
-            for index in run if copies else ():
-                if (small_copy := copies[index]) is not None:
+            for index in run:
+                small_copy = copies[index]
+                if small_copy is not None:
                     small_copy[...] = arrays[index]
             yield memoryview(b"".join([arrays[index].tobytes() for index in run]))
             continue
-        array, copy = arrays[run], copies[run] if copies else None
+        array, copy = arrays[run], copies[run]
         if copy is not None and not array.flags.c_contiguous:
             copy[...] = array
             array, copy = copy, None
@@ -61,11 +63,13 @@ def outgoing(arrays: Sequence[Array], tuning: Tuning, copies: Sequence[Array | N
             # Half a segment, since the cache must hold it twice.
             step = max(ALIGN, tuning.segment // 2)
             for start in range(0, len(memory), step):
-                copied[start : start + step] = part_memory = memory[start : start + step]
-                yield part_memory
+                piece = memory[start : start + step]
+                copied[start : start + step] = piece
+                yield piece
 
 
 def incoming(arrays: Sequence[Array], tuning: Tuning, forward: Sequence[int]) -> Iterator[Piece]:
+    """Yields the pieces in which arrays arrive. Each is also passed on to the ranks in `forward`."""
     for run in _runs(arrays, tuning):
         if isinstance(run, list):
             batch = memoryview(bytearray(sum(arrays[index].nbytes for index in run)))

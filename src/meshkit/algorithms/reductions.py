@@ -26,36 +26,38 @@ _EMPTY = np.empty(0)
 
 
 class ArrayReducer:
-    """For the arrays of one call that share an arithmetic."""
+    """Reduces those arrays of one call that share an arithmetic: an operation and a dtype to accumulate in."""
 
     def __init__(self, call: Call, executor: Executor, arithmetic: Arithmetic) -> None:
         self._topology, self._executor, self._arithmetic = call.topology, executor, arithmetic
         self._tuning = tuning = call.scope.tuning
         self._shared_slots = call.scope.rounds.shared_slots
         itemsize = arithmetic.accumulator.itemsize
-        # In elements.
+        # These sizes count elements.
         self._segment = tuning.segment // itemsize  # a multiple of ALIGN bytes, so the receiver may cut there
-        self._chunk = (
-            min(tuning.segment * tuning.segments_in_flight, tuning.window // call.topology.size) // itemsize or 1
-        )
+        chunk_bytes = min(tuning.segment * tuning.segments_in_flight, tuning.window // call.topology.size)
+        self._chunk = max(chunk_bytes // itemsize, 1)
         self._batch = max(tuning.batch // itemsize, self._chunk * call.topology.size)
         self._fuse_below = tuning.fuse_below // itemsize
-        # For a narrow dtype: what has arrived from each rank, and the room in which that is summed.
+        # For a narrow dtype: what has arrived from each rank, and the buffers in which that is summed.
         self._parts: Array = _EMPTY
         self._accumulators: list[Array] = []
 
     def all_reduce(self, pairs: Sequence[BufferPair]) -> Steps[None]:
+        """Gives every rank all the results: in shared memory if it can, and else by each window's best schedule."""
         topology, staging = self._topology, StagingBuffer(self._arithmetic)
         if self._shared_slots:
-            yield from self._all_reduce_on(self._shared_slots, pairs)
+            yield from self._all_reduce_in_slots(self._shared_slots, pairs)
             return
         if self._arithmetic.is_narrow:
             yield from self._all_reduce_narrow(pairs)
             return
         for batch in staging.spans(pairs, self._chunk * topology.size, self._fuse_below, self._batch):
-            small, large = list[list[Span]](), list[list[Span]]()
-            for span in batch:
-                (small if self._tuning.prefers_halving(topology.size, span[1].nbytes) else large).append([span])
+            small: list[list[Span]] = []
+            large: list[list[Span]] = []
+            for mine, out in batch:
+                is_small = self._tuning.prefers_halving(topology.size, out.nbytes)
+                (small if is_small else large).append([(mine, out)])
             if large:
                 yield from self._run(schedules.ring_all_reduce(topology), large, topology.size)
             if small and topology.host_count > 1:
@@ -64,42 +66,56 @@ class ArrayReducer:
                 yield from self._run(schedules.halving_all_reduce(topology), small, topology.size)
 
     def all_reduce_in_order(self, pairs: Sequence[BufferPair], order: ReductionOrder) -> Steps[None]:
-        """For small arrays. Every element is combined in the same order, wherever it lies."""
+        """All-reduces small arrays. Every element is combined in the same order, wherever it lies."""
         if self._shared_slots:
-            yield from self._all_reduce_on(self._shared_slots, pairs)
+            yield from self._all_reduce_in_slots(self._shared_slots, pairs)
             return
         schedule = schedules.ordered_all_reduce(self._topology.rank, order.pairs_of(self._topology.size))
         yield from self._run_whole(schedule, pairs, self._chunk * self._topology.size)
 
     def _run_whole(self, schedule: Schedule, pairs: Sequence[BufferPair], capacity: int) -> Steps[None]:
-        """For a schedule with one chunk."""
+        """Runs a schedule that has only one chunk, on windows of at most `capacity` elements."""
         for batch in StagingBuffer(self._arithmetic).spans(pairs, capacity, self._fuse_below, self._batch):
             yield from self._run(schedule, [[span] for span in batch], 1)
 
-    def _all_reduce_on(self, shared_slots: SharedSlots, pairs: Sequence[BufferPair]) -> Steps[None]:
-        """Each rank lays out the others' chunks in its window, where each then replaces its own with their sum."""
-        rank, size, staging = shared_slots.rank, self._topology.size, self._staging_for(pairs[0])
+    def _all_reduce_in_slots(self, shared_slots: SharedSlots, pairs: Sequence[BufferPair]) -> Steps[None]:
+        """All-reduces through the ranks' windows of shared memory.
+
+        Each rank copies the others' chunks of its data into its own window. Each then sums its chunk of all windows,
+        and writes the sum back over the parts, from where the others copy it out.
+        """
+        rank, size = shared_slots.rank, self._topology.size
+        staging = self._staging_for(pairs[0])
         capacity = min(self._tuning.window, WINDOW) // self._arithmetic.accumulator.itemsize
         for ((mine, out),) in staging.spans(pairs, capacity, self._fuse_below, batch=0):
+            # Chunks end at whole cache lines, so that no two ranks write to one.
             line = max(ALIGN // out.itemsize, 1)
             start, stop = (min(-(-len(out) * r // (size * line)) * line, len(out)) for r in (rank, rank + 1))
-            laid: list[Array] = [np.frombuffer(window, out.dtype, len(out)) for window in shared_slots.windows]
-            own, parts, total = laid[rank], [window[start:stop] for window in laid], out[start:stop]
-            own[:start], own[stop:], parts[rank] = mine[:start], mine[stop:], mine[start:stop]
+            shared: list[Array] = [np.frombuffer(window, out.dtype, len(out)) for window in shared_slots.windows]
+            own = shared[rank]
+            own[:start] = mine[:start]
+            own[stop:] = mine[stop:]
             yield from self._executor.meet(shared_slots, out.nbytes)
-            self._arithmetic.reduce_over(parts, parts[rank == 0], total, self._accumulators)
+
+            parts = [window[start:stop] for window in shared]
+            parts[rank] = mine[start:stop]
+            total = out[start:stop]
+            scratch = parts[1] if rank == 0 else parts[0]
+            self._arithmetic.reduce_over(parts, scratch, total, self._accumulators)
             for part in parts[:rank] + parts[rank + 1 :]:
                 part[:] = total
             yield from self._executor.meet(shared_slots, out.nbytes)
-            out[:start], out[stop:] = own[:start], own[stop:]
+
+            out[:start] = own[:start]
+            out[stop:] = own[stop:]
 
     def _staging_for(self, pair: BufferPair) -> StagingBuffer:
-        """Narrow numbers stay as they are."""
+        """Returns a staging buffer that leaves numbers of a narrow dtype as they are."""
         narrow = self._arithmetic._replace(op="sum", accumulator=pair.source.dtype.newbyteorder("="), foreign=None)
         return StagingBuffer(narrow if self._arithmetic.is_narrow else self._arithmetic)
 
     def _all_reduce_narrow(self, pairs: Sequence[BufferPair]) -> Steps[None]:
-        """Each rank sums its own chunk of a window, and rounds it once. The chunks then go round in 16 bits."""
+        """All-reduces 16-bit floats. Each rank sums its chunk and rounds it once, and the chunks then go round."""
         topology, size = self._topology, self._topology.size
         for batch in self._staging_for(pairs[0]).spans(pairs, self._chunk * size, self._fuse_below, self._batch):
             shares = [[_share_of(span, rank, size) for span in batch] for rank in range(size)]
@@ -108,7 +124,7 @@ class ArrayReducer:
             yield from self._move(schedules.ring_all_gather(topology), results, results)
 
     def _scatter_narrow(self, shares: Sequence[Sequence[Span]]) -> Steps[None]:
-        """For each rank, its flat arrays of a narrow dtype. Of the results only this rank's are written."""
+        """Reduce-scatters flat arrays of a narrow dtype. `shares` has each rank's, of which we write our own."""
         topology, own = self._topology, shares[self._topology.rank]
         if not self._tuning.sends_narrow_parts(topology):
             pairs = [[BufferPair(mine, out if share is own else None) for mine, out in share] for share in shares]
@@ -118,8 +134,8 @@ class ArrayReducer:
         ends = list(itertools.accumulate([len(mine) for mine, _ in own], initial=0))
         if len(self._parts) < topology.size * ends[-1]:
             self._parts = np.empty(topology.size * (ends[-1] + len(own)), own[0][0].dtype)
-        rooms = [self._parts[rank * ends[-1] :] for rank in range(topology.size)]
-        parts = [[room[start:stop] for start, stop in itertools.pairwise(ends)] for room in rooms]
+        buffers = [self._parts[rank * ends[-1] :] for rank in range(topology.size)]
+        parts = [[buffer[start:stop] for start, stop in itertools.pairwise(ends)] for buffer in buffers]
         sources = [[mine for mine, _ in share] for share in shares]
         yield from self._move(schedules.direct_all_to_all(topology), sources, parts)
         parts[topology.rank] = sources[topology.rank]
@@ -127,22 +143,23 @@ class ArrayReducer:
             if len(out):
                 self._arithmetic.reduce_narrow(arrived, out, self._accumulators)
 
-    def _move(self, schedule: Schedule, sources: Sequence[list[Array]], rooms: Sequence[list[Array]]) -> Steps[None]:
-        """Each chunk is a list of arrays."""
+    def _move(self, schedule: Schedule, sources: Sequence[list[Array]], buffers: Sequence[list[Array]]) -> Steps[None]:
+        """Runs a schedule that only moves data. Each chunk is a list of arrays."""
         tuning, chain = self._tuning, itertools.chain.from_iterable
         return self._executor.run(
             schedule,
             lambda steps: chain([pieces.outgoing(sources[step.chunks.start], tuning) for step in steps]),
-            lambda steps: chain([pieces.incoming(rooms[step.chunks.start], tuning, step.forward) for step in steps]),
+            lambda steps: chain([pieces.incoming(buffers[step.chunks.start], tuning, step.forward) for step in steps]),
         )
 
     def reduce(self, pairs: Sequence[BufferPair], root: int) -> Steps[None]:
+        """Gives the root all the results."""
         is_tree = self._tuning.prefers_tree(self._topology, sum([pair.source.nbytes for pair in pairs]))
         schedule = (schedules.tree_reduce if is_tree else schedules.pipeline_reduce)(self._topology, root)
         return self._run_whole(schedule, pairs, self._chunk * 2)
 
     def reduce_scatter(self, shares: Sequence[Sequence[BufferPair]]) -> Steps[None]:
-        """`shares` has, for each rank, the arrays whose results are to end up there."""
+        """Gives each rank its share of the results. `shares` has the arrays for each rank."""
         cut = [windows(share, self._chunk, self._fuse_below) for share in shares]
         rows = ([window or [] for window in row] for row in itertools.zip_longest(*cut))
         if not (self._arithmetic.is_narrow and self._tuning.sends_narrow_parts(self._topology)):
@@ -157,20 +174,21 @@ class ArrayReducer:
             yield from self._run(schedules.ring_reduce_scatter(topology), list(zip(*shares, strict=True)), 1)
 
     def _load_shares(self, rows: Iterable[list[Window]], stagings: list[StagingBuffer]) -> Iterator[list[list[Span]]]:
-        """A row has a window for each rank. Yields each rank's batch, and stores this rank's when asked for more."""
+        """Yields a batch for each rank, and stores ours when asked for more. A row has a window for each rank."""
         for batch in batches(rows, lambda row: sum(map(length_of, row)), self._batch):
             yield [staging.load([row[rank] for row in batch]) for rank, staging in enumerate(stagings)]
             stagings[self._topology.rank].store()
 
     def _run(self, schedule: Schedule, batch: Sequence[Sequence[Span]], chunks_in_each: int) -> Steps[None]:
-        """Each entry of the batch has all the schedule's chunks.
+        """Runs a schedule on a batch, of which each entry has all the schedule's chunks.
 
-        Its spans are cut evenly into so many chunks each, and no step's chunks lie in two of them.
+        An entry's spans are cut evenly into `chunks_in_each`, and no step's chunks lie in two of them.
         """
         segment, ufunc = self._segment, self._arithmetic.ufunc
         last = self._arithmetic.last_step(self._topology.size)
 
         def locate(chunks: range) -> Iterator[tuple[Array, Array, int, int]]:
+            """Yields, for each entry, the span that has these chunks, and their bounds in it."""
             index, first = divmod(chunks.start, chunks_in_each)
             for spans in batch:
                 mine, out = spans[index]
@@ -201,13 +219,14 @@ class ArrayReducer:
 
 
 def _share_of(span: Span, rank: int, size: int) -> Span:
+    """Returns a rank's chunk of a span."""
     mine, out = span
     cut = slice(len(out) * rank // size, len(out) * (rank + 1) // size)
     return mine[cut], out[cut]
 
 
 def quietly(steps: Steps[None]) -> Steps[None]:
-    """For every reduction's steps. A rank that is set to raise on overflow would leave the others in mid-call."""
+    """Takes a reduction's steps with NumPy's errors off. A rank that raised on overflow would leave in mid-call."""
     while True:
         with np.errstate(all="ignore"):
             awaited = next(steps, None)

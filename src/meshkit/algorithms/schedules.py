@@ -18,13 +18,15 @@ from meshkit.core.topology import Topology, binomial_tree
 
 
 class Send(NamedTuple):
+    """Sends chunks of the input, or else of the result."""
+
     peer: int
     chunks: range
     from_input: bool
 
 
 class Receive(NamedTuple):
-    """Overwrites the result."""
+    """Receives chunks into the result, and forwards them to some peers."""
 
     peer: int
     chunks: range
@@ -43,10 +45,12 @@ class Reduce(NamedTuple):
 
 
 class Round:
+    """Steps that run at the same time."""
+
     def __init__(
         self, sends: Sequence[Send] = (), receives: Sequence[Receive | Reduce] = (), copies: Sequence[range] = ()
     ) -> None:
-        """`copies` go from the input to the result, before the rest."""
+        """The chunks in `copies` are first copied from the input to the result."""
         self.sends, self.receives, self.copies = sends, receives, copies
         # The steps by peer. One that is only forwarded to has none.
         self.targets: dict[int, list[Send]] = {peer: [] for step in receives for peer in step.forward}
@@ -71,24 +75,26 @@ def _one(chunk: int) -> range:
 
 @_cached
 def ring_all_gather(topology: Topology) -> Schedule:
-    """P - 1 steps, in which each link carries every chunk but one."""
+    """All-gathers in P - 1 steps, in which each link carries every chunk but one."""
     if topology.size == 1:
         return ()
     return (Round((Send(topology.next, _one(topology.rank), True),), _spreading(topology)),)
 
 
 def _spreading(topology: Topology) -> tuple[Receive, ...]:
+    """Returns the steps that receive every other rank's chunk, and pass it on."""
     owners = map(topology.behind, range(1, topology.size))
     return tuple(Receive(topology.previous, _one(owner), _onward(topology, owner)) for owner in owners)
 
 
 def _onward(topology: Topology, origin: int) -> tuple[int, ...]:
+    """Returns the next rank on the ring, unless the data has come from there."""
     return () if topology.next == origin else (topology.next,)
 
 
 @_cached
 def ring_reduce_scatter(topology: Topology) -> Schedule:
-    """A chunk starts just after its owner, and gathers a contribution at each of P - 1 steps on its way there."""
+    """Reduce-scatters in P - 1 steps. A chunk starts just after its owner, and gains a contribution at each step."""
     if topology.size == 1:
         return ()
     passing = [
@@ -101,7 +107,7 @@ def ring_reduce_scatter(topology: Topology) -> Schedule:
 
 @_cached
 def ring_all_reduce(topology: Topology) -> Schedule:
-    """Each finished chunk goes round once more. A rank sends 2 (P - 1) / P of the data, all to one neighbour."""
+    """Reduce-scatters, and sends each finished chunk round. A rank sends 2 (P - 1) / P of the data, to one peer."""
     if topology.size == 1:
         return ()
     (first_half,) = ring_reduce_scatter(topology)
@@ -131,7 +137,7 @@ def pipeline_reduce(topology: Topology, root: int) -> Schedule:
 
 
 def _tree(topology: Topology, root: int) -> tuple[int | None, list[int]]:
-    """The root leads its host."""
+    """Returns this rank's parent and children. The root is the leader of its host."""
     by_host = [sorted(local, key=lambda rank: rank != root) for local in topology.ranks_by_host]
     by_host.sort(key=lambda local: local[0] != root)
     (local,) = [local for local in by_host if topology.rank in local]
@@ -143,13 +149,14 @@ def _tree(topology: Topology, root: int) -> tuple[int | None, list[int]]:
 
 
 def _down(parent: int | None, children: list[int], chunks: range, from_input: bool) -> Schedule:
-    """The largest subtree has the longest way to go, and is served first."""
+    """Passes chunks down a tree. The largest subtree has the longest way to go, and is served first."""
     if parent is not None:
         return (Round(receives=(Receive(parent, chunks, tuple(children[::-1])),)),)
     return (Round([Send(child, chunks, from_input) for child in children[::-1]]),) if children else ()
 
 
 def _up(parent: int | None, children: list[int], chunks: range, ends_here: bool) -> Schedule:
+    """Reduces chunks up a tree, a child at a time."""
     rounds = [
         Round(receives=(Reduce(child, chunks, not index, ends_here and child == children[-1]),))
         for index, child in enumerate(children)
@@ -169,7 +176,7 @@ def tree_reduce(topology: Topology, root: int) -> Schedule:
 
 @_cached
 def ordered_all_reduce(rank: int, pairs: tuple[tuple[int, int], ...]) -> Schedule:
-    """Up to rank 0 and down again. In each pair, the second rank's total goes into the first's."""
+    """Reduces up a tree to rank 0, and broadcasts. In each pair, the second rank's total goes into the first's."""
     parent = next((first for first, second in pairs if second == rank), None)
     children = [second for first, second in pairs if first == rank]
     return (*_up(parent, children, _one(0), parent is None), *_down(parent, children, _one(0), from_input=False))
@@ -179,16 +186,16 @@ def ordered_all_reduce(rank: int, pairs: tuple[tuple[int, int], ...]) -> Schedul
 
 
 def _runs(first: int, count: int, size: int) -> list[range]:
-    """So many chunks from the first on, which may wrap round."""
+    """Returns `count` chunks from the first on, as two ranges if they wrap round."""
     first %= size
     return [run for run in (range(first, min(first + count, size)), range(first + count - size)) if run]
 
 
 @_cached
 def doubling_all_gather(topology: Topology) -> Schedule:
-    """Bruck's, and the opening round's. A rank sends its own chunk and those just below, and so doubles them.
+    """All-gathers by Bruck's algorithm, as the opening round does.
 
-    Its own is in its result already.
+    A rank sends its own chunk and those just below, and so doubles them. Its own is in its result already.
     """
     rank, size = topology.rank, topology.size
     return tuple(
@@ -202,7 +209,7 @@ def doubling_all_gather(topology: Topology) -> Schedule:
 
 @_cached
 def halving_all_reduce(topology: Topology) -> Schedule:
-    """The ring's bytes in 2 ceil(log2 P) steps.
+    """All-reduces by recursive halving and doubling, with the ring's bytes in 2 ceil(log2 P) steps.
 
     Rank r ends the first half with chunk r. At distance d it hands on the chunks from r + d up, and adds to
     those from r up.
@@ -221,7 +228,7 @@ def halving_all_reduce(topology: Topology) -> Schedule:
 
 @_cached
 def hierarchical_all_reduce(topology: Topology) -> Schedule:
-    """For several hosts, with a chunk for each. Only their leaders use the network, by halving and doubling."""
+    """Reduces within each host, then among their leaders by halving, and broadcasts. Each host has a chunk."""
     (parent, children), whole = binomial_tree(topology.local_ranks, topology.rank), range(topology.host_count)
     across: list[Round] = []
     if parent is None:
@@ -264,6 +271,6 @@ def pairwise_all_to_all(topology: Topology) -> Schedule:
 
 @_cached
 def direct_all_to_all(topology: Topology) -> Schedule:
-    """All at once, for parts that are small enough to share the links."""
+    """Exchanges with all peers in one round."""
     rounds = pairwise_all_to_all(topology)
     return (Round([each.sends[0] for each in rounds], [each.receives[0] for each in rounds]),) if rounds else ()

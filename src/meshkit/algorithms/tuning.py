@@ -1,6 +1,6 @@
 """The one table that chooses algorithms and sizes. docs/performance.md has the measurements behind it.
 
-A choice may depend only on facts that all ranks of the group share.
+A choice may depend only on what all ranks of the group know alike.
 """
 
 from __future__ import annotations
@@ -9,12 +9,15 @@ from typing import NamedTuple
 
 from meshkit.core.topology import Topology
 
+# Up to this many ranks, each may have a link to every other.
 _MOST_DIRECT = 32
-# In bytes a second: all the copies together that data in a frame goes through.
+# The rate, in bytes a second, of all the copies together that data in a frame goes through.
 _COPYING = 1e9
 
 
 class Tuning(NamedTuple):
+    """The sizes, in bytes, for one kind of group, and the choices that follow from them."""
+
     # A value up to this size travels in the opening round: O(log P) steps in place of a ring's O(P).
     inline: int
     # Where every rank gets every value, the sum of all of them is bounded too.
@@ -41,22 +44,27 @@ class Tuning(NamedTuple):
     halve_up_to: int
 
     def broadcast_limit(self, round_trip: float) -> int:
-        """The most that a broadcast sends in the opening round. That saves its data a way, and costs some copies."""
+        """Returns the most that a broadcast sends in the opening round, which saves a trip and costs some copies."""
         return max(self.inline, int(min(_COPYING * round_trip, self.slots_total)))
 
     def prefers_halving(self, size: int, window: int) -> bool:
+        """Returns whether a window of so many bytes is reduced by halving and doubling, and not on the ring."""
         return size > 3 and window <= self.halve_up_to  # up to three ranks, the ring takes no more steps
 
     def prefers_tree(self, topology: Topology, nbytes: float) -> bool:
-        """A tree's root sends all of the data log P times. A pipeline takes the time of a segment at each hop."""
+        """Returns whether a broadcast or a reduction to a root takes a tree, and not a pipeline along the ring.
+
+        A tree's root sends all of the data log P times. A pipeline takes the time of a segment at each hop.
+        """
         hops = (topology.host_count if topology.host_count > 1 else topology.size) - 1
         is_small = nbytes <= self.segment
         return topology.size > 3 and (is_small or nbytes * (hops.bit_length() - 1) < self.segment * (hops - 1))
 
     def sends_narrow_parts(self, topology: Topology) -> bool:
-        """Whether 16-bit floats go straight to the rank that sums them. Otherwise their sums take the ring, in 32 bits.
+        """Returns whether 16-bit floats go straight to the rank that sums them.
 
-        Going straight takes a link to every rank, and each rank of a host then sends its share across the network.
+        Otherwise their sums take the ring, in 32 bits. Going straight takes a link to every rank, and each rank of a
+        host then sends its share across the network.
         """
         return topology.size <= _MOST_DIRECT and (topology.host_count == 1 or topology.size <= 2 * topology.host_count)
 
@@ -65,6 +73,7 @@ class Tuning(NamedTuple):
         return size <= _MOST_DIRECT
 
     def inline_limit(self, size: int) -> int:
+        """Returns the most that each rank may put into the opening round when all do."""
         return min(self.inline, self.inline_total // size)
 
 
@@ -87,4 +96,7 @@ LOCAL_SOCKETS = SHARED_MEMORY._replace(window=1 << 20, halve_up_to=1 << 20)
 
 
 def choose(hosts: int, shared_memory: bool) -> Tuning:
-    return NETWORK if hosts > 1 else SHARED_MEMORY if shared_memory else LOCAL_SOCKETS
+    """Returns the table for a group."""
+    if hosts > 1:
+        return NETWORK
+    return SHARED_MEMORY if shared_memory else LOCAL_SOCKETS

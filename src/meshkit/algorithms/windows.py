@@ -1,8 +1,8 @@
 """Cuts the arrays of a reduction into windows, so that its memory stays bounded and in the cache.
 
-A *buffer pair* is one array and the place for its result. A *window* is the part of the pairs that is reduced
+A *buffer pair* is one array and the memory for its result. A *window* is the part of the pairs that is reduced
 in one pass. Windows depend on shapes and dtypes alone. Whether a rank works in its arrays' own memory or
-in a staged copy (for strides, widening, or many small arrays) is its own affair.
+in a staged copy (for strides, widening, or many small arrays) concerns no other rank.
 
 A *batch* is the windows that travel together, so that a long link has enough in flight. It changes no result.
 """
@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 
 class BufferPair(NamedTuple):
+    """An array to reduce, and the array for its result."""
+
     source: Array
     # The same array for a reduction in place; None where the result is not wanted.
     result: Array | None
@@ -32,7 +34,7 @@ Span = tuple[Array, Array]
 
 
 def windows(pairs: Sequence[BufferPair], capacity: int, fuse_below: int) -> Iterator[Window]:
-    """Large pairs are cut into windows of equal size. Small ones are fused."""
+    """Yields windows of at most `capacity` elements. A large pair is cut evenly, and small ones are fused."""
     fused: Window = []
     count = 0
     for pair in pairs:
@@ -56,7 +58,7 @@ def length_of(window: Window) -> int:
 
 
 def batches(items: Iterable[T], length: Callable[[T], int], capacity: int) -> Iterator[list[T]]:
-    """Each has at least one item."""
+    """Yields runs of items whose lengths add up to at most `capacity`, or else single items."""
     batch: list[T] = []
     count = 0
     for item in items:
@@ -81,7 +83,8 @@ class StagingBuffer:
         """Loads each batch in turn, and stores it when the next is asked for."""
         source, result = pairs[0]
         if len(pairs) == 1 and result is source and self._arithmetic.is_direct(source):  # a gradient bucket, say
-            flat, parts = source.ravel(), -(-source.size // capacity)
+            flat = source.ravel()
+            parts = -(-source.size // capacity)
             cuts = (flat[len(flat) * part // parts : len(flat) * (part + 1) // parts] for part in range(parts))
             for spans in batches(cuts, len, batch):
                 yield [(span, span) for span in spans]
@@ -91,21 +94,27 @@ class StagingBuffer:
             self.store()
 
     def load(self, batch: list[Window]) -> list[Span]:
-        lengths, spans, used = list(map(length_of, batch)), [], 0
+        """Returns each window's span. What cannot be reduced where it lies is copied into the buffer."""
+        lengths = [length_of(window) for window in batch]
+        spans = []
+        used = 0
         self._unstored = []
         for window, length in zip(batch, lengths, strict=True):
             mine, out = self._in_place(window)
             if out is None:
                 if self._buffer is None or len(self._buffer) < sum(lengths):
                     self._buffer = np.empty(sum(lengths), self._arithmetic.accumulator)
-                out, used = self._buffer[used : used + length], used + length
+                out = self._buffer[used : used + length]
+                used += length
                 self._unstored.append((window, out))
             if mine is None:
-                self._widen(window, mine := out)
+                self._widen(window, out)
+                mine = out
             spans.append((mine, out))
         return spans
 
     def store(self) -> None:
+        """Copies the last batch's results from the buffer to where they belong."""
         for window, flat in self._unstored:
             self._copy(window, flat, 1, self._arithmetic.narrow)
 
@@ -120,6 +129,7 @@ class StagingBuffer:
         return mine, result.ravel()[start:stop] if result is not None and self._arithmetic.is_direct(result) else None
 
     def _widen(self, window: Window, flat: Array) -> None:
+        """Copies a window's inputs into `flat`, in the accumulator's dtype."""
         arithmetic = self._arithmetic
         if len(window) > 1 and not (arithmetic.foreign or arithmetic.op == TRUNCATED_MEAN):  # fused pairs are whole
             np.concatenate([pair.source for pair, _, _ in window], axis=None, out=flat, casting="unsafe")
@@ -128,9 +138,11 @@ class StagingBuffer:
 
     @staticmethod
     def _copy(window: Window, flat: Array, side: int, copy: Callable[[Array, Array], None]) -> None:
+        """Calls `copy` with each part of a window's sources (side 0) or results (side 1), and its part of `flat`."""
         done = 0
         for pair, start, stop in window:
-            array, part = pair[side], flat[done : done + stop - start]
+            array = pair[side]
+            part = flat[done : done + stop - start]
             done += stop - start
             if array is not None and array.size == len(part):
                 copy(array, part.reshape(array.shape))
