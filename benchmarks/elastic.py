@@ -118,7 +118,7 @@ def give_state(rank: int, flags: Flags, is_newcomer: bool = False) -> tuple[floa
     import meshkit
 
     state = {f"layer {index}": np.full(STATE // 64 // 4, 1.0 + is_newcomer, np.float32) for index in range(64)}
-    transfer, ended, before = 0.0, 0.0, peak_memory()
+    transfer, ended, before = 0.0, 0.0, 0
     for step in meshkit.steps(state):
         if step.number > 0 and meshkit.world_size() == 2:
             transfer = time.perf_counter() - ended
@@ -127,7 +127,8 @@ def give_state(rank: int, flags: Flags, is_newcomer: bool = False) -> tuple[floa
             if rank == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
             time.sleep(0.05)
-        if step.committed:
+        if step.committed and not before:
+            before = peak_memory()  # it includes the copies for a rollback
             flags.set("alone")
         ended = time.perf_counter()
     memory = peak_memory() - before
