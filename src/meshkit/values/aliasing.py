@@ -1,4 +1,8 @@
-"""Which arrays and tensors share memory, wherever that memory is. Only addresses are looked at."""
+"""Finds the arrays and tensors that share memory. It looks only at addresses and strides, and never at the memory.
+
+`np.shares_memory` cannot serve. It takes no tensor that is on a GPU, and it tests one pair at a time, which is half a
+million tests for a model whose 1,000 parameters are views of one buffer.
+"""
 
 from __future__ import annotations
 
@@ -10,28 +14,31 @@ import numpy as np
 
 from meshkit.values.memory import may_overlap_itself
 
-Axes = tuple[tuple[int, int], ...]  # length, and stride in bytes
+Axes = tuple[tuple[int, int], ...]  # for each axis, its length and its stride in bytes
 
 
 class Tie(NamedTuple):
-    """A buffer that shares memory with others. It reads alike in any process whose buffers are tied alike."""
+    """Says that a buffer shares memory with others. It holds no address, so ranks can compare their ties."""
 
+    # The buffer's index in the list that was examined.
     buffer: int
-    # The earliest buffer that it is joined to, directly or through others.
+    # The index of the first buffer that it overlaps, directly or through others.
     first: int
-    # From that one's address, and its own strides. Neither is given where the two are the very same view.
+    # Its distance in bytes from that buffer, and its own strides. Two identical views keep these defaults.
     offset: int = 0
     strides: tuple[int, ...] | None = None
 
 
 class _StridedMemory(NamedTuple):
+    """Where the elements of a buffer are."""
+
     address: int
     itemsize: int
     axes: Axes
 
 
 class _ByteRuns(NamedTuple):
-    """The bytes of a view, as runs of one length that repeat along axes with growing strides."""
+    """The bytes of a buffer, as contiguous runs of `length` bytes that repeat along axes with growing strides."""
 
     start: int
     end: int
@@ -41,6 +48,7 @@ class _ByteRuns(NamedTuple):
 
 
 def overlaps_itself(buffer: Any) -> bool:
+    """Returns whether two elements of an array or tensor may share memory, as in an expanded view."""
     if isinstance(buffer, np.ndarray):
         strided = buffer.size > 0 and not buffer.flags.c_contiguous
         return strided and may_overlap_itself(buffer.shape, buffer.strides, buffer.itemsize)
@@ -48,38 +56,49 @@ def overlaps_itself(buffer: Any) -> bool:
 
 
 def ties(buffers: Sequence[Any]) -> tuple[Tie, ...]:
-    """Exact. Buffers that are slices, columns or tiles of one array take time n log n in their number."""
+    """Returns a `Tie` for each buffer that shares a byte with another, in the order of the buffers.
+
+    The answer is exact. For n slices, columns or tiles of one array it takes time n log n.
+    """
     if _are_plainly_apart(buffers):
         return ()
     found: list[Tie] = []
     distinct: dict[_StridedMemory, int] = {}
     for index, buffer in enumerate(buffers):
-        if (view := _view_of(buffer)) and (first := distinct.setdefault(view, index)) != index:
-            found.append(Tie(index, first))
+        if view := _view_of(buffer):
+            first = distinct.setdefault(view, index)
+            if first != index:
+                found.append(Tie(index, first))
     views = {index: view for view, index in distinct.items()}
-    earlier = {index: index for index in views}
-
-    def first_of(index: int) -> int:
-        while earlier[index] != index:
-            earlier[index] = earlier[earlier[index]]
-            index = earlier[index]
-        return index
-
-    for cluster in _clusters([_runs_of(index, view) for index, view in views.items()]):
-        for pair in _overlapping(cluster):
-            low, high = sorted(map(first_of, pair))
-            earlier[high] = low
-    firsts = {index: first_of(index) for index in views}
+    firsts = _first_overlapped(views)
     shared = {first for index, first in firsts.items() if index != first}
     for index, first in firsts.items():
         if first in shared:
             view = views[index]
-            found.append(Tie(index, first, view.address - views[first].address, tuple(s for _, s in view.axes)))
+            strides = tuple(stride for _, stride in view.axes)
+            found.append(Tie(index, first, view.address - views[first].address, strides))
     return tuple(sorted(found, key=lambda tie: tie.buffer))
 
 
+def _first_overlapped(views: dict[int, _StridedMemory]) -> dict[int, int]:
+    """Returns for each index the lowest one that it overlaps, directly or through others. This is a union-find."""
+    parents = {index: index for index in views}
+
+    def root_of(index: int) -> int:
+        while parents[index] != index:
+            parents[index] = parents[parents[index]]
+            index = parents[index]
+        return index
+
+    for cluster in _clusters([_runs_of(index, view) for index, view in views.items()]):
+        for pair in _overlapping(cluster):
+            low, high = sorted(map(root_of, pair))
+            parents[high] = low
+    return {index: root_of(index) for index in views}
+
+
 def _are_plainly_apart(buffers: Sequence[Any]) -> bool:
-    """The usual cases: arrays that own their memory, and contiguous tensors."""
+    """Returns True for the usual cases: distinct arrays that own their memory, or disjoint contiguous tensors."""
     owners, extents = set(), []
     for buffer in buffers:
         if isinstance(buffer, np.ndarray):
@@ -101,7 +120,7 @@ def _are_plainly_apart(buffers: Sequence[Any]) -> bool:
 
 
 def _view_of(buffer: Any) -> _StridedMemory | None:
-    """None if it is empty."""
+    """Returns where a buffer's elements are, or None if it is empty."""
     if 0 in buffer.shape:
         return None
     if isinstance(buffer, np.ndarray):
@@ -116,6 +135,7 @@ def _view_of(buffer: Any) -> _StridedMemory | None:
 
 
 def _runs_of(index: int, view: _StridedMemory) -> _ByteRuns:
+    """Returns a view's bytes as runs that are as long as possible."""
     start, length, axes = view.address, view.itemsize, []
     for count, step in sorted(view.axes, key=lambda axis: abs(axis[1])):
         start += (count - 1) * min(step, 0)
@@ -131,7 +151,7 @@ def _spanning(start: int, index: int, length: int, axes: Axes) -> _ByteRuns:
 
 
 def _sweep(views: list[_ByteRuns]) -> Iterator[list[_ByteRuns]]:
-    """The sets of two or more whose extents touch, each in the order of its addresses."""
+    """Yields each set of two or more views whose address ranges overlap, in the order of their addresses."""
     cluster: list[_ByteRuns] = []
     end = -math.inf
     for view in sorted(views):
@@ -146,25 +166,29 @@ def _sweep(views: list[_ByteRuns]) -> Iterator[list[_ByteRuns]]:
 
 
 def _clusters(views: list[_ByteRuns]) -> Iterator[list[_ByteRuns]]:
-    """Sets outside of which nothing overlaps.
+    """Yields sets of views such that no view overlaps one outside its set.
 
-    The extents of a matrix's columns all touch. But with the rows folded onto one, they lie apart.
+    The address ranges of a matrix's columns all overlap. But taken modulo the length of a row, they lie apart.
     """
     for cluster in _sweep(views):
-        period, origin = math.gcd(*[view.axes[-1][1] for view in cluster if view.axes]), cluster[0].start
-        folded = [
-            _spanning((start - origin) % period, index, length, tuple([axis for axis in axes if axis[1] % period]))
-            for start, _, index, length, axes in (cluster if period else ())
-        ]
+        period = math.gcd(*[view.axes[-1][1] for view in cluster if view.axes])
+        folded = [_folded(view, cluster[0].start, period) for view in cluster] if period else []
         if folded and all(view.end <= period for view in folded):
-            whole = {view.buffer: view for view in cluster}
-            yield from ([whole[view.buffer] for view in part] for part in _clusters(folded))
+            unfolded = {view.buffer: view for view in cluster}
+            for part in _clusters(folded):
+                yield [unfolded[view.buffer] for view in part]
         else:
             yield cluster
 
 
+def _folded(view: _ByteRuns, origin: int, period: int) -> _ByteRuns:
+    """Returns a view with its distances from `origin` taken modulo `period`."""
+    axes = tuple([axis for axis in view.axes if axis[1] % period])
+    return _spanning((view.start - origin) % period, view.buffer, view.length, axes)
+
+
 def _overlapping(cluster: list[_ByteRuns]) -> list[list[int]]:
-    """Enough pairs to join all that share a byte. It lists every run, so its time goes with the data's size."""
+    """Returns enough pairs of buffers to connect all that share a byte. Its time grows with the number of runs."""
     each = []
     for view in cluster:
         starts = np.array([view.start], np.int64)
@@ -176,7 +200,7 @@ def _overlapping(cluster: list[_ByteRuns]) -> list[list[int]]:
     owners = np.repeat(np.arange(len(cluster)), list(map(len, each)))[order]
     starts = starts[order]
     reach = np.maximum.accumulate(starts + np.array([view.length for view in cluster])[owners])
-    # Runs that follow each other without a gap or a seam are all joined, so neighbours are enough.
+    # A run that starts within the reach of the earlier ones is connected to them all, so neighbours are enough.
     joined = np.flatnonzero((starts[1:] < reach[:-1]) & (owners[1:] != owners[:-1]))
     pairs = np.unique(owners[joined] * len(cluster) + owners[joined + 1]).tolist()
     return [[cluster[position].buffer for position in divmod(pair, len(cluster))] for pair in pairs]

@@ -1,4 +1,4 @@
-"""For each dtype and operation: the dtype to accumulate in, and the dtype of the result."""
+"""The arithmetic of reductions on arrays: for each dtype and operation, how to accumulate and what the result is."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from meshkit.values.memory import Array
 
 T = TypeVar("T")
 
-# For the adapters, whose originals treat integers so. On other numbers they are the plain sum and mean.
+# Two operations for the adapters, since torch and Horovod treat integers so. On floats they are the sum and the mean.
 WRAPPING_SUM, TRUNCATED_MEAN = "wrapping sum", "truncated mean"
 PLAIN_OPS = {WRAPPING_SUM: "sum", TRUNCATED_MEAN: "mean"}
 
@@ -29,25 +29,27 @@ UFUNCS: dict[str, Callable[..., Any]] = {
     "max": np.maximum,
     "prod": np.multiply,
 }
-# In elements. torch gives more than this to its threads, which other ranks of the host would have to wait for.
+# The elements that are converted at once. torch would give more to its threads, and so hold up the host's other ranks.
 _BLOCK = 1 << 15
 _HALF = np.dtype(np.float16)
-_ADDED_WIDE = ("float16", "bfloat16")  # by torch, in float32
+_ADDED_IN_FLOAT32_BY_TORCH = ("float16", "bfloat16")
 _BFLOAT16_MAGNITUDE, _BFLOAT16_INFINITY, _BFLOAT16_NAN = 0x7FFF, 0x7F80, 0x7FC0
 
 
 class ReductionOrder(NamedTuple):
-    """How the ranks' parts of a small reduction are combined, on which the bits of a float result depend."""
+    """The order in which the ranks' parts of a small reduction are combined. A float result's bits depend on it."""
 
-    # Each says that the second rank's total goes into the first's. Without any, all go into rank 0's in turn.
+    # In each pair, the second rank's total is added to the first's. With no pairs, all are added to rank 0's in turn.
     pairs: tuple[tuple[int, int], ...] = ()
     # Whether the result's NaNs are replaced by one NaN. Which of two NaNs wins differs between processors.
     unifies_nans: bool = False
 
     def pairs_of(self, size: int) -> tuple[tuple[int, int], ...]:
+        """Returns the pairs for a group of this size, also where the order is that of the ranks."""
         return self.pairs or tuple((0, rank) for rank in range(1, size))
 
     def fold(self, combine: Callable[[T, T], T], parts: Sequence[T]) -> T:
+        """Returns the ranks' parts combined in this order."""
         if not self.pairs:
             return functools.reduce(combine, parts)
         totals = list(parts)
@@ -60,6 +62,12 @@ RANK_ORDER = ReductionOrder()
 
 
 class Arithmetic(NamedTuple):
+    """How one operation is carried out on one dtype. `arithmetic_for` makes it.
+
+    Inputs are *widened* to the accumulator's dtype and combined with `ufunc`. The total is then *finished*, which
+    divides a mean, and *narrowed* to the result's dtype.
+    """
+
     op: str
     accumulator: dtypes.DType
     # The result's dtype, as a Spec gives it, and its size.
@@ -76,7 +84,7 @@ class Arithmetic(NamedTuple):
 
     @property
     def is_narrow(self) -> bool:
-        """Whether it is summed in more bits than it has."""
+        """Whether the result has fewer bits than the accumulator, as float16 has."""
         return self.itemsize < self.accumulator.itemsize
 
     def result_spec(self, kind: int, shape: tuple[int, ...]) -> Spec:
@@ -87,11 +95,14 @@ class Arithmetic(NamedTuple):
         return array.dtype == self.accumulator and not self.foreign and array.flags.c_contiguous
 
     def _converted_by_torch(self, array: Array) -> str | None:
-        """It converts float16 many times faster than NumPy does."""
-        is_worth_it = array.dtype == _HALF != self.accumulator and array.size >= 1024 and array.flags.carray
-        return "float16" if is_worth_it and tensors.is_loaded() else self.foreign
+        """Returns the array's torch dtype if torch is to convert it, which for float16 is many times faster."""
+        needs_conversion = array.dtype == _HALF and self.accumulator != _HALF
+        if needs_conversion and array.size >= 1024 and array.flags.carray and tensors.is_loaded():
+            return "float16"
+        return self.foreign
 
     def widen(self, accumulator: Array, array: Array) -> None:
+        """Copies an input into an accumulator."""
         if name := self._converted_by_torch(array):
             tensors.torch().from_numpy(accumulator).copy_(tensors.over(_writable(array), name))
         elif self.op == TRUNCATED_MEAN:
@@ -100,6 +111,7 @@ class Arithmetic(NamedTuple):
             np.copyto(accumulator, array, casting="unsafe")
 
     def narrow(self, array: Array, accumulator: Array) -> None:
+        """Copies a finished accumulator into an array of the result's dtype."""
         if name := self._converted_by_torch(array):
             tensors.over(array, name).copy_(tensors.torch().from_numpy(accumulator))
         elif self.op == TRUNCATED_MEAN:
@@ -108,13 +120,14 @@ class Arithmetic(NamedTuple):
             np.copyto(array, accumulator, casting="unsafe")
 
     def finish(self, accumulator: Array, count: int) -> None:
+        """Turns the total of `count` contributions into the result, in place."""
         if self.op == "mean":
             np.divide(accumulator, count, out=accumulator)
         elif self.op == TRUNCATED_MEAN:
             integers.divide(accumulator, count)
 
     def last_step(self, count: int) -> Callable[..., Any]:
-        """In place of the ufunc, for the step that adds the last of so many contributions."""
+        """Returns a function like `ufunc` that adds the last of `count` contributions, and finishes the total."""
         if self.op not in ("mean", TRUNCATED_MEAN):
             return UFUNCS[self.op]
 
@@ -125,7 +138,7 @@ class Arithmetic(NamedTuple):
         return add_and_divide
 
     def reduce(self, arrays: Sequence[Array], result: Array, order: ReductionOrder = RANK_ORDER) -> None:
-        """Reduces arrays that are all at hand. `result` must not be one of them."""
+        """Reduces local arrays into `result`, which must not be one of them."""
         accumulator, ufunc = self.accumulator, UFUNCS[self.op]
         if order.pairs:
             total = order.fold(lambda one, other: ufunc(one, other, out=one), list(map(self._widened, arrays)))
@@ -148,7 +161,10 @@ class Arithmetic(NamedTuple):
         return accumulator
 
     def unifies_nans(self, order: ReductionOrder) -> bool:
-        """On one host NumPy picks the same of two NaNs on every rank, but for complex numbers strides sway it."""
+        """Returns whether a result needs `unify_nans` to be the same on every rank.
+
+        On one host NumPy picks the same of two NaNs everywhere, except for complex numbers, where strides matter.
+        """
         return order.unifies_nans or self.accumulator.kind == "c"
 
     def unify_nans(self, result: Array) -> Array:
@@ -165,28 +181,36 @@ class Arithmetic(NamedTuple):
             result[(result & _BFLOAT16_MAGNITUDE) > _BFLOAT16_INFINITY] = _BFLOAT16_NAN
         return result
 
-    def reduce_over(self, arrays: Sequence[Array], spare: Array, result: Array, rooms: list[Array]) -> None:
-        """As `reduce_narrow`, for any dtype. `spare` is one of the first two arrays, and may be overwritten."""
+    def reduce_over(self, arrays: Sequence[Array], spare: Array, result: Array, scratch: list[Array]) -> None:
+        """Reduces flat arrays of any dtype into `result`, which may be one of them.
+
+        `spare` is one of the first two arrays, and may be overwritten. `scratch` is for `reduce_narrow`.
+        """
         if self.is_narrow:
-            self.reduce_narrow(arrays, result, rooms)
+            self.reduce_narrow(arrays, result, scratch)
             return
         total = arrays[0]
         for array in arrays[1:-1]:
             total = self.ufunc(total, array, out=spare)
         self.last_step(len(arrays))(total, arrays[-1], out=result)
 
-    def reduce_narrow(self, arrays: Sequence[Array], result: Array, rooms: list[Array]) -> None:
-        """As `reduce`, for flat arrays of which `result` may be one. It keeps a cache's worth of memory in `rooms`."""
-        if len(arrays) == 2 and self.op == "sum" and (name := self._converted_by_torch(result)) in _ADDED_WIDE:
+    def reduce_narrow(self, arrays: Sequence[Array], result: Array, scratch: list[Array]) -> None:
+        """Reduces flat arrays of a narrow dtype into `result`, which may be one of them.
+
+        It widens a block at a time, in two buffers that it puts into `scratch` for the caller to pass again.
+        """
+        name = self._converted_by_torch(result) if len(arrays) == 2 and self.op == "sum" else None
+        if name in _ADDED_IN_FLOAT32_BY_TORCH:
             # With one addition there is one rounding anyway, and torch makes it in a single pass.
             blocks = [tensors.over(_writable(array), name).split(_BLOCK) for array in (*arrays, result)]
             for first, second, block in zip(*blocks, strict=True):
                 tensors.torch().add(first, second, out=block)
             return
-        rooms += [np.empty(_BLOCK, self.accumulator) for _ in range(2 - len(rooms))]
+        while len(scratch) < 2:
+            scratch.append(np.empty(_BLOCK, self.accumulator))
         for start in range(0, len(result), _BLOCK):
             out = result[start : start + _BLOCK]
-            total, widened = rooms[0][: len(out)], rooms[1][: len(out)]
+            total, widened = scratch[0][: len(out)], scratch[1][: len(out)]
             self.widen(total, arrays[0][start : start + _BLOCK])
             for array in arrays[1:]:
                 self.widen(widened, array[start : start + _BLOCK])
@@ -196,12 +220,12 @@ class Arithmetic(NamedTuple):
 
 
 def _writable(array: Array) -> Array:
-    """torch warns of any other."""
+    """Returns the array, or a copy if it is read-only, since torch would warn of that."""
     return array if array.flags.writeable else array.copy()
 
 
 def quiet_caller() -> Callable[..., Any]:
-    """Calls a function under `np.errstate(all="ignore")`, for one thread at a time.
+    """Returns a function that calls another under `np.errstate(all="ignore")`. One thread at a time may use it.
 
     From NumPy 2 that state is a context variable, and to enter a saved context costs a twentieth as much.
     """
@@ -218,6 +242,7 @@ def quiet_caller() -> Callable[..., Any]:
 
 
 def arithmetic_for(spec: Spec, op: str, path: str) -> Arithmetic:
+    """Returns the arithmetic of an operation on a leaf. Raises PayloadError, with `path`, if it has none."""
     try:
         return _choose(spec.kind, spec.dtype, spec.itemsize, op)
     except (ValueError, TypeError) as error:
@@ -233,11 +258,10 @@ def _choose(kind: int, described: Any, itemsize: int, op: str) -> Arithmetic:
         op = PLAIN_OPS.get(op, op)
     if name.startswith("complex") and op in ("min", "max"):
         raise ValueError("complex numbers have no order")
-    short_float = name.startswith(("float16", "bfloat16", "float8", "complex32"))
-    if short_float:
+    if name.startswith(("float16", "bfloat16", "float8", "complex32")):
         accumulator = np.dtype(np.complex64 if name.startswith("complex") else np.float32)
         return Arithmetic(op, accumulator, described, itemsize, described if dtype is None else None)
-    if dtype is None or dtype.kind not in "biufc" or dtype.isbuiltin == 2:
+    if dtype is None or dtype.kind not in "biufc" or dtype.isbuiltin == dtypes.REGISTERED_BY_A_LIBRARY:
         raise ValueError("it does not hold plain numbers")
     if op == TRUNCATED_MEAN:
         return Arithmetic(op, integers.HALVES, described, itemsize, None)
@@ -247,5 +271,6 @@ def _choose(kind: int, described: Any, itemsize: int, op: str) -> Arithmetic:
     elif op in ("sum", "prod") and dtype.kind == "b":
         wider = np.dtype(np.int64)
     else:
-        return Arithmetic(op, dtype.newbyteorder("="), described, itemsize, None, is_integer and op in ("sum", "prod"))
+        may_overflow = is_integer and op in ("sum", "prod")
+        return Arithmetic(op, dtype.newbyteorder("="), described, itemsize, None, may_overflow)
     return Arithmetic(op, wider, wider.name if kind == TENSOR else wider.str, wider.itemsize, None)

@@ -13,14 +13,16 @@ from meshkit.text import printable, with_article
 from meshkit.values import dtypes, tensors
 from meshkit.values.memory import Array, prefer_huge_pages
 
+# The kinds of block.
 ARRAY, TENSOR, BYTES, BYTEARRAY, TEXT = range(5)
 _MOST_DIMENSIONS = 64
 
 
 class Spec(NamedTuple):
-    """All that a receiver needs to make room for a block."""
+    """A block's kind, dtype and shape: all that a receiver needs to allocate it."""
 
     kind: int
+    # For an array, what `dtypes.describe` gives; for a tensor, its dtype's name; and otherwise None.
     dtype: Any
     itemsize: int
     shape: tuple[int, ...]
@@ -51,6 +53,7 @@ class Spec(NamedTuple):
 
 
 def read_spec(received: Any) -> Spec:
+    """Returns the Spec that a peer has sent as a tuple. Raises ValueError if its sizes are impossible."""
     spec = Spec(*received)
     numbers = (spec.kind, spec.itemsize, *spec.shape)
     if set(map(type, numbers)) != {int} or min(numbers) < 0 or len(spec.shape) > _MOST_DIMENSIONS:
@@ -59,9 +62,12 @@ def read_spec(received: Any) -> Spec:
 
 
 class Block(NamedTuple):
+    """A part of a value that travels as raw memory."""
+
     spec: Spec
     # The memory, which may be strided. A tensor whose dtype NumPy lacks appears as integers.
     array: Array
+    # The array, tensor, bytes or string that the script sees.
     origin: Any
     # True if `array` is a copy of the origin's memory, as for a tensor on a GPU.
     is_copy: bool = False
@@ -78,20 +84,24 @@ def tensor_block(tensor: Any) -> Block:
 
 
 def bytes_block(data: bytes | bytearray | str) -> Block:
-    kind = TEXT if isinstance(data, str) else BYTES if isinstance(data, bytes) else BYTEARRAY
-    raw = data.encode("utf-8", "surrogatepass") if isinstance(data, str) else data
+    raw: bytes | bytearray
+    if isinstance(data, str):
+        kind, raw = TEXT, data.encode("utf-8", "surrogatepass")
+    else:
+        kind = BYTES if isinstance(data, bytes) else BYTEARRAY
+        raw = data
     return Block(Spec(kind, None, 1, (len(raw),)), np.frombuffer(raw, np.uint8), data)
 
 
 def as_block(value: Any) -> Block | None:
-    """The block of a plain array or dense tensor. None for anything else."""
+    """Returns the block of a plain array or a dense tensor, and None for anything else."""
     if type(value) is np.ndarray or type(value) is np.memmap:
         return None if value.dtype.hasobject else array_block(value)
     return tensor_block(value) if tensors.is_tensor(value) and tensors.is_dense(value) else None
 
 
 def allocate(spec: Spec) -> Block:
-    """A fresh array or tensor. Raises ValueError if this process cannot make its kind."""
+    """Returns the block of a new array or tensor. Raises ValueError if this process cannot make one like that."""
     if spec.kind == ARRAY:
         dtype = dtypes.rebuild_plain(spec.dtype)
         if dtype.itemsize != spec.itemsize:
@@ -105,21 +115,27 @@ def allocate(spec: Spec) -> Block:
 
 
 class Placeholder:
-    """The place where a block will arrive. In a skeleton it stands for the block's value."""
+    """A block that is yet to arrive. In a skeleton, it stands where the block's value will be."""
 
     __slots__ = ("_failure", "_value", "array", "index", "spec")
 
     def __init__(self, spec: Spec, index: int) -> None:
         self.spec, self.index = spec, index
+        # The receive buffer, from when it is allocated or assigned until the value is taken.
         self.array: Array | None = None
         self._value: Any = None
         self._failure: Exception | None = None
 
     def assign(self, value: Any, array: Array | None) -> None:
+        """Supplies the block's value, and the memory of it into which to receive, so that none is allocated."""
         self._value, self.array = value, array
 
     def receive_buffer(self) -> Array:
-        """The bytes must be taken off the link in any case, so a failure waits until `value`."""
+        """Returns the memory into which the block is to be received, and allocates it on first use.
+
+        If this process cannot make such an array, the bytes must still be read off the link. So it gets plain memory,
+        and `value` raises the error.
+        """
         if self.array is not None:
             return self.array
         spec = self.spec
@@ -133,16 +149,18 @@ class Placeholder:
             self.array = np.frombuffer(self._value, np.uint8)
         else:
             try:
-                _, self.array, self._value, _ = allocate(spec)
+                block = allocate(spec)
+                self._value, self.array = block.origin, block.array
             except MemoryError:
                 raise
             except Exception as error:
                 reraise_interrupt(error)
-                self._failure, self.array = error, np.empty(spec.nbytes, np.uint8)
+                self._failure = error
+                self.array = np.empty(spec.nbytes, np.uint8)
         return self.array
 
     def value(self) -> Any:
-        """Call once the memory is filled."""
+        """Returns the array, tensor, bytes or string. The receive buffer must have been filled."""
         if self._failure:
             raise self._failure
         self.array = None

@@ -1,10 +1,10 @@
 """The one definition of a container, and how one is opened into its children and remade around others.
 
-A container is a mapping, a sequence (a list, tuple or deque), a record (a dataclass or namespace), or an instance of
-a class that is registered as a pytree. Everything else is a leaf.
+A container is a mapping, a sequence (a list, tuple or deque), a record (a dataclass or namespace), or an instance of a
+class that is registered as a pytree. Everything else is a leaf.
 
-It works on the state that the codec sees. So a class's own methods never run on a result, and the model, which may
-be the caller's, never changes.
+Containers are read and remade by their stored state, as the codec does it. So a class's own methods never run on a
+result, and the original, which may be the caller's, never changes.
 """
 
 from __future__ import annotations
@@ -27,8 +27,11 @@ from meshkit.values.refusals import UnsupportedValueError
 
 Children = dict[Any, Any]
 
+# The families of containers.
 MAPPING, SEQUENCE, RECORD, REGISTERED = "mapping", "sequence", "record", "registered"
-_COMMON_LEAVES = frozenset([type(None), bool, int, float, str, bytes, np.ndarray, Placeholder])
+# The built-in types that are immutable and hold no other object.
+ATOMS = frozenset([type(None), bool, int, float, str, bytes])
+_COMMON_LEAVES = ATOMS | {np.ndarray, Placeholder}
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 
 
@@ -40,10 +43,11 @@ class Container(NamedTuple):
     children: Children
     # The attributes that a remade one keeps as they are.
     extras: dict[str, Any]
+    # Returns a container like this one, with other children.
     remake: Callable[[Children], Any]
-    # Otherwise a plain dict, list or tuple stands in for what cannot be remade.
+    # False if the class cannot be remade, so that `remake` gives a plain dict, list or tuple.
     keeps_class: bool = True
-    # For a registered pytree.
+    # Set for a registered pytree only.
     flattened: registries.Flattened | None = None
 
     def step(self, key: Any) -> str:
@@ -62,7 +66,7 @@ class Container(NamedTuple):
 
 
 def has_state_dict(thing: object, loads: bool = False) -> bool:
-    """Whether an object gives its state by `state_dict()`; and with `loads`, also takes one."""
+    """Returns whether an object has `state_dict()`; and with `loads`, whether it has `load_state_dict()` too."""
     if isinstance(thing, type):
         return False
     # Some mappings answer any attribute with an item, or with a KeyError.
@@ -72,7 +76,10 @@ def has_state_dict(thing: object, loads: bool = False) -> bool:
 
 
 def registered(node: Any, as_stored: bool) -> registries.Flattened | None:
-    """Flattens a node by its registry. `as_stored` prefers a data class's own state, which has all of its fields."""
+    """Returns a node flattened by JAX's or torch's registry, or None if neither knows it.
+
+    With `as_stored` a data class counts as not registered, since its own state has all of its fields.
+    """
     return None if as_stored and instances.is_data(type(node)) else registries.flatten(node)
 
 
@@ -96,7 +103,7 @@ def family_of(node: Any, as_stored: bool = False) -> str | None:
 
 
 def open_container(node: Any, as_stored: bool = False) -> Container | None:
-    """Returns None for a leaf."""
+    """Returns the top level of a container, and None for a leaf. See `registered` for `as_stored`."""
     if type(node) is dict:
         return Container(MAPPING, node, {}, dict)
     family = family_of(node, as_stored)
@@ -104,17 +111,22 @@ def open_container(node: Any, as_stored: bool = False) -> Container | None:
 
 
 def _open_sequence(node: Any) -> Container:
-    kind, children = type(node), dict(enumerate(node))
+    kind = type(node)
     if hasattr(node, "_fields") and (state := _state_of(node)):
-        attributes, children = state.attributes, dict(zip(node._fields, state.contents, strict=True))
-        return Container(
-            SEQUENCE, children, attributes, lambda new: instances.rebuild(kind, list(new.values()), attributes, [])
-        )
+        fields = dict(zip(node._fields, state.contents, strict=True))
+        extras = state.attributes
+        return Container(SEQUENCE, fields, extras, lambda new: instances.rebuild(kind, list(new.values()), extras, []))
+    children = dict(enumerate(node))
     if isinstance(node, collections.deque):
         keeps_class = kind is collections.deque
         return Container(SEQUENCE, children, {}, lambda new: collections.deque(new.values(), node.maxlen), keeps_class)
-    # What torch.topk and the like return has `n_fields`.
-    make = list if isinstance(node, list) else kind if hasattr(node, "n_fields") else tuple
+    make: type
+    if isinstance(node, list):
+        make = list
+    elif hasattr(node, "n_fields"):  # a structseq, such as the result of torch.topk
+        make = kind
+    else:
+        make = tuple
     return Container(SEQUENCE, children, {}, lambda new: make(list(new.values())), make is kind)
 
 
@@ -130,7 +142,7 @@ def _open_registered(node: Any) -> Container:
 
 
 def _state_of(node: Any) -> instances.State | None:
-    """Without caches, which would be stale."""
+    """Returns an instance's state without its caches, which would go stale; or None if it is no data class."""
     try:
         state = instances.take_apart(node, lossless=False)
     except UnsupportedValueError:
@@ -154,8 +166,8 @@ def _open_mapping(node: Mapping[Any, Any]) -> Container:
     kind = type(node)
     contents, attributes, mirrored = _state_of(node) or (None, {}, None)
     if contents is not None:
-        settled = {"default_factory", *(mirrored or ())}
-        extras = {name: item for name, item in attributes.items() if name not in settled}
+        not_extras = {"default_factory", *(mirrored or ())}
+        extras = {name: item for name, item in attributes.items() if name not in not_extras}
         return Container(MAPPING, contents, extras, lambda new: instances.rebuild(kind, new, attributes, mirrored))
     # A wrapper, such as a UserDict, can be remade if one of its attributes is the dict of its items.
     stores = [name for name, item in attributes.items() if isinstance(item, dict) and item.keys() == set(node)]

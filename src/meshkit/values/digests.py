@@ -1,6 +1,6 @@
-"""A digest for each leaf of a value, which is the same in any process that holds the same bits.
+"""Computes a digest for each leaf of a value, which is the same in any process that holds the same bits.
 
-The codec's output would not do. It keeps the order of dicts and sets, and which strings are one object.
+A hash of the codec's output would not do. That keeps the order of dicts and sets, and which strings are one object.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from meshkit.process.interrupts import reraise_interrupt
 from meshkit.text import describe_exception, printable
 from meshkit.values import containers, handles, libraries, tensors
 from meshkit.values.blocks import as_block, bytes_block
+from meshkit.values.containers import ATOMS
 from meshkit.values.libraries import standard
 from meshkit.values.memory import Array, boxes, bytes_of
 from meshkit.values.refusals import MAX_NESTING, UnsupportedValueError
@@ -28,28 +29,33 @@ from meshkit.values.refusals import MAX_NESTING, UnsupportedValueError
 # Memory gets a CRC-32 for each piece, and SHA-256 takes those in order, since by itself it does under 2 GB/s. A CRC
 # always notices a flipped bit or two swapped float32s, and misses any other change to its piece once in 2**32 times.
 _PIECE = 256 << 10
-_PLAIN = frozenset([type(None), bool, int, float, str, bytes])
-# A longer list of plain items is one leaf.
+# A longer list of atoms is one leaf.
 _LONGEST_WALKED = 64
-# Later versions note which objects occur twice.
+# Later versions of marshal record which objects occur twice, and that may differ between processes.
 _MARSHAL_VERSION = 2
 _X87_MANTISSA, _X87_BYTES = 63, 10
 
 
-class Leaf(NamedTuple):
-    # For people. It tells nothing of the content.
+class LeafDigest(NamedTuple):
+    """The digest of one part of a value."""
+
+    # A description for error messages, such as "a float32 array of shape (3,)". It reveals none of the content.
     kind: str
     digest: bytes
 
 
-def digest_leaves(value: Any) -> dict[str, Leaf]:
-    """By path, in the value's own order. A container is a leaf too, which stands for its kind."""
-    found: dict[str, Leaf] = {}
+def digest_leaves(value: Any) -> dict[str, LeafDigest]:
+    """Returns the digest of each part of a value by path, in the value's own order.
+
+    A container has an entry too, which holds only its kind.
+    """
+    found: dict[str, LeafDigest] = {}
     _visit(value, "", 0, found)
     return found
 
 
-def digest_of(leaves: Mapping[str, Leaf]) -> bytes:
+def digest_of(leaves: Mapping[str, LeafDigest]) -> bytes:
+    """Returns one digest for a whole value, which does not depend on the order of its parts."""
     return _hash_plain(sorted((path, *leaf) for path, leaf in leaves.items()))
 
 
@@ -58,51 +64,52 @@ def _hash_plain(value: Any) -> bytes:
 
 
 def _hash_memory(array: Array) -> bytes:
-    """In C order, whatever the strides."""
-    step, checksums = max(_PIECE // max(array.itemsize, 1), 1), []
-    for start in range(0, array.size if array.nbytes else 0, step):
-        checksum = 0
-        for box in boxes(array, start, min(start + step, array.size)):
-            checksum = zlib.crc32(bytes_of(np.ascontiguousarray(box)), checksum)
-        checksums.append(checksum)
+    """Returns a hash of an array's bytes in C order, whatever its strides."""
+    checksums = []
+    if array.nbytes:
+        step = max(_PIECE // array.itemsize, 1)
+        for start in range(0, array.size, step):
+            checksum = 0
+            for box in boxes(array, start, min(start + step, array.size)):
+                checksum = zlib.crc32(bytes_of(np.ascontiguousarray(box)), checksum)
+            checksums.append(checksum)
     return _hash_plain((array.nbytes, checksums))
 
 
-def _visit(node: Any, path: str, depth: int, found: dict[str, Leaf]) -> None:
+def _visit(node: Any, path: str, depth: int, found: dict[str, LeafDigest]) -> None:
     if depth > MAX_NESTING:
         raise _refusal(path, f"it is nested more than {MAX_NESTING} deep, or contains itself")
     if path in found:
         raise _refusal(path, "two keys print alike, so the ranks cannot match them")
     try:
-        found[path], children = _open(node, path, depth)
+        found[path], children = _digest_node(node, path, depth)
     except PayloadError:
         raise
     except Exception as error:
         reraise_interrupt(error)
-        reason = (
-            f"it is {handles.describe(node) or error}"
-            if isinstance(error, UnsupportedValueError)
-            else describe_exception(error)
-        )
-        raise _refusal(path, reason) from None
+        if isinstance(error, UnsupportedValueError):
+            raise _refusal(path, f"it is {handles.describe(node) or error}") from None
+        raise _refusal(path, describe_exception(error)) from None
     for step, child in children:
         _visit(child, path + step, depth + 1, found)
 
 
-def _open(node: Any, path: str, depth: int) -> tuple[Leaf, list[tuple[str, Any]]]:
+def _digest_node(node: Any, path: str, depth: int) -> tuple[LeafDigest, list[tuple[str, Any]]]:
+    """Returns a node's own digest, and the children that are still to be visited, each with its step of a path."""
     kind = "a mapping" if isinstance(node, Mapping) else f"a value of type {type(node).__name__}"
     if memory := _memory_of(node):
-        return Leaf(memory[0], b"".join(map(_hash_memory, _without_padding(memory[1])))), []
-    if type(node) in _PLAIN:
-        return Leaf(kind, _hash_plain(node)), []
-    if _is_long_and_plain(node):
-        return Leaf(f"a {type(node).__name__} of {len(node):,} items", _hash_plain(node)), []
+        description, array = memory
+        return LeafDigest(description, b"".join(map(_hash_memory, _without_padding(array)))), []
+    if type(node) in ATOMS:
+        return LeafDigest(kind, _hash_plain(node)), []
+    if _is_long_list_of_atoms(node):
+        return LeafDigest(f"a {type(node).__name__} of {len(node):,} items", _hash_plain(node)), []
     if isinstance(node, Set):
-        items: list[dict[str, Leaf]] = [{} for _ in node]
+        items: list[dict[str, LeafDigest]] = [{} for _ in node]
         for item, leaves in zip(node, items, strict=True):
             _visit(item, path, depth + 1, leaves)
-        return Leaf(kind, _hash_plain(sorted(map(digest_of, items)))), []
-    return Leaf(kind, b""), list(_children(node))
+        return LeafDigest(kind, _hash_plain(sorted(map(digest_of, items)))), []
+    return LeafDigest(kind, b""), list(_children(node))
 
 
 def _refusal(path: str, reason: str) -> PayloadError:
@@ -110,6 +117,7 @@ def _refusal(path: str, reason: str) -> PayloadError:
 
 
 def _memory_of(node: Any) -> tuple[str, Array] | None:
+    """Returns a description and the memory of bytes, an array or a tensor, and None for anything else."""
     if isinstance(node, (bytes, bytearray)):
         return "bytes", bytes_block(node).array
     block = as_block(np.asarray(node) if isinstance(node, np.generic) else node)
@@ -117,7 +125,10 @@ def _memory_of(node: Any) -> tuple[str, Array] | None:
 
 
 def _without_padding(array: Array) -> list[Array]:
-    """The bytes between a record's fields, and the last of an x87 long double, are whatever was there before."""
+    """Returns views of an array that leave out its padding, which holds whatever was there before.
+
+    There is padding between a record's fields, and at the end of an x87 long double.
+    """
     if array.dtype.names:
         return [part for name in array.dtype.names for part in _without_padding(array[name])]
     if array.dtype.type is np.clongdouble:
@@ -127,12 +138,12 @@ def _without_padding(array: Array) -> list[Array]:
     return [array]
 
 
-def _is_long_and_plain(node: Any) -> bool:
-    return type(node) in (list, tuple) and len(node) > _LONGEST_WALKED and _PLAIN.issuperset(map(type, node))
+def _is_long_list_of_atoms(node: Any) -> bool:
+    return type(node) in (list, tuple) and len(node) > _LONGEST_WALKED and ATOMS.issuperset(map(type, node))
 
 
 def _children(node: Any) -> Iterable[tuple[str, Any]]:
-    """Each with its step of a path."""
+    """Returns the parts by which an object is compared, each with its step of a path."""
     if containers.has_state_dict(node):
         return [(".state_dict()", node.state_dict())]
     if container := containers.open_container(node, as_stored=True):
@@ -164,7 +175,7 @@ def _children(node: Any) -> Iterable[tuple[str, Any]]:
 
 
 def _contents(container: containers.Container) -> Iterator[tuple[str, Any]]:
-    """Yields the children, and whatever else the container holds. A mapping's private attributes are its own affair."""
+    """Yields a container's children and extras, except for a mapping's private attributes."""
     for key, child in container.children.items():
         yield container.step(key), child
     for name, extra in container.extras.items():
@@ -179,7 +190,7 @@ def _parts(parts: Iterable[Any]) -> Iterable[tuple[str, Any]]:
 
 
 def _as_pickle_sees(node: Any) -> Iterable[tuple[str, Any]]:
-    """No pickle is made or loaded, so this needs no `allow_pickle`."""
+    """Returns the parts that pickle would store. No pickle is made or loaded, so this needs no `allow_pickle`."""
     if handle := handles.describe(node):
         raise UnsupportedValueError(handle)
     registered = copyreg.dispatch_table.get(type(node))

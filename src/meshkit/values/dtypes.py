@@ -1,4 +1,4 @@
-"""NumPy dtypes as plain data."""
+"""Turns NumPy dtypes into plain data, and back."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ from meshkit.values.refusals import UnsupportedValueError
 
 DType = np.dtype[Any]
 
-_PREDEFINED, _REGISTERED_BY_A_LIBRARY = 1, 2
+# Values of `dtype.isbuiltin`.
+_PREDEFINED, REGISTERED_BY_A_LIBRARY = 1, 2
 _PLAIN_NAMES: dict[DType, str] = {}
 
 
 def describe(dtype: DType) -> Any:
-    """A string, or nested tuples for a structured dtype."""
+    """Returns a dtype as a string, or as nested tuples if it has fields or parameters."""
     if dtype.isbuiltin == _PREDEFINED:
         return _PLAIN_NAMES.get(dtype) or _PLAIN_NAMES.setdefault(dtype, dtype.str)
     if dtype.names is not None:
@@ -34,10 +35,11 @@ def describe(dtype: DType) -> Any:
         if not all(marker is None or type(marker) in (float, str) for marker in missing):
             raise UnsupportedValueError("a StringDType whose na_object is not None, a float or a string")
         return ("strings", getattr(dtype, "coerce", True), *missing)
-    return dtype.name if dtype.isbuiltin == _REGISTERED_BY_A_LIBRARY else dtype.str
+    return dtype.name if dtype.isbuiltin == REGISTERED_BY_A_LIBRARY else dtype.str
 
 
 def rebuild(described: Any) -> DType:
+    """Returns the dtype that `describe` has described. The description may have come from a peer."""
     if isinstance(described, str):
         return _by_name(described)
     match described:
@@ -61,7 +63,7 @@ def rebuild(described: Any) -> DType:
 
 
 def rebuild_plain(described: Any) -> DType:
-    """A dtype that may be laid over received bytes: one without pointers."""
+    """Returns a described dtype that is safe to lay over received bytes. Raises ValueError if it has pointers."""
     dtype = rebuild(described)
     if dtype.hasobject or dtype.subdtype:
         raise ValueError("raw memory cannot have this dtype")

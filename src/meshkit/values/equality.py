@@ -1,4 +1,4 @@
-"""Whether ranks hold the same label: a static field, or an attribute that is not combined."""
+"""Compares and prints *labels*: the parts of a value that are not combined, such as keys and static fields."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from meshkit.values.libraries import standard
 
 
 def same_label(one: Any, other: Any) -> bool:
-    """The order within sets and dicts does not count, and NaN is itself. Arrays are data, and never the same."""
+    """Returns whether two labels are equal.
+
+    The order within sets and dicts does not count, and a NaN equals itself. Arrays are data, and so never equal.
+    """
     kind = type(one)
     if kind is not type(other) or isinstance(one, (Placeholder, np.ndarray)) or tensors.is_tensor(one):
         return False
@@ -27,14 +30,15 @@ def same_label(one: Any, other: Any) -> bool:
     if (recipe := standard.recipe_for(one)) and standard.recipe_for(other):
         return same_label(list(recipe.take_apart(one)), list(recipe.take_apart(other)))
     if instances.is_data(kind) and not isinstance(one, enum.Enum):
-        return same_label(*(tuple(instances.take_apart(value, lossless=False)) for value in (one, other)))
+        first, second = instances.take_apart(one, lossless=False), instances.take_apart(other, lossless=False)
+        return same_label(tuple(first), tuple(second))
     if libraries.of(one) and hasattr(one, "shape"):
         return False
     return one is other or bool(one == other) or bool(one != one and other != other)
 
 
 def key_text(key: Any) -> str:
-    """As `ascii`, but the same in every process, although the order within a set is not."""
+    """Returns `ascii(key)`, but with the items of any set sorted, so that it is the same in every process."""
     if isinstance(key, frozenset):
         return f"frozenset({{{', '.join(sorted(map(key_text, key)))}}})"
     if type(key) in (str, int) or "frozenset(" not in ascii(key):

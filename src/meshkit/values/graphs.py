@@ -1,7 +1,7 @@
-"""Keeps a backward pass from ending in silence at a verb's result, through which no gradient can flow.
+"""Makes a backward pass raise when it reaches a verb's result, through which no gradient can flow.
 
-The copy of a tensor that had a graph gets a *guard*: a node of its own, with nothing behind it, that raises when a
-backward pass reaches it. Its class lets it be read as a detached tensor would be, so that logging needs no `detach()`.
+The copy of a tensor that had an autograd graph gets a *guard*: a node with nothing behind it, whose backward raises.
+The copy's class, `GuardedTensor`, lets it be read as a detached tensor would be, so that logging needs no `detach()`.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from meshkit.errors import PayloadError
 from meshkit.process import interrupts
 from meshkit.values import pytree, tensors
 
-# Is given the copy of a tensor that required grad, and whether its sender was recording. Returns what is to arrive.
+# Decides what a tensor that required grad arrives as. It gets the copy, and whether grad mode was on at the sender.
 OnGraph = Callable[[Any, bool], Any]
 
 # Methods that read a tensor's numbers. Most would refuse, warn of, or show its graph.
@@ -26,25 +26,24 @@ _READERS = frozenset(
 
 
 def has_graph(value: Any) -> bool:
-    """Whether it is a tensor whose uses this thread records."""
+    """Returns whether a value is a tensor that requires grad, while this thread has grad mode on."""
     return tensors.is_tensor(value) and value.requires_grad and sys.modules["torch"].is_grad_enabled()
 
 
 def guarded(tensor: Any) -> Any:
-    """Returns a tensor with the same memory, and a guard in place of any graph. Integers never have one."""
+    """Returns a tensor with the same memory, and a guard instead of any graph. Integers are returned as they are."""
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return tensor
-    guard, kind, anchor = _classes()
-    if _runner[0] is _run_on_guarded and hasattr(compiler := sys.modules.get("torch._dynamo"), "disable"):
-        _runner[0] = compiler.disable(_run_on_guarded)  # type: ignore[union-attr]
+    guard, guarded_class, anchor = _classes()
+    _hide_from_compiler()
     result = guard.apply(tensor.detach(), anchor, False)
     if result.requires_grad and tensors.is_dense(result):
-        result.__class__ = kind
+        result.__class__ = guarded_class
     return result
 
 
 def guard_in_place(tensor: Any) -> None:
-    """Guards later uses of a tensor that a verb overwrites. A parameter, or a view of one, only has new values."""
+    """Guards later uses of a tensor that a verb overwrites. A parameter, or a view of one, needs no guard."""
     if not has_graph(tensor):
         return
     guard, _, anchor = _classes()
@@ -59,11 +58,11 @@ def guard_in_place(tensor: Any) -> None:
         tensor.register_hook(_refuse)
 
 
-# ---- What can become of a tensor that arrives ----
+# ---- The `OnGraph` policies ----
 
 
 def as_gathered(tensor: Any, was_recorded: bool) -> Any:
-    """Guards the copy. That of a Parameter stays a Parameter."""
+    """Returns the copy with a guard. The copy of a Parameter stays a Parameter, and is guarded by a hook."""
     if not was_recorded:
         return tensor
     if not tensor.requires_grad:
@@ -73,51 +72,52 @@ def as_gathered(tensor: Any, was_recorded: bool) -> Any:
 
 
 def as_handed_over(tensor: Any, was_recorded: bool) -> Any:
-    """Guards the copy, unless it is a Parameter. That is the receiver's to train."""
+    """Returns the copy with a guard, unless it is a Parameter, which the receiver may want to train."""
     return tensor if tensor.requires_grad else as_gathered(tensor, was_recorded)
 
 
 def as_pickled(tensor: Any, was_recorded: bool) -> Any:
-    """Makes the copy a leaf that requires grad."""
+    """Returns the copy as a leaf that requires grad, as pickle would."""
     return tensor.requires_grad_()
 
 
 class FunctionGuard:
-    """Lets a function of the script's work on plain copies, and guards what it makes of them."""
+    """Wraps the script's reduction function, which then works on plain copies, and guards what it computes from them."""
 
     def __init__(self, function: Callable[[list[Any]], Any]) -> None:
         self._function = function
-        self._cut: list[Any] = []
+        self._had_graph: list[Any] = []
 
     def on_graph(self, tensor: Any, was_recorded: bool) -> Any:
+        """Notes a copy whose original had a graph, and returns it without a guard. This is an `OnGraph`."""
         if was_recorded:
-            self._cut.append(tensor)
+            self._had_graph.append(tensor)
         return tensor
 
     def __call__(self, values: list[Any]) -> Any:
-        if not self._cut:
+        if not self._had_graph:
             return self._function(values)
         never_had_graph = {id(tensor): tensor for tensor in _tensors_in(values)}
-        for tensor in self._cut:
+        for tensor in self._had_graph:
             never_had_graph.pop(id(tensor), None)
 
         def guard(path: str, leaf: Any) -> Any:
             if not tensors.is_tensor(leaf) or id(leaf) in never_had_graph or dataflow.is_unrelated(leaf):
                 return leaf
             if leaf.requires_grad and leaf.is_leaf:
-                return as_gathered(leaf, any(leaf is tensor for tensor in self._cut))
+                return as_gathered(leaf, any(leaf is tensor for tensor in self._had_graph))
             return guarded(leaf)
 
-        with _dataflow_mode_class()(self._cut) as dataflow:
+        with _dataflow_mode_class()(self._had_graph) as dataflow:
             result = self._function(values)
         result = pytree.map_leaves(result, guard)
-        # The function may have put the others anywhere, such as into an object that it returns.
+        # Derived tensors may also be where the walk does not find them, such as in an object that is returned.
         for tensor in [tensor for tensor in dataflow.derived.values() if not tensor.requires_grad]:
             _guard_where_it_is(tensor)
         return result
 
 
-# ---- torch's side ----
+# ---- Guarded tensors inside torch ----
 
 
 def _refuse(*_: object) -> NoReturn:
@@ -128,7 +128,8 @@ def _refuse(*_: object) -> NoReturn:
     )
 
 
-_refuse.__torch_unserializable__ = True  # type: ignore[attr-defined]  # or pickling a tensor with this hook warns
+# Without this mark, torch warns when it pickles a tensor that has the hook.
+_refuse.__torch_unserializable__ = True  # type: ignore[attr-defined]
 
 
 def _tensors_in(value: Any) -> list[Any]:
@@ -145,7 +146,8 @@ def _tensors_in(value: Any) -> list[Any]:
 
 def _history_of(outputs: Iterable[Any], ends: Collection[Any] = ()) -> set[Any]:
     """Returns the nodes that a backward pass from these tensors would reach, but none behind the `ends`."""
-    ahead, reached = [output.grad_fn for output in outputs], set()
+    ahead = [output.grad_fn for output in outputs]
+    reached = set()
     while ahead:
         node = ahead.pop()
         if node is not None and node not in reached:
@@ -155,22 +157,23 @@ def _history_of(outputs: Iterable[Any], ends: Collection[Any] = ()) -> set[Any]:
     return reached
 
 
-def _guard_anew(tensor: Any, kind: Any) -> None:
-    """For a tensor that a guarded one has been written into, such as a log of losses. It is then one itself."""
-    guard, _, anchor = _classes()
+def _guard_anew(tensor: Any) -> None:
+    """Turns a tensor into a guarded one, in place. It is for one that a guarded tensor has been written into."""
+    guard, guarded_class, anchor = _classes()
     whole = tensor._base if tensor._is_view() else tensor
     if type(whole) is tensors.torch().Tensor and tensors.is_dense(whole):
-        whole.__class__ = kind
+        whole.__class__ = guarded_class
     if whole is tensor:
         guard.apply(tensor.detach_(), anchor, True)
 
 
 def _guard_where_it_is(tensor: Any) -> None:
+    """Turns a tensor without a graph into a guarded one, in place, and also the tensor of which it is a view."""
     if (tensor.is_floating_point() or tensor.is_complex()) and not tensor.is_inference():
-        _, kind, _ = _classes()
-        _guard_anew(tensor._base if tensor._is_view() else tensor, kind)
+        _, guarded_class, _ = _classes()
+        _guard_anew(tensor._base if tensor._is_view() else tensor)
         if type(tensor) is tensors.torch().Tensor and tensors.is_dense(tensor):
-            tensor.__class__ = kind
+            tensor.__class__ = guarded_class
 
 
 def _run_on_guarded(kind: type, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -178,13 +181,22 @@ def _run_on_guarded(kind: type, function: Any, arguments: tuple[Any, ...], keywo
         return _run_plainly(kind, function, arguments, keywords)
 
 
-# Once the script has loaded torch's compiler, this is kept out of it: using a guarded tensor is a graph break.
-_runner: list[Callable[..., Any]] = [_run_on_guarded]
+_runner: Callable[..., Any] = _run_on_guarded
+
+
+def _hide_from_compiler() -> None:
+    """Makes each use of a guarded tensor a graph break, once the script has loaded torch's compiler."""
+    global _runner
+    if _runner is _run_on_guarded:
+        disable = getattr(sys.modules.get("torch._dynamo"), "disable", None)
+        if disable:
+            _runner = disable(_run_on_guarded)
 
 
 def _run_plainly(kind: Any, function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """Calls one of torch's functions, among whose arguments is a guarded tensor."""
-    torch, name = tensors.torch(), getattr(function, "__name__", "")
+    """Calls one of torch's functions with a guarded tensor among its arguments, and guards what comes of that."""
+    torch = tensors.torch()
+    name = getattr(function, "__name__", "")
     if name in _READERS:
         return function(arguments[0].detach(), *arguments[1:], **keywords)
     if name == "requires_grad_" or function == torch.Tensor.requires_grad.__set__:
@@ -193,8 +205,8 @@ def _run_plainly(kind: Any, function: Any, arguments: tuple[Any, ...], keywords:
         arguments[0].__class__ = torch.Tensor
         return function(*arguments, **keywords)
     # A pass for chosen inputs leaves out the nodes that lead to none of them, and so would never reach the guard.
-    is_for_some = function is torch.autograd.grad or (name == "backward" and keywords.get("inputs"))
-    if is_for_some and any(hasattr(node, "is_guard") for node in _history_of(_tensors_in(arguments[0]))):
+    is_for_chosen_inputs = function is torch.autograd.grad or (name == "backward" and keywords.get("inputs"))
+    if is_for_chosen_inputs and any(hasattr(node, "is_guard") for node in _history_of(_tensors_in(arguments[0]))):
         _refuse()
     given = _tensors_in((arguments, keywords))
     has_real_graph = any(tensor.requires_grad and type(tensor) is not kind for tensor in given)
@@ -202,7 +214,7 @@ def _run_plainly(kind: Any, function: Any, arguments: tuple[Any, ...], keywords:
     result = function(*arguments, **keywords)
     for tensor, history in histories:
         if tensor.grad_fn is not history:
-            _guard_anew(tensor, kind)
+            _guard_anew(tensor)
 
     def mark(path: str, leaf: Any) -> Any:
         if not (tensors.is_tensor(leaf) and leaf.requires_grad):
@@ -223,26 +235,30 @@ def _run_plainly(kind: Any, function: Any, arguments: tuple[Any, ...], keywords:
 
 @functools.cache
 def _dataflow_mode_class() -> Any:
+    """Returns `DataflowMode`, which cannot be defined before torch is loaded."""
+
     class DataflowMode(tensors.torch().overrides.TorchFunctionMode):  # type: ignore[misc]
-        """Notes the tensors that are computed from some others, for as long as they live."""
+        """A torch function mode that notes the tensors that are computed from the `sources`."""
 
         def __init__(self, sources: list[Any]) -> None:
             super().__init__()
             self.derived = weakref.WeakValueDictionary({id(tensor): tensor for tensor in sources})
             self._others = weakref.WeakValueDictionary[int, Any]()
-            # Their numbers have been read, so any later tensor may have been made of them.
+            # Set once a derived tensor's numbers have been read, since any later tensor may be made of those.
             self._has_lost_track = False
 
         def is_unrelated(self, tensor: Any) -> bool:
-            """Whether it is known not to come from the sources."""
+            """Returns whether a tensor is known not to come from the sources."""
             return id(tensor) in self._others and id(tensor) not in self.derived
 
         def __torch_function__(self, function: Any, kinds: Any, arguments: Any = (), keywords: Any = None) -> Any:
-            result, name = function(*arguments, **keywords or {}), getattr(function, "__name__", "")
+            result = function(*arguments, **(keywords or {}))
+            name = getattr(function, "__name__", "")
             written = {id(each): each for each in _tensors_in(arguments[0] if name == "__setitem__" else result)}
             if name != "detach" and any(id(tensor) in self.derived for tensor in _tensors_in((arguments, keywords))):
                 self.derived.update(written)
-                self._has_lost_track |= name in _READERS or name == "item"
+                if name in _READERS or name == "item":
+                    self._has_lost_track = True
             elif not self._has_lost_track:
                 self._others.update(written)
             return result
@@ -256,6 +272,8 @@ def _classes() -> tuple[Any, type, Any]:
     torch: Any = tensors.torch()
 
     class GraphGuard(torch.autograd.Function):  # type: ignore[misc]
+        """An identity whose backward raises."""
+
         @staticmethod
         def forward(context: Any, tensor: Any, anchor: Any, in_place: bool) -> Any:
             context.is_guard = True
@@ -274,12 +292,12 @@ def _classes() -> tuple[Any, type, Any]:
         @classmethod
         def __torch_function__(cls, function: Any, kinds: Any, arguments: Any = (), keywords: Any = None) -> Any:
             if not all(issubclass(cls, kind) for kind in kinds):
-                arguments = pytree.map_leaves(arguments, unmarked)
-                return function(*arguments, **pytree.map_leaves(keywords or {}, unmarked))
-            return _runner[0](cls, function, arguments, keywords or {})
+                arguments = pytree.map_leaves(arguments, as_plain_class)
+                return function(*arguments, **pytree.map_leaves(keywords or {}, as_plain_class))
+            return _runner(cls, function, arguments, keywords or {})
 
-    def unmarked(path: str, leaf: Any) -> Any:
-        """Keeps the guard and drops the class, for another subclass to deal with."""
+    def as_plain_class(path: str, leaf: Any) -> Any:
+        """Returns a guarded tensor as a plain Tensor with the same guard, for another subclass to deal with."""
         if type(leaf) is not GuardedTensor:
             return leaf
         with torch._C.DisableTorchFunctionSubclass():

@@ -1,4 +1,4 @@
-"""Values that pickle as a mere handle: a name, a path, or one rank's share of something larger.
+"""Recognizes values that pickle as a mere handle: a name, a path, or one rank's shard of something larger.
 
 On another rank such a pickle loads without an error, and stands for that rank's own data or for none.
 """
@@ -10,7 +10,7 @@ from typing import Any
 from meshkit.values import libraries, tensors
 
 # By package and class: what to send in its place.
-_CURES = {
+_HINTS = {
     ("torch", "DTensor"): "Send its full_tensor() or to_local()",
     ("torch", "ShardedTensor"): "Send what its gather() gives, or the tensors of its local_shards()",
     ("torch", "FlatParameter"): "Send the model's full state_dict()",
@@ -25,15 +25,15 @@ _CURES = {
     ("multiprocessing", "ShareableList"): "Send list(...) of it",
     ("multiprocessing", "BaseProxy"): "Send a plain copy of what it stands for",
 }
-_PACKAGES = frozenset(package for package, _ in _CURES)
+_PACKAGES = frozenset(package for package, _ in _HINTS)
 
 
 def describe(value: Any) -> str | None:
     """Says what a handle is, and what to send in its place. Returns None for any other value."""
     for kind in type(value).__mro__:
         package = str(kind.__module__).partition(".")[0]
-        if package in _PACKAGES and (cure := _CURES.get((package, kind.__name__))):
-            return f"a {type(value).__name__}, which does not hold all of its data. {cure}"
+        if package in _PACKAGES and (hint := _HINTS.get((package, kind.__name__))):
+            return f"a {type(value).__name__}, which does not hold all of its data. {hint}"
     if tensors.is_tensor(value) and tensors.is_dense(value) and tensors.is_freed(value):
         return "a tensor whose memory has been freed. Send it while it has its data"
     return libraries.module("jax").describe_handle(value) if libraries.is_jax_array(value) else None

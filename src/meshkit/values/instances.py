@@ -1,4 +1,4 @@
-"""Instances of users' classes that are mere data: dataclasses, named tuples, enums, namespaces and mappings.
+"""Takes apart and rebuilds instances of *data classes*: dataclasses, named tuples, enums, namespaces and mappings.
 
 A receiver runs no constructor or `__setstate__`. It checks that the class is of such a kind, and sets the instance's
 state directly.
@@ -18,6 +18,7 @@ from meshkit.process import interrupts
 from meshkit.text import with_article
 from meshkit.values.refusals import UnsupportedValueError, exactly
 
+# Py_TPFLAGS_HEAPTYPE and Py_TPFLAGS_IMMUTABLETYPE, of CPython's stable ABI.
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _BASES: tuple[type, ...] = (
     collections.OrderedDict,
@@ -31,14 +32,19 @@ _BASES: tuple[type, ...] = (
 _NATIVE_CACHES = {"BatchEncoding": "_encodings"}
 
 
+def is_python_class(kind: type) -> bool:
+    """Returns whether a class was made by a `class` statement or the like, and so adds no state of its own in C."""
+    return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
 def base_of(kind: type) -> type | None:
-    """The built-in type that holds the state of this data class, or None if it is not a data class."""
+    """Returns the built-in type that holds the state of a data class, or None for an enum or any other class."""
     holds_data = (
         dataclasses.is_dataclass(kind)
         or issubclass(kind, (Mapping, types.SimpleNamespace, argparse.Namespace))
         or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
     )
-    native = next(base for base in kind.__mro__ if base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE)
+    native = next(base for base in kind.__mro__ if not is_python_class(base))
     return native if holds_data and native in _BASES and not issubclass(kind, enum.Enum) else None
 
 
@@ -47,7 +53,7 @@ def is_data(kind: type) -> bool:
 
 
 def slots_of(kind: type) -> dict[str, Any]:
-    """From the bases down, since a subclass's slot hides one of the same name."""
+    """Returns the descriptors of a class's `__slots__`, by name. A subclass's slot hides a base's of the same name."""
     return {
         name: member
         for base in reversed(kind.__mro__)
@@ -57,7 +63,10 @@ def slots_of(kind: type) -> dict[str, Any]:
     }
 
 
-class State(NamedTuple):
+class InstanceState(NamedTuple):
+    """All that an instance of a data class holds."""
+
+    # The items of a mapping or a named tuple, or what identifies an enum's member. Otherwise None.
     contents: Any
     attributes: dict[str, Any]
     # The keys whose items are attributes too, as a ModelOutput's are. None for a dict that is its own `__dict__`.
@@ -73,11 +82,11 @@ def _attributes_of(value: Any) -> dict[str, Any]:
     return attributes
 
 
-def take_apart(value: Any, lossless: bool) -> State:
-    """With `lossless`, not even a cache is left out."""
+def take_apart(value: Any, lossless: bool) -> InstanceState:
+    """Returns the state of a data class's instance. Unless it is to be `lossless`, a native cache is left out."""
     kind = type(value)
     if isinstance(value, enum.Enum):
-        return State(value.value if isinstance(value, enum.Flag) else value.name, {}, [])
+        return InstanceState(value.value if isinstance(value, enum.Flag) else value.name, {}, [])
     base = base_of(kind)
     if base is None:
         raise UnsupportedValueError(with_article(f"{kind.__module__}.{kind.__qualname__}".replace("builtins.", "")))
@@ -86,15 +95,16 @@ def take_apart(value: Any, lossless: bool) -> State:
     if cache in attributes and not lossless:
         attributes[cache] = None
     if not issubclass(base, dict):
-        return State(list(tuple.__iter__(value)) if base is tuple else None, attributes, [])
+        return InstanceState(list(tuple.__iter__(value)) if base is tuple else None, attributes, [])
     contents = dict(base.items(value))
     mirrored = [name for name, item in attributes.items() if name in contents and contents[name] is item]
     if kind.__dictoffset__ and vars(value) is value:
-        return State(contents, {name: item for name, item in attributes.items() if name not in mirrored}, None)
-    return State(contents, attributes | dict.fromkeys(mirrored), mirrored)
+        return InstanceState(contents, {name: item for name, item in attributes.items() if name not in mirrored}, None)
+    return InstanceState(contents, attributes | dict.fromkeys(mirrored), mirrored)
 
 
 def rebuild(kind: type, contents: Any, attributes: dict[str, Any], mirrored: list[str] | None) -> Any:
+    """Returns a new instance with the state that `take_apart` has given. That state may have come from a peer."""
     if issubclass(kind, enum.Enum):
         return kind(exactly(int, contents)) if issubclass(kind, enum.Flag) else kind.__members__[contents]
     base: Any = base_of(kind)
@@ -111,7 +121,7 @@ def rebuild(kind: type, contents: Any, attributes: dict[str, Any], mirrored: lis
 
 
 def overwrite(instance: Any, model: Any) -> None:
-    """Gives a data class's instance the state of another of its class. It is no tuple."""
+    """Gives an instance of a data class the state of `model`, which has the same class. Tuples cannot be changed."""
     base: Any = base_of(type(instance))
     state = take_apart(model, lossless=True)
     if issubclass(base, dict):
@@ -130,7 +140,8 @@ def _set_state(instance: Any, base: Any, contents: Any, attributes: dict[str, An
     elif type(mirrored) is not list:
         raise ValueError("an instance has the wrong form")
     slots = slots_of(type(instance))
-    for name, item in (exactly(dict, attributes) | {name: contents[name] for name in mirrored or ()}).items():
+    attributes = exactly(dict, attributes) | {name: contents[name] for name in mirrored or ()}
+    for name, item in attributes.items():
         if name in slots:
             slots[name].__set__(instance, item)
         else:

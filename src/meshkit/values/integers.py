@@ -1,7 +1,7 @@
-"""Exact results for integers of a fixed width.
+"""Keeps reductions of fixed-width integers exact, or makes them raise.
 
-Arithmetic that wraps round is exact whenever the true result fits, whatever happens on the way. So reductions wrap,
-and what is here tells whether their result fits: mostly from the extremes of the inputs, and else element by element.
+Arithmetic that wraps round is exact whenever the true result fits, whatever happens on the way. So reductions wrap, and
+this module tells whether their result fits: mostly from the extremes of the inputs, and else element by element.
 """
 
 from __future__ import annotations
@@ -30,20 +30,23 @@ def bounds_of(arrays: Iterable[Array]) -> Bounds:
     """Returns bounds that hold zero and every element."""
     low = high = 0
     for array in arrays:
-        step, largest = _BLOCK // array.itemsize, np.iinfo(array.dtype).max
+        step = _BLOCK // array.itemsize
+        largest = np.iinfo(array.dtype).max
         unsigned = np.dtype(f"{array.dtype.byteorder}u{array.itemsize}")
         for start in range(0, array.size, step):
             for box in boxes(array, start, min(start + step, array.size)):
-                # Until a negative number turns up, one pass is enough: without its sign, that is the largest.
-                if low == 0 and (greatest := int(box.view(unsigned).max())) <= largest:
-                    high = max(high, greatest)
-                else:
-                    low, high = min(low, int(box.min())), max(high, int(box.max()))
+                # Until a negative number turns up, one pass is enough: read as unsigned, it would be the greatest.
+                if low == 0:
+                    greatest = int(box.view(unsigned).max())
+                    if greatest <= largest:
+                        high = max(high, greatest)
+                        continue
+                low, high = min(low, int(box.min())), max(high, int(box.max()))
     return low, high
 
 
 def surely_fits(op: str, dtype: DType, bounds: Sequence[Bounds]) -> bool:
-    """Whether the dtype holds the sum or product of any numbers within these bounds, one from each."""
+    """Returns whether the dtype holds the sum or product of any numbers, one from within each of these bounds."""
     limits = np.iinfo(dtype)
     if op == "prod":
         return math.prod(max(-low, high) for low, high in bounds) <= limits.max
@@ -51,10 +54,11 @@ def surely_fits(op: str, dtype: DType, bounds: Sequence[Bounds]) -> bool:
 
 
 def safe_bounds(op: str, dtype: DType, count: int) -> Bounds:
-    """Returns bounds within which so many numbers cannot overflow."""
+    """Returns bounds within which the sum or product of `count` numbers cannot overflow."""
     limits = np.iinfo(dtype)
     if op == "prod":
-        largest = (1 << (limits.max.bit_length() // count)) - 1 or 1
+        bits_each = limits.max.bit_length() // count
+        largest = max((1 << bits_each) - 1, 1)
         return -largest, largest
     return -(-limits.min // count), limits.max // count
 
@@ -66,7 +70,7 @@ def safety_test(op: str, dtype: DType, count: int) -> Callable[[Any], bool]:
 
 
 def check(op: str, dtype: DType, arrays: Sequence[Array], path: str) -> None:
-    """Raises unless the dtype holds the sum or product of arrays that are all at hand."""
+    """Raises PayloadError unless the dtype holds the sum or product of these local arrays."""
     if surely_fits(op, dtype, [bounds_of([array]) for array in arrays]):
         return
     ufunc = np.add if op == "sum" else np.multiply
@@ -78,10 +82,10 @@ def check(op: str, dtype: DType, arrays: Sequence[Array], path: str) -> None:
 
 
 def overflow(op: str, wrapped: Array, estimate: Array, path: str) -> PayloadError | None:
-    """Compares a flat result with the same in float64. Returns the error for an element that has wrapped round.
+    """Returns the error for an element of a flat result that has wrapped round, or None if none has.
 
-    Such an element is off by a multiple of 2 ** bits, far more than a float's rounding explains. An estimate is NaN
-    only where a product has a factor of zero, and so fits.
+    `estimate` is the same result in float64. A wrapped element is off by a multiple of 2 ** bits, far more than
+    rounding explains. An estimate is NaN only where a product has a factor of zero, and so fits.
     """
     with np.errstate(all="ignore"):
         (wrong,) = (abs(estimate - wrapped) > 2.0 ** (8 * wrapped.itemsize - 1)).nonzero()
@@ -89,7 +93,7 @@ def overflow(op: str, wrapped: Array, estimate: Array, path: str) -> PayloadErro
 
 
 def check_scaling(array: Array, factor: float) -> None:
-    """Raises unless an array's dtype holds its multiple, and float64 is exact enough for a fraction of it."""
+    """Raises PayloadError unless `array * factor` fits the array's dtype, and can be computed exactly."""
     limits = np.iinfo(array.dtype)
     for extreme in bounds_of([array]):
         scaled = extreme * int(factor) if factor % 1 == 0 else extreme * factor
@@ -100,6 +104,7 @@ def check_scaling(array: Array, factor: float) -> None:
 
 
 def does_not_fit(op: str, dtype: DType, number: float, path: str) -> PayloadError:
+    """Returns the error for a result that is too large for its dtype."""
     amount = f"{number:,.0f}" if abs(number) < _EXACT_IN_A_FLOAT else f"about {number:.3g}"
     wider = "int64" if dtype.itemsize < 8 else "floats or Python's integers"
     return PayloadError(
@@ -116,19 +121,22 @@ _HALF_BITS, _LOWER_HALF = 32, (1 << 32) - 1
 
 
 def split(halves: Array, array: Array) -> None:
+    """Writes each integer's upper and lower 32 bits into an array of `HALVES`."""
     wide = array.astype(np.uint64 if array.dtype.kind == "u" else np.int64)
     halves.real = wide >> wide.dtype.type(_HALF_BITS)
     halves.imag = wide & wide.dtype.type(_LOWER_HALF)
 
 
 def divide(halves: Array, count: int) -> None:
-    """Long division, with the halves as digits."""
+    """Divides sums of halves by `count` in place, rounding towards zero. It is long division, with two digits."""
     upper, lower = halves.real.astype(np.int64), halves.imag.astype(np.int64)
     upper, carried = np.divmod(upper + (lower >> _HALF_BITS), count)
     lower, remainder = np.divmod((carried << _HALF_BITS) + (lower & _LOWER_HALF), count)
     halves.real = upper
-    halves.imag = lower + ((upper < 0) & (remainder != 0))
+    was_rounded_down = (upper < 0) & (remainder != 0)  # divmod rounds a negative quotient away from zero
+    halves.imag = np.where(was_rounded_down, lower + 1, lower)
 
 
 def join(array: Array, halves: Array) -> None:
+    """Writes the integers that an array of `HALVES` stands for into `array`."""
     np.copyto(array, (halves.real.astype(np.int64) << _HALF_BITS) + halves.imag.astype(np.int64), casting="unsafe")

@@ -1,4 +1,4 @@
-"""Raw access to the memory of arrays."""
+"""Reads and writes the memory of NumPy arrays, whatever their strides."""
 
 from __future__ import annotations
 
@@ -19,17 +19,18 @@ _BYTE = np.dtype(np.uint8)
 
 
 def bytes_of(array: Array) -> memoryview:
-    """The memory of a non-empty, C-contiguous array."""
+    """Returns the memory of a non-empty, C-contiguous array."""
     return array.ravel().view(_BYTE).data
 
 
 def fill(array: Array, data: bytes | memoryview) -> None:
+    """Overwrites an array with bytes that are in C order."""
     if array.nbytes:
         array[...] = np.frombuffer(data, array.dtype).reshape(array.shape)
 
 
 def may_overlap_itself(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
-    """True for expanded views and sliding windows, and never for a slice or transposition of a plain array."""
+    """Returns True for an expanded view or a sliding window, and False for any slice or transposition."""
     extent = itemsize
     for step, length in sorted((abs(step), n) for step, n in zip(strides, shape, strict=True) if n > 1):
         if step < extent:
@@ -39,7 +40,7 @@ def may_overlap_itself(shape: Sequence[int], strides: Sequence[int], itemsize: i
 
 
 def boxes(array: Array, start: int, stop: int) -> Iterator[Array]:
-    """A few views that cover elements `start` to `stop` in C order, whatever the strides."""
+    """Yields a few rectangular views that cover the elements from `start` to `stop` in C order."""
     if array.ndim <= 1 or array.flags.c_contiguous:
         yield array.reshape(-1)[start:stop]
         return
@@ -47,16 +48,17 @@ def boxes(array: Array, start: int, stop: int) -> Iterator[Array]:
     while start < stop:
         index, offset = divmod(start, row)
         whole_rows = 0 if offset else (stop - start) // row
-        count = whole_rows * row or min(row - offset, stop - start)
         if whole_rows:
             yield array[index : index + whole_rows]
+            start += whole_rows * row
         else:
+            count = min(row - offset, stop - start)
             yield from boxes(array[index], offset, offset + count)
-        start += count
+            start += count
 
 
 def paired_boxes(array: Array, start: int, flat: Array) -> Iterator[tuple[Array, Array]]:
-    """Views of `array`, from element `start` on, each beside the part of `flat` that stands for it."""
+    """Yields the `boxes` of `array` from element `start` on, each with the matching part of `flat` in its shape."""
     done = 0
     for box in boxes(array, start, start + len(flat)):
         yield box, flat[done : done + box.size].reshape(box.shape)
@@ -64,11 +66,12 @@ def paired_boxes(array: Array, start: int, flat: Array) -> Iterator[tuple[Array,
 
 
 def prefer_huge_pages(array: Array) -> None:
-    """NumPy asks this for its own memory. Filling fresh small pages is several times slower."""
+    """Asks Linux for huge pages under a large array, as NumPy does. Filling small ones is several times slower."""
     if array.nbytes >= _HUGE_FROM and sys.platform == "linux":
         first_page = -array.ctypes.data % mmap.PAGESIZE
-        start, length = ctypes.c_void_p(array.ctypes.data + first_page), array.nbytes - first_page
-        _libc().madvise(start, ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+        start = ctypes.c_void_p(array.ctypes.data + first_page)
+        length = ctypes.c_size_t(array.nbytes - first_page)
+        _libc().madvise(start, length, mmap.MADV_HUGEPAGE)
 
 
 @functools.cache

@@ -25,13 +25,13 @@ from meshkit.values.arithmetic import (
 from meshkit.values.blocks import ARRAY, TENSOR, Spec, allocate, as_block
 from meshkit.values.pytree import Parts
 
-# Gets the ranks' arrays or their stand-ins, which agree in `Spec`, and returns what the result holds there.
+# Gets the ranks' arrays or placeholders at one path, which have one `Spec`, and returns what the result has there.
 ArrayVisit = Callable[[Parts, Spec, Arithmetic, str], Any]
 _PLAIN_NUMBERS = frozenset([float, int, bool])
 
 
 class Op:
-    """An elementwise operation. As `fn` or `op` it reduces on the ring; called on a list, it reduces that."""
+    """An elementwise operation, such as `meshkit.SUM`. Pass it to a verb, or call it on a list of local values."""
 
     __module__ = "meshkit"  # where a pickle finds it
 
@@ -49,6 +49,7 @@ class Op:
         return self.name.upper()
 
     def merge(self, parts: Parts, path: str, on_arrays: ArrayVisit, order: ReductionOrder = RANK_ORDER) -> Any:
+        """Returns the reduction of the ranks' nested values. It reduces numbers itself, and arrays by `on_arrays`."""
         nodes = list(parts.values())
         if _PLAIN_NUMBERS.issuperset(map(type, nodes)):
             return self._of_scalars(nodes, path, order, typed=False)
@@ -61,10 +62,7 @@ class Op:
             on_host = {rank: jax.to_numpy(n) if libraries.is_jax_array(n) else n for rank, n in parts.items()}
             return jax.like(models[0], self.merge(on_host, path, on_arrays, order))
         specs = [pytree.spec_of(node) for node in nodes]
-        if all(
-            spec.shape == () if spec else isinstance(n, (numbers.Number, np.generic))
-            for n, spec in zip(nodes, specs, strict=True)
-        ):
+        if all(map(_is_scalar, nodes, specs)):
             typed = any(specs) or any(isinstance(node, np.generic) for node in nodes)
             return self._of_scalars(nodes, path, order, typed)
         spec = specs[0]
@@ -78,6 +76,7 @@ class Op:
         )
 
     def _of_scalars(self, nodes: list[Any], path: str, order: ReductionOrder, typed: bool) -> Any:
+        """Reduces scalars. They are `typed` if any has a dtype, and otherwise all are Python's numbers."""
         try:
             return self._of_typed_scalars(nodes, path, order) if typed else self._of_numbers(nodes, order)
         except PayloadError:
@@ -87,16 +86,17 @@ class Op:
             raise PayloadError(f"cannot take the {self.name} of value{printable(path, 200)}: {reason}") from None
 
     def _of_numbers(self, values: list[Any], order: ReductionOrder) -> Any:
-        picks = self.name in ("min", "max")
-        first = int(values[0]) if type(values[0]) is bool and not picks else values[0]
+        is_min_or_max = self.name in ("min", "max")
+        first = int(values[0]) if type(values[0]) is bool and not is_min_or_max else values[0]
         total = order.fold(self.combine, [first, *values[1:]])
-        if picks and float in map(type, values) and _is_exact_as_float(total):
+        if is_min_or_max and float in map(type, values) and _is_exact_as_float(total):
             total = float(total)
         if self.name == "mean":
             total = total / len(values)
         return unified(total) if order.unifies_nans else total
 
     def _of_typed_scalars(self, values: list[Any], path: str, order: ReductionOrder) -> Any:
+        """Reduces scalars in their common dtype. The result is a tensor or a 0-d array if any input is one."""
         as_tensor = any(map(tensors.is_tensor, values))
         widened = list(map(_in_64_bits, values))
         promoted = _promote_to_tensors(widened) if as_tensor else _promote_to_arrays(widened)
@@ -110,7 +110,7 @@ class Op:
         return result if as_tensor or any(isinstance(value, np.ndarray) for value in values) else result[()]
 
     def _of_signed_and_unsigned(self, values: list[int], path: str) -> Any:
-        """NumPy has no integer dtype for both, and would round them to floats."""
+        """Reduces a mix of int64 and uint64 exactly. NumPy has no dtype for both, and would use floats."""
         total = self._of_numbers(values, RANK_ORDER)
         if type(total) is int and not -(1 << 63) <= total < 1 << 64:
             raise integers.does_not_fit(self.name, np.dtype(np.int64), total, path)
@@ -118,8 +118,12 @@ class Op:
 
 
 def unified(number: Any) -> Any:
-    """Returns the number, or for any float NaN the same one."""
+    """Returns the number, or `math.nan` for any float NaN, so that all ranks have the same bits."""
     return math.nan if type(number) is float and number != number else number
+
+
+def _is_scalar(node: Any, spec: Spec | None) -> bool:
+    return spec.shape == () if spec else isinstance(node, (numbers.Number, np.generic))
 
 
 def _is_exact_as_float(number: Any) -> bool:
@@ -134,7 +138,10 @@ def _is_integer(value: Any) -> bool:
 
 
 def _in_64_bits(value: Any) -> Any:
-    """Gives a Python number a dtype, so that it is never narrowed. A zero, as of a rank without data, takes any."""
+    """Returns a Python number with a 64-bit dtype, so that promotion never narrows it.
+
+    A zero stays as it is, and so takes the others' dtype: it is what a rank without data passes.
+    """
     if hasattr(value, "dtype") or type(value) is bool or value == 0:
         return value
     if isinstance(value, int):
@@ -143,7 +150,10 @@ def _in_64_bits(value: Any) -> Any:
 
 
 def _promote_to_arrays(values: list[Any]) -> list[Any]:
-    """The Python numbers that are left choose the kind but not the width, as in NumPy 2, whichever NumPy this is."""
+    """Returns scalars as 0-d arrays of one dtype.
+
+    A Python number chooses the kind but not the width. That is NumPy 2's rule, and holds here under any NumPy.
+    """
     dtype = np.result_type(*(value.dtype for value in values if hasattr(value, "dtype")))
     for value in values:
         if hasattr(value, "dtype") or type(value) is bool:
@@ -158,6 +168,7 @@ def _promote_to_arrays(values: list[Any]) -> list[Any]:
 
 
 def _promote_to_tensors(values: list[Any]) -> list[Any]:
+    """Returns scalars as 0-d CPU tensors of one dtype."""
     torch = tensors.torch()
     values = [torch.from_numpy(np.array(v)) if isinstance(v, (np.generic, np.ndarray)) else v for v in values]
     typed = list(filter(tensors.is_tensor, values))
@@ -166,14 +177,14 @@ def _promote_to_tensors(values: list[Any]) -> list[Any]:
         if not tensors.is_tensor(value):
             dtype = torch.result_type(torch.empty((), dtype=dtype, device="cpu"), value)
     # torch would round an integer to any float, however short.
-    counts = [t for t in typed if not (t.is_floating_point() or t.is_complex() or t.dtype is torch.bool) and t.item()]
-    if counts and (dtype.is_floating_point or dtype.is_complex):
+    whole = [each for each in typed if not (each.is_floating_point() or each.is_complex() or each.dtype is torch.bool)]
+    if any(each.item() for each in whole) and (dtype.is_floating_point or dtype.is_complex):
         dtype = torch.promote_types(dtype, torch.float64)
     return [torch.as_tensor(value, dtype=dtype, device="cpu") for value in values]
 
 
 def reduce_here(parts: Parts, spec: Spec, arithmetic: Arithmetic, path: str, order: ReductionOrder = RANK_ORDER) -> Any:
-    """Reduces arrays or tensors that are all at hand."""
+    """Returns the reduction of arrays or tensors that are all in this process. This is an `ArrayVisit`."""
     arrays = [block.array for block in map(as_block, parts.values()) if block]
     if arithmetic.may_overflow:
         integers.check(arithmetic.op, arithmetic.accumulator, arrays, path)
@@ -196,7 +207,10 @@ _FOR_ADAPTERS = {name: Op(name, operator.add) for name in (WRAPPING_SUM, TRUNCAT
 
 
 def as_op(op: object) -> Op:
-    found = (_BY_NAME.get(op.lower()) or _FOR_ADAPTERS.get(op)) if isinstance(op, str) else op
+    """Returns the Op that a verb's `op` argument is or names. Raises ConfigError for anything else."""
+    found = op
+    if isinstance(op, str):
+        found = _BY_NAME.get(op.lower()) or _FOR_ADAPTERS.get(op)
     if not isinstance(found, Op):
         raise ConfigError(f"op must be one of {', '.join(_BY_NAME)}, or meshkit.SUM and the like, not {op!r:.100}")
     return found

@@ -1,4 +1,7 @@
-"""The walker of nested values: over one value, or several ranks' side by side. `containers` says what it enters."""
+"""Walks nested values: one by itself, or several ranks' side by side. `containers` defines what it enters.
+
+A *path* leads from a value to a part of it, as in `['logits'][0].mask`, and is made of *steps*.
+"""
 
 from __future__ import annotations
 
@@ -18,13 +21,13 @@ from meshkit.values.containers import MAPPING, RECORD, SEQUENCE, Container, open
 from meshkit.values.equality import key_text, same_label
 from meshkit.values.refusals import MAX_NESTING
 
-# Each rank's node at one place in the values.
+# By rank, the nodes at one path in the ranks' values.
 Parts = dict[int, Any]
 Visit = Callable[[Parts, str], Any]
 
 
 def spec_of(leaf: Any) -> Spec | None:
-    """For an array, a tensor, or the stand-in for one."""
+    """Returns the Spec of an array, a dense tensor or a placeholder, and None for anything else."""
     if isinstance(leaf, Placeholder):
         return leaf.spec
     if tensors.is_tensor(leaf) and tensors.is_dense(leaf):  # without a copy off its device
@@ -34,6 +37,7 @@ def spec_of(leaf: Any) -> Spec | None:
 
 
 def describe(node: Any) -> str:
+    """Returns what a node is, in words, for an error message. It shows no data other than keys and shapes."""
     if spec := spec_of(node):
         return str(spec)
     if isinstance(node, Mapping):
@@ -41,7 +45,8 @@ def describe(node: Any) -> str:
         return f"{with_article(type(node).__name__)} with the keys {printable(keys, 300) or '(none)'}"
     if isinstance(node, (list, tuple)):
         fields = getattr(node, "_fields", None)
-        return f"{with_article(type(node).__name__)} of {printable(', '.join(fields), 300) if fields else len(node)}"
+        contents = printable(", ".join(fields), 300) if fields else len(node)
+        return f"{with_article(type(node).__name__)} of {contents}"
     if tensors.is_sparse(node):
         return f"a {tensors.name_of(node.layout)} tensor"
     if adapter := libraries.with_rows(node):
@@ -50,15 +55,17 @@ def describe(node: Any) -> str:
     return "None" if node is None else f"a value of type {printable(kind.__name__, 100)}"
 
 
-def disagreement(claims: Mapping[int, str], path: str, advice: str = "") -> MismatchError:
+def disagreement(claims: Mapping[int, str], path: str, hint: str = "") -> MismatchError:
+    """Returns the error for ranks that differ at a path. `claims` says by rank what each has there."""
     groups = ranks_by(claims.items())
     lines = [f"{name_ranks(ranks)}: {claim}" for claim, ranks in groups.items()]
     message = f"the ranks disagree about value{printable(path, 200)}:{indented(lines)}"
-    return MismatchError(message + (f"\n{advice}" if advice else ""), odd_ones(list(groups.values())))
+    return MismatchError(message + (f"\n{hint}" if hint else ""), odd_ones(list(groups.values())))
 
 
-def mismatch(parts: Parts, path: str, advice: str = "") -> MismatchError:
-    return disagreement({rank: describe(node) for rank, node in parts.items()}, path, advice)
+def mismatch(parts: Parts, path: str, hint: str = "") -> MismatchError:
+    """Returns the error for ranks whose nodes at a path cannot be combined."""
+    return disagreement({rank: describe(node) for rank, node in parts.items()}, path, hint)
 
 
 def is_container(node: Any) -> bool:
@@ -69,7 +76,7 @@ def is_container(node: Any) -> bool:
 
 
 def map_leaves(value: Any, change: Callable[[str, Any], Any], path: str = "", depth: int = 0) -> Any:
-    """Returns the value with `change(path, leaf)` in place of each leaf. A container is remade only if it changes."""
+    """Returns the value with `change(path, leaf)` instead of each leaf. A container is remade only if it changes."""
     container = open_container(value)
     if container is None:
         return change(path, value)
@@ -80,7 +87,7 @@ def map_leaves(value: Any, change: Callable[[str, Any], Any], path: str = "", de
 
 
 class Leaves(dict[str, Any]):
-    """A value's leaves by path, in an order that no mapping's own affects."""
+    """A value's leaves by path. The keys of each mapping are sorted, so all ranks have them in the same order."""
 
     def __init__(self) -> None:
         # By path, the static fields of its registered pytrees.
@@ -88,10 +95,11 @@ class Leaves(dict[str, Any]):
 
 
 def leaves(value: Any, limit: float = math.inf, on_other: Callable[[str, Any], None] | None = None) -> Leaves:
-    """Lists the leaves of a value that is to be combined or overwritten. `on_other` gets any that is no buffer.
+    """Returns the leaves of a value that is to be combined or overwritten.
 
-    It stops as soon as the bytes on the host, or the number of parts, are past `limit`. A small value can hold the
-    same list so many times that it could not be walked to its end.
+    `on_other` is called with each leaf that is no plain buffer. The walk raises as soon as the bytes on the host, or
+    the number of parts, exceed `limit`: a small value can hold one list so many times that it could not be walked to
+    its end.
     """
     if type(value) is Leaves:
         return value
@@ -101,6 +109,8 @@ def leaves(value: Any, limit: float = math.inf, on_other: Callable[[str, Any], N
 
 
 class _Walk:
+    """The state of one call of `leaves`."""
+
     def __init__(self, limit: float, on_other: Callable[[str, Any], None] | None) -> None:
         self.found = Leaves()
         self._limit, self._on_other = limit, on_other
@@ -109,7 +119,10 @@ class _Walk:
     def visit(self, node: Any, path: str, depth: int) -> None:
         container = open_container(node)
         if container is None:
-            self._add_buffer(node, path) if is_plain_buffer(node) else self._add_other(node, path)
+            if is_plain_buffer(node):
+                self._add_buffer(node, path)
+            else:
+                self._add_other(node, path)
             return
         _check_depth(depth)
         self._parts += len(container.children)
@@ -129,7 +142,7 @@ class _Walk:
                 )
             children = sorted(by_step.items())
         for step, child in children:
-            if is_plain_buffer(child):
+            if is_plain_buffer(child):  # most children are, and this saves them a call
                 self._add_buffer(child, path + step)
             else:
                 self.visit(child, path + step, depth + 1)
@@ -148,13 +161,14 @@ class _Walk:
 
 
 def is_plain_buffer(leaf: Any) -> bool:
-    """Whether it is an array or a dense tensor that is nothing but its memory."""
+    """Returns whether a leaf is an array or a dense tensor that is nothing but its memory."""
     if type(leaf) is np.ndarray or type(leaf) is np.memmap:
         return not leaf.dtype.hasobject
     return tensors.is_tensor(leaf) and tensors.is_dense(leaf)
 
 
 def too_large(size: int, limit: float) -> PayloadError:
+    """Returns the error for a value that exceeds max_payload_size."""
     return PayloadError(
         f"the value takes {format_size(size)} or more, and max_payload_size allows {format_size(limit)}. "
         "Send it in parts, or raise MESHKIT_MAX_PAYLOAD_SIZE on every rank"
@@ -170,17 +184,23 @@ def _check_depth(depth: int) -> None:
 
 
 def descend(parts: Parts, path: str, visit: Visit) -> Any:
-    """Visits the children of containers that must be alike, and returns a container like the first of the results."""
+    """Calls `visit` on the ranks' children under each key, and returns a container of the results.
+
+    The result is like the first rank's container. Raises MismatchError unless all ranks' are alike.
+    """
     nodes = list(parts.values())
     opened = [container for container in map(open_container, nodes) if container]
     if len(opened) < len(nodes) or (len(nodes) > 1 and len(set(map(_sort_of, nodes, opened))) > 1):
         raise mismatch(parts, path)
-    first, children = opened[0], [container.children for container in opened]
+    first = opened[0]
+    children = [container.children for container in opened]
+    # Named tuples are matched by field. If there is a plain sequence among them, all are matched by position.
     if first.family == SEQUENCE and not all(type(key) is str for own in children for key in own):
         if len({node._fields for node in nodes if hasattr(node, "_fields")}) > 1:
             raise mismatch(parts, path, "Beside plain tuples, named tuples must have the same fields in the same order")
         children = [dict(enumerate(own.values())) for own in children]
     keys = dict.fromkeys(key for own in children for key in own)
+    # Only Counters may lack keys, which then count as zero.
     if any(len(own) < len(keys) for own in children) and not all(isinstance(node, Counter) for node in nodes):
         raise mismatch(parts, path)
     _check_extras(opened, path)
@@ -195,7 +215,7 @@ def descend(parts: Parts, path: str, visit: Visit) -> Any:
 
 
 def _sort_of(node: Any, container: Container) -> tuple[str, str]:
-    """Returns what is equal for containers that can be combined."""
+    """Returns a key that is equal for containers that can be combined."""
     if container.flattened:
         return container.family, container.flattened.kind.__qualname__
     return container.family, type(node).__qualname__ if container.family == RECORD else ""
@@ -210,15 +230,20 @@ def _check_static(opened: dict[int, Container], path: str) -> None:
 
 
 def _check_extras(opened: list[Container], path: str) -> None:
-    """Only children are combined. Other data would be one rank's, beside everybody's, so only labels may stay."""
+    """Raises unless the containers' extras are labels that all have alike.
+
+    Only children are combined. Any other data would be one rank's, in a result that seems to be everybody's.
+    """
     is_mapping = opened[0].family == MAPPING
     for name in dict.fromkeys(name for container in opened for name in container.extras):
         first, *others = [container.extras.get(name) for container in opened]
-        # Equal counts would be wrong too. But a mapping may need private numbers for its own working.
-        counts = type(first) is not bool and isinstance(first, Number) and not (is_mapping and name[:1] == "_")
-        if counts or not all(same_label(first, other) for other in others or [first]):
-            place = "key" if is_mapping else "field"
+        # A number is data even if all ranks have the same. But a mapping may need private ones for its own working.
+        is_private = is_mapping and name.startswith("_")
+        is_data = isinstance(first, Number) and type(first) is not bool and not is_private
+        # A lone container is compared with itself, which fails for an array.
+        if is_data or not all(same_label(first, other) for other in others or [first]):
+            child = "key" if is_mapping else "field"
             raise PayloadError(
-                f"cannot combine value{printable(f'{path}.{name}', 200)}: it is an attribute, and not a {place}. "
-                f"Make it a {place}, or a property if it follows from the others"
+                f"cannot combine value{printable(f'{path}.{name}', 200)}: it is an attribute, and not a {child}. "
+                f"Make it a {child}, or a property if it follows from the others"
             )

@@ -8,11 +8,11 @@ MAX_NESTING = 100
 
 
 class UnsupportedValueError(Exception):
-    """A value that cannot travel without pickle. The message says what it is."""
+    """Raised for a value that cannot travel without pickle. The message says what it is, as in "a generator"."""
 
 
 class RefusalError(Exception):
-    """Collects the path to the offending value on its way up."""
+    """Raised for a part of a value that cannot be sent. Each container that it passes adds its step to `path`."""
 
     def __init__(self, reason: str, pickle_helps: bool = True) -> None:
         self.reason, self.pickle_helps = reason, pickle_helps
@@ -20,11 +20,14 @@ class RefusalError(Exception):
 
 
 class NoSkeletonError(ValueError):
-    """A value that cannot be built around stand-ins for its memory. Every receiver finds the same."""
+    """Raised for a value that cannot be built around placeholders. Every receiver finds the same."""
 
 
 def exactly(kind: type, part: Any) -> Any:
-    """Keeps a constructor from a received part that would make it allocate without bound, such as a huge range."""
+    """Returns a received part if it has exactly this type, and otherwise raises ValueError.
+
+    That keeps a constructor from a part that would make it allocate without bound, such as a huge range.
+    """
     if type(part) is not kind:
         raise ValueError(f"expected {kind.__name__}, not {type(part).__name__}")
     return part

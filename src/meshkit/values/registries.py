@@ -1,4 +1,4 @@
-"""Classes that the script has registered as pytrees with JAX or torch. Their registry says which fields are static."""
+"""Flattens instances of classes that the script has registered as pytrees with JAX or torch, and rebuilds them."""
 
 from __future__ import annotations
 
@@ -16,16 +16,17 @@ _NOT_USERS = ("builtins", "collections", "torch.return_types")
 
 @dataclasses.dataclass(eq=False)
 class Flattened:
-    """Stands for an instance until its arrays are filled: the class's own code may well look at them."""
+    """One level of a registered instance. It stands in until the arrays are filled, which the class may look at."""
 
     registry: str
     kind: type
     static: Any
     children: list[Any]
-    # For paths: `.name` or `[index]`, for each child.
+    # Each child's step of a path: `.name` or `[index]`.
     steps: list[str]
 
     def unflatten(self) -> Any:
+        """Returns the instance. Raises ValueError if this process has not registered its class."""
         module = sys.modules.get(self.registry) if self.registry in (_JAX, _TORCH) else None
         if module and self.registry == _JAX and module.default_registry.is_node(self.kind):
             leaves = [module.tree_structure(0)] * len(self.children)
@@ -39,7 +40,10 @@ class Flattened:
 
 
 def flatten(node: Any) -> Flattened | None:
-    """One level of it. None for a leaf, and for a container all of whose items are children anyway."""
+    """Returns one level of a registered instance.
+
+    It returns None for any other node, and for a registered mapping or sequence whose children are just its items.
+    """
     kind = type(node)
     if kind is Flattened:
         return node  # type: ignore[no-any-return]
@@ -47,19 +51,21 @@ def flatten(node: Any) -> Flattened | None:
         return None
     jax, torch = sys.modules.get(_JAX), sys.modules.get(_TORCH)
     try:
-        if jax and (found := jax.default_registry.flatten_one_level(node)):
+        found = jax.default_registry.flatten_one_level(node) if jax else None
+        if found:
             registry = _JAX
         elif torch and kind in torch.SUPPORTED_NODES:
-            registry, found = _TORCH, torch.SUPPORTED_NODES[kind].flatten_fn(node)
+            registry = _TORCH
+            found = torch.SUPPORTED_NODES[kind].flatten_fn(node)
         else:
             return None
     except (TypeError, ValueError, AttributeError) as error:
         raise UnsupportedValueError(f"a {kind.__qualname__} that its registry cannot flatten ({error})") from error
-    children = list(found[0])
+    children, static = list(found[0]), found[1]
     if isinstance(node, (Mapping, list, tuple)):
         items = node.values() if isinstance(node, Mapping) else node
         if sorted(map(id, items)) == sorted(map(id, children)):
             return None
     names = {id(item): f".{name}" for name, item in getattr(node, "__dict__", {}).items()}
     steps = [names.get(id(child), f"[{index}]") for index, child in enumerate(children)]
-    return Flattened(registry, kind, found[1], children, steps)
+    return Flattened(registry, kind, static, children, steps)

@@ -7,6 +7,7 @@ carries the rounding of the terms that cancelled in it. All else must be equal.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,34 +17,36 @@ from meshkit.values import containers, digests, libraries, rows, tensors
 from meshkit.values.memory import Array
 from meshkit.values.rows import is_listed
 
-# By dtype, the share by which two computations may differ. Short floats are added up in float32, and so are rounded
+# By dtype, the relative error that two computations may have. Short floats are added up in float32, and so are rounded
 # only a few times. The others gather rounding in every addition.
 _TOLERANCES = {"bfloat16": 4 * 2.0**-7, "float16": 8 * 2.0**-10, "float32": 256 * 2.0**-23, "float64": 256 * 2.0**-52}
-_OF_8_BITS = 2.0**-3
+_FLOAT8_TOLERANCE = 2.0**-3
 # So many rows, and of those so many numbers, show what is typical of a column.
 _SAMPLED_ROWS, _SAMPLED_NUMBERS = 256, 1 << 16
-# So many different numbers that all fit into 16 bits do so by no chance.
+# If so many different numbers all fit a 16-bit float exactly, that is no accident.
 _ENOUGH_TO_TELL = 16
 _EXACT_TYPES = frozenset([type(None), bool, int, str, bytes])
 
 
 class _Pairs(NamedTuple):
-    """Two like columns, and for each of their places the number of the pair of rows that it comes from."""
+    """Two columns that are to be compared item by item."""
 
     kept: Any
     dropped: Any
+    # For each item, the index of the pair of rows that it comes from.
     origins: Sequence[int]
 
 
 def first_difference(leaf: Any, kept: Array, dropped: Array, pad_value: Any, path: str) -> int | None:
-    """Compares the rows of a leaf at two lists of positions. Returns the number of a pair that differs, if one does."""
+    """Returns an index i at which the rows `kept[i]` and `dropped[i]` of a leaf differ, or None if none do."""
     # The sample is paired with itself. It only adds to what is known of the column.
-    sample = np.arange(0, len(leaf), -(-len(leaf) // _SAMPLED_ROWS))
+    sample = np.arange(0, len(leaf), math.ceil(len(leaf) / _SAMPLED_ROWS))
     one, other = (rows.take(leaf, np.concatenate([positions, sample]), path) for positions in (kept, dropped))
     return _compare(_Pairs(one, other, range(len(one))), pad_value)
 
 
 def _compare(pairs: _Pairs, pad_value: Any) -> int | None:
+    """Returns the origin of a pair of items that differ, or None if none do."""
     one, other, origins = pairs
     if adapter := libraries.with_rows(one):
         columns = zip(adapter.columns_of(one).values(), adapter.columns_of(other).values(), strict=True)
@@ -58,7 +61,7 @@ def _compare(pairs: _Pairs, pad_value: Any) -> int | None:
         return _first_of([_Pairs(one[name], other[name], origins) for name in one.dtype.names], pad_value)
     if isinstance(one, np.ndarray) and one.dtype.hasobject:
         return _compare_items(_Pairs(one.tolist(), other.tolist(), origins), pad_value)
-    differs = _differing(_numbers_of(one), _numbers_of(other), _dtype_name(one), pad_value)
+    differs = _differences(_numbers_of(one), _numbers_of(other), _dtype_name(one), pad_value)
     (wrong,) = np.nonzero(differs.any(axis=tuple(range(1, differs.ndim))))
     return origins[wrong[0]] if len(wrong) else None
 
@@ -71,10 +74,11 @@ def _first_of(columns: list[_Pairs], pad_value: Any) -> int | None:
 
 
 def _compare_items(pairs: _Pairs, pad_value: Any) -> int | None:
-    """For lists of any values. Their numbers, and the children of their containers, make further columns."""
+    """Does `_compare` for lists of any values. Their numbers, and their containers' children, make further columns."""
     kinds = {*map(type, pairs.kept), *map(type, pairs.dropped)}
     if kinds <= _EXACT_TYPES and list(pairs.kept) == list(pairs.dropped):
         return None
+    # Pairs of children by key, with the items of all lists under None; and pairs of flat arrays by dtype.
     nested: dict[object, list[tuple[Any, Any, int]]] = {}
     numbers: dict[str, list[tuple[Array, Array, int]]] = {}
     for one, other, origin in zip(*pairs, strict=True):
@@ -94,10 +98,11 @@ def _compare_items(pairs: _Pairs, pad_value: Any) -> int | None:
             return origin
     for name, found in numbers.items():
         ones, others, origins = zip(*found, strict=True)
-        (wrong,) = _differing(np.concatenate(ones), np.concatenate(others), name, None).nonzero()
+        (wrong,) = _differences(np.concatenate(ones), np.concatenate(others), name, None).nonzero()
         if len(wrong):
             return int(np.repeat(origins, list(map(len, ones)))[wrong[0]])
-    return _first_of([_Pairs(*map(list, zip(*found, strict=True))) for found in nested.values()], pad_value)
+    columns = [_Pairs(*map(list, zip(*children, strict=True))) for children in nested.values()]
+    return _first_of(columns, pad_value)
 
 
 def _aligned(one: Array, other: Array, pad_value: Any) -> tuple[Array, Array] | None:
@@ -115,7 +120,7 @@ def _aligned(one: Array, other: Array, pad_value: Any) -> tuple[Array, Array] | 
 
 
 def _dtype_name(value: Any) -> str | None:
-    """Returns None for what is no float, array or tensor of plain data."""
+    """Returns the name of the dtype of a float, or of a plain array or tensor; and None for anything else."""
     if type(value) is float:
         return "float64"
     if tensors.is_tensor(value):
@@ -127,7 +132,7 @@ def _dtype_name(value: Any) -> str | None:
 
 
 def _numbers_of(value: Any) -> Array:
-    """Returns an array in a dtype that NumPy can compute with."""
+    """Returns a float, an array or a tensor as an array in a dtype that NumPy can compute with."""
     is_foreign = (_dtype_name(value) or "").startswith(("bfloat", "float8", "complex32"))
     if not tensors.is_tensor(value):
         return np.asarray(value, np.float32 if is_foreign else None)
@@ -137,43 +142,56 @@ def _numbers_of(value: Any) -> Array:
     return tensors.memory_of(value)[0]
 
 
-def _differing(one: Array, other: Array, dtype: str | None, pad_value: Any) -> Array:
-    """Returns where two arrays of one shape differ by more than rounding and padding explain."""
+def _differences(one: Array, other: Array, dtype: str | None, pad_value: Any) -> Array:
+    """Returns a mask of where two arrays of one shape differ by more than rounding and padding explain."""
     with np.errstate(all="ignore"):
         differs: Array = (one != other) & ((one == one) | (other == other))  # a NaN or NaT equals its like
-        if pad_value is not None and one.dtype.kind in "iuf" and differs.any() and _stands_out(pad_value, one, other):
+        may_be_padded = pad_value is not None and one.dtype.kind in "iuf"
+        if may_be_padded and differs.any() and _is_padding_distinct(pad_value, one, other):
             differs &= ~(_ends_in_padding(one, pad_value) | _ends_in_padding(other, pad_value))
-        if one.dtype.kind not in "fc" or not differs.any():
-            return differs
-        sample = one.flat[:: -(-one.size // _SAMPLED_NUMBERS)]
-        sample = sample[np.isfinite(sample) & (sample != 0) & ~_is_padding(sample, pad_value)]
-        typical = np.sort(abs(sample))[(len(sample) - 1) // 2] if len(sample) else 0
-        first, second = (each[differs].astype(np.result_type(each, np.float64)) for each in (one, other))
-        tolerance = _tolerance(dtype, np.concatenate([sample, first, second]))
-        for side in (first, second):  # only one rank may have computed in fewer bits
-            if len(np.unique(side)) >= _ENOUGH_TO_TELL:
-                tolerance = max(tolerance, _tolerance(dtype, side))
-        distance = abs(first - second)
-        is_near = distance <= tolerance * np.maximum(np.maximum(abs(first), abs(second)), typical)
-        differs[differs] = ~(is_near & np.isfinite(distance))
+        if one.dtype.kind in "fc" and differs.any():
+            first, second = (each[differs].astype(np.result_type(each, np.float64)) for each in (one, other))
+            differs[differs] = ~_are_near(first, second, _sample_of(one, pad_value), dtype)
     return differs
 
 
-def _stands_out(pad_value: Any, *columns: Array) -> bool:
-    """Whether padding can be told from data. Among whole numbers, as in masks and counts, a zero is data too."""
-    return not pad_value >= 0 or any((column != column.round()).any() for column in columns)
+def _sample_of(column: Array, pad_value: Any) -> Array:
+    """Returns some of a column's numbers, but no zeros, infinities, NaNs or padding."""
+    sample = column.flat[:: math.ceil(column.size / _SAMPLED_NUMBERS)]
+    return sample[np.isfinite(sample) & (sample != 0) & ~_is_padding(sample, pad_value)]
+
+
+def _are_near(first: Array, second: Array, sample: Array, dtype: str | None) -> Array:
+    """Returns a mask of where rounding explains the difference of two floats. `sample` is of their column."""
+    median = np.sort(abs(sample))[(len(sample) - 1) // 2] if len(sample) else 0
+    tolerance = _tolerance(dtype, np.concatenate([sample, first, second]))
+    for side in (first, second):  # only one rank may have computed in fewer bits
+        if len(np.unique(side)) >= _ENOUGH_TO_TELL:
+            tolerance = max(tolerance, _tolerance(dtype, side))
+    distance = abs(first - second)
+    scale = np.maximum(np.maximum(abs(first), abs(second)), median)
+    near: Array = (distance <= tolerance * scale) & np.isfinite(distance)
+    return near
+
+
+def _is_padding_distinct(pad_value: Any, *columns: Array) -> bool:
+    """Returns whether padding can be told from data. Among whole numbers, as in masks and counts, a zero is data."""
+    is_negative_or_nan = not pad_value >= 0
+    return is_negative_or_nan or any((column != column.round()).any() for column in columns)
 
 
 def _is_padding(numbers: Array, pad_value: Any) -> Array:
     if pad_value is None:
         return np.zeros(numbers.shape, bool)
-    found: Array = numbers == pad_value if pad_value == pad_value else numbers != numbers
+    pads_with_nan = pad_value != pad_value
+    found: Array = numbers != numbers if pads_with_nan else numbers == pad_value
     return found
 
 
 def _ends_in_padding(numbers: Array, pad_value: Any) -> Array:
-    """Returns the places of a column's rows from which only padding follows along some axis. No row starts with it."""
-    is_padding, found = _is_padding(numbers, pad_value), np.zeros(numbers.shape, bool)
+    """Returns a mask of the elements from which only padding follows along some axis. No row starts with padding."""
+    is_padding = _is_padding(numbers, pad_value)
+    found = np.zeros(numbers.shape, bool)
     for axis in range(1, numbers.ndim):
         to_the_end = np.flip(np.logical_and.accumulate(np.flip(is_padding, axis), axis), axis)
         np.moveaxis(to_the_end, axis, 0)[:1] = False
@@ -182,9 +200,12 @@ def _ends_in_padding(numbers: Array, pad_value: Any) -> Array:
 
 
 def _tolerance(dtype: str | None, numbers: Array) -> float:
-    """Numbers that all fit a narrower float exactly have come from it, as by `float()` or `tolist()`."""
+    """Returns the relative error that numbers of a dtype may have.
+
+    If they all fit a narrower float exactly, they have come from one, as by `float()` or `tolist()`, and get its error.
+    """
     if dtype and dtype.startswith("float8"):
-        return _OF_8_BITS
+        return _FLOAT8_TOLERANCE
     dtype = {"complex32": "float16", "complex64": "float32"}.get(dtype or "", dtype)
     tolerance = _TOLERANCES.get(dtype or "", _TOLERANCES["float64"])
     if numbers.dtype.kind == "c" or (numbers == numbers.round()).all():  # whole numbers count something

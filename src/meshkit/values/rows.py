@@ -1,16 +1,19 @@
-"""CONCAT: joins values along their first axis, leaf by leaf."""
+"""Values that have a row for each example: concatenating them leaf by leaf, padding them, and picking rows.
+
+This is the local half of `CONCAT` and of `gather_rows`.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from meshkit.errors import PayloadError
+from meshkit.errors import MismatchError, PayloadError
 from meshkit.process import interrupts
 from meshkit.text import printable
 from meshkit.values import libraries, pytree, tensors
@@ -19,7 +22,7 @@ from meshkit.values.memory import Array
 from meshkit.values.pytree import Parts
 
 
-def _refusal(node: Any, path: str) -> str:
+def _why_no_rows(node: Any, path: str) -> str:
     what = f"value{printable(path, 200)} is {pytree.describe(node)}, which has no rows. "
     if getattr(node, "shape", None) == () or isinstance(node, Number):
         return what + (
@@ -33,7 +36,7 @@ def _refusal(node: Any, path: str) -> str:
 
 
 def row_count(node: Any) -> int | None:
-    """The length of a leaf that can be joined."""
+    """Returns the length of a leaf that can be concatenated, and None for any other node."""
     if isinstance(node, Placeholder):
         return node.spec.shape[0] if node.spec.kind in (ARRAY, TENSOR) else None
     if isinstance(node, np.ndarray) or tensors.is_tensor(node):
@@ -44,67 +47,85 @@ def row_count(node: Any) -> int | None:
 
 
 def is_listed(node: Any) -> bool:
-    """A DataLoader makes a tuple of a batch's strings. Any other tuple is a record, whose items are columns."""
-    return isinstance(node, (list, deque)) or (
-        type(node) is tuple and bool(node) and {str, bytes}.issuperset(map(type, node))
-    )
+    """Returns whether a node is a sequence of rows: a list, a deque, or a tuple of strings.
+
+    A DataLoader makes a tuple of a batch's strings. Any other tuple is a record, whose items are columns.
+    """
+    if type(node) is tuple:
+        return bool(node) and {str, bytes}.issuperset(map(type, node))
+    return isinstance(node, (list, deque))
+
+
+def _sequence_like(model: Any, items: Iterable[Any]) -> Sequence[Any]:
+    return tuple(items) if isinstance(model, tuple) else list(items)
 
 
 def _is_empty(node: Any) -> bool:
     return row_count(node) == 0 or (isinstance(node, (tuple, Mapping)) and not node)
 
 
-def _detail(node: Any) -> tuple[int, ...]:
+def _shape_detail(node: Any) -> tuple[int, ...]:
+    """Returns a sort key that is highest for the empty shard that says most about the shape of a row."""
     shape = getattr(node, "shape", ())
     return len(shape), *shape[1:2]
 
 
 def join(parts: Parts, path: str, join_arrays: pytree.Visit) -> Any:
+    """Returns the ranks' nested values concatenated leaf by leaf. Arrays, tensors and tables go to `join_arrays`.
+
+    An empty shard is left out, whatever its type.
+    """
     filled = {rank: node for rank, node in parts.items() if not _is_empty(node)}
     nodes = list(filled.values())
-    if not nodes:  # the one that says most about dtype and shape
-        return max(parts.values(), key=_detail)
+    if not nodes:
+        return max(parts.values(), key=_shape_detail)
     if all(node is None for node in nodes):
         return None
     listed = list(map(is_listed, nodes))
     if all(listed):
-        return (tuple if isinstance(nodes[0], tuple) else list)(itertools.chain.from_iterable(nodes))
+        return _sequence_like(nodes[0], itertools.chain.from_iterable(nodes))
     if not any(listed) and all(map(row_count, nodes)):
         return join_arrays(filled, path)
     if not any(listed) and any(map(pytree.is_container, nodes)):
         return pytree.descend(filled, path, lambda children, at: join(children, at, join_arrays))
     if len(set(map(pytree.describe, nodes))) > 1:
         raise pytree.mismatch(filled, path)
-    raise PayloadError(f"cannot join the values: {_refusal(nodes[0], path)}")
+    raise PayloadError(f"cannot join the values: {_why_no_rows(nodes[0], path)}")
 
 
-def _describe_rows(node: Any) -> str:
+def _describe_shard(node: Any) -> str:
     """Describes a shard without its length, in which the ranks may differ."""
     spec = pytree.spec_of(node)
     return spec.describe("n") if spec else pytree.describe(node)
 
 
-def concatenate(parts: Parts, path: str) -> Any:
-    def form(node: Any) -> object:
-        if adapter := libraries.with_rows(node):
-            return adapter.describe_shard(node)
-        # Strings of any width may be joined.
-        dtype = node.dtype.kind if isinstance(node, np.ndarray) and node.dtype.kind in "SU" else node.dtype
-        return tensors.is_tensor(node), str(dtype), tuple(node.shape[1:])
+def _row_spec(node: Any) -> object:
+    """Returns a key that is equal for shards that can be concatenated."""
+    if adapter := libraries.with_rows(node):
+        return adapter.describe_shard(node)
+    # Strings of any width may be joined.
+    dtype = node.dtype.kind if isinstance(node, np.ndarray) and node.dtype.kind in "SU" else node.dtype
+    return tensors.is_tensor(node), str(dtype), tuple(node.shape[1:])
 
+
+def _unlike_shards(parts: Parts, path: str) -> MismatchError:
     nodes = list(parts.values())
-    adapter = libraries.with_rows(nodes[0])
-    if len(set(map(form, nodes))) > 1:
-        claims = {rank: _describe_rows(node) for rank, node in parts.items()}
-        advice = "Shards may differ only in the length of their first axis"
-        if len({getattr(node, "shape", ())[1:] for node in nodes}) > 1 and (
-            not adapter or libraries.is_jax_array(nodes[0])
-        ):
-            advice += ". gather_rows(..., pad_value=...) pads the other axes"
-        elif adapter:
-            advice += ". Give all the same columns and types, with astype() or a schema: missing values can change one"
-        raise pytree.disagreement(claims, path, advice)
-    if adapter:
+    is_table = libraries.with_rows(nodes[0]) is not None
+    differ_in_shape = len({getattr(node, "shape", ())[1:] for node in nodes}) > 1
+    hint = "Shards may differ only in the length of their first axis"
+    if differ_in_shape and (not is_table or libraries.is_jax_array(nodes[0])):
+        hint += ". gather_rows(..., pad_value=...) pads the other axes"
+    elif is_table:
+        hint += ". Give all the same columns and types, with astype() or a schema: missing values can change one"
+    return pytree.disagreement({rank: _describe_shard(node) for rank, node in parts.items()}, path, hint)
+
+
+def concatenate(parts: Parts, path: str) -> Any:
+    """Returns the ranks' arrays, tensors or tables concatenated on axis 0. Raises MismatchError if they are unlike."""
+    nodes = list(parts.values())
+    if len(set(map(_row_spec, nodes))) > 1:
+        raise _unlike_shards(parts, path)
+    if adapter := libraries.with_rows(nodes[0]):
         try:
             return adapter.concatenate(nodes)
         except (ValueError, TypeError, NotImplementedError) as error:
@@ -112,7 +133,7 @@ def concatenate(parts: Parts, path: str) -> Any:
             raise PayloadError(f"cannot join value{printable(path, 200)}: {printable(str(error), 500)}") from None
     if tensors.is_tensor(nodes[0]):
         return tensors.torch().cat(nodes)
-    if any(type(node).__name__ == "MaskedArray" for node in nodes):
+    if any(type(node).__name__ == "MaskedArray" for node in nodes):  # by name, since np.ma is loaded on first use
         return np.ma.concatenate(nodes)  # type: ignore[no-untyped-call]
     return np.concatenate(nodes, dtype=None if nodes[0].dtype.kind in "SU" else nodes[0].dtype)
 
@@ -136,34 +157,38 @@ CONCAT = Concat()
 
 
 def map_rows(node: Any, path: str, change: Callable[[Any, str], Any]) -> Any:
+    """Returns a value with `change(leaf, path)` instead of each leaf that has rows. Any other leaf must be None."""
     if row_count(node) is not None:
         return change(node, path)
     if pytree.is_container(node):
         return pytree.descend({0: node}, path, lambda child, at: map_rows(child[0], at, change))
     if node is not None:
-        raise PayloadError(_refusal(node, path))
+        raise PayloadError(_why_no_rows(node, path))
     return None
 
 
 def concatenate_padded(parts: Parts, path: str, pad_value: Any) -> Any:
-    """Trailing axes that differ are padded at their end."""
+    """Does `concatenate`, after padding the other axes at their ends to the longest that any shard has."""
     nodes = list(parts.values())
     if all(map(libraries.is_jax_array, nodes)):
         on_host = {rank: np.asarray(node) for rank, node in parts.items()}
         return libraries.module("jax").like(nodes[0], concatenate_padded(on_host, path, pad_value))
     specs = [spec for node in nodes if (spec := pytree.spec_of(node))]
-    forms = {(spec.kind, spec.dtype, len(spec.shape)) for spec in specs}
-    if len(specs) < len(nodes) or len(forms) > 1 or len({spec.shape[1:] for spec in specs}) == 1:
+    can_pad = len(specs) == len(nodes) and len({(spec.kind, spec.dtype, len(spec.shape)) for spec in specs}) == 1
+    row_shapes = {spec.shape[1:] for spec in specs}
+    if not can_pad or len(row_shapes) == 1:
         return concatenate(parts, path)
-    shape = (sum(map(len, nodes)), *map(max, zip(*(spec.shape[1:] for spec in specs), strict=True)))
-    whole, start = _filled(nodes[0], shape, pad_value, path), 0
+    longest = map(max, zip(*row_shapes, strict=True))
+    whole = _full_of(nodes[0], (sum(map(len, nodes)), *longest), pad_value, path)
+    start = 0
     for node in nodes:
         whole[(slice(start, start + len(node)), *map(slice, node.shape[1:]))] = node
         start += len(node)
     return whole
 
 
-def _filled(model: Any, shape: tuple[int, ...], value: Any, path: str) -> Any:
+def _full_of(model: Any, shape: tuple[int, ...], value: Any, path: str) -> Any:
+    """Returns an array or tensor like `model` that is full of a value. Raises if its dtype cannot hold that."""
     make = model.new_full if tensors.is_tensor(model) else lambda shape, value: np.full(shape, value, model.dtype)
     with interrupts.suppress(ValueError, OverflowError, RuntimeError, TypeError), np.errstate(all="ignore"):
         stored = make((), value).item()
@@ -177,8 +202,9 @@ def _filled(model: Any, shape: tuple[int, ...], value: Any, path: str) -> Any:
 
 
 def take(leaf: Any, rows: Array, path: str) -> Any:
+    """Returns the rows of a leaf at the given indices."""
     if is_listed(leaf):
-        return (tuple if isinstance(leaf, tuple) else list)(map(leaf.__getitem__, rows.tolist()))
+        return _sequence_like(leaf, map(leaf.__getitem__, rows.tolist()))
     if adapter := libraries.with_rows(leaf):
         try:
             return adapter.take(leaf, rows)

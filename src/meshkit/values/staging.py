@@ -1,4 +1,7 @@
-"""Copies between a GPU and the host, for values that travel on the links: pinned, and with one wait for all."""
+"""Copies tensors between a GPU and the host, for values that travel on the links.
+
+The copies of one call go through pinned memory, and share one wait.
+"""
 
 from __future__ import annotations
 
@@ -14,17 +17,17 @@ from meshkit.process import interrupts
 
 T = TypeVar("T")
 
-# For one call. torch keeps pinned memory for good, and beyond this a wait costs nothing beside its copy.
+# The most memory that one call pins. torch never frees any, and beyond this size a wait costs little beside its copy.
 _MOST_PINNED = 1 << 30
 # CUDA's CU_STREAM_CAPTURE_MODE_RELAXED.
 _RELAXED = 2
 
 
 class DownloadBatch:
-    """The copies for one call, whose function takes a value's tensors through `on_host`.
+    """Copies to the host, all at once, the CUDA tensors that some function passes to `on_host`.
 
-    The function's first run only finds the tensors that are on a GPU. They are then copied together, and a second run
-    gets the copies.
+    The function is run twice. The first run only collects the tensors, and gets dummies for them. After `start_copies`,
+    the second run gets the copies.
     """
 
     def __init__(self) -> None:
@@ -32,6 +35,7 @@ class DownloadBatch:
         self.copies: dict[Hashable, Any] | None = None
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls a function with this as the thread's current batch."""
         thread = get_ident()
         outer = _batches.get(thread)
         try:
@@ -41,10 +45,14 @@ class DownloadBatch:
             _batches[thread] = outer
 
     def start_copies(self, reads: bool) -> list[Any]:
-        """Returns the events that tell when the copies are there. Unless the function `reads`, they are mere room."""
+        """Starts the copies, and returns the CUDA events that mark their end.
+
+        Unless the function `reads` the tensors, nothing is copied, and it gets empty buffers to write to.
+        """
         refuse_capture()
         found = list(self.wanted.values())
-        self.copies = dict(zip(self.wanted, _start_download(found) if reads else _room_for(found), strict=True))
+        buffers = _start_download(found) if reads else _host_buffers_for(found)
+        self.copies = dict(zip(self.wanted, buffers, strict=True))
         return record_events(found)
 
 
@@ -58,6 +66,7 @@ def cuda_in_use() -> bool:
 
 
 def refuse_capture() -> None:
+    """Raises ConfigError if this thread is capturing a CUDA graph."""
     if sys.modules["torch"].cuda.is_current_stream_capturing():
         raise ConfigError("a call on CUDA tensors cannot be captured in a CUDA graph: make it outside the capture")
 
@@ -76,18 +85,19 @@ def allow_captures() -> None:
 
 
 def has_come(event: Any) -> bool:
+    """Returns whether a CUDA event has completed, without waiting."""
     allow_captures()
     return bool(event.query())
 
 
 def record_events(tensors: Iterable[Any]) -> list[Any]:
-    """Returns events that come once the tensors' GPUs have done what this thread has queued."""
+    """Returns CUDA events that complete once the tensors' GPUs have done what this thread has queued."""
     gpus = {tensor.get_device() for tensor in tensors if tensor.is_cuda}
     return [sys.modules["torch"].cuda.current_stream(gpu).record_event() for gpu in gpus]
 
 
 def staged_now(function: Callable[..., T], *arguments: Any) -> T:
-    """Runs a function in a `DownloadBatch`, and blocks until the copies are there."""
+    """Calls a function in a `DownloadBatch`, blocking for the copies, and returns its result."""
     if not cuda_in_use():
         return function(*arguments)
     batch = DownloadBatch()
@@ -100,12 +110,12 @@ def staged_now(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def on_host(tensor: Any) -> Any:
-    """A copy of a tensor that is on another device."""
+    """Returns a CPU copy of a tensor that is on another device, by way of the current batch if there is one."""
     batch = _batches.get(get_ident())
     if batch and tensor.is_cuda:
         key = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
         if batch.copies is None:
-            batch.wanted.setdefault(key, tensor)  # it keeps the address taken
+            batch.wanted.setdefault(key, tensor)  # which keeps its address from being used again
             return sys.modules["torch"].empty((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
         if key in batch.copies:
             return batch.copies[key]
@@ -113,30 +123,34 @@ def on_host(tensor: Any) -> Any:
 
 
 def _pinned_size(tensor: Any) -> int:
-    """torch rounds each block of pinned memory up to a power of two."""
+    """Returns the pinned memory that a tensor's copy takes. torch rounds each block up to a power of two."""
     return 1 << int(tensor.nbytes - 1).bit_length() if tensor.nbytes else 0
 
 
-def _room_for(tensors: Sequence[Any]) -> list[Any]:
-    empty, rooms, total = sys.modules["torch"].empty, [], 0
+def _host_buffers_for(tensors: Sequence[Any]) -> list[Any]:
+    """Returns an empty CPU tensor like each of these, pinned as far as `_MOST_PINNED` allows."""
+    empty = sys.modules["torch"].empty
+    buffers = []
+    total = 0
     for tensor in tensors:
         total += _pinned_size(tensor)
-        rooms.append(empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=total <= _MOST_PINNED))
-    return rooms
+        buffers.append(empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=total <= _MOST_PINNED))
+    return buffers
 
 
 def download(tensors: Sequence[Any]) -> list[Any]:
-    rooms = _start_download(tensors)
+    """Returns CPU copies of CUDA tensors, once they are complete."""
+    buffers = _start_download(tensors)
     synchronize(tensors)
-    return rooms
+    return buffers
 
 
 def _start_download(tensors: Sequence[Any]) -> list[Any]:
-    rooms = _room_for(tensors)
-    for room, tensor in zip(rooms, tensors, strict=True):
-        # Otherwise torch would conjugate or negate the room, before the data is there.
-        room.copy_(tensor.detach().resolve_conj().resolve_neg(), non_blocking=True)
-    return rooms
+    buffers = _host_buffers_for(tensors)
+    for buffer, tensor in zip(buffers, tensors, strict=True):
+        # Otherwise torch would conjugate or negate the buffer, before the data is there.
+        buffer.copy_(tensor.detach().resolve_conj().resolve_neg(), non_blocking=True)
+    return buffers
 
 
 def synchronize(tensors: Iterable[Any]) -> None:
@@ -154,7 +168,7 @@ def write_back(pairs: Sequence[tuple[Any, Any]]) -> None:
 
 
 class Uploads:
-    """Within its block, moves tensors from the host to devices. They are there when the block ends."""
+    """A context manager that moves CPU tensors to devices when it is called. All have arrived when its block ends."""
 
     def __init__(self) -> None:
         self._moved: list[Any] = []

@@ -1,4 +1,7 @@
-"""Everything that touches torch. It is imported only once a tensor has appeared."""
+"""Tells torch's tensors apart, gives their memory to NumPy, and takes torch's other values apart for the codec.
+
+It imports torch only when a peer has sent a tensor. Otherwise it uses the torch that the script has imported, if any.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +33,7 @@ _SPARSE_PARTS = {
 
 
 def torch() -> ModuleType:
+    """Returns the torch module, and imports it if need be. Raises ValueError if it is not installed."""
     if "torch" not in sys.modules:
         try:
             __import__("torch")
@@ -39,6 +43,7 @@ def torch() -> ModuleType:
 
 
 def is_loaded() -> bool:
+    """Returns whether the script has imported torch."""
     return hasattr(sys.modules.get("torch"), "from_numpy")
 
 
@@ -47,13 +52,18 @@ def is_tensor(value: object) -> bool:
     return kind is not None and isinstance(value, kind)
 
 
+def is_on_gpu(value: Any) -> bool:
+    """Returns whether a value is a CUDA tensor."""
+    return is_tensor(value) and value.is_cuda
+
+
 def is_sparse(value: Any) -> bool:
-    """Whether it is a tensor of any layout but the strided one."""
+    """Returns whether a value is a tensor of any layout but the strided one."""
     return is_tensor(value) and value.layout is not sys.modules["torch"].strided
 
 
 def is_dense(tensor: Any) -> bool:
-    """Whether it is one strided block of plain numbers. Subclasses such as DTensor mean more than their memory."""
+    """Returns whether a tensor is one strided block of plain numbers. A subclass such as DTensor is more than that."""
     module = sys.modules["torch"]
     plain = type(tensor) is module.Tensor or type(tensor) is module.nn.Parameter or hasattr(type(tensor), "is_guarded")
     return plain and tensor.layout is module.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
@@ -61,10 +71,12 @@ def is_dense(tensor: Any) -> bool:
 
 @functools.cache
 def name_of(constant: object) -> str:
+    """Returns the name of a dtype or a layout, such as "float32"."""
     return str(constant).removeprefix("torch.")
 
 
 def dtype_named(name: str) -> Any:
+    """Returns the torch dtype of a name that may have come from a peer. Raises ValueError if there is none."""
     dtype = vars(torch()).get(name)
     if not isinstance(dtype, torch().dtype) or name.startswith("q"):
         raise ValueError(f"this torch has no dtype {name}")
@@ -72,6 +84,7 @@ def dtype_named(name: str) -> Any:
 
 
 def numpy_dtype(name: str) -> np.dtype[Any] | None:
+    """Returns NumPy's dtype for the name of a torch dtype, or None if it has none, as for bfloat16."""
     return _ALSO_IN_NUMPY.get(name)
 
 
@@ -85,12 +98,12 @@ class _Loan:
 
 @functools.cache
 def type_string(dtype: Any) -> str:
-    """Dtypes that NumPy lacks appear as integers."""
+    """Returns the NumPy type string under which a torch dtype's memory appears: an integer's, if NumPy lacks it."""
     return _ALSO_IN_NUMPY.get(name_of(dtype), np.dtype(f"i{min(dtype.itemsize, 8)}")).str
 
 
 def is_freed(tensor: Any) -> bool:
-    """As FSDP leaves a parameter. It still has its shape."""
+    """Returns whether a tensor has a shape but no memory, as FSDP leaves a parameter."""
     if not (tensor.is_cpu or tensor.is_cuda) or not tensor.numel():
         return False
     return tensor.data_ptr() in (0, tensor.storage_offset() * tensor.element_size())
@@ -102,12 +115,13 @@ def _check_allocated(tensor: Any) -> None:
 
 
 def memory_of(tensor: Any) -> tuple[Array, bool]:
-    """A dense tensor as an array, and whether that is a copy."""
+    """Returns a dense tensor's memory as an array, and whether that is a copy, as it is for a tensor on a GPU."""
     copied = not tensor.is_cpu or tensor.is_conj() or tensor.is_neg()
     if copied:
         _check_allocated(tensor)
         tensor = (tensor.detach() if tensor.is_cpu else staging.on_host(tensor)).resolve_conj().resolve_neg()
-    address, typestr = tensor.data_ptr(), type_string(tensor.dtype)
+    address = tensor.data_ptr()
+    typestr = type_string(tensor.dtype)
     if not address or address == tensor.storage_offset() * tensor.element_size():  # there is no storage under it
         _check_allocated(tensor)
         return np.empty(tensor.shape, typestr), copied
@@ -125,7 +139,10 @@ def memory_of(tensor: Any) -> tuple[Array, bool]:
 
 
 def viewer(dtype: Any, shape: tuple[int, ...]) -> Callable[[Any], Array]:
-    """A quick `memory_of` for contiguous CPU tensors of one kind. Its arrays do not keep their tensors alive."""
+    """Returns a fast `memory_of` for contiguous CPU tensors of one dtype and shape.
+
+    It remembers the array for the last address. Its arrays do not keep their tensors alive.
+    """
     seen_as = np.dtype(type_string(dtype))
     memory_at: Any = (ctypes.c_char * (seen_as.itemsize * math.prod(shape))).from_address
     last: tuple[int, Any] = (-1, None)
@@ -134,14 +151,16 @@ def viewer(dtype: Any, shape: tuple[int, ...]) -> Callable[[Any], Array]:
         nonlocal last
         address, array = last  # read once, since several threads may be here
         if address != tensor.data_ptr():
-            last = _, array = tensor.data_ptr(), np.ndarray(shape, seen_as, memory_at(tensor.data_ptr()))
+            address = tensor.data_ptr()
+            array = np.ndarray(shape, seen_as, memory_at(address))
+            last = (address, array)
         return array  # type: ignore[no-any-return]
 
     return view
 
 
 def is_flat(tensor: Any) -> bool:
-    """For a Tensor or a Parameter: whether a `viewer` can serve it."""
+    """Returns whether a `viewer` can serve a Tensor or a Parameter."""
     try:
         return bool(
             tensor.is_cpu
@@ -155,11 +174,12 @@ def is_flat(tensor: Any) -> bool:
 
 
 def over(array: Array, dtype_name: str) -> Any:
-    """The inverse of `memory_of`."""
+    """Returns a tensor of the named dtype over an array's memory. It is the inverse of `memory_of`."""
     return torch().from_numpy(array).view(dtype_named(dtype_name))
 
 
 def empty(dtype_name: str, shape: tuple[int, ...]) -> tuple[Any, Array]:
+    """Returns a new CPU tensor, and its memory as an array."""
     tensor = torch().empty(shape, dtype=dtype_named(dtype_name), device="cpu")
     array, _ = memory_of(tensor)
     prefer_huge_pages(array)
@@ -167,12 +187,12 @@ def empty(dtype_name: str, shape: tuple[int, ...]) -> tuple[Any, Array]:
 
 
 def write_back(pairs: Sequence[tuple[Any, Array]]) -> None:
-    """For the tensors whose arrays are copies."""
+    """Overwrites each tensor with its array. It is for those for which `memory_of` has made a copy."""
     staging.write_back([(tensor, over(array, name_of(tensor.dtype))) for tensor, array in pairs])
 
 
 def mark_changed(changed: Sequence[Any]) -> None:
-    """Lets autograd refuse a backward pass that needs the old values, as after any operation in place."""
+    """Raises the tensors' version counters, so that autograd refuses a backward pass that needs the old values."""
     increment_version = sys.modules["torch"].autograd.graph.increment_version
     if is_at_least("2.5"):
         increment_version(changed)
@@ -183,7 +203,7 @@ def mark_changed(changed: Sequence[Any]) -> None:
 
 
 def change_marker() -> Callable[[Sequence[Any]], None]:
-    """`mark_changed`, by the shortest way that this torch has."""
+    """Returns the fastest function that does what `mark_changed` does on this torch."""
     return sys.modules["torch"]._C._increment_version if is_at_least("2.5") else mark_changed
 
 
@@ -193,7 +213,7 @@ def is_at_least(release: str) -> bool:
 
 
 def take_apart(value: Any) -> tuple[Any, ...] | None:
-    """A name and parts for torch's values other than plain dense tensors; None for what is not torch's."""
+    """Returns a name and parts for any of torch's values but a plain dense tensor, and None for what is not torch's."""
     module = sys.modules.get("torch")
     if module is None:
         return None
@@ -213,7 +233,8 @@ def take_apart(value: Any) -> tuple[Any, ...] | None:
         raise UnsupportedValueError(f"a tensor subclass, {type(value).__name__}")
     if value.is_nested or value.is_meta:
         raise UnsupportedValueError("a nested or meta tensor")
-    value, layout = value.detach(), name_of(value.layout)
+    value = value.detach()
+    layout = name_of(value.layout)
     if value.is_quantized and name_of(value.dtype) in ("qint8", "quint8", "qint32"):
         if value.qscheme() == module.per_tensor_affine:
             return ("quantized", value.int_repr(), value.q_scale(), value.q_zero_point())
@@ -228,6 +249,7 @@ def take_apart(value: Any) -> tuple[Any, ...] | None:
 
 
 def put_together(name: str, *parts: Any) -> Any:
+    """Returns the value that `take_apart` has taken apart. The parts may have come from a peer."""
     module = torch()
     match (name, *parts):
         case ("constant", constant) if isinstance(vars(module).get(constant), (module.dtype, module.layout)):
@@ -239,7 +261,7 @@ def put_together(name: str, *parts: Any) -> Any:
         case ("returned", str(kind), list(items)) if hasattr(vars(module.return_types).get(kind), "n_fields"):
             return vars(module.return_types)[kind](items)
         case ("parameter", data, requires_grad):
-            # In a skeleton there is no tensor yet, only its stand-in.
+            # In a skeleton there is no tensor yet, only its placeholder.
             return module.nn.Parameter(data, requires_grad) if is_tensor(data) else data
         case ("quantized" | "quantized_by_channel" | "coo" | "compressed", first, *_) if not is_tensor(first):
             raise NoSkeletonError("sparse and quantized tensors cannot be reduced: use to_dense() or dequantize()")
