@@ -82,7 +82,7 @@ def as_pickled(tensor: Any, was_recorded: bool) -> Any:
 
 
 class FunctionGuard:
-    """Wraps the script's reduction function, which then works on plain copies, and guards what it computes from them."""
+    """Wraps the script's reduction function: gives it plain copies, and guards what it computes from them."""
 
     def __init__(self, function: Callable[[list[Any]], Any]) -> None:
         self._function = function

@@ -1,4 +1,4 @@
-"""NumPy's values in a treespec: how each is written, and how it is rebuilt from parts that may be anything."""
+"""Writes NumPy's values into a treespec, and rebuilds them from received parts, which may be malformed."""
 
 from __future__ import annotations
 
@@ -18,17 +18,20 @@ from meshkit.values.refusals import NoSkeletonError, UnsupportedValueError, exac
 if TYPE_CHECKING:
     from meshkit.values.codec.encode import Encoder
 
+# The subclasses of ndarray that have no state of their own.
 _VIEWS = {kind.__name__: kind for kind in (np.matrix, np.recarray)}
 # A record is never this many times larger than its fields.
 _MOST_PADDING = 64
 _LONGEST_NAME = 4096
+_BOUNDED_TYPES = (type(None), int, float, str, bytes, np.ndarray, np.generic, Placeholder)
 
 
 def write(encoder: Encoder, value: Any, depth: int) -> None:
+    """Writes an array, a NumPy scalar or a dtype."""
     kind = type(value)
     if isinstance(value, np.dtype):
         encoder.parts(Node.NUMPY_DTYPE, [dtypes.describe(value), _details(value)], depth)
-    elif kind.__name__ == "MaskedArray" and kind is np.ma.MaskedArray:
+    elif kind.__name__ == "MaskedArray" and kind is np.ma.MaskedArray:  # np.ma is loaded on first use
         encoder.parts(Node.MASKED_ARRAY, [value.data, value.mask, value.fill_value], depth)
     elif kind in _VIEWS.values():
         encoder.parts(Node.ARRAY_VIEW, [np.asarray(value)], depth, kind.__name__)
@@ -41,7 +44,9 @@ def write(encoder: Encoder, value: Any, depth: int) -> None:
 
 
 def _write_bare(encoder: Encoder, value: Any, depth: int) -> None:
-    kind, dtype = type(value), value.dtype
+    """Writes a plain array or a NumPy scalar, without the `_details` of its dtype."""
+    kind = type(value)
+    dtype = value.dtype
     described = dtypes.describe(dtype)
     if isinstance(value, np.generic):
         if dtype.hasobject or dtype.type is not kind or not kind.__module__.startswith(("numpy", "ml_dtypes")):
@@ -68,7 +73,7 @@ def _write_bare(encoder: Encoder, value: Any, depth: int) -> None:
 
 
 def _details(dtype: dtypes.DType) -> Any:
-    """What a dtype holds beside its layout, if anything: metadata, the class `record`, or such in its members."""
+    """Returns what a dtype and its members hold beside their layout (metadata, the class `record`), or None."""
     members = [dtype.subdtype[0]] if dtype.subdtype else [dtype[name] for name in dtype.names or ()]
     inner = list(map(_details, members))
     metadata = None if dtype.metadata is None else dict(dtype.metadata)
@@ -77,6 +82,7 @@ def _details(dtype: dtypes.DType) -> Any:
 
 
 def _with_details(dtype: Any, details: Any) -> dtypes.DType:
+    """Returns a dtype with the `_details` put back."""
     if details is None:
         return dtype  # type: ignore[no-any-return]
     metadata, is_record, inner = exactly(list, details)
@@ -97,31 +103,34 @@ def _with_details(dtype: Any, details: Any) -> dtypes.DType:
     return dtype if metadata is None else np.dtype(dtype, metadata=exactly(dict, metadata))  # type: ignore[no-any-return]
 
 
-def flat(part: Any) -> Any:
-    """Lets through only what is as large as it looks. NumPy and torch would unroll a `range` of any length."""
+def bounded(part: Any) -> Any:
+    """Returns a received part if it is only as large as it looks, and otherwise raises ValueError.
+
+    NumPy and torch would unroll a `range` of any length.
+    """
     if type(part) in (list, tuple):
         for item in part:
-            flat(item)
-    elif (type(part) is str and len(part) > _LONGEST_NAME) or not (
-        isinstance(part, (type(None), int, float, str, bytes, np.ndarray, np.generic, Placeholder))
-        or type(part).__module__.startswith("torch")
-    ):
+            bounded(item)
+        return part
+    is_allowed = isinstance(part, _BOUNDED_TYPES) or type(part).__module__.startswith("torch")
+    if not is_allowed or (type(part) is str and len(part) > _LONGEST_NAME):
         raise ValueError(f"a {type(part).__name__} is out of place")
     return part
 
 
 def _array_0d(described: Any, data: bytes) -> Array:
-    dtype = dtypes.rebuild_plain(flat(described))
+    dtype = dtypes.rebuild_plain(bounded(described))
     if len(exactly(bytes, data)) != dtype.itemsize:
         raise ValueError("a scalar has the wrong size")
     return np.ndarray((), dtype, bytearray(data))
 
 
 def _object_array(described: Any, shape: list[int], items: list[Any]) -> Array:
-    """`items` are the elements, or for a structured dtype, an array for each field."""
-    dtype, count = dtypes.rebuild(flat(described)), math.prod(map(operator.index, flat(shape)))
+    """Returns an array whose dtype holds objects. `items` are its elements, or an array for each field."""
+    dtype = dtypes.rebuild(bounded(described))
+    count = math.prod(map(operator.index, bounded(shape)))
     if dtype.names:
-        fields = list(zip(dtype.names, map(_whole, exactly(list, items)), strict=True))
+        fields = list(zip(dtype.names, map(_no_placeholder, exactly(list, items)), strict=True))
         if count * dtype.itemsize > _MOST_PADDING * sum(field.nbytes for _, field in fields):
             raise ValueError("a record array has the wrong size")
         array = np.empty(shape, dtype)
@@ -136,7 +145,8 @@ def _object_array(described: Any, shape: list[int], items: list[Any]) -> Array:
     return np.array([item.decode() if type(item) is bytes else missing for item in items], dtype).reshape(shape)
 
 
-def _whole(array: Any) -> Array:
+def _no_placeholder(array: Any) -> Array:
+    """Returns an array that another is to be built around. That cannot be done in a skeleton."""
     if not isinstance(array, np.ndarray):
         raise NoSkeletonError("masked arrays, matrices and record arrays cannot be reduced: pass plain arrays")
     return array
@@ -152,12 +162,17 @@ def _with_dtype(wrapped: list[Any], value: Any) -> Any:
     return array[()] if isinstance(value, np.generic) else array
 
 
+def _masked_array(data: Any, mask: Any, fill_value: Any) -> Any:
+    return np.ma.MaskedArray(_no_placeholder(data), bounded(mask), fill_value=bounded(fill_value))
+
+
+# For each kind of node, the function that makes its value from its parts.
 BUILDERS: dict[Node, Callable[..., Any]] = {
     Node.NUMPY_SCALAR: lambda described, data: _array_0d(described, data)[()],
-    Node.NUMPY_DTYPE: lambda described, details: _with_details(dtypes.rebuild(flat(described)), details),
+    Node.NUMPY_DTYPE: lambda described, details: _with_details(dtypes.rebuild(bounded(described)), details),
     Node.ARRAY_0D: _array_0d,
     Node.OBJECT_ARRAY: _object_array,
-    Node.ARRAY_VIEW: lambda name, array: _whole(array).view(_VIEWS[name]),
-    Node.MASKED_ARRAY: lambda data, mask, filler: np.ma.MaskedArray(_whole(data), flat(mask), fill_value=flat(filler)),
+    Node.ARRAY_VIEW: lambda name, array: _no_placeholder(array).view(_VIEWS[name]),
+    Node.MASKED_ARRAY: _masked_array,
     Node.WITH_DTYPE: _with_dtype,
 }

@@ -1,4 +1,4 @@
-"""Writes many items at once, so that the loops over them run in C.
+"""Writes a long list by column, so that the loops over its items run in C.
 
 Items of one type make a column. A column of containers is written as the columns of their contents: 100,000 pairs
 become two columns of numbers. `column_builders` has the inverse of each node. Every item costs at least a byte at each
@@ -24,30 +24,34 @@ from meshkit.values.codec.writer import check_depth
 if TYPE_CHECKING:
     from meshkit.values.codec.encode import Encoder
 
+# A shorter list is written item by item.
 SHORTEST = 32
 # Items are taken a chunk at a time. That bounds the scratch memory, and finds a cycle before it has fanned out.
 CHUNK = 1 << 14
 _WIDEST_ROW = 16
 _MOST_TYPES = 16
+# So many items at the start of a chunk show whether it is worth a search for repeats.
 _SAMPLE = 256
-# Averages, above which items are better written one by one.
+# Average sizes in bytes, above which items are better written one by one.
 _SMALL_ARRAY = 1024
 _SHORT_TEXT = 128
 _POSITIONS = np.arange(CHUNK)
 
-# Returns False, having written nothing, if it has no way to write these.
+# Writes a chunk of items at some depth as one node. Returns False, having written nothing, if it cannot.
 ColumnWriter = Callable[["Encoder", list[Any], int], bool]
 
 
 def write(encoder: Encoder, items: Iterable[Any], count: int, depth: int) -> None:
     """Writes a node that stands for the list of the items, which are at this depth."""
     encoder.expect(count)
-    starts, source = range(0, count, CHUNK), iter(items)
+    starts = range(0, count, CHUNK)
+    source = iter(items)
     if len(starts) != 1:
         encoder.start(Node.CHAIN, len(starts))
     for start in starts:
         chunk = items[start : start + CHUNK] if type(items) is list else list(islice(source, CHUNK))
-        if len(chunk) < SHORTEST or not (_repeats(encoder, chunk, depth) or _by_type(encoder, chunk, depth)):
+        is_written = len(chunk) >= SHORTEST and (_repeats(encoder, chunk, depth) or _by_type(encoder, chunk, depth))
+        if not is_written:
             _one_by_one(encoder, chunk, depth)
         encoder.expect(0)
 
@@ -63,6 +67,7 @@ def _column(encoder: Encoder, items: list[Any], depth: int) -> None:
 
 
 def _by_type(encoder: Encoder, items: list[Any], depth: int) -> bool:
+    """Writes items of one type by that type's writer, and items of several types as a column for each."""
     types = list(map(type, items))
     kind = types[0]
     if types[-1] is kind and types.count(kind) == len(types):
@@ -76,7 +81,8 @@ def _by_type(encoder: Encoder, items: list[Any], depth: int) -> bool:
     codes = bytes(map(kinds.__getitem__, types))
     encoder.node(Node.MIXED, codes, more=len(kinds))
     for code in kinds.values():
-        _column(encoder, list(compress(items, (np.frombuffer(codes, np.uint8) == code).tobytes())), depth)
+        is_chosen = (np.frombuffer(codes, np.uint8) == code).tobytes()
+        _column(encoder, list(compress(items, is_chosen)), depth)
     return True
 
 
@@ -84,19 +90,25 @@ def _by_type(encoder: Encoder, items: list[Any], depth: int) -> bool:
 
 
 def can_be_shared(kind: type) -> bool:
+    """Returns whether a receiver may use one object of this type for many items, as it may if that is immutable."""
     return kind is str or kind is type(None) or issubclass(kind, enum.Enum)
 
 
 def _repeats(encoder: Encoder, items: list[Any], depth: int) -> bool:
-    """For labels: a few objects, each many times. They are told apart by their addresses, without being touched."""
+    """Writes a few objects that each occur many times, such as class labels, as those objects and a code per item.
+
+    The items are told apart by their addresses, in a hash table that NumPy fills, so that none of them is touched.
+    """
     if len(items) < 2 * _SAMPLE or not can_be_shared(type(items[0])):
         return False
     if len(set(map(id, items[:_SAMPLE]))) > _SAMPLE - 8:
         return False
-    objects, positions = np.fromiter(items, object, len(items)), _POSITIONS[: len(items)]
+    positions = _POSITIONS[: len(items)]
+    objects = np.fromiter(items, object, len(items))
     addresses = np.frombuffer(objects.tobytes(), np.intp)
     # Each item is represented by the last in its bucket, if that is the same object, and otherwise by itself.
-    buckets, table = (addresses >> 4) & 0xFFFF, np.empty(1 << 16, np.intp)
+    buckets = (addresses >> 4) & 0xFFFF
+    table = np.empty(1 << 16, np.intp)
     table[buckets] = positions
     representatives = table.take(buckets)
     np.copyto(representatives, positions, where=addresses.take(representatives) != addresses)
@@ -117,6 +129,7 @@ def _floats(encoder: Encoder, items: list[Any], depth: int) -> bool:
 
 
 def _ints(encoder: Encoder, items: list[Any], depth: int) -> bool:
+    """Writes integers in the narrowest dtype that holds them all, unless one needs more than 64 bits."""
     try:
         numbers = np.frombuffer(struct.pack(f"<{len(items)}q", *items), "<i8")
     except struct.error:
@@ -128,6 +141,7 @@ def _ints(encoder: Encoder, items: list[Any], depth: int) -> bool:
 
 
 def _mixed_numbers(encoder: Encoder, items: list[Any], depth: int) -> bool:
+    """Writes numbers, bools and None as msgpack does, unless an integer needs more than 64 bits."""
     try:
         encoder.out += encoder.pack(items)
     except OverflowError:
@@ -136,16 +150,19 @@ def _mixed_numbers(encoder: Encoder, items: list[Any], depth: int) -> bool:
 
 
 def _texts(encoder: Encoder, items: list[Any], depth: int) -> bool:
-    """A string that has come before goes into a table, so that it is written at most twice."""
-    seen, known = encoder.seen_texts, len(encoder.seen_texts)
+    """Writes strings. If many have come before, they go into the shared table, so none is written more than twice."""
+    seen = encoder.seen_texts
+    seen_before = len(seen)
     seen.update(items)
-    repeated, length = len(items) - (len(seen) - known), sum(map(len, items))
+    repeated = len(items) - (len(seen) - seen_before)
+    length = sum(map(len, items))
     if not repeated or (repeated < len(items) // 8 and length < _SHORT_TEXT * len(items)):
         _each_text(encoder, items, length)
         return True
-    table, known = encoder.shared_texts, len(encoder.shared_texts)
-    codes = np.fromiter(map(table.__getitem__, items), "<u4", len(items))
-    new = list(islice(reversed(table), len(table) - known))[::-1]
+    table = encoder.shared_texts
+    shared_before = len(table)
+    codes = np.fromiter(map(table.__getitem__, items), "<u4", len(items))  # which adds the new ones to the table
+    new = list(islice(reversed(table), len(table) - shared_before))[::-1]
     codes = codes.astype("u1" if len(table) <= 1 << 8 else "<u2" if len(table) <= 1 << 16 else "<u4")
     encoder.node(Node.SHARED_TEXTS, codes.itemsize, codes.tobytes(), more=1)
     _each_text(encoder, new, sum(map(len, new)))
@@ -153,14 +170,17 @@ def _texts(encoder: Encoder, items: list[Any], depth: int) -> bool:
 
 
 def _each_text(encoder: Encoder, items: list[str], length: int) -> None:
+    """Writes strings of this total length in full: joined by NULs if they are short and hold none, else one by one."""
     encoder.expect(length)
-    if length < 4 * _SHORT_TEXT * len(items) and (joined := "\0".join(items)).count("\0") == len(items) - 1:
-        encoder.start(Node.TEXTS, 1)
-        encoder.raw(joined.encode("utf-8", "surrogatepass"))
-    else:
-        encoder.start_list(len(items))
-        for item in items:
-            encoder.text(item)
+    if length < 4 * _SHORT_TEXT * len(items):
+        joined = "\0".join(items)
+        if joined.count("\0") == len(items) - 1:
+            encoder.start(Node.TEXTS, 1)
+            encoder.raw(joined.encode("utf-8", "surrogatepass"))
+            return
+    encoder.start_list(len(items))
+    for item in items:
+        encoder.text(item)
 
 
 def _short_bytes(encoder: Encoder, items: list[Any], depth: int) -> bool:
@@ -179,7 +199,9 @@ def _numpy_scalars(encoder: Encoder, items: list[Any], depth: int) -> bool:
 
 
 def _small_arrays(encoder: Encoder, items: list[Any], depth: int) -> bool:
-    dtype, size = items[0].dtype, sum(map(attrgetter("nbytes"), items))
+    """Writes small arrays of one dtype as a column of shapes, and their bytes end to end."""
+    dtype = items[0].dtype
+    size = sum(map(attrgetter("nbytes"), items))
     if encoder.to_reduce or size > _SMALL_ARRAY * len(items) or dtype.kind not in "biufc":
         return False
     each = list(map(attrgetter("dtype"), items))
@@ -196,7 +218,7 @@ def _small_arrays(encoder: Encoder, items: list[Any], depth: int) -> bool:
 
 
 def _lengths(items: list[Any], depth: int) -> bytes | None:
-    """None if any is long enough to be a column itself."""
+    """Returns each container's length as a byte, or None if one has 256 items or more, and so is a column itself."""
     check_depth(depth)
     try:
         return bytes(map(len, items))
@@ -205,9 +227,12 @@ def _lengths(items: list[Any], depth: int) -> bytes | None:
 
 
 def _sequences(encoder: Encoder, items: list[Any], depth: int) -> bool:
-    if (lengths := _lengths(items, depth)) is None:
+    """Writes lists or tuples: a column for each index if they are short and of one length, else one for all items."""
+    lengths = _lengths(items, depth)
+    if lengths is None:
         return False
-    are_tuples, width = type(items[0]) is tuple, lengths[0]
+    are_tuples = type(items[0]) is tuple
+    width = lengths[0]
     if 0 < width <= _WIDEST_ROW and lengths.count(width) == len(items):
         encoder.node(Node.ROWS, are_tuples, lengths, more=width)
         for index in range(width):
@@ -219,7 +244,9 @@ def _sequences(encoder: Encoder, items: list[Any], depth: int) -> bool:
 
 
 def _dicts(encoder: Encoder, items: list[Any], depth: int) -> bool:
-    if (lengths := _lengths(items, depth)) is None:
+    """Writes dicts: a column for each key if all have the same, else one for all keys and one for all values."""
+    lengths = _lengths(items, depth)
+    if lengths is None:
         return False
     keys = list(items[0])
     if keys and lengths.count(len(keys)) == len(items) and _have_keys(items, keys):
@@ -237,7 +264,7 @@ def _dicts(encoder: Encoder, items: list[Any], depth: int) -> bool:
 
 
 def _have_keys(items: list[Any], keys: list[Any]) -> bool:
-    """In the same order. Only for strings does equal mean the same: 1 equals True."""
+    """Returns whether all the dicts have these keys in this order. The keys must be strings, since 1 equals True."""
     step = max(1, CHUNK // len(keys))
     for start in range(0, len(items), step):
         theirs = list(chain.from_iterable(items[start : start + step]))
@@ -247,13 +274,14 @@ def _have_keys(items: list[Any], keys: list[Any]) -> bool:
 
 
 def _instances(encoder: Encoder, items: list[Any], depth: int) -> bool:
+    """Writes instances of one dataclass or named tuple as columns of their items, `__dict__`s and slots."""
     kind = type(items[0])
     base = instances.base_of(kind)
     if base not in (object, tuple) or libraries.of(items[0]) or (encoder.to_reduce and registries.flatten(items[0])):
         return False
     check_depth(depth)
     slots = None
-    with interrupts.suppress(AttributeError):  # one is not set
+    with interrupts.suppress(AttributeError):  # some instance has a slot that is not set
         slots = {name: list(map(slot.__get__, items)) for name, slot in instances.slots_of(kind).items()}
     if slots is None:
         return False

@@ -1,4 +1,4 @@
-"""Rebuilds a value from its treespec and blocks. The treespec may be any bytes at all."""
+"""Rebuilds a value from its treespec and blocks. The treespec has been received, and may be any bytes at all."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from meshkit.text import describe_exception, printable
 from meshkit.values import instances, libraries, registries, tensors
 from meshkit.values.blocks import TENSOR, TEXT, Placeholder, Spec, allocate
 from meshkit.values.codec import arrays, classes, column_builders
-from meshkit.values.codec.arrays import flat
+from meshkit.values.codec.arrays import bounded
 from meshkit.values.codec.encode import is_one_block
 from meshkit.values.codec.nodes import Encoding, Node
 from meshkit.values.graphs import OnGraph, as_handed_over
@@ -31,8 +31,9 @@ def decode(
     to_reduce: bool = False,
     on_graph: OnGraph = as_handed_over,
 ) -> Any:
-    """A `skeleton` has the placeholders themselves in place of their values, so it needs none of their memory.
+    """Returns the value that a treespec describes. Raises PayloadError if it cannot be rebuilt here.
 
+    A `skeleton` has the placeholders themselves instead of their values, so it can be built before they have arrived.
     In a skeleton, and in a value `to_reduce`, registered pytrees stay flattened.
     """
     try:
@@ -62,32 +63,38 @@ def _unpickle(
         raise ValueError("it holds a pickle, and allow_pickle is off on this rank")
     if skeleton:
         raise NoSkeletonError("it is a pickle")
-    from meshkit.values.codec import pickling
+    from meshkit.values.codec import pickling  # only now, since cloudpickle is slow to import
 
     return pickling.load(treespec, placeholders, on_graph)
 
 
 class _Marker:
+    """What msgpack gives for the marker at the start of a node: the function that builds that node's value."""
+
     def __init__(self, build: Callable[..., Any], is_method: bool = False) -> None:
-        self.build, self.is_method = build, is_method
+        self.build = build
+        # Whether it takes the `_Decoder` as its first argument.
+        self.is_method = is_method
 
 
 class _Decoder:
+    """The hooks with which msgpack unpacks one treespec. It calls them from the leaves up."""
+
     def __init__(
         self, placeholders: Sequence[Placeholder], may_import: bool, skeleton: bool, to_reduce: bool, on_graph: OnGraph
     ) -> None:
         self._on_graph = on_graph
-        self._placeholders, self._may_import, self._skeleton, self._to_reduce = (
-            placeholders,
-            may_import,
-            skeleton,
-            to_reduce,
-        )
+        self._placeholders = placeholders
+        self._may_import = may_import
+        self._skeleton = skeleton
+        self._to_reduce = to_reduce
+        # The indices of the blocks that have been used.
         self._taken: set[int] = set()
         self._texts: list[str] = []
         self._classes: dict[bytes, type] = {}
 
     def on_extension(self, code: int, data: bytes) -> Any:
+        """Returns what a msgpack extension stands for: a marker, a big integer or a block."""
         if marker := _MARKERS.get(code):
             return marker
         if code == Node.BIG_INT:
@@ -100,6 +107,7 @@ class _Decoder:
         return placeholder if self._skeleton else placeholder.value()
 
     def on_list(self, items: list[Any]) -> Any:
+        """Returns the value of a list that is a node, and any other list as it is."""
         if not items or type(marker := items[0]) is not _Marker:
             return items
         if marker is _CHAIN:
@@ -107,12 +115,14 @@ class _Decoder:
         return marker.build(self, *items[1:]) if marker.is_method else marker.build(*items[1:])
 
     def shared_text(self, text_or_index: str | int) -> str:
+        """Returns the shared string with this index, or adds a new one to the table and returns that."""
         if isinstance(text_or_index, int):
             return self._texts[text_or_index]
         self._texts.append(exactly(str, text_or_index))
         return text_or_index
 
     def shared_texts(self, width: int, codes: bytes, new: list[str]) -> list[str]:
+        """Adds the `new` strings to the table, and returns the string for each code."""
         if set(map(type, exactly(list, new))) - {str}:
             raise ValueError("only text may be shared")
         self._texts += new
@@ -124,6 +134,7 @@ class _Decoder:
         return self._classes[reference]
 
     def of_library(self, library: str, *parts: Any) -> Any:
+        # Once a block has been used, the parts may hold a placeholder.
         if self._skeleton and self._taken and not self._to_reduce:
             return libraries.UNBUILT
         return libraries.module(library, self._may_import).put_together(*parts)
@@ -154,7 +165,7 @@ _BUILDERS: dict[Node, Callable[..., Any]] = {
     Node.STANDARD: lambda name, *parts: standard.BY_NAME[name].rebuild(*parts),
     Node.INSTANCE: instances.rebuild,
     Node.TENSOR_0D: _tensor_0d,
-    Node.TORCH: lambda *parts: tensors.put_together(*map(flat, parts)),
+    Node.TORCH: lambda *parts: tensors.put_together(*map(bounded, parts)),
     Node.WITH_ATTRIBUTES: _with_attributes,
     **arrays.BUILDERS,
     **column_builders.BUILDERS,

@@ -27,15 +27,16 @@ _WORTH_SHARING = 64
 _LONGEST_WALK = 1 << 20
 _NUMBERS = frozenset([type(None), bool, int, float])
 _ONLY_TEXT = frozenset([str])
+# The treespec of a value that is just one array or tensor.
 _ONE_BLOCK = block_node(0) + bytes([Encoding.PLAIN])
-_PICKLE_CURE = (
+_PICKLE_HINT = (
     "Convert it to plain data, or set allow_pickle (MESHKIT_ALLOW_PICKLE=on) on every rank "
     "if the ranks trust each other"
 )
 
 
 class UnsendableError(PayloadError):
-    """A part of a value cannot travel."""
+    """Raised when a part of a value cannot be sent."""
 
     # The steps from the value to the part.
     path: list[str]
@@ -49,15 +50,21 @@ class UnsendableError(PayloadError):
 
 
 class Encoded(NamedTuple):
+    """A serialized value."""
+
     treespec: bytes | bytearray
     blocks: list[Block]
+    # Of the treespec and the blocks together.
     nbytes: int
     # Whether a reduction's result needs a last pass, to guard it, or put it on a device or into registered classes.
     needs_restoring: bool = False
 
 
 def encode(value: Any, max_size: int, allow_pickle: bool, to_reduce: bool = False) -> Encoded:
-    """In a value `to_reduce`, the blocks are just its arrays and tensors, and those are bare."""
+    """Serializes a value. Raises PayloadError if it is larger than `max_size`, or has a part that cannot be sent.
+
+    In a value `to_reduce`, the blocks are exactly its arrays and tensors, without their attributes or graphs.
+    """
     try:
         if type(value) is np.ndarray and value.ndim and value.dtype.isbuiltin and not value.dtype.hasobject:
             if value.nbytes > max_size:
@@ -70,28 +77,29 @@ def encode(value: Any, max_size: int, allow_pickle: bool, to_reduce: bool = Fals
                 raise
         return _pickle(value, max_size)
     except RefusalError as refusal:
-        cure = f". {_PICKLE_CURE}" if refusal.pickle_helps and not allow_pickle else ""
-        raise UnsendableError.at(refusal.path[::-1], refusal.reason + cure) from None
+        hint = f". {_PICKLE_HINT}" if refusal.pickle_helps and not allow_pickle else ""
+        raise UnsendableError.at(refusal.path[::-1], refusal.reason + hint) from None
     except TooLargeError as error:
         raise pytree.too_large(error.size, max_size) from None
 
 
 def _walk(value: Any, max_size: int, allow_pickle: bool, to_reduce: bool) -> Encoded:
+    """Encodes a value without pickle."""
     encoder = Encoder(max_size, allow_pickle, to_reduce)
     try:
         return encoder.encode(value)
     except RefusalError:
         if not encoder.has_columns:
             raise
-    # In a column an item has no path, and no exception is made for any.
+    # An item that is refused in a column has no path. So the value is written again, item by item.
     encoder = Encoder(max_size, allow_pickle, to_reduce)
     encoder.may_use_columns = False
     return encoder.encode(value)
 
 
 def _pickle(value: Any, max_size: int) -> Encoded:
-    """The whole value, since any part of it may refer to any other."""
-    from meshkit.values.codec import pickling
+    """Pickles the whole value, and not just what was refused, since any part of it may refer to any other."""
+    from meshkit.values.codec import pickling  # only now, since cloudpickle is slow to import
 
     writer = Writer(max_size)
     try:
@@ -99,39 +107,46 @@ def _pickle(value: Any, max_size: int) -> Encoded:
     except (TooLargeError, MemoryError):
         raise
     except RefusalError:
-        _Culprit(max_size, allow_pickle=True, to_reduce=False).find_in(value)  # for its path
+        _PickleFailureFinder(max_size, allow_pickle=True, to_reduce=False).find_in(value)  # for its path
         raise
     except Exception as error:
         interrupts.reraise_interrupt(error)
-        _Culprit(max_size, allow_pickle=True, to_reduce=False).find_in(value)
+        _PickleFailureFinder(max_size, allow_pickle=True, to_reduce=False).find_in(value)
         raise RefusalError(f"even pickle cannot take it ({describe_exception(error)})") from None
     return _finish(writer, Encoding.PICKLE, needs_restoring=True)
 
 
-def _finish(writer: Writer, form: Encoding, needs_restoring: bool) -> Encoded:
+def _finish(writer: Writer, encoding: Encoding, needs_restoring: bool) -> Encoded:
     writer.expect(0)
-    writer.out.append(form)
+    writer.out.append(encoding)
     treespec = bytes(writer.out) if len(writer.out) < _LONG else writer.out
     return Encoded(treespec, writer.blocks, writer.size, needs_restoring)
 
 
 class Encoder(Writer):
-    form = Encoding.PLAIN
-    may_use_columns, has_columns = True, False
+    """Writes one value, by choosing a node for each of its parts. `depth` is always the nesting of the part."""
+
+    # Defaults on the class, so that an encoder for a small value is quick to make.
+    encoding = Encoding.PLAIN
+    may_use_columns = True
+    has_columns = False
     _needs_restoring = False
     _containers = 0
 
     def __init__(self, limit: int, allow_pickle: bool, to_reduce: bool) -> None:
         super().__init__(limit)
-        self.allow_pickle, self.to_reduce = allow_pickle, to_reduce
-        self._long_texts: dict[int, int] = {}  # by id. Their blocks keep them alive
+        self.allow_pickle = allow_pickle
+        self.to_reduce = to_reduce
+        # By the id of a long string, the index of its block. The block keeps the string alive.
+        self._long_texts: dict[int, int] = {}
         self._references: dict[type, bytes] = {}
 
     def encode(self, value: Any) -> Encoded:
         self.write(value, 0)
-        return _finish(self, self.form, self._needs_restoring)
+        return _finish(self, self.encoding, self._needs_restoring)
 
     def write(self, value: Any, depth: int) -> None:
+        """Writes any value. The most common types are tested first."""
         kind = type(value)
         if kind is str:
             self._string(value)
@@ -168,7 +183,8 @@ class Encoder(Writer):
         elif len(text) < _LONG or self.to_reduce:
             self.start(Node.SHARED_TEXT, 1)
             known = len(self.shared_texts)
-            if (index := self.shared_texts[text]) < known:
+            index = self.shared_texts[text]  # which adds a new string to the table
+            if index < known:
                 self.out += self.pack(index)
             else:
                 self.text(text)
@@ -179,17 +195,18 @@ class Encoder(Writer):
             self.out += block_node(self._long_texts[id(text)])
 
     def _enter(self, length: int, depth: int) -> None:
+        """Checks the limits before a container of this length is written."""
         check_depth(depth)
         self.expect(length)
         self._containers += 1
         if self._containers > _LONGEST_WALK and self.allow_pickle:
-            self.has_columns = False
+            self.has_columns = False  # so that `_walk` does not try again
             raise RefusalError("it has very many parts")
 
     def sequence(
         self, items: Collection[Any], depth: int, keys: Iterable[Any] | None = None, step: str = "[{!r}]"
     ) -> None:
-        """Writes them as a list. `keys` and `step` are for the path to an item that is refused."""
+        """Writes items as a list. The path to one that is refused is `step`, formatted with its key or index."""
         self._enter(len(items), depth)
         if len(items) >= columns.SHORTEST and self.may_use_columns:
             self.has_columns = True
@@ -205,6 +222,7 @@ class Encoder(Writer):
             raise
 
     def _dict(self, mapping: dict[Any, Any], depth: int, step: str = "[{!r}]") -> None:
+        """Writes a dict: as a msgpack map if it has a few short strings as keys, else as its keys and its values."""
         is_small = len(mapping) < columns.SHORTEST and _ONLY_TEXT.issuperset(map(type, mapping))
         if not is_small or sum(map(len, mapping)) > _WORTH_SHARING * len(mapping):
             self.start(Node.DICT, 2)
@@ -230,22 +248,26 @@ class Encoder(Writer):
                 raise
 
     def check_no_arrays_since(self, known: int, what: str) -> None:
+        """Refuses a value to reduce if `what` has added blocks to the first `known` ones."""
         if self.to_reduce and len(self.blocks) > known:
             raise RefusalError(f"{what} hold arrays, which ranks cannot match. Use tuples or bytes", pickle_helps=False)
 
     def parts(self, node: Node, parts: Collection[Any], depth: int, *names: str) -> None:
-        """The parts of an object. A list or dict among them counts as the object's own level of nesting."""
+        """Writes a node for an object with these parts. A list or dict among them adds no level of nesting."""
         check_depth(depth - 1)
         self.node(node, *names, more=len(parts))
         for part in parts:
             self.write(part, depth if type(part) in (list, dict) else depth + 1)
 
     def reference(self, kind: type) -> None:
+        """Writes a reference to a class."""
         if kind not in self._references:
-            self._references[kind], self.form = classes.reference_to(kind), Encoding.NAMING
+            self._references[kind] = classes.reference_to(kind)
+            self.encoding = Encoding.NAMING
         self.node(Node.CLASS, self._references[kind])
 
     def _other(self, value: Any, depth: int) -> None:
+        """Writes a value that is of none of the basic built-in types."""
         kind = type(value)
         if isinstance(value, (np.ndarray, np.generic, np.dtype)):
             arrays.write(self, value, depth)
@@ -257,12 +279,12 @@ class Encoder(Writer):
             self.parts(Node.STANDARD, recipe.take_apart(value), depth, kind.__name__)
         elif isinstance(value, type):
             self.reference(value)
-        elif (torchs := tensors.take_apart(value)) is not None:
-            self.parts(Node.TORCH, torchs, depth)
+        elif (torch_parts := tensors.take_apart(value)) is not None:
+            self.parts(Node.TORCH, torch_parts, depth)
         elif library := libraries.of(value):
             self._of_library(library, value, depth)
-        elif flat := containers.registered(value, as_stored=not self.to_reduce):
-            self._registered(flat, depth)
+        elif flattened := containers.registered(value, as_stored=not self.to_reduce):
+            self._registered(flattened, depth)
         else:
             contents, attributes, mirrored = instances.take_apart(value, lossless=self.allow_pickle)
             self.start(Node.INSTANCE, 4)
@@ -304,28 +326,31 @@ class Encoder(Writer):
             self.write(libraries.module(library).to_numpy(value), depth)
             return
         if self.to_reduce and hasattr(value, "shape"):
-            joiner = "join the ranks' rows with CONCAT" if libraries.with_rows(value) else "use a function of your own"
-            cure = f"Pass an array of its numbers, or {joiner}"
-            raise RefusalError(f"a {type(value).__name__} cannot be reduced elementwise. {cure}", pickle_helps=False)
-        self.form = Encoding.NAMING
+            alternative = (
+                "join the ranks' rows with CONCAT" if libraries.with_rows(value) else "use a function of your own"
+            )
+            hint = f"Pass an array of its numbers, or {alternative}"
+            raise RefusalError(f"a {type(value).__name__} cannot be reduced elementwise. {hint}", pickle_helps=False)
+        self.encoding = Encoding.NAMING
         self.parts(Node.LIBRARY, libraries.module(library).take_apart(value), depth, library)
 
-    def _registered(self, flat: registries.Flattened, depth: int) -> None:
+    def _registered(self, flattened: registries.Flattened, depth: int) -> None:
         self._needs_restoring = True
-        self.node(Node.PYTREE, flat.registry, flat.steps, more=3)
-        self.reference(flat.kind)
+        self.node(Node.PYTREE, flattened.registry, flattened.steps, more=3)
+        self.reference(flattened.kind)
         known = len(self.blocks)
-        self.sequence([flat.static], depth, ["its static part"], " ({})")
+        self.sequence([flattened.static], depth, ["its static part"], " ({})")
         self.check_no_arrays_since(known, "its static fields")
-        self.sequence(flat.children, depth, flat.steps, "{}")
+        self.sequence(flattened.children, depth, flattened.steps, "{}")
 
 
-class _Culprit(Encoder):
-    """Finds the part that pickle has failed on."""
+class _PickleFailureFinder(Encoder):
+    """An encoder that only looks for the part that pickle has failed on, so that the error has a path."""
 
     may_use_columns = False
 
     def find_in(self, value: Any) -> None:
+        """Raises RefusalError for the first part that neither the codec nor pickle can take."""
         try:
             self.write(value, 0)
         except RefusalError as refusal:
@@ -336,13 +361,15 @@ class _Culprit(Encoder):
         from meshkit.values.codec import pickling
 
         try:
-            pickling.dump(value, Writer(self.room))
+            pickling.dump(value, Writer(self.remaining))
         except RefusalError:
             raise
         except Exception as error:
             interrupts.reraise_interrupt(error)
-            raise RefusalError(f"even pickle cannot take it ({describe_exception(error)})", False) from None
+            reason = f"even pickle cannot take it ({describe_exception(error)})"
+            raise RefusalError(reason, pickle_helps=False) from None
 
 
 def is_one_block(treespec: object) -> bool:
+    """Returns whether a treespec is that of a value that is just one block."""
     return bool(treespec == _ONE_BLOCK)

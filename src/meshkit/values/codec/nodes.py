@@ -1,8 +1,8 @@
-"""The vocabulary of a treespec, which is a value's structure as msgpack, followed by one byte: its `Encoding`.
+"""The format of a treespec, which is a value's structure as msgpack, followed by one byte: its `Encoding`.
 
-Exact lists, dicts with short strings as keys, numbers, None, and short strings and bytes stand for themselves.
-Anything else is an array that starts with a marker: an empty msgpack extension whose code is a `Node`.
-The numbers are part of the protocol.
+Exact lists, dicts with short strings as keys, numbers, None, and short strings and bytes stand for themselves. Anything
+else is a *node*: a msgpack array that starts with a *marker*, which is an empty extension whose code is a `Node`. The
+node's parts follow. The numbers here are part of the protocol.
 """
 
 from __future__ import annotations
@@ -11,6 +11,8 @@ import enum
 
 
 class Node(enum.IntEnum):
+    """The kinds of node. Each has a builder, whose parameters are the node's parts."""
+
     # These two are extensions with content, and no markers.
     BLOCK = 0
     BIG_INT = 1
@@ -52,8 +54,11 @@ class Node(enum.IntEnum):
 
 
 class Encoding(enum.IntEnum):
+    """The last byte of a treespec, which says what it takes to decode it."""
+
+    # Any rank can rebuild it.
     PLAIN = 0
     # It names classes or libraries, so that some ranks may be able to rebuild it, and others not.
     NAMING = 1
-    # In place of the msgpack, there is a pickle.
+    # It is a pickle, and not msgpack.
     PICKLE = 2

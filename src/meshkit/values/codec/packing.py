@@ -1,4 +1,4 @@
-"""Packs small plain data. To make a packer takes longer than a small call does, so each thread keeps one."""
+"""A msgpack packer for each thread, for small plain data. To make a new one takes longer than a small call does."""
 
 import threading
 from collections.abc import Callable

@@ -1,7 +1,15 @@
-"""The data stack. A module here is imported only when one of its library's values appears.
+"""Adapters for other libraries' types. One for a third party is imported only when a value of its library appears.
 
-Each has `take_apart(value)`, which gives a name and parts that the codec can write, and `put_together(name, *parts)`.
-Those whose values have rows also have `has_rows`, `describe_shard`, `concatenate`, `take` and `columns_of`.
+Each of those has these functions:
+
+- `take_apart(value)` returns a name and parts that the codec can write, and `put_together(name, *parts)` is its
+  inverse. The parts that it gets have been received, and may be malformed.
+- If its values have rows: `has_rows`, `concatenate`, `take`, `columns_of`, and `describe_shard`, whose text is equal
+  for shards that can be concatenated.
+- If equal values may be stored differently: `comparable(value)`, which returns by step of a path the parts to digest.
+- If its parts are copies: `least_size(value)`.
+
+`standard` has a table of the standard library's types.
 """
 
 from __future__ import annotations
@@ -11,7 +19,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-# The module here for each library, and the one that the script must have imported.
+# By the module that the script must have imported, the adapter's module here.
 _ADAPTERS = {
     "pandas": "dataframes",
     "pyarrow": "arrow",
@@ -19,12 +27,12 @@ _ADAPTERS = {
     "jax": "jax_arrays",
     "datasets": "hugging_face",
 }
-# In a skeleton, in place of a value that would need its memory.
+# In a skeleton, it stands for a value that cannot be built before its blocks have arrived.
 UNBUILT = object()
 
 
 def of(value: Any) -> str | None:
-    """The library whose own class this is."""
+    """Returns the name of the library whose own class a value has, or None."""
     module = str(type(value).__module__)
     package = module.partition(".")[0]
     if package in ("pandas", "pyarrow"):
@@ -42,6 +50,7 @@ def is_jax_array(value: Any) -> bool:
 
 
 def module(library: str, may_import: bool = False) -> ModuleType:
+    """Returns a library's adapter. Unless it `may_import`, it raises ValueError if the library is not loaded."""
     if library not in _ADAPTERS:
         raise ValueError("no such library")
     if library not in sys.modules and not may_import:
@@ -50,13 +59,15 @@ def module(library: str, may_import: bool = False) -> ModuleType:
 
 
 def with_rows(value: Any) -> ModuleType | None:
-    """The module that can join this value to others."""
+    """Returns the adapter that can concatenate this value with others, or None."""
     library = of(value)
-    adapter = module(library) if library and library != "scipy.sparse" else None
-    return adapter if adapter and adapter.has_rows(value) else None
+    if library is None or library == "scipy.sparse":
+        return None
+    adapter = module(library)
+    return adapter if adapter.has_rows(value) else None
 
 
 def least_size(value: Any) -> int:
-    """For values whose parts are copies, so that a limit can be checked before those are made."""
+    """Returns a lower bound on a value's bytes, so that a limit can be checked before its parts are copied."""
     library = of(value)
     return int(module(library).least_size(value)) if library in ("jax", "pyarrow", "datasets") else 0

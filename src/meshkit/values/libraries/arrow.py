@@ -1,4 +1,4 @@
-"""pyarrow's tables, arrays, scalars and schemas, each as a stream in Arrow's IPC format."""
+"""The adapter for pyarrow's tables, arrays, scalars and schemas. Each travels as a stream in Arrow's IPC format."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def take_apart(value: Any) -> tuple[Any, ...]:
 
 
 def comparable(value: Any) -> dict[str, Any] | None:
-    """By step of a path, parts that are the same for the same rows, however those are cut into chunks or sliced."""
+    """Returns by step of a path parts that are the same for the same rows, however those are chunked or sliced."""
     if not isinstance(value, _WITH_ROWS):
         return None
     if not hasattr(value, "schema"):
@@ -54,17 +54,22 @@ def comparable(value: Any) -> dict[str, Any] | None:
 
 
 def _compact(column: Any) -> Any:
+    """Returns a column's IPC stream, without whatever lies outside its slice, and in one chunk."""
     with interrupts.suppress(NotImplementedError):  # for a few types, whose layout then counts
         column = column.take(np.arange(len(column)))
     return take_apart(column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column)[-1]
 
 
 def _extension_types(schema: Any) -> int:
+    """Returns how many extension types a schema has. A reader drops those that it does not know, in silence."""
     return sum(str(kind).count("extension<") for kind in schema.types)
 
 
 def _is_compressed(metadata: bytes) -> bool:
-    """Reads a message's header, a FlatBuffer that Arrow's Message.fbs defines. pyarrow only tells by expanding it."""
+    """Returns whether an IPC message may be compressed. pyarrow would tell only by expanding it.
+
+    It reads the message's header, which is a FlatBuffer that Arrow's Message.fbs defines.
+    """
 
     def number(code: str, position: int) -> int:
         return int(struct.unpack_from(code, metadata, position)[0])
@@ -74,7 +79,7 @@ def _is_compressed(metadata: bytes) -> bool:
         fields = table - number("<i", table)
         entry = 4 + 2 * index
         offset = number("<H", fields + entry) if entry < number("<H", fields) else 0
-        return offset and table + offset
+        return table + offset if offset else 0
 
     def follow(position: int) -> int:
         return position + number("<I", position)
@@ -148,6 +153,6 @@ def take(value: Any, rows: Any) -> Any:
 
 
 def columns_of(value: Any) -> dict[Any, Any]:
-    """As NumPy arrays, to compare rows."""
+    """Returns the columns as NumPy arrays, by name."""
     named = zip(value.schema.names, value.columns, strict=True) if hasattr(value, "schema") else [("", value)]
     return {name: np.asarray(column.to_numpy(zero_copy_only=False)) for name, column in named}

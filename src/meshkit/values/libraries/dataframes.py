@@ -1,6 +1,6 @@
-"""pandas' frames, series, indexes, arrays and scalars, each as the arrays that it is made of.
+"""The adapter for pandas' frames, series, indexes, arrays and scalars. Each travels as the arrays that it is made of.
 
-Arrow's form of a frame would not do: it changes object columns and column labels, and drops an index's frequency.
+To convert a frame to Arrow would not do: that changes object columns and column labels, and drops an index's frequency.
 Columns that pandas itself keeps in Arrow do travel in that.
 """
 
@@ -27,6 +27,7 @@ def take_apart(value: Any) -> tuple[Any, ...]:
     kind = type(value)
     if kind is pd.DataFrame:
         columns = [_values_of(column) for _, column in value.items()]
+        # In a dict, the path to a value that is refused names its column.
         by_label = dict(zip(value.columns, columns, strict=True)) if _has_names(value) else None
         return "frame", value.columns, value.index, by_label or columns, *_extras(value)
     if kind is pd.Series:
@@ -34,7 +35,7 @@ def take_apart(value: Any) -> tuple[Any, ...]:
     if kind is pd.RangeIndex:
         return "range", value.name, range(value.start, value.stop, value.step)
     if kind is pd.MultiIndex:
-        return "levels", list(value.names), list(map(_spelt_out, value.levels)), list(value.codes), value.sortorder
+        return "levels", list(value.names), list(map(_materialized, value.levels)), list(value.codes), value.sortorder
     if isinstance(value, pd.Index):
         has_frequency = isinstance(value, (pd.DatetimeIndex, pd.TimedeltaIndex)) and value.freq is not None
         return "index", value.name, _values_of(value), _frequency(value.freq) if has_frequency else None
@@ -42,7 +43,7 @@ def take_apart(value: Any) -> tuple[Any, ...]:
 
 
 def comparable(value: Any) -> dict[str, Any] | None:
-    """By step of a path, the parts of a frame, a series or an index. A range counts as its numbers."""
+    """Returns by step of a path the parts of a frame, a series or an index. A range counts as its numbers."""
     if type(value) is pd.DataFrame:
         columns = {
             f" (column {index}, {label!r})": _values_of(each) for index, (label, each) in enumerate(value.items())
@@ -56,7 +57,7 @@ def comparable(value: Any) -> dict[str, Any] | None:
 
 
 def _has_names(frame: Any) -> bool:
-    """Then the path to a value that is refused names its column."""
+    """Returns whether a frame's column labels are distinct strings."""
     return all(type(label) is str for label in frame.columns) and frame.columns.is_unique
 
 
@@ -68,16 +69,20 @@ def _values_of(column: Any) -> Any:
     return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
 
 
-def _is_spelt_out(index: Any) -> bool:
-    """Whether it is as large as it looks. pandas goes through levels and categories, however long a range they are."""
+def _is_materialized(index: Any) -> bool:
+    """Returns whether a value is an index that is only as large as it looks.
+
+    pandas goes through all levels and categories, however long a range they are.
+    """
     return isinstance(index, pd.Index) and len(index) <= 8 * index.nbytes + 1
 
 
-def _spelt_out(index: Any) -> Any:
-    return index if _is_spelt_out(index) else pd.Index(index.to_numpy(), name=index.name)
+def _materialized(index: Any) -> Any:
+    return index if _is_materialized(index) else pd.Index(index.to_numpy(), name=index.name)
 
 
 def _frequency(offset: Any) -> str:
+    """Returns the name of an index's frequency. Raises UnsupportedValueError if no name gives it back."""
     try:
         if _to_offset(offset.freqstr) == offset:
             return str(offset.freqstr)
@@ -87,6 +92,7 @@ def _frequency(offset: Any) -> str:
 
 
 def _zone_apart(zone: Any) -> Any:
+    """Returns a time zone as the codec can write it. One of pytz's becomes its name."""
     if zone is None or type(zone) in (datetime.timezone, zoneinfo.ZoneInfo):
         return zone
     if type(zone).__module__.startswith("pytz") and zone.zone:
@@ -95,6 +101,7 @@ def _zone_apart(zone: Any) -> Any:
 
 
 def _zone(part: Any) -> Any:
+    """Returns the time zone for what `_zone_apart` has given."""
     if type(part) is str and "pytz" not in sys.modules:
         raise ValueError("it has a time zone of pytz, which is not loaded here: import pytz on every rank")
     if type(part) not in (str, type(None), datetime.timezone, zoneinfo.ZoneInfo):
@@ -105,7 +112,7 @@ def _zone(part: Any) -> Any:
 def _array_apart(array: Any) -> tuple[Any, ...]:
     kind, dtype = type(array), array.dtype
     if kind is pd.Categorical:
-        return "categorical", array.codes, _spelt_out(array.categories), array.ordered
+        return "categorical", array.codes, _materialized(array.categories), array.ordered
     if kind in _MASKED.values():
         return "masked", kind.__name__, array.to_numpy(dtype.numpy_dtype, na_value=0), array.isna()
     if isinstance(dtype, pd.StringDtype):
@@ -208,19 +215,25 @@ def _array_together(*parts: Any) -> Any:
 
 
 def _column(values: Any) -> Any:
+    """Returns a received part if it is a one-dimensional array, and otherwise raises ValueError."""
     if not isinstance(values, (np.ndarray, _ExtensionArray)) or values.ndim != 1:
         raise ValueError("a column has the wrong form")
     return values
 
 
 def _level(index: Any) -> Any:
-    if not _is_spelt_out(index):
+    """Returns a received part if it is a materialized index, and otherwise raises ValueError."""
+    if not _is_materialized(index):
         raise ValueError("a level has the wrong form")
     return index
 
 
 def _arrow(values: Any) -> Any:
-    return exactly(getattr(sys.modules.get("pyarrow"), "ChunkedArray", type), values)
+    """Returns a received part if it is a ChunkedArray, and otherwise raises ValueError."""
+    pyarrow = sys.modules.get("pyarrow")
+    if pyarrow is None:
+        raise ValueError(f"expected ChunkedArray, not {type(values).__name__}")
+    return exactly(pyarrow.ChunkedArray, values)
 
 
 def _series(values: Any, index: Any) -> Any:
@@ -230,7 +243,8 @@ def _series(values: Any, index: Any) -> Any:
 
 
 def _with_extras(table: Any, attrs: dict[Any, Any], allows_duplicate_labels: bool) -> Any:
-    table.attrs, table.flags.allows_duplicate_labels = attrs, allows_duplicate_labels
+    table.attrs = attrs
+    table.flags.allows_duplicate_labels = allows_duplicate_labels
     return table
 
 
@@ -249,7 +263,7 @@ def describe_shard(table: Any) -> str:
 
 
 def concatenate(tables: Sequence[Any]) -> Any:
-    """As `pd.concat`, except that a categorical column stays one, although each shard has seen other categories."""
+    """Does `pd.concat`, but a categorical column stays one even if each shard has seen other categories."""
     if type(tables[0]) is pd.Series:
         return pd.concat(_with_all_categories(tables))
     labels = tables[0].columns
@@ -263,6 +277,7 @@ def concatenate(tables: Sequence[Any]) -> Any:
 
 
 def _with_all_categories(columns: Sequence[Any]) -> Sequence[Any]:
+    """Returns a column's shards. If they are categorical, each gets the categories of all."""
     dtypes = [column.dtype for column in columns]
     if not isinstance(dtypes[0], pd.CategoricalDtype) or all(dtype == dtypes[0] for dtype in dtypes):
         return columns
@@ -281,11 +296,13 @@ def take(table: Any, rows: Any) -> Any:
 
 
 def has_own_labels(table: Any) -> bool:
-    """Otherwise its index only counts the rows of one shard."""
+    """Returns whether a table's index means something, and does not just count the rows of one shard."""
     index = table.index
     return not (type(index) is pd.RangeIndex and index.name is None and index.equals(pd.RangeIndex(len(index))))
 
 
 def columns_of(table: Any) -> dict[Any, Any]:
-    """As NumPy arrays, to compare rows."""
-    return {label: column.to_numpy() for label, column in (table.items() if table.ndim == 2 else [("", table)])}
+    """Returns the columns as NumPy arrays, by label."""
+    if table.ndim == 1:
+        return {"": table.to_numpy()}
+    return {label: column.to_numpy() for label, column in table.items()}

@@ -1,6 +1,6 @@
-"""The `Dataset` of Hugging Face's datasets, and its columns, as the Arrow table of their rows.
+"""The adapter for Hugging Face's `Dataset` and its columns. Each travels as the Arrow table of its rows.
 
-They arrive in memory, with their features and their format.
+It arrives in memory, with its features and its format.
 """
 
 from __future__ import annotations
@@ -23,24 +23,26 @@ def _locate(value: Any) -> tuple[Any, list[str]]:
     """Returns the Dataset behind a value, and for a column the names that lead to it."""
     names: list[str] = []
     while not isinstance(value, datasets.Dataset):
-        value, names = value.source, [value.column_name, *names]
+        names.insert(0, value.column_name)
+        value = value.source
     return value, names
 
 
 def _table_of(value: Any) -> Any:
-    """Returns just its rows, in their order: a shard is a view of a larger table."""
+    """Returns a table of just the value's rows, in their order. A shard is a view of a larger table."""
     dataset, names = _locate(value)
     table = dataset.with_format("arrow", columns=names[:1] or None)[:]
     return table.replace_schema_metadata().combine_chunks()
 
 
 def _details_of(value: Any) -> dict[str, Any]:
-    """Returns all of it but its rows, as plain data."""
+    """Returns everything about a Dataset or a column but its rows, as plain data."""
     dataset, names = _locate(value)
-    features, layout = dataset.features.to_dict(), dataset.format
+    features = dataset.features.to_dict()
     if names:
-        features, layout = {names[0]: features[names[0]]}, layout | {"columns": None}
-    elif layout["columns"] == dataset.column_names:
+        features = {names[0]: features[names[0]]}
+    layout = dataset.format
+    if names or layout["columns"] == dataset.column_names:
         layout = layout | {"columns": None}
     return {
         "names": names,
@@ -78,11 +80,12 @@ def put_together(details: dict[str, Any], *table: Any) -> Any:
 
 
 def _made_of(table: Any, details: dict[str, Any]) -> Any:
+    """Returns the Dataset or the column that has these rows and `_details_of`."""
     features = datasets.Features.from_dict(json.loads(details["features"]))
     info = datasets.DatasetInfo(features=features, **{name: details["info"][name] for name in _INFO})
-    # That of a slice, such as train[:100], is no name.
+    # The split of a slice, such as train[:100], is no valid name.
     split = datasets.NamedSplit(details["split"]) if (details["split"] or "").isidentifier() else None
-    # Left to itself, it would hash all of its rows. The fingerprint keys the cache of map(), so it must be new.
+    # Without a fingerprint a Dataset hashes all of its rows. That keys the cache of map(), so it must be a new one.
     value = datasets.Dataset(table.replace_schema_metadata(), info, split, fingerprint=secrets.token_hex(8))
     layout = details["format"]
     value.set_format(layout["type"], layout["columns"], layout["output_all_columns"], **layout["format_kwargs"])
@@ -113,8 +116,9 @@ def take(value: Any, rows: Any) -> Any:
 
 
 def columns_of(value: Any) -> dict[Any, Any]:
-    """As NumPy arrays, to compare rows."""
-    table, (_, names) = _table_of(value), _locate(value)
+    """Returns the columns as NumPy arrays, by name."""
+    table = _table_of(value)
+    _, names = _locate(value)
     if not names:
         return arrow.columns_of(table)
     column = table.column(0).combine_chunks()

@@ -1,4 +1,4 @@
-"""JAX's arrays, as NumPy's. They arrive on the receiver's default device."""
+"""The adapter for JAX's arrays. They travel as NumPy's, and arrive on the receiver's default device."""
 
 from __future__ import annotations
 
@@ -33,6 +33,7 @@ def describe_handle(array: Any) -> str | None:
 
 
 def to_numpy(array: Any) -> Any:
+    """Returns an array's numbers. Raises UnsupportedValueError for a handle or a random key."""
     if handle := describe_handle(array):
         raise UnsupportedValueError(handle)
     if _is_key(array):
@@ -41,7 +42,10 @@ def to_numpy(array: Any) -> Any:
 
 
 def like(model: Any, numbers: Any) -> Any:
-    """A reduction's result, where its input was. It stays NumPy's if it has 64 bits that JAX would cut off."""
+    """Returns a reduction's result as a JAX array, on the devices of the input `model` if it has that one's shape.
+
+    A result stays NumPy's if it needs 64 bits that JAX would cut off.
+    """
     result = np.asarray(numbers)
     narrowed = jax.dtypes.canonicalize_dtype(result.dtype)
     is_mean_of_integers = result.dtype.kind == "f" and result.ndim and model.dtype.kind in "biu"

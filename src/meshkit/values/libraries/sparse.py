@@ -1,4 +1,4 @@
-"""SciPy's sparse arrays and matrices, as the arrays of their own format."""
+"""The adapter for SciPy's sparse arrays and matrices. Each travels as the arrays of its own format."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ def take_apart(value: Any) -> tuple[Any, ...]:
     name = type(value).__name__
     if name not in _CLASSES:
         raise UnsupportedValueError(f"a {type(value).__module__}.{name}")
-    if added := [key for key in vars(value) if key not in _OWN_ATTRIBUTES and not key.startswith(("_", "has_"))]:
+    added = [key for key in vars(value) if key not in _OWN_ATTRIBUTES and not key.startswith(("_", "has_"))]
+    if added:
         raise UnsupportedValueError(f"a {name} with the attribute {added[0]}, which its copy() leaves behind")
     value = value.asformat(_TRAVELS_AS.get(value.format, value.format))
     if value.format == "coo":
@@ -34,11 +35,13 @@ def put_together(name: str, shape: list[int], data: Any, *indices: Any) -> Any:
     if name not in _CLASSES:
         raise ValueError("no such sparse array")
     own, _, sort = name.partition("_")
-    layout, size = _TRAVELS_AS.get(own, own), tuple(exactly(int, length) for length in exactly(list, shape))
+    layout = _TRAVELS_AS.get(own, own)
+    size = tuple(exactly(int, length) for length in exactly(list, shape))
     for part in (data, *indices):
         exactly(np.ndarray, part)
     parts = (data, indices) if layout == "coo" else (data, *indices)
-    if len(indices) != (len(size) if layout == "coo" else 1 if layout == "dia" else 2):
+    index_arrays = {"coo": len(size), "dia": 1}.get(layout, 2)
+    if len(indices) != index_arrays:
         raise ValueError("a sparse array has the wrong form")
     value = getattr(scipy.sparse, f"{layout}_{sort}")(parts, shape=size)
     if layout in ("csr", "csc", "bsr"):

@@ -1,4 +1,4 @@
-"""The standard library's value and container types, each as a way to take it apart and to rebuild it."""
+"""A table of the standard library's value and container types, with a `Recipe` for each."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from meshkit.values.refusals import UnsupportedValueError, exactly
 
 
 class Recipe(NamedTuple):
+    """How to take a value apart into parts that the codec can write, and how to rebuild it from those."""
+
     take_apart: Callable[[Any], Sequence[Any]]
     rebuild: Callable[..., Any]
 
@@ -29,7 +31,10 @@ def _by_fields(kind: Callable[..., Any], *names: str) -> Recipe:
 
 
 def _by_text(kind: Callable[[str], Any]) -> Recipe:
-    """As bytes, since a shared string would cost the receiver a copy each time."""
+    """Returns a recipe that goes by `str()`.
+
+    The text travels as bytes. A string could be shared, and would then cost the receiver a copy for each use.
+    """
     return Recipe(
         lambda value: [str(value).encode("utf-8", "surrogatepass")],
         lambda text: kind(exactly(bytes, text).decode("utf-8", "surrogatepass")),
@@ -45,6 +50,7 @@ def _by_dict(kind: Callable[[Any], Any]) -> Recipe:
 
 
 def _with_fold(kind: Callable[..., Any], *names: str) -> Recipe:
+    """Returns the recipe for `time` or `datetime`, whose `fold` is a keyword argument."""
     fields = _by_fields(kind, "fold", *names, "hour", "minute", "second", "microsecond", "tzinfo")
     return Recipe(fields.take_apart, lambda fold, *rest: kind(*rest, fold=fold))
 
@@ -124,5 +130,8 @@ _OWN_ATTRIBUTES: dict[type, set[str]] = {
 
 
 def recipe_for(value: Any) -> Recipe | None:
+    """Returns the recipe for a value's exact type. Returns None if there is none, or it would lose an attribute."""
     kind = type(value)
-    return None if kind in _OWN_ATTRIBUTES and vars(value).keys() != _OWN_ATTRIBUTES[kind] else RECIPES.get(kind)
+    if kind in _OWN_ATTRIBUTES and vars(value).keys() != _OWN_ATTRIBUTES[kind]:
+        return None
+    return RECIPES.get(kind)
