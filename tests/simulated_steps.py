@@ -120,7 +120,7 @@ class Rank(simulation.Rank):
                 failure = error
             except MismatchError as error:
                 failure = CallFailedError(error)
-            asks = (membership.spares > 0 and progress.has_room) or membership.must_regroup
+            asks = (membership.spares > 0 and progress.can_grow) or membership.must_regroup
             is_short = bool(membership.lease and membership.lease.is_short(world.now))
             committed = yield from self._follow(progress.conclude(failure, asks, is_short))
             membership.next_step = progress.commits
@@ -176,10 +176,10 @@ class Rank(simulation.Rank):
     def _carry_out_request(self, request):
         world, group = self.world, self.group
         match request:
-            case Vote(ballot, is_for_task):
-                ballots = yield self._gather("end of task" if is_for_task else "vote", ballot)
+            case Vote(vote, is_for_task):
+                votes = yield self._gather("end of task" if is_for_task else "vote", vote)
                 world.check_one_version(self, group.state.view.id)
-                return ballots
+                return votes
             case AwaitLease(must_renew):
                 yield from self._await_lease(must_renew)
             case GatherStatus(status):

@@ -62,7 +62,7 @@ SHARES = {"one host": 0.38, "hosts": 0.28, "steady": 0.28, "moving": 0.05, "laun
 _TRAPS = {"in the vote": (step_loop.StepLoop, "conclude"), "in regrouping": (step_loop.StepLoop, "_regroup")}
 _TRAPS |= {"in a backward pass": (torch.Tensor, "backward")}
 _TRAPS |= {"in a task": (torch_training.Training, "evaluate_and_save")}
-_TRAPS |= {"as donor": (transfer, "give"), "as newcomer": (transfer, "take"), "reset": None}
+_TRAPS |= {"as donor": (transfer, "send"), "as newcomer": (transfer, "receive"), "reset": None}
 _LEAVERS = ["break", "exit"]
 
 

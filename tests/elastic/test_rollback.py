@@ -176,8 +176,8 @@ def test_a_careless_block_gives_the_undisturbed_result_or_raises(seeds):
 
 FAULTS = [
     (copies.ArrayCopies, "restore", lambda self: []),
-    (copies._Kept, "was_written", lambda self: self.is_whole),
-    (copies._Kept, "is_in_place", lambda self: True),
+    (copies._KeptTensor, "was_written", lambda self: self.is_whole),
+    (copies._KeptTensor, "is_in_place", lambda self: True),
     (snapshot.StateSnapshot, "restore_objects", lambda self: []),
     (snapshot, "_restore_slots", lambda thing, saved: None),
 ]

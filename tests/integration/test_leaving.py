@@ -158,7 +158,7 @@ def test_the_rank_that_does_not_come_within_the_timeout_is_the_loss(lab, flags):
 def test_the_first_state_is_only_ever_rank_0s(lab, flags, is_replaced):
     def work(rank, is_first=True):
         if rank == 0 and is_first:
-            transfer.give = lambda *_: die()
+            transfer.send = lambda *_: die()
         return train(2, salt=rank)[0]
 
     port, patience = free_port(), {} if is_replaced else {"MESHKIT_JOIN_TIMEOUT": 5}

@@ -22,13 +22,17 @@ from meshkit.errors import MismatchError
 from meshkit.text import name_ranks, printable
 from meshkit.values import tensors
 
-_SAMPLES, _SAMPLES_OF_A_BATCH, _DEPTH = 64, 8, 3
+# So many elements are read of each buffer, and so many items of each batch, down to this depth.
+_SAMPLES = 64
+_SAMPLES_OF_A_BATCH = 8
+_DEPTH = 3
+# The most steps between two checks.
 _LONGEST_GAP = 1024
-# By the bytes of an element. Narrower floats have the first.
+# The relative difference that floats may have, by the bytes of an element. Narrower floats have the first.
 _TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-6}
 # Of a text, only the end is compared, since the same file may have another folder on each host.
-_TEXT = slice(-8, None)
-_FROM_THE_NUMBER = (
+_END_OF_TEXT = slice(-8, None)
+_BATCH_HINT = (
     "Work the batch out from step.number, or put the generator that draws it into the state, or use "
     "meshkit.compat.torch.StepLoader"
 )
@@ -38,27 +42,31 @@ class BatchSample(NamedTuple):
     """What is kept of a sequence that was given to `share()`."""
 
     length: int
-    # It is a tensor until it is needed, since to read one makes the host wait for its GPU.
+    # A list, or for a tensor a tensor, which is read only if it is needed: that makes the host wait for its GPU.
     sample: Any
 
 
 class Fingerprint(NamedTuple):
+    """What the ranks compare."""
+
     # For each parameter and array, the sum of a few elements. The state's keys may be in any order, so they are sorted.
     sums: list[float]
-    # By path.
+    # The state's plain numbers, by path.
     numbers: dict[str, float]
-    # Each with its length first.
+    # For each batch, its length and then its sample.
     batches: list[list[Any]]
     # Whether the try before, at the same step, had other batches.
-    has_redrawn: bool
+    differs_from_last_try: bool
 
 
 def is_due(commits: int) -> bool:
-    """After so many commits in one view. Most drifts begin with a view, so the checks thin out."""
-    return commits & (commits - 1) == 0 or commits % _LONGEST_GAP == 0
+    """Returns whether to check after so many commits in one view. Most drifts begin with a view, so checks thin out."""
+    is_power_of_two = commits & (commits - 1) == 0
+    return is_power_of_two or commits % _LONGEST_GAP == 0
 
 
 def batch_of(whole: Any) -> BatchSample:
+    """Returns the sample of a batch."""
     is_dense = tensors.is_tensor(whole) and tensors.is_dense(whole)
     return BatchSample(len(whole), sample_of(whole.detach()).clone() if is_dense else _sample(whole, _DEPTH))
 
@@ -71,22 +79,26 @@ class DriftCheck:
         found = [array for array in snapshot.arrays if array.dtype.kind in "fiu"]
         found += [each for each in snapshot.tensors if isinstance(each, parameter) and tensors.is_dense(each)]
         ordered = sorted(((_sum_of(each), each) for each in found), key=lambda pair: pair[0])
-        self._sums, self._buffers = [number for number, _ in ordered], [each for _, each in ordered]
-        self._numbers, self._snapshot = dict(_numbers_in(state, "", _DEPTH)), snapshot
+        self._sums = [number for number, _ in ordered]
+        self._buffers = [each for _, each in ordered]
+        self._numbers = dict(_numbers_in(state, "", _DEPTH))
+        self._snapshot = snapshot
 
     def fingerprint(self, batches: Sequence[BatchSample], before: Sequence[BatchSample]) -> tuple[Any, ...]:
-        """`before` are the batches of the last try, if that was at the same step."""
-        now = list(map(_listed, batches))
-        # A batch may grow and shrink with the job.
-        pairs = [pair for pair in zip(now, map(_listed, before), strict=False) if pair[0][0] == pair[1][0]]
-        return tuple(Fingerprint(self._sums, self._numbers, now, not all(itertools.starmap(_are_alike, pairs))))
+        """Returns this rank's `Fingerprint` as a plain tuple. `before` are the batches of the last try at this step."""
+        now = list(map(_as_list, batches))
+        # A batch may grow and shrink with the job, so only those of one length are compared.
+        differs_from_last_try = any(
+            new[0] == old[0] and not _are_alike(new, old) for new, old in zip(now, map(_as_list, before), strict=False)
+        )
+        return tuple(Fingerprint(self._sums, self._numbers, now, differs_from_last_try))
 
     def compare(self, step: int, everyones: Sequence[Sequence[Any]]) -> None:
         """Raises on every rank if some rank's fingerprint differs from the first's."""
-        prints = list(itertools.starmap(Fingerprint, everyones))
-        _compare_batches(step, prints)
-        self._compare_buffers([each.sums for each in prints])
-        _compare_numbers([each.numbers for each in prints])
+        fingerprints = list(itertools.starmap(Fingerprint, everyones))
+        _compare_batches(step, fingerprints)
+        self._compare_buffers([each.sums for each in fingerprints])
+        _compare_numbers([each.numbers for each in fingerprints])
 
     def _compare_buffers(self, sums: list[list[float]]) -> None:
         if len(set(map(len, sums))) > 1:  # a rank's own caches, such as rank 0's best model, are not compared
@@ -94,9 +106,9 @@ class DriftCheck:
         widths = [each.itemsize for each in self._buffers if _is_float(each)]
         loosest = _TOLERANCES.get(min(widths, default=8), _TOLERANCES[2])
         table = np.array(sums, float)
-        differs = ~np.isclose(table, table[0], loosest, loosest**2)
+        differs = ~np.isclose(table, table[0], rtol=loosest, atol=loosest**2)
         if differs.any():
-            # A drift may change the order, and so this is only an example.
+            # A drift may change the order of the sums, so this path is only an example.
             path = self._snapshot.path_of(self._buffers[differs.any(0).argmax()])
             ranks = np.flatnonzero(differs.any(1)).tolist()
             raise MismatchError(
@@ -107,20 +119,20 @@ class DriftCheck:
             )
 
 
-def _compare_batches(step: int, prints: list[Fingerprint]) -> None:
-    if ranks := [rank for rank, each in enumerate(prints) if each.has_redrawn]:
+def _compare_batches(step: int, fingerprints: list[Fingerprint]) -> None:
+    if ranks := [rank for rank, each in enumerate(fingerprints) if each.differs_from_last_try]:
         raise MismatchError(
             f"step {step} has come again after a loss, but on {name_ranks(ranks)} share() has got another batch than "
-            f"the first time, so samples would be lost. {_FROM_THE_NUMBER}",
+            f"the first time, so samples would be lost. {_BATCH_HINT}",
             ranks,
         )
-    batches = [each.batches for each in prints]
+    batches = [each.batches for each in fingerprints]
     if len(set(map(len, batches))) > 1:  # nothing tells which belong together
         return
     if ranks := [rank for rank, own in enumerate(batches) if not all(map(_are_alike, own, batches[0]))]:
         raise MismatchError(
             f"in step {step}, share() has got another batch on {name_ranks(ranks)} than on rank 0, so the parts would "
-            f"not make up one batch. {_FROM_THE_NUMBER}",
+            f"not make up one batch. {_BATCH_HINT}",
             ranks,
         )
 
@@ -152,6 +164,7 @@ def _is_float(buffer: Any) -> bool:
 
 
 def _sum_of(buffer: Any) -> float:
+    """Returns the sum of the magnitudes of a few finite elements of an array or a tensor."""
     if tensors.is_tensor(buffer):
         sample = buffer.detach().reshape(-1)[:: buffer.numel() // _SAMPLES + 1].tolist()
     else:
@@ -160,16 +173,20 @@ def _sum_of(buffer: Any) -> float:
 
 
 def _numbers_in(node: Any, path: str, depth: int) -> Iterator[tuple[str, float]]:
-    """Yields the numbers that small dicts and plain objects hold."""
+    """Yields the numbers that the state, its small dicts and its plain objects hold, with their paths."""
     if type(node) in (bool, int, float) or isinstance(node, np.floating | np.integer):
         yield path, node.item() if isinstance(node, np.generic) else node
-    elif depth and (not path or not isinstance(node, Collection) or (isinstance(node, dict) and len(node) <= _SAMPLES)):
+        return
+    is_small_dict = isinstance(node, dict) and len(node) <= _SAMPLES
+    if depth and (not path or is_small_dict or not isinstance(node, Collection)):
         for _, where, child in children_of(node, path):
             yield from _numbers_in(child, where, depth - 1)
 
 
-def _listed(batch: BatchSample) -> list[Any]:
-    return [batch.length, *(_sample(batch.sample, 1) if tensors.is_tensor(batch.sample) else batch.sample)]
+def _as_list(batch: BatchSample) -> list[Any]:
+    """Returns a batch's length, followed by its sample."""
+    sample = _sample(batch.sample, 1) if tensors.is_tensor(batch.sample) else batch.sample
+    return [batch.length, *sample]
 
 
 def _sample(value: Any, depth: int) -> list[Any]:
@@ -177,7 +194,7 @@ def _sample(value: Any, depth: int) -> list[Any]:
     if type(value) in (bool, int, float):
         return [value]
     if isinstance(value, str):
-        return [str(value[_TEXT])]
+        return [str(value[_END_OF_TEXT])]
     if isinstance(value, np.ndarray | np.generic) and depth:
         items = value.flat[:: value.size // (2 * _SAMPLES_OF_A_BATCH) + 1].tolist()
         if value.dtype.kind in "biu" or value.dtype in (np.float32, np.float64):

@@ -10,6 +10,7 @@ import numpy as np
 
 from meshkit.elastic import kinds
 from meshkit.values import tensors
+from meshkit.values.containers import ATOMS
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 # Each makes a generator in any state, from the name of its bit generator or of its device.
@@ -22,9 +23,10 @@ _MAKERS: dict[str, Callable[[str], Any]] = {
 
 
 def as_data(thing: Any) -> tuple[str, str, Any] | None:
-    """Returns None for anything else, and for a subclass."""
-    kind, accessor = type(thing), type(thing) not in kinds.ATOMS and kinds.accessor_of(thing)
-    if not accessor:
+    """Returns a generator's library, variant and state. Returns None for any other object, and for a subclass."""
+    kind = type(thing)
+    accessor = None if kind in ATOMS else kinds.accessor_of(thing)
+    if accessor is None:
         return None
     state = accessor.get(thing)
     if kind is random.Random:
@@ -39,6 +41,7 @@ def as_data(thing: Any) -> tuple[str, str, Any] | None:
 
 
 def from_data(library: str, variant: str, state: Any) -> Any:
+    """Returns a new generator for what `as_data` has given on another rank."""
     if "numpy" in library and variant not in _BIT_GENERATORS:
         raise ValueError(f"NumPy has no bit generator called {variant!r:.100}")
     generator = _MAKERS[library](variant)

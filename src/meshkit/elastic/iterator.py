@@ -34,22 +34,25 @@ def steps(
     tensors, and other values. Do each step's work in `with step:`, and change the state only `if step.committed`.
     """
     try:
-        _check(state)
+        _check_state(state)
     except ConfigError:
         notes.tell(Note.REFUSED)
         raise
     start = _whole_number("start", start, 0, LAST_STEP)
-    total = total if total is None else _whole_number("total", total, 0, LAST_STEP)
+    if total is not None:
+        total = _whole_number("total", total, 0, LAST_STEP)
     min_size = _whole_number("min_size", min_size, 1, MAX_WORLD_SIZE)
-    max_size = max_size if max_size is None else _whole_number("max_size", max_size, min_size, MAX_WORLD_SIZE)
+    if max_size is not None:
+        max_size = _whole_number("max_size", max_size, min_size, MAX_WORLD_SIZE)
     return StepIterator(state, total, start, min_size, max_size)
 
 
-def _check(state: Any) -> None:
+def _check_state(state: Any) -> None:
     if not isinstance(state, MutableMapping):
         raise ConfigError(f"state must be a dict, such as {{'model': model}}, not {type(state).__name__}")
     transfer.check(state)
-    if rundir.RESPAWNS in os.environ and (distributed := torch_distributed()) and distributed.get_world_size() > 1:
+    distributed = torch_distributed() if rundir.RESPAWNS in os.environ else None
+    if distributed and distributed.get_world_size() > 1:
         raise ConfigError(
             "the script has a process group of torch's, so a replacement would wait in init_process_group() for ranks "
             "that never call that again. Remove the call: meshkit's verbs and its DistributedDataParallel need none"
@@ -63,33 +66,41 @@ def _whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
 
 
 class StepIterator(Iterator[Step]):
-    """What `steps()` returns. The job is joined at the first step."""
+    """The iterator that `steps()` returns. It joins the job when it is asked for its first step."""
 
     def __init__(
         self, state: transfer.State, total: int | None, start: int, min_size: int, max_size: int | None
     ) -> None:
-        self._arguments = (state, total, start, min_size, max_size)
+        self._state = state
+        self._total = total
+        self._start = start
+        self._min_size = min_size
+        self._max_size = max_size
         self._loop: StepLoop | None = None
         # Horovod lets each rank keep numbers of its own in the state.
         self._compares_numbers = True
 
     def __iter__(self) -> Iterator[Step]:
-        """A generator of the `for` statement's own, so that a `break` ends it even if a progress bar holds `self`."""
-        with contextlib.suppress(GeneratorExit):  # or every error that `close` handles would seem to stem from it
-            next_step = self._begun().next_step
+        """Returns a generator that only the `for` statement holds.
+
+        So a `break` closes it, and ends the loop, even if something else, such as a progress bar, still holds `self`.
+        """
+        # `close` runs outside the handler, or every error that it meets would seem to stem from the GeneratorExit.
+        with contextlib.suppress(GeneratorExit):
+            next_step = self._started_loop().next_step
             while step := next_step():
                 yield step
         self.close()
 
     def __next__(self) -> Step:
-        if step := self._begun().next_step():
+        if step := self._started_loop().next_step():
             return step
         raise StopIteration
 
-    def _begun(self) -> StepLoop:
+    def _started_loop(self) -> StepLoop:
         if self._loop is None:
-            _, total, *_, max_size = self._arguments
-            self._loop = StepLoop(world.group_for_steps(total, may_grow=(max_size or 1) > 1), *self._arguments)
+            group = world.group_for_steps(self._total, may_grow=(self._max_size or 1) > 1)
+            self._loop = StepLoop(group, self._state, self._total, self._start, self._min_size, self._max_size)
             self._loop.compares_numbers = self._compares_numbers
         return self._loop
 

@@ -1,4 +1,4 @@
-"""Sorts the things that a state may hold into the kinds that a rollback or a transfer treats alike."""
+"""Sorts the objects that a state may hold into kinds, each of which a rollback or a transfer treats in one way."""
 
 from __future__ import annotations
 
@@ -14,16 +14,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshkit.values import containers, instances, libraries, tensors
+from meshkit.values.containers import ATOMS
 
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType)
 _PICKLE_HOOKS = ("__new__", "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 # Subclasses come before their bases.
 COLLECTIONS = (collections.OrderedDict, dict, list, set, collections.deque, tuple, frozenset)
-ATOMS = frozenset([type(None), bool, int, float, str, bytes])
 
 
 class StateKind(enum.Enum):
+    """How an object's state is saved and restored."""
+
     # It cannot change.
     CONSTANT = enum.auto()
     # A built-in container, or an instance of a subclass.
@@ -43,28 +44,41 @@ class StateKind(enum.Enum):
 
 
 class Accessor(NamedTuple):
-    """Reads a copy of an object's state, and writes one into it."""
+    """The functions that read a copy of a native object's state, and write one into it."""
 
     get: Callable[[Any], Any]
     set: Callable[[Any, Any], object]
 
 
 def loaded_classes(*names: str) -> tuple[type, ...]:
-    """Returns those of the named classes whose modules the script has imported."""
-    found = (getattr(sys.modules.get(name.rpartition(".")[0]), name.rpartition(".")[2], None) for name in names)
-    return tuple(kind for kind in found if isinstance(kind, type))
+    """Returns the classes with these dotted names, as far as the script has imported their modules."""
+    found = []
+    for name in names:
+        module, _, attribute = name.rpartition(".")
+        kind = getattr(sys.modules.get(module), attribute, None)
+        if isinstance(kind, type):
+            found.append(kind)
+    return tuple(found)
 
 
-def base_of(collection: Any) -> Any:
+def data_parallel_classes() -> tuple[type, ...]:
+    """Returns meshkit's DistributedDataParallel, if the script has imported it."""
+    return loaded_classes("meshkit.compat.torch.data_parallel.DistributedDataParallel")
+
+
+def builtin_base(collection: Any) -> Any:
     """Returns the built-in class of a collection. A subclass's own methods may refuse, or do more."""
     return next(base for base in COLLECTIONS if isinstance(collection, base))
 
 
 def refill(collection: Any, items: Any) -> None:
     """Replaces the items of a list, a set or a deque."""
-    base = base_of(collection)
+    base = builtin_base(collection)
     base.clear(collection)
-    base.update(collection, items) if isinstance(collection, set) else base.extend(collection, items)
+    if base is set:
+        base.update(collection, items)
+    else:
+        base.extend(collection, items)
 
 
 def is_module(thing: object) -> bool:
@@ -93,22 +107,24 @@ def kind_of(thing: Any) -> StateKind:
     if instances.base_of(type(thing)) or is_plain_class(type(thing)):
         return StateKind.RECORD
     # By Python's convention, what is hashed by its value is immutable.
-    is_hashed_by_value = type(thing).__hash__ is not None and _definer(type(thing), "__hash__") is not object
+    is_hashed_by_value = type(thing).__hash__ is not None and _defining_class(type(thing), "__hash__") is not object
     return StateKind.CONSTANT if is_hashed_by_value or libraries.is_jax_array(thing) else StateKind.OPAQUE
 
 
 def is_plain_class(kind: type) -> bool:
-    """Whether pickle would take the attributes of an instance for all that there is to it."""
-    own = kind.__mro__[:-1]
-    is_python = all(base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE for base in own)
-    return is_python and not any(hook in vars(base) for base in own for hook in _PICKLE_HOOKS)
+    """Returns whether pickle would take an instance's attributes for its whole state."""
+    bases = kind.__mro__[:-1]  # without `object`
+    if not all(map(instances.is_python_class, bases)):
+        return False
+    return not any(hook in vars(base) for base in bases for hook in _PICKLE_HOOKS)
 
 
-def _definer(kind: type, name: str) -> type:
+def _defining_class(kind: type, name: str) -> type:
     return next(base for base in kind.__mro__ if name in vars(base))
 
 
 def accessor_of(thing: Any) -> Accessor | None:
+    """Returns the accessor of a random generator, a bytearray or an `array.array`; and None for anything else."""
     if isinstance(thing, np.random.Generator):
         return Accessor(lambda rng: _bits_of(rng.bit_generator), lambda rng, new: _set_bits(rng.bit_generator, new))
     if isinstance(thing, np.random.BitGenerator):
@@ -125,7 +141,7 @@ def accessor_of(thing: Any) -> Accessor | None:
 
 
 def _bits_of(bits: Any) -> Any:
-    """The seed sequence counts what has been spawned from it."""
+    """Returns a bit generator's state, and that of its seed sequence, which counts what has been spawned from it."""
     seeds = bits._seed_seq
     return bits.state, seeds.state if isinstance(seeds, np.random.SeedSequence) else None
 

@@ -1,7 +1,7 @@
-"""Fills the containers of a rank's own state with what has arrived.
+"""Fills the containers of a rank's own state, in place, with the state that has arrived from a donor.
 
-A script may hold its lists, dicts, objects and generators by name, so they are kept. What is one object on the donor
-stays one.
+A script may hold its lists, dicts, objects and generators by name, so they are kept. The object that is to hold what
+has arrived at some path is that path's *home*. What is one object on the donor stays one.
 """
 
 from __future__ import annotations
@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from meshkit.elastic import kinds
-from meshkit.elastic.kinds import ATOMS, StateKind
+from meshkit.elastic.kinds import StateKind
 from meshkit.errors import PayloadError
 from meshkit.process import interrupts
 from meshkit.text import printable
 from meshkit.values import containers, digests, instances, libraries, tensors
-from meshkit.values.containers import MAPPING, RECORD, Container
+from meshkit.values.containers import ATOMS, MAPPING, RECORD, Container
 from meshkit.values.pytree import is_plain_buffer
 from meshkit.values.refusals import MAX_NESTING
 
@@ -28,11 +28,14 @@ _COLLECTIONS = (list, set, collections.deque)
 
 
 class UnfillableError(Exception):
-    """An object of this rank's differs from the one that has arrived, and cannot be made like it."""
+    """Raised for an object of this rank's that differs from the one that has arrived, and cannot be made like it."""
 
 
 def _open(node: Any) -> Container | None:
-    """Returns None also for what must travel whole: a container that cannot be remade, or that loads its own state."""
+    """Returns the top level of a container or of a plain object, and None for what travels whole.
+
+    That is a leaf, a container that cannot be remade, or one that loads its own state.
+    """
     container = containers.open_container(node, as_stored=True)
     if container and container.keeps_class and not containers.has_state_dict(node, loads=True):
         return container
@@ -42,39 +45,47 @@ def _open(node: Any) -> Container | None:
 
 
 def _is_plain_object(node: Any) -> bool:
+    """Returns whether an object is nothing but its attributes."""
     if type(node) in ATOMS or not kinds.is_plain_class(type(node)):
         return False
     return not (libraries.of(node) or containers.has_state_dict(node, loads=True))
 
 
 def _attributes(thing: Any) -> dict[str, Any]:
+    """Returns an object's attributes, whether they are in its `__dict__` or in slots."""
     slots = {name: getattr(thing, name) for name in instances.slots_of(type(thing)) if hasattr(thing, name)}
     return {**(vars(thing) if type(thing).__dictoffset__ else {}), **slots}
 
 
 def _with_attributes(thing: Any, attributes: dict[str, Any]) -> Any:
-    """Gives an object these attributes and no others, without a call of its own methods."""
+    """Gives an object these attributes and no others, without a call of its own methods. Returns the object."""
     slots = instances.slots_of(type(thing))
     for name in _attributes(thing):
-        slots[name].__delete__(thing) if name in slots else vars(thing).pop(name)
+        if name in slots:
+            slots[name].__delete__(thing)
+        else:
+            del vars(thing)[name]
     for name, item in attributes.items():
-        slots[name].__set__(thing, item) if name in slots else vars(thing).update({name: item})
+        if name in slots:
+            slots[name].__set__(thing, item)
+        else:
+            vars(thing)[name] = item
     return thing
 
 
 def children_of(node: Any, path: str) -> Iterator[tuple[Any, str, Any]]:
-    """Yields each child's key, its path, and itself."""
+    """Yields the key, the path and the value of each child of a node. A leaf has none."""
     container = _open(node)
     if container is None:
         return
     for index, (key, child) in enumerate(container.children.items()):
         # Other keys may print differently once they have arrived.
-        is_counted = container.family == MAPPING and type(key) not in (str, int)
-        yield key, path + (f"[#{index}]" if is_counted else container.step(key)), child
+        is_by_position = container.family == MAPPING and type(key) not in (str, int)
+        yield key, path + (f"[#{index}]" if is_by_position else container.step(key)), child
 
 
 def rebuilt(node: Any, path: str, swap: Callable[[str, Any], Any], every_leaf: bool = False, depth: int = 0) -> Any:
-    """Returns a copy of the containers in a value, with `swap`'s result in place of each buffer."""
+    """Returns a copy of a value's containers, with `swap(path, leaf)` instead of each buffer, or of `every_leaf`."""
     if depth > MAX_NESTING:
         raise PayloadError(f"state{printable(path, 100)} is nested more than {MAX_NESTING} deep, or contains itself")
     if container := _open(node):
@@ -84,28 +95,42 @@ def rebuilt(node: Any, path: str, swap: Callable[[str, Any], Any], every_leaf: b
 
 
 def ties_in(values: dict[Any, Any]) -> dict[str, str]:
-    """For a container or object that is in the state more than once: by each of its later paths, the first."""
+    """Returns the ties among a state's containers and objects: by each later path of one, its first path."""
+    nodes = list(_mutable_nodes(values, None, ""))  # a list, so that no object is freed and its id used again
     firsts: dict[int, str] = {}
-    found = list(_pairs(values, None, ""))  # so that no object is freed, and its id used again
-    return {path: first for path, node, _ in found if (first := firsts.setdefault(id(node), path)) != path}
+    ties = {}
+    for path, node, _ in nodes:
+        first = firsts.setdefault(id(node), path)
+        if first != path:
+            ties[path] = first
+    return ties
 
 
 def homes_for(values: dict[Any, Any], own: dict[Any, Any], ties: dict[str, str]) -> dict[str, Any]:
-    """By path, the container that is to hold what has arrived, this rank's own if it can be, or else the object."""
-    pairs, homes, shared = list(_pairs(values, own, "")), {}, dict[str, Any]()
+    """Returns the home for each path of the state that has arrived. `ties` are the donor's.
+
+    That is this rank's own object if it will do, or else the home of a path that is tied to it, or else what arrived.
+    """
+    nodes = list(_mutable_nodes(values, own, ""))
+    homes: dict[str, Any] = {}
+    # By the first path of each of the donor's objects, a home for it.
+    shared: dict[str, Any] = {}
+    # By the id of each of this rank's objects, the first path of the donor's object that it holds.
     holds: dict[int, str] = {}
-    for path, node, mine in pairs:
+    for path, node, mine in nodes:
         first = ties.get(path, path)
         # What is one here and two on the donor cannot hold both.
         if _can_hold(mine, node) and holds.setdefault(id(mine), first) == first:
             homes[path] = mine
             shared.setdefault(first, mine)
-    return {
-        path: homes[path] if path in homes else shared.setdefault(ties.get(path, path), node) for path, node, _ in pairs
-    }
+    for path, node, _ in nodes:
+        if path not in homes:
+            homes[path] = shared.setdefault(ties.get(path, path), node)
+    return homes
 
 
 def _can_hold(own: Any, node: Any) -> bool:
+    """Returns whether this rank's object can be made equal to one that has arrived."""
     if type(own) is not type(node):
         return False
     if not _is_fillable(node):
@@ -116,24 +141,25 @@ def _can_hold(own: Any, node: Any) -> bool:
 
 
 def _is_fillable(thing: object) -> bool:
+    """Returns whether an object can be filled child by child."""
     if type(thing) in _COLLECTIONS or _is_plain_object(thing):
         return True
     return instances.base_of(type(thing)) not in (None, tuple) and _open(thing) is not None
 
 
-def _pairs(node: Any, own: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
-    """Yields each container or object that may be changed, with its path and what `own` has in its place."""
+def _mutable_nodes(node: Any, own: Any, path: str) -> Iterator[tuple[str, Any, Any]]:
+    """Yields the path of each container or object that may change, itself, and what `own` has at that path."""
     if type(node) in ATOMS or is_plain_buffer(node):
         return
     if path and not (isinstance(node, tuple) and _open(node)):
         yield path, node, own
     counterparts = {key: child for key, _, child in children_of(own, path)}
     for key, where, child in children_of(node, path):
-        yield from _pairs(child, counterparts.get(key), where)
+        yield from _mutable_nodes(child, counterparts.get(key), where)
 
 
 def refilled(node: Any, path: str, homes: dict[str, Any]) -> Any:
-    """Returns what is to stand for an arrived node: its home, filled with its children, if it has one."""
+    """Returns the object that is to stand for a node that has arrived: its home, filled, or else a new one."""
     container = _open(node)
     items = {key: refilled(child, where, homes) for key, where, child in children_of(node, path)}
     filled = container.remake(items) if container else node
@@ -148,7 +174,11 @@ def refilled(node: Any, path: str, homes: dict[str, Any]) -> Any:
         kinds.refill(home, list(filled))
         return home
     # Of two functions this rank's own stays, since a copy would refer to copies of the script's variables.
-    if isinstance(home, collections.defaultdict) and _has_function(home) and _has_function(filled):
+    if (
+        isinstance(home, collections.defaultdict)
+        and _has_function_as_factory(home)
+        and _has_function_as_factory(filled)
+    ):
         filled.default_factory = home.default_factory
     instances.overwrite(home, filled)
     return home
@@ -175,7 +205,7 @@ def _filled_whole(home: Any, node: Any, path: str) -> Any:
 
 
 def _filled_array(home: Any, node: Any) -> Any:
-    """One of another shape or dtype is replaced, as a plain array in a container is."""
+    """Returns `home` with the elements of `node`; or `node` itself if their shapes, dtypes or layouts differ."""
     if (home.shape, home.dtype) != (node.shape, node.dtype):
         return node
     if tensors.is_tensor(home):
@@ -190,14 +220,18 @@ def _filled_array(home: Any, node: Any) -> Any:
 
 
 def _filled_as_by_pickle(home: Any, node: Any, path: str) -> Any:
-    """It works for an object that pickle would make empty, and then give its state."""
+    """Gives `home` the state of `node` as unpickling would, if pickle makes such an object empty and then fills it.
+
+    Any other object must be equal already. Returns the one that is to stay.
+    """
     reduced: Any = ()
     with interrupts.suppress(TypeError):
         reduced = node.__reduce_ex__(4)
     if isinstance(reduced, str):  # the name of a constant, such as one of torch's dtypes
         return node
-    maker, arguments, state, items, pairs = (*reduced, *[None] * 5)[:5]
-    is_made_empty = maker is vars(copyreg)["__newobj__"] and arguments == (type(node),) and items is pairs is None
+    maker, arguments, state, items, pairs = (*reduced, None, None, None, None, None)[:5]
+    is_made_by_new = maker is vars(copyreg)["__newobj__"] and arguments == (type(node),)
+    is_made_empty = is_made_by_new and items is None and pairs is None
     if is_made_empty and hasattr(home, "__setstate__"):
         home.__setstate__(state)
     elif is_made_empty and type(state) is dict:
@@ -210,5 +244,5 @@ def _filled_as_by_pickle(home: Any, node: Any, path: str) -> Any:
     return home
 
 
-def _has_function(table: collections.defaultdict[Any, Any]) -> bool:
+def _has_function_as_factory(table: collections.defaultdict[Any, Any]) -> bool:
     return not isinstance(table.default_factory, type | None)

@@ -1,4 +1,4 @@
-"""`Step`: what the script holds of one try at a step."""
+"""`Step`: the object that `steps()` yields to the script."""
 
 from __future__ import annotations
 
@@ -17,29 +17,33 @@ T = TypeVar("T")
 
 
 class Step:
-    """One try at a step. Leaving its `with` block is the vote."""
+    """One try at a step. Its work goes in `with step:`, and leaving that block is this rank's vote."""
 
-    _is_entered = _is_in_task = False
+    # Defaults on the class, since every step makes one.
+    _is_entered = False
+    _is_in_task = False
+    # None until the vote.
     _committed: bool | None = None
 
     def __init__(self, loop: StepLoop, number: int, regrouped: bool) -> None:
         self.number = number
         # Whether it is the process's first, or the first since a change of view. Subgroups must then be made.
         self.regrouped = regrouped
-        self._loop, self._try = loop, Try(loop.sharding)
+        self._loop = loop
+        self._try = Try(loop.sharding)
 
     def __repr__(self) -> str:
         return f"<meshkit step {self.number}>"
 
     @property
     def committed(self) -> bool:
-        """The same on every survivor. If it is False, the step comes again."""
+        """Whether the step counts, which is the same on every survivor. If it is False, the step comes again."""
         if self._committed is None:
             raise MeshError("a step is committed or not only after its `with` block: move this line behind it")
         return self._committed
 
     def share(self, sequence: T) -> T:
-        """This rank's part of a sequence, an array or a tensor, split as `np.array_split` does."""
+        """Returns this rank's part of a sequence, an array or a tensor, split as `np.array_split` does."""
         whole: Any = sequence
         try:
             part: T = whole[self._try.share(len(whole))]
@@ -67,7 +71,8 @@ class Step:
                     result = fn(*args, **kwargs)
                     self._try.finish()
                 except BaseException as error:
-                    if not (failure := self._loop.absorb(error)):
+                    failure = self._loop.recover_or_leave(error)
+                    if failure is None:
                         raise
                     self._loop.conclude_task(failure)
                 else:
@@ -80,23 +85,28 @@ class Step:
     def __enter__(self) -> Step:
         if self._is_entered:
             raise MeshError("a step has one `with` block. One that did not commit comes again by itself")
-        self._is_entered = self._try.is_open = True
+        self._is_entered = True
+        self._try.is_open = True
         self._loop.begin_block(self.number)
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
+        """Votes on the step. It swallows an exception that the job can recover from, such as the loss of a rank."""
         failure = None
         try:
             if error is None and self._try.deferred:
                 self._try.finish()
-        except BaseException as late:
-            if not (failure := self._loop.absorb(late)):
+        except BaseException as deferred_error:
+            failure = self._loop.recover_or_leave(deferred_error)
+            if failure is None:
                 raise
         finally:
             self._try.close()
-        if error is not None and not (failure := self._loop.absorb(error)):
-            return False
+        if error is not None:
+            failure = self._loop.recover_or_leave(error)
+            if failure is None:
+                return False
         self._committed = self._loop.conclude(failure)
         return True

@@ -1,4 +1,7 @@
-"""`steps()`: carries out the requests of `StepProgress` on the default group."""
+"""`StepLoop`: runs one loop of `steps()`. It carries out the requests of `StepProgress` on the default group.
+
+It also brackets each try with the `Rollback`, and tells `meshkit run` how the job is doing.
+"""
 
 from __future__ import annotations
 
@@ -33,14 +36,19 @@ _HAS_LEFT = (
     "this rank has left the loop of steps() while others went on, and so it has left the job. "
     "Leave the loop at the same step on every rank, or make no call behind it"
 )
+# For each job that this process is in, the progress of its latest loop.
 _last_loops: weakref.WeakKeyDictionary[Membership, StepProgress] = weakref.WeakKeyDictionary()
 
 
 class StepLoop:
+    """One rank's loop. In a world of one it has no client, and every try counts."""
+
     def __init__(
         self, group: Group, state: transfer.State, total: int | None, start: int, min_size: int, max_size: int | None
     ) -> None:
-        self.group, self.state, self.client = group, state, communicator_of(group).client
+        self.group = group
+        self.state = state
+        self.client = communicator_of(group).client
         self.membership = membership = self.client.membership if self.client else Membership([], 0)
         if membership.is_looping:
             raise ConfigError("steps() is running already, and a job has one such loop at a time")
@@ -50,33 +58,35 @@ class StepLoop:
             raise ConfigError(f"max_size={max_size} is less than the job's {group.world_size()} ranks")
         if min_size > (arguments.max_size if self.client else 1):
             raise ConfigError(f"min_size={min_size} cannot be reached by a job that is launched with {launch_size}")
-        before, host = _last_loops.get(membership), self.client.own.host_id if self.client else 0
+        before = _last_loops.get(membership)
+        host = self.client.own.host_id if self.client else 0
         self.is_newcomer = before is None and membership.rank >= launch_size
         # Only the process that its script took for rank 0 is sure to have read the checkpoint.
-        is_founder = (self.client.first_rank if self.client and self.is_newcomer else group.rank()) == 0
-        self._progress = StepProgress(
-            arguments, start if is_founder else None, host, group.rank(), group.world_size(), before
-        )
+        first_rank = self.client.first_rank if self.client and self.is_newcomer else group.rank()
+        founders_start = start if first_rank == 0 else None
+        self._progress = StepProgress(arguments, founders_start, host, group.rank(), group.world_size(), before)
         _last_loops[membership] = self._progress
-        # The last that the script has been given, and whether there will be no other.
+        # The last step that the script has been given, and whether there will be no other.
         self.step: Step | None = None
         self._is_over = False
         self.sharding = self._own_sharding()
         self._attributes = ModuleAttributes(state)
-        self._rollback = Rollback(state, start if is_founder else None)
-        # Whether the last block was undone. The script may yet update the state as if it had committed.
-        self._is_on_guard = False
-        # Of the gradients, for the vote on the block that has just ended.
+        self._rollback = Rollback(state, founders_start)
+        # Set when a block has been undone. The script may yet update the state as if it had committed, so whatever it
+        # does until the next step is undone too.
+        self._must_undo_again = False
+        # The gradients' checksum, for the vote on the block that has just ended.
         self._checksum: int | None = None
-        # The first step of this view, and the check that the next vote carries.
+        # The first step of this view, and the check for drift that the next vote carries, if one is due.
         self._first_in_view: int | None = None
-        self._check: drift.DriftCheck | None = None
+        self._drift_check: drift.DriftCheck | None = None
         self.compares_numbers = True
         # What share() has been given in this try at a step; and in the try before, if that did not commit.
         self._batches: tuple[drift.BatchSample, ...] = ()
         self._batches_before: tuple[drift.BatchSample, ...] = ()
         if not membership.has_looped:
-            membership.has_looped, membership.first_loop = True, pb.Loop(total=total, max_size=arguments.max_size)
+            membership.has_looped = True
+            membership.first_loop = pb.Loop(total=total, max_size=arguments.max_size)
         if self.client:
             self.client.begin_steps()
             self._note_members()
@@ -90,39 +100,50 @@ class StepLoop:
 
     @no_compile
     def next_step(self) -> Step | None:
+        """Returns the next step once all ranks are ready for it, or None if the loop is over."""
         progress, membership = self._progress, self.membership
         if self._is_over:
             return None
         if membership.is_looping and self.step and self.step._committed is None:
-            self.leave(error := MeshError(f"step {self.step.number} has had no vote: put its work in `with step:`"))
+            error = MeshError(f"step {self.step.number} has had no vote: put its work in `with step:`")
+            self.leave(error)
             raise error
-        if self._is_on_guard:
-            self._is_on_guard = False
-            self._or_leave(self._rollback.undo)
+        if self._must_undo_again:
+            self._must_undo_again = False
+            self._run_or_leave(self._rollback.undo)
         membership.is_looping = True
-        if not (progress.is_ready() or self._follow(progress.prepare())):
-            self._is_over, membership.is_looping = True, False
+        # `is_ready` saves a healthy step the cost of a coroutine.
+        has_next = progress.is_ready() or self._drive(progress.prepare())
+        if not has_next:
+            self._is_over = True
+            membership.is_looping = False
             self._rollback.close()
             notes.tell(Note.FINISHED, is_early=False)
             return None
         assert progress.step is not None
         self.step = step = Step(self, progress.step, progress.has_regrouped)
         if step.regrouped or self._first_in_view is None:
-            self._first_in_view, progress.has_regrouped = step.number, False
+            self._first_in_view = step.number
+            progress.has_regrouped = False
         membership.step = step.number
         return step
 
     @no_compile
     def end(self) -> None:
-        """For a script that has left the loop early. Python would only print what is raised from here."""
-        was_looping, self.membership.is_looping, self.step = self.membership.is_looping, False, None
+        """Ends the loop for a script that has left it early.
+
+        It warns of a failure and does not raise, since Python would only print an exception from a closing generator.
+        """
+        was_looping = self.membership.is_looping
+        self.membership.is_looping = False
+        self.step = None
         self._rollback.close()
         if not (was_looping and self.client and communicator_of(self.group).is_open):
             return
         # An exception ends the loop in the same way as a `break`, and is known only once it has ended the script.
         self.client.on_uncaught = lambda: notes.tell(Note.RAISED)
         try:
-            self._follow(self._progress.end(), may_be_let_go=True)
+            self._drive(self._progress.end(), may_be_let_go=True)
         except MeshError as error:
             if not self.client.is_retired:
                 warn(f"this rank has left the job at the end of its loop: {error}")
@@ -133,30 +154,38 @@ class StepLoop:
 
     @no_compile
     def begin_block(self, step: int) -> None:
+        """Records the state as a step's block begins, so that the block can be undone."""
         self.membership.is_in_step = True
-        if not self.client:  # every try counts
+        if not self.client:
             return
         try:
             self._rollback.begin_block(step, communicator_of(self.group).view.members)
             if drift.is_due(step - (self._first_in_view or 0)) or step + 1 == self._progress.arguments.total:
-                self._check = drift.DriftCheck(self.state if self.compares_numbers else {}, self._rollback.snapshot)
+                self._drift_check = drift.DriftCheck(
+                    self.state if self.compares_numbers else {}, self._rollback.snapshot
+                )
         except BaseException as error:
             self.leave(error)
             raise
 
     @no_compile
     def begin_task(self) -> None:
+        """Records the state as a try at a task begins, so that the try can be undone."""
         self.membership.is_in_step = True
         if self.client:
-            self._or_leave(self._rollback.begin_task)
+            self._run_or_leave(self._rollback.begin_task)
 
     @no_compile
     def note_batch(self, whole: Any) -> None:
+        """Keeps a sample of a batch that was given to `share()`, to compare it with the other ranks'."""
         if self.client:
             self._batches += (drift.batch_of(whole),)
 
-    def absorb(self, error: BaseException) -> PeerLostError | None:
-        """The failure that an exception in a try stands for, if the job may get over it. Otherwise the rank leaves."""
+    def recover_or_leave(self, error: BaseException) -> PeerLostError | None:
+        """Returns an exception from a try as a failure that the job can recover from.
+
+        For any other exception it returns None, and this rank leaves the job.
+        """
         if self.client and isinstance(error, PeerLostError):
             return error
         if self.client and isinstance(error, (MeshTimeoutError, MismatchError)):
@@ -175,28 +204,32 @@ class StepLoop:
         except BaseException as error:
             self.leave(error)
             raise
-        asks = (membership.spares > 0 and progress.has_room) or membership.must_regroup
-        is_short = membership.lease is not None and membership.lease.is_short(lease_clock())
-        if self._follow(progress.conclude(failure, asks, is_short)):
+        asks_to_regroup = (membership.spares > 0 and progress.can_grow) or membership.must_regroup
+        lease_is_short = membership.lease is not None and membership.lease.is_short(lease_clock())
+        if self._drive(progress.conclude(failure, asks_to_regroup, lease_is_short)):
             self._batches = self._batches_before = ()
-            self._or_leave(rollback.keep)
+            self._run_or_leave(rollback.keep)
             return True
         # A try that was cut short may not have got to all its batches.
-        self._batches, self._batches_before = (), self._batches + self._batches_before[len(self._batches) :]
-        self._or_leave(rollback.undo)
-        self._or_leave(rollback.begin_task)
-        self._is_on_guard = True
+        self._batches_before = self._batches + self._batches_before[len(self._batches) :]
+        self._batches = ()
+        self._run_or_leave(rollback.undo)
+        self._run_or_leave(rollback.begin_task)
+        self._must_undo_again = True
         return False
 
     @no_compile
     def conclude_task(self, failure: PeerLostError | None) -> bool:
         """Ends a try at a task. Returns whether it has finished on all."""
-        has_finished = self._follow(self._progress.conclude_task(failure))
-        self._or_leave(self._rollback.keep if has_finished else self._rollback.undo)
+        has_finished = self._drive(self._progress.conclude_task(failure))
+        self._run_or_leave(self._rollback.keep if has_finished else self._rollback.undo)
         return has_finished
 
-    def _or_leave(self, action: Callable[[], None]) -> None:
-        """A rank whose state may be wrong must neither train on it nor pass it on."""
+    def _run_or_leave(self, action: Callable[[], None]) -> None:
+        """Calls a method of the rollback, and leaves the job if that raises.
+
+        A rank whose state may be wrong must neither train on it nor pass it on.
+        """
         try:
             action()
         except BaseException as error:
@@ -204,18 +237,21 @@ class StepLoop:
             raise
 
     def leave(self, error: BaseException) -> None:
-        """The others must not wait for this rank, even if its script catches the exception."""
-        self._step_out()
-        self._is_over, self.membership.is_looping = True, False
+        """Leaves the job because of an exception, so that the others do not wait even if the script catches it."""
+        self._mark_outside_step()
+        self._is_over = True
+        self.membership.is_looping = False
         if self.client:
             self.client.leave(as_failure(error))
 
     # ---- The requests of `StepProgress` ----
 
-    def _step_out(self) -> None:
-        self.membership.is_in_step, self.membership.next_step = False, self._progress.commits or 0
+    def _mark_outside_step(self) -> None:
+        self.membership.is_in_step = False
+        self.membership.next_step = self._progress.commits or 0
 
-    def _follow(self, coroutine: Requests[bool], may_be_let_go: bool = False) -> bool:
+    def _drive(self, coroutine: Requests[bool], may_be_let_go: bool = False) -> bool:
+        """Runs a coroutine of `StepProgress` to its end, and returns its result. If it raises, this rank leaves."""
         self.membership.is_in_step = True
         try:
             request = next(coroutine)
@@ -231,7 +267,7 @@ class StepLoop:
                 else:
                     request = coroutine.send(result)
         except StopIteration as end:
-            self._step_out()
+            self._mark_outside_step()
             return bool(end.value)
         except BaseException as error:
             if may_be_let_go and self._is_let_go():
@@ -241,13 +277,14 @@ class StepLoop:
             raise
 
     def _is_let_go(self) -> bool:
-        """Whether the master has answered that the others go on without this rank."""
+        """Returns whether the master has answered that the others go on without this rank."""
         answer = self.membership.next_views.get(communicator_of(self.group).view.id)
         return answer is not None and self.membership.rank not in RankSet(answer.survivors)
 
     def _retire(self) -> None:
+        """Leaves the job in good order, for a rank that has left the loop while the others go on."""
         assert self.client is not None
-        self._step_out()
+        self._mark_outside_step()
         self._is_over = True
         self.client.retire(MeshError(_HAS_LEFT))
         notes.tell(Note.LEFT)
@@ -255,40 +292,48 @@ class StepLoop:
         warn(f"rank {rank} has left the loop before step {step}, and the others go on without it")
 
     def _vote(self, vote: requests.Vote) -> Sequence[float]:
-        """A ballot goes by itself if it can, since a float is gathered fastest."""
+        """Gathers the votes, together with the gradients' checksums and the fingerprints where those are due."""
         if vote.is_for_task:
-            return gather_metadata(self.group, "end of step.retry", vote.ballot)
-        checksum, check, self._checksum, self._check = self._checksum, self._check, None, None
-        own = check and check.fingerprint(self._batches, self._batches_before)
-        entry = vote.ballot if checksum is None and own is None else (vote.ballot, checksum, own)
-        entries = gather_metadata(self.group, "end of step", entry)
-        if entry is vote.ballot and len(entries) > 1 and tuple not in map(type, entries):
-            return entries
-        ballots, checksums, prints = zip(*(e if type(e) is tuple else (e, None, None) for e in entries), strict=True)
+            return gather_metadata(self.group, "end of step.retry", vote.value)
+        checksum, self._checksum = self._checksum, None
+        check, self._drift_check = self._drift_check, None
+        if checksum is None and check is None:  # a bare float is gathered fastest
+            entries = gather_metadata(self.group, "end of step", vote.value)
+            if len(entries) > 1 and tuple not in map(type, entries):
+                return entries
+        else:
+            fingerprint = check.fingerprint(self._batches, self._batches_before) if check else None
+            entries = gather_metadata(self.group, "end of step", (vote.value, checksum, fingerprint))
+        triples = [entry if type(entry) is tuple else (entry, None, None) for entry in entries]
+        votes, checksums, fingerprints = zip(*triples, strict=True)
         assert self._progress.step is not None
         self._rollback.gradients.compare(self._progress.step, checksums)
-        if check and None not in prints:
-            check.compare(self._progress.step, prints)
-        return ballots
+        if check and None not in fingerprints:
+            check.compare(self._progress.step, fingerprints)
+        return votes
 
     def _await_lease(self, request: requests.AwaitLease) -> None:
         if self.membership.lease and self.client:
             self.client.await_lease(request.must_renew)
 
-    def _confirm(self, request: requests.GatherErrors) -> list[str]:
-        return gather_metadata(self.group, "steps", request.complaint)
+    def _gather_errors(self, request: requests.GatherErrors) -> list[str]:
+        return gather_metadata(self.group, "steps", request.error_text)
 
-    def _compare(self, request: requests.GatherStatus) -> list[RankStatus]:
+    def _gather_status(self, request: requests.GatherStatus) -> list[RankStatus]:
         own = request.status
         if self.client and self.client.lacks_peers:
             raise PeerLostError("a rank was lost before this one had its address")
         gradients = self._rollback.gradients
-        entries = gather_metadata(self.group, "steps", (*own[:-1], tuple(own.arguments), gradients.equal_at))
+        # As plain tuples, which the codec takes without a reference to a class.
+        own_entry = (own.step, own.start, own.host, own.loop, tuple(own.arguments), gradients.equal_at)
+        entries = gather_metadata(self.group, "steps", own_entry)
         statuses = [
             RankStatus(step, start, host, loop, LoopArguments(*arguments))
             for step, start, host, loop, arguments, _ in entries
         ]
-        gradients.learn([(status.step is not None, entry[-1]) for status, entry in zip(statuses, entries, strict=True)])
+        gradients.merge_claims(
+            [(status.step is not None, entry[-1]) for status, entry in zip(statuses, entries, strict=True)]
+        )
         is_founding = own.start is not None and all(status.step is None for status in statuses)
         if is_founding and self.client and not own.loop and (self.is_newcomer or self.client.follows_a_loss):
             self.client.follows_a_loss = False
@@ -297,12 +342,14 @@ class StepLoop:
 
     def _transfer(self, request: requests.Transfer) -> str:
         donor, receivers = request
-        group, ranks = self.group, sorted([donor, *receivers])
+        group = self.group
+        ranks = sorted([donor, *receivers])
         part = group if len(ranks) == group.world_size() else subgroup_of(group, tuple(ranks), "state")
         try:
             if group.rank() != donor:
-                return transfer.take(part, self.state, self._attributes, ranks.index(donor))
-            if (obstacle := transfer.give(part, self.state, self._attributes)) and self._progress.step is not None:
+                return transfer.receive(part, self.state, self._attributes, ranks.index(donor))
+            obstacle = transfer.send(part, self.state, self._attributes)
+            if obstacle and self._progress.step is not None:
                 warn(f"no newcomer can come in, because this rank {obstacle}")
             return ""
         finally:
@@ -310,16 +357,18 @@ class StepLoop:
                 close_group(part, None)
 
     def _regroup(self, regroup: requests.Regroup) -> tuple[pb.NextView, int]:
-        (request, cause), old = regroup, communicator_of(self.group)
+        """Agrees on the next view with the master, and moves the default group to it."""
+        request, cause = regroup
+        old = communicator_of(self.group)
         assert self.client is not None
         request.lacks_peers = self.client.lacks_peers
         request.timeout = old.settings.timeout if old.settings.timeout < math.inf else 0
-        patience = None if cause else old.settings.join_timeout or DEFAULT_JOIN_TIMEOUT
+        timeout = None if cause else old.settings.join_timeout or DEFAULT_JOIN_TIMEOUT
         if request.needs_founder or self._progress.size < request.at_least:
             notes.tell(Note.WAITS, at_least=request.at_least, for_founder=request.needs_founder)
         self.client.close_subgroups(old.state, cause)
         try:
-            old.agree_on_next_view("", patience, request)
+            old.agree_on_next_view("", timeout, request)
         except MeshError as error:
             raise error from cause
         view = self.membership.view
@@ -336,8 +385,11 @@ class StepLoop:
         return view, self.group.rank()
 
     def _note_members(self) -> None:
+        """Tells `meshkit run` the view, and which of this host's processes are in it."""
         assert self.client is not None and self.client.connections is not None
-        view, peers, host = communicator_of(self.group).view, self.client.connections.peers, self.client.own.host_id
+        view = communicator_of(self.group).view
+        peers = self.client.connections.peers
+        host = self.client.own.host_id
         pids = [peers[member].pid for member in view.members if member in peers and peers[member].host_id == host]
         notes.tell(
             Note.VIEW,
@@ -352,8 +404,8 @@ class StepLoop:
 _HANDLERS: dict[type, Callable[[StepLoop, Any], Any]] = {
     requests.Vote: StepLoop._vote,
     requests.AwaitLease: StepLoop._await_lease,
-    requests.GatherStatus: StepLoop._compare,
+    requests.GatherStatus: StepLoop._gather_status,
     requests.Transfer: StepLoop._transfer,
-    requests.GatherErrors: StepLoop._confirm,
+    requests.GatherErrors: StepLoop._gather_errors,
     requests.Regroup: StepLoop._regroup,
 }

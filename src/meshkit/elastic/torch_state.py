@@ -1,4 +1,4 @@
-"""What a state's torch objects hold beside their state_dict(), and which of them cannot be replicated at all."""
+"""Transfers what torch's objects hold beside their state_dict(), and refuses those that cannot be replicated."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from meshkit.elastic.refilling import children_of
 from meshkit.errors import ConfigError
 from meshkit.text import printable
 from meshkit.values import containers, tensors
+from meshkit.values.containers import ATOMS
 
 _WRAPPER = "meshkit.compat.torch.DistributedDataParallel"
 _SHARDED = f"is sharded, and a lost rank would take its shard along. Keep the whole model on each rank, in {_WRAPPER}"
@@ -41,13 +42,14 @@ def check(state: Any) -> None:
     if not tensors.is_loaded():
         return
     refused = {kind: reason for name, reason in _REFUSED.items() for kind in kinds.loaded_classes(name)}
-    for path, part in _parts(dict(state), ""):
+    for path, part in _torch_parts(dict(state), ""):
         reason = next((refused[kind] for kind in type(part).__mro__ if kind in refused), None) or _other_reason(part)
         if reason:
             raise ConfigError(f"state{printable(path, 200)}, of type {type(part).__name__}, {reason}")
 
 
 def _other_reason(part: Any) -> str | None:
+    """Returns why a part cannot be replicated although its class can, or None."""
     torch = tensors.torch()
     if torch.nn.parameter.is_lazy(part):
         return "has no shape yet. Run one forward pass before steps()"
@@ -57,7 +59,7 @@ def _other_reason(part: Any) -> str | None:
     return None
 
 
-def _parts(node: Any, path: str) -> Iterator[tuple[str, Any]]:
+def _torch_parts(node: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Yields the modules, optimizers, samplers, tensors and objects with a state_dict() in a value, with paths."""
     if tensors.is_tensor(node):
         yield path, node
@@ -77,24 +79,30 @@ def _parts(node: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path, node
         for name, part in kinds.torch_objects_in(node):
             if kinds.is_module(part) or kinds.is_optimizer(part):
-                yield from _parts(part, f"{path}.{name}")
+                yield from _torch_parts(part, f"{path}.{name}")
     else:
         for _, where, child in children_of(node, path):
-            if type(child) not in kinds.ATOMS:
-                yield from _parts(child, where)
+            if type(child) not in ATOMS:
+                yield from _torch_parts(child, where)
 
 
 def modules_in(state: Any) -> list[tuple[str, Any]]:
-    return [pair for pair in _parts(dict(state), "") if kinds.is_module(pair[1])] if tensors.is_loaded() else []
+    """Returns every module and submodule in a state, each with its path."""
+    if not tensors.is_loaded():
+        return []
+    return [(path, part) for path, part in _torch_parts(dict(state), "") if kinds.is_module(part)]
 
 
 def describe(state: Any) -> dict[str, dict[str, Any]]:
-    """Returns, by path: the modules' modes, and the tensors' `requires_grad`, gradients and ties.
+    """Returns these tables, each by path.
 
-    It also has the values of the parameters that the state reaches only through an optimizer.
+    - "modes": each module's `training`.
+    - "trained" and "gradients": each tensor's `requires_grad`, and its gradient.
+    - "ties": for each parameter, the first path that leads to it.
+    - "values": the parameters that the state reaches only through an optimizer.
     """
     found: dict[str, dict[str, Any]] = {name: {} for name in ("modes", "trained", "gradients", "ties", "values")}
-    parts = list(_parts(dict(state), "")) if tensors.is_loaded() else []
+    parts = list(_torch_parts(dict(state), "")) if tensors.is_loaded() else []
     firsts: dict[int, str] = {}
     # The order of the state's keys may differ between ranks.
     for path, part in sorted(parts, key=lambda pair: (_is_in_optimizer(pair[0]), pair[0])):
@@ -105,7 +113,8 @@ def describe(state: Any) -> dict[str, dict[str, Any]]:
             if isinstance(part, tensors.torch().nn.Parameter):
                 found["ties"][path] = first
             if first == path:
-                found["trained"][path], found["gradients"][path] = part.requires_grad, _detached(part.grad)
+                found["trained"][path] = part.requires_grad
+                found["gradients"][path] = None if part.grad is None else part.grad.detach()
                 if _is_in_optimizer(path):
                     found["values"][path] = part.detach()
     return found
@@ -115,12 +124,11 @@ def _is_in_optimizer(path: str) -> bool:
     return ".param_groups[" in path
 
 
-def _detached(gradient: Any) -> Any:
-    return None if gradient is None else gradient.detach()
-
-
 def set_modes(state: Any, modes: dict[str, bool]) -> None:
-    """It must come before the weights do, since a module's own `train()` may change them, as LoRA's merges do."""
+    """Puts the modules into the donor's modes.
+
+    Call it before the weights are loaded, since a module's own `train()` may change them, as LoRA's merges do.
+    """
     for path, module in modules_in(state):
         if path in modes and module.training != modes[path]:
             module.train(modes[path])
@@ -130,12 +138,15 @@ def apply(state: Any, described: dict[str, dict[str, Any]], own_ties: dict[str, 
     """Gives a loaded state's tensors what `describe` has found on the donor. Returns why it cannot, if it cannot."""
     for path, first in described["ties"].items():
         if own_ties.get(path, first) != first and first in own_ties:
-            here, there = (_tie(path, each) for each in (own_ties[path], first))
+            here, there = (_describe_tie(path, each) for each in (own_ties[path], first))
             return f"state{printable(path, 200)} is {here} here, and {there} in the job. Tie them before the loop"
-    for path, part in _parts(dict(state), "") if described["trained"] else []:
+    if not described["trained"]:  # the state has no tensors, and torch may not be loaded
+        return ""
+    for path, part in _torch_parts(dict(state), ""):
         if path not in described["trained"] or not tensors.is_tensor(part) or not part.is_leaf:
             continue
-        if (values := described["values"].get(path)) is not None:
+        values = described["values"].get(path)
+        if values is not None:
             if (values.shape, values.dtype) != (part.shape, part.dtype):
                 return f"state{printable(path, 200)} has another shape or dtype than the job's"
             part.detach().copy_(values)
@@ -147,5 +158,5 @@ def apply(state: Any, described: dict[str, dict[str, Any]], own_ties: dict[str, 
     return ""
 
 
-def _tie(path: str, first: str) -> str:
+def _describe_tie(path: str, first: str) -> str:
     return "a parameter of its own" if first == path else f"the same parameter as state{printable(first, 200)}"
