@@ -1,4 +1,4 @@
-"""How a group's ranks agree to make a call on NCCL, and on first need, to start a communicator."""
+"""Has a group's ranks agree whether a call runs on NCCL, and starts their communicator on first need."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from meshkit.collectives.opening import exchange_proposals
 from meshkit.core.call import Call, Steps
 from meshkit.errors import ConfigError
 from meshkit.nccl import preflight, routing
-from meshkit.nccl.binding import NcclError, torchs_library
+from meshkit.nccl.binding import Library, NcclError, torchs_library
 from meshkit.nccl.handle import BlockingNcclHandle, NcclHandle
 from meshkit.nccl.launch_order import LaunchOrder
 from meshkit.nccl.nccl_communicator import NcclCommunicator, explain
@@ -24,38 +24,44 @@ from meshkit.values import tensors
 
 
 class Agreement:
-    """One for each group. Either all its ranks have a communicator, or none has."""
+    """One group's use of NCCL. Either all its ranks have a communicator, or none has."""
 
     def __init__(self, closing: Channel) -> None:
+        # The links for the closing rounds.
         self._closing = closing
         self.communicator: NcclCommunicator | None = None
-        self._place: LaunchOrder | None = None
-        # What the preflight found, for the ranks' GPUs as they then were.
+        self._order: LaunchOrder | None = None
+        # The preflight's fatal findings, by the GPUs that the ranks had then.
         self._refusals: dict[tuple[int, ...], Fallback] = {}
         self._warned: set[str] = set()
 
     def close(self, wait: bool) -> None:
-        self._leave_place()
+        self._leave_order()
         if self.communicator:
             self.communicator.close(wait)
 
-    def _leave_place(self) -> None:
-        if place := self._place:
-            self._place = None
-            place.leave()
+    def _leave_order(self) -> None:
+        order, self._order = self._order, None
+        if order:
+            order.leave()
 
     def reach(self, call: Call, own: Proposal) -> Steps[list[Any] | None]:
-        """Returns each rank's detail. After None, the call is to be opened again, and made through the host."""
-        offers = _read_offers((yield from exchange_proposals(call, own._replace(obstacle=self._obstacle(own)))))
-        fallback = routing.fallback(offers)
-        if not (fallback or self.communicator):
-            fallback = yield from self._connect(call, tuple(offer.gpu for offer in offers if offer))
+        """Opens a call with a proposal for NCCL. Returns each rank's `detail` if the call is to run there.
+
+        Otherwise it returns None, and the call is to be opened again, and made through the host.
+        """
+        bodies = yield from exchange_proposals(call, own._replace(obstacle=self._obstacle(own)))
+        proposals = _read_proposals(bodies)
+        fallback = routing.fallback(proposals)
+        if fallback is None and self.communicator is None:
+            fallback = yield from self._connect(call, tuple(proposal.gpu for proposal in proposals if proposal))
         if fallback:
-            self._divert(call, offers, fallback)
+            self._fall_back(call, proposals, fallback)
             return None
-        return [offer.detail for offer in offers if offer]
+        return [proposal.detail for proposal in proposals if proposal]
 
     def _obstacle(self, own: Proposal) -> str | None:
+        """Returns why this rank cannot use NCCL for its proposal, or None if it can."""
         if own.obstacle:
             return own.obstacle
         if self.communicator and self.communicator.gpu != own.gpu:
@@ -67,13 +73,14 @@ class Agreement:
         return None
 
     def on_others_proposals(self, call: Call, bodies: Sequence[Any]) -> None:
-        """For a rank that made no offer, in a call where others did."""
-        offers = _read_offers(bodies)
-        self._divert(call, offers, routing.fallback(offers) or Fallback())
+        """Falls back to the host, for a rank that made no proposal in a call where others did."""
+        proposals = _read_proposals(bodies)
+        self._fall_back(call, proposals, routing.fallback(proposals) or Fallback())
 
-    def _divert(self, call: Call, offers: Sequence[Proposal | None], fallback: Fallback) -> None:
+    def _fall_back(self, call: Call, proposals: Sequence[Proposal | None], fallback: Fallback) -> None:
+        """Prepares the call to be made through the host. Raises ConfigError if a rank forbids that."""
         if fallback.reason:
-            if any(offer and offer.insists for offer in offers):
+            if any(proposal and proposal.insists for proposal in proposals):
                 call.complete()
                 raise ConfigError(f"{call} cannot use NCCL, which nccl=on demands: {fallback.reason}", fallback.ranks)
             self._warn_once(call, fallback.reason, f"{call} goes through the host and not NCCL, which is slower: ")
@@ -85,44 +92,57 @@ class Agreement:
             warn(heading + text)
 
     def _connect(self, call: Call, gpus: tuple[int, ...]) -> Steps[Fallback | None]:
+        """Runs the preflight, and makes the communicator. Returns a fallback if there is to be none for now."""
         if gpus in self._refusals:
             return self._refusals[gpus]
-        library, gpu = torchs_library(), gpus[call.topology.rank]
-        if self._place is None or self._place.gpu != gpu:
-            self._leave_place()
-            self._place = LaunchOrder(gpu)
-        place, own = self._place, own_info(gpu, tensors.torch().cuda.get_device_properties(gpu), library.version())
-        everyone = yield from share_metadata(call, (own, place.may_join()))
-        found = preflight.findings([facts for facts, _ in everyone])
-        if fatal := [finding for finding in found if finding.fatal]:
-            self._leave_place()
+        library = torchs_library()
+        gpu = gpus[call.topology.rank]
+        if self._order is None or self._order.gpu != gpu:
+            self._leave_order()
+            self._order = LaunchOrder(gpu)
+        order = self._order
+        own = own_info(gpu, tensors.torch().cuda.get_device_properties(gpu), library.version())
+        everyone = yield from share_metadata(call, (own, order.may_join()))
+        found = preflight.findings([info for info, _ in everyone])
+        fatal = [finding for finding in found if finding.fatal]
+        if fatal:
+            self._leave_order()
             reason = fatal[0].text + indented([finding.text for finding in fatal[1:]])
             self._refusals[gpus] = Fallback(reason, sorted({rank for finding in fatal for rank in finding.ranks}))
             return self._refusals[gpus]
         if not all(may_join for _, may_join in everyone):
-            return Fallback()  # this once: the place is kept, so the other group proposes early no more
+            # Only this once: the group stays in the GPU's order, so the other group proposes early no more.
+            return Fallback()
         for finding in found:
             self._warn_once(call, finding.text, "before starting NCCL: ")
-        unique_id = failure = None
-        try:
-            unique_id = library.unique_id() if call.topology.rank == 0 else None
-        except NcclError as error:
-            failure = str(explain(error, 0))
-        unique_id, failure = (yield from share_metadata(call, (unique_id, failure)))[0]
-        if failure:
-            self._leave_place()
-            call.complete()
-            raise ConfigError(failure, [0])
-        handle = (BlockingNcclHandle if preflight.must_block(own) else NcclHandle)(library, gpu)
+        unique_id = yield from self._share_unique_id(call, library)
+        handle_class = BlockingNcclHandle if preflight.must_block(own) else NcclHandle
         closing = dataclasses.replace(call.scope, channel=self._closing)
-        self.communicator = NcclCommunicator(handle, place, unique_id, closing)
+        self.communicator = NcclCommunicator(handle_class(library, gpu), order, unique_id, closing)
         return None
 
+    def _share_unique_id(self, call: Call, library: Library) -> Steps[bytes]:
+        """Returns a new unique id of rank 0's. Raises ConfigError on every rank if that cannot make one."""
+        unique_id = failure = None
+        if call.topology.rank == 0:
+            try:
+                unique_id = library.unique_id()
+            except NcclError as error:
+                failure = str(explain(error, 0))
+        everyones = yield from share_metadata(call, (unique_id, failure))
+        unique_id, failure = everyones[0]
+        if failure:
+            self._leave_order()
+            call.complete()
+            raise ConfigError(failure, [0])
+        assert unique_id is not None
+        return unique_id
 
-def _read_offers(bodies: Sequence[Any]) -> list[Proposal | None]:
-    offers: list[Proposal | None] = []
+
+def _read_proposals(bodies: Sequence[Any]) -> list[Proposal | None]:
+    proposals: list[Proposal | None] = []
     for rank, body in enumerate(bodies):
         if body is not None and (not isinstance(body, tuple) or len(body) != len(Proposal._fields)):
-            raise garbled(rank, "its offer is malformed")
-        offers.append(None if body is None else Proposal(*body))
-    return offers
+            raise garbled(rank, "its proposal is malformed")
+        proposals.append(None if body is None else Proposal(*body))
+    return proposals

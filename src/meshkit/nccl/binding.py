@@ -1,4 +1,4 @@
-"""The few functions of libnccl that meshkit calls, through ctypes."""
+"""A ctypes binding for the few functions of libnccl that meshkit calls."""
 
 from __future__ import annotations
 
@@ -12,17 +12,22 @@ from typing import Any
 
 from meshkit.process import interrupts
 
+# Two values of ncclResult_t. Any other is an error.
 SUCCESS, IN_PROGRESS = 0, 7
+# From NCCL_CONFIG_INITIALIZER: the value of a field that is not set, the magic number, and the release 2.17.0.
 _UNSET = -(1 << 31)
-# Where torch keeps NCCL: as CUDA's or ROCm's library, or inside its own.
-_SHARED, _TORCHS_OWN = ("libnccl.so.2", "librccl.so.1"), ("libtorch_cuda.so", "libtorch_hip.so")
+_CONFIG_MAGIC = 0xCAFEBEEF
+_CONFIG_VERSION = 21700
+# Where torch keeps NCCL, for CUDA and for ROCm: as a library of its own, or inside torch's.
+_SHARED = ("libnccl.so.2", "librccl.so.1")
+_TORCHS_OWN = ("libtorch_cuda.so", "libtorch_hip.so")
 
 # A function's name, and its arguments but for the last two: the communicator and the stream.
 Operation = tuple[str, tuple[int, ...]]
 
 
 class DataType(enum.IntEnum):
-    """Named as torch names them."""
+    """ncclDataType_t, with torch's names for the dtypes."""
 
     int8 = 0
     uint8 = 1
@@ -37,7 +42,7 @@ class DataType(enum.IntEnum):
 
 
 class RedOp(enum.IntEnum):
-    """Named as meshkit's operations are. NCCL's own average is left out: it multiplies by a rounded 1/n first."""
+    """ncclRedOp_t, with meshkit's names. NCCL's own average is left out: it multiplies by a rounded 1/n first."""
 
     sum = 0
     prod = 1
@@ -90,10 +95,12 @@ _SIGNATURES: dict[str, list[Any]] = {
 
 
 class NcclError(Exception):
-    pass
+    """Raised when libnccl cannot be used, or reports an error."""
 
 
 class Library:
+    """A loaded libnccl. Functions are named without their prefix `nccl`."""
+
     def __init__(self, handle: ctypes.CDLL) -> None:
         try:
             self._functions = {name: handle[f"nccl{name}"] for name in _SIGNATURES}
@@ -104,13 +111,14 @@ class Library:
             function.restype = c_char_p if name in ("GetErrorString", "GetLastError") else c_int
 
     def call(self, name: str, *arguments: Any) -> int:
-        """Returns SUCCESS or IN_PROGRESS."""
+        """Calls a function. Returns SUCCESS or IN_PROGRESS, and raises NcclError for any other result."""
         return self._checked(name, self._functions[name](*arguments))
 
     def _checked(self, name: str, result: int) -> int:
         if result in (SUCCESS, IN_PROGRESS):
             return result
-        kind, last = self._functions["GetErrorString"](result), self._functions["GetLastError"](None)
+        kind = self._functions["GetErrorString"](result)
+        last = self._functions["GetLastError"](None)
         said = f". NCCL's last message: {last.decode(errors='replace').strip()}" if last else ""
         raise NcclError(f"nccl{name} reports: {kind.decode(errors='replace')}{said}")
 
@@ -125,14 +133,18 @@ class Library:
         return bytes(unique)
 
     def start_communicator(self, unique_id: bytes, rank: int, size: int, blocking: bool = False) -> c_void_p:
-        """Unless it is `blocking`, the communicator is ready only once `is_idle`."""
+        """Returns a new ncclComm_t. Unless it is `blocking`, it is ready only once it `is_idle`."""
         handle = c_void_p()
-        config = _NcclConfig(ctypes.sizeof(_NcclConfig), 0xCAFEBEEF, 21700, blocking, _UNSET, _UNSET, _UNSET, None)
+        config_size = ctypes.sizeof(_NcclConfig)
+        config = _NcclConfig(config_size, _CONFIG_MAGIC, _CONFIG_VERSION, blocking, _UNSET, _UNSET, _UNSET, None)
         self.call("CommInitRankConfig", byref(handle), size, _UniqueId.from_buffer_copy(unique_id), rank, byref(config))
         return handle
 
     def launch(self, handle: c_void_p, operations: Sequence[Operation], stream: int) -> bool:
-        """As one group. Returns whether NCCL is done with that; otherwise its kernels come once it `is_idle`."""
+        """Launches operations as one NCCL group.
+
+        Returns whether their kernels are on the stream. Otherwise they are once the communicator `is_idle`.
+        """
         functions = self._functions
         if len(operations) == 1:
             name, arguments = operations[0]
@@ -142,7 +154,8 @@ class Library:
         try:  # a group that an interrupt left open would swallow this thread's later calls, torch's too
             self.call("GroupStart")
             for name, arguments in operations:
-                if result := functions[name](*arguments + where):
+                result = functions[name](*arguments, *where)
+                if result != SUCCESS:
                     self._checked(name, result)
         except BaseException:
             functions["GroupEnd"]()
@@ -150,11 +163,12 @@ class Library:
         return self.call("GroupEnd") == SUCCESS
 
     def is_idle(self, handle: c_void_p) -> bool:
-        """Whether NCCL has finished its part of the last call. Raises what has gone wrong in the background."""
+        """Returns whether NCCL has finished its part of the last call. Raises what has gone wrong in the background."""
         state = c_int()
-        if result := self._functions["CommGetAsyncError"](handle, state) or state.value:
-            self._checked("CommGetAsyncError", result)
-        return not result
+        result = self._functions["CommGetAsyncError"](handle, state)
+        if result == SUCCESS:
+            result = state.value
+        return result == SUCCESS or self._checked("CommGetAsyncError", result) == SUCCESS
 
 
 def _opened(name: str, only_if_loaded: bool = True) -> ctypes.CDLL | None:
@@ -165,13 +179,18 @@ def _opened(name: str, only_if_loaded: bool = True) -> ctypes.CDLL | None:
 
 @functools.cache
 def torchs_library() -> Library:
-    """The copy that torch has loaded, since a second would clash with it. One that torch hides clashes with none."""
+    """Returns the NCCL that torch has loaded, since a second copy would clash with it.
+
+    If torch's copy exports no symbols it clashes with none, and a separate one is loaded.
+    """
     for name in (*_SHARED, *_TORCHS_OWN):
-        if (loaded := _opened(name)) and hasattr(loaded, "ncclGetVersion"):
+        loaded = _opened(name)
+        if loaded and hasattr(loaded, "ncclGetVersion"):
             return Library(loaded)
     for name, torchs in zip(_SHARED, _TORCHS_OWN, strict=True):
         if _opened(torchs):
-            if separate := _opened(name, only_if_loaded=False):
-                return Library(separate)
-            raise NcclError(f"this torch has no NCCL that others can call: put a {name} on LD_LIBRARY_PATH")
+            separate = _opened(name, only_if_loaded=False)
+            if separate is None:
+                raise NcclError(f"this torch has no NCCL that others can call: put a {name} on LD_LIBRARY_PATH")
+            return Library(separate)
     raise NcclError("torch has loaded no libnccl.so.2: install a CUDA build of torch for Linux from PyPI")

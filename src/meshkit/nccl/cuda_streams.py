@@ -1,4 +1,4 @@
-"""Which CUDA stream a call works on: a blocking one on its caller's, and an async one on its group's side stream."""
+"""Chooses a call's CUDA stream: its caller's for a blocking call, and its group's side stream for an async one."""
 
 from __future__ import annotations
 
@@ -14,33 +14,30 @@ from meshkit.values import pytree, staging, tensors
 
 T = TypeVar("T")
 
-# Its kernels are few, and the peers wait for them.
+# For the side streams, whose kernels are few, and hold up the peers.
 _HIGH_PRIORITY = -1
 _NO_CHANGE = contextlib.nullcontext()
-_known: dict[tuple[int, int], Any] = {}
-
-
-def on_gpu(leaf: Any) -> bool:
-    return tensors.is_tensor(leaf) and leaf.is_cuda
+_wrapped_streams: dict[tuple[int, int], Any] = {}
 
 
 def current_stream(gpu: int) -> Any:
-    """torch takes several microseconds to wrap a stream, so each is wrapped once."""
+    """Returns this thread's current stream on a GPU. torch takes microseconds to wrap one, so that is cached."""
     torch = sys.modules["torch"]
     key = (gpu, torch._C._cuda_getCurrentRawStream(gpu))
-    return _known.get(key) or _known.setdefault(key, torch.cuda.current_stream(gpu))
+    return _wrapped_streams.get(key) or _wrapped_streams.setdefault(key, torch.cuda.current_stream(gpu))
 
 
-def _tensors_in(value: Any) -> list[Any]:
+def _cuda_tensors_in(value: Any) -> list[Any]:
     try:
-        return list(filter(on_gpu, pytree.leaves(value).values()))
+        return list(filter(tensors.is_on_gpu, pytree.leaves(value).values()))
     except PayloadError as error:  # the call meets it again
         interrupts.reraise_interrupt(error)
         return []
 
 
 def _streams_for(value: Any) -> dict[int, Any]:
-    return {gpu: current_stream(gpu) for gpu in {tensor.get_device() for tensor in _tensors_in(value)}}
+    """Returns by GPU the current stream, for the GPUs that a value has tensors on."""
+    return {gpu: current_stream(gpu) for gpu in {tensor.get_device() for tensor in _cuda_tensors_in(value)}}
 
 
 @contextlib.contextmanager
@@ -52,6 +49,8 @@ def _entered(streams: Mapping[int, Any]) -> Iterator[None]:
 
 
 def _context_of(streams: Mapping[int, Any]) -> Context:
+    """Returns a function whose context manager makes these streams current, on whichever thread enters it."""
+
     def enter() -> contextlib.AbstractContextManager[Any]:
         cuda = sys.modules["torch"].cuda
         staging.allow_captures()
@@ -67,17 +66,20 @@ def _context_of(streams: Mapping[int, Any]) -> Context:
 
 
 def callers_context(value: Any) -> Context:
-    """For the worker to enter, so that it works on the value's tensors in order with what this thread has queued."""
+    """Returns the context in which the worker handles a value's tensors in order with what this thread has queued."""
     return _context_of(_streams_for(value))
 
 
 def stream_of(call: Call) -> contextlib.AbstractContextManager[Any]:
-    """Puts torch's kernels on the call's streams. It may not span a `yield`."""
+    """Returns a context manager that puts torch's kernels on the call's streams. It must not span a `yield`."""
     return _entered(call.streams) if call.streams else _NO_CHANGE
 
 
-def aside(call: Call, steps: Steps[T]) -> Steps[T]:
-    """For an async call's steps that know nothing of streams. They may read what earlier calls are writing."""
+def on_side_stream(call: Call, steps: Steps[T]) -> Steps[T]:
+    """Runs steps that know nothing of streams on an async call's side streams.
+
+    They may read what earlier calls are writing, so those must have closed first.
+    """
     if call.may_overlap:
         call.may_overlap = False
         yield ()
@@ -92,15 +94,16 @@ def aside(call: Call, steps: Steps[T]) -> Steps[T]:
 
 
 class SideStreams:
-    """A group's, one for each GPU."""
+    """A group's streams for its async calls, one for each GPU."""
 
     def __init__(self) -> None:
         self._streams: dict[int, Any] = {}
 
     def fork(self, call: Call, value: Any, steps: Steps[T]) -> Steps[T]:
-        """For the thread that submits an async call. The steps come after all that it has queued so far."""
+        """Returns an async call's steps, made to run on the side streams after all that this thread has queued."""
         callers = _streams_for(value)
-        call.context, call.capture_context = _context_of(callers), None
+        call.context = _context_of(callers)
+        call.capture_context = None
         if not callers:
             return steps
         staging.refuse_capture()
@@ -108,8 +111,10 @@ class SideStreams:
         for gpu, stream in callers.items():
             if gpu not in self._streams:
                 self._streams[gpu] = tensors.torch().cuda.Stream(gpu, _HIGH_PRIORITY)
-            sides[gpu], ready[gpu] = self._streams[gpu], stream.record_event()
-        call.streams, call.may_overlap = sides, call.kind is not TASK
+            sides[gpu] = self._streams[gpu]
+            ready[gpu] = stream.record_event()
+        call.streams = sides
+        call.may_overlap = call.kind is not TASK
         return _forked(call, callers, ready, steps)
 
 
@@ -120,9 +125,9 @@ def _forked(call: Call, callers: Mapping[int, Any], ready: Mapping[int, Any], st
     try:
         if call.kind is not TASK:
             return (yield from steps)
-        result = yield from aside(call, steps)
+        result = yield from on_side_stream(call, steps)
         # torch would otherwise hand a result's memory to the side stream again while the caller still reads it.
-        for tensor in _tensors_in(result):
+        for tensor in _cuda_tensors_in(result):
             if stream := callers.get(tensor.get_device()):
                 tensor.record_stream(stream)
         for side in sides.values():

@@ -1,4 +1,7 @@
-"""All-gather and all-to-all of bare CUDA tensors, whose shapes and dtypes may differ. They travel as bytes."""
+"""Turns an all-gather or an all-to-all of CUDA tensors into NCCL's operations.
+
+The tensors travel as bytes, so their shapes and dtypes may differ.
+"""
 
 from __future__ import annotations
 
@@ -18,30 +21,32 @@ def spec_of(tensor: Any) -> TensorSpec:
     return tensors.name_of(tensor.dtype), tuple(tensor.shape)
 
 
-def _plain(tensor: Any) -> Any:
+def _contiguous(tensor: Any) -> Any:
+    """Returns a tensor whose memory has its elements in C order: itself, or else a copy."""
     return tensor if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()) else packed(tensor)
 
 
 def all_gather(topology: Topology, tensor: Any, specs: Sequence[TensorSpec]) -> NcclWork:
-    source = _plain(tensor)
+    """Returns the work of an all-gather. `specs` are those of every rank's tensor."""
+    source = _contiguous(tensor)
     if specs.count(specs[0]) < len(specs):
         return all_to_all(topology, [source] * topology.size, specs)
     whole = source.new_empty((topology.size, *source.shape))
     address, count, data_type = as_bytes(source)
     operations = [("AllGather", (address, whole.data_ptr(), count, data_type))] if count else []
-    # To autograd, a change to one view would be a change to all.
+    # Each gets a version counter of its own from `.data`. Otherwise a change to one would count as a change to all.
     return NcclWork(operations, [source], lambda: [row.data for row in whole.unbind()])
 
 
 def all_to_all(topology: Topology, pieces: Sequence[Any], specs: Sequence[TensorSpec]) -> NcclWork:
-    """`specs` are those of what each rank sends here."""
+    """Returns the work of an all-to-all. `specs` are those of what each rank sends to this one."""
     operations: list[Operation] = []
     sources, results = [], []
     for peer, (piece, (dtype, shape)) in enumerate(zip(pieces, specs, strict=True)):
         if peer == topology.rank:
             results.append(packed(piece))
             continue
-        sources.append(_plain(piece))
+        sources.append(_contiguous(piece))
         results.append(piece.new_empty(shape, dtype=tensors.dtype_named(dtype)))
         for name, tensor in (("Send", sources[-1]), ("Recv", results[-1])):
             if tensor.nbytes:

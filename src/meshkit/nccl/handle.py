@@ -1,4 +1,4 @@
-"""One communicator inside NCCL, behind methods that do not block in whichever mode NCCL runs."""
+"""Wraps an ncclComm_t in methods that do not block, in whichever mode NCCL runs."""
 
 from __future__ import annotations
 
@@ -12,21 +12,27 @@ from meshkit.nccl.binding import Library, NcclError, Operation
 from meshkit.values import staging, tensors
 
 _PAUSE = 0.001
-# For a thread that is inside NCCL to come out, before the communicator is freed under it.
-_PATIENCE = 0.5
+# So long a thread that is inside NCCL has to come out, before the communicator is freed under it.
+_WAIT_FOR_USER = 0.5
 
 
 class NcclHandle:
-    """The thread that drives the group's calls uses it. Any thread may `condemn` it, and then one may `free` it."""
+    """An ncclComm_t in NCCL's non-blocking mode.
+
+    The thread that drives the group's calls uses it. Any thread may `mark_failed`, and then one may `free` it.
+    """
 
     def __init__(self, library: Library, gpu: int) -> None:
-        self._library, self._gpu, self._cuda = library, gpu, tensors.torch().cuda
+        self._library = library
+        self._gpu = gpu
+        self._cuda = tensors.torch().cuda
         self._pointer: c_void_p | None = None
         self._is_in_use = False
         # Set before an abort. So a kernel that is seen to have ended while this is None has done its work.
         self.failure: NcclError | None = None
 
     def start(self, unique_id: bytes, rank: int, size: int) -> None:
+        """Begins to make the communicator, which is ready once it `is_idle`."""
         with self._cuda.device(self._gpu):
             self._run(self._start, unique_id, rank, size, False)
 
@@ -34,14 +40,14 @@ class NcclHandle:
         self._pointer = self._library.start_communicator(unique_id, rank, size, blocking)
 
     def launch(self, operations: Sequence[Operation], stream: int) -> bool:
-        """Returns whether the kernels are on the stream. Otherwise they are once it `is_idle`."""
+        """Launches operations. Returns whether their kernels are on the stream, as they are once it `is_idle`."""
         if self._cuda.current_device() == self._gpu:
             return bool(self._run(self._library.launch, self._pointer, operations, stream))
         with self._cuda.device(self._gpu):
             return bool(self._run(self._library.launch, self._pointer, operations, stream))
 
     def is_idle(self) -> bool:
-        """Raises what has gone wrong."""
+        """Returns whether NCCL has finished its part of the last call. Raises NcclError if anything has failed."""
         return bool(self._run(self._library.is_idle, self._pointer))
 
     def _run(self, function: Callable[..., object], *arguments: object) -> object:
@@ -54,18 +60,19 @@ class NcclHandle:
         finally:
             self._is_in_use = False
 
-    def condemn(self, failure: NcclError) -> None:
+    def mark_failed(self, failure: NcclError) -> None:
+        """Makes every later use raise. The first failure stands."""
         self.failure = self.failure or failure
 
     def free(self, abort: bool) -> None:
-        """It may block for ever. Without `abort`, NCCL first sends what it still holds."""
+        """Aborts the communicator, or destroys it once NCCL has sent what it still holds. This may block for ever."""
         assert self.failure
-        self._await_disuse()
+        self._wait_until_unused()
         self._free_now(abort)
 
-    def _await_disuse(self) -> bool:
+    def _wait_until_unused(self) -> bool:
         """Returns whether no thread is inside NCCL, after a short wait for that."""
-        give_up = time.monotonic() + _PATIENCE
+        give_up = time.monotonic() + _WAIT_FOR_USER
         while self._is_in_use and time.monotonic() < give_up:
             time.sleep(_PAUSE)
         return not self._is_in_use
@@ -85,7 +92,7 @@ class NcclHandle:
 
 
 class BlockingNcclHandle(NcclHandle):
-    """In NCCL's blocking mode, a thread of ours makes the calls that may block. It can be left behind in one."""
+    """An ncclComm_t in NCCL's blocking mode. A thread of its own makes the calls, and can be left behind in one."""
 
     def __init__(self, library: Library, gpu: int) -> None:
         super().__init__(library, gpu)
@@ -112,23 +119,26 @@ class BlockingNcclHandle(NcclHandle):
     def _serve(self) -> None:
         self._cuda.set_device(self._gpu)
         staging.allow_captures()
-        while job := self._jobs.get():
+        for function, arguments in iter(self._jobs.get, None):
             try:
-                self._run(job[0], *job[1])
+                self._run(function, *arguments)
             except NcclError as error:
-                self.condemn(error)
+                self.mark_failed(error)
             self._is_busy = False
         self._free_now(abort=True)  # if this thread was inside NCCL until now
 
     def _run(self, function: Callable[..., object], *arguments: object) -> object:
-        if self.failure:  # only one of the two threads may have the flag, and now this is not the one
+        if self.failure:  # without touching `_is_in_use`, which the other thread may have set
             raise NcclError(*self.failure.args)
         return super()._run(function, *arguments)
 
     def free(self, abort: bool) -> None:
-        """NCCL forbids an abort beside a call that blocks. So a thread that is in one aborts when it comes out."""
+        """Frees the communicator, or leaves that to the thread that is inside NCCL, for when it comes out.
+
+        NCCL forbids an abort beside a call that blocks.
+        """
         try:
-            if self._await_disuse():
+            if self._wait_until_unused():
                 self._free_now(abort)
         finally:
             self._jobs.put(None)

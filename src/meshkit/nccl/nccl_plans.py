@@ -1,7 +1,8 @@
-"""Turns a reduction or a broadcast of CUDA tensors into NCCL calls that mean what the verb means on the CPU.
+"""Turns a reduction or a broadcast of CUDA tensors into NCCL's operations, which mean what the verb means on the CPU.
 
-A training loop repeats its calls. All that follows from dtypes, shapes and strides is worked out once: an `NcclPlan`.
-The rules for dtypes, operations and overlap are the host's. What breaks one gets no plan, and the host says why.
+A training loop repeats its calls. So all that follows from dtypes, shapes and strides is worked out once, as an
+`NcclPlan`. The rules for dtypes, operations and overlap are the host's. A call that breaks one gets no plan, and the
+host says why.
 """
 
 from __future__ import annotations
@@ -18,24 +19,27 @@ import numpy as np
 from meshkit.collectives.reducing import share_of
 from meshkit.errors import PayloadError
 from meshkit.nccl.binding import DataType, Operation, RedOp
-from meshkit.nccl.cuda_streams import on_gpu
 from meshkit.nccl.nccl_communicator import NcclWork
 from meshkit.process import interrupts
 from meshkit.values import aliasing, integers, pytree, tensors
 from meshkit.values.arithmetic import PLAIN_OPS, TRUNCATED_MEAN, arithmetic_for
+from meshkit.values.tensors import is_on_gpu
 
-# The verb, the operation's name or None, the root, this rank, and the number of ranks.
-Request = tuple[str, str | None, int, int, int]
+# The verb, the operation's name or None, the root, this rank, and the number of ranks. A plain tuple is quick to make.
+PlanRequest = tuple[str, str | None, int, int, int]
 
 _PLANS_KEPT = 1024
 _plans: dict[object, NcclPlan | None] = {}
 _IN_PLACE = ("all_reduce_", "broadcast_")
 _BYTE = int(DataType.uint8)
-_PAIRS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
+_COMPLEX_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 
 
-def plan_for(request: Request, value: Any, limit: int) -> tuple[NcclPlan | None, Sequence[Any]]:
-    """The plan, unless the call is the host's; and the value's leaves. `limit` is for those on the host."""
+def plan_for(request: PlanRequest, value: Any, limit: int) -> tuple[NcclPlan | None, Sequence[Any]]:
+    """Returns the cached plan for a call, or None if the call is the host's; and the value's leaves.
+
+    `limit` bounds the bytes of the leaves that are on the host.
+    """
     torch = sys.modules["torch"]
     tensor = torch.Tensor
     paths: object
@@ -49,12 +53,13 @@ def plan_for(request: Request, value: Any, limit: int) -> tuple[NcclPlan | None,
         if leaves.static:  # the host compares those
             return None, found
     try:
-        if not (found and (found[0].is_cuda or any(map(on_gpu, found)))):
+        if not (found and (found[0].is_cuda or any(map(is_on_gpu, found)))):
             return None, found
-        key: tuple[object, ...] = (request, paths, *map(_traits, found))
+        key: tuple[object, ...] = (request, paths, *map(_layout_of, found))
     except (AttributeError, TypeError, RuntimeError) as error:  # not all are dense tensors
         interrupts.reraise_interrupt(error)
-        return _plan(request, value) if any(map(on_gpu, found)) else None, found
+        plan = _plan(request, value) if any(map(is_on_gpu, found)) else None
+        return plan, found
     try:
         return _plans[key], found
     except KeyError as error:
@@ -64,19 +69,19 @@ def plan_for(request: Request, value: Any, limit: int) -> tuple[NcclPlan | None,
     return _plans.setdefault(key, _plan(request, value)), found
 
 
-def _traits(t: Any) -> tuple[object, ...]:
-    """All of a tensor that a plan depends on."""
+def _layout_of(t: Any) -> tuple[object, ...]:
+    """Returns all of a tensor that a plan depends on."""
     return type(t), t.device, t.layout, t.dtype, t.shape, t.stride(), t.is_conj(), t.is_neg()
 
 
-def _plan(request: Request, value: Any) -> NcclPlan | None:
+def _plan(request: PlanRequest, value: Any) -> NcclPlan | None:
     with interrupts.suppress(PayloadError):
         return NcclPlan(request, pytree.leaves(value))
     return None
 
 
-class _Part(NamedTuple):
-    """How one tensor travels."""
+class _TensorPlan(NamedTuple):
+    """How one tensor of a call travels."""
 
     # The result's dtype, and the one in which NCCL works.
     dtype: Any
@@ -86,53 +91,62 @@ class _Part(NamedTuple):
 
 
 class BoundPlan(NamedTuple):
-    """What follows from where the tensors are."""
+    """The part of a plan that depends on the tensors' addresses."""
 
     addresses: list[int]
-    # For the opening round: all that must be alike, and then that with the order of the elements in memory.
+    # A digest of all that the ranks must have alike to use NCCL.
     fingerprint: bytes
-    terms: str
-    # If it needs nothing of torch.
+    # For the opening round: a digest of that and of the order of the elements in memory.
+    arguments: str
+    # The complete work, if it needs nothing of torch.
     work: NcclWork | None
 
 
 class NcclPlan:
-    """It holds no tensor. Raises PayloadError for a call that the host would refuse."""
+    """How a call on tensors of certain dtypes, shapes and strides runs on NCCL. It holds no tensor.
 
-    def __init__(self, request: Request, leaves: dict[str, Any]) -> None:
+    Making one raises PayloadError for a call that the host would refuse.
+    """
+
+    def __init__(self, request: PlanRequest, leaves: dict[str, Any]) -> None:
         verb, self._op, root, rank, size = request
         # NCCL's own sum wraps round, and the adapters' operations differ from the plain ones only in their dtypes.
-        op = self._op and PLAIN_OPS.get(self._op, self._op)
+        op = PLAIN_OPS.get(self._op, self._op) if self._op else None
         self._request = verb, op, root, rank, size
         # By position, for the tensors of integers that could overflow: the bounds within which they cannot.
         self.safe_bounds: dict[int, integers.Bounds] = {}
+        # Whether this rank's tensors are overwritten.
         self.writes = verb == "all_reduce_" or (verb == "broadcast_" and rank != root)
-        on_gpus = list(filter(on_gpu, leaves.values()))
+        on_gpus = list(filter(is_on_gpu, leaves.values()))
         self.gpu: int = on_gpus[0].get_device()
         self.nbytes = sum(tensor.numel() * tensor.element_size() for tensor in on_gpus)
         # Why NCCL cannot serve, if it cannot.
         self.obstacle: str | None = None
-        self._parts = [part for n, item in enumerate(leaves.items()) if (part := self._part(n, *item))]
+        parts = [self._plan_tensor(position, path, leaf) for position, (path, leaf) in enumerate(leaves.items())]
+        self._tensor_plans = [part for part in parts if part]
         self._layout = ascii((verb, self._op, root, [(path, pytree.describe(leaf)) for path, leaf in leaves.items()]))
-        self._placement: BoundPlan | None = None
-        # If NCCL alone does it all: the index, count and data type of each tensor that is not empty.
+        self._last_bound: BoundPlan | None = None
+        # If NCCL results_alone does it all: the index, count and data type of each tensor that is not empty.
         self._direct: list[tuple[int, int, int]] | None = None
-        needs_torch = op == "mean" or any(part.order is None or self._has_nans(part) for part in self._parts)
+        needs_torch = op == "mean" or any(
+            part.order is None or self._needs_nan_mask(part) for part in self._tensor_plans
+        )
         if verb in _IN_PLACE and size > 1 and not (self.obstacle or needs_torch):
-            counts = [_counted(tensor) if op else (tensor.nbytes, _BYTE) for tensor in on_gpus]
+            counts = [_count_and_type(tensor) if op else (tensor.nbytes, _BYTE) for tensor in on_gpus]
             self._direct = [(index, count, kind) for index, (count, kind) in enumerate(counts) if count]
 
-    def _has_nans(self, part: _Part) -> bool:
-        """NCCL's min and max ignore a NaN, where NumPy's pass it on. So the NaNs' places are reduced too."""
+    def _needs_nan_mask(self, part: _TensorPlan) -> bool:
+        """Returns whether a mask of the NaNs is reduced too. NCCL's min and max ignore a NaN, and NumPy's do not."""
         return self._request[1] in ("min", "max") and part.wire.is_floating_point
 
-    def _part(self, position: int, path: str, leaf: Any) -> _Part | None:
+    def _plan_tensor(self, position: int, path: str, leaf: Any) -> _TensorPlan | None:
+        """Returns how a leaf travels. If NCCL cannot take it, this sets `obstacle`, and may return None."""
         verb, op, _, _, size = self._request
         spec = pytree.spec_of(leaf)
-        if not (spec and on_gpu(leaf) and leaf.get_device() == self.gpu):
-            cure = "pass it in a call of its own"
+        if not (spec and is_on_gpu(leaf) and leaf.get_device() == self.gpu):
+            hint = "pass it in a call of its own"
             self.obstacle = (
-                self.obstacle or f"value{path} is not a dense tensor on GPU {self.gpu} like the rest: {cure}"
+                self.obstacle or f"value{path} is not a dense tensor on GPU {self.gpu} like the rest: {hint}"
             )
             return None
         result = wire = spec.dtype
@@ -149,22 +163,23 @@ class NcclPlan:
             is_too_short = op == "mean" and _data_type(wire) is DataType.float16
             if not is_truncated and (_data_type(wire) is None or is_too_short):
                 wire = arithmetic.accumulator.name
-            if size > 1 and (_data_type(wire) is None or (wire in _PAIRS and op == "prod")):
-                cure = "convert them to a dtype that it has, such as float32"
-                self.obstacle = self.obstacle or f"NCCL cannot take the {op} of {wire} tensors: {cure}"
+            if size > 1 and (_data_type(wire) is None or (wire in _COMPLEX_PARTS and op == "prod")):
+                hint = "convert them to a dtype that it has, such as float32"
+                self.obstacle = self.obstacle or f"NCCL cannot take the {op} of {wire} tensors: {hint}"
         if self.writes and (result != spec.dtype or aliasing.overlaps_itself(leaf)):
             raise PayloadError("it cannot be written in place")
         order = _memory_order(leaf) if wire == spec.dtype and not (leaf.is_conj() or leaf.is_neg()) else None
         if verb not in _IN_PLACE and not leaf.is_contiguous():  # its result is to be in C order
             order = None
-        return _Part(tensors.dtype_named(result), tensors.dtype_named(wire), order)
+        return _TensorPlan(tensors.dtype_named(result), tensors.dtype_named(wire), order)
 
-    def place(self, found: Sequence[Any]) -> BoundPlan | None:
-        """None if the host would refuse the tensors for where they are."""
+    def bind(self, found: Sequence[Any]) -> BoundPlan | None:
+        """Returns the plan for these tensors' addresses, or None if the host would refuse them, as for an overlap."""
         if self.obstacle:
             return BoundPlan([], _digest(self._layout), "", None)
         addresses = [tensor.data_ptr() for tensor in found]
-        if (known := self._placement) and known.addresses == addresses:
+        known = self._last_bound
+        if known and known.addresses == addresses:
             return known
         verb, op, root, _, _ = self._request
         ties = aliasing.ties(found) if verb in _IN_PLACE and len(found) > 1 else ()
@@ -176,28 +191,34 @@ class NcclPlan:
             work = NcclWork(
                 [(name, (addresses[n], addresses[n], count, kind, last)) for n, count, kind in self._direct]
             )
-        self._placement = placement = BoundPlan(addresses, *(self._digests(ties) if ties else self._untied), work)
-        return placement
+        fingerprint, arguments = self._digests(ties) if ties else self._untied
+        bound = BoundPlan(addresses, fingerprint, arguments, work)
+        self._last_bound = bound
+        return bound
 
     def _digests(self, ties: object) -> tuple[bytes, str]:
+        """Returns the `fingerprint` and the `arguments` of a `BoundPlan` for tensors with these ties."""
         fingerprint = _digest(self._layout + ascii(ties))
-        orders = [None if _is_c_order(part.order) else part.order for part in self._parts]
+        orders = [None if _is_c_order(part.order) else part.order for part in self._tensor_plans]
         return fingerprint, "nccl " + _digest(ascii((fingerprint, orders))).hex()
 
     @functools.cached_property
     def _untied(self) -> tuple[bytes, str]:
         return self._digests(())
 
-    def alone(self, found: Sequence[Any]) -> list[Any]:
+    def results_alone(self, found: Sequence[Any]) -> list[Any]:
         """Returns the results of a verb that gives new tensors, in a world of one."""
-        return [packed(tensor, part.dtype) for tensor, part in zip(found, self._parts, strict=True)]
+        return [packed(tensor, part.dtype) for tensor, part in zip(found, self._tensor_plans, strict=True)]
 
     def work(self, found: Sequence[Any], keeps_order: bool = True) -> NcclWork:
-        """Unless it `keeps_order`, elements travel in C order. That is for ranks whose strides differ."""
+        """Returns the work for these tensors, and queues any copies that NCCL needs of them.
+
+        Unless it `keeps_order`, elements travel in C order. That is for ranks whose strides differ.
+        """
         _, op, root, _, size = self._request
         operations: list[Operation] = []
         sources, results, masks = [], [], []
-        for tensor, part in zip(found, self._parts, strict=True):
+        for tensor, part in zip(found, self._tensor_plans, strict=True):
             is_direct = part.order is not None and (keeps_order or _is_c_order(part.order))
             source = tensor if is_direct else packed(tensor, part.wire)
             sources.append(source)
@@ -206,12 +227,12 @@ class NcclPlan:
                 results.append(source)
                 continue
             mask = None
-            if self._has_nans(part):
+            if self._needs_nan_mask(part):
                 sources.append(_in_memory_order(source).isnan().view(source.shape))
-                mask = self._reduce(operations, sources[-1], RedOp.max, is_ours=True)
+                mask = self._reduce(operations, sources[-1], RedOp.max, may_overwrite=True)
             masks.append(mask)
-            is_ours = self.writes or not is_direct
-            results.append(self._reduce(operations, source, RedOp["sum" if op == "mean" else op], is_ours))
+            may_overwrite = self.writes or not is_direct
+            results.append(self._reduce(operations, source, RedOp["sum" if op == "mean" else op], may_overwrite))
 
         def finish() -> list[Any]:
             if results[0] is None:
@@ -227,33 +248,38 @@ class NcclPlan:
                         tensor.copy_(result)
             if self._request[0] in _IN_PLACE:
                 return []
-            return [r if p.wire is p.dtype else r.to(p.dtype) for r, p in zip(results, self._parts, strict=True)]
+            pairs = zip(results, self._tensor_plans, strict=True)
+            return [result if part.wire is part.dtype else result.to(part.dtype) for result, part in pairs]
 
-        return NcclWork([operation for operation in operations if operation[1][2]], sources, finish)
+        # Every operation here has its count as its third argument.
+        not_empty = [(name, arguments) for name, arguments in operations if arguments[2]]
+        return NcclWork(not_empty, sources, finish)
 
-    def _reduce(self, operations: list[Operation], source: Any, op: RedOp, is_ours: bool) -> Any:
-        """Returns the tensor that will hold this rank's result, if it has one. What `is_ours` may be overwritten."""
+    def _reduce(self, operations: list[Operation], source: Any, op: RedOp, may_overwrite: bool) -> Any:
+        """Adds the operations that reduce one tensor. Returns the tensor for this rank's result, if it gets one."""
         verb, _, root, rank, size = self._request
         if verb == "reduce_scatter":
             rows = len(source)
             result = source.new_empty((len(range(rows)[share_of(rows, size, rank)]), *source.shape[1:]))
             if rows % size == 0:
-                operations.append(("ReduceScatter", (source.data_ptr(), result.data_ptr(), *_counted(result), op)))
+                operations.append(
+                    ("ReduceScatter", (source.data_ptr(), result.data_ptr(), *_count_and_type(result), op))
+                )
                 return result
             for owner in range(size):  # NCCL's own call wants equal shares
                 share = source[share_of(rows, size, owner)]
                 target = result if owner == rank else share
-                operations.append(("Reduce", (share.data_ptr(), target.data_ptr(), *_counted(share), op, owner)))
+                operations.append(("Reduce", (share.data_ptr(), target.data_ptr(), *_count_and_type(share), op, owner)))
             return result
         has_result = verb != "reduce" or rank == root  # elsewhere NCCL writes nothing
-        result = source.new_empty(source.shape) if has_result and not is_ours else source
-        arguments = (source.data_ptr(), result.data_ptr(), *_counted(source), op)
+        result = source.new_empty(source.shape) if has_result and not may_overwrite else source
+        arguments = (source.data_ptr(), result.data_ptr(), *_count_and_type(source), op)
         operations.append(("Reduce", (*arguments, root)) if verb == "reduce" else ("AllReduce", arguments))
         return result if has_result else None
 
 
 def packed(tensor: Any, dtype: Any = None) -> Any:
-    """A copy in C order, with any lazy conjugation or negation carried out."""
+    """Returns a copy in C order, with any lazy conjugation or negation carried out."""
     return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor.detach())
 
 
@@ -262,23 +288,27 @@ def as_signed(tensor: Any) -> Any:
 
 
 def as_bytes(tensor: Any) -> tuple[int, int, int]:
-    """Its address, count and data type where it is only moved."""
+    """Returns the address, count and data type of a tensor that is only moved, and not reduced."""
     return tensor.data_ptr(), tensor.nbytes, _BYTE
 
 
 @functools.cache
 def _data_type(name: str) -> DataType | None:
-    """Complex numbers are pairs, and bools are bytes."""
-    return DataType.__members__.get("uint8" if name == "bool" else _PAIRS.get(name, name))
+    """Returns NCCL's type for a torch dtype, or None. A complex number is a pair of floats, and a bool a byte."""
+    return DataType.__members__.get("uint8" if name == "bool" else _COMPLEX_PARTS.get(name, name))
 
 
-def _counted(tensor: Any) -> tuple[int, int]:
+def _count_and_type(tensor: Any) -> tuple[int, int]:
+    """Returns the count and the data type with which NCCL reduces a tensor."""
     name = tensors.name_of(tensor.dtype)
-    return tensor.numel() * (2 if name in _PAIRS else 1), int(_data_type(name) or 0)
+    return tensor.numel() * (2 if name in _COMPLEX_PARTS else 1), int(_data_type(name) or 0)
 
 
 def _memory_order(tensor: Any) -> tuple[int, ...] | None:
-    """None unless its elements fill one stretch of memory, as those of a transposed or channels-last tensor do."""
+    """Returns a tensor's axes by falling stride, if its elements fill one stretch of memory; and otherwise None.
+
+    Those of a transposed or a channels-last tensor do.
+    """
     strides = tensor.stride()
     axes = sorted((axis for axis, length in enumerate(tensor.shape) if length > 1), key=lambda axis: -strides[axis])
     extent = 1
@@ -298,6 +328,7 @@ def _in_memory_order(tensor: Any) -> Any:
 
 
 def _divide(sums: Sequence[Any], count: int) -> None:
+    """Divides sums by the number of ranks, in place, with the rounding that the host has."""
     torch, by_dtype = tensors.torch(), collections.defaultdict(list)
     for tensor in sums:
         if tensor.numel() and not (tensor.is_floating_point() or tensor.is_complex()):

@@ -1,4 +1,4 @@
-"""The verbs for a process that uses CUDA. Each offers its call to NCCL, and else makes it through the host."""
+"""The verbs for a process that uses CUDA. Each proposes its call for NCCL, and otherwise makes it through the host."""
 
 from __future__ import annotations
 
@@ -17,20 +17,24 @@ from meshkit.core.call import Call, Steps
 from meshkit.errors import PayloadError
 from meshkit.nccl import exchanges, routing
 from meshkit.nccl.agreement import Agreement
-from meshkit.nccl.cuda_streams import aside, on_gpu
+from meshkit.nccl.cuda_streams import on_side_stream
 from meshkit.nccl.nccl_communicator import NcclWork
-from meshkit.nccl.nccl_plans import as_signed, packed, plan_for
+from meshkit.nccl.nccl_plans import BoundPlan, NcclPlan, PlanRequest, as_signed, packed, plan_for
 from meshkit.nccl.routing import Proposal
 from meshkit.process import interrupts
 from meshkit.values import graphs, pytree, staging, tensors
 from meshkit.values.integers import Bounds
 from meshkit.values.ops import Op, as_op
+from meshkit.values.tensors import is_on_gpu
 
 T = TypeVar("T")
 
+# Stands for the operation of a verb that has none. None would not do, since a script may pass that by mistake.
+_NO_OP = object()
+
 
 class NcclVerbs:
-    """One for each group."""
+    """One group's verbs."""
 
     def __init__(self, agreement: Agreement) -> None:
         self._agreement = agreement
@@ -60,116 +64,145 @@ class NcclVerbs:
     def _try(
         self, call: Call, verb: str, value: Any, op: object, root: int, on_host: Callable[[], Steps[Any]]
     ) -> Steps[Any]:
-        topology, settings = call.topology, call.scope.settings
-        name, root = None if op is _NO_OP else as_op(op).name, check_rank(topology.size, "root", root)
-        plan = placement = None
-        if topology.size == 1 or settings.nccl != "off":
-            try:
-                plan, found = plan_for(
-                    (verb, name, root, topology.rank, topology.size), value, settings.max_payload_size
-                )
-            except PayloadError as error:  # the host meets it again, if it minds
-                interrupts.reraise_interrupt(error)
-        if plan and (not plan.obstacle if topology.size == 1 else routing.wants_nccl(settings.nccl, plan.nbytes)):
-            placement = plan.place(found)
-        if not (plan and placement):
-            return (yield from aside(call, on_host()) if call.streams else on_host())
+        """Makes a reduction or a broadcast on NCCL if the ranks agree to, and otherwise by `on_host`."""
+        topology = call.topology
+        op_name = None if op is _NO_OP else as_op(op).name
+        root = check_rank(topology.size, "root", root)
+        planned = _planned(call, (verb, op_name, root, topology.rank, topology.size), value)
+        if planned is None:
+            return (yield from _on_its_stream(call, on_host()))
+        plan, bound, found = planned
         if not call.streams:
             staging.refuse_capture()
+        is_in_place = verb.endswith("_")
         if topology.size == 1:
-            if plan.writes:
-                tensors.mark_changed(found)
-            return value if verb[-1] == "_" else _rebuilt(value, found, plan.alone(found))
-        obstacle = plan.obstacle
-        if plan.safe_bounds and not obstacle:
-            check = _find_large_integers(call, found, plan.safe_bounds)
-            obstacle = yield from aside(call, check) if call.streams else check
-
-        # A repeated call needs only the brief form of the opening round.
-        stamps: Sequence[float] | None = None
-        communicator, keeps_order = self._agreement.communicator, True
-        if communicator and communicator.gpu == plan.gpu and not obstacle:
-            try:
-                stamps = yield from _open_briefly(call, placement.terms, communicator.place.propose_early())
-            finally:
-                if not stamps:
-                    communicator.place.withdraw()
-        if not (stamps and communicator):
-            offer = Proposal(placement.fingerprint, plan.gpu, obstacle, settings.nccl == "on", True, placement.terms)
-            details = yield from self._agreement.reach(call, offer)
-            if not (details and (communicator := self._agreement.communicator)):
-                return (yield from aside(call, on_host()) if call.streams else on_host())
-            keeps_order = details.count(placement.terms) == len(details)
-
-        work = (keeps_order and placement.work) or functools.partial(plan.work, found, keeps_order)
-        results = yield from communicator.run(call, stamps or (), work)
+            results = [] if is_in_place else plan.results_alone(found)
+        else:
+            ran = yield from self._run_plan(call, plan, bound, found)
+            if ran is None:
+                return (yield from _on_its_stream(call, on_host()))
+            results = ran
         if plan.writes:
             tensors.mark_changed(found)
-        if verb[-1] == "_":
+        if is_in_place:
             return value
-        return _rebuilt(value, found, results) if results else None
+        return _with_results(value, found, results) if results else None
+
+    def _run_plan(self, call: Call, plan: NcclPlan, bound: BoundPlan, found: Sequence[Any]) -> Steps[list[Any] | None]:
+        """Opens a call and runs it on NCCL. Returns its results, or None if the ranks fall back to the host."""
+        obstacle = plan.obstacle
+        if plan.safe_bounds and not obstacle:
+            obstacle = yield from _on_its_stream(call, _find_large_integers(call, found, plan.safe_bounds))
+
+        # A repeated call needs only the opening round's fast path.
+        stamps: Sequence[float] | None = None
+        communicator = self._agreement.communicator
+        if communicator and communicator.gpu == plan.gpu and not obstacle:
+            try:
+                stamps = yield from _open_on_fast_path(call, bound.arguments, communicator.order.propose_early())
+            finally:
+                if not stamps:
+                    communicator.order.withdraw()
+        keeps_order = True
+        if not (stamps and communicator):
+            insists = call.scope.settings.nccl == "on"
+            proposal = Proposal(bound.fingerprint, plan.gpu, obstacle, insists, detail=bound.arguments)
+            details = yield from self._agreement.reach(call, proposal)
+            communicator = self._agreement.communicator
+            if not (details and communicator):
+                return None
+            keeps_order = details.count(bound.arguments) == len(details)
+
+        work = bound.work if keeps_order and bound.work else functools.partial(plan.work, found, keeps_order)
+        return (yield from communicator.run(call, stamps or (), work))
 
     def all_gather(self, call: Call, value: Any) -> Steps[list[Any]]:
-        """A bare CUDA tensor is answered on its own device, whichever way the others' come."""
-        return self._gather_tensors(call, value) if on_gpu(value) else HOST.all_gather(call, value)
+        """Gathers any values. A bare CUDA tensor is answered on its own device, whichever way the others come."""
+        return self._gather_tensors(call, value) if is_on_gpu(value) else HOST.all_gather(call, value)
 
     def _gather_tensors(self, call: Call, tensor: Any) -> Steps[list[Any]]:
-        if (
-            call.topology.size == 1
-            and type(tensor) is tensors.torch().Tensor
-            and _is_whole(tensor)
-            and not vars(tensor)
-        ):
+        is_bare = type(tensor) is tensors.torch().Tensor and not vars(tensor)
+        if call.topology.size == 1 and is_bare and _has_plain_memory(tensor):
             staging.refuse_capture()
             return _guarded_like(tensor, [packed(tensor)])
-        if specs := (yield from self._offer_exchange(call, [tensor], exchanges.spec_of)):
+        specs = yield from self._propose_exchange(call, [tensor], exchanges.spec_of)
+        if specs:
             results = yield from self._run(call, lambda: exchanges.all_gather(call.topology, tensor, specs))
             return _guarded_like(tensor, results)
-        return _uploaded((yield from HOST.all_gather(call, tensor)), tensor.device)
+        gathered = yield from HOST.all_gather(call, tensor)
+        return _uploaded(gathered, tensor.device)
 
     def all_to_all(self, call: Call, values: Any, stay_on_gpu: bool = False) -> Steps[list[Any]]:
-        """The results are on the CPU, unless the values are CUDA tensors and are to `stay_on_gpu`."""
+        """Exchanges any values. The results are on the CPU, unless they are CUDA tensors that are to `stay_on_gpu`."""
         topology = call.topology
-        has_rows = isinstance(values, (list, tuple)) or (on_gpu(values) and tensors.is_dense(values) and values.ndim)
+        has_rows = isinstance(values, (list, tuple)) or (is_on_gpu(values) and tensors.is_dense(values) and values.ndim)
         pieces = list(values) if has_rows and len(values) == topology.size else []
-        if not (pieces and all(map(on_gpu, pieces))):
+        if not (pieces and all(map(is_on_gpu, pieces))):
             return (yield from HOST.all_to_all(call, values, False))
-        if not (yield from self._offer_exchange(call, pieces, lambda piece: None)):
+        agreed = yield from self._propose_exchange(call, pieces, lambda piece: None)
+        if not agreed:
             received = yield from HOST.all_to_all(call, values, False)
             return _uploaded(received, pieces[0].device) if stay_on_gpu else received
         everyones = yield from share_metadata(call, list(map(exchanges.spec_of, pieces)))
         specs = [theirs[topology.rank] for theirs in everyones]
         results = yield from self._run(call, lambda: exchanges.all_to_all(topology, pieces, specs))
-        # Pinned memory is scarce, so the script gets none to keep.
-        results = results if stay_on_gpu else [copy.clone() for copy in staging.download(results)]
+        if not stay_on_gpu:
+            # Pinned memory is scarce, so the script gets none to keep.
+            results = [copy.clone() for copy in staging.download(results)]
         return _guarded_like(max(pieces, key=graphs.has_graph), results)
 
-    def _offer_exchange(self, call: Call, pieces: list[Any], detail: Callable[[Any], Any]) -> Steps[list[Any] | None]:
-        settings, gpu = call.scope.settings, pieces[0].get_device()
+    def _propose_exchange(self, call: Call, pieces: list[Any], detail: Callable[[Any], Any]) -> Steps[list[Any] | None]:
+        """Proposes to move tensors on NCCL. Returns each rank's `detail` of its first one, or None for the host."""
+        settings = call.scope.settings
+        gpu = pieces[0].get_device()
         if call.topology.size == 1 or settings.nccl == "off":
             return None
         for piece in pieces:
             is_plain = type(piece) is tensors.torch().Tensor or call.verb == "all_gather"
-            if not (is_plain and _is_whole(piece) and piece.get_device() == gpu):
+            if not (is_plain and _has_plain_memory(piece) and piece.get_device() == gpu):
                 return None
         staging.refuse_capture()
         wants = routing.wants_nccl(settings.nccl, sum(piece.nbytes for piece in pieces))
-        offer = Proposal(None, gpu, None, settings.nccl == "on", wants, detail(pieces[0]))
-        return (yield from self._agreement.reach(call, offer))
+        proposal = Proposal(None, gpu, None, settings.nccl == "on", wants, detail(pieces[0]))
+        return (yield from self._agreement.reach(call, proposal))
 
     def _run(self, call: Call, work: Callable[[], NcclWork]) -> Steps[list[Any]]:
         assert self._agreement.communicator is not None
         return self._agreement.communicator.run(call, (), work)
 
 
-_NO_OP = object()
+def _planned(call: Call, request: PlanRequest, value: Any) -> tuple[NcclPlan, BoundPlan, Sequence[Any]] | None:
+    """Returns a call's plan, bound to its tensors, and those tensors; or None if this rank leaves it to the host.
+
+    In a world of one, a plan only keeps the tensors on their GPU, and so the `nccl` setting does not count.
+    """
+    settings = call.scope.settings
+    is_alone = call.topology.size == 1
+    if settings.nccl == "off" and not is_alone:
+        return None
+    try:
+        plan, found = plan_for(request, value, settings.max_payload_size)
+    except PayloadError as error:  # the host meets it again, if it minds
+        interrupts.reraise_interrupt(error)
+        return None
+    if plan is None:
+        return None
+    is_wanted = not plan.obstacle if is_alone else routing.wants_nccl(settings.nccl, plan.nbytes)
+    bound = plan.bind(found) if is_wanted else None
+    return (plan, bound, found) if bound else None
 
 
-def _open_briefly(call: Call, terms: str, stamp: float) -> Steps[list[float] | None]:
-    """Returns every rank's stamp, if all have the same terms."""
-    name = (call.verb, "nccl", terms)
-    if not (plan := call.scope.rounds.plans.get(name)):
-        keep(call.scope, name, plan := Plan(call.verb, name, gathered_numbers("d", None)))
+def _on_its_stream(call: Call, steps: Steps[T]) -> Steps[T]:
+    return on_side_stream(call, steps) if call.streams else steps
+
+
+def _open_on_fast_path(call: Call, arguments: str, stamp: float) -> Steps[list[float] | None]:
+    """Opens a call on the fast path. Returns every rank's stamp, or None if their arguments differ."""
+    name = (call.verb, "nccl", arguments)
+    plan = call.scope.rounds.plans.get(name)
+    if not plan:
+        plan = Plan(call.verb, name, gathered_numbers("d", None))
+        keep(call.scope, name, plan)
     stamps = yield from follow(call, plan, stamp)
     return None if stamps is VOID else stamps
 
@@ -184,7 +217,7 @@ def _find_large_integers(call: Call, found: Sequence[Any], bounds: dict[int, Bou
     return None
 
 
-def _is_whole(tensor: Any) -> bool:
+def _has_plain_memory(tensor: Any) -> bool:
     return tensors.is_dense(tensor) and not tensors.is_freed(tensor)
 
 
@@ -197,7 +230,7 @@ def _uploaded(values: list[Any], device: Any) -> list[Any]:
         return [upload(value, device) if tensors.is_tensor(value) else value for value in values]
 
 
-def _rebuilt(value: Any, found: Sequence[Any], results: list[Any]) -> Any:
+def _with_results(value: Any, found: Sequence[Any], results: list[Any]) -> Any:
     """Returns the value with the results in place of its leaves."""
     results = [graphs.guarded(new) if graphs.has_graph(old) else new for old, new in zip(found, results, strict=True)]
     if type(value) is list and all(map(tensors.is_tensor, value)):

@@ -1,8 +1,8 @@
 """The thread that ends a communicator, and that watches its calls while their own thread cannot.
 
 Freeing a communicator can hang, so that is done here, where it can be left behind. And CUDA can hold up any thread
-until a kernel has ended, for one when it first loads another kernel. If that kernel waits for a dead peer, only an
-abort sets the thread free. This one calls nothing of CUDA's while it watches.
+until a kernel has ended, for example when it first loads another kernel. If that kernel waits for a dead peer, only an
+abort sets the thread free. So this thread calls nothing of CUDA's while it watches.
 """
 
 from __future__ import annotations
@@ -25,38 +25,50 @@ from meshkit.values import staging, tensors
 _TICK = 0.25
 # A thread that waits for a call reports well within this time.
 _SILENCE = 1.0
+# So long `end` waits for an abort.
 _ABORT_TIME = 5.0
 # NCCL's orderly end waits for the host's other ranks, which may close much later. No data is left to wait for.
 _DESTROY_TIME = 2.0
 
 
 class NcclWatchdog:
-    def __init__(self, handle: NcclHandle, place: LaunchOrder, work: WorkQueue) -> None:
-        self._handle, self._state, self._reporter = handle, work.state, work.reporter
+    """The thread `meshkit-nccl` of one communicator."""
+
+    def __init__(self, handle: NcclHandle, order: LaunchOrder, work: WorkQueue) -> None:
+        self._handle = handle
+        self._state = work.state
+        self._reporter = work.reporter
         # The calls that are on NCCL, oldest first.
         self.calls: list[Call] = []
-        self._orders: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._ended, self._process = Latch(), os.getpid()
+        # Each says whether to abort.
+        self._end_requests: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._ended = Latch()
+        # A forked child has no such thread to wait for.
+        self._process = os.getpid()
         self._is_awaited = False
-        threading.Thread(target=self._serve, args=(place,), name="meshkit-nccl", daemon=True).start()
+        threading.Thread(target=self._serve, args=(order,), name="meshkit-nccl", daemon=True).start()
 
     def end(self, abort: bool, wait: bool) -> None:
-        """For any thread. The first order stands, and only the first to `wait` does."""
-        self._handle.condemn(NcclError("its communicator has been aborted"))
-        self._orders.put(abort)
+        """Has the communicator aborted or destroyed. Any thread may ask.
+
+        The first request stands, and only the first caller that asks to `wait` does so.
+        """
+        self._handle.mark_failed(NcclError("its communicator has been aborted"))
+        self._end_requests.put(abort)
         if wait and not self._is_awaited and os.getpid() == self._process:
             self._is_awaited = True
-            if not self._ended.wait(_ABORT_TIME if abort else _DESTROY_TIME) and abort:
+            has_ended = self._ended.wait(_ABORT_TIME if abort else _DESTROY_TIME)
+            if abort and not has_ended:
                 warn(
                     "NCCL does not finish aborting, so this GPU may stay busy: restart the process if later calls stall"
                 )
 
-    def _serve(self, place: LaunchOrder) -> None:
-        tensors.torch().cuda.set_device(place.gpu)  # a new thread is on GPU 0, where NCCL would make a context
+    def _serve(self, order: LaunchOrder) -> None:
+        tensors.torch().cuda.set_device(order.gpu)  # a new thread is on GPU 0, where NCCL would make a context
         staging.allow_captures()
         abort = self._watch()
-        self._handle.condemn(NcclError("its communicator has been aborted"))
-        place.leave()
+        self._handle.mark_failed(NcclError("its communicator has been aborted"))
+        order.leave()
         self._reporter.report_on_behalf(None)
         # An exiting process has nothing left to send, and would unload CUDA under a thread that is left behind.
         if abort or threading.main_thread().is_alive():
@@ -65,14 +77,20 @@ class NcclWatchdog:
         self._ended.set()
 
     def _watch(self) -> bool:
-        """Returns whether to abort."""
-        oldest, since = None, 0.0
+        """Reports the wait of a call whose thread is held up, until the communicator is to end.
+
+        Returns whether to abort it.
+        """
+        oldest: Call | None = None
+        since = 0.0
         while not (self._state.was_broken or (self._state.closed and self.calls)):
             with contextlib.suppress(queue.Empty):
-                return self._orders.get(timeout=_TICK)
-            now, calls = time.monotonic(), self.calls.copy()
+                return self._end_requests.get(timeout=_TICK)
+            now = time.monotonic()
+            calls = self.calls.copy()
             if not calls or calls[0] is not oldest:
-                oldest, since = calls[0] if calls else None, now
+                oldest = calls[0] if calls else None
+                since = now
             is_held_up = oldest is not None and now > max(since, self._reporter.reported_at) + _SILENCE
             if is_held_up and any(wait.stuck in calls for wait, _ in self._reporter.aborts.copy()):
                 break

@@ -1,4 +1,4 @@
-"""What a rank can find out about its host, its GPU and NCCL's settings, as NCCL itself would see them."""
+"""Finds out about this rank's host, its GPU and NCCL's settings, as NCCL itself would see them."""
 
 from __future__ import annotations
 
@@ -21,33 +21,37 @@ _INTERFACE_REQUEST = struct.Struct("16sH22x")
 
 
 class RankInfo(NamedTuple):
+    """What one rank contributes to the preflight."""
+
     host: str
     # Equal where NCCL takes two ranks to share a host.
     machine: str
     gpu: int
-    # Either is empty if nothing tells it. The slices of one GPU differ in the first only.
+    # Either is empty if it is not known. The MIG slices of one GPU differ in the first only.
     gpu_uuid: str
     gpu_bus: str
+    # The versions of NCCL and of the CUDA driver.
     nccl: tuple[int, int, int]
     driver: int
-    # Those that NCCL considers at all.
+    # The network interfaces that NCCL considers at all.
     interfaces: list[str]
     free_shared_memory: int
+    # NCCL's variables, by name.
     settings: dict[str, str]
 
 
 def own_info(gpu: int, properties: Any, nccl: tuple[int, int, int]) -> RankInfo:
-    """`properties` are torch's of the GPU. Older releases have few."""
-    settings, host = _nccl_settings(), socket.gethostname()
+    """Returns this rank's info. `properties` are torch's for the GPU, of which older releases have few."""
+    settings = _nccl_settings()
+    host = socket.gethostname()
     machine = settings.get("NCCL_HOSTID") or host + _read("/proc/sys/kernel/random/boot_id")
     driver, bus = _ask_driver(gpu)
     if not bus and hasattr(properties, "pci_bus_id"):
         bus = f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}.0"
     interfaces = _interfaces(settings.get("NCCL_SOCKET_FAMILY", ""))
     free = shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0
-    return RankInfo(
-        host, machine, gpu, str(getattr(properties, "uuid", "")), bus, nccl, driver, interfaces, free, settings
-    )
+    uuid = str(getattr(properties, "uuid", ""))
+    return RankInfo(host, machine, gpu, uuid, bus, nccl, driver, interfaces, free, settings)
 
 
 def _read(path: str) -> str:
@@ -57,14 +61,14 @@ def _read(path: str) -> str:
 
 
 def _nccl_settings() -> dict[str, str]:
-    """The environment beats the user's file, which beats the system's."""
+    """Returns NCCL's variables. The environment overrides the user's file, which overrides the system's."""
     files = _read("/etc/nccl.conf") + "\n" + _read(os.environ.get("NCCL_CONF_FILE") or "~/.nccl.conf")
     from_files = dict(re.findall(r"^(NCCL_\w+)=(.*?)\s*$", files, re.MULTILINE))
     return from_files | {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
 
 
 def _ask_driver(gpu: int) -> tuple[int, str]:
-    """Its version, and the GPU's address on the bus. Neither question makes a context."""
+    """Returns the CUDA driver's version, and the GPU's PCI address. Neither question makes a context."""
     version, device, bus = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(32)
     with interrupts.suppress(OSError):
         driver = ctypes.CDLL("libcuda.so.1")
@@ -75,8 +79,12 @@ def _ask_driver(gpu: int) -> tuple[int, str]:
 
 
 def _interfaces(family: str) -> list[str]:
+    """Returns the running interfaces that have an address of the family that NCCL_SOCKET_FAMILY allows."""
+
     def counts(address: ifaddr.IP) -> bool:
-        return family != "AF_INET6" if address.is_IPv4 else family != "AF_INET" and address.ip[0] != "::1"
+        if address.is_IPv4:
+            return family != "AF_INET6"
+        return family != "AF_INET" and address.ip[0] != "::1"
 
     names = {adapter.nice_name for adapter in ifaddr.get_adapters() if any(map(counts, adapter.ips))}
     return sorted(filter(_is_running, names))
