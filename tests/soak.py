@@ -38,6 +38,7 @@ import torch._dynamo  # the optimizer imports it
 import meshkit
 import meshkit.client.client  # or each newcomer would spend most of its life on this
 from meshkit.elastic import step_loop, transfer
+from meshkit.runtime.communicator import Communicator
 
 import torch_training
 import training
@@ -59,7 +60,7 @@ FAULTS = {
     "launchers": {"kill": 2, "break": 1, "exit": 1, "freeze": 1, "host": 2},
 }
 SHARES = {"one host": 0.38, "hosts": 0.28, "steady": 0.28, "moving": 0.05, "launchers": 0.01}
-_TRAPS = {"in the vote": (step_loop.StepLoop, "conclude"), "in regrouping": (step_loop.StepLoop, "_regroup")}
+_TRAPS = {"in the vote": (step_loop.StepLoop, "conclude"), "in regrouping": (Communicator, "agree_on_next_view")}
 _TRAPS |= {"in a backward pass": (torch.Tensor, "backward")}
 _TRAPS |= {"in a task": (torch_training.Training, "evaluate_and_save")}
 _TRAPS |= {"as donor": (transfer, "send"), "as newcomer": (transfer, "receive"), "reset": None}

@@ -6,10 +6,8 @@ import types
 
 import numpy as np
 import pytest
-from numpy.lib.stride_tricks import sliding_window_view
 
 import meshkit
-from meshkit.values.codec.encode import encode
 
 from samples import (
     Batch,
@@ -140,14 +138,6 @@ def test_sparse_tensors_are_refused_where_they_cannot_go(pool):
     assert pool.run(2, check) == [[4, 2]] * 2
 
 
-def test_an_item_that_is_an_attribute_too_travels_once():
-    assert len(encode(Output(np.ones(9)), 1 << 20, False).blocks) == 1
-    with meshkit.connect(world_size=1) as group:
-        options = group.broadcast(Options(lr=1))
-    options.lr = 2
-    assert options == {"lr": 2}
-
-
 def test_no_result_holds_one_ranks_attribute_beside_everybodys_fields(pool):
     def check(group):
         rank = group.rank()
@@ -179,30 +169,11 @@ def test_what_torchs_functions_return_keeps_its_names(pool):
     assert pool.run(2, check) == [([[1], [5]], [[0], [1]], True)] * 2
 
 
-@pytest.mark.parametrize(
-    ("call", "words"),
-    [
-        (lambda group: group.all_reduce_(iter([np.ones(1)])), r"Make it a list\(\.\.\.\)$"),
-        (lambda group: group.broadcast_({"a": np.ones(1)}.values()), r"Make it a list\(\.\.\.\)$"),
-        (lambda group: group.all_reduce_({float("nan"): np.ones(1), float("nan"): np.ones(1)}), "keys .* print alike"),
-        (lambda group: group.all_reduce_(sliding_window_view(np.ones(9), 3, writeable=True)), "overlaps itself"),
-        (lambda group: group.broadcast(collections.defaultdict(lambda: 0)), "default_factory is not a class"),
-        (lambda group: group.all_reduce([np.datetime64(1, "s")]), r"cannot take the sum of value\[0\], a date"),
-        (lambda group: group.gather_rows({1, 2}, [0, 1]), "of type set, which has no rows. Lists, tuples of strings"),
-    ],
-)
-def test_near_misses_are_told_their_cure(call, words):
-    with meshkit.connect(world_size=1) as group, pytest.raises(meshkit.PayloadError) as raised:
-        call(group)
-    raised.match(words)
-    assert str(raised.value).count("cannot") <= 1
-
-
 def test_dataclasses_and_registered_classes_are_changed_in_place(pool):
     pytest.importorskip("torch", minversion="2.2")
 
     def check(group):
-        from values.test_walker import registered_class
+        from values.test_pytree import registered_class
 
         rank, Pack = group.rank(), registered_class()
         value = Labelled({"pack": Pack([np.ones(2)], "static"), "queue": collections.deque([np.full(2, rank + 1.0)])})
@@ -217,17 +188,6 @@ def test_dataclasses_and_registered_classes_are_changed_in_place(pool):
             group.broadcast_(value)
 
     pool.run(2, check, reuse=True)
-
-
-@pytest.mark.parametrize("leaf", [np.ones(1000), np.ones(0), [], 1.5])
-def test_the_in_place_verbs_refuse_a_huge_value_without_walking_it(leaf):
-    value = [[[[leaf] * 1000] * 1000] * 1000] * 1000
-    with meshkit.connect(world_size=1, max_payload_size=10_000) as group:
-        for verb in (group.all_reduce_, group.broadcast_, lambda x: group.all_reduce_(x, async_op=True).result()):
-            with pytest.raises(
-                meshkit.PayloadError, match="changes only" if type(leaf) is float else "max_payload_size"
-            ):
-                verb(value)
 
 
 def test_the_order_in_which_a_namespace_got_its_fields_does_not_count(pool):

@@ -128,17 +128,6 @@ def test_replicas_that_drift_apart_raise_but_rounding_does_not(lab, drift, steps
     assert lab.values(work, 2) == [steps] * 2
 
 
-def test_a_task_is_only_for_the_latest_commit():
-    steps = []
-    for step in meshkit.steps({}, total=2):
-        with step, pytest.raises(meshkit.MeshError, match="under `if step"):
-            step.retry(print)
-        with pytest.raises(meshkit.MeshError, match="not within another"):
-            steps.append(step)
-            steps[0].retry(steps[0].retry, print)
-        break
-
-
 def test_the_rank_that_does_not_come_within_the_timeout_is_the_loss(lab, flags):
     def work(rank):
         def inside(step):

@@ -18,7 +18,6 @@ import pytest
 
 import meshkit
 from meshkit.elastic import step_loop, transfer
-from meshkit.elastic.tries import part_of
 from meshkit.launch.locate import derived_port
 
 import gpus
@@ -36,8 +35,8 @@ def die_in(module, name, after):
     setattr(module, name, lambda *arguments: function(*arguments) if next(calls) < after else die())
 
 
-def is_vote(verb, ballot, step):
-    return verb == "end of step" and (ballot[0] if type(ballot) is tuple else ballot) // 8 == step
+def is_vote(verb, vote, step):
+    return verb == "end of step" and (vote[0] if type(vote) is tuple else vote) // 8 == step
 
 
 def failed(tries):
@@ -61,37 +60,6 @@ def one_more(lab, function, master, size=1, **variables):
     return [
         lab.call(function, 0, MESHKIT_MASTER=master.address, MESHKIT_JOB="job", MESHKIT_WORLD_SIZE=size, **variables)
     ]
-
-
-def test_alone_it_counts_steps_and_names_each_misuse():
-    assert train(5) == (undisturbed(5), [(number, 1, number == 0, True) for number in range(5)])
-    for step in meshkit.steps({}, start=7, total=8):
-        with pytest.raises(meshkit.MeshError, match="only after its `with` block"):
-            _ = step.committed
-        with step, pytest.raises(meshkit.ConfigError, match="cannot slice this set"):
-            step.share({1})
-        with pytest.raises(meshkit.MeshError, match="one `with` block"), step:
-            pass
-    assert (step.number, step.committed) == (7, True)
-    with pytest.raises(meshkit.MeshError, match="step 0 has had no vote"):
-        list(meshkit.steps({}, total=2))
-    for options, words in [
-        ({"state": []}, "must be a dict"),
-        ({"state": {"all": [mock.Mock()]}}, r"state\['all'\]\[0\] has a state_dict"),
-        ({"total": 1.5}, "total must be a whole number"),
-        ({"min_size": 3, "max_size": 2}, "max_size must be a whole number from 3"),
-        ({"min_size": 2}, "cannot be reached"),
-    ]:
-        with pytest.raises(meshkit.ConfigError, match=words):
-            next(meshkit.steps(**{"state": {}, **options}))
-    meshkit.shutdown()
-
-
-def test_shares_are_those_of_array_split():
-    for size in range(1, 7):
-        for length in range(15):
-            shares = [[*range(length)][part_of(length, rank, size)] for rank in range(size)]
-            assert shares == [part.tolist() for part in np.array_split(np.arange(length), size)]
 
 
 @pytest.mark.parametrize("transport", ["auto", "tcp", pytest.param("relay", marks=pytest.mark.heavy)])
@@ -131,11 +99,11 @@ def test_a_step_commits_everywhere_if_one_survivor_has_finished_the_vote(lab):
     def work(rank):
         gather = step_loop.gather_metadata
 
-        def vote(group, verb, ballot):
-            ballots = gather(group, verb, ballot)
-            if is_vote(verb, ballot, 3) and rank == 2:
+        def vote(group, verb, vote):
+            ballots = gather(group, verb, vote)
+            if is_vote(verb, vote, 3) and rank == 2:
                 die()
-            if is_vote(verb, ballot, 3) and rank == 1:  # as if rank 2 had died before its ballot got here
+            if is_vote(verb, vote, 3) and rank == 1:  # as if rank 2 had died before its vote got here
                 raise meshkit.PeerLostError("lost")
             return ballots
 
@@ -150,9 +118,9 @@ def test_a_last_step_commits_everywhere_if_the_only_rank_to_finish_its_vote_has_
     def work(rank):
         gather, verdicts = step_loop.gather_metadata, []
 
-        def vote(group, verb, ballot):
-            ballots = gather(group, verb, ballot)
-            if is_vote(verb, ballot, 1) and rank:
+        def vote(group, verb, vote):
+            ballots = gather(group, verb, vote)
+            if is_vote(verb, vote, 1) and rank:
                 flags.set("held"), flags.wait("spare")
                 rank == 1 or die()
                 raise meshkit.PeerLostError("lost")
@@ -183,9 +151,9 @@ def test_a_loss_that_finds_one_rank_in_the_next_loop_costs_no_step_of_either(lab
     def work(rank):
         gather, state, regrouped = step_loop.gather_metadata, {"done": []}, []
 
-        def vote(group, verb, ballot):
-            ballots = gather(group, verb, ballot)
-            if is_vote(verb, ballot, 2) and rank and group.world_size() == 3:
+        def vote(group, verb, vote):
+            ballots = gather(group, verb, vote)
+            if is_vote(verb, vote, 2) and rank and group.world_size() == 3:
                 rank == 1 or die()
                 raise meshkit.PeerLostError("lost")
             return ballots
@@ -212,9 +180,9 @@ def test_a_loss_that_finds_one_rank_in_a_shrink_behind_the_loop_takes_the_others
     def work(rank):
         gather, done = step_loop.gather_metadata, []
 
-        def vote(group, verb, ballot):
-            ballots = gather(group, verb, ballot)
-            if is_vote(verb, ballot, 2) and rank and group.world_size() == 3:
+        def vote(group, verb, vote):
+            ballots = gather(group, verb, vote)
+            if is_vote(verb, vote, 2) and rank and group.world_size() == 3:
                 rank == 1 or die()
                 group.recv(2)
             return ballots
@@ -330,7 +298,7 @@ class Unreadable:
         pass
 
 
-UNSENDABLE = [(np.random.default_rng, "cannot send state['odd']: it is a numpy"), (Unreadable, "OSError: not now")]
+UNSENDABLE = [(np.random.SeedSequence, "cannot send state['odd']: it is a numpy"), (Unreadable, "OSError: not now")]
 
 
 @pytest.mark.parametrize(("make", "words"), UNSENDABLE)

@@ -114,7 +114,7 @@ def test_tables_and_jax_between_ranks(lab):
             import pandas as pd
         with pytest.raises(meshkit.PayloadError, match="import pandas on every rank"):
             meshkit.broadcast(None if rank else pd.Series([1]))
-        from values.test_libraries import Grads, Layer, jax, jnp, pa, pd
+        from values.libraries.test_libraries import Grads, Layer, jax, jnp, pa, pd
 
         whole = pd.DataFrame({"n": np.arange(20_001), "label": pd.Categorical(list("abc") * 6667), "text": "x"})
         index = np.arange(20_002)[rank::2] % len(whole)

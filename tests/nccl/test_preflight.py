@@ -82,7 +82,7 @@ def test_a_sound_cluster_has_no_findings(changes):
         ({"free_shared_memory": [1 << 30] * 2 + [64 << 20] * 2}, False, [2, 3], "64 MiB free on node-b"),
     ],
 )
-def test_a_finding_names_the_ranks_and_the_cure(changes, fatal, ranks, words):
+def test_a_finding_names_the_ranks_and_a_hint(changes, fatal, ranks, words):
     (finding,) = preflight.findings(cluster(**changes))
     assert (finding.fatal, finding.ranks, words in finding.text) == (fatal, ranks, True), finding.text
 

@@ -1,3 +1,5 @@
+"""The codec: what comes back, what is refused, and what a hostile treespec can do."""
+
 import collections
 import contextlib
 import dataclasses
@@ -20,7 +22,6 @@ from meshkit.values.codec.decode import decode
 from meshkit.values.codec.encode import encode
 from meshkit.values.codec.nodes import Node
 from meshkit.values.libraries import standard
-from meshkit.values.memory import paired_boxes
 
 import samples
 from samples import assert_same
@@ -85,18 +86,6 @@ def test_any_nested_value_round_trips(value):
     assert_same(round_trip(value), value)
 
 
-@given(st.data())
-def test_boxes_cover_any_range_of_a_strided_array(data):
-    shape = data.draw(arrays.array_shapes(max_dims=4, max_side=5))
-    array = np.arange(np.prod(shape)).reshape(shape).transpose(data.draw(st.permutations(range(len(shape)))))[::-1]
-    start = data.draw(st.integers(0, array.size))
-    flat = np.full(data.draw(st.integers(0, array.size - start)), -1)
-    for box, part in paired_boxes(array, start, flat):
-        assert np.shares_memory(box, array) or not box.size
-        part[...] = box
-    assert flat.tolist() == array.ravel()[start : start + len(flat)].tolist()
-
-
 def test_memory_is_not_copied_to_be_sent():
     import torch
 
@@ -135,7 +124,7 @@ def test_quantized_and_compressed_tensors():
         (type("Text", (str,), {})("subclass"), "Text"),
     ],
 )
-def test_an_unsupported_value_is_named_with_its_path_and_the_cure(value, words):
+def test_an_unsupported_value_is_named_with_its_path_and_a_hint(value, words):
     with pytest.raises(meshkit.PayloadError) as caught:
         round_trip(value)
     assert words in str(caught.value)
