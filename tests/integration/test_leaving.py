@@ -321,10 +321,8 @@ def test_launchers_are_parts_of_one_job_and_a_new_one_takes_the_place_of_a_lost_
 
 def test_launches_that_are_each_enough_for_a_job_do_not_share_one(lab, flags):
     body = """
-    pathlib.Path(f"ready {os.getpid()}").touch()
-    while len(list(pathlib.Path().glob("ready *"))) < 4:
+    while meshkit.local_rank() and not os.path.exists("both wait"):
         time.sleep(0.01)
-    time.sleep(0.5 * meshkit.local_rank())  # so that one rank of each launch waits
     for step in meshkit.steps({}):
         with step:
             assert meshkit.all_gather(os.getppid()) == [os.getppid()] * 2
@@ -334,7 +332,9 @@ def test_launches_that_are_each_enough_for_a_job_do_not_share_one(lab, flags):
             break
     """
     job = {"MESHKIT_MASTER": lab.master().address, "MESHKIT_JOB": "job", "MESHKIT_WORLD_SIZE": 2}
-    launchers = [run(lab, body, **job) for _ in range(2)]
+    launchers = [run(lab, body, MESHKIT_STALL_WARNING=0.2, **job) for _ in range(2)]
+    until(lambda: all("still joining" in launcher.stderr for launcher in launchers), "rank 0 of each launch to wait")
+    (lab.directory / "both wait").touch()
     until(lambda: not all(launcher.running for launcher in launchers))
     refused, running = sorted(launchers, key=lambda launcher: launcher.running)
     (lab.directory / "over").touch()

@@ -58,10 +58,16 @@ def accumulate(flags, is_doomed, is_local=False, min_size=1):
 def test_pending_gradients_and_a_thawed_layer_outlive_a_loss_and_reach_a_newcomer(lab, flags):
     pytest.importorskip("torch")
     port = free_port()
-    survivor, _ = lab.ranks(lambda rank: accumulate(flags, rank == 1, min_size=2), 2, MASTER_PORT=port)
-    alone = lab.call(accumulate, flags, False)
+
+    def work(is_doomed, min_size):
+        import torch.optim  # noqa: F401  # so that the rank is forked from a process that has it loaded
+
+        return accumulate(flags, is_doomed, min_size=min_size)
+
+    survivor, _ = lab.ranks(lambda rank: work(rank == 1, 2), 2, MASTER_PORT=port)
+    alone = lab.call(work, False, 1)
     flags.wait("dead")
-    (newcomer,) = lab.ranks(lambda rank: accumulate(flags, False, min_size=2), 2, only=[1], MASTER_PORT=port)
+    (newcomer,) = lab.ranks(lambda rank: work(False, 2), 2, only=[1], MASTER_PORT=port)
     for rank in (survivor, newcomer):
         np.testing.assert_allclose(rank.value()[0], alone.value()[0], rtol=1e-9)
         assert rank.value()[1:] == (36, [True, True])

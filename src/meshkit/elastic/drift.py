@@ -101,6 +101,7 @@ class DriftCheck:
         _compare_numbers([each.numbers for each in fingerprints])
 
     def _compare_buffers(self, sums: list[list[float]]) -> None:
+        """Raises if the ranks' sums differ by more than the narrowest float among the buffers explains."""
         if len(set(map(len, sums))) > 1:  # a rank's own caches, such as rank 0's best model, are not compared
             return
         widths = [each.itemsize for each in self._buffers if _is_float(each)]
@@ -120,6 +121,7 @@ class DriftCheck:
 
 
 def _compare_batches(step: int, fingerprints: list[Fingerprint]) -> None:
+    """Raises if `share()` has got other batches than on rank 0, or than in the last try at this step."""
     if ranks := [rank for rank, each in enumerate(fingerprints) if each.differs_from_last_try]:
         raise MismatchError(
             f"step {step} has come again after a loss, but on {name_ranks(ranks)} share() has got another batch than "
@@ -138,6 +140,7 @@ def _compare_batches(step: int, fingerprints: list[Fingerprint]) -> None:
 
 
 def _compare_numbers(numbers: list[dict[str, float]]) -> None:
+    """Raises if a number in the state differs from rank 0's."""
     for path, first in numbers[0].items():
         if ranks := [rank for rank, own in enumerate(numbers) if not _is_close(own.get(path, first), first)]:
             raise MismatchError(

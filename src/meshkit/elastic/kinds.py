@@ -90,6 +90,7 @@ def is_optimizer(thing: object) -> bool:
 
 
 def kind_of(thing: Any) -> StateKind:
+    """Returns the first kind that fits an object."""
     if type(thing) in ATOMS or isinstance(thing, (*_CODE, enum.Enum)):
         return StateKind.CONSTANT
     if tensors.is_tensor(thing):

@@ -320,6 +320,7 @@ class StepLoop:
         return gather_metadata(self.group, "steps", request.error_text)
 
     def _gather_status(self, request: requests.GatherStatus) -> list[RankStatus]:
+        """Gathers the ranks' statuses, and with them what each knows of its pending gradients."""
         own = request.status
         if self.client and self.client.lacks_peers:
             raise PeerLostError("a rank was lost before this one had its address")
@@ -341,6 +342,7 @@ class StepLoop:
         return statuses
 
     def _transfer(self, request: requests.Transfer) -> str:
+        """Sends or receives the state, in a subgroup unless all ranks take part."""
         donor, receivers = request
         group = self.group
         ranks = sorted([donor, *receivers])

@@ -51,6 +51,8 @@ class RedOp(enum.IntEnum):
 
 
 class _UniqueId(ctypes.Structure):
+    """ncclUniqueId."""
+
     _fields_ = [("internal", ctypes.c_ubyte * 128)]  # not c_char: it contains NULs
 
 

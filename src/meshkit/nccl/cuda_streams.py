@@ -119,6 +119,7 @@ class SideStreams:
 
 
 def _forked(call: Call, callers: Mapping[int, Any], ready: Mapping[int, Any], steps: Steps[T]) -> Steps[T]:
+    """Runs an async call's steps behind the `ready` events, and hands their tensors back to the callers' streams."""
     sides = call.streams or {}
     for gpu, side in sides.items():
         side.wait_event(ready[gpu])

@@ -235,6 +235,7 @@ class NcclPlan:
             results.append(self._reduce(operations, source, RedOp["sum" if op == "mean" else op], may_overwrite))
 
         def finish() -> list[Any]:
+            """Divides a mean, puts NaNs back, and copies or converts the results."""
             if results[0] is None:
                 return []
             with tensors.torch().inference_mode():  # whatever mode the tensors were made in, on whatever thread

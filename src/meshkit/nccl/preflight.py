@@ -85,6 +85,8 @@ def _ranks_by_machine(infos: Sequence[RankInfo]) -> list[list[int]]:
 
 
 def _shared_gpus(infos: Sequence[RankInfo]) -> Iterator[Finding]:
+    """Yields a finding for each GPU that several ranks use."""
+
     def identity(own: RankInfo) -> str:
         """Returns that by which this NCCL tells GPUs apart, or the next best."""
         if own.nccl >= _SHARES_A_GPU_FROM:
@@ -135,6 +137,7 @@ def usable_interfaces(names: Sequence[str], wanted: str) -> list[str]:
 
 
 def _interfaces(infos: Sequence[RankInfo]) -> Iterator[Finding]:
+    """Yields a finding for the ranks on which NCCL would find no network interface that serves."""
     several_hosts = len({own.host for own in infos}) > 1
     troubles = []
     for rank, own in enumerate(infos):

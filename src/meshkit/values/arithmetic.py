@@ -91,7 +91,7 @@ class Arithmetic(NamedTuple):
         return Spec(kind, self.dtype, self.itemsize, shape)
 
     def is_direct(self, array: Array) -> bool:
-        """Whether the array's own memory can serve as the accumulator's."""
+        """Returns whether an array's own memory can serve as the accumulator's."""
         return array.dtype == self.accumulator and not self.foreign and array.flags.c_contiguous
 
     def _converted_by_torch(self, array: Array) -> str | None:
@@ -251,6 +251,7 @@ def arithmetic_for(spec: Spec, op: str, path: str) -> Arithmetic:
 
 @functools.lru_cache(maxsize=512)
 def _choose(kind: int, described: Any, itemsize: int, op: str) -> Arithmetic:
+    """Returns the arithmetic for a Spec's fields. Raises ValueError if the operation has no meaning for the dtype."""
     dtype = tensors.numpy_dtype(described) if kind == TENSOR else dtypes.rebuild_plain(described)
     name = described if dtype is None else dtype.name
     is_integer = dtype is not None and dtype.kind in "iu"

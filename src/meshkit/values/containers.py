@@ -163,6 +163,7 @@ def _open_record(node: Any) -> Container:
 
 
 def _open_mapping(node: Mapping[Any, Any]) -> Container:
+    """Opens a mapping. One that is neither a dict nor a wrapper of one is remade as a plain dict."""
     kind = type(node)
     contents, attributes, mirrored = _state_of(node) or (None, {}, None)
     if contents is not None:

@@ -77,6 +77,7 @@ def _hash_memory(array: Array) -> bytes:
 
 
 def _visit(node: Any, path: str, depth: int, found: dict[str, LeafDigest]) -> None:
+    """Adds the digests of a node and of all its parts to `found`."""
     if depth > MAX_NESTING:
         raise _refusal(path, f"it is nested more than {MAX_NESTING} deep, or contains itself")
     if path in found:

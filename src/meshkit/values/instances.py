@@ -132,13 +132,14 @@ def overwrite(instance: Any, model: Any) -> None:
 
 
 def _set_state(instance: Any, base: Any, contents: Any, attributes: dict[str, Any], mirrored: list[str] | None) -> None:
+    """Fills an empty instance with the fields of an `InstanceState`, without a call of its class's methods."""
     if issubclass(base, dict):
         for key, item in exactly(dict, contents).items():
             base.__setitem__(instance, key, item)
     if mirrored is None:
         object.__setattr__(instance, "__dict__", instance)
     elif type(mirrored) is not list:
-        raise ValueError("an instance has the wrong form")
+        raise ValueError("an instance is malformed")
     slots = slots_of(type(instance))
     attributes = exactly(dict, attributes) | {name: contents[name] for name in mirrored or ()}
     for name, item in attributes.items():

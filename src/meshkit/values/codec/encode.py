@@ -178,6 +178,7 @@ class Encoder(Writer):
         raise RefusalError(f"it is {printable(what, 300)}") from None
 
     def _string(self, text: str) -> None:
+        """Writes a string: a short one in full, a longer one only once, and a very long one as a block."""
         if len(text) < _WORTH_SHARING:
             self.out += self.pack(text)
         elif len(text) < _LONG or self.to_reduce:
@@ -294,6 +295,7 @@ class Encoder(Writer):
             self.write(mirrored, 0)
 
     def _tensor(self, tensor: Any, depth: int) -> None:
+        """Writes a tensor, inside nodes for its attributes and for `requires_grad` if it has those."""
         attributes = {} if self.to_reduce else vars(tensor)
         if attributes:
             self.start(Node.WITH_ATTRIBUTES, 2)

@@ -8,6 +8,8 @@ import msgpack
 
 
 class _Packer(threading.local):
+    """The `pack` methods of this thread's packers."""
+
     def __init__(self) -> None:
         self.pack: Callable[[Any], bytes] = msgpack.Packer().pack
         # For users' strings, which need not be valid Unicode.

@@ -217,14 +217,14 @@ def _array_together(*parts: Any) -> Any:
 def _column(values: Any) -> Any:
     """Returns a received part if it is a one-dimensional array, and otherwise raises ValueError."""
     if not isinstance(values, (np.ndarray, _ExtensionArray)) or values.ndim != 1:
-        raise ValueError("a column has the wrong form")
+        raise ValueError("a column is malformed")
     return values
 
 
 def _level(index: Any) -> Any:
     """Returns a received part if it is a materialized index, and otherwise raises ValueError."""
     if not _is_materialized(index):
-        raise ValueError("a level has the wrong form")
+        raise ValueError("a level is malformed")
     return index
 
 

@@ -42,11 +42,11 @@ def put_together(name: str, shape: list[int], data: Any, *indices: Any) -> Any:
     parts = (data, indices) if layout == "coo" else (data, *indices)
     index_arrays = {"coo": len(size), "dia": 1}.get(layout, 2)
     if len(indices) != index_arrays:
-        raise ValueError("a sparse array has the wrong form")
+        raise ValueError("a sparse array is malformed")
     value = getattr(scipy.sparse, f"{layout}_{sort}")(parts, shape=size)
     if layout in ("csr", "csc", "bsr"):
         # SciPy's native code trusts the indices.
         value.check_format(full_check=True)
         if (np.diff(value.indptr) < 0).any():
-            raise ValueError("a sparse array has the wrong form")
+            raise ValueError("a sparse array is malformed")
     return value.asformat(own)
