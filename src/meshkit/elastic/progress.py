@@ -303,6 +303,7 @@ class StepProgress:
         """
         is_for_task = target[1] > 0
         view = yield from self._regroup(cause, admits=not is_for_task)
+        reached: tuple[int | None, int]
         if view.is_elastic:
             reached = (view.step, view.tasks)
         elif has_voted:  # by rule 6, ranks that have called shrink() have finished the vote

@@ -135,8 +135,7 @@ class Agreement:
             self._leave_order()
             call.complete()
             raise ConfigError(failure, [0])
-        assert unique_id is not None
-        return unique_id
+        return bytes(unique_id)
 
 
 def _read_proposals(bodies: Sequence[Any]) -> list[Proposal | None]:

@@ -141,7 +141,7 @@ def _open_registered(node: Any) -> Container:
     return Container(REGISTERED, dict(enumerate(flattened.children)), {}, remake, flattened=flattened)
 
 
-def _state_of(node: Any) -> instances.State | None:
+def _state_of(node: Any) -> instances.InstanceState | None:
     """Returns an instance's state without its caches, which would go stale; or None if it is no data class."""
     try:
         state = instances.take_apart(node, lossless=False)

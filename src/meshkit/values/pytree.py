@@ -239,7 +239,7 @@ def _check_extras(opened: list[Container], path: str) -> None:
         first, *others = [container.extras.get(name) for container in opened]
         # A number is data even if all ranks have the same. But a mapping may need private ones for its own working.
         is_private = is_mapping and name.startswith("_")
-        is_data = isinstance(first, Number) and type(first) is not bool and not is_private
+        is_data = type(first) is not bool and isinstance(first, Number) and not is_private
         # A lone container is compared with itself, which fails for an array.
         if is_data or not all(same_label(first, other) for other in others or [first]):
             child = "key" if is_mapping else "field"

@@ -158,7 +158,8 @@ def _differences(one: Array, other: Array, dtype: str | None, pad_value: Any) ->
 def _sample_of(column: Array, pad_value: Any) -> Array:
     """Returns some of a column's numbers, but no zeros, infinities, NaNs or padding."""
     sample = column.flat[:: math.ceil(column.size / _SAMPLED_NUMBERS)]
-    return sample[np.isfinite(sample) & (sample != 0) & ~_is_padding(sample, pad_value)]
+    telling: Array = sample[np.isfinite(sample) & (sample != 0) & ~_is_padding(sample, pad_value)]
+    return telling
 
 
 def _are_near(first: Array, second: Array, sample: Array, dtype: str | None) -> Array:
