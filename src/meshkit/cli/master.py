@@ -109,9 +109,10 @@ def _serve(arguments: argparse.Namespace) -> int:
     log.setFormatter(_JsonLines() if arguments.log_format == "json" else logging.Formatter("%(asctime)s %(message)s"))
     logging.basicConfig(level=logging.INFO, handlers=[log])
     with grpc_setup.quiet_grpc():
-        from meshkit.master.server import Config, Server
+        from meshkit.master.listening import MasterConfig
+        from meshkit.master.server import Server
 
-    config = Config(
+    config = MasterConfig(
         host,
         arguments.port,
         given.max_message_size,

@@ -1,10 +1,27 @@
-"""One formed attempt of a job: who is in it, who has left, and the verdicts on its waits.
+"""A formed job on the master: who is in it, who has left, and which waits must be aborted. It does no I/O.
 
-Verdicts are pulled, not broadcast: a rank hears of a departure only when it reports a wait that the
-departure blocks. So a job's end costs one message a rank, and a rank that finishes early harms nobody.
-A tick looks only at what events have marked, and at what is due.
+An attempt is one forming of a job; a restart makes another. When a rank dies:
 
-Invariants: a rank leaves the job once and for good; of several departures that strand a wait, the earliest is named.
+1. Its stream ends without a goodbye (`dropped`). It is now absent, and the master probes its port.
+2. Each rank that needs it reports a wait (`_set_wait`). The waits in one call are a stall.
+3. The absent rank is given up (`lose`): at once if a waiter has found its link ended and its port closed, and otherwise
+   when the time that `member` allows has passed. That records its departure.
+4. The departure is sent to each waiter whose call it blocks (`_abort`), and that call raises.
+
+The rules:
+
+- A rank hears of a departure only when it reports a wait that the departure blocks (`protocol.blocks`). If rank 2 exits
+  after call 9, a rank that is still in call 9 is told nothing, and one in call 10 is aborted. So a job's end costs one
+  message a rank.
+- Of several departures that block a wait, the earliest is named. A rank that gives up repeats that cause in its own
+  departure, so all blame the same rank.
+- An absent rank is given up only while a connected rank waits for it. A job that is merely cut off from its master goes
+  on.
+- A rank leaves the job once, and for good.
+- Ranks that wait for each other in a cycle are aborted, and so are two live ranks whose link has broken.
+- A tick looks only at the stalls that an event has marked, and at what is due.
+
+Changes of view are in `views`, and what steps() adds is in `regrouping`.
 """
 
 from __future__ import annotations
@@ -12,12 +29,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from meshkit.master import resuming, wording
+from meshkit.master import wording
+from meshkit.master.surveys import Survey
 from meshkit.master.departures import Departures, TimedDeparture, earliest
 from meshkit.master.effects import Effect, LogEvent, PortState, ProbePort, WatchPort, refuse
 from meshkit.master.job import MOST_HANGS, Hang, RunningJob
 from meshkit.master.member import DIED, RECONNECT_GRACE, Loss, Member
-from meshkit.master.regrouping import Elastic
+from meshkit.master.regrouping import ElasticState
 from meshkit.master.stall_queries import StallQueries
 from meshkit.master.stalls import CallKey, Stall, Stalls, Waiter
 from meshkit.master.views import Views
@@ -25,53 +43,65 @@ from meshkit.protocol import LOSSES, WHOLE_JOB, RankSet, blocks
 from meshkit.v1 import master_pb2 as pb
 
 # A dying process closes its stream a moment before its port.
-_FIRST_PORT_PROBE, _PORT_PROBE_INTERVAL = 0.2, 1.0
+_FIRST_PORT_PROBE = 0.2
+_PORT_PROBE_INTERVAL = 1.0
 # How long a broken link or a cycle of waits must stand before it is believed.
 _CONFIRMATION = 0.5
 # How long after a wait is reported the ranks' stacks are fetched, in case the job does not live to its first warning.
 _SURVEY_AFTER = 0.5
+_STATUS_SURVEY_TIMEOUT = 0.4
 _PING_INTERVAL = 0.5
+_MOST_RANKS_BLAMED = 1024
+# How long ranks wait for a majority at an embedded master that they have started. See `resuming`.
+TAKEOVER_TIMEOUT = 3.0
 
 
 class Attempt(RunningJob):
+    """One forming of a job. Its `members` are indexed by their ids, which for the first ones are their ranks."""
+
     def __init__(
-        self, founding: pb.Hello, is_own: bool, now: float, effects: list[Effect], random_bytes: Callable[[int], bytes]
+        self, description: pb.Hello, is_own: bool, now: float, effects: list[Effect], random_bytes: Callable[[int], bytes]
     ) -> None:
-        """`founding` describes the job, as a resuming rank's hello does. `is_own` if this master has formed it."""
-        resume, size = founding.resume, founding.world_size
-        super().__init__(founding.job, f"attempt {resume.number}", size, founding.liveness_timeout, effects)
-        self.key, self.number, self.launch_size = resume.attempt, resume.number, size
-        self.launch, self.is_named = resume.launch, founding.is_named
-        self.epoch, self.several_hosts = resume.epoch, resume.several_hosts
-        self.is_movable = founding.embedded and self.several_hosts
+        """`description` is like the hello of a rank that resumes. `is_own` says that this master has formed the job."""
+        resume, size = description.resume, description.world_size
+        super().__init__(description.job, f"attempt {resume.number}", size, description.liveness_timeout, effects)
+        self.key = resume.attempt
+        self.number = resume.number
+        self.launch = resume.launch
+        self.launch_size = size
+        self.is_named = description.is_named
+        self.several_hosts = resume.several_hosts
+        # How often an embedded master has moved, and whether it can: another host starts one if it dies.
+        self.epoch = resume.epoch
+        self.is_movable = description.embedded and self.several_hosts
         self.started_at = now
-        # Those that this master has formed it of, by Hello.joiner.
+        # The Hello.joiner of each rank that this master has formed it of.
         self.joiners: list[int] = []
         self.stalls = Stalls()
         self.departures = Departures(size)
         self.views = Views(self, is_own, random_bytes)
         # Set once a rank has begun steps().
-        self.elastic: Elastic | None = None
-        # It cannot reach a quorum, and must let its ranks look for another master.
+        self.elastic: ElasticState | None = None
+        # This master cannot reach a quorum, and must let its ranks look for another master.
         self.is_deposed = False
         # This master has granted a member a lease.
         self.is_leased = False
-        # Neither connected nor departed.
+        # By rank, the members that are neither connected nor departed.
         self.absent = {member.rank: member for member in self.members}
         self._has_proxy = False
         self._pinged_at = -math.inf
-        self._queries = StallQueries(self.members, self.stalls, self.probe, self.send)
-        # The stalls that may be ripe for a verdict or a view, and when a cycle of waits may next be confirmed.
+        self._queries = StallQueries(self, self.stalls)
+        # The stalls that the next tick must look at, in order; and when it must next look for a deadlock.
         self._marked: dict[CallKey, None] = {}
         self._cycle_due = math.inf
-        if founding.steps:
+        if description.steps:
             self.begin_steps()
         elif self.is_movable:
             self.watch_ports()
 
     @property
     def is_fenced(self) -> bool:
-        """Whether a next view needs a quorum. See `lineage`."""
+        """Whether a next view needs a quorum. See `view_history`."""
         return bool(self.elastic) or self.is_movable
 
     @property
@@ -88,13 +118,14 @@ class Attempt(RunningJob):
         return bool(self.elastic and self.active_ranks)
 
     def is_over(self, now: float) -> bool:
+        """Whether no member is active or may come back, and no lease is running."""
         if any(member.is_active for member in self.members):
             return False
         may_return = any(now < member.forgotten_at(self.liveness, self.started_at) for member in self.absent.values())
         return not may_return and now >= self.leased_until()
 
     def leased_until(self) -> float:
-        """When the last lease runs out that a process may still use. One that was given up may not know it."""
+        """Returns when the last lease runs out that a process may still use. One that was given up may not know it."""
         holders = (m for m in self.members if not m.has_ended and (not m.departure or m.departure.kind in LOSSES))
         return max((member.leased_until for member in holders), default=-math.inf)
 
@@ -102,42 +133,45 @@ class Attempt(RunningJob):
         hangs = []
         for stall in sorted(self.stalls.values(), key=lambda stall: stall.longest_waiter.since)[:MOST_HANGS]:
             missing = stall.missing(self.members)
-            hangs.append(Hang(wording.describe_stall(stall, missing, now), [m.rank for m in missing if not m.wait]))
+            at_fault = [member.rank for member in missing if not member.wait]
+            hangs.append(Hang(wording.describe_stall(stall, missing, now), at_fault))
         return hangs
 
     def failures(self) -> list[TimedDeparture]:
         return [
             item
             for item in self.departures.failures()
-            if not self.views.has_got_over(item) and not item.departure.moves_on
+            if not self.views.has_recovered_from(item) and not item.departure.moves_on
         ]
 
     # ---- Events ----
 
     def begin_steps(self) -> None:
         if not self.elastic:
-            self.elastic = Elastic(self)
+            self.elastic = ElasticState(self)
             self.watch_ports()
 
     def register(self, member: Member, now: float) -> None:
-        """Takes in a rank that has not departed, in place of any earlier stream of its own."""
+        """Takes in the new stream of a rank that has not departed."""
         before = self.members[member.rank]
-        self.connected += before.connection is None
+        if before.connection is None:
+            self.connected += 1
         self.members[member.rank] = member
         member.registered_at = member.heard_at = now
         member.leased_until = max(member.leased_until, before.leased_until)
         self.absent.pop(member.rank, None)
         self._set_wait(member, None, now)
         if not self.absent:
-            self._forget_false_alarm()
+            self._discard_needless_snapshot()
             self.views.on_all_present()
         if self.is_fenced:
             self._watch_port(member)
         if member.peer_info.behind_proxy and not self._has_proxy:
             self._has_proxy = True
-            for other in self.absent.values():  # this master has not seen them, but they will have come the same way
-                if not other.hello.pid:
-                    other.peer_info.behind_proxy, other.next_port_probe = True, now + RECONNECT_GRACE
+            for other in self.absent.values():
+                if not other.hello.pid:  # this master has not seen it, but it will have come the same way
+                    other.peer_info.behind_proxy = True
+                    other.next_port_probe = now + RECONNECT_GRACE
 
     def dropped(self, member: Member, now: float) -> None:
         if self.elastic and member in self.elastic.spares:
@@ -145,30 +179,29 @@ class Attempt(RunningJob):
             return
         if not member.departure:
             self.take_snapshot(now)
-        member.connection, member.dropped_at = None, now
+        member.connection = None
+        member.dropped_at = now
         self.connected -= 1
         self._set_wait(member, None, now)
         if not member.departure:
             self.absent[member.rank] = member
-            # Behind a NAT or a forwarder, a probe would reach some other machine.
             if member.peer_info.behind_proxy or member.source in member.peer_info.addresses:
                 member.next_port_probe = now + _FIRST_PORT_PROBE
-            else:
+            else:  # behind a NAT or a forwarder, a probe would reach some other machine
                 member.port_state = PortState.SILENT
 
     def port_probed(self, rank: int, state: PortState) -> None:
         if rank in self.absent:
             self.absent[rank].port_state = state
 
-    def is_watching(self, rank: int, port: int) -> bool:
+    def has_port(self, rank: int, port: int) -> bool:
         return rank < len(self.members) and self.members[rank].peer_info.port == port
 
     def port_closed(self, rank: int, port: int) -> None:
-        if self.is_watching(rank, port):
+        if self.has_port(rank, port):
             self.members[rank].has_ended = True
 
     def receive(self, member: Member, message: pb.FromRank, now: float) -> None:
-        """Raises ValueError for a message that no rank would send."""
         if self.elastic and member in self.elastic.spares:
             self.elastic.spares.receive(member, message)
             return
@@ -177,7 +210,7 @@ class Attempt(RunningJob):
             case "packet":
                 self._relay(member, message.packet)
             case "wait" | "resumed" as body:
-                member.caught_up = True
+                member.caught_up = True  # one of the two ends what a rank repeats on a new stream
                 self._set_wait(member, message.wait if body == "wait" else None, now)
             case "stepping":
                 member.hello.loop.CopyFrom(message.stepping)
@@ -185,16 +218,15 @@ class Attempt(RunningJob):
             case "stall_query":
                 self._queries.ask(member, message.stall_query, now)
             case "rank_state":
-                member.rank_state, member.answered_at = message.rank_state, now
-                self._queries.on_rank_state(member, message.rank_state)
-            case "port_report" if absent := self.absent.get(message.port_report.rank):
-                self._hear_of_port(absent, message.port_report, now)
+                self.surveys.on_answer(member, message.rank_state, now)
+            case "port_report":
+                self._on_port_report(message.port_report, now)
             case "departure":
                 if self.elastic and (message.departure.rank, message.departure.group) == (member.rank, WHOLE_JOB):
                     self.elastic.on_goodbye(member, message.departure)
-                self._hear_of(message.departure, now)
+                self._on_departure(message.departure, now)
             case "next_view":
-                self.views.hear_of(message.next_view, now)
+                self.views.on_repeated_view(message.next_view, now)
 
     def tick(self, now: float) -> None:
         if self.elastic:
@@ -204,30 +236,21 @@ class Attempt(RunningJob):
                 member.next_port_probe = now + _PORT_PROBE_INTERVAL
                 self._probe_port(member)
         self._find_losses(now)
-        # A rank that dropped a moment ago may yet prove to be the first cause.
-        drops = (member.dropped_at for member in self.absent.values())
-        undecided_since = min((at for at in drops if now < at + RECONNECT_GRACE), default=math.inf)
-        for key in list(self._marked):
-            stall = self.stalls.get(key)
-            if stall is None or (
-                self.views.change(stall, now) if stall.wait.changes_view else self._judge(stall, undecided_since, now)
-            ):
-                del self._marked[key]
+        self._review_marked_stalls(now)
         if now >= self._cycle_due:
-            self._end_cycles(now)
+            self._end_deadlocks(now)
         self._queries.tick(now)
-        self._survey.tick(now, bool(self.stalls or self.snapshot))
+        self.surveys.tick(now, bool(self.stalls or self.snapshot), pb.Probe())
 
-    def probe(self, member: Member, sequence: int, now: float) -> bool:
-        """Asks a rank where it is. Returns whether an answer can come."""
-        if not member.is_active:
-            return False
-        member.asked_at = now
-        self.send(member, pb.ToRank(probe=pb.Probe(sequence=sequence)))
-        return True
+    # ---- For the master's other parts ----
+
+    def survey_for_status(self, now: float) -> Survey:
+        # The ranks that do not wait matter most, so they are asked first.
+        members = sorted(self.members, key=lambda member: member.wait is not None)
+        return self.surveys.start(members, pb.Probe(), now, _STATUS_SURVEY_TIMEOUT)
 
     def welcome(self, member: Member, max_message_size: int, peers: list[pb.PeerInfo]) -> pb.Formed:
-        """What a process is told as it becomes a member. The shell adds the secret."""
+        """Returns what a process is told as it becomes a member. The shell adds the secret."""
         return pb.Formed(
             attempt=self.key,
             number=self.number,
@@ -257,14 +280,14 @@ class Attempt(RunningJob):
         return self.elastic.root_cause() if self.elastic else None
 
     def lose(self, member: Member, loss: Loss, now: float, reason: str = "") -> None:
-        """Gives a rank up. `reason` is what the rank is told, in place of the usual words."""
+        """Gives a rank up, and expels it if it is connected. `reason` replaces the words that it is then told."""
         if member.departure:
             return
         if member.connection is None:
             self._record(TimedDeparture(max(member.dropped_at, self.started_at), loss.of(member.rank)), now)
         else:
             self._record(TimedDeparture(now, loss.of(member.rank)), now)
-            reason = reason or wording.stale(member.rank, loss.cause)
+            reason = reason or wording.describe_expulsion(member.rank, loss.cause)
             self.effects.append(refuse(member.connection, reason, [member.rank], expelled=True))
 
     def watch_ports(self) -> None:
@@ -276,6 +299,7 @@ class Attempt(RunningJob):
                 member.next_port_probe = self.started_at + RECONNECT_GRACE
 
     def check_ranks(self, *sets: pb.Ranks, one: int = 0) -> None:
+        """Raises ValueError unless all the given ranks are members."""
         if one >= len(self.members) or not all(RankSet(ranks).fits(len(self.members)) for ranks in sets):
             raise ValueError("it names a rank outside the job")
 
@@ -288,12 +312,20 @@ class Attempt(RunningJob):
     def _probe_port(self, member: Member) -> None:
         if member.source and not member.peer_info.behind_proxy:
             self.effects.append(ProbePort(self.key, member.rank, member.source, member.peer_info.port))
-        elif self.stalls.by_rank:  # a rank that waits is free to look
-            self.send(self.members[next(iter(self.stalls.by_rank))], pb.ToRank(port_query=member.rank))
+        elif self.stalls.by_rank:  # the master cannot reach the port, and a rank that waits has time to try
+            prober = self.members[next(iter(self.stalls.by_rank))]
+            self.send(prober, pb.ToRank(port_query=member.rank))
 
-    def _hear_of_port(self, member: Member, report: pb.PortReport, now: float) -> None:
-        member.port_state = PortState.OPEN if report.open else PortState.REFUSED if report.refused else PortState.SILENT
-        member.silent_since = math.inf if report.open else min(member.silent_since, now)
+    def _on_port_report(self, report: pb.PortReport, now: float) -> None:
+        member = self.absent.get(report.rank)
+        if member is None:
+            return
+        if report.open:
+            member.port_state = PortState.OPEN
+            member.silent_since = math.inf
+        else:
+            member.port_state = PortState.REFUSED if report.refused else PortState.SILENT
+            member.silent_since = min(member.silent_since, now)
 
     def _relay(self, sender: Member, packet: pb.Packet) -> None:
         self.check_ranks(one=packet.peer)
@@ -301,25 +333,28 @@ class Attempt(RunningJob):
         self.send(self.members[packet.peer], passed_on)
 
     def _set_wait(self, member: Member, first: pb.Wait | None, now: float) -> None:
+        """Replaces a rank's waits by `first` and those inside it. None says that it waits no more."""
         waits = [] if first is None or member.departure else [first, *first.others]
         for wait in waits:
             self.check_ranks(wait.members, wait.parties, one=wait.closed)
             stall = self.stalls.get((wait.sequence, wait.number))
             if wait.HasField("closed") and stall and (earlier := stall.waiters.get(member.rank)):
                 wait.seconds = now - earlier.since  # the end of a link woke the rank, and is no progress
-        member.wait, member.reported_at = first, now
+        member.wait = first
+        member.reported_at = now
         member.waiting_since = now - max((wait.seconds for wait in waits), default=0)
         for stall in self.stalls.replace(member, waits, now):
             stall.cause = self.departures.first_blocking(stall.wait)
-            self._survey.want(now + _SURVEY_AFTER)
+            self.surveys.schedule_refresh(now + _SURVEY_AFTER)
         self._marked.update({(wait.sequence, wait.number): None for wait in waits})
         if member.rank in self.stalls.blocked:
             self._cycle_due = min(self._cycle_due, now + _CONFIRMATION)
 
-    def _hear_of(self, departure: pb.Departure, now: float) -> None:
+    def _on_departure(self, departure: pb.Departure, now: float) -> None:
+        """Takes a departure that a rank reports: its own, or one that it has heard of."""
         self.check_ranks(one=max([departure.rank, *departure.blamed]))
         if departure.kind in LOSSES:
-            # An earlier master's verdict, or one that the ranks reached without any. It stands.
+            # An earlier master has given these ranks up, or their peers have without any. That stands.
             for rank in departure.blamed:
                 if self._believes_loss(departure, self.members[rank]):
                     self.lose(self.members[rank], Loss(departure.kind, departure.cause), now)
@@ -328,12 +363,17 @@ class Attempt(RunningJob):
         self._record(TimedDeparture(now, departure), now)
 
     def _believes_loss(self, departure: pb.Departure, member: Member) -> bool:
-        """The fence keeps views apart, so the word of a rank that was cut off need not cost a sound one."""
+        """Whether to accept a rank's word that `member` is lost.
+
+        Where a quorum keeps views apart, the word of a rank that was cut off need not cost a connected one.
+        """
         is_about_now = departure.group in (WHOLE_JOB, self.views.last.id)
         return not self.is_fenced or (member.connection is None and is_about_now)
 
     def _record(self, item: TimedDeparture, now: float) -> None:
-        departure, member = item.departure, self.members[item.departure.rank]
+        """Records a departure, and marks the stalls that it blocks."""
+        departure = item.departure
+        member = self.members[departure.rank]
         if member.departure or not self.departures.add(item):
             return
         if departure.kind != pb.Departure.FINISHED:
@@ -352,13 +392,15 @@ class Attempt(RunningJob):
         if self.elastic:
             self.elastic.on_departure(departure, now)
 
-    # ---- Verdicts ----
+    # ---- Losses and aborts ----
 
     def _find_losses(self, now: float) -> None:
-        """An absence becomes a loss only once a connected rank waits, so a partition alone ends nothing."""
-        # No witness has been here for longer than the attempt has.
+        """Gives up each absent rank whose time has passed, if a connected rank waits in a group with it."""
+        # No waiter has been here for longer than the attempt has, so this rules most ranks out cheaply.
         overdue = [m for m in self.absent.values() if now >= m.lost_at(self.liveness, self.started_at)]
-        for stall in list(self.stalls.values()) if overdue else ():
+        if not overdue:
+            return
+        for stall in list(self.stalls.values()):
             if concerned := [member for member in overdue if member.rank in stall.members]:
                 witness_since = min(waiter.member.registered_at for waiter in stall.waiters.values())
                 for member in concerned:
@@ -366,17 +408,32 @@ class Attempt(RunningJob):
                         self._give_up_on(member, now)
 
     def _give_up_on(self, member: Member, now: float) -> None:
-        # Also one that has come here, if its stream broke before the greeting.
+        # That includes a rank that has come here, if its stream broke before the greeting.
         may_be_searching = self.is_movable and not member.caught_up and member.port_state in (None, PortState.OPEN)
-        if may_be_searching and now < self.started_at + self.liveness + 2 * resuming.PATIENCE:
+        if may_be_searching and now < self.started_at + self.liveness + 2 * TAKEOVER_TIMEOUT:
             return  # it may be waiting at another master, which will get no majority
         if self.elastic and self.is_movable and self.views.lacks_quorum():
             self.is_deposed = True
         else:
             self.lose(member, member.loss(self.liveness), now)
 
-    def _judge(self, stall: Stall, undecided_since: float, now: float) -> bool:
-        """Returns whether the stall needs no further look until the next event that concerns it."""
+    def _review_marked_stalls(self, now: float) -> None:
+        # A rank that dropped a moment ago may yet prove to be the first cause, so no later cause is named for now.
+        drops = (member.dropped_at for member in self.absent.values())
+        undecided_since = min((at for at in drops if now < at + RECONNECT_GRACE), default=math.inf)
+        for key in list(self._marked):
+            stall = self.stalls.get(key)
+            if stall is None:
+                is_settled = True
+            elif stall.wait.changes_view:
+                is_settled = self.views.change(stall, now)
+            else:
+                is_settled = self._abort_if_blocked(stall, undecided_since, now)
+            if is_settled:
+                del self._marked[key]
+
+    def _abort_if_blocked(self, stall: Stall, undecided_since: float, now: float) -> bool:
+        """Aborts the waits that a departure blocks. Returns False if the next tick must look at the stall again."""
         for waiter in stall.waiters.values():
             if waiter.wait.gone and waiter.wait.closed in self.absent:
                 self.lose(self.absent[waiter.wait.closed], DIED, now)
@@ -393,31 +450,34 @@ class Attempt(RunningJob):
         return settled
 
     def _check_link(self, stall: Stall, waiter: Waiter, now: float) -> None:
-        """A link has ended. If its other end still answers, then it is the network that failed."""
+        """Aborts a wait on a link that has ended, if the peer still answers. Then it is the network that failed."""
         member, peer = waiter.member, self.members[waiter.wait.closed]
-        if peer.asked_at < member.reported_at + _CONFIRMATION:
-            if now >= member.reported_at + _CONFIRMATION:
-                self.probe(peer, waiter.wait.sequence, now)
-        elif peer.answered_at >= peer.asked_at:
+        ask_at = member.reported_at + _CONFIRMATION
+        if peer.asked_at < ask_at:
+            if now >= ask_at and peer.is_active:
+                peer.asked_at = now  # it counts as silent until it answers
+                self.surveys.start([peer], pb.Probe(), now)
+        elif not peer.is_silent:
             cause = (
                 f"the connection between rank {member.rank} ({member.process}) and rank {peer.rank} "
                 f"({peer.process}) broke, although both still run: check the network between them"
             )
-            self._blame(stall, waiter, pb.Departure.DISCONNECTED, [member.rank, peer.rank], cause)
+            self._abort_for(stall, waiter, pb.Departure.DISCONNECTED, [member.rank, peer.rank], cause)
 
-    def _end_cycles(self, now: float) -> None:
+    def _end_deadlocks(self, now: float) -> None:
         while cycle := self.stalls.find_cycle(now - _CONFIRMATION):
             waiters = [(stall, waiter) for stall in cycle for waiter in stall.waiters.values()]
-            blamed = sorted({waiter.member.rank for _, waiter in waiters})[:1024]
+            blamed = sorted({waiter.member.rank for _, waiter in waiters})[:_MOST_RANKS_BLAMED]
             cause = wording.describe_deadlock(cycle)
             for stall, waiter in waiters:
-                self._blame(stall, waiter, pb.Departure.DEADLOCKED, blamed, cause)
+                self._abort_for(stall, waiter, pb.Departure.DEADLOCKED, blamed, cause)
         unconfirmed = [m.reported_at for m in self.stalls.blocked.values() if m.reported_at > now - _CONFIRMATION]
         self._cycle_due = min(unconfirmed, default=math.inf) + _CONFIRMATION
 
-    def _blame(self, stall: Stall, waiter: Waiter, kind: pb.Departure.Kind, blamed: list[int], cause: str) -> None:
-        verdict = pb.Departure(rank=waiter.member.rank, group=stall.wait.group, kind=kind, blamed=blamed, cause=cause)
-        self._abort(stall, waiter, verdict)
+    def _abort_for(self, stall: Stall, waiter: Waiter, kind: pb.Departure.Kind, blamed: list[int], cause: str) -> None:
+        """Aborts a wait for a cause that is no rank's departure. It is sent as the waiter's own."""
+        departure = pb.Departure(rank=waiter.member.rank, group=stall.wait.group, kind=kind, blamed=blamed, cause=cause)
+        self._abort(stall, waiter, departure)
 
     def _abort(self, stall: Stall, waiter: Waiter, departure: pb.Departure) -> None:
         self.stalls.release(stall, waiter.member.rank)

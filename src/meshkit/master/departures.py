@@ -1,4 +1,4 @@
-"""Who has left an attempt or one of its groups, and when. Indexed, so that a wait meets only those that concern it."""
+"""Who has left an attempt or one of its groups, and when."""
 
 from __future__ import annotations
 
@@ -14,28 +14,34 @@ _MOST_CLOSED_GROUPS = 4096
 
 
 class TimedDeparture(NamedTuple):
+    """A departure, with the time at which the master takes it to have happened."""
+
     at: float
     departure: pb.Departure
 
 
-def earliest(exits: Iterable[TimedDeparture | None]) -> TimedDeparture | None:
-    return min(filter(None, exits), key=lambda item: item.at, default=None)
+def earliest(departures: Iterable[TimedDeparture | None]) -> TimedDeparture | None:
+    return min(filter(None, departures), key=lambda item: item.at, default=None)
 
 
 class Departures:
+    """An attempt's departures, indexed by group, so that a wait is compared only with those that concern it."""
+
     def __init__(self, world_size: int) -> None:
         self._limit = _MOST_CLOSED_GROUPS + 4 * world_size
-        # By group, then by rank or earliest first.
+        # Both are by group. Within that, the finished are by rank, and the failed are in order of time.
         self._finished: dict[int, dict[int, TimedDeparture]] = {}
         self._failed: dict[int, list[TimedDeparture]] = {}
         self._left_groups: dict[tuple[int, int, int], TimedDeparture] = {}  # by group, rank and kind; oldest first
 
     def add(self, item: TimedDeparture) -> bool:
-        """Returns whether it is news. The caller sees to it that a rank leaves the job only once."""
+        """Records a departure, and returns whether it is new. The caller sees to it that a rank leaves the job once."""
         departure = item.departure
         if departure.group != WHOLE_JOB:
-            if self._left_groups.setdefault((departure.group, departure.rank, departure.kind), item) is not item:
+            key = (departure.group, departure.rank, departure.kind)
+            if key in self._left_groups:
                 return False
+            self._left_groups[key] = item
             if len(self._left_groups) > self._limit:
                 self._forget(self._left_groups.pop(next(iter(self._left_groups))))
         if departure.kind == pb.Departure.FINISHED:
@@ -51,22 +57,23 @@ class Departures:
         else:
             self._failed[group].remove(item)
         for table in (self._finished, self._failed):
-            if not table.get(group, True):
+            if group in table and not table[group]:
                 del table[group]
 
     def has_closed(self, group: int, rank: int) -> bool:
         return rank in self._finished.get(group, ())
 
     def failures(self) -> list[TimedDeparture]:
-        return [item for exits in self._failed.values() for item in exits]
+        return [item for departures in self._failed.values() for item in departures]
 
     def first_blocking(self, wait: pb.Wait) -> TimedDeparture | None:
-        """The earliest departure because of which the call cannot complete."""
+        """Returns the earliest departure because of which the call cannot complete, if there is one."""
         candidates: list[TimedDeparture | None] = []
         parties = RankSet(wait.parties)
         for group in (WHOLE_JOB, wait.group):
             finished = self._finished.get(group, {})
+            # Only a party's finishing counts. The shorter of the two is walked, since either may be the whole job.
             ranks = parties if len(parties) < len(finished) else finished
-            for exits in (self._failed.get(group, []), [finished[rank] for rank in ranks if rank in finished]):
-                candidates.append(next((item for item in exits if blocks(item.departure, wait)), None))
+            for departures in (self._failed.get(group, []), [finished[rank] for rank in ranks if rank in finished]):
+                candidates.append(next((item for item in departures if blocks(item.departure, wait)), None))
         return earliest(candidates)

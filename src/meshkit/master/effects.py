@@ -1,4 +1,4 @@
-"""What the state machine asks its shell to do. Connections are numbers that the shell picks."""
+"""What the master's state machine asks its shell to do. A connection is the number that the shell gave a stream."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class SendMessage(NamedTuple):
 
 
 class CloseStream(NamedTuple):
-    """Ends a stream without a word, which its rank takes for an outage."""
+    """Ends a stream without a reason. Its process takes that for an outage, and connects again."""
 
     connection: int
 
@@ -32,7 +32,7 @@ class ProbePort(NamedTuple):
 
 
 class WatchPort(NamedTuple):
-    """Holds a connection to a rank's port, which the end of its process closes in good order. No firewall does that."""
+    """Holds a connection to a rank's port, to get proof of its process's end. See `ports`."""
 
     attempt: bytes
     rank: int
@@ -41,12 +41,14 @@ class WatchPort(NamedTuple):
 
 
 class PortState(enum.Enum):
+    """What a probe has found at a rank's port."""
+
     OPEN = enum.auto()
     REFUSED = enum.auto()
     SILENT = enum.auto()
 
 
-# Their counters start at zero, since Prometheus sees no increase in one that first appears as 1.
+# The kinds of LogEvent. Their counters start at zero, or Prometheus would miss the first increase.
 EVENTS = (
     "access_refused",
     "attempt_formed",
@@ -75,5 +77,9 @@ class LogEvent(NamedTuple):
 Effect = SendMessage | CloseStream | ProbePort | WatchPort | LogEvent
 
 
+NEWER_STREAM = "the rank has opened a newer stream"
+
+
 def refuse(connection: int, reason: str, ranks: Iterable[int] = (), expelled: bool = False) -> SendMessage:
+    """Returns the effect that ends a stream with a reason. `expelled` says that the job has given the rank up."""
     return SendMessage(connection, pb.ToRank(refusal=pb.Refusal(reason=reason, ranks=ranks, expelled=expelled)))

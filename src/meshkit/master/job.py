@@ -1,4 +1,4 @@
-"""What a formed attempt and a watched job have in common: members, hangs, and a first failure."""
+"""The base class of the two kinds of running job: an attempt, and a job whose torch calls are watched."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from meshkit.master.departures import TimedDeparture
 from meshkit.master.effects import Effect, LogEvent, PortState, SendMessage
 from meshkit.master.member import RECONNECT_GRACE, RETIRED, Member
-from meshkit.master.survey import Survey
+from meshkit.master.surveys import Survey, Surveys
 from meshkit.master.wording import describe_departure
 from meshkit.v1 import master_pb2 as pb
 from meshkit.watching.analysis.stragglers import WaitingAccount
@@ -18,19 +18,21 @@ from meshkit.watching.analysis.stragglers import WaitingAccount
 MOST_HANGS = 4
 # A process's sockets all close at once, so a peer's complaint may get here just before the end of its stream.
 _HEAD_START = 0.1
-# For how many seconds what a running rank has said of itself is taken to hold.
-_STAYS_TRUE = 0.5
+# The seconds for which a running rank's answer to a survey counts as current.
+_ANSWER_LIFETIME = 0.5
 _ids = itertools.count(1)
 
 
 class Hang(NamedTuple):
+    """An explanation of a stall or a failure, for people."""
+
     text: str
     # The ranks that are at fault, if any are.
     awaited: list[int]
 
 
 class FailureSnapshot(NamedTuple):
-    """How things stood just before the first sign of failure. A moment later nobody waits any more."""
+    """Who was waiting for whom just before the first sign of failure. A moment later nobody waits any more."""
 
     hangs: list[Hang]
     waits: dict[int, pb.Wait]  # by rank
@@ -41,30 +43,44 @@ class FailureSnapshot(NamedTuple):
 
 
 class RunningJob(abc.ABC):
+    """A job's members and what status and reports need of it: its hangs, its first failure, and its timings."""
+
     def __init__(self, job: str, stage: str, size: int, liveness: float, effects: list[Effect]) -> None:
-        self.job, self.stage, self.liveness = job, stage, liveness
+        self.job = job
+        self.stage = stage
+        self.liveness = liveness
         self.members = [Member(rank) for rank in range(size)]
+        # The number of members that have a stream.
         self.connected = 0
         self.snapshot: FailureSnapshot | None = None
         self.effects = effects
-        self._survey = Survey(self.members, self.send)
+        self.surveys = Surveys(self.members, self.send)
         self.id = next(_ids)
         self.account = WaitingAccount()
 
     @abc.abstractmethod
-    def receive(self, member: Member, message: pb.FromRank, now: float) -> None:
-        """Raises ValueError for a message that no rank would send."""
+    def register(self, member: Member, now: float) -> None:
+        """Takes in a rank's new stream, in place of any earlier one."""
 
     @abc.abstractmethod
-    def dropped(self, member: Member, now: float) -> None: ...
+    def receive(self, member: Member, message: pb.FromRank, now: float) -> None:
+        """Takes a message from a member. Raises ValueError for one that no rank would send."""
+
+    @abc.abstractmethod
+    def dropped(self, member: Member, now: float) -> None:
+        """Notes that a member's stream has ended."""
+
+    @abc.abstractmethod
+    def survey_for_status(self, now: float) -> Survey:
+        """Asks all members where they are, for `meshkit status` and the page."""
 
     @abc.abstractmethod
     def hangs(self, now: float) -> list[Hang]:
-        """At most MOST_HANGS, and the most telling first."""
+        """Explains the job's stalls: at most MOST_HANGS, with the most telling first."""
 
     @abc.abstractmethod
     def failures(self) -> list[TimedDeparture]:
-        """The departures in bad order that the job has not got over."""
+        """Returns the departures, other than by finishing, from which the job has not recovered."""
 
     @property
     def listed(self) -> list[Member]:
@@ -73,10 +89,12 @@ class RunningJob(abc.ABC):
 
     @property
     def owner(self) -> str:
+        """The Unix user of its first rank."""
         return next((member.hello.user for member in self.members if member.hello.user), "")
 
     @property
     def is_troubled(self) -> bool:
+        """Whether a rank waits, or has shown a sign of failure."""
         return bool(self.snapshot) or any(member.wait for member in self.members)
 
     @property
@@ -85,61 +103,64 @@ class RunningJob(abc.ABC):
         return False
 
     def record_timings(self, member: Member, timings: pb.Timings, now: float) -> None:
-        """Raises ValueError for timings that no rank would send."""
-        if self.members[member.rank : member.rank + 1] != [member]:
+        """Adds a rank's timings to the account, and warns of a lasting straggler. Raises ValueError for bad ones."""
+        if not (0 <= member.rank < len(self.members) and self.members[member.rank] is member):
             raise ValueError("only a member has timings")
         self.account.add(member.rank, timings, now)
-        if self.account.is_check_due(now) and (waiting := self.account.chronic_straggler(self.members, now)):
+        if waiting := self.account.straggler_to_warn_of(self.members, now):
             text = waiting.describe(self.members)
             self.effects.append(LogEvent("straggler_found", self.job, text))
-            self.send(next((m for m in self.members if m.is_active), member), pb.ToRank(warning=text))
+            lowest = next((other for other in self.members if other.is_active), member)
+            self.send(lowest, pb.ToRank(warning=text))
 
     def take_snapshot(self, now: float) -> None:
+        """Notes who is waiting for whom, unless an earlier sign of failure has done so."""
         if self.snapshot is None:
             self._forget_outdated_states(now)
             self.snapshot = FailureSnapshot(
                 self.hangs(now), {member.rank: member.wait for member in self.members if member.wait}
             )
-            self._survey.want(now)
+            self.surveys.schedule_refresh(now)
 
     def vanished(self, now: float) -> list[Member]:
-        """The ranks whose streams have ended without a goodbye, and that do not seem about to come back."""
-        is_sure = not self.connected or any(item.departure.secondary for item in self.failures())
-        return [
-            member
-            for member in self.members
-            if member.connection is None and not member.departure and member.port_state is not PortState.OPEN
-            if -math.inf < member.dropped_at <= (now if is_sure else now - RECONNECT_GRACE)
-        ]
+        """Returns the ranks whose streams have ended without a goodbye, and that do not seem about to come back."""
+        is_certain = not self.connected or any(item.departure.secondary for item in self.failures())
+        dropped_by = now if is_certain else now - RECONNECT_GRACE
+        absent = [member for member in self.members if member.connection is None and not member.departure]
+        return [m for m in absent if m.port_state is not PortState.OPEN and -math.inf < m.dropped_at <= dropped_by]
 
     def first_failure(self, now: float) -> TimedDeparture | None:
-        exits = self.failures()
-        if not all(item.departure.secondary for item in exits):
-            exits = [item for item in exits if not item.departure.secondary]
+        """Returns the earliest failure, where one that is merely another rank's fault counts last."""
+        failures = self.failures()
+        candidates = [item for item in failures if not item.departure.secondary] or list(failures)
         if gone := min(self.vanished(now), key=lambda member: member.dropped_at, default=None):
-            exits = [*exits, TimedDeparture(gone.dropped_at, gone.loss(self.liveness).of(gone.rank))]
-        return min(exits, key=lambda item: item.at + _HEAD_START * item.departure.secondary, default=None)
+            candidates.append(TimedDeparture(gone.dropped_at, gone.loss(self.liveness).of(gone.rank)))
+        return min(candidates, key=_adjusted_time, default=None)
 
     def root_cause(self) -> Hang | None:
-        """A failure that the job seemed to have got over, and that has ended it after all."""
+        """Returns a failure from which the job seemed to have recovered, and which has ended it after all."""
         return None
 
     def explain(self, failure: pb.Departure) -> Hang:
-        """What the first failure comes down to."""
+        """Returns what a failure comes down to, and who is at fault."""
         return Hang(describe_departure(failure, self.members), list(failure.blamed))
 
     def _forget_outdated_states(self, now: float) -> None:
-        """What a rank told before this trouble began would pass for its last call and its last stack."""
+        """Drops the answers from before this trouble, which would pass for a rank's last call and stack."""
         began = min((member.waiting_since for member in self.members if member.wait), default=now)
         for member in self.members:
-            if not (member.wait or member.departure) and member.answered_at < began - _STAYS_TRUE:
+            if not (member.wait or member.departure) and member.answered_at < began - _ANSWER_LIFETIME:
                 member.rank_state = None
 
-    def _forget_false_alarm(self) -> None:
-        """For when every rank whose stream had ended is back."""
+    def _discard_needless_snapshot(self) -> None:
+        """Drops the snapshot if nothing has failed. It is called once every absent rank is back."""
         if self.snapshot and not self.failures():
             self.snapshot = None
 
     def send(self, member: Member, message: pb.ToRank) -> None:
         if member.connection is not None:
             self.effects.append(SendMessage(member.connection, message))
+
+
+def _adjusted_time(item: TimedDeparture) -> float:
+    return item.at + _HEAD_START if item.departure.secondary else item.at

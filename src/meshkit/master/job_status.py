@@ -1,4 +1,4 @@
-"""The master's view of its jobs, for `meshkit status` and the status page."""
+"""Describes the master's jobs as JobStatus messages, for `meshkit status` and the status page."""
 
 from __future__ import annotations
 
@@ -7,28 +7,24 @@ from collections.abc import Iterator
 from meshkit.master.attempt import Attempt
 from meshkit.master.job import Hang, RunningJob
 from meshkit.master.member import Member
-from meshkit.master.regrouping import Elastic
+from meshkit.master.regrouping import ElasticState
 from meshkit.master.services.torchrun_rounds import Run
 from meshkit.master.state_machine import Master
 from meshkit.protocol import LOSSES
 from meshkit.settings import MIN_MESSAGE_SIZE
 from meshkit.text import indented, printable
 from meshkit.v1 import master_pb2 as pb
-from meshkit.watching.analysis.stragglers import Waiting
+from meshkit.watching.analysis.stragglers import WaitingSummary
 
 _NO_WAIT = "no rank waits in a call of meshkit's. torch's own calls are seen only with meshkit.watch()"
 _NO_WATCHED_WAIT = "no rank is seen to wait in torch.distributed"
 _SPARES_SHOWN = 4
 
 
-def probe_everyone(master: Master, now: float) -> list[Member]:
-    """Asks each rank where it is. Returns those that can answer. Those that do not wait matter most, and go first."""
-    everyone = [(attempt, member) for attempt in master.attempts.values() for member in attempt.members]
-    everyone.sort(key=lambda pair: pair[1].wait is not None)
-    return [member for attempt, member in everyone if attempt.probe(member, 0, now)]
 
 
 def report(master: Master, with_stacks: bool, now: float) -> list[pb.JobStatus]:
+    """Returns the status of every job: torchrun's runs, those that are joining, and those that are running."""
     jobs = [_run_status(run) for run in master.runs.by_name.values()]
     for rendezvous in master.lobby.rendezvous.values():
         ranks = [rank_status(member, "joining", False, 0) for member in rendezvous.joiners.values()]
@@ -47,7 +43,8 @@ def report(master: Master, with_stacks: bool, now: float) -> list[pb.JobStatus]:
 
 
 def _job_status(job: RunningJob, with_stacks: bool, now: float) -> pb.JobStatus:
-    waiting, hangs = job.account.waiting(job.members, now), job.hangs(now)
+    waiting = job.account.waiting(job.members, now)
+    hangs = job.hangs(now)
     lateness = waiting.late_by if waiting else {}
     shown = job.in_view if isinstance(job, Attempt) and job.elastic else job.members
     ranks = [rank_status(m, state_of(m), with_stacks, lateness.get(m.rank, 0)) for m in shown]
@@ -64,18 +61,26 @@ def _job_status(job: RunningJob, with_stacks: bool, now: float) -> pb.JobStatus:
     return status
 
 
-def _add_steps(status: pb.JobStatus, attempt: Attempt, elastic: Elastic) -> None:
+def _add_steps(status: pb.JobStatus, attempt: Attempt, elastic: ElasticState) -> None:
+    """Adds an elastic job's view, step and spares."""
     view, spares = attempt.views.last, elastic.spares.ready
-    told: list[pb.NextView | pb.RankState] = [
-        view,
-        *(member.rank_state for member in attempt.in_view if member.rank_state),
-    ]
-    step = max((each.step for each in told if each.HasField("step")), default=None)
+    sources: list[pb.NextView | pb.RankState] = [view]
+    sources += [member.rank_state for member in attempt.in_view if member.rank_state]
+    step = max((source.step for source in sources if source.HasField("step")), default=None)
     status.elastic.CopyFrom(pb.ElasticStatus(view=view.number, step=step, spares=len(spares), changes=elastic.changes))
-    where = "; ".join(spare.process for spare in spares[:_SPARES_SHOWN]) + "; ..." * (len(spares) > _SPARES_SHOWN)
-    waiting = f"{len(spares)} spare{'s' * (len(spares) > 1)} ({where})" if spares else "no spares"
-    heading = f"in view {view.number}, {'before the first step' if step is None else f'at step {step:,}'}"
-    status.conclusions.append(f"{heading}, with {waiting}{indented(list(elastic.changes))}")
+    when = "before the first step" if step is None else f"at step {step:,}"
+    changes = indented(list(elastic.changes))
+    status.conclusions.append(f"in view {view.number}, {when}, with {_describe_spares(spares)}{changes}")
+
+
+def _describe_spares(spares: list[Member]) -> str:
+    if not spares:
+        return "no spares"
+    processes = [spare.process for spare in spares[:_SPARES_SHOWN]]
+    if len(spares) > _SPARES_SHOWN:
+        processes.append("...")
+    noun = "spare" if len(spares) == 1 else "spares"
+    return f"{len(spares)} {noun} ({'; '.join(processes)})"
 
 
 def _run_status(run: Run) -> pb.JobStatus:
@@ -85,7 +90,7 @@ def _run_status(run: Run) -> pb.JobStatus:
     return pb.JobStatus(job=run.name, owner=owner, stage="torchrun", conclusions=[text])
 
 
-def _conclusions(job: RunningJob, hangs: list[Hang], waiting: Waiting | None, now: float) -> list[str]:
+def _conclusions(job: RunningJob, hangs: list[Hang], waiting: WaitingSummary | None, now: float) -> list[str]:
     failure = job.first_failure(now)
     conclusions = [f"first failure: {job.explain(failure.departure).text}"] if failure else []
     conclusions += [hang.text for hang in hangs]
@@ -97,6 +102,7 @@ def _conclusions(job: RunningJob, hangs: list[Hang], waiting: Waiting | None, no
 
 
 def state_of(member: Member) -> str:
+    """Returns the word for a rank's state, as status, reports and metrics show it."""
     if member.departure:
         kind = member.departure.kind
         return "lost" if kind in LOSSES else pb.Departure.Kind.Name(kind).lower()

@@ -1,4 +1,15 @@
-"""The processes that wait to form jobs. Each launch has a rendezvous of its own, so no job is made of two."""
+"""Joining: how the hellos of one launch become a job. It does no I/O.
+
+1. Each rank sends a Hello. Each launch has a rendezvous of its own, so no job is made of two launches. A repeated rank
+   or another world size fails the whole rendezvous, and all its ranks are told why.
+2. Once the set is full and the job's name is free (see `names`), each rank is sent a Listen. Only now is it known
+   whether the job spans hosts, so only now do the ranks open their ports, on loopback if they can.
+3. Each answers with its PeerInfo. If a rank leaves before all have, the others go back to waiting.
+4. The rendezvous becomes an attempt, and each rank is sent a Formed with the addresses of its log2 P neighbours. The
+   ranks gather the other addresses among themselves, so the master's traffic is a few messages a rank.
+
+A rank that has waited for long sends a StallQuery, and is told who is missing.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +18,9 @@ from collections.abc import Callable
 
 from meshkit.master.admission import Refusals
 from meshkit.master.bounded_dict import BoundedDict
-from meshkit.master.effects import CloseStream, Effect, LogEvent, SendMessage, refuse
+from meshkit.master.effects import NEWER_STREAM, CloseStream, Effect, LogEvent, SendMessage, refuse
 from meshkit.master.member import Member
-from meshkit.master.names import Name, Names
+from meshkit.master.names import JobName, Names
 from meshkit.master.rendezvous import ANY_RANK, Rendezvous, may_be_newcomer
 from meshkit.text import format_duration, printable
 from meshkit.v1 import master_pb2 as pb
@@ -22,7 +33,7 @@ _ONLY_BY_STEPS = (
     "Move this call into the loop, or remove it"
 )
 
-# A job's name, and a launch or a part that is enough by itself.
+# What tells rendezvous apart: the job's name, and Hello.launch or else Hello.part.
 _Key = tuple[str, str]
 
 
@@ -32,21 +43,28 @@ def _key(holder: pb.Hello | Rendezvous) -> _Key:
 
 @dataclasses.dataclass
 class _FailedJoin:
+    """A rendezvous that has failed, kept so that the launch's late ranks are told the same."""
+
     at: float
     refusal: pb.Refusal
     told: set[int]  # by Hello.process
 
 
 class Lobby:
+    """The processes that wait to form jobs."""
+
     def __init__(
         self, names: Names, refusals: Refusals, effects: list[Effect], form: Callable[[Rendezvous, float], None]
     ) -> None:
-        """`form` is given each rendezvous that is complete, and with it the streams of its joiners."""
+        """`form` is given each rendezvous that is complete, and takes over the streams of its ranks."""
         self.rendezvous: dict[_Key, Rendezvous] = {}
         self.joiners: dict[int, Member] = {}  # by connection
-        self._names, self._refusals, self._effects, self._form = names, refusals, effects, form
+        self._names = names
+        self._refusals = refusals
+        self._effects = effects
+        self._form = form
         self._failed: dict[_Key, _FailedJoin] = {}
-        # For each rank whose join has timed out since its launch last formed a job, when.
+        # By launch and rank: when its join timed out, if it has since the launch last formed a job.
         self._gave_up = BoundedDict[_Key, dict[int, float]]()
 
     @property
@@ -57,15 +75,17 @@ class Lobby:
         return self.rendezvous.get(_key(hello))
 
     def add(self, member: Member, now: float) -> None:
+        """Puts a process that has said hello into its launch's rendezvous."""
         hello, key = member.hello, _key(member.hello)
         assert member.connection is not None
         failure = self._failed.get(key)
-        if failure and hello.process not in failure.told and now - hello.process_age < failure.at:
+        began_at = now - hello.process_age
+        if failure and hello.process not in failure.told and began_at < failure.at:
             self._tell_of_failure(member, failure)
             return
         earlier = self.rendezvous[key].joiners.get(hello.joiner) if key in self.rendezvous else None
         if earlier and earlier.connection is not None:
-            self._effects.append(refuse(earlier.connection, "the rank has opened a newer stream"))
+            self._effects.append(refuse(earlier.connection, NEWER_STREAM))
             self.remove(earlier.connection)
         if member.rank == ANY_RANK and hello.slot.HasField("rank") and hello.slot.rank < hello.world_size:
             member.rank = hello.slot.rank  # its script has been told so, by a job that has ended since
@@ -94,12 +114,13 @@ class Lobby:
             rendezvous.peers[member.hello.joiner] = message.peer_info
             if rendezvous.ready:
                 self._advance(rendezvous, now)
-        # The earliest joiner gives the warnings for all.
-        elif message.stall_query.final or (message.HasField("stall_query") and member is rendezvous.first):
-            report = self._stall_report(member, rendezvous, now)
-            report.final = message.stall_query.final
-            self._effects.append(SendMessage(connection, pb.ToRank(stall_report=report)))
-            if report.final:
+        elif message.HasField("stall_query"):
+            is_final = message.stall_query.final
+            if is_final or member is rendezvous.first:  # the earliest rank prints the warnings for all
+                report = self._stall_report(member, rendezvous, now)
+                report.final = is_final
+                self._effects.append(SendMessage(connection, pb.ToRank(stall_report=report)))
+            if is_final:
                 key = _key(rendezvous)
                 self._gave_up.remember(key, self._gave_up.get(key, {}) | {member.rank: now})
 
@@ -114,10 +135,10 @@ class Lobby:
                 del self._failed[key]
 
     def _advance(self, rendezvous: Rendezvous, now: float) -> None:
-        """Takes a rendezvous as far as the holder of its name allows."""
+        """Takes a rendezvous through the steps of joining, as far as its ranks and the holder of its name allow."""
         running = self._names.open_to(rendezvous.first.hello)
-        if running and running.elastic and not running.elastic.ending and rendezvous.may_be_newcomers:
-            for connection in self._empty(rendezvous):
+        if running and running.elastic and not running.elastic.completion and rendezvous.may_be_newcomers:
+            for connection in self._disband(rendezvous):
                 self._effects.append(
                     CloseStream(connection)
                 )  # they got here before the job did, and come again as newcomers
@@ -132,11 +153,11 @@ class Lobby:
         elif not rendezvous.has_asked_for_peers:
             rendezvous.ask_for_peer_info()
         elif rendezvous.ready:
-            self._empty(rendezvous)
+            self._disband(rendezvous)
             self._gave_up.pop(_key(rendezvous), None)
             self._form(rendezvous, now)
 
-    def _empty(self, rendezvous: Rendezvous) -> list[int]:
+    def _disband(self, rendezvous: Rendezvous) -> list[int]:
         """Forgets a rendezvous, and returns the connections of its joiners."""
         del self.rendezvous[_key(rendezvous)]
         connections = [member.connection for member in rendezvous.joiners.values() if member.connection is not None]
@@ -147,7 +168,7 @@ class Lobby:
     def _fail(self, rendezvous: Rendezvous, refusal: pb.Refusal, now: float) -> _FailedJoin:
         failure = self._failed[_key(rendezvous)] = _FailedJoin(now, refusal, set())
         self._effects.append(LogEvent("join_failed", rendezvous.job, f"join failed: {refusal.reason}"))
-        self._empty(rendezvous)
+        self._disband(rendezvous)
         for member in rendezvous.joiners.values():
             self._tell_of_failure(member, failure)
         return failure
@@ -158,6 +179,7 @@ class Lobby:
         self._effects.append(SendMessage(member.connection, pb.ToRank(refusal=failure.refusal)))
 
     def _stall_report(self, member: Member, rendezvous: Rendezvous, now: float) -> pb.StallReport:
+        """Says who is missing from a rendezvous, and why if the master can tell."""
         hello = member.hello
         # Whoever gave up before this process began belongs to an earlier launch.
         began_at = member.registered_at - hello.process_age
@@ -169,11 +191,11 @@ class Lobby:
         if refusal := self._refusals.describe(hello.job, report.missing, now):
             report.text += f". {refusal}"
             report.is_explained = True
-        elif ending := self._names.ending_of(hello):
+        elif completion := self._names.completion_of(hello):
             report.is_explained = True
-            ago = format_duration(now - ending.at)
+            ago = format_duration(now - completion.at)
             report.text += f". A job of that name finished {ago} ago: if this process is a replacement, end it"
-        elif rival := next((other for other in rivals if Name.of(other) == Name.of(hello)), None):
+        elif rival := next((other for other in rivals if JobName.of(other) == JobName.of(hello)), None):
             report.text += (
                 f". Rank {rival.first.rank} ({rival.first.process}) waits under that name too, but its launch is "
                 f"{_describe(rival.launch)}, and this one is {_describe(hello.launch)}. Two launches never form one job"

@@ -1,4 +1,14 @@
-"""What the master knows of one rank, and when its absence counts as a loss."""
+"""What the master knows of one rank, and the rules by which its absence becomes a loss.
+
+A rank is absent once its stream has ended without a goodbye. Liveness is HTTP/2 pings, which gRPC answers without the
+GIL, so a stream ends at once if the process dies, and within `liveness_timeout` if it freezes or is cut off.
+
+- If its port then refuses, the process is gone, and the rank is lost after a second.
+- Otherwise it is lost `liveness_timeout` after it was last heard.
+- If the rank that waits for it was away too, the fault may be the master's, so the time counts from that one's return.
+- Behind a proxy, the end of a stream proves nothing and the master may be unable to reach the port. There a waiting
+  peer probes the port, and the time counts from its first silence.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +25,10 @@ RECONNECT_GRACE = 1.0
 
 
 class Loss(NamedTuple):
-    """How a job has lost a rank."""
+    """The way in which a job has lost a rank."""
 
     kind: pb.Departure.Kind
-    # Completes a sentence about the rank.
+    # A phrase that follows the rank's name, such as "is gone".
     cause: str
 
     def of(self, rank: int) -> pb.Departure:
@@ -31,46 +41,54 @@ LEFT_OUT = Loss(pb.Departure.LOST, "was gone or silent when the others regrouped
 
 @dataclasses.dataclass(eq=False)
 class Member:
+    """One rank of a job, or a process that wants to be one. Each new stream of the rank's gets a new Member."""
+
     rank: int
     hello: pb.Hello = dataclasses.field(default_factory=pb.Hello)
+    # None while it has no stream.
     connection: int | None = None
     # The IP address that its stream came from.
     source: str = ""
     peer_info: pb.PeerInfo = dataclasses.field(default_factory=pb.PeerInfo)
+
+    # When its stream began, and when its last message came.
     registered_at: float = -math.inf
     heard_at: float = -math.inf
-    # Minus infinity for a rank that this master has never seen.
+    # When its stream ended. Minus infinity for a rank that this master has never seen.
     dropped_at: float = -math.inf
+    # What the last probe of its port found while it was absent.
     port_state: PortState | None = None
     next_port_probe: float = math.inf
     # A watch on its port has seen its process end.
     has_ended: bool = False
-    # Behind a proxy, only its peers can tell whether it lives. Since when they have had no answer at its port.
+    # Behind a proxy: since when its peers have had no answer at its port.
     silent_since: float = math.inf
-    # A rank that registers again first repeats what it knows. Until it has, that knowledge may be missing here.
+    # Whether it has repeated the views and departures that it knows, as a rank does after it has registered again.
     caught_up: bool = False
     # Set once, for good, when it leaves the job.
     departure: pb.Departure | None = None
-    # Until then it may commit steps, wherever it is.
+    # When its lease runs out. Until then it may commit steps, connected or not.
     leased_until: float = -math.inf
 
-    # Its first wait, which holds any others.
+    # The wait that it has reported, with any further ones inside; when the longest began; and when the report came.
     wait: pb.Wait | None = None
     waiting_since: float = 0.0
     reported_at: float = 0.0
+    # When a survey last asked it in vain, its last answer to any, and when that came.
     asked_at: float = -math.inf
     rank_state: pb.RankState | None = None
     answered_at: float = -math.inf
 
     @property
     def process(self) -> str:
+        """Its host and pid, for messages."""
         if not self.hello.pid:
             return "not registered"
         return f"{printable(self.hello.host, 255)}, pid {self.hello.pid}"
 
     @property
     def is_silent(self) -> bool:
-        """Whether the last probe is unanswered."""
+        """Whether it has left a survey unanswered, and has said nothing of itself since."""
         return self.answered_at < self.asked_at
 
     @property
@@ -79,7 +97,7 @@ class Member:
         return self.connection is not None and not self.departure
 
     def loss(self, liveness_timeout: float) -> Loss:
-        """What its absence comes down to."""
+        """Returns the loss that its absence amounts to: a death, or a silence."""
         if self.seems_dead(liveness_timeout):
             return DIED
         silence = format_duration(liveness_timeout)
@@ -92,7 +110,7 @@ class Member:
         return self.port_state is PortState.REFUSED
 
     def lost_at(self, liveness_timeout: float, witness_since: float) -> float:
-        """When this absent rank counts as lost, to a witness that has been connected since the given time."""
+        """Returns when this absent rank counts as lost, if a rank that waits has been connected since that time."""
         if self.peer_info.behind_proxy and self.port_state is not PortState.REFUSED:
             # Only after the next probe, which may yet find it.
             return max(self.silent_since, witness_since) + liveness_timeout + RECONNECT_GRACE
@@ -104,11 +122,11 @@ class Member:
         return max(self.dropped_at + RECONNECT_GRACE, self.heard_at + liveness_timeout)
 
     def forgotten_at(self, liveness_timeout: float, started_at: float) -> float:
-        """When an attempt with no connected rank need wait no longer for this one. It can register again later."""
+        """Returns when an attempt without connected ranks stops waiting for this one, which may still come back."""
         if self.peer_info.behind_proxy:
             return max(self.dropped_at, started_at) + liveness_timeout
         return self.lost_at(liveness_timeout, started_at)
 
 
-# Takes the place of each member that left an elastic job some views ago, so that a job may lose any number.
+# Stands for every member that left an elastic job some views ago, so that the job's memory does not grow with losses.
 RETIRED = Member(0, departure=pb.Departure(kind=pb.Departure.LOST, cause="was left out when the others regrouped"))

@@ -30,43 +30,46 @@ SUPERSEDED = Loss(pb.Departure.STOPPED, "belongs to an attempt that another has 
 _TIME_TO_END = 5.0
 
 
-class Name(NamedTuple):
-    """What makes processes one job. Launches that nobody has named each have a name of their own."""
+class JobName(NamedTuple):
+    """What makes processes one job: the name that the user chose, or else their launch."""
 
     job: str
     launch: str
 
     @classmethod
-    def of(cls, holder: pb.Hello | Attempt | Rendezvous) -> Name:
+    def of(cls, holder: pb.Hello | Attempt | Rendezvous) -> JobName:
         return cls(holder.job, "" if holder.is_named else holder.launch)
 
 
 class Obstacle(NamedTuple):
-    """Why a full set of ranks cannot form a job."""
+    """Why a full set of ranks cannot form a job. Unless it is final, they wait."""
 
     text: str
     is_final: bool = False
 
 
 class Names:
+    """Applies those rules to one master's attempts."""
+
     def __init__(self, attempts: Mapping[bytes, Attempt], liveness_timeout: float, may_have_predecessor: bool) -> None:
         """`attempts` is the master's own table, and `liveness_timeout` its own setting. Its clock starts at 0."""
         self._attempts = attempts
-        self._liveness_timeout, self._may_have_predecessor = liveness_timeout, may_have_predecessor
-        # The key and the number of the last attempt that was formed or leased here.
-        self._latest = BoundedDict[Name, tuple[bytes, int]]()
+        self._liveness_timeout = liveness_timeout
+        self._may_have_predecessor = may_have_predecessor
+        # By name: the key and the number of the last attempt that was formed or leased here.
+        self._latest = BoundedDict[JobName, tuple[bytes, int]]()
         # For a name whose last attempt ran under steps(): how that finished, or None if it lost all its ranks.
-        self._endings = BoundedDict[Name, Completion | None]()
+        self._completions = BoundedDict[JobName, Completion | None]()
         # The keys of the attempts under a chosen name that were over here.
         self._over = BoundedDict[bytes, None]()
 
     # ---- Newcomers ----
 
     def open_to(self, hello: pb.Hello) -> Attempt | None:
-        """The running attempt that a process would enter, if its first call were steps()."""
+        """Returns the running attempt that a process would enter, if its first call were steps()."""
         if not protocol.is_identified(hello):
             return None
-        for attempt in self._under(Name.of(hello)):
+        for attempt in self._under(JobName.of(hello)):
             if attempt.elastic and hello.launch in ("", attempt.launch) and _living(attempt):
                 return attempt
         return None
@@ -74,31 +77,31 @@ class Names:
     def shuts_out(self, rendezvous: Rendezvous, now: float) -> bool:
         """Whether processes that have made a call before steps() wait for ranks that are in the running job."""
         running = self.open_to(rendezvous.first.hello)
-        if not (running and running.elastic) or running.elastic.ending or rendezvous.may_be_newcomers:
+        if not (running and running.elastic) or running.elastic.completion or rendezvous.may_be_newcomers:
             return False
         members = _living(running)
         # The job's own processes, or their children, may be making a second group.
         joiners = [member.hello for member in rendezvous.joiners.values()]
-        if {m.hello.process for m in members} & {hello.process for hello in joiners} or (
-            {m.hello.rank for m in members if m.hello.rank >= 0} & {hello.rank for hello in joiners}
-        ):
+        shares_a_process = {m.hello.process for m in members} & {hello.process for hello in joiners}
+        shares_a_rank = {m.hello.rank for m in members if m.hello.rank >= 0} & {hello.rank for hello in joiners}
+        if shares_a_process or shares_a_rank:
             return False
         running.ping(now)
         return any(member.heard_at > rendezvous.first.registered_at + _TIME_TO_END for member in members)
 
-    def ending_of(self, hello: pb.Hello) -> Completion | None:
-        """How the last attempt under a process's name has finished, or begun to."""
+    def completion_of(self, hello: pb.Hello) -> Completion | None:
+        """Returns how the last attempt under a process's name has finished, or has begun to."""
         if not protocol.is_identified(hello):
             return None
-        for attempt in self._under(Name.of(hello)):
-            return attempt.elastic.ending if attempt.elastic else None
-        return self._endings.get(Name.of(hello))
+        if attempts := self._under(JobName.of(hello)):
+            return attempts[0].elastic.completion if attempts[0].elastic else None
+        return self._completions.get(JobName.of(hello))
 
     # ---- Starting anew ----
 
     def obstacle(self, rendezvous: Rendezvous, now: float) -> Obstacle | None:
-        """What keeps a full rendezvous from forming, by rules 2 and 4."""
-        for attempt in self._under(Name.of(rendezvous)):
+        """Returns what keeps a full rendezvous from forming, by rules 2 and 4."""
+        for attempt in self._under(JobName.of(rendezvous)):
             is_exclusive = attempt.is_named or not attempt.launch or attempt.leased_until() > -math.inf
             if is_exclusive and (obstacle := _held_by(attempt, rendezvous, now)):
                 return obstacle
@@ -112,30 +115,30 @@ class Names:
             wait = self._earlier_leases_end(first)
         return Obstacle(_just_started(wait - now)) if now < wait else None
 
-    def has_lost_all(self, name: Name) -> bool:
+    def has_lost_all(self, name: JobName) -> bool:
         """Whether the last attempt under a name ran under steps(), and did not finish."""
-        for attempt in self._under(name):
-            return attempt.elastic is not None and attempt.elastic.ending is None
-        return name in self._endings and self._endings[name] is None
+        if attempts := self._under(name):
+            return attempts[0].elastic is not None and attempts[0].elastic.completion is None
+        return name in self._completions and self._completions[name] is None
 
-    def note_formed(self, name: Name, key: bytes) -> int:
-        """Returns the new attempt's number."""
+    def note_formed(self, name: JobName, key: bytes) -> int:
+        """Records a new attempt under a name, and returns its number."""
         number = self._latest.get(name, (b"", 0))[1] + 1
         self._latest.remember(name, (key, number))
-        self._endings.pop(name, None)
+        self._completions.pop(name, None)
         return number
 
     def note_over(self, attempt: Attempt) -> None:
-        name = Name.of(attempt)
+        name = JobName.of(attempt)
         if attempt.is_named:
             self._over.remember(attempt.key, None)
         if attempt.elastic and self._is_latest(name, attempt.key):
-            self._endings.remember(name, attempt.elastic.ending)
+            self._completions.remember(name, attempt.elastic.completion)
 
     def has_started_anew(self, hello: pb.Hello) -> bool:
         """Whether a rank that comes back belongs to an attempt that a later one has replaced."""
         # While its lease lasts, no later one can have committed a step.
-        return not self._is_latest(Name.of(hello), hello.resume.attempt) and hello.resume.lease_left <= 0
+        return not self._is_latest(JobName.of(hello), hello.resume.attempt) and hello.resume.lease_left <= 0
 
     def has_lost_its_name(self, hello: pb.Hello) -> bool:
         """Whether this master has itself given up a rank's attempt. One that it has never seen may be the true one."""
@@ -143,7 +146,7 @@ class Names:
 
     # ---- Leases ----
 
-    def lease(self, attempt: Attempt, member: Member, request: pb.Lease, now: float) -> None:
+    def grant_lease(self, attempt: Attempt, member: Member, request: pb.Lease, now: float) -> None:
         """Answers a member's request for a lease, by rules 3 and 4."""
         if member.departure:
             return
@@ -163,7 +166,8 @@ class Names:
 
     def _choose_holder(self, asker: Attempt, now: float) -> None:
         """Gives a name's leases to the attempt that has had them last, and stops the others."""
-        name, processes = Name.of(asker), {member.hello.process for member in asker.in_view}
+        name = JobName.of(asker)
+        processes = {member.hello.process for member in asker.in_view}
         others = [attempt for attempt in self._under(name) if attempt.elastic and attempt is not asker]
         # A process is in one loop at a time, so an attempt is over whose members have all come to this one.
         rivals = [asker, *(attempt for attempt in others if _living(attempt, but=processes))]
@@ -173,25 +177,25 @@ class Names:
         for attempt in rivals:
             if attempt is not holder:
                 for member in attempt.in_view:
-                    attempt.lose(member, SUPERSEDED, now, started_anew(attempt.job))
+                    attempt.lose(member, SUPERSEDED, now, describe_restart(attempt.job))
 
     def _may_have_been_leased(self, hello: pb.Hello) -> bool:
         """Whether an earlier master may have given other processes a lease for a process's name."""
         return self._may_have_predecessor and protocol.needs_lease(hello) and not hello.is_self_contained
 
     def _earlier_leases_end(self, hello: pb.Hello) -> float:
-        """When the leases that an earlier master gave to a process's job have run out, on this master's clock."""
+        """Returns when an earlier master's leases for a process's job have run out, on this master's clock."""
         return min(protocol.LONGEST_LEASE, max(self._liveness_timeout, hello.liveness_timeout))
 
-    def _under(self, name: Name) -> list[Attempt]:
-        """The attempts with a name, the newest first."""
-        return [attempt for attempt in reversed(list(self._attempts.values())) if Name.of(attempt) == name]
+    def _under(self, name: JobName) -> list[Attempt]:
+        """Returns the attempts with a name, the newest first."""
+        return [attempt for attempt in reversed(list(self._attempts.values())) if JobName.of(attempt) == name]
 
-    def _is_latest(self, name: Name, key: bytes) -> bool:
+    def _is_latest(self, name: JobName, key: bytes) -> bool:
         return self._latest.get(name, (key, 0))[0] == key
 
 
-def started_anew(job: str) -> str:
+def describe_restart(job: str) -> str:
     return f"job '{printable(job)}' has started anew while this rank was out of touch, so this one must not go on"
 
 
@@ -203,12 +207,12 @@ def _just_started(seconds: float) -> str:
 
 
 def _living(attempt: Attempt, but: Collection[int] = ()) -> list[Member]:
-    """The members that are not known to have left, less those in the given processes."""
+    """Returns the members that are not known to have left, except those in the processes `but`."""
     return [member for member in attempt.in_view if not member.departure and member.hello.process not in but]
 
 
 def _held_by(attempt: Attempt, rendezvous: Rendezvous, now: float) -> Obstacle | None:
-    """What an attempt has against a new one under its name. Its own processes may make a second group."""
+    """Returns why an attempt stands in the way of a new one under its name. Its own processes may make a second."""
     processes = {joiner.hello.process for joiner in rendezvous.joiners.values()}
     others = _living(attempt, but=processes if protocol.is_identified(rendezvous.first.hello) else ())
     job = printable(attempt.job)
@@ -231,6 +235,6 @@ def _held_by(attempt: Attempt, rendezvous: Rendezvous, now: float) -> Obstacle |
     else:
         text = (
             f"another job without a name is running on this master ({holder}). "
-            "Name this one with MESHKIT_JOB or job=, the same on all its ranks"
+            "JobName this one with MESHKIT_JOB or job=, the same on all its ranks"
         )
     return Obstacle(text, is_final=True)

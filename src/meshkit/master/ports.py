@@ -1,4 +1,9 @@
-"""Looks at ranks' ports for the master, to learn whether their processes still exist."""
+"""Looks at ranks' ports for the master, to learn whether their processes still exist.
+
+A probe is one attempt to connect. A refusal suggests that the process has ended, but a firewall may refuse too. Where a
+quorum needs proof, the master holds an idle connection to the port instead. If that ends in good order and the port
+then refuses, the process is dead: no firewall does both.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +16,8 @@ from meshkit.master.effects import PortState, ProbePort, WatchPort
 
 _PROBE_TIMEOUT = 0.5
 # A dying process closes its connections a moment before its port.
-_CLOSING_TIME, _BETWEEN_LOOKS = 0.5, 0.01
+_CLOSING_TIME = 0.5
+_RETRY_INTERVAL = 0.01
 
 
 async def probe(port: ProbePort) -> PortState:
@@ -25,9 +31,10 @@ async def probe(port: ProbePort) -> PortState:
     return PortState.OPEN
 
 
-async def sees_end(watch: WatchPort, is_wanted: Callable[[], bool], clock: Callable[[], float], timeout: float) -> bool:
+async def await_process_end(watch: WatchPort, is_wanted: Callable[[], bool], clock: Callable[[], float], timeout: float) -> bool:
     """Holds a connection to a port. Returns True if that ends in good order and the port then refuses."""
-    ended_at = -math.inf  # in good order, as a crowded listener may end it too
+    # When the connection last ended in good order. That alone is no proof, since a crowded listener ends it too.
+    ended_at = -math.inf
     while is_wanted():
         try:
             reader, writer = await asyncio.wait_for(asyncio.open_connection(watch.host, watch.port), timeout)
@@ -40,7 +47,7 @@ async def sees_end(watch: WatchPort, is_wanted: Callable[[], bool], clock: Calla
             pass
         except (OSError, OverflowError, asyncio.TimeoutError):
             return False
-        await asyncio.sleep(_BETWEEN_LOOKS if clock() < ended_at + _CLOSING_TIME else _CLOSING_TIME)
+        await asyncio.sleep(_RETRY_INTERVAL if clock() < ended_at + _CLOSING_TIME else _CLOSING_TIME)
     return False
 
 

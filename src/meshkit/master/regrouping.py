@@ -1,4 +1,10 @@
-"""What steps() adds to an attempt: news of failures for all members, and the step and the newcomers of each view."""
+"""What steps() adds to an attempt: failure notices for all members, and the step and the newcomers of each view.
+
+- The first failure in a view is sent to every member at once, which also ends their waits in subgroups.
+- Each member then asks for the next view with a Regrouping. `views` decides when there can be one, and calls
+  `settle_members`, `drop_repeat_offender`, `plan` and `begin_view`, in that order.
+- The view carries the furthest step that any member has reached, so a commit that one rank has seen counts for all.
+"""
 
 from __future__ import annotations
 
@@ -22,22 +28,25 @@ if TYPE_CHECKING:
 
 # A step that fails this often, with no member lost, costs a member.
 _MOST_TRIES = 3
-# In one view, whose message lists them.
+# The most newcomers in one view, whose message lists them.
 _MOST_NEWCOMERS = 64
 _CHANGES_SHOWN = 5
 _MISSED_ADMISSION = Loss(pb.Departure.DIED, "is gone: it has missed its admission")
 
 
-class Elastic:
+class ElasticState:
+    """The state of an attempt that runs under steps()."""
+
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self.spares = Spares(attempt)
         # Set once a member has finished, unless the others then go on in a new view.
-        self.ending: Completion | None = None
-        # For people, the newest first.
+        self.completion: Completion | None = None
+        # The last changes of view, for people, the newest first.
         self.changes: collections.deque[str] = collections.deque(maxlen=_CHANGES_SHOWN)
         # The first failure in the view. All members are told, so that none waits for a rank that has turned away.
         self._failure_notice: pb.Departure | None = None
+        # The number of spares that the members were last told.
         self._spares_told = 0
         # The ranks that have raised since the job last got further, the earliest first.
         self._raised: list[tuple[Member, pb.Departure]] = []
@@ -62,22 +71,23 @@ class Elastic:
             if not self._failure_notice or (departure.group == WHOLE_JOB and departure.kind in LOSSES):
                 self._failure_notice = self._failure_notice or departure
                 attempt.tell_all(pb.ToRank(departure=departure))
-        elif departure.group == WHOLE_JOB and not self.ending:
-            self.ending = Completion.of(attempt, now)
+        elif departure.group == WHOLE_JOB and not self.completion:
+            self.completion = Completion.of(attempt, now)
 
     def on_goodbye(self, member: Member, departure: pb.Departure) -> None:
-        """Takes in how a script has ended, also one that had left the loop before."""
+        """Notes a script that has ended with an exception, also one that had left the loop before."""
         if departure.kind == pb.Departure.FAILED and len(self._raised) < _CHANGES_SHOWN:
             self._raised.append((member, departure))
 
     def root_cause(self) -> Hang | None:
-        """The exception that began the job's end, if the job has made no step since."""
-        attempt, view = self._attempt, self._attempt.views.last
+        """Returns the exception that began the job's end, if the job has made no step since."""
+        attempt = self._attempt
         waits = attempt.snapshot.waits.values() if attempt.snapshot else ()
-        known = [wait.regrouping.step for wait in waits if wait.HasField("regrouping")]
-        known += [m.departure.next_step for m in attempt.in_view if m.departure and m.departure.kind not in LOSSES]
-        known += [] if self._held_at is None else [self._held_at]
-        if not (self._raised and known and max(known) <= view.step):
+        steps = [wait.regrouping.step for wait in waits if wait.HasField("regrouping")]
+        steps += [m.departure.next_step for m in attempt.in_view if m.departure and m.departure.kind not in LOSSES]
+        if self._held_at is not None:
+            steps.append(self._held_at)
+        if not self._raised or not steps or max(steps) > attempt.views.last.step:
             return None
         member, departure = self._raised[0]
         return Hang(f"rank {member.rank} ({member.process}) {printable(departure.cause)}", [member.rank])
@@ -96,8 +106,9 @@ class Elastic:
 
     def settle_members(self, stall: Stall, now: float) -> None:
         """Lets go of the members that leave the loop while others go on, and gives up those that do not come."""
-        attempt, requests = self._attempt, {rank: waiter.wait.regrouping for rank, waiter in stall.waiters.items()}
-        # By loop: the furthest position of a rank that goes on. One that is behind may yet leave at the same place.
+        attempt = self._attempt
+        requests = {rank: waiter.wait.regrouping for rank, waiter in stall.waiters.items()}
+        # By loop: the furthest position of a rank that goes on. One that is behind may yet leave at the same step.
         going_on: dict[int, tuple[int, int]] = {}
         for request in requests.values():
             if request.HasField("step") and not request.is_leaving:
@@ -106,21 +117,21 @@ class Elastic:
             if request.is_leaving and going_on.get(request.loop, (-1, 0)) >= (request.step, request.tasks):
                 self._let_go(attempt.members[rank], request, stall, now)
         for rank, seconds in self._overdue(stall, now).items():
-            member, limit = (
-                attempt.members[rank],
-                f"the timeout of {format_duration(seconds)}" if seconds else "a timeout",
-            )
+            member = attempt.members[rank]
+            limit = f"the timeout of {format_duration(seconds)}" if seconds else "a timeout"
             cause = f"did not come within {limit} ({wording.describe_member(member)})"
             attempt.lose(member, Loss(pb.Departure.STOPPED, cause), now)
 
     def _let_go(self, member: Member, request: pb.Regrouping, stall: Stall, now: float) -> None:
-        attempt, ending = self._attempt, self.ending
+        """Takes a member that leaves the loop out of the job. It is sent a view without members."""
+        attempt = self._attempt
+        completion = self.completion
         attempt.send(member, pb.ToRank(next_view=pb.NextView(group=stall.wait.group)))
         attempt.depart(pb.Departure(rank=member.rank, cause="has left the loop", next_step=request.step), now)
-        self.ending = ending  # the job has not begun to finish
+        self.completion = completion  # the job has not begun to finish
 
     def _overdue(self, stall: Stall, now: float) -> dict[int, float]:
-        """The connected members that a timeout has passed by, each with that timeout if it is known."""
+        """Returns the connected members that have not asked for the view in time, each with the timeout or 0."""
         attempt = self._attempt
         absent = [rank for rank in stall.others() if attempt.members[rank].is_active]
         if not absent or not all(waiter.wait.HasField("regrouping") for waiter in stall.waiters.values()):
@@ -139,8 +150,8 @@ class Elastic:
             if now >= max(asked_at, attempt.members[rank].registered_at) + wait
         }
 
-    def thin_out(self, stall: Stall, now: float) -> bool:
-        """Gives up a member if all of them together keep failing. Returns whether any is left."""
+    def drop_repeat_offender(self, stall: Stall, now: float) -> bool:
+        """Gives up the member most often blamed, if the same members keep failing. Returns whether any is left."""
         attempt = self._attempt
         if self._retries(stall) < _MOST_TRIES:
             return True
@@ -157,53 +168,70 @@ class Elastic:
         return bool(stall.waiters)
 
     def plan(self, view: pb.NextView, stall: Stall, now: float) -> bool:
-        """Adds the step and the newcomers to the next view. Returns False while there can be none."""
+        """Adds the step and the newcomers to the next view. Returns False while there can be no view."""
         attempt, requests = self._attempt, _requests(stall)
-        step, last = _latest_step(requests), attempt.views.last
-        tasks = max((request.tasks for request in requests if request.step == step), default=0)
-        if step is not None and any(m.departure and m.departure.next_step == step + 1 for m in attempt.in_view):
-            step, tasks = step + 1, 0  # it has committed and left
+        last = attempt.views.last
+        step, tasks = self._furthest_position(requests)
+        self._held_at = step
         # A rank that was lost or has left the loop may explain a mismatch. If it is a bug, it will come again.
         if not stall.others():
             view.mismatch = next((request.mismatch for request in requests if request.mismatch), "")
-        self._held_at = step
-        room = min(request.at_most for request in requests) - len(requests)
+        newcomers = self._choose_newcomers(stall, step, bool(view.mismatch), now)
+        if newcomers is None:
+            return False
+        self.spares.choose(newcomers)
+        for rank, spare in enumerate(newcomers, last.frontier):
+            view.newcomers.append(spare.peer_info)
+            view.newcomers[-1].rank = rank
+        view.survivors.CopyFrom(pack_ranks([*stall.waiters, *(newcomer.rank for newcomer in view.newcomers)]))
+        view.is_elastic = True
+        view.retries = self._retries(stall)
+        if step is not None:
+            view.step, view.tasks = step, tasks
+        if view.step != last.step:
+            self._raised = [(member, departure) for member, departure in self._raised if departure.next_step >= view.step]
+        return True
+
+    def _furthest_position(self, requests: list[pb.Regrouping]) -> tuple[int | None, int]:
+        """Returns the furthest step that a member has reached, and the tasks finished since. None if none has state."""
+        step = _latest_step(requests)
+        if step is not None and any(m.departure and m.departure.next_step == step + 1 for m in self._attempt.in_view):
+            return step + 1, 0  # a member has committed, and then left
+        return step, max((request.tasks for request in requests if request.step == step), default=0)
+
+    def _choose_newcomers(self, stall: Stall, step: int | None, has_mismatch: bool, now: float) -> list[Member] | None:
+        """Returns the spares to admit, or None if the view must wait for more, or can never be."""
+        attempt, requests = self._attempt, _requests(stall)
+        vacancies = min(request.at_most for request in requests) - len(requests)
         # The members that this view gives a commit may leave the loop on it, and a newcomer would go on alone.
-        if view.mismatch or any(request.HasField("step") and request.step != step for request in requests):
-            room = 0
+        if has_mismatch or any(request.HasField("step") and request.step != step for request in requests):
+            vacancies = 0
         ready = sorted(self.spares.ready, key=lambda spare: not _is_founder(spare))
-        if step is None and not any(map(_is_founder, [*(w.member for w in stall.waiters.values()), *ready])):
-            room -= 1  # rank 0's replacement may be needed, and must then find a place
-        ready = ready[: max(0, min(room, _MOST_NEWCOMERS, MAX_WORLD_SIZE - last.frontier))]
+        members = [waiter.member for waiter in stall.waiters.values()]
+        if step is None and not any(map(_is_founder, [*members, *ready])):
+            vacancies -= 1  # one is kept for rank 0's replacement, which may be needed
+        vacancies = max(vacancies, 0)
+        chosen = ready[: min(vacancies, _MOST_NEWCOMERS, MAX_WORLD_SIZE - attempt.views.last.frontier)]
         if any(request.needs_founder for request in requests):
             if attempt.is_movable or not (attempt.is_named or attempt.launch):
                 reason = "no rank has the job's state, and this job takes in no replacement for its rank 0"
                 attempt.views.stop(stall, reason, now)
-                return False
-            ready = list(filter(_is_founder, self.spares.ready))[:1]
-            if not ready:
-                return False
-        wanted = min(request.at_least for request in requests)
-        if len(requests) + min(len(self.spares.ready), max(room, 0)) < wanted and not view.mismatch:
-            return False
-        self.spares.choose(ready)
-        for rank, spare in enumerate(ready, last.frontier):
-            view.newcomers.append(spare.peer_info)
-            view.newcomers[-1].rank = rank
-        view.survivors.CopyFrom(pack_ranks([*stall.waiters, *(newcomer.rank for newcomer in view.newcomers)]))
-        view.is_elastic, view.retries = True, self._retries(stall)
-        if step is not None:
-            view.step, view.tasks = step, tasks
-        if view.step != last.step:
-            self._raised = [entry for entry in self._raised if entry[1].next_step >= view.step]
-        return True
+                return None
+            chosen = [spare for spare in ready if _is_founder(spare)][:1]
+            if not chosen:
+                return None
+        min_size = min(request.at_least for request in requests)
+        if len(requests) + min(len(ready), vacancies) < min_size and not has_mismatch:
+            return None
+        return chosen
 
     def forget_last_view(self) -> None:
-        self._failure_notice = self.ending = self._held_at = None
+        self._failure_notice = self.completion = self._held_at = None
 
     def begin_view(self, view: pb.NextView, dropped: list[Member], now: float) -> None:
         """Admits the newcomers of a view that has just been made."""
-        attempt, newcomers = self._attempt, self.spares.take()
+        attempt = self._attempt
+        newcomers = self.spares.take()
         for member, peer_info in zip(newcomers, view.newcomers, strict=True):
             member.rank, member.peer_info = peer_info.rank, peer_info
             attempt.register(member, now)
@@ -215,11 +243,12 @@ class Elastic:
             attempt.send(member, pb.ToRank(formed=formed))
 
     def _retries(self, stall: Stall) -> int:
-        """How often in a row the step has failed with no member lost."""
+        """Returns how often in a row the step has failed with no member lost."""
         last, requests = self._attempt.views.last, _requests(stall)
         if stall.others() or not any(request.failed for request in requests):
             return 0
-        return 1 + last.retries * (_latest_step(requests) == (last.step if last.HasField("step") else None))
+        last_step = last.step if last.HasField("step") else None
+        return last.retries + 1 if _latest_step(requests) == last_step else 1
 
     def _tell_of_spares(self) -> None:
         if self._spares_told != len(self.spares.ready):
@@ -240,6 +269,7 @@ class Elastic:
 
 
 def _is_founder(member: Member) -> bool:
+    """Whether a process is rank 0 or its replacement, whose state is the job's first."""
     return member.hello.slot.rank == 0
 
 

@@ -1,4 +1,4 @@
-"""The processes of one launch that wait to form a job."""
+"""The ranks of one launch that wait to form a job, and the checks that they belong together."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from meshkit.text import name_ranks, printable
 from meshkit.v1 import master_pb2 as pb
 
 ANY_RANK = -1
-# The time that the end of a stream may take to get here.
+# The seconds that the end of a stream may take to reach the master.
 _ENDING_TIME = 2.0
 
 
@@ -28,30 +28,33 @@ def _introduce(member: Member) -> str:
 
 
 def _are_strangers(one: pb.Hello, other: pb.Hello) -> bool:
-    """For processes on one host. A script that has started workers may be a rank beside them, and has no family."""
+    """Whether two processes on one host were started by different users or by different parent scripts.
+
+    A script that has started workers may be a rank beside them, and has no family.
+    """
     return one.user != other.user or len({one.descent.family, other.descent.family} - {0}) > 1
 
 
 class Rendezvous:
-    """Collects a full set of ranks, then the addresses of each.
-
-    Ranks open their ports only once the set is full, because only then is it known
-    whether the job spans several hosts or can stay on loopback.
-    """
+    """Collects a full set of ranks, and then the address of each. `lobby` has the steps."""
 
     def __init__(self, first: pb.Hello, effects: list[Effect]) -> None:
-        self.job, self.launch, self.is_named = first.job, first.launch, first.is_named
-        self.part, self.world_size = first.part, first.world_size
+        self.job = first.job
+        self.is_named = first.is_named
+        self.launch = first.launch
+        self.part = first.part
+        self.world_size = first.world_size
         self.full_at = math.inf
         # For people: why the full set has to wait.
         self.obstacle = ""
         self.has_asked_for_peers = False
         self.joiners: dict[int, Member] = {}  # by Hello.joiner, in order of arrival
         self.peers: dict[int, pb.PeerInfo] = {}  # likewise
-        self._claimed: dict[int, Member] = {}
-        self._contested_at: dict[int, float] = {}  # by rank
-        # By host: the joiners that have a descent.
-        self._by_hand: dict[int, list[Member]] = collections.defaultdict(list)
+        self._by_rank: dict[int, Member] = {}
+        # By rank: when its own process first asked for it a second time.
+        self._contested_at: dict[int, float] = {}
+        # By host: the joiners that neither a launcher nor a name identifies.
+        self._started_by_hand: dict[int, list[Member]] = collections.defaultdict(list)
         self._effects = effects
 
     @property
@@ -84,15 +87,15 @@ class Rendezvous:
 
     def is_too_early(self, hello: pb.Hello, now: float) -> bool:
         """Whether the rank is held by the same process, which may have given up that join and be trying again."""
-        rival = self._claimed.get(hello.rank)
+        rival = self._by_rank.get(hello.rank)
         if rival is None or rival.hello.process != hello.process:
             return False
         return now < self._contested_at.setdefault(hello.rank, now) + _ENDING_TIME
 
     def conflict(self, newcomer: Member) -> pb.Refusal | None:
-        """Why the attempt cannot form with `newcomer` in it, if it cannot."""
+        """Returns why the job cannot form with `newcomer` in it, or None if it can."""
         first = next(iter(self.joiners.values()), None)
-        rival = self._claimed.get(newcomer.rank)
+        rival = self._by_rank.get(newcomer.rank)
         if first and newcomer.hello.world_size != self.world_size:
             reason = (
                 f"the ranks disagree about the world size: rank {first.rank} {_introduce(first)} says "
@@ -106,7 +109,7 @@ class Rendezvous:
                 f"{_introduce(newcomer)}. Give each its own rank"
             )
             ranks = {rival.rank}
-        elif stranger := next((m for m in self._neighbours(newcomer) if _are_strangers(m.hello, newcomer.hello)), None):
+        elif stranger := next((m for m in self._host_mates(newcomer) if _are_strangers(m.hello, newcomer.hello)), None):
             reason = (
                 f"rank {stranger.rank} {_introduce(stranger)} and rank {newcomer.rank} {_introduce(newcomer)} were "
                 "started by different users or parent processes, with one MASTER_PORT. If they are one job, name it"
@@ -123,20 +126,21 @@ class Rendezvous:
     def add(self, member: Member, now: float) -> None:
         self.joiners[member.hello.joiner] = member
         member.registered_at = now
-        self._neighbours(member).append(member)
+        self._host_mates(member).append(member)
         if self.full:
             self.full_at = now
         if member.rank != ANY_RANK:
-            self._claimed[member.rank] = member
+            self._by_rank[member.rank] = member
 
     def remove(self, member: Member) -> None:
         del self.joiners[member.hello.joiner]
         with contextlib.suppress(ValueError):
-            self._neighbours(member).remove(member)
-        self._claimed.pop(member.rank, None)
+            self._host_mates(member).remove(member)
+        self._by_rank.pop(member.rank, None)
         self._contested_at.pop(member.rank, None)
         self.peers.clear()
-        self.obstacle, self.has_asked_for_peers = "", False
+        self.obstacle = ""
+        self.has_asked_for_peers = False
 
     def ask_for_peer_info(self) -> None:
         self.has_asked_for_peers = True
@@ -146,7 +150,7 @@ class Rendezvous:
             self._effects.append(SendMessage(member.connection, listen))
 
     def roster(self) -> list[Member]:
-        """Every joiner in rank order. Those without a rank get the free ones, a host at a time."""
+        """Returns the joiners in rank order, after giving the free ranks to those without one, a host at a time."""
         unranked = [member for member in self.joiners.values() if member.rank == ANY_RANK]
         unranked.sort(key=lambda member: (member.hello.host, member.hello.host_id))
         for member, rank in zip(unranked, self._unclaimed(), strict=True):
@@ -162,7 +166,7 @@ class Rendezvous:
         return members
 
     def stall_report(self, gave_up: Collection[int] = ()) -> pb.StallReport:
-        """The ranks that `gave_up` waiting did come, and so are not at fault."""
+        """Says who is missing. The ranks that `gave_up` waiting did come, and so are not at fault."""
         text = f"{len(self.joiners)} of {self.world_size} ranks have joined job '{printable(self.job)}'"
         if self.obstacle:
             missing = []
@@ -170,18 +174,20 @@ class Rendezvous:
         elif self.full:
             missing = [m.rank for key, m in self.joiners.items() if key not in self.peers and m.rank >= 0]
             text += f", but {name_ranks(missing) if missing else 'some'} stopped answering"
-        elif len(self._claimed) == len(self.joiners):
+        elif len(self._by_rank) == len(self.joiners):
             left = {rank for rank in self._unclaimed() if rank in gave_up}
             missing = [rank for rank in self._unclaimed() if rank not in left]
-            text += f"; {name_ranks(left)} gave up waiting" if left else ""
-            text += f"; waiting for {name_ranks(missing)}" if missing else ""
+            if left:
+                text += f"; {name_ranks(left)} gave up waiting"
+            if missing:
+                text += f"; waiting for {name_ranks(missing)}"
         else:
             missing = []
         return pb.StallReport(text=text, missing=missing[:1024])
 
-    def _neighbours(self, member: Member) -> list[Member]:
-        """The joiners on its host, if nothing but a meeting place says that they are of its launch."""
-        return self._by_hand[member.hello.host_id] if member.hello.HasField("descent") else []
+    def _host_mates(self, member: Member) -> list[Member]:
+        """Returns the joiners on a member's host, if only their common MASTER_PORT says that they are one launch."""
+        return self._started_by_hand[member.hello.host_id] if member.hello.HasField("descent") else []
 
     def _unclaimed(self) -> list[int]:
-        return [rank for rank in range(self.world_size) if rank not in self._claimed]
+        return [rank for rank in range(self.world_size) if rank not in self._by_rank]

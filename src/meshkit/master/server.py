@@ -1,4 +1,8 @@
-"""The gRPC shell: feeds the state machine with streams and time, and carries out its effects."""
+"""The master's gRPC shell: it feeds the state machine with messages and the time, and carries out its effects.
+
+Everything runs on one event loop. Each stream begins with the proofs of `admission`. Its opening message then makes it
+either one request with its answer, or a stream that lasts for as long as its process takes part.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import asyncio
 import collections
 import contextlib
 import dataclasses
+import functools
 import gc
 import itertools
 import logging
@@ -26,14 +31,18 @@ from meshkit.errors import ConfigError
 from meshkit.master import job_status, ports
 from meshkit.master.admission import Admission, admit
 from meshkit.master.effects import EVENTS, CloseStream, LogEvent, ProbePort, SendMessage, WatchPort
-from meshkit.master.state_machine import DEFAULT_MAX_JOBS, Master
+from meshkit.master.state_machine import Master
+from meshkit.master.listening import MasterConfig
+from meshkit.master import listening
+from meshkit.master.outboxes import Outboxes
+from meshkit.watching.analysis.report_writer import ReportWriter
 from meshkit.process import grpc_setup
 from meshkit.settings import MIN_MESSAGE_SIZE
 from meshkit.text import printable
 from meshkit.v1 import master_pb2 as pb
 from meshkit.watching import reports
 from meshkit.watching.analysis.postmortem import Postmortems
-from meshkit.watching.analysis.trace_collector import Traces
+from meshkit.watching.analysis.trace_collector import TraceCollector
 
 if TYPE_CHECKING:
     from meshkit.master.services.store_service import StoreService
@@ -43,50 +52,26 @@ if TYPE_CHECKING:
 _log = logging.getLogger("meshkit.master")
 
 _TICK = 0.05
-_PROBE_TIMEOUT = 0.4
-# For a stream's proofs. A crowd of joiners may keep either end busy.
+_SURVEY_POLL = 0.01
+# The time that a stream has for its proofs. A crowd of joiners may keep either end busy.
 _AUTH_TIMEOUT = 30.0
 # A master that is told to stop gives ranks that were told the same this long to end, so that it can report on them.
 _LAST_LOOK = 0.5
-# Relayed bytes beyond this are dropped; their senders send them again.
-_RELAY_BACKLOG = 48 << 20
-_PENDING_STREAMS = 1 << 20
-DEFAULT_STORE_QUOTA = 256 << 20
+
 # All stores together may hold this many times what one may.
 _FULL_STORES = 8
 _NO_STORES = "it is the embedded master of one job, and a store needs a meshkit-master"
 _CLIENT_HAS_GONE = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
-    host: str
-    port: int
-    max_message_size: int
-    liveness_timeout: float
-    # Empty to let in whoever can reach the port.
-    secret: str = dataclasses.field(repr=False)
-    # For an embedded master: what else admits the ranks of its launch, and the job and the launch that it serves.
-    ticket: str = dataclasses.field(default="", repr=False)
-    only_job: str | None = None
-    only_launch: str | None = None
-    tls_cert: str | None = None
-    tls_key: str | None = None
-    state_dir: str | None = None
-    # As the setting.
-    report_dir: str | None = None
-    store_quota: int = DEFAULT_STORE_QUOTA
-    max_jobs: int = DEFAULT_MAX_JOBS
-    max_connections: int = 65536
-    # An embedded master has none, and so also runs on a Python that was built without SQLite.
-    has_stores: bool = True
 
 
-class _Clock:
-    """Time that stands still while this process is frozen, so that its own pause is held against no rank."""
+class _PausableClock:
+    """A clock that stands still while this process is frozen, so that its own pause counts against no rank."""
 
     def __init__(self) -> None:
-        self._now, self._read_at = 0.0, time.monotonic()
+        self._now = 0.0
+        self._read_at = time.monotonic()
 
     def __call__(self) -> float:
         read_at = time.monotonic()
@@ -95,7 +80,7 @@ class _Clock:
         return self._now
 
 
-def _open_stores(config: Config) -> StoreService:
+def _open_stores(config: MasterConfig) -> StoreService:
     from meshkit.master.services.store_database import Stores
     from meshkit.master.services.store_service import StoreService
 
@@ -104,7 +89,9 @@ def _open_stores(config: Config) -> StoreService:
 
 
 class Server:
-    def __init__(self, config: Config) -> None:
+    """One master process: its state machine, its services, and the gRPC server in front of them."""
+
+    def __init__(self, config: MasterConfig) -> None:
         self.master = Master(
             config.max_message_size,
             config.only_job,
@@ -114,25 +101,18 @@ class Server:
             may_have_predecessor=config.port != 0,  # no job can be waiting for a port that is only now being picked
         )
         self.store_service = _open_stores(config) if config.has_stores else None
-        self.streams_served = self.relayed_bytes = 0
+        self.outboxes = Outboxes()
         self.events: collections.Counter[str] = collections.Counter(dict.fromkeys(EVENTS, 0))
         self.config = config
         # Makes a link that opens the status page, if one is served.
         self.page_link: Callable[[], str] | None = None
-        self.clock = _Clock()
-        self._outboxes: dict[int, asyncio.Queue[pb.ToRank | None]] = {}
-        self._stream_numbers = itertools.count()
-        self._relay_backlog = 0
+        self.clock = _PausableClock()
         self._tasks: set[asyncio.Task[None]] = set()
         self._watches: set[WatchPort] = set()
-        self.postmortems = Postmortems(self.master, self._file_report)
-        self._traces = Traces(self.master, self._carry_out_effects)
-        # A disk may be slow, and reports must be written in order.
-        self._writer = ThreadPoolExecutor(1, "meshkit-reports")
+        self._report_writer = ReportWriter(config.report_dir, self._log_event)
+        self.postmortems = Postmortems(self.master, self._report_writer.submit)
+        self._traces = TraceCollector(self.master, self.outboxes.put)
 
-    @property
-    def connections(self) -> int:
-        return len(self._outboxes)
 
     async def run(
         self,
@@ -141,14 +121,14 @@ class Server:
         add_services: Callable[[grpc.aio.Server], None] = lambda server: None,
     ) -> None:
         """Serves until `should_stop` says so. Raises ConfigError if it cannot listen."""
-        _raise_descriptor_limit()
+        listening.raise_descriptor_limit()
         # With the default threshold, a crowd of joiners makes the collector walk all of them again and again.
         gc.freeze()
         gc.set_threshold(20_000, 2, 2)
         with grpc_setup.quiet_grpc():
-            server = grpc.aio.server(handlers=[self._handlers()], options=self._options())
+            server = grpc.aio.server(handlers=[self._handlers()], options=listening.server_options(self.config))
             add_services(server)
-            port = self._bind(server)
+            port = listening.bind(server, self.config)
             await server.start()
         try:
             announce(Address(self.config.host, port))
@@ -159,9 +139,8 @@ class Server:
                 await self._tick()
             self.postmortems.tick(self.clock())
         finally:
-            self._writer.shutdown()
-            for outbox in self._outboxes.values():
-                outbox.put_nowait(None)
+            self._report_writer.close()
+            self.outboxes.finish_all()
             await server.stop(grace=0.5)
             if self.store_service:
                 self.store_service.stores.close()
@@ -172,38 +151,15 @@ class Server:
         self.postmortems.tick(self.clock())
         if self.store_service:
             self.store_service.tick(self.clock())
-        self._carry_out_effects()
+        self._apply_effects()
 
-    def _file_report(self, name: str, job: str, report: reports.Report | None) -> None:
-        if folder := reports.folder(self.config.report_dir):
-            self._writer.submit(self._write_report, folder / name, job, report)
 
-    def _write_report(self, path: Path, job: str, report: reports.Report | None) -> None:
-        try:
-            if report is None:
-                path.unlink(missing_ok=True)
-            elif reports.write(path, report):
-                self._note(LogEvent("report_written", job, f"it has failed, and its report is {printable(str(path))}"))
-        except OSError as error:
-            self._note(LogEvent("report_failed", job, f"its report cannot be written: {printable(str(error))}"))
 
-    def _note(self, note: LogEvent) -> None:
-        self.events[note.event] += 1
-        subject = f"job '{printable(note.job)}': " if note.job else ""
-        _log.info("%s%s", subject, note.text, extra={"event": note.event, "job": note.job})
+    def _log_event(self, entry: LogEvent) -> None:
+        self.events[entry.event] += 1
+        subject = f"job '{printable(entry.job)}': " if entry.job else ""
+        _log.info("%s%s", subject, entry.text, extra={"event": entry.event, "job": entry.job})
 
-    def _options(self) -> list[tuple[str, int | str]]:
-        return [
-            *grpc_setup.grpc_options(self.config.max_message_size, self.config.liveness_timeout),
-            # By default a second server shares the port in silence, and gets half the ranks.
-            ("grpc.so_reuseport", 0),
-            # A connection with no call on it is nobody's.
-            ("grpc.max_connection_idle_ms", 60_000),
-            # Ranks choose their own ping interval.
-            ("grpc.http2.max_ping_strikes", 0),
-            ("grpc.server.max_pending_requests", _PENDING_STREAMS),
-            ("grpc.server.max_pending_requests_hard_limit", _PENDING_STREAMS),
-        ]
 
     def _handlers(self) -> grpc.GenericRpcHandler:
         attend: grpc.RpcMethodHandler[Any, Any] = grpc.stream_stream_rpc_method_handler(
@@ -211,41 +167,13 @@ class Server:
         )
         return grpc.method_handlers_generic_handler(protocol.SERVICE, {"Attend": attend})
 
-    def _bind(self, server: grpc.aio.Server) -> int:
-        config = self.config
-        wanted = Address(config.host, config.port)
-        try:
-            hosts = [address.host for address in addresses.resolve(wanted)]
-        except OSError as error:
-            raise ConfigError(f"cannot listen on {wanted}: the name does not resolve ({error})") from None
-        hosts = [host for host in hosts if addresses.can_bind(host)]
-        if not hosts:
-            raise ConfigError(
-                f"cannot listen on {wanted}: that is not an address of this machine. "
-                "Listen on 0.0.0.0, and give the name to the ranks alone"
-            )
-        port = config.port
-        for host in hosts:
-            target = Address(host, port)
-            try:
-                # gRPC does not say why a bind fails, and is content with one family of a wildcard.
-                addresses.try_bind(target)
-                if config.tls_cert and config.tls_key:
-                    pair = (Path(config.tls_key).read_bytes(), Path(config.tls_cert).read_bytes())
-                    port = server.add_secure_port(str(target), grpc.ssl_server_credentials([pair]))
-                else:
-                    port = server.add_insecure_port(str(target))
-            except OSError as error:
-                raise ConfigError(
-                    f"cannot listen on {target}: {error.strerror}. Stop what holds the port, or choose another"
-                ) from None
-            except RuntimeError:
-                cause = "the port was just taken" + (", or the TLS files are no pair" if config.tls_cert else "")
-                raise ConfigError(f"cannot listen on {target}: {cause}") from None
-        return port
+
+    # ---- Streams ----
 
     async def _attend(self, _: object, context: _Context) -> None:
-        source, task = _source_of(context.peer()), asyncio.current_task()
+        """Serves one stream, from its proofs to its end."""
+        source = _source_of(context.peer())
+        task = asyncio.current_task()
         assert task is not None
         deadline = asyncio.get_running_loop().call_later(_AUTH_TIMEOUT, task.cancel)
         with contextlib.suppress(*_CLIENT_HAS_GONE):
@@ -270,6 +198,7 @@ class Server:
                     await self._serve_stream(source, admission, opening, context)
 
     async def _authenticate(self, source: str, context: _Context) -> tuple[Admission, pb.FromRank] | pb.Refusal:
+        """Exchanges the proofs, and returns the stream's opening message or why it is refused."""
         request = (await _read(context) or pb.FromRank()).auth_request
         admission = admit(request, self.config.secret, self.config.ticket)
         if isinstance(admission, pb.Refusal):
@@ -281,67 +210,71 @@ class Server:
         return opening if isinstance(opening, pb.Refusal) else (admission, opening)
 
     async def _serve_stream(self, source: str, admission: Admission, opening: pb.FromRank, context: _Context) -> None:
-        if self.connections >= self.config.max_connections:
+        """Writes a lasting stream's messages, while a task of its own reads."""
+        if len(self.outboxes) >= self.config.max_connections:
             reason = (
-                f"the master refused this process: it has {self.connections} connections, which is its limit. "
+                f"the master refused this process: it has {len(self.outboxes)} connections, which is its limit. "
                 "Try later, or raise its --max-connections"
             )
             await context.write(pb.ToRank(refusal=pb.Refusal(reason=reason)))
             return
-        self.streams_served += 1
-        connection = next(self._stream_numbers)
-        outbox = self._outboxes[connection] = asyncio.Queue()
-        reader = self._start(self._listen(connection, source, admission.by_ticket, opening, context))
+        connection = self.outboxes.open()
+        reader = self._start_task(self._read_stream(connection, source, admission.by_ticket, opening, context))
         try:
-            while (message := await outbox.get()) is not None:
-                self._relay_backlog -= _relayed_bytes(message)
+            while (message := await self.outboxes.get(connection)) is not None:
                 if admission.greets and message.HasField("greeting"):
-                    continue
-                await context.write(
-                    self._with_link_secret(message, admission) if message.HasField("formed") else message
-                )
+                    continue  # the challenge has carried it
+                if message.HasField("formed"):
+                    message = self._with_link_secret(message, admission)
+                await context.write(message)
                 if message.HasField("refusal"):
                     break
         finally:
             reader.cancel()
-            del self._outboxes[connection]
-            while not outbox.empty():
-                self._relay_backlog -= _relayed_bytes(outbox.get_nowait())
+            self.outboxes.close(connection)
             self._traces.dropped(connection)
             self.master.dropped(connection, self.clock())
             if self.store_service:
                 self.store_service.dropped(connection, self.clock())
-            self._carry_out_effects()
+            self._apply_effects()
 
     def _with_link_secret(self, welcome: pb.ToRank, admission: Admission) -> pb.ToRank:
-        """The secret follows from the master's own, so a master that is started again can give it to newcomers."""
+        """Returns a Formed with the masked secret for the links between ranks.
+
+        That secret is derived from the master's own, so a master that is started again can give it to newcomers.
+        """
         message = pb.ToRank(formed=welcome.formed)
         message.formed.secret = admission.session.mask(proofs.sign(self.config.secret, "links", welcome.formed.attempt))
         return message
 
-    async def _listen(
+    async def _read_stream(
         self, connection: int, source: str, by_ticket: bool, opening: pb.FromRank, context: _Context
     ) -> None:
-        outbox = self._outboxes[connection]
         try:
             if opening.HasField("hold"):
-                if self.store_service is None:
-                    outbox.put_nowait(pb.ToRank(refusal=pb.Refusal(reason=_NO_STORES)))
-                    return
-                outbox.put_nowait(self.master.greeting())
-                outbox.put_nowait(self.store_service.hold(connection, opening.hold, self.clock()))
-                while await _read(context) is not None:
-                    pass  # a heartbeat
+                await self._hold_store(connection, opening.hold, context)
                 return
             message: pb.FromRank | None = opening
             while message is not None:
                 if message.HasField("trace_part"):
                     self._traces.receive(connection, message.trace_part)
                 self.master.receive(connection, source, message, self.clock(), by_ticket)
-                self._carry_out_effects()
+                self._apply_effects()
                 message = await _read(context)
         finally:
-            outbox.put_nowait(None)
+            self.outboxes.finish(connection)
+
+    async def _hold_store(self, connection: int, hold: pb.Hold, context: _Context) -> None:
+        """Keeps a store alive until the stream ends."""
+        if self.store_service is None:
+            self.outboxes.put(connection, pb.ToRank(refusal=pb.Refusal(reason=_NO_STORES)))
+            return
+        self.outboxes.put(connection, self.master.greeting())
+        self.outboxes.put(connection, self.store_service.hold(connection, hold, self.clock()))
+        while await _read(context) is not None:
+            pass  # a heartbeat
+
+    # ---- Requests ----
 
     async def _answer_store(self, first: bytes, context: _Context) -> None:
         async def chunks() -> AsyncIterator[bytes]:
@@ -355,7 +288,7 @@ class Server:
             await _write_in_chunks((await self.store_service.answer(chunks())).SerializeToString(), context)
 
     async def _answer_status(self, request: pb.StatusRequest, context: _Context) -> None:
-        for job in await self.report(request.stacks):
+        for job in await self.status(request.stacks):
             for part in job_status.in_parts(job):
                 await context.write(pb.ToRank(job_status=part))
         if self.page_link:
@@ -366,50 +299,44 @@ class Server:
         if report := next(matches, None):
             await _write_in_chunks(reports.encode(report), context)
 
-    async def report(self, with_stacks: bool) -> list[pb.JobStatus]:
-        asked_at = self.clock()
-        asked = job_status.probe_everyone(self.master, asked_at)
-        surveys = [watched.survey(asked_at) for watched in self.master.watched.values()]
-        self._carry_out_effects()
-        while any(survey.awaits_answers(self.clock()) for survey in surveys) or (
-            self.clock() < asked_at + _PROBE_TIMEOUT and any(m.answered_at < asked_at for m in asked)
-        ):
-            await asyncio.sleep(0.01)
+    async def status(self, with_stacks: bool) -> list[pb.JobStatus]:
+        """Returns the status of every job, after a survey of its ranks."""
+        surveys = [job.survey_for_status(self.clock()) for job in self.master.jobs]
+        self._apply_effects()
+        while any(survey.is_pending(self.clock()) for survey in surveys):
+            await asyncio.sleep(_SURVEY_POLL)
         return job_status.report(self.master, with_stacks, self.clock())
 
-    def _carry_out_effects(self) -> None:
+    # ---- Effects ----
+
+    def _apply_effects(self) -> None:
         for effect in self.master.effects:
             match effect:
-                case SendMessage(connection, message) if connection in self._outboxes:
-                    size = _relayed_bytes(message)
-                    if not size or self._relay_backlog + size <= _RELAY_BACKLOG:
-                        self._relay_backlog += size
-                        self.relayed_bytes += size
-                        self._outboxes[connection].put_nowait(message)
-                case CloseStream(connection) if connection in self._outboxes:
-                    self._outboxes[connection].put_nowait(None)
+                case SendMessage(connection, message):
+                    self.outboxes.put(connection, message)
+                case CloseStream(connection):
+                    self.outboxes.finish(connection)
                 case ProbePort():
-                    self._start(self._probe_port(effect))
+                    self._start_task(self._probe_port(effect))
                 case WatchPort() if effect not in self._watches:
                     self._watches.add(effect)
-                    self._start(self._watch_port(effect))
+                    self._start_task(self._watch_port(effect))
                 case LogEvent():
-                    self._note(effect)
+                    self._log_event(effect)
         self.master.effects.clear()
 
     async def _probe_port(self, probe: ProbePort) -> None:
         self.master.port_probed(probe.attempt, probe.rank, await ports.probe(probe))
 
     async def _watch_port(self, watch: WatchPort) -> None:
+        is_wanted = functools.partial(self.master.is_watching, watch)
         try:
-            if await ports.sees_end(
-                watch, lambda: self.master.is_watching(watch), self.clock, self.config.liveness_timeout
-            ):
+            if await ports.await_process_end(watch, is_wanted, self.clock, self.config.liveness_timeout):
                 self.master.port_closed(watch)
         finally:
             self._watches.discard(watch)
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)  # the loop itself holds tasks weakly
         task.add_done_callback(self._tasks.discard)
@@ -417,7 +344,7 @@ class Server:
 
 
 async def _read(context: _Context) -> pb.FromRank | None:
-    """None at the end of the stream, or for bytes that are no message."""
+    """Returns the next message, or None at the end of the stream and for bytes that are no message."""
     try:
         message = await context.read()
     except Exception:
@@ -426,25 +353,15 @@ async def _read(context: _Context) -> pb.FromRank | None:
 
 
 async def _write_in_chunks(data: bytes, context: _Context) -> None:
-    """The client's own limit may be the smallest that there is."""
+    """Writes bytes in chunks that fit the smallest message limit, which may be the client's."""
     for chunk in protocol.chunks(data, MIN_MESSAGE_SIZE):
         await context.write(pb.ToRank(chunk=chunk))
 
 
-def _relayed_bytes(message: pb.ToRank | None) -> int:
-    return message.packet.ByteSize() if message is not None and message.HasField("packet") else 0
 
 
 def _source_of(peer: str) -> str:
-    """The IP address in gRPC's 'ipv4:1.2.3.4:5' or 'ipv6:%5B::1%5D:5'."""
+    """Returns the IP address in gRPC's 'ipv4:1.2.3.4:5' or 'ipv6:%5B::1%5D:5'."""
     return urllib.parse.unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
 
 
-def _raise_descriptor_limit() -> None:
-    """Each rank costs one descriptor, and the usual soft limit is 1,024."""
-    if sys.platform != "win32":
-        import resource
-
-        with contextlib.suppress(ValueError, OSError):
-            hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

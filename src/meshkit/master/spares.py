@@ -27,12 +27,16 @@ _IS_CANDIDATE = (
     "a job of this name has ranks that do not answer. "
     "This process takes their place, or starts the job anew, once they count as lost (liveness_timeout)"
 )
-# In seconds: from a process's start to its steps(), and how exactly its age is known.
-_LONGEST_START, _AGE_ERROR = 600.0, 0.02
+# In seconds: the most from a process's start to its steps(), and how exactly its age is known.
+_LONGEST_START = 600.0
+_AGE_ERROR = 0.02
 
 
 class Completion(NamedTuple):
-    """From the moment that a member has finished, a process that comes may belong to the next launch of that name."""
+    """The record that an elastic job has begun to finish, made when its first member does.
+
+    From then on a process that comes may be a late spare, or may belong to the next launch of that name.
+    """
 
     launch: str
     started_at: float
@@ -40,7 +44,7 @@ class Completion(NamedTuple):
     # The members of the last view: their processes, which may join anew, and their slots, which needed no replacement.
     processes: frozenset[int]
     slots: frozenset[int]
-    # That of any of them.
+    # The hello of any one of them.
     hello: pb.Hello
 
     @classmethod
@@ -54,19 +58,22 @@ class Completion(NamedTuple):
         """Whether a process was started while the job ran, and so to be its spare."""
         if hello.launch not in ("", self.launch) or hello.process in self.processes or hello.rank in self.slots:
             return False
-        if self.hello.pid and _unlikeness(hello, self.hello):
+        if self.hello.pid and _incompatibility(hello, self.hello):
             return False
         began_at = now - hello.process_age
         return now < self.at + _LONGEST_START and self.started_at < began_at < self.at - _AGE_ERROR
 
 
 def dismissal(job: str, has_finished: bool) -> pb.ToRank:
+    """Returns the refusal that tells a spare to exit, or to start the job anew."""
     reason = "has finished without this spare" if has_finished else "has lost all its ranks, and so its state"
     refusal = pb.Refusal(reason=f"job '{printable(job)}' {reason}", dismissed=has_finished, start_anew=not has_finished)
     return pb.ToRank(refusal=refusal)
 
 
 class _SpareStage(enum.Enum):
+    """How far a process has got on its way into the job."""
+
     CANDIDATE = enum.auto()
     # It has only asked for its slot, and holds that for as long as its stream lasts.
     HOLDS_SLOT = enum.auto()
@@ -76,6 +83,8 @@ class _SpareStage(enum.Enum):
 
 
 class Spares:
+    """One attempt's candidates and spares."""
+
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._stages: dict[Member, _SpareStage] = {}  # in order of arrival
@@ -86,7 +95,7 @@ class Spares:
 
     @property
     def ready(self) -> list[Member]:
-        """Those that can be admitted now."""
+        """The spares that can be admitted now."""
         return self._at(_SpareStage.READY)
 
     def includes(self, peer: pb.PeerInfo) -> bool:
@@ -94,7 +103,7 @@ class Spares:
         return any((m.peer_info.host_id, m.peer_info.pid, m.peer_info.port) == process for m in self.ready)
 
     def add(self, member: Member, now: float) -> None:
-        """Raises ValueError for a process that could never be admitted."""
+        """Takes in a candidate. Raises ValueError for a process that could never be admitted."""
         attempt = self._attempt
         if attempt.is_movable:
             raise ValueError(
@@ -109,10 +118,11 @@ class Spares:
         del self._stages[member]
 
     def choose(self, newcomers: list[Member]) -> None:
-        """Notes those that the view which is being made admits."""
+        """Notes the spares that the view which is being made admits."""
         self._chosen = newcomers
 
     def take(self) -> list[Member]:
+        """Removes the chosen spares, and returns them."""
         taken, self._chosen = self._chosen, []
         for member in taken:
             self.remove(member)
@@ -121,7 +131,7 @@ class Spares:
     def dismiss(self) -> None:
         """Tells the spares how their job has ended. Candidates come again, and find its name free."""
         attempt = self._attempt
-        has_finished = attempt.elastic is not None and attempt.elastic.ending is not None
+        has_finished = attempt.elastic is not None and attempt.elastic.completion is not None
         for member, stage in self._stages.items():
             if stage in (_SpareStage.OPENS_PORT, _SpareStage.READY) or member.hello.was_spare:
                 attempt.send(member, dismissal(attempt.job, has_finished))
@@ -129,7 +139,8 @@ class Spares:
     def receive(self, member: Member, message: pb.FromRank) -> None:
         stage = self._stages[member]
         if message.HasField("peer_info") and stage is _SpareStage.OPENS_PORT:
-            member.peer_info, self._stages[member] = message.peer_info, _SpareStage.READY
+            member.peer_info = message.peer_info
+            self._stages[member] = _SpareStage.READY
         elif message.HasField("stall_query"):
             text = _IS_CANDIDATE if stage is _SpareStage.CANDIDATE else _IS_SPARE
             self._attempt.send(
@@ -149,6 +160,7 @@ class Spares:
         return [member for member, stage in self._stages.items() if stage is wanted]
 
     def _review(self, candidate: Member, now: float) -> None:
+        """Makes a candidate a spare once the job has shown that it lives. Raises ValueError if it does not fit."""
         attempt, hello = self._attempt, candidate.hello
         members = [member for member in attempt.in_view if not member.departure]
         rivals = [member for member in members if _may_have_rank(member, hello)]
@@ -163,8 +175,8 @@ class Spares:
         if rivals or not any(member.is_active and member.heard_at > candidate.registered_at for member in members):
             attempt.ping(now)
             return
-        if unlikeness := _unlikeness(hello, next(member.hello for member in members if member.is_active)):
-            raise ValueError(unlikeness)
+        if incompatibility := _incompatibility(hello, next(member.hello for member in members if member.is_active)):
+            raise ValueError(incompatibility)
         _check_replacement(hello, attempt.members)
         _check_addition(hello, attempt, members)
         others = [other.hello for other in [*members, *self._stages] if other is not candidate]
@@ -185,8 +197,8 @@ def _may_have_rank(member: Member, hello: pb.Hello) -> bool:
     return not member.hello.pid or (slot.HasField("rank") and slot.rank == hello.rank)
 
 
-def _unlikeness(spare: pb.Hello, member: pb.Hello) -> str:
-    """Why a process cannot be meant for a member's job, or nothing."""
+def _incompatibility(spare: pb.Hello, member: pb.Hello) -> str:
+    """Returns why a process cannot be meant for a member's job, or "" if it can."""
     hint = "Start a newcomer as the job's own ranks were, or give another job its own MESHKIT_JOB"
     if spare.world_size != member.world_size:
         return f"its world size is {spare.world_size}, and the running job was started with {member.world_size}. {hint}"
@@ -224,7 +236,7 @@ def _check_addition(hello: pb.Hello, attempt: Attempt, living: list[Member]) -> 
 
 
 def _free_slot(hello: pb.Hello, others: list[pb.Hello]) -> pb.Slot:
-    """The lowest rank, and the lowest local rank on the process's host, that no other has. It keeps what it has."""
+    """Returns the lowest rank, and the lowest local rank on its host, that no other has. A process keeps any it has."""
     rank = _lowest_free(other.slot.rank for other in others if other.slot.HasField("rank"))
     here = [o.slot.local_rank for o in others if o.host_id == hello.host_id and o.slot.HasField("local_rank")]
     local_rank = _lowest_free(here)

@@ -1,4 +1,4 @@
-"""The ranks' waits, grouped by call, and whether they form a cycle."""
+"""The ranks' waits, grouped by call, and the search for a deadlock among them."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ CallKey = tuple[int, int]  # sequence, number
 
 
 class Waiter(NamedTuple):
+    """One rank's wait in a call, and when it began on the master's clock."""
+
     member: Member
     wait: pb.Wait
     since: float
@@ -26,8 +28,9 @@ class Stall:
     """One call, with the ranks that wait in it."""
 
     def __init__(self, wait: pb.Wait) -> None:
+        self.key: CallKey = (wait.sequence, wait.number)
         # What holds for all its waiters. A closed link blocks only the one that waits on it.
-        self.wait, self.key = copy.copy(wait), (wait.sequence, wait.number)
+        self.wait = copy.copy(wait)
         self.wait.ClearField("closed")
         self.parties = RankSet(wait.parties)
         self.members = RankSet(wait.members)
@@ -40,10 +43,11 @@ class Stall:
         return min(self.waiters.values(), key=lambda waiter: waiter.since)
 
     def others(self) -> list[int]:
+        """Returns the ranks that take part in the call and do not wait in it."""
         return [rank for rank in self.parties if rank not in self.waiters]
 
     def missing(self, members: list[Member], arrived: Container[int] = ()) -> list[Member]:
-        """The parties that neither wait in the call, nor have `arrived` in it, nor have completed it."""
+        """Returns the parties that neither wait in the call, nor have `arrived` in it, nor have completed it."""
 
         def completed(member: Member) -> bool:
             return bool(member.departure and member.departure.completed.get(self.wait.sequence, 0) >= self.wait.number)
@@ -52,7 +56,7 @@ class Stall:
 
 
 class Stalls(dict[CallKey, Stall]):
-    """Holds the waits that have had no verdict yet. No stall is without a waiter."""
+    """An attempt's stalls, by call. A wait leaves it when it is aborted, and a stall leaves with its last waiter."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -61,13 +65,15 @@ class Stalls(dict[CallKey, Stall]):
         self.blocked: dict[int, Member] = {}
 
     def replace(self, member: Member, waits: list[pb.Wait], now: float) -> list[Stall]:
-        """Takes a rank's waits in place of its earlier ones. Returns the stalls that are new."""
+        """Sets a rank's waits, in place of its earlier ones. Returns the stalls that are new."""
         for stall in list(self.by_rank.get(member.rank, {}).values()):
             self.release(stall, member.rank)
         new = []
         for wait in {wait.sequence: wait for wait in waits}.values():
-            if (key := (wait.sequence, wait.number)) not in self:
-                new.append(self.setdefault(key, Stall(wait)))
+            key = (wait.sequence, wait.number)
+            if key not in self:
+                self[key] = Stall(wait)
+                new.append(self[key])
             self[key].waiters[member.rank] = Waiter(member, wait, now - wait.seconds)
             self.by_rank.setdefault(member.rank, {})[wait.sequence] = self[key]
         if waits and waits[0].blocks_rank:
@@ -75,6 +81,7 @@ class Stalls(dict[CallKey, Stall]):
         return new
 
     def release(self, stall: Stall, rank: int) -> None:
+        """Takes one rank out of a stall."""
         del stall.waiters[rank], self.by_rank[rank][stall.key[0]]
         self.blocked.pop(rank, None)
         if not stall.waiters:
@@ -83,24 +90,16 @@ class Stalls(dict[CallKey, Stall]):
             del self.by_rank[rank]
 
     def find_cycle(self, reported_by: float) -> list[Stall]:
-        """The calls of some ranks that wait for each other, among those that were blocked by that time.
+        """Returns the calls of some ranks that wait for each other, among those that were blocked by that time.
 
         A blocked rank is stuck unless one of its calls may complete, and a call may unless it needs a stuck rank.
         """
-        stuck = {rank: m.wait for rank, m in self.blocked.items() if m.wait and m.reported_at <= reported_by}
-        needs: dict[Stall, set[int]] = {}
+        needs = self._needed_ranks(reported_by)
         needed_by = collections.defaultdict(list)
-        for stall in {stall for rank in stuck for stall in self.by_rank[rank].values()}:
-            sequence, number = stall.key
-            needs[stall] = {
-                rank
-                for rank in (stall.parties if len(stall.parties) < len(stuck) else stuck)
-                if rank in stuck and rank in stall.parties and stuck[rank].entered.get(sequence, 0) < number
-            }
-            if stall.cause:  # it will end, with a verdict of its own
-                needs[stall].clear()
-            for rank in needs[stall]:
+        for stall, ranks in needs.items():
+            for rank in ranks:
                 needed_by[rank].append(stall)
+        # Whatever is left after this can never complete.
         may_complete = [stall for stall, ranks in needs.items() if not ranks]
         while may_complete:
             for rank in may_complete.pop().waiters:
@@ -116,5 +115,23 @@ class Stalls(dict[CallKey, Stall]):
             graphlib.TopologicalSorter(graph).prepare()
         except graphlib.CycleError as cycle:
             ranks = {rank for key in cycle.args[1] for rank in self[key].waiters if rank in needed_by}
-            return list({stall: None for rank in sorted(ranks) for stall in self.by_rank[rank].values()})
+            return list(dict.fromkeys(stall for rank in sorted(ranks) for stall in self.by_rank[rank].values()))
         return []
+
+    def _needed_ranks(self, reported_by: float) -> dict[Stall, set[int]]:
+        """Returns for each call of a blocked rank the blocked ranks that have yet to enter it."""
+        entered = {
+            rank: member.wait.entered
+            for rank, member in self.blocked.items()
+            if member.wait and member.reported_at <= reported_by
+        }
+        needs: dict[Stall, set[int]] = {}
+        for stall in {stall for rank in entered for stall in self.by_rank[rank].values()}:
+            if stall.cause:  # it will be aborted in any case
+                needs[stall] = set()
+                continue
+            sequence, number = stall.key
+            shorter = stall.parties if len(stall.parties) < len(entered) else entered
+            blocked_parties = [rank for rank in shorter if rank in entered and rank in stall.parties]
+            needs[stall] = {rank for rank in blocked_parties if entered[rank].get(sequence, 0) < number}
+        return needs

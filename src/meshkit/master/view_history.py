@@ -1,4 +1,4 @@
-"""A job's last view, and the fence that keeps two masters from both carrying the job on. It needs no clocks.
+"""A job's last view, and the quorum rule that keeps two masters from both carrying the job on. It needs no clocks.
 
 1. A rank enters one successor of each view, and a call in a view needs all of its members.
 2. A view is *confirmed* once some rank has completed a call in it. Until then a rival may have been made elsewhere.
@@ -19,6 +19,7 @@ from meshkit.v1 import master_pb2 as pb
 
 
 def recency(view: pb.NextView) -> tuple[int, int]:
+    """Returns a key by which the later of two views sorts last."""
     return view.term, view.number
 
 
@@ -28,6 +29,8 @@ def follows(rank: int, known: pb.NextView, view: pb.NextView) -> bool:
 
 
 class ViewHistory:
+    """The last view that this master knows, which lists the earlier ones that still count."""
+
     def __init__(self, view: pb.NextView, is_own: bool) -> None:
         self.view = view
         # The number of the first view that this master has made. It has made all since.
@@ -35,30 +38,34 @@ class ViewHistory:
 
     @property
     def is_own(self) -> bool:
+        """Whether this master has made the last view."""
         return self._own_since < math.inf
 
     def is_behind(self, view: pb.NextView) -> bool:
         """Whether a view that a rank brings from an earlier master is to be taken over."""
         return not self.is_own and recency(view) > recency(self.view)
 
-    def _to_win(self, is_confirmed: bool) -> list[pb.Ranks]:
+    def _views_needing_quorum(self, is_confirmed: bool) -> list[pb.Ranks]:
         return [self.view.survivors, *([] if is_confirmed else self.view.earlier)]
 
     def shortfall(self, going_on: Set[int], has_ended: Callable[[int], bool], is_confirmed: bool) -> RankSet | None:
-        """The members of a view in which those ranks have no quorum, if there is one."""
-        for back, members in enumerate(map(RankSet, self._to_win(is_confirmed))):
+        """Returns the members of a view in which the ranks `going_on` have no quorum, or None if there is none."""
+        for back, members in enumerate(map(RankSet, self._views_needing_quorum(is_confirmed))):
             others = [rank for rank in members if rank not in going_on]
             wins_a_tie = self.view.number - back >= self._own_since
-            if 2 * len(others) >= len(members) + wins_a_tie and not all(map(has_ended, others)):
+            has_quorum = 2 * len(others) <= len(members) if wins_a_tie else 2 * len(others) < len(members)
+            if not has_quorum and not all(map(has_ended, others)):
                 return members
         return None
 
     def advance(self, view: pb.NextView, has_ended: Callable[[int], bool], is_confirmed: bool) -> None:
-        """Completes the next view, which has its id and its members."""
+        """Makes `view` the last one, and fills in its history. It must have its id and its members already."""
         last, members = self.view, RankSet(view.survivors)
-        view.number, view.term = last.number + 1, last.term + (not self.is_own)
+        view.number = last.number + 1
+        view.term = last.term if self.is_own else last.term + 1
         view.frontier = last.frontier + len(view.newcomers)
-        view.earlier.extend(self._to_win(is_confirmed))
+        view.earlier.extend(self._views_needing_quorum(is_confirmed))
         left = {rank for ranks in view.earlier for rank in RankSet(ranks) if rank not in members}
         view.ended.CopyFrom(pack_ranks(filter(has_ended, left)))
-        self.view, self._own_since = view, min(self._own_since, view.number)
+        self.view = view
+        self._own_since = min(self._own_since, view.number)

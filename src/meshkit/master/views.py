@@ -1,10 +1,11 @@
 """The views of one attempt: it makes the next one when the ranks ask, and takes over those of earlier masters.
 
-The fence (see `lineage`) is needed where the master can move, and under steps(). A master that cannot move, and knows
-the job's history, needs no quorum. If it gives up a rank that may still live, the view is *contested*: a restarted
-master could go on with that rank. So the view's ranks pause while they have no master.
-
-Invariant: a group has one next view.
+- A group has one next view. It is fixed once every live member has asked for it, and after a restart of the master only
+  once each has repeated the views that it knows.
+- Where the master can move, and under steps(), the ranks that go on need a quorum (see `view_history`).
+- A master that cannot move, and knows the job's history, needs none. If it gives up a rank that may still live, the
+  view is *contested*: a restarted master could go on with that rank. So the view's ranks pause while they have no
+  master.
 """
 
 from __future__ import annotations
@@ -28,8 +29,11 @@ if TYPE_CHECKING:
 
 
 class Views:
+    """Makes and remembers the next views of an attempt's groups."""
+
     def __init__(self, attempt: Attempt, is_own: bool, random_bytes: Callable[[int], bytes]) -> None:
-        self._attempt, self._random_bytes = attempt, random_bytes
+        self._attempt = attempt
+        self._random_bytes = random_bytes
         self._history = ViewHistory(first_view(attempt.launch_size), is_own)
         # No member can know of a later view than this master does.
         self._knows_history = is_own
@@ -43,7 +47,7 @@ class Views:
         """The last view of the job's own group."""
         return self._history.view
 
-    def has_got_over(self, failure: TimedDeparture) -> bool:
+    def has_recovered_from(self, failure: TimedDeparture) -> bool:
         """Whether the ranks have regrouped since a failure."""
         return failure.at <= self._regrouped_at or failure.departure.group in self._next
 
@@ -52,24 +56,28 @@ class Views:
         return self._attempt.is_fenced and not follows(rank, known, self.last)
 
     def lacks_quorum(self) -> bool:
+        """Whether the active members are too few to carry the job on."""
         return self._history.shortfall(self._attempt.active_ranks, self._has_ended, True) is not None
 
     # ---- Views of earlier masters ----
 
     def on_all_present(self) -> None:
+        """Notes that no member is absent. If none has left either, nobody can know of a later view."""
         if not any(member.departure for member in self._attempt.in_view):
             self._knows_history = True
 
     def adopt(self, view: pb.NextView, now: float) -> bool:
-        """Takes over a later view than its own. Returns False if that could not be reconciled with its ranks."""
+        """Takes over a view that is later than its own.
+
+        Returns False if the ranks that are here do not fit that view.
+        """
         attempt = self._attempt
         if not self._history.is_behind(view):
             return True
         if attempt.is_fenced and attempt.connected and view.group != self.last.id:
             return False
-        if not attempt.launch_size <= view.frontier <= MAX_WORLD_SIZE or any(
-            not RankSet(ranks).fits(view.frontier) for ranks in (view.survivors, view.lost, *view.earlier)
-        ):
+        fits = all(RankSet(ranks).fits(view.frontier) for ranks in (view.survivors, view.lost, *view.earlier))
+        if not (fits and attempt.launch_size <= view.frontier <= MAX_WORLD_SIZE):
             raise ValueError("it names a rank outside the job")
         self._history.view = view
         if attempt.is_fenced:
@@ -78,7 +86,7 @@ class Views:
             attempt.watch_ports()
         return True
 
-    def hear_of(self, view: pb.NextView, now: float) -> None:
+    def on_repeated_view(self, view: pb.NextView, now: float) -> None:
         """Takes in a view of any group, which a rank repeats after it has registered again."""
         attempt = self._attempt
         self.adopt(view, now)
@@ -92,12 +100,12 @@ class Views:
         self._next[view.group] = min(known, view, key=lambda each: len(RankSet(each.survivors)))
         for rank in RankSet(view.lost):
             attempt.lose(attempt.members[rank], LEFT_OUT, now)
-        self._regrouped_at, attempt.snapshot = now, None
+        self._note_recovery(now)
 
     # ---- The next view ----
 
     def change(self, stall: Stall, now: float) -> bool:
-        """Hands out the group's next view, and returns True, once no member can still bring one from another master."""
+        """Sends a group's next view to the ranks that wait for it. Returns False if there can be none yet."""
         attempt, group = self._attempt, stall.wait.group
         members = attempt.members
         if attempt.elastic and group == self.last.id:
@@ -111,7 +119,7 @@ class Views:
             if view is None:
                 return False
             self._next[group] = view
-            self._regrouped_at, attempt.snapshot = now, None
+            self._note_recovery(now)
         for waiter in list(stall.waiters.values()):
             attempt.stalls.release(stall, waiter.member.rank)
             message = pb.ToRank(next_view=self._next[group])
@@ -121,6 +129,7 @@ class Views:
         return True
 
     def roster(self) -> list[pb.PeerInfo]:
+        """Returns the addresses of the last view's members."""
         return [member.peer_info for member in self._attempt.in_view if member.hello.pid]
 
     def stop(self, stall: Stall, reason: str, now: float) -> None:
@@ -131,20 +140,20 @@ class Views:
     def _make_for_subgroup(self, stall: Stall, now: float) -> pb.NextView | None:
         if self._attempt.is_movable and not self._has_quorum(stall, self._attempt.active_ranks, True, now):
             return None
-        return self._of_waiters(stall)
+        return self._view_of_waiters(stall)
 
     def _make_for_job(self, stall: Stall, now: float) -> pb.NextView | None:
-        """The successor of the last view, for when every live member has asked. None if there can be none yet."""
+        """Returns the successor of the last view, once every live member has asked. None if there can be none yet."""
         attempt, last = self._attempt, self.last
         waits = [waiter.wait for waiter in stall.waiters.values()]
         # A shrink() behind the loop makes a plain view.
         elastic = attempt.elastic if all(wait.HasField("regrouping") for wait in waits) else None
         is_confirmed = any(wait.is_confirmed for wait in waits)
-        if elastic and not elastic.thin_out(stall, now):
+        if elastic and not elastic.drop_repeat_offender(stall, now):
             return None
         if attempt.is_fenced and not self._has_quorum(stall, set(stall.waiters), is_confirmed, now):
             return None
-        view = self._of_waiters(stall)
+        view = self._view_of_waiters(stall)
         view.id = View.of(last).next(RankSet(view.survivors)).id
         dropped = [member for member in attempt.in_view if member.rank not in stall.waiters]
         if elastic:
@@ -155,16 +164,21 @@ class Views:
         may_live = attempt.is_fenced and not all(self._has_ended(member.rank) for member in dropped)
         view.is_contested = last.is_contested or (may_live and not attempt.is_movable)
         self._history.advance(view, self._has_ended, is_confirmed)
-        self._knows_history, self._short_since = True, math.inf
+        self._knows_history = True
+        self._short_since = math.inf
         self._enter(view, now)
         if elastic:
             elastic.begin_view(view, dropped, now)
         return view
 
-    def _of_waiters(self, stall: Stall) -> pb.NextView:
+    def _view_of_waiters(self, stall: Stall) -> pb.NextView:
         departures = {rank: self._attempt.members[rank].departure for rank in stall.others()}
         lost = [rank for rank, departure in departures.items() if departure and departure.kind in LOSSES]
         return pb.NextView(group=stall.wait.group, survivors=pack_ranks(stall.waiters), lost=pack_ranks(lost))
+
+    def _note_recovery(self, now: float) -> None:
+        self._regrouped_at = now
+        self._attempt.snapshot = None
 
     def _has_ended(self, rank: int) -> bool:
         """Whether a rank cannot be going on elsewhere."""
@@ -186,7 +200,7 @@ class Views:
         if members := self._history.shortfall(going_on, self._has_ended, is_confirmed):
             self._short_since = min(self._short_since, now)
             if now >= self._short_since + RECONNECT_GRACE:  # the proof of a death may be on its way
-                self.stop(stall, wording.no_quorum([rank for rank in members if rank in going_on], len(members)), now)
+                self.stop(stall, wording.describe_missing_quorum([rank for rank in members if rank in going_on], len(members)), now)
             return False
         # The dead may have admitted newcomers before this master's time. Those must come, or notice that it is gone.
         leans_on_deaths = self._history.shortfall(going_on, lambda rank: False, is_confirmed) is not None
@@ -194,7 +208,11 @@ class Views:
         return attempt.is_movable or not leans_on_deaths or now >= attempt.started_at + settling
 
     def _enter(self, view: pb.NextView, now: float) -> None:
-        attempt, members, lost = self._attempt, RankSet(view.survivors), RankSet(view.lost)
+        """Brings the attempt's members into line with a view: adds its newcomers, and gives up those that it leaves
+        out.
+        """
+        attempt = self._attempt
+        members, lost = RankSet(view.survivors), RankSet(view.lost)
         for rank in range(len(attempt.members), view.frontier):
             attempt.members.append(Member(rank) if rank in members or rank in lost else RETIRED)
             if rank in members:
@@ -206,11 +224,12 @@ class Views:
             if is_out and member.rank not in lost:
                 attempt.members[member.rank] = RETIRED
                 attempt.absent.pop(member.rank, None)
-        self._regrouped_at, attempt.snapshot = now, None
+        self._note_recovery(now)
         if attempt.elastic:
             attempt.elastic.forget_last_view()
         if view.is_elastic:  # its ranks have closed all their groups
-            attempt.departures, self._next = Departures(len(members)), {view.group: view}
+            attempt.departures = Departures(len(members))
+            self._next = {view.group: view}
             for member in attempt.in_view:
                 if member.departure:
                     attempt.departures.add(TimedDeparture(now, member.departure))

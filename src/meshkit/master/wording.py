@@ -1,4 +1,4 @@
-"""How the master describes stalls, cycles, departures and ranks."""
+"""The sentences in which the master describes stalls, deadlocks, departures and ranks."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ def describe_deadlock(cycle: Sequence[Stall]) -> str:
 
 
 def describe_stall(stall: Stall, missing: Sequence[Member], now: float) -> str:
+    """Says how long a call has waited, for whom, and where those ranks are."""
     first = stall.longest_waiter
     waited = f"{format_duration(now - first.since)} in {call_and_site(first.wait)}"
     if any(waiter.wait.regrouping.needs_founder for waiter in stall.waiters.values()):
@@ -44,8 +45,9 @@ def describe_stall(stall: Stall, missing: Sequence[Member], now: float) -> str:
 
 
 def list_members(members: Sequence[Member], describe: Callable[[Member], str]) -> str:
-    """A line for each set of ranks of which the same is said."""
-    lines, by_rank = [], {member.rank: member for member in members}
+    """Returns an indented line for each set of ranks of which `describe` says the same."""
+    lines = []
+    by_rank = {member.rank: member for member in members}
     for where, ranks in ranks_by((member.rank, describe(member)) for member in members).items():
         example = by_rank[ranks[0]]
         process = example.process if len(ranks) == 1 else f"rank {example.rank} is {example.process}"
@@ -61,6 +63,7 @@ def describe_departure(departure: pb.Departure, members: Sequence[Member]) -> st
 
 
 def describe_member(member: Member) -> str:
+    """Says where a rank is, or what has become of it."""
     if member.departure:
         return printable(member.departure.cause)
     if member.connection is None:
@@ -81,8 +84,8 @@ def call_and_site(wait: pb.Wait) -> str:
     return f"{printable(wait.call, 200)} at {printable(wait.site, 300)}"
 
 
-def stale(rank: int, cause: str) -> str:
-    """What a rank is told that comes back after the job has given it up."""
+def describe_expulsion(rank: int, cause: str) -> str:
+    """Returns what a rank is told that comes back after the job has given it up."""
     return f"rank {rank} is stale: the job gave it up, because it {printable(cause)}. Restart this process"
 
 
@@ -91,7 +94,7 @@ def describe_leaving(member: Member) -> str:
     return f"rank {member.rank} ({member.process}) {cause}"
 
 
-def no_quorum(ranks: Sequence[int], size: int) -> str:
+def describe_missing_quorum(ranks: Sequence[int], size: int) -> str:
     return (
         f"only {len(ranks)} of the last view's {size} ranks can be reached ({name_ranks(ranks)}). The others may be "
         "cut off and going on, so these may not. A standalone meshkit-master that stays up needs no majority"

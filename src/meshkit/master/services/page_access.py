@@ -18,14 +18,17 @@ _CHALLENGE = {"WWW-Authenticate": 'Basic realm="meshkit", charset="UTF-8"'}
 
 
 class PageAccess:
+    """Makes links to the page, and checks each request."""
+
     def __init__(self, secret: str) -> None:
         self._secret = secret
 
     def link_query(self) -> str:
+        """Returns the query string of a fresh link."""
         return self._query("link") if self._secret else ""
 
     def check(self, request: web.Request) -> None:
-        """Raises the response that takes the page's place, if there is one."""
+        """Raises the response that takes the page's place, unless the request may see it."""
         if not self._secret or _equal(_password_in(request), self._secret):
             return
         if request.path == "/" and self._has_key(request, "visit"):
@@ -49,7 +52,7 @@ class PageAccess:
 
 
 def _password_in(request: web.Request) -> str:
-    """A bearer token, as Prometheus sends it, or the password that a browser has asked for."""
+    """Returns the bearer token that Prometheus sends, or the password that a browser has asked for."""
     header = request.headers.get("Authorization", "")
     scheme, _, token = header.partition(" ")
     if scheme.lower() == "bearer":

@@ -49,11 +49,11 @@ _Verb = pb.StoreRequest
 
 
 class _RefusedError(Exception):
-    """Undoes the whole request."""
+    """Raised for a request that cannot be met. It rolls back the request's transaction."""
 
 
 def _lock(directory: str) -> int:
-    """Returns a descriptor that keeps other masters out of the directory."""
+    """Locks the directory against other masters, and returns the descriptor that holds the lock."""
     Path(directory).mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor = os.open(directory, os.O_RDONLY)
     try:
@@ -65,7 +65,10 @@ def _lock(directory: str) -> int:
 
 
 def _open(path: str) -> sqlite3.Connection:
-    """Writes nothing to a file that is in order, so that its stores can be read while the disk is full."""
+    """Opens a database.
+
+    It writes nothing to one that is in order, so that stores can be read while the disk is full.
+    """
     database = sqlite3.connect(path, timeout=0)
     try:
         _prepare(database, path)
@@ -92,14 +95,17 @@ def _prepare(database: sqlite3.Connection, path: str) -> None:
 
 
 class Stores:
-    """A change and its receipt are one transaction, so a retry is recognised even after a crash.
+    """All the stores of one master. Each is known by its epoch, a random number that is new when it starts empty.
 
-    A method that raises sqlite3.Error, as on a full disk, has changed nothing.
+    A change and its receipt are one transaction, so a retry is recognised even after a crash. A method that raises
+    sqlite3.Error, as on a full disk, has changed nothing.
     """
 
     def __init__(self, directory: str | None, quota: int, total_quota: int) -> None:
-        self.quota, self._total_quota = quota, total_quota
-        self._directory, self._lock = directory, -1
+        self.quota = quota
+        self._total_quota = total_quota
+        self._directory = directory
+        self._lock = -1
         self._opened: sqlite3.Connection | None = None
         self.epochs: dict[str, int] = {}
         self.size = 0
@@ -188,7 +194,9 @@ class Stores:
         return [key for key in keys if not self._database.execute(exists, (epoch, key)).fetchone()]
 
     def _change_once(self, request: pb.StoreRequest) -> pb.StoreReply:
-        database, who = self._database, (request.epoch, str(request.client))
+        """Makes a change, unless the client's last receipt shows that it has been made."""
+        database = self._database
+        who = (request.epoch, str(request.client))
         last = database.execute("SELECT sequence, reply FROM receipts WHERE epoch = ? AND client = ?", who).fetchone()
         if last and request.sequence <= last[0]:
             return pb.StoreReply.FromString(last[1])
@@ -261,13 +269,15 @@ class Stores:
         return bytes(row[0]) if row else None
 
     def _put(self, epoch: int, key: str, value: bytes | None) -> None:
-        run, place = self._database.execute, (epoch, key)
-        old = run("SELECT length(value) FROM entries WHERE epoch = ? AND key = ?", place).fetchone()
+        """Sets a key, or deletes it if `value` is None."""
+        run = self._database.execute
+        entry = (epoch, key)
+        old = run("SELECT length(value) FROM entries WHERE epoch = ? AND key = ?", entry).fetchone()
         growth = -(_ENTRY_SIZE + len(key) + old[0]) if old else 0
         if value is None:
-            run("DELETE FROM entries WHERE epoch = ? AND key = ?", place)
+            run("DELETE FROM entries WHERE epoch = ? AND key = ?", entry)
         else:
-            run("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", (*place, value))
+            run("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", (*entry, value))
             growth += _ENTRY_SIZE + len(key) + len(value)
         self._grow(epoch, growth)
 

@@ -26,24 +26,26 @@ _REQUEST_SLACK = 1 << 20
 
 
 def _storage_failure(error: Exception, name: str) -> str:
-    """Jobs that need no store are served all the same."""
+    """Logs a failure of the database, and returns its text. Jobs that need no store are served all the same."""
     text = f"the master's storage has failed ({error}): check the disk of its --state-dir"
     _log.error("store '%s': %s", printable(name, 200), text, extra={"event": "storage_failed", "job": name})
     return text
 
 
 class StoreService:
-    """A store is freed once nobody has held it for `grace` seconds, which lets clients ride out an outage."""
+    """Keeps each store for as long as a client holds it, and for `grace` seconds more, to ride out an outage."""
 
     def __init__(self, stores: Stores, grace: float, most_stores: int) -> None:
         self.stores = stores
-        self._grace, self._most_stores = grace, most_stores
+        self._grace = grace
+        self._most_stores = most_stores
         self._held: dict[int, str] = {}  # by connection
         self._holders: collections.Counter[str] = collections.Counter()
         self._unheld_since = dict.fromkeys(stores.epochs, 0.0)
         self._waiters: dict[tuple[str, str], set[asyncio.Event]] = {}  # by store and key
 
     def hold(self, connection: int, hold: pb.Hold, now: float) -> pb.ToRank:
+        """Lets a stream hold a store, which is made if need be. Returns the answer or the refusal."""
         name, epochs = hold.name, self.stores.epochs
         try:
             self.stores.open()
@@ -89,6 +91,7 @@ class StoreService:
                 self._unheld_since[name] = now
 
     async def answer(self, chunks: AsyncIterator[bytes]) -> pb.StoreReply:
+        """Reads one request and returns its reply, after waiting for its keys if it asks for that."""
         data = bytearray()
         async for chunk in chunks:
             data += chunk
@@ -101,22 +104,25 @@ class StoreService:
         waits = request.verb in STORE_WAITS
         until = time.monotonic() + min(_LONGEST_WAIT, request.seconds)
         try:
-            while (reply := self.stores.answer(request)).missing and waits and time.monotonic() < until:
+            reply = self.stores.answer(request)
+            while waits and reply.missing and time.monotonic() < until:
                 await self._key_or_deadline((request.name, reply.missing[0]), until)
+                reply = self.stores.answer(request)
         except sqlite3.Error as error:
             return pb.StoreReply(error=_storage_failure(error, request.name))
-        for key in () if request.verb in STORE_READS else request.keys:
-            for waiter in self._waiters.get((request.name, key), ()):
-                waiter.set()
+        if request.verb not in STORE_READS:
+            for key in request.keys:
+                for waiter in self._waiters.get((request.name, key), ()):
+                    waiter.set()
         return reply
 
-    async def _key_or_deadline(self, place: tuple[str, str], until: float) -> None:
+    async def _key_or_deadline(self, entry: tuple[str, str], until: float) -> None:
         waiter = asyncio.Event()
-        self._waiters.setdefault(place, set()).add(waiter)
+        self._waiters.setdefault(entry, set()).add(waiter)
         try:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(waiter.wait(), until - time.monotonic())
         finally:
-            self._waiters[place].discard(waiter)
-            if not self._waiters[place]:
-                del self._waiters[place]
+            self._waiters[entry].discard(waiter)
+            if not self._waiters[entry]:
+                del self._waiters[entry]

@@ -24,7 +24,7 @@ _RECONNECT_GRACE = 3.0
 _ROUNDS_KEPT = 64
 
 
-class _Fate(enum.Enum):
+class _RoundOutcome(enum.Enum):
     """What has become of a round that is over."""
 
     REPLACED = enum.auto()
@@ -34,6 +34,8 @@ class _Fate(enum.Enum):
 
 @dataclasses.dataclass
 class _Node:
+    """What the master knows of one agent."""
+
     agent: pb.Agent
     connection: int | None
     arrived_at: float
@@ -44,6 +46,7 @@ class _Node:
     waiting: bool = True
     closed: bool = False
     is_stale: bool = False
+    # The last message that it was sent on its stream.
     told: pb.Roll | None = None
 
 
@@ -53,22 +56,23 @@ class Runs:
     def __init__(self, effects: list[Effect], random_bytes: Callable[[int], bytes]) -> None:
         self.by_name: dict[str, Run] = {}
         self._by_connection: dict[int, Run] = {}
-        self._effects, self._random_bytes = effects, random_bytes
-        self._fates = BoundedDict[int, _Fate]()  # by round
+        self._effects = effects
+        self._random_bytes = random_bytes
+        self._outcomes = BoundedDict[int, _RoundOutcome]()  # by round
 
     def knows(self, connection: int) -> bool:
         return connection in self._by_connection
 
     def report(self, connection: int, agent: pb.Agent, now: float) -> None:
-        """Raises ValueError for an agent that cannot be part of its run."""
+        """Takes an agent's state. Raises ValueError for an agent that cannot be part of its run."""
         if not 0 < agent.min_nodes <= agent.max_nodes:
             raise ValueError(f"--nnodes={agent.min_nodes}:{agent.max_nodes} allows no round")
-        if connection not in self._by_connection and self._fates.get(agent.round.id) is _Fate.CLOSED:
+        if connection not in self._by_connection and self._outcomes.get(agent.round.id) is _RoundOutcome.CLOSED:
             self._effects.append(SendMessage(connection, pb.ToRank(roll=pb.Roll(changes=1, closed=True))))
             return
         if connection not in self._by_connection:
             if agent.run not in self.by_name:
-                self.by_name[agent.run] = Run(agent, now, self._effects, self._random_bytes, self._fates)
+                self.by_name[agent.run] = Run(agent, now, self._effects, self._random_bytes, self._outcomes)
             self._by_connection[connection] = self.by_name[agent.run]
         self._by_connection[connection].report(connection, agent, now)
 
@@ -84,78 +88,90 @@ class Runs:
 
 
 class Run:
+    """The agents under one --rdzv-id."""
+
     def __init__(
         self,
         first: pb.Agent,
         now: float,
         effects: list[Effect],
         random_bytes: Callable[[int], bytes],
-        fates: BoundedDict[int, _Fate],
+        outcomes: BoundedDict[int, _RoundOutcome],
     ) -> None:
-        self.name, self.nodes = first.run, dict[int, _Node]()
-        self._least, self._most, self._last_call = first.min_nodes, first.max_nodes, first.last_call
-        self._effects, self._random_bytes = effects, random_bytes
+        self.name = first.run
+        self.nodes: dict[int, _Node] = {}
+        self._min_nodes, self._max_nodes = first.min_nodes, first.max_nodes
+        # How long a round that has its least number of nodes waits for more.
+        self._last_call = first.last_call
+        self._effects = effects
+        self._random_bytes = random_bytes
         # If this run began under an earlier master, its other agents are about to register again.
         self._complete_at = now + _RECONNECT_GRACE if first.HasField("round") else now
         self._quorum_at: float | None = None
         # The last round, and those before it that this master knows of.
         self._round = pb.Round()
         self._earlier: list[int] = []
-        self._fates = fates
+        self._outcomes = outcomes
         # This master has formed a round, so no node can bring a later one.
         self._has_formed = False
         # The nodes of the last round that have been given up.
         self._lost: set[int] = set()
 
     def report(self, connection: int, agent: pb.Agent, now: float) -> None:
-        """Raises ValueError for an agent that cannot be part of this run."""
-        if (agent.min_nodes, agent.max_nodes) != (self._least, self._most):
+        """Takes an agent's state. Raises ValueError for an agent that cannot be part of this run."""
+        if (agent.min_nodes, agent.max_nodes) != (self._min_nodes, self._max_nodes):
             raise ValueError(
-                f"the run '{printable(self.name)}' has --nnodes={self._least}:{self._most}, and this agent "
+                f"the run '{printable(self.name)}' has --nnodes={self._min_nodes}:{self._max_nodes}, and this agent "
                 f"{agent.min_nodes}:{agent.max_nodes}. Give each job its own --rdzv-id, and all its nodes one --nnodes"
             )
         holder = next((node for node in self.nodes.values() if node.connection is not None and not node.closed), None)
-        if self._most == 1 and holder and agent.node not in self.nodes and not agent.HasField("round"):
+        if self._max_nodes == 1 and holder and agent.node not in self.nodes and not agent.HasField("round"):
             raise ValueError(
                 f"a job with --rdzv-id={printable(self.name)} is running already, on {printable(holder.agent.host)}. "
                 "Give this launch another"
             )
         node = self.nodes.setdefault(agent.node, _Node(agent, connection, now, now))
         if node.connection != connection:
-            node.connection, node.connected_at, node.dropped_at, node.told = connection, now, math.inf, None
+            node.connection = connection
+            node.connected_at, node.dropped_at = now, math.inf
+            node.told = None
         node.agent = agent
         # A node whose round is another has yet to hear of it.
         if not node.closed and (node.round is None or node.round.id == agent.round.id):
-            self._place(node)
+            self._assign_round(node)
         if agent.closed:
             del self.nodes[agent.node]
             if node.round and not node.closed:  # whoever comes after this is another job
                 self._close()
 
-    def _place(self, node: _Node) -> None:
+    def _assign_round(self, node: _Node) -> None:
         """Believes what a node says of its round, unless a later one is known."""
         agent = node.agent
-        if agent.round.number > self._round.number and agent.round.id not in self._fates and not self._has_formed:
+        if agent.round.number > self._round.number and agent.round.id not in self._outcomes and not self._has_formed:
             self._begin(agent.round)
         is_current = agent.HasField("round") and agent.round.id == self._round.id
-        node.round, node.waiting = agent.round if is_current else None, agent.waiting
+        node.round = agent.round if is_current else None
+        node.waiting = agent.waiting
         node.is_stale = not (is_current or agent.waiting)
         self._lost.discard(agent.node)
 
     def _begin(self, later: pb.Round) -> None:
         if self._round.id:
-            self._fates.remember(self._round.id, _Fate.REPLACED)
+            self._outcomes.remember(self._round.id, _RoundOutcome.REPLACED)
             self._earlier = [*self._earlier[-_ROUNDS_KEPT:], self._round.id]
         self._round = later
         self._lost.clear()
         for node in self.nodes.values():
             if node.round and node.round.id != later.id and not node.closed:
-                node.round, node.is_stale = None, not node.waiting
+                node.round = None
+                node.is_stale = not node.waiting
 
     def _close(self) -> None:
         for key in [*self._earlier, self._round.id]:
-            self._fates.remember(key, _Fate.CLOSED)
-        self._round, self._earlier, self._has_formed = pb.Round(), [], False
+            self._outcomes.remember(key, _RoundOutcome.CLOSED)
+        self._round = pb.Round()
+        self._earlier = []
+        self._has_formed = False
         self._lost.clear()
         for node in self.nodes.values():
             node.closed = True
@@ -170,20 +186,23 @@ class Run:
         current = [node for node in self.nodes.values() if not (node.closed or node.is_stale)]
         waiting = [node for node in current if node.waiting and node.connection is not None]
         running = [node for node in current if not node.waiting]
-        if running or len(waiting) < self._least or now < self._complete_at:
+        if running or len(waiting) < self._min_nodes or now < self._complete_at:
             self._quorum_at = None
         else:
-            self._quorum_at = now if self._quorum_at is None else self._quorum_at
+            if self._quorum_at is None:
+                self._quorum_at = now
             # When only old members are there, there is nobody to wait for.
-            if len(waiting) >= self._most or all(n.round for n in waiting) or now >= self._quorum_at + self._last_call:
+            if len(waiting) >= self._max_nodes or all(n.round for n in waiting) or now >= self._quorum_at + self._last_call:
                 running, waiting = self._form(waiting)
-        changes, reason = self._changes(running, waiting, now), self._reason(running, waiting)
+        changes = self._changes(running, waiting, now)
+        reason = self._reason(running, waiting)
         for node in self.nodes.values():
             roll = pb.Roll(round=node.round, closed=node.closed)
             if node.is_stale:
                 roll.changes = 1
             elif not node.closed:
-                roll.changes, roll.reason = changes, reason if node.waiting else ""
+                roll.changes = changes
+                roll.reason = reason if node.waiting else ""
             if node.connection is not None and roll != node.told:
                 node.told = roll
                 self._effects.append(SendMessage(node.connection, pb.ToRank(roll=roll)))
@@ -198,29 +217,34 @@ class Run:
                     self._lost.add(key)
 
     def _changes(self, running: list[_Node], waiting: list[_Node], now: float) -> int:
-        """Healthy workers are restarted only for a round that can form."""
-        if now < self._complete_at or len(running) + len(waiting) < self._least:
+        """Returns how many nodes the next round would gain or lose.
+
+        It is 0 unless that round can form, since any other number restarts healthy workers.
+        """
+        if now < self._complete_at or len(running) + len(waiting) < self._min_nodes:
             return 0
         returned = sum(node.round is not None for node in waiting)
-        # A member that this master has never seen may just be cut off from it, so its place counts as taken.
-        places = max((node.round.size for node in running if node.round), default=0)
-        return returned + len(self._lost) + max(0, min(len(waiting) - returned, self._most - places))
+        # A member that this master has never seen may just be cut off from it, so it still counts.
+        taken = max((node.round.size for node in running if node.round), default=0)
+        return returned + len(self._lost) + max(0, min(len(waiting) - returned, self._max_nodes - taken))
 
     def _reason(self, running: list[_Node], waiting: list[_Node]) -> str:
         if running:
             return f"{len(running)} nodes of the run '{printable(self.name, 200)}' are at work, and this one is a spare"
-        return f"{len(waiting)} nodes have joined the run '{printable(self.name, 200)}', which needs {self._least}"
+        return f"{len(waiting)} nodes have joined the run '{printable(self.name, 200)}', which needs {self._min_nodes}"
 
     def _form(self, waiting: list[_Node]) -> tuple[list[_Node], list[_Node]]:
-        """Returns the round's nodes, and the spares. Old members come first, and keep their order."""
+        """Forms a round, and returns its nodes and the spares. Old members come first, and keep their order."""
         waiting.sort(key=lambda node: (node.round is None, node.round.rank if node.round else 0, node.arrived_at))
-        chosen, spares = waiting[: self._most], waiting[self._most :]
-        key, first = int.from_bytes(self._random_bytes(8), "little"), chosen[0].agent
+        chosen, spares = waiting[: self._max_nodes], waiting[self._max_nodes :]
+        key = int.from_bytes(self._random_bytes(8), "little")
+        first = chosen[0].agent
         number = 1 + max(self._round.number, *(node.agent.round.number for node in chosen))
         self._begin(pb.Round(id=key, number=number, size=len(chosen), host=first.host, port=first.port))
         for rank, node in enumerate(chosen):
             node.round, node.waiting = pb.Round(rank=rank), False
             node.round.MergeFrom(self._round)
-        self._has_formed, self._quorum_at = True, None
+        self._has_formed = True
+        self._quorum_at = None
         self._effects.append(LogEvent("round_formed", self.name, f"a torchrun round formed, with {len(chosen)} nodes"))
         return chosen, spares

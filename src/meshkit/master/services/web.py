@@ -28,7 +28,8 @@ from meshkit.watching import reports
 from meshkit.watching.analysis import lateness_chart
 
 _STATES = ("running", "busy", "waiting", "absent", "finished", "failed", "lost")
-_MOST_FAILED, _MOST_STACKS = 5, 6
+_MOST_FAILED = 5
+_MOST_STACKS = 6
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -39,11 +40,14 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 class _Metrics(Collector):
+    """Collects the master's metrics whenever Prometheus asks."""
+
     def __init__(self, server: Server) -> None:
         self._server = server
 
     def collect(self) -> Iterator[Metric]:
-        server, master = self._server, self._server.master
+        server = self._server
+        master = server.master
         jobs = GaugeMetricFamily("meshkit_jobs", "Jobs, by stage.", labels=["stage"])
         stages: dict[str, Sized] = {
             "joining": master.lobby.rendezvous,
@@ -63,10 +67,10 @@ class _Metrics(Collector):
         now = server.clock()
         longest = max((now - member.waiting_since for member in members if member.wait), default=0)
         yield GaugeMetricFamily("meshkit_longest_wait_seconds", "The longest wait now going on.", longest)
-        yield GaugeMetricFamily("meshkit_connections", "Open streams.", server.connections)
+        yield GaugeMetricFamily("meshkit_connections", "Open streams.", len(server.outboxes))
         stored = server.store_service.stores.size if server.store_service else 0
         yield GaugeMetricFamily("meshkit_stored_bytes", "Keys and values in all stores.", stored)
-        yield CounterMetricFamily("meshkit_relayed_bytes", "Passed on between ranks.", server.relayed_bytes)
+        yield CounterMetricFamily("meshkit_relayed_bytes", "Passed on between ranks.", server.outboxes.relayed_bytes)
         events = CounterMetricFamily("meshkit_events", "What the log reports, by kind.", labels=["event"])
         for event, count in server.events.items():
             events.add_metric([event], count)
@@ -74,7 +78,7 @@ class _Metrics(Collector):
         yield from self._waiting(now)
 
     def _waiting(self, now: float) -> Iterator[Metric]:
-        """A job's series end with it. Only a straggler has a series of its own, so a large job has no more."""
+        """Yields what waiting costs each job. Of the ranks only a straggler has a series, so large jobs add no more."""
         of_job = ["job", "id"]
         shares = GaugeMetricFamily(
             "meshkit_waiting_ratio", "The share of the last minute in which a job's typical rank waited.", labels=of_job
@@ -96,25 +100,27 @@ class _Metrics(Collector):
 
 
 def _grouped_stacks(job: pb.JobStatus) -> list[tuple[tuple[str, ...], list[int]]]:
-    """Those of awaited ranks come first, and then the rarest, since the odd one out is what is looked for."""
+    """Returns a job's distinct stacks, each with its ranks. Those of awaited ranks come first, and then the rarest."""
     groups = ranks_by((rank.rank, tuple(rank.stack)) for rank in job.ranks if rank.stack)
     awaited = {rank.rank for rank in job.ranks if rank.awaited}
     return sorted(groups.items(), key=lambda group: (awaited.isdisjoint(group[1]), len(group[1])))[:_MOST_STACKS]
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
-    """Bytes that are not HTTP get their answer, and deserve no traceback in the log."""
+    """Whether a record belongs in the log. Bytes that are not HTTP get their answer, and need no traceback."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 async def serve(server: Server, address: Address) -> tuple[web.AppRunner, str]:
-    """Returns what must be cleaned up, and the page's URL."""
-    config, local = server.config, addresses.is_loopback(address.host)
+    """Starts serving the page and the metrics. Returns what must be cleaned up, and the page's URL."""
+    config = server.config
+    local = addresses.is_loopback(address.host)
     access = PageAccess(config.secret)
     source = importlib.resources.files("meshkit.master.services").joinpath("page.html").read_text()
     pages = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     pages.filters.update(printable=printable, duration=format_duration, ranks=name_ranks, stacks=_grouped_stacks)
-    template, registry = pages.from_string(source), prometheus_client.CollectorRegistry()
+    template = pages.from_string(source)
+    registry = prometheus_client.CollectorRegistry()
     registry.register(_Metrics(server))
     prometheus_client.ProcessCollector(registry=registry)
 
@@ -128,7 +134,7 @@ async def serve(server: Server, address: Address) -> tuple[web.AppRunner, str]:
         return response
 
     async def page(request: web.Request) -> web.Response:
-        jobs = await server.report(with_stacks=True)
+        jobs = await server.status(with_stacks=True)
         recent = server.postmortems.recent()[:_MOST_FAILED]
         failed = [(reports.time_of(report), reports.as_status(report), report["first_cause"]) for report in recent]
         pictures = {job.id: lateness_chart.lateness_of(job, server.clock()) for job in server.master.jobs}
