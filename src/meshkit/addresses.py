@@ -15,6 +15,8 @@ _SECURE_SCHEMES = ("https", "grpcs", "tls", "ssl")
 
 
 class Address(NamedTuple):
+    """A host, by name or by IP address, and a port."""
+
     host: str
     port: int
 
@@ -31,7 +33,7 @@ class SecureAddress(Address):
 
 @dataclasses.dataclass(frozen=True)
 class Endpoint:
-    """Where to dial the master."""
+    """Where and how to dial the master, with the hints for a user if that fails."""
 
     addresses: tuple[Address, ...]
     tls: bool
@@ -48,12 +50,17 @@ class Endpoint:
 
 
 class Locator(Protocol):
+    """A function that finds the master."""
+
     def __call__(self, *, retry: bool, formed: bool) -> Endpoint | None:
-        """Called before each dial, and may start a master. None means that the address is not known yet."""
+        """Returns where to dial, or None if that is not known yet. It may start a master.
+
+        It is called before each dial. `retry` says that the last one failed, and `formed` that the job has formed.
+        """
 
 
 def served_at(address: Address, tls: bool) -> Locator:
-    """For a master that somebody else runs."""
+    """Returns the locator for a master that somebody else runs at a fixed address."""
     host = "" if is_loopback(address.host) else " --host 0.0.0.0"
     hint = f"Start a master there with: meshkit-master{host} --port {address.port}"
     advice = f"Open port {address.port} in any firewall, and publish it if the master is in a container"
@@ -88,6 +95,7 @@ def parse_address(text: str) -> Address:
 
 
 def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """Returns the IP address that `host` spells, or None for a name. An IPv4 address inside IPv6 is unwrapped."""
     try:
         ip = ipaddress.ip_address(host)
     except ValueError:
@@ -102,7 +110,7 @@ def is_loopback(host: str) -> bool:
 
 
 def resolve(address: Address) -> list[Address]:
-    """The IP addresses of a host, as the system's resolver gives them now."""
+    """Returns the IP addresses of a host, as the system's resolver gives them now."""
     if as_ip(address.host):
         return [Address(*address)]
     found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
@@ -114,7 +122,7 @@ def family_of(host: str) -> socket.AddressFamily:
 
 
 def try_bind(address: Address) -> None:
-    """Raises the OSError that a server would get."""
+    """Binds a socket to the address and closes it again, to raise the OSError that a server would get."""
     with socket.socket(family_of(address.host)) as trial:
         trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if address.host == "::":
@@ -135,7 +143,7 @@ def can_bind(host: str) -> bool:
 
 
 def own_addresses(interface: str | None = None) -> list[str]:
-    """The addresses at which other hosts may reach this one, without asking any resolver.
+    """Returns the addresses at which other hosts may reach this one, without asking any resolver.
 
     `interface` narrows them to a comma-separated list of name patterns, addresses and networks.
     """
@@ -173,5 +181,5 @@ def loopback_host() -> str:
 
 
 def wildcard_host() -> str:
-    """The address that stands for every interface: both families where IPv6 exists."""
+    """Returns the address that stands for every interface, of both families where IPv6 exists."""
     return "::" if socket.has_dualstack_ipv6() and can_bind("::1") else "0.0.0.0"

@@ -1,4 +1,4 @@
-"""What the ranks and the master must agree on, beyond the messages themselves."""
+"""What the ranks and the master must agree on, beyond the messages in master.proto."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 from meshkit.text import runs
 from meshkit.v1 import master_pb2 as pb
 
-# Covers all that travels: the master's messages, the handshake of links, their frames and the codec.
+# One number covers all that travels: the master's messages, the handshake of links, their frames and the codec. Every
+# stream to the master begins with it, and a refusal names both releases.
 VERSION = 4
 SERVICE = "meshkit.v1.Master"
 DEFAULT_JOB = "default"
@@ -21,16 +22,18 @@ ROUND_VARIABLE = "_MESHKIT_ROUND"
 SHARE_A_TOKEN = (
     "Set MESHKIT_TOKEN to one secret for the master and every rank, or MESHKIT_AUTH=off on a trusted network"
 )
-WHOLE_JOB = 0  # as a group id
+# The group of a departure that is from every group.
+WHOLE_JOB = 0
 # The departures with which a job gives a rank up.
 LOSSES = frozenset({pb.Departure.LOST, pb.Departure.DIED, pb.Departure.STOPPED})
 # In seconds. A master that has just started waits this long for the leases of the one before to run out.
 LONGEST_LEASE = 20.0
-# A trace's most seconds, and its most calls of one rank.
-LONGEST_TRACE, MOST_TRACED_CALLS = 600.0, 200_000
+# The limits of a trace: in seconds, and in calls of one rank.
+LONGEST_TRACE = 600.0
+MOST_TRACED_CALLS = 200_000
 # Keeps a message's table of sequences under the smallest message limit.
 MOST_SEQUENCES = 2000
-# Room in a message for what wraps a chunk.
+# The bytes of a message that wrap a chunk.
 _CHUNK_OVERHEAD = 128
 # The store's verbs that wait for their keys, and all those that change nothing.
 STORE_WAITS = frozenset({pb.StoreRequest.GET, pb.StoreRequest.WAIT, pb.StoreRequest.QUEUE_WAIT})
@@ -38,7 +41,7 @@ STORE_READS = STORE_WAITS | {pb.StoreRequest.CHECK, pb.StoreRequest.LIST, pb.Sto
 
 
 class RankSet:
-    """Ranks held as runs, so that a whole job costs no more than one rank."""
+    """A set of ranks, read from a message that holds them as ranges. A whole job costs no more than one rank."""
 
     def __init__(self, message: pb.Ranks) -> None:
         self.bounds = list(message.bounds)
@@ -54,6 +57,7 @@ class RankSet:
         return sum(self.bounds[1::2]) - sum(self.bounds[::2])
 
     def fits(self, world_size: int) -> bool:
+        """Whether it is well formed, and has only ranks below `world_size`."""
         bounds = self.bounds
         return len(bounds) % 2 == 0 and bounds == sorted(bounds) and max(bounds, default=0) <= world_size
 
@@ -78,12 +82,16 @@ def is_called(job: str, name: str) -> bool:
 
 
 def neighbours(rank: int, size: int) -> list[int]:
-    """The ranks that `rank` sends to in an opening round: those at distances 1, 2, 4, ..."""
+    """Returns the ranks at distances 1, 2, 4, ... ahead of `rank`, whose addresses the master gives it."""
     return [(rank + (1 << step)) % size for step in range((size - 1).bit_length())]
 
 
 def blocks(departure: pb.Departure, wait: pb.Wait) -> bool:
-    """Whether a departure means that the waiting call can never complete."""
+    """Whether a departure means that a waiting call can never complete.
+
+    It does if the call waits on an ended link to that rank, or if the rank left before it had completed the call. The
+    master and the ranks both decide by this function.
+    """
     if departure.group not in (WHOLE_JOB, wait.group):
         return False
     if wait.HasField("closed") and wait.closed == departure.rank:
@@ -94,5 +102,6 @@ def blocks(departure: pb.Departure, wait: pb.Wait) -> bool:
 
 
 def chunks(data: bytes, message_limit: int) -> Iterator[bytes]:
+    """Cuts bytes into pieces that each fit one message."""
     step = min(message_limit, 1 << 20) - _CHUNK_OVERHEAD
     return (data[start : start + step] for start in range(0, len(data), step))

@@ -1,4 +1,7 @@
-"""The settings table. Each entry is a keyword of `init` and a variable `MESHKIT_<NAME>`."""
+"""The settings, and the parsers for their values. Each setting is a keyword of `init` and a variable `MESHKIT_<NAME>`.
+
+A parser takes text, and raises ValueError with what it expected. `read` turns that into a ConfigError.
+"""
 
 from __future__ import annotations
 
@@ -28,8 +31,8 @@ NO_FOLDER = "none"
 
 # Kubernetes gives every pod such variables for a service called meshkit or meshkit-master.
 _KUBERNETES_SERVICE = re.compile(r"(\w+_)?(SERVICE_(HOST|PORT\w*)|PORT(_\d+_\w+)?)")
-# To ignore such a variable would leave a job open, in the clear, or mixed with another.
-_GUARDS_A_JOB = re.compile(r"TOKEN|SECRET|PASSW|AUTH|TLS|SSL|CERT|JOB|_(CA|KEY|NAME|RUN_ID)(_|$)")
+# To ignore a variable with such a word would leave a job open, in the clear, or mixed with another.
+_SECURITY_WORDS = re.compile(r"TOKEN|SECRET|PASSW|AUTH|TLS|SSL|CERT|JOB|_(CA|KEY|NAME|RUN_ID)(_|$)")
 _SIZE_UNITS = {
     prefix + suffix: 1024**power
     for power, prefix in enumerate(["", "k", "m", "g", "t"])
@@ -48,6 +51,7 @@ _TIME_UNITS = {
 
 
 def _quantity(text: str, units: Mapping[str, float], expected: str) -> float:
+    """Parses a number with an optional unit, and returns it in the base unit."""
     match = re.fullmatch(r"([\d_]*\.?\d+(?:e[+-]?\d{1,2})?)\s*([a-z]*)", text.lower())
     if not match or match[2] not in units:
         raise ValueError(f"expected {expected}")
@@ -55,6 +59,7 @@ def _quantity(text: str, units: Mapping[str, float], expected: str) -> float:
 
 
 def size(lowest: int, highest: int) -> Callable[[str], int]:
+    """Returns a parser for a size in bytes, such as 64MiB, within the given bounds."""
     def parse(text: str) -> int:
         count = int(_quantity(text, _SIZE_UNITS, "a size such as 64MiB"))
         if not lowest <= count <= highest:
@@ -65,6 +70,7 @@ def size(lowest: int, highest: int) -> Callable[[str], int]:
 
 
 def duration(text: str) -> float:
+    """Parses a time in seconds. "none" gives infinity."""
     if text.lower() in ("none", "off", "never", "inf"):
         return math.inf
     seconds = duration_or_zero(text)
@@ -85,6 +91,7 @@ def liveness(text: str) -> float:
 
 
 def integer(lowest: int, highest: int) -> Callable[[str], int]:
+    """Returns a parser for a whole number within the given bounds."""
     def parse(text: str) -> int:
         if not re.fullmatch(r"[+-]?\d{1,18}", text) or not lowest <= int(text) <= highest:
             raise ValueError(f"expected a whole number from {lowest} to {highest:,}")
@@ -116,8 +123,10 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def _auto_on_off(text: str) -> str:
+    if text.lower() == "auto":
+        return "auto"
     try:
-        return "auto" if text.lower() == "auto" else "on" if switch(text) else "off"
+        return "on" if switch(text) else "off"
     except ValueError:
         raise ValueError("expected auto, on or off") from None
 
@@ -143,6 +152,7 @@ def readable_file(text: str) -> str:
 
 
 def token_in_file(path: str) -> str:
+    """Returns the token in a file, which other users must not be able to read."""
     file = Path(readable_file(path))
     if file.stat().st_mode & stat.S_IROTH:
         raise ValueError(f"every user can read it. Run: chmod 600 {printable(shlex.quote(str(file)))}")
@@ -155,6 +165,7 @@ def token_in_file(path: str) -> str:
 
 
 def token_file(text: str) -> str:
+    """Checks that a file holds a token, and returns its absolute path."""
     token_in_file(text)
     return readable_file(text)
 
@@ -166,7 +177,7 @@ def folder_or_none(text: str) -> str:
 
 
 def tidy(value: object) -> str:
-    """A value as text, without the spaces, quotes and marks that shells, YAML and editors leave. Empty means unset."""
+    """Returns a value as text, without the spaces, quotes and marks that shells and editors leave. "" means unset."""
     if isinstance(value, timedelta):
         value = value.total_seconds()
     elif isinstance(value, range) and value:
@@ -194,6 +205,8 @@ def _setting(default: T, parse: Callable[[str], object], secret: bool = False) -
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """The values of all settings. docs/settings.md says what each does."""
+
     master: Address | None = _setting(None, parse_address)
     rank: int | None = _setting(None, rank_number)
     world_size: int | None = _setting(None, rank_count)
@@ -232,18 +245,12 @@ class Settings:
 
     @classmethod
     def load(cls, arguments: Mapping[str, object], keeping: Settings | None = None) -> Settings:
-        """An argument beats a variable, which beats the default. The arguments of `keeping` still count."""
-        for name in arguments.keys() - _PARSERS.keys():
-            close = difflib.get_close_matches(name, _PARSERS, n=1)
-            hint = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(_PARSERS)}"
-            raise ConfigError(f"there is no setting called {name!r}: {hint}")
-        for variable, meant in unknown_variables().items():
-            if (_GUARDS_A_JOB.search(variable.upper()) or meant in _GUARDS) and tidy(os.environ[variable]):
-                hint = f"did you mean {meant}?" if meant else f"those are {', '.join(_GUARDS)}"
-                raise ConfigError(
-                    f"{printable(variable, 100)} is no setting, but looks like one for a token, TLS or the job's "
-                    f"name: {hint}"
-                )
+        """Reads the settings: an argument beats a variable, which beats the default.
+
+        What was given as an argument for `keeping` still counts, and beats both.
+        """
+        _check_keywords(arguments)
+        _check_variables()
         values: dict[str, Any] = {}
         sources = {}
         for name, parse in _PARSERS.items():
@@ -260,11 +267,30 @@ class Settings:
 
 _PARSERS = {field.name: field.metadata["parse"] for field in dataclasses.fields(Settings) if field.metadata}
 _VARIABLES = {f"MESHKIT_{name.upper()}" for name in _PARSERS}
-_GUARDS = sorted(filter(_GUARDS_A_JOB.search, _VARIABLES))
+_SECURITY_VARIABLES = sorted(filter(_SECURITY_WORDS.search, _VARIABLES))
+
+
+def _check_keywords(arguments: Mapping[str, object]) -> None:
+    for name in arguments:
+        if name not in _PARSERS:
+            close = difflib.get_close_matches(name, _PARSERS, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(_PARSERS)}"
+            raise ConfigError(f"there is no setting called {name!r}: {hint}")
+
+
+def _check_variables() -> None:
+    """Raises ConfigError for a misspelt variable that would not be safe to ignore."""
+    for variable, meant in unknown_variables().items():
+        if (_SECURITY_WORDS.search(variable.upper()) or meant in _SECURITY_VARIABLES) and tidy(os.environ[variable]):
+            hint = f"did you mean {meant}?" if meant else f"those are {', '.join(_SECURITY_VARIABLES)}"
+            raise ConfigError(
+                f"{printable(variable, 100)} is no setting, but looks like one for a token, TLS or the job's "
+                f"name: {hint}"
+            )
 
 
 def unknown_variables() -> dict[str, str | None]:
-    """Each MESHKIT_* variable that is no setting, with the one that may be meant."""
+    """Returns each MESHKIT_* variable that is no setting, with the one that may be meant."""
     known = [name.upper() for name in _PARSERS]
     unknown = {}
     for variable in sorted({name for name in os.environ if name.upper().startswith("MESHKIT_")} - _VARIABLES):

@@ -1,8 +1,12 @@
-"""Wording shared by errors, warnings and status. Users' text passes through `printable`."""
+"""The wording that errors, warnings and status share, and the schedule of repeated warnings.
+
+Any text that comes from a user or from another process passes through `printable`.
+"""
 
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Hashable, Iterable
 from typing import TypeVar
 
@@ -15,14 +19,14 @@ _MOST_LINES = 8
 
 
 def printable(text: str, limit: int = 1000) -> str:
-    """One bounded line in which no character can steer a terminal or forge a log entry."""
+    """Returns the text as one bounded line, in which no character can steer a terminal or forge a log entry."""
     if len(text) > limit:
         text = text[:limit] + "..."
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def printable_lines(text: str) -> str:
-    """For meshkit's own reports and errors, in which the line breaks of users' text have already been escaped."""
+    """As `printable`, but keeps line breaks. It is for meshkit's own texts, whose parts are already escaped."""
     return "\n".join(printable(line, 4000) for line in text.split("\n"))
 
 
@@ -36,18 +40,20 @@ def describe_exception(error: BaseException) -> str:
 
 
 def describe_ending(error: BaseException) -> str:
-    """Completes a sentence about the rank that the exception has ended."""
+    """Returns a phrase such as "raised ValueError", to follow the name of the rank that the exception has ended."""
     if isinstance(error, SystemExit):
         return f"exited with {printable(repr(error.code))}"
     return f"raised {describe_exception(error)}"
 
 
 def describe_call(verb: str, tag: object) -> str:
+    """Returns a call as messages show it, such as `all_reduce('loss')`."""
     verb = printable(verb, 40)
     return f"{verb}('{printable(tag, 100)}')" if tag and isinstance(tag, str) else f"{verb}()"
 
 
 def runs(ranks: Iterable[int]) -> list[range]:
+    """Returns the ranks as sorted ranges of consecutive numbers."""
     found: list[list[int]] = []
     for rank in sorted(set(ranks)):
         if found and found[-1][1] == rank:
@@ -58,7 +64,7 @@ def runs(ranks: Iterable[int]) -> list[range]:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """'rank 3' or 'ranks 0-5, 7', cut short where the list is long."""
+    """Returns 'rank 3' or 'ranks 0-5, 7', cut short where the list is long."""
     found = runs(ranks)
     parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in found[:_MOST_RUNS]]
     more = sum(map(len, found[_MOST_RUNS:]))
@@ -75,15 +81,17 @@ def ranks_by(pairs: Iterable[tuple[int, Key]]) -> dict[Key, list[int]]:
 
 
 def odd_ones(groups: list[list[int]]) -> list[int]:
-    """The ranks outside the largest group, which comes first. If no group is largest, all of them."""
+    """Returns the ranks outside the largest group, which must come first. If no group is largest, returns all."""
     tie = len(groups) > 1 and len(groups[0]) == len(groups[1])
     return [rank for ranks in groups[0 if tie else 1 :] for rank in ranks]
 
 
 def indented(lines: list[str]) -> str:
-    """The lines below a heading, cut short where there are many."""
+    """Returns the lines indented, to follow a heading, and cut short where there are many."""
     more = len(lines) - _MOST_LINES
-    shown = lines[:_MOST_LINES] + ([f"and {more} more"] if more > 0 else [])
+    shown = lines[:_MOST_LINES]
+    if more > 0:
+        shown.append(f"and {more} more")
     return "".join(f"\n  {line}" for line in shown)
 
 
@@ -111,6 +119,27 @@ def warn(message: str) -> None:
     logging.getLogger("meshkit").warning("meshkit: %s", message)
 
 
+def next_warning_after(waited: float, interval: float = 0.0) -> float:
+    """Returns the age at which a wait is warned of next, if the last warning came when it was `waited` seconds old."""
+    return max(2 * waited, interval)
+
+
+class WarningSchedule:
+    """The times at which to warn of one wait: after `interval` seconds, and then each time that its age has doubled."""
+
+    def __init__(self, interval: float, first: float = math.inf) -> None:
+        """`first` adds one warning at that age, if it is earlier than `interval`."""
+        self._interval = interval
+        self.next_at = min(first, interval)
+
+    def is_due(self, waited: float) -> bool:
+        """Whether to warn now, of a wait of that age. If so, the schedule moves on to the next warning."""
+        if waited < self.next_at:
+            return False
+        self.next_at = next_warning_after(waited, self._interval)
+        return True
+
+
 def with_article(noun: str) -> str:
-    """For the names of types, in which a U is sounded as in uint8."""
+    """Returns a type's name behind "a" or "an". A leading U is taken to sound as in uint8."""
     return f"{'an' if noun.lower().startswith(tuple('aeio')) else 'a'} {noun}"

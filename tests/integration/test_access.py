@@ -36,7 +36,7 @@ JOB = """
                 assert meshkit.world_size() == 2
             client = meshkit.init()._communicator.client
             if step.number == meshkit.rank() == 0:
-                where = {"port": client.endpoint.addresses[0].port, "job": client._hello.job}
+                where = {"port": client.registration.endpoint.addresses[0].port, "job": client.registration.hello.job}
                 pathlib.Path("draft").write_text(json.dumps(where))
                 os.rename("draft", "where")
             if stop:

@@ -26,7 +26,7 @@ def new_nonce() -> bytes:
 
 
 def sign(key: str, purpose: str, *parts: bytes) -> bytes:
-    """An HMAC that serves one purpose only. Of the parts, only the last may vary in length."""
+    """Returns an HMAC that serves one purpose only. Of the parts, only the last may vary in length."""
     return hmac.digest(key.encode(), b"".join([b"meshkit ", purpose.encode(), b"\0", *parts]), "sha256")
 
 
@@ -35,12 +35,15 @@ def request_proof(key: str, client_nonce: bytes) -> bytes:
 
 
 def job_digest(job: str) -> int:
-    """Lets a master tell which of its jobs a refused process wanted, and tells a stranger's master no name."""
+    """Returns a digest of a job's name.
+
+    It tells a master which job a refused process wanted, and a stranger nothing.
+    """
     return int.from_bytes(hashlib.sha256(job.encode()).digest()[:8], "little")
 
 
 class Session(NamedTuple):
-    """What the two ends of one stream share, and nobody else knows in full."""
+    """The key and the two nonces of one stream."""
 
     key: str
     client_nonce: bytes

@@ -23,17 +23,21 @@ _HOST_FOLDERS = ("/tmp", "/dev/shm", "/var/tmp")
 
 @dataclasses.dataclass(frozen=True)
 class Secret:
+    """The key that a process proves to its master, and where it has come from."""
+
     # Empty with `auth=off`.
     key: str = dataclasses.field(repr=False)
-    # For people: where it comes from.
+    # A phrase for messages, such as "the token in MESHKIT_TOKEN".
     origin: str
     # It is the one in the user's own file, which other hosts may not have.
     is_own: bool = False
 
 
 def secret_of(settings: Settings) -> Secret:
-    """Makes the user's own secret if that is needed for the first time."""
-    given = [name for name in ("token", "token_file") if getattr(settings, name)] + ["auth"] * (not settings.auth)
+    """Returns the secret that the settings choose. The user's own is made when it is first needed."""
+    given = [name for name in ("token", "token_file") if getattr(settings, name)]
+    if not settings.auth:
+        given.append("auth")
     # A keyword or a flag beats a variable, whichever of the three settings each is for.
     given = [name for name in given if settings.sources.get(name, name) == name] or given
     sources = [settings.sources.get(name, name) for name in given]
@@ -51,8 +55,8 @@ def secret_of(settings: Settings) -> Secret:
 
 
 def _own_secret() -> Secret:
-    troubles = []
-    for folder, owners in _places():
+    failures = []
+    for folder, owners in _candidate_folders():
         path = folder / _FILE_NAME
         try:
             _make_private_folder(folder, owners)
@@ -60,18 +64,19 @@ def _own_secret() -> Secret:
                 _create(path)
         except OSError as error:
             interrupts.reraise_interrupt(error)
-            troubles.append(f"{printable(str(folder))}: {error.strerror}")
+            failures.append(f"{printable(str(folder))}: {error.strerror}")
             continue
         try:
             return Secret(token_in_file(str(path)), f"this user's own secret in {printable(str(path))}", is_own=True)
         except ValueError as error:
             raise ConfigError(f"this user's own secret in {printable(str(path))} cannot be used: {error}") from None
-    raise ConfigError(f"there is no place for this user's own secret ({'; '.join(troubles)}). Set MESHKIT_TOKEN")
+    raise ConfigError(f"there is no place for this user's own secret ({'; '.join(failures)}). Set MESHKIT_TOKEN")
 
 
-def _places() -> Iterator[tuple[Path, set[int]]]:
-    """The folders to try, each with the users who may own it."""
-    user, home = os.geteuid(), os.path.expanduser("~")
+def _candidate_folders() -> Iterator[tuple[Path, set[int]]]:
+    """Yields the folders to try for the user's own secret, each with the users who may own it."""
+    user = os.geteuid()
+    home = os.path.expanduser("~")
     config = os.environ.get("XDG_CONFIG_HOME", "")
     config = config if os.path.isabs(config) else os.path.join(home, ".config")
     if os.path.isabs(config):  # a user may have no home
@@ -82,17 +87,17 @@ def _places() -> Iterator[tuple[Path, set[int]]]:
 
 
 def _make_private_folder(folder: Path, owners: set[int]) -> None:
-    """Raises OSError for one in which another user could have put a secret of their choice."""
+    """Makes a folder if need be. Raises OSError for one in which another user could have planted a secret."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    for facts in (folder.lstat(), folder.stat()):
-        if facts.st_uid not in owners:
+    for status in (folder.lstat(), folder.stat()):
+        if status.st_uid not in owners:
             raise PermissionError(0, "it is another user's")
-    if facts.st_mode & stat.S_IWOTH:
+    if status.st_mode & stat.S_IWOTH:
         raise PermissionError(0, "every user can write to it")
 
 
 def _create(path: Path) -> None:
-    """Of many processes that do this at once, on any hosts, one wins, and none sees a file that is half written."""
+    """Writes a new secret. Of many processes that do so at once, on any hosts, one wins, and none sees half a file."""
     descriptor, draft = tempfile.mkstemp(prefix=".draft-", dir=path.parent)
     try:
         with open(descriptor, "w") as file:

@@ -1,1 +1,4 @@
-"""A rank's side of the master: dialling, joining, verdicts and leaving."""
+"""A rank's side of the master, and the other clients that a master has: stores, torchrun's agents and commands.
+
+Read `client`, `watchdog` and `membership` first.
+"""

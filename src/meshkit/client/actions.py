@@ -1,4 +1,4 @@
-"""What the client's state machines ask its shell to do."""
+"""What `Membership` and `Watchdog`, which do no I/O, ask the client to do."""
 
 from __future__ import annotations
 
@@ -9,18 +9,20 @@ from meshkit.v1 import master_pb2 as pb
 
 
 class SendToMaster(NamedTuple):
-    """Sends a message to the master. It is lost if that is away."""
+    """Sends a message to the master. It is lost if there is none at the moment."""
 
     message: pb.FromRank
 
 
 class Gossip(NamedTuple):
-    """Tells the neighbours, for want of a master."""
+    """Tells this rank's neighbours of a departure, because there is no master to do so."""
 
     departure: pb.Departure
 
 
 class AbortWait(NamedTuple):
+    """Makes a waiting call raise, with the departure as its reason."""
+
     wait: Wait
     departure: pb.Departure
 
@@ -33,6 +35,8 @@ class ProbePeer(NamedTuple):
 
 
 class Warn(NamedTuple):
+    """Prints a warning."""
+
     text: str
 
 

@@ -1,4 +1,4 @@
-"""The client's side of the proofs with which every stream to the master begins. It does no I/O."""
+"""The client's side of the proofs with which every stream begins (see `access/proofs.py`). It does no I/O."""
 
 from __future__ import annotations
 
@@ -15,16 +15,22 @@ from meshkit.version import __version__
 
 
 class AccessError(JoinError):
-    """The process and the master do not have the same secret."""
+    """Raised when the process and the master do not have the same secret."""
 
 
 class Authentication:
+    """The proofs for one stream, which is to begin with `opening`."""
+
     def __init__(self, secret: Secret, endpoint: Endpoint, address: Address, opening: pb.FromRank) -> None:
-        self._secret, self._endpoint, self._address, self._opening = secret, endpoint, address, opening
+        self._secret = secret
+        self._endpoint = endpoint
+        self._address = address
+        self._opening = opening
         self._nonce = proofs.new_nonce()
         self._session: proofs.Session | None = None
 
     def request(self) -> pb.FromRank:
+        """Returns the stream's first message."""
         request = pb.AuthRequest(protocol=protocol.VERSION, version=__version__, nonce=self._nonce)
         request.proof_by_secret = proofs.request_proof(self._secret.key, self._nonce)
         if self._endpoint.ticket:
@@ -44,10 +50,12 @@ class Authentication:
         session = proofs.Session(key, self._nonce, challenge.nonce)
         if not hmac.compare_digest(challenge.proof, session.challenge_proof()):
             raise AccessError(f"what listens on {self._address} cannot prove that it is this job's master")
-        self._session, opening = session, self._opening.SerializeToString()
+        self._session = session
+        opening = self._opening.SerializeToString()
         return pb.FromRank(auth_response=pb.AuthResponse(opening=opening, proof=session.response_proof(opening)))
 
     def unmask(self, formed: pb.Formed) -> None:
+        """Reveals the secret for the links between ranks, in place."""
         assert self._session is not None
         formed.secret = self._session.mask(formed.secret)
 

@@ -1,6 +1,15 @@
-"""One rank's membership of one job: the shell around its state machines, `Membership` and `Watchdog`.
+"""A rank's side of its job, from its hello to its goodbye.
 
-The event loop owns all of it. The stream's thread and the script's threads only post to the loop, and read.
+1. **Joining.** `Registration` keeps a stream to the master open, and says hello on it. When the master sends Listen,
+   the rank opens its port and answers with its address. When it sends Formed, the rank is a member and can make links.
+2. **Running.** A healthy call involves neither this module nor the master. A call that waits is passed to the
+   `Watchdog`, and news of other ranks to `Membership`. Neither does I/O: they queue actions, which are carried out
+   here. One of them, AbortWait, is how another rank's death becomes this rank's exception.
+3. **Leaving.** The rank finishes its async calls, closes its groups, and says goodbye to the master. If that does not
+   answer, it tells its neighbours instead.
+
+One thread, the event loop, owns all of this state. The script's threads and the stream's thread only post to it, and
+read. If anything raises on the event loop, the rank leaves the job and says why.
 """
 
 from __future__ import annotations
@@ -9,28 +18,24 @@ import asyncio
 import contextlib
 import functools
 import math
-import os
 import queue
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import Protocol
 
 from google.protobuf.message import DecodeError
 
 from meshkit import protocol
-from meshkit.addresses import Endpoint, Locator
+from meshkit.addresses import Locator
 from meshkit.client.actions import AbortWait, Action, Gossip, ProbePeer, SendToMaster, Warn
 from meshkit.client.event_loop import EventLoop
-from meshkit.client.hello import complete_hello, process_age
-from meshkit.client.lease import Lease, lease_clock
-from meshkit.client.lease_renewal import pause
-from meshkit.client.master_stream import MasterConnection, MasterStream
+from meshkit.client.lease import Lease
+from meshkit.client.lease_renewal import LeaseRenewer
+from meshkit.client.master_stream import MasterStream
 from meshkit.client.membership import Membership
-from meshkit.client.reconnecting import ReconnectingClient
-from meshkit.client.searching import Search
+from meshkit.client.open_groups import OpenGroups
+from meshkit.client.registration import LauncherListener, Registration
 from meshkit.client.watchdog import TICK, Watchdog
-from meshkit.core import threads
 from meshkit.core.driver import WaitReporter
 from meshkit.core.group_state import NAMES_ITS_RANKS, GroupState, Wait
 from meshkit.core.view import View, first_view
@@ -39,283 +44,171 @@ from meshkit.errors import JoinError, MeshError, PeerLostError
 from meshkit.process import exits
 from meshkit.process.stacks import describe_frames, frames_in, frames_of, own_frames
 from meshkit.settings import Settings
-from meshkit.text import describe_call, describe_exception, printable, warn
+from meshkit.text import describe_exception, warn
 from meshkit.transport.async_sockets import Tasks
 from meshkit.transport.channel import GroupLinks
 from meshkit.transport.connections import ConnectionManager
 from meshkit.transport.listener import Listener
 from meshkit.v1 import master_pb2 as pb
-from meshkit.watching.sampling.meshkit_calls import OwnCalls
+from meshkit.watching.sampling.meshkit_calls import MeshkitCalls
 from meshkit.watching.sampling.sampler import Sampler, ScriptThread
 
-_GOODBYE_TIMEOUT, _GOSSIP_TIMEOUT, _LEAVE_TIMEOUT = 0.4, 0.15, 2.0
-_PACKET_OVERHEAD = 64
+# The seconds that leaving may take: for the master to confirm the goodbye, for each notice to neighbours, and in all.
+_GOODBYE_TIMEOUT = 0.4
+_LAST_GOSSIP_TIMEOUT = 0.15
+_LEAVE_TIMEOUT = 2.0
+_GOSSIP_TIMEOUT = 0.5
 # At exit an async call is waited for this many times `liveness_timeout`. Its peer may be slow, or never come.
 _EXIT_PATIENCE = 10
-# Of a core. A process that uses less is not computing.
-_IDLE_SHARE = 0.1
 # A call that wakes may only find that its peer has died. The master is not told meanwhile that the stall is over.
 _WAKING_TIME = 0.05
-_OF_AN_OLD_VIEW = (
-    "this group is of an earlier view: under steps() the job has regrouped since. "
-    "Make it again with new_group() if step.regrouped"
-)
+_SHUT_DOWN = "this group has been shut down"
 
 
-class LauncherListener(Protocol):
-    """What the process's launcher may want to know. Any thread may call it."""
+class Client:
+    """One rank's membership of one job, which all its groups in that job share."""
 
-    def on_secondary_failure(self) -> None:
-        """A call has failed through another rank's fault."""
-
-    def on_given_up(self, pid: int) -> None:
-        """The job has given up a process on this host, which may be this one."""
-
-    def on_dismissed(self) -> None:
-        """The job has finished without this spare."""
-
-
-class Client(ReconnectingClient):
     def __init__(self, settings: Settings, hello: pb.Hello, locate: Locator, launcher: LauncherListener) -> None:
-        """`hello` gives the job, rank, world size and origin."""
-        super().__init__(settings, locate)
+        """`hello` gives the job, rank, world size and origin. `locate` finds the master."""
+        self.settings = settings
         self.launcher = launcher
+        self.launch_size = hello.world_size
         # Called if an exception ends the script.
         self.on_uncaught: Callable[[], None] = lambda: None
-        # The job that it has founded takes the place of one that has lost all its ranks.
-        self.follows_a_loss = False
-        # It has left the job, and keeps its stream only to say how its script ends.
-        self.is_retired = False
         # For the thread that joins. It gets the master's reports, and None for any other news.
         self.join_news: queue.SimpleQueue[pb.StallReport | None] = queue.SimpleQueue()
+        # Set once the rank is a member: its links, and the view in which it has entered the job.
         self.connections: ConnectionManager | None = None
+        self.first_view = pb.NextView()
+        # It has left the job, and keeps its stream only to say how its script ends.
+        self.is_retired = False
+
         self._actions: list[Action] = []
         self.membership = Membership(self._actions, time.monotonic())
         self._watchdog = Watchdog(self.membership, settings, self._is_local, self._actions)
-        self._hello, self._thread = complete_hello(hello, settings), threading.get_ident()
-        self.launch_size = hello.world_size
-        # It has waited to enter a running job; and that job has finished without it.
-        self.is_spare = self.is_dismissed = False
-        # The ranks that a running job has left free for this process, if it has only asked for those.
-        self.slot: pb.Slot | None = None
-        # The view in which this rank has entered the job.
-        self.first_view = pb.NextView()
-        # For an embedded master, once all the peers are known. The stream's thread owns it from then on.
-        self._search: Search | None = None
-        self.endpoint: Endpoint | None = None
-        self._has_waited = False
-        # By group. The thread that makes a group adds its queue, so that an exit cannot miss it.
-        self._queues: dict[int, WorkQueue] = {}
-        self.sampler = Sampler(ScriptThread(), OwnCalls(self._queues), self.send)
+        self.registration = Registration(
+            settings, hello, locate, launcher, self.membership, self._post_message, self._post_outage
+        )
+        self._groups = OpenGroups()
+        self._sampler = Sampler(ScriptThread(), MeshkitCalls(self._groups.queues), self.registration.send)
+        self._script_thread = threading.get_ident()
+
+        self._loop = EventLoop(self._on_failure)
+        self._tasks = Tasks()
+        self._lease_renewer = LeaseRenewer(self._loop, self.membership, self._carry_out_actions)
+        self._listener: Listener | None = None
         # The stream whose greeting the loop has seen. Nothing is sent on a newer one before what must be repeated.
         self._stream: MasterStream | None = None
         self._stream_ended = asyncio.Event()
-        self._listener: Listener | None = None
-        self._loop, self._tasks = EventLoop(self._on_failure), Tasks()
+        # The next `_update`, and the next tick while there are waits.
+        self._pending_update: asyncio.TimerHandle | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._renewal: asyncio.TimerHandle | None = None
-        self._settling: asyncio.TimerHandle | None = None
+        # The membership may have changed since the last `_update`.
         self._has_news = False
-        self._is_blocked, self._clocks = False, (time.monotonic(), time.process_time())
-        # Why the rank has left.
-        self._ending: MeshError | None = None
+        # No thread can make a call until one of the waits ends.
+        self._is_blocked = False
         self._leaving: asyncio.Task[None] | None = None
 
-    # ---- For the script's threads ----
+    # ---- Joining ----
 
     def start(self) -> None:
+        """Starts looking for the master. `join.await_formation` waits for the outcome."""
         self._loop.start()
-        self._start()
+        self.registration.start(leaver=self)
 
-    def open_group(self, view: View) -> tuple[GroupState, WaitReporter]:
-        assert self.connections is not None
-        state = GroupState(
-            view, self.membership.rank, self.connections.describe, self._announce, self.membership.advice
+    def _on_listen(self, listen: pb.Listen, stream: MasterStream) -> None:
+        """Opens the rank's port, and tells the master its address."""
+        self.registration.is_spare = listen.as_spare
+        if self._listener is None or self._listener.several_hosts != listen.several_hosts:
+            if self._listener:
+                self._listener.close()
+            self._listener = Listener(self.settings, listen.several_hosts, stream.connection.own_host)
+        self._listener.peer_info.behind_proxy = stream.runs_through_a_proxy()
+        stream.send(pb.FromRank(peer_info=self._listener.peer_info))
+
+    def _on_formed(self, formed: pb.Formed) -> None:
+        """Makes the process a member."""
+        listener, membership, hello = self._listener, self.membership, self.registration.hello
+        assert listener is not None
+        self.first_view = formed.view if formed.view.id else first_view(self.launch_size)
+        membership.rank = formed.rank
+        membership.view = self.first_view
+        membership.master_is_embedded = hello.embedded
+        membership.master_can_move = hello.embedded and listener.several_hosts
+        membership.lease = Lease() if protocol.needs_lease(hello) else None
+        self.registration.on_formed(formed, listener.peer_info, listener.several_hosts)
+        self.connections = ConnectionManager(
+            listener, formed, self.settings, self.registration, self._loop.post, self._on_gossip
         )
-        return state, WaitReporter(state, functools.partial(self._loop.post, self._on_waits, view.id))
-
-    def attach(self, work: WorkQueue) -> GroupLinks:
-        assert self.connections is not None
-        links = self.connections.links_of(work.state.view.id)
-        links.wake, self._queues[links.group] = work.wakeup.wake, work
-        if self._ending:
-            work.state.end(self._ending)
-        self._loop.post(self._on_news)
-        return links
 
     @property
     def own(self) -> pb.PeerInfo:
+        """This rank's address."""
         assert self.connections is not None
         return self.connections.own
 
     @property
-    def attempt(self) -> bytes:
-        return self._hello.resume.attempt
-
-    @property
-    def first_rank(self) -> int:
-        """What rank() told the script before it joined, or would have."""
-        return self._hello.slot.rank
-
-    @property
-    def may_be_newcomer(self) -> bool:
-        return self._hello.steps or self._hello.asks_for_slot
-
-    @property
     def lacks_peers(self) -> bool:
+        """Whether the address of some member of the last view is still unknown."""
         assert self.connections is not None
         return any(member not in self.connections.peers for member in protocol.RankSet(self.membership.view.survivors))
 
     def learn_of(self, peers: Iterable[pb.PeerInfo]) -> None:
-        """Also for the event loop."""
+        """Adds peers' addresses. Both the script's thread and the event loop call it."""
         assert self.connections is not None
         self.connections.peers.update({peer.rank: peer for peer in peers})
-        if self._hello.embedded and self.endpoint and not (self._search or self.lacks_peers):
-            peers_now = self.connections.peers.copy()
-            self._search = Search(self.settings, self._locate, self.endpoint, self.membership, peers_now)
+        if self.registration.awaits_peers and not self.lacks_peers:
+            self.registration.enable_failover(self.connections.peers.copy())
+
+    # ---- Groups and steps(), on the script's threads ----
+
+    def open_group(self, view: View) -> tuple[GroupState, WaitReporter]:
+        """Makes a new group's state, and the reporter that posts its waits here."""
+        assert self.connections is not None
+        announce = functools.partial(self._loop.post, self._on_own_departure)
+        state = GroupState(view, self.membership.rank, self.connections.describe, announce, self.membership.advice)
+        return state, WaitReporter(state, functools.partial(self._loop.post, self._on_waits, view.id))
+
+    def attach(self, work: WorkQueue) -> GroupLinks:
+        """Registers a new group's work queue, and returns the group's links."""
+        assert self.connections is not None
+        links = self.connections.links_of(work.state.view.id)
+        links.wake = work.wakeup.wake
+        self._groups.add(work)
+        self._loop.post(self._on_news)
+        return links
+
+    def close_subgroups(self, job: GroupState, failure: PeerLostError | None) -> None:
+        """Closes all groups but the job's own, before steps() asks for the next view."""
+        assert self.connections is not None
+        self._groups.close_all_but(job, failure)
+        self._loop.post(self.connections.close_other_groups, [job.view.id])
 
     def begin_steps(self) -> None:
         self._loop.post(self._on_steps)
 
     def await_lease(self, must_renew: bool) -> None:
         """Returns once this rank may commit a step. With `must_renew`, a lease that it holds already will not do."""
-        lease, now = self.membership.lease, lease_clock()
-        assert lease is not None
-        if must_renew or not lease.allows_commit(now):
-            self._loop.post(self._on_renewal_due)
-            pause(self.membership, self.settings, now, lambda: self._ending)
+        self._lease_renewer.await_lease(must_renew, self.settings, lambda: self._groups.end_reason)
 
-    def close_subgroups(self, job: GroupState, failure: PeerLostError | None) -> None:
-        """For steps(), before it asks for the next view. Without a failure, async calls are finished first."""
-        queues = list(self._queues.values())
-        for work in queues if failure is None else ():
-            work.drain()
-        job.move_on(failure)
-        for work in queues:
-            if work.state is not job:
-                work.state.close(_OF_AN_OLD_VIEW)
-            if failure:  # the step's async calls have failed with it
-                work.drain()
-                work.unread.clear()
-            if work.state is not job:
-                work.stop(wait=True)
-        assert self.connections is not None
-        self._loop.post(self.connections.close_other_groups, [job.view.id])
+    def _on_steps(self) -> None:
+        if self._stream:
+            self._stream.send(pb.FromRank(stepping=self.membership.first_loop))
+        self._lease_renewer.renew()
+        self.learn_of(())
 
-    def ask_who_is_missing(self, final: bool) -> None:
-        self.send(pb.FromRank(stall_query=pb.StallQuery(final=final)))
+    # ---- News from the master ----
 
-    def leave(self, error: BaseException | None, how: str = "finished", patience: float = math.inf) -> None:
-        """Says goodbye and frees everything. `error` is the exception that ends this rank, if any."""
-        if self._disowned:
-            return
-        queues = list(self._queues.values())
-        try:
-            for work in queues if error is None else ():
-                work.drain(patience)
-        except BaseException as interrupt:
-            error = interrupt
-            raise
-        finally:
-            self._end(MeshError("this group has been shut down"), error, how)
-            for work in queues:
-                work.stop(wait=True)
-            self._loop.join(_LEAVE_TIMEOUT)
-
-    def retire(self, reason: MeshError) -> None:
-        """For a rank that the master has let go. Its calls raise `reason`."""
-        self.is_retired = True
-        self._over.set()  # to come back would be to claim a seat again
-        for work in list(self._queues.values()):
-            work.state.end(reason)
-
-    def leave_at_exit(self, error: BaseException | None, how: str) -> None:
-        # A retired rank's calls raise, and that is no failure of the job's.
-        if isinstance(error, Exception) and not (self.is_retired and isinstance(error, MeshError)):
-            self.on_uncaught()
-        self.leave(error, how, _EXIT_PATIENCE * self.settings.liveness_timeout)
-
-    def disown(self) -> None:
-        super().disown()
-        self._ending = MeshError(exits.FORKED)
-        for work in self._queues.values():
-            work.disown(self._ending)
-
-    def _end(self, reason: MeshError, error: BaseException | None, how: str) -> None:
-        self._ending = self._ending or reason
-        for work in list(self._queues.values()):
-            work.state.end(self._ending)
-        self._loop.post(self._on_leave, error, how)
-
-    def _announce(self, departure: pb.Departure) -> None:
-        self._loop.post(self._on_own_departure, departure)
-
-    # ---- For the relay ----
-
-    @property
-    def max_packet_size(self) -> int:
-        return self.message_limit - _PACKET_OVERHEAD
-
-    def send_packet(self, peer: int, packet: bytes) -> None:
-        self.send(pb.FromRank(packet=pb.Packet(peer=peer, payload=packet)))
-
-    # ---- For the stream's thread ----
-
-    @property
-    def _established(self) -> bool:
-        return self.connections is not None
-
-    def _opening(self, connection: MasterConnection) -> pb.FromRank:
-        opening = pb.FromRank(hello=self._hello)
-        hello, self.endpoint = opening.hello, connection.endpoint
-        self._hello.embedded = hello.embedded = connection.endpoint.start_here is not None
-        hello.process_age, hello.was_spare = process_age(), self.is_spare
-        if self.slot:
-            hello.slot.CopyFrom(self.slot)
-        if hello.HasField("resume"):
-            hello.steps |= self.membership.has_looped
-            hello.resume.view.CopyFrom(self.membership.view)
-            if (lease := self.membership.lease) and (left := lease.seconds_left(lease_clock())) > -math.inf:
-                hello.resume.lease_left = left
-            if self._search:
-                hello.resume.epoch, hello.resume.peeks = self._search.epoch, self._search.peeks
-        return opening
-
-    def _find(self, retry: bool) -> Endpoint | None:
-        if self._search is None:
-            return super()._find(retry)
-        has_waited, self._has_waited = self._has_waited, False
-        return self._search.next_endpoint(self.disconnected_since or time.monotonic(), has_waited)
-
-    def _attend(self, stream: MasterStream) -> None:
-        try:
-            super()._attend(stream)
-        finally:
-            self._has_waited = stream.acknowledged
-
-    def _is_final(self, refusal: pb.Refusal) -> bool:
-        self.is_dismissed = refusal.dismissed
-        if refusal.start_anew and not self.slot:
-            self.is_spare, self.follows_a_loss = False, True
-            return False
-        if refusal.expelled and self.membership.has_looped:
-            self.launcher.on_given_up(os.getpid())
-        if refusal.dismissed:
-            self.outage_reason = printable(refusal.reason)
-        return not self._established or refusal.expelled
-
-    def _handle(self, stream: MasterStream, message: pb.ToRank) -> None:
-        if self._search and message.HasField("greeting"):
-            self._search.greeted(message.greeting.epoch)
+    def _post_message(self, stream: MasterStream, message: pb.ToRank) -> None:
+        self._sampler.handle(message)  # on the stream's thread, since a trace needs the time of arrival
         self._loop.post(self._on_message, stream, message)
 
-    def _on_outage(self) -> None:
-        self._loop.post(self._on_disconnect, self.outage_reason)
-
-    # ---- On the event loop ----
+    def _post_outage(self, reason: str) -> None:
+        self._loop.post(self._on_outage, reason)
 
     def _on_message(self, stream: MasterStream, message: pb.ToRank) -> None:
         match message.WhichOneof("body"):
+            # These change nothing that a wait depends on.
             case "packet":
                 if self.connections and not self._leaving:
                     self.connections.on_packet(message.packet.peer, message.packet.payload)
@@ -324,29 +217,31 @@ class Client(ReconnectingClient):
                 stream.send(pb.FromRank(rank_state=self._rank_state(message.probe.sequence)))
                 return
             case "port_query" if self.connections and not self._leaving:
-                self._tasks.start(self._report_port(stream, message.port_query))
+                self._tasks.start(self._probe_for_master(stream, message.port_query))
                 return
             case "spares":
                 self.membership.spares = message.spares
                 return
-            case "lease" if self.membership.lease:
-                self.membership.lease.on_answer(message.lease)
-                self._schedule_renewal()
+            case "lease":
+                self._lease_renewer.on_answer(message.lease)
                 return
+            # These take the rank through joining.
             case "greeting":
                 self._stream = stream
                 self.membership.connected()
                 self._watchdog.connected()
-                self._on_renewal_due()
+                self._lease_renewer.renew()
             case "slot":
-                self.slot, self.is_spare = message.slot, True
-            case "listen" if not (self._leaving or self.fatal):
-                self.is_spare = message.listen.as_spare
-                stream.send(pb.FromRank(peer_info=self._listen(message.listen.several_hosts, stream).peer_info))
+                self.registration.slot = message.slot
+                self.registration.is_spare = True
+            case "listen" if not (self._leaving or self.registration.fatal):
+                self._on_listen(message.listen, stream)
             case "formed" if not (self.connections or self._leaving):
-                self._take_seat(message.formed)
+                self._on_formed(message.formed)
+                self.join_news.put(None)
             case "stall_report" if not self.connections:
                 self.join_news.put(message.stall_report)
+            # These may end a wait.
             case "stall_report":
                 self._watchdog.on_stall_report(message.stall_report)
             case "departure":
@@ -358,8 +253,9 @@ class Client(ReconnectingClient):
     def _on_departure(self, departure: pb.Departure) -> None:
         self.membership.on_departure(departure)
         if self.connections and self.membership.has_looped and departure.kind in protocol.LOSSES:
-            for peer in filter(None, map(self.connections.peers.get, departure.blamed)):
-                if peer.host_id == self.own.host_id:
+            for rank in departure.blamed:
+                peer = self.connections.peers.get(rank)
+                if peer and peer.host_id == self.own.host_id:  # it may be frozen, and the launcher must then kill it
                     self.launcher.on_given_up(peer.pid)
 
     def _on_next_view(self, view: pb.NextView) -> None:
@@ -370,118 +266,109 @@ class Client(ReconnectingClient):
             self.learn_of(peers)
         self.membership.on_next_view(view)
 
-    def _on_steps(self) -> None:
-        if self._stream:
-            self._stream.send(pb.FromRank(stepping=self.membership.first_loop))
-        self._on_renewal_due()
-        self.learn_of(())
-
-    def _on_renewal_due(self) -> None:
-        self.membership.ask_for_lease(lease_clock())
-        self._carry_out_actions()
-        self._schedule_renewal()
-
-    def _schedule_renewal(self) -> None:
-        if self._renewal:
-            self._renewal.cancel()
-        if (lease := self.membership.lease) and self.membership.has_looped:
-            self._renewal = self._loop.call_later(lease.renewal_interval(lease_clock()), self._on_renewal_due)
-
-    def _on_disconnect(self, trouble: str) -> None:
-        self._stream, self.membership.expelled = None, self.fatal
-        self.membership.disconnected(trouble, time.monotonic())
+    def _on_outage(self, reason: str) -> None:
+        self._stream = None
+        self.membership.expelled = self.registration.fatal
+        self.membership.disconnected(reason, time.monotonic())
         self._stream_ended.set()
         self._on_news()
 
-    def _on_notice(self, text: bytes) -> None:
-        with contextlib.suppress(DecodeError):
-            self.membership.on_gossip(pb.Departure.FromString(text))
-            self._carry_out_actions()
-            self._on_news()
+    async def _probe_for_master(self, stream: MasterStream, peer: int) -> None:
+        assert self.connections is not None
+        alive = await self.connections.probe(peer, self.settings.liveness_timeout / 4)
+        refused = alive is False and not self.connections.is_walled_off(peer)
+        stream.send(pb.FromRank(port_report=pb.PortReport(rank=peer, open=alive is True, refused=refused)))
+
+    def _rank_state(self, sequence: int, error: BaseException | None = None) -> pb.RankState:
+        """Returns where the script is, or where it raised `error`, and how many calls of a sequence it has made."""
+        frames = frames_of(error) or frames_in(self._script_thread) or frames_in(threading.main_thread().ident or 0)
+        return pb.RankState(
+            step=self.membership.step,
+            sequence=sequence,
+            entered=self._entered().get(sequence, 0),
+            last_call=self._groups.last_call(),
+            transports=self.connections.transports() if self.connections else [],
+            stack=describe_frames(frames),
+            own_frames=describe_frames(own_frames(frames)[:1]),
+        )
+
+    # ---- News from the groups and from peers ----
 
     def _on_waits(self, group: int, waits: list[Wait]) -> None:
-        self._watchdog.set_waits(group, waits if group in self._queues else [])
+        self._watchdog.set_waits(group, waits if group in self._groups.queues else [])
         self._is_blocked = False
         if waits:
-            self._settle_soon()
+            self._update_soon()
         else:
-            self._loop.call_later(_WAKING_TIME, self._settle_soon)
+            self._loop.call_later(_WAKING_TIME, self._update_soon)
 
     def _on_own_departure(self, departure: pb.Departure) -> None:
+        """Passes on that one of this rank's groups has been closed or has broken."""
         assert self.connections is not None
         if self._leaving:
             return
         self.membership.leave_group(departure)
         if departure.kind == pb.Departure.FINISHED:
-            self._queues.pop(departure.group, None)
+            self._groups.queues.pop(departure.group, None)
             self._watchdog.set_waits(departure.group, [])
             self.connections.close_group(departure.group)
-        elif work := self._queues.get(departure.group):
+        elif work := self._groups.queues.get(departure.group):
             work.wakeup.wake()
         self._carry_out_actions()
-        self._settle_soon()
-        if not self._queues:  # the script has dropped its last group
-            self._end(MeshError("this group has been shut down"), None, "finished")
+        self._update_soon()
+        if not self._groups.queues:  # the script has dropped its last group
+            self._begin_leaving(MeshError(_SHUT_DOWN), None, "finished")
+
+    def _on_gossip(self, data: bytes) -> None:
+        with contextlib.suppress(DecodeError):
+            self.membership.on_gossip(pb.Departure.FromString(data))
+            self._carry_out_actions()
+            self._on_news()
+
+    # ---- Running the state machines ----
 
     def _on_news(self) -> None:
-        if not self.connections:
+        if self.connections:
+            self._has_news = True
+            self._update_soon()
+        else:
             self.join_news.put(None)
-            return
-        self._has_news = True
-        self._settle_soon()
 
-    def _on_timer(self) -> None:
-        (then, used), self._clocks = self._clocks, (time.monotonic(), time.process_time())
-        is_idle = self._clocks[1] - used < _IDLE_SHARE * (self._clocks[0] - then)
-        queues = list(self._queues.values())
-        torch_waits = is_idle and any(work.has_exported_calls() for work in queues)
-        self._is_blocked = all(work.is_stuck() for work in queues) and threads.all_waiting(torch_waits)
-        self._timer = None
-        self._settle_soon()
+    def _update_soon(self) -> None:
+        """Has `_update` run once, after all the events that are at hand."""
+        if self._pending_update is None:
+            self._pending_update = self._loop.call_later(0, self._update)
 
-    def _on_failure(self, error: BaseException) -> None:
-        """Nothing that this thread has half done can be trusted, so the rank leaves, and says why."""
-        if self.connections is None:
-            self.fatal = error if isinstance(error, MeshError) else JoinError(describe_exception(error))
-            self.join_news.put(None)
-        elif not self._leaving:
-            rank, cause = self.membership.rank, f"meshkit's background thread failed: {describe_exception(error)}"
-            self._end(
-                MeshError(f"on rank {rank} ({self.connections.describe(rank)}), {cause}", [rank]), MeshError(cause), ""
-            )
-
-    def _settle_soon(self) -> None:
-        """Once for all the events that are at hand."""
-        self._settling = self._settling or self._loop.call_later(0, self._settle)
-
-    def _settle(self) -> None:
+    def _update(self) -> None:
         """Lets the groups and the watchdog act on what has changed."""
-        self._settling, membership = None, self.membership
+        self._pending_update = None
         if self._leaving:
             return
-        for group, work in list(self._queues.items()) if self._has_news else ():
-            if not work.reporter.threatened and membership.threatens(work.state.view):
-                work.reporter.threatened = True
-                work.wakeup.wake()
-            elif group in membership.next_views:
-                work.wakeup.wake()
-        self._has_news = False
+        if self._has_news:
+            self._has_news = False
+            self._groups.wake_affected(self.membership)
         if self.connections and self.connections.accept_trouble:
             self._watchdog.on_accept_trouble(self.connections.accept_trouble, time.monotonic())
         self._watchdog.tick(time.monotonic(), self._entered() if self._is_blocked else None)
         self._carry_out_actions()
         if self._timer is None and self._watchdog.waits:
-            self._clocks = (time.monotonic(), time.process_time())
+            self._groups.start_measuring_cpu()
             self._timer = self._loop.call_later(TICK, self._on_timer)
 
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._is_blocked = self._groups.is_rank_blocked()
+        self._update_soon()
+
     def _carry_out_actions(self) -> None:
-        actions, self._actions[:] = list(self._actions), []
+        actions = list(self._actions)
+        self._actions.clear()
         for action in actions:
             match action:
                 case SendToMaster(message) if self._stream:
                     self._stream.send(message)
                 case Gossip(departure):
-                    self._tasks.start(self._gossip(departure))
+                    self._tasks.start(self._gossip(departure, _GOSSIP_TIMEOUT))
                 case ProbePeer(peer, timeout):
                     self._tasks.start(self._probe(peer, timeout))
                 case Warn(text):
@@ -489,106 +376,115 @@ class Client(ReconnectingClient):
                 case AbortWait(wait, departure):
                     if departure.kind not in NAMES_ITS_RANKS:
                         self.launcher.on_secondary_failure()
-                    wait.call.scope.queue.reporter.aborts.append((wait, departure))
-                    wait.call.scope.queue.wakeup.wake()
+                    self._groups.abort(wait, departure)
 
     async def _probe(self, peer: int, timeout: float) -> None:
         assert self.connections is not None
-        self._watchdog.on_probe(peer, await self.connections.probe(peer, timeout), time.monotonic())
-        self._settle_soon()
+        alive = await self.connections.probe(peer, timeout)
+        self._watchdog.on_probe(peer, alive, time.monotonic())
+        self._update_soon()
 
-    async def _report_port(self, stream: MasterStream, peer: int) -> None:
+    async def _gossip(self, departure: pb.Departure, timeout: float) -> None:
         assert self.connections is not None
-        alive = await self.connections.probe(peer, self.settings.liveness_timeout / 4)
-        refused = alive is False and not self.connections.is_behind_firewall(peer)
-        stream.send(pb.FromRank(port_report=pb.PortReport(rank=peer, open=alive is True, refused=refused)))
-
-    async def _gossip(self, departure: pb.Departure, timeout: float = 0.5) -> None:
-        assert self.connections is not None
-        view = self.membership.view
-        members = list(protocol.RankSet(view.survivors)) if view.is_elastic else range(self.launch_size)
-        rank, size = members.index(self.membership.rank), len(members)
-        ahead = protocol.neighbours(rank, size)
-        around = [members[peer] for peer in [*ahead, *((2 * rank - peer) % size for peer in ahead)]]
-        await self.connections.post_notice(around, departure.SerializeToString(), timeout)
+        neighbours = self.membership.neighbours(self.launch_size)
+        await self.connections.post_notice(neighbours, departure.SerializeToString(), timeout)
 
     def _is_local(self, peer: int) -> bool:
         return self.connections is not None and self.connections.is_local(peer)
 
-    def _listen(self, several_hosts: bool, stream: MasterStream) -> Listener:
-        if self._listener is None or self._listener.several_hosts != several_hosts:
-            if self._listener:
-                self._listener.close()
-            self._listener = Listener(self.settings, several_hosts, stream.connection.own_host)
-        self._listener.peer_info.behind_proxy = stream.runs_through_a_proxy()
-        return self._listener
-
-    def _take_seat(self, formed: pb.Formed) -> None:
-        assert self._listener is not None
-        self.message_limit = min(self.message_limit, formed.max_message_size)
-        resume = pb.Resume(attempt=formed.attempt, number=formed.number, peer_info=self._listener.peer_info)
-        resume.several_hosts, resume.launch = self._listener.several_hosts, formed.launch
-        self.first_view = self.membership.view = formed.view if formed.view.id else first_view(self.launch_size)
-        self.follows_a_loss |= formed.follows_a_loss
-        self.membership.master_is_embedded = self._hello.embedded
-        self.membership.master_can_move = self._hello.embedded and resume.several_hosts
-        self.membership.lease = Lease() if protocol.needs_lease(self._hello) else None
-        hello = pb.FromRank(hello=self._hello).hello  # a copy, since the stream's thread reads it
-        hello.rank = self.membership.rank = formed.rank
-        hello.resume.CopyFrom(resume)
-        hello.slot.CopyFrom(formed.slot)
-        self._hello = hello
-        self.connections = ConnectionManager(
-            self._listener, formed, self.settings, self, self._loop.post, self._on_notice
-        )
-        self.join_news.put(None)
-
     def _entered(self) -> dict[int, int]:
-        awaited = ({wait.sequence: wait.number} for wait in self._watchdog.waits)
-        return self.membership.with_closed_groups(
-            [*(work.state.entered() for work in list(self._queues.values())), *awaited]
-        )
+        """Returns how many calls this rank has begun, by sequence."""
+        awaited = [{wait.sequence: wait.number} for wait in self._watchdog.waits]
+        return self.membership.with_closed_groups([*self._groups.entered(), *awaited])
 
-    def _rank_state(self, sequence: int, error: BaseException | None = None) -> pb.RankState:
-        frames = frames_of(error) or frames_in(self._thread) or frames_in(threading.main_thread().ident or 0)
-        state = pb.RankState(
-            step=self.membership.step,
-            sequence=sequence,
-            entered=self._entered().get(sequence, 0),
-            transports=self.connections.transports() if self.connections else [],
-            stack=describe_frames(frames),
-            own_frames=describe_frames(own_frames(frames)[:1]),
-        )
-        if groups := [work.state for work in list(self._queues.values())]:
-            _, verb, tag = max(group.last_call for group in groups)
-            state.last_call = describe_call(verb, tag) if verb else ""
-        return state
+    # ---- Leaving ----
+
+    def finish_async_calls(self) -> None:
+        """Waits for the async calls of all the job's groups."""
+        if not self.registration.is_disowned:
+            self._groups.drain()
+
+    def leave(self, error: BaseException | None, how: str = "finished", patience: float = math.inf) -> None:
+        """Says goodbye and frees everything.
+
+        `error` is the exception that ends this rank. Without one, `how` says how it ends, and its async calls are given
+        `patience` seconds to finish.
+        """
+        if self.registration.is_disowned:
+            return
+        queues = self._groups.all()
+        try:
+            if error is None:
+                self._groups.drain(patience)
+        except BaseException as interrupt:
+            error = interrupt
+            raise
+        finally:
+            self._begin_leaving(MeshError(_SHUT_DOWN), error, how)
+            for work in queues:
+                work.stop(wait=True)
+            self._loop.join(_LEAVE_TIMEOUT)
+
+    def leave_at_exit(self, error: BaseException | None, how: str) -> None:
+        # A retired rank's calls raise, and that is no failure of the job's.
+        if isinstance(error, Exception) and not (self.is_retired and isinstance(error, MeshError)):
+            self.on_uncaught()
+        self.leave(error, how, _EXIT_PATIENCE * self.settings.liveness_timeout)
+
+    def retire(self, reason: MeshError) -> None:
+        """Makes all further calls raise `reason`. It is for a rank that has left steps() while the others go on."""
+        self.is_retired = True
+        self.registration.stop_reconnecting()
+        for work in self._groups.all():
+            work.state.end(reason)
+
+    def disown(self) -> None:
+        """Falls silent in a forked child, which is not the rank."""
+        self.registration.disown()
+        self._groups.disown(MeshError(exits.FORKED))
+
+    def _on_failure(self, error: BaseException) -> None:
+        """Ends the rank after an exception on the event loop, since nothing that it has half done can be trusted."""
+        if self.connections is None:
+            self.registration.fatal = error if isinstance(error, MeshError) else JoinError(describe_exception(error))
+            self.join_news.put(None)
+        elif not self._leaving:
+            rank = self.membership.rank
+            cause = f"meshkit's background thread failed: {describe_exception(error)}"
+            reason = MeshError(f"on rank {rank} ({self.connections.describe(rank)}), {cause}", [rank])
+            self._begin_leaving(reason, MeshError(cause), "")
+
+    def _begin_leaving(self, reason: MeshError, error: BaseException | None, how: str) -> None:
+        """Makes this rank's calls raise `reason`, and has the event loop tell the job of `error` or `how`."""
+        self._groups.end(reason)
+        self._loop.post(self._on_leave, error, how)
 
     def _on_leave(self, error: BaseException | None, how: str) -> None:
-        self._leaving = self._leaving or asyncio.ensure_future(self._leave(error, how))
+        if self._leaving is None:
+            self._leaving = asyncio.ensure_future(self._leave(error, how))
 
     async def _leave(self, error: BaseException | None, how: str) -> None:
         try:
-            for work in list(self._queues.values()):
+            for work in self._groups.all():
                 work.wakeup.wake()
-            self._stop_sampling()
-            if self.connections and not self.fatal:
+            self._sampler.stop()
+            if self.connections and not self.registration.fatal:
                 if error is not None:  # for the report of the job's failure
-                    self.send(pb.FromRank(rank_state=self._rank_state(0, error)))
-                completed = [work.state.completed.copy() for work in list(self._queues.values())]
-                await self._say_goodbye(self.membership.goodbye(completed, error, how))
+                    self.registration.send(pb.FromRank(rank_state=self._rank_state(0, error)))
+                await self._say_goodbye(self.membership.goodbye(self._groups.completed(), error, how))
         finally:
             await self._tasks.cancel()
             if self.connections:
                 await self.connections.close()
             elif self._listener:
                 self._listener.close()
-            self._hang_up(None)
+            self.registration.hang_up()
             self._loop.stop()
 
     async def _say_goodbye(self, goodbye: pb.Departure) -> None:
-        self._over.set()
-        if stream := self._stream:
+        self.registration.stop_reconnecting()
+        stream = self._stream
+        if stream:
             self._stream_ended.clear()
             stream.send(pb.FromRank(departure=goodbye))
             stream.finish()
@@ -596,4 +492,4 @@ class Client(ReconnectingClient):
                 await asyncio.wait_for(self._stream_ended.wait(), _GOODBYE_TIMEOUT)
         if not (stream and stream.acknowledged):
             for departure in [*self.membership.first_own_failure(), goodbye]:
-                await self._gossip(departure, _GOSSIP_TIMEOUT)
+                await self._gossip(departure, _LAST_GOSSIP_TIMEOUT)

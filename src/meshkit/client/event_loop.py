@@ -1,4 +1,4 @@
-"""The thread that owns a client's state. Other threads post to it."""
+"""The thread that owns a client's state, and to which other threads post."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from meshkit.transport.sockets import Wakeup
 
 
 class EventLoop:
+    """An asyncio loop on a thread of its own."""
+
     def __init__(self, on_failure: Callable[[BaseException], None]) -> None:
         """`on_failure` gets whatever a posted function or a task raises."""
         self._on_failure = on_failure
@@ -27,10 +29,12 @@ class EventLoop:
         self._thread.start()
 
     def post(self, function: Callable[..., object], *arguments: Any) -> None:
+        """Has the loop call a function. Any thread may do so, also in a signal handler."""
         self._inbox.append((function, arguments))
         self._wakeup.wake()
 
     def call_later(self, seconds: float, function: Callable[[], object]) -> asyncio.TimerHandle:
+        """Sets a timer. Only the loop's own thread may."""
         return self._loop.call_later(seconds, function)
 
     def stop(self) -> None:
@@ -48,7 +52,7 @@ class EventLoop:
         finally:
             self._loop.close()
             self._wakeup.close()
-            self._inbox = collections.deque(maxlen=0)
+            self._inbox = collections.deque(maxlen=0)  # drops whatever is posted from now on
 
     def _report(self, error: BaseException | None) -> None:
         if isinstance(error, Exception):  # not a task that was cancelled

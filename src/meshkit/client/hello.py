@@ -1,4 +1,4 @@
-"""How a rank introduces itself to the master."""
+"""What a process says of itself in its hello to the master."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from meshkit.v1 import master_pb2 as pb
 
 
 def complete_hello(hello: pb.Hello, settings: Settings) -> pb.Hello:
+    """Adds the process's identity and limits to a hello, and returns it."""
     hello.MergeFrom(
         pb.Hello(
             user=user_name(),
@@ -39,11 +40,12 @@ def user_name() -> str:
 
 
 def process_age() -> float:
+    """Returns the seconds since this process began, or 0 where the system does not tell."""
     status = procfs.stat(os.getpid())
     return time.clock_gettime(time.CLOCK_BOOTTIME) - status.started if status else 0.0
 
 
 @functools.cache
 def _process_key(pid: int) -> int:
-    """A pid may come again, as in a container that is restarted, and anybody can see it."""
+    """Returns a random id for this process. A pid would not do: it can come again, and anybody can see it."""
     return secrets.randbits(64) or 1

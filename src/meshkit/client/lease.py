@@ -13,8 +13,8 @@ import time
 from meshkit.v1 import master_pb2 as pb
 
 # A lease is renewed after this share of its length, and counts as short once no more than this is left.
-_SHARE = 0.25
-_RETRY = 0.25
+_RENEWAL_SHARE = 0.25
+_RETRY_INTERVAL = 0.25
 
 
 # The time for leases. Where the system allows, it also runs while the machine is suspended.
@@ -22,10 +22,10 @@ lease_clock = functools.partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIM
 
 
 class Lease:
-    """The client's thread writes it, and the script's thread reads it."""
+    """The last lease that a rank was granted. The client's thread writes it, and the script's thread reads it."""
 
     def __init__(self) -> None:
-        # Of the last that was granted: when it was asked for, when it gets short, and when it runs out.
+        # When it was asked for, when it gets short, and when it runs out.
         self._asked_at = self._short_at = self._ends_at = -math.inf
         # Why the master has denied the last request, if it has.
         self.denial = ""
@@ -34,10 +34,11 @@ class Lease:
         self.denial = answer.reason
         if answer.seconds:
             self._ends_at = answer.asked_at + answer.seconds
-            self._asked_at, self._short_at = answer.asked_at, self._ends_at - _SHARE * answer.seconds
+            self._asked_at = answer.asked_at
+            self._short_at = self._ends_at - _RENEWAL_SHARE * answer.seconds
 
     def seconds_left(self, now: float) -> float:
-        """Negative once it has run out, and minus infinity if there has never been one."""
+        """Returns the time left: negative once the lease has run out, and minus infinity if there never was one."""
         return self._ends_at - now
 
     def is_short(self, now: float) -> bool:
@@ -45,7 +46,9 @@ class Lease:
         return now >= self._short_at
 
     def allows_commit(self, now: float, renewed_since: float = -math.inf) -> bool:
+        """Whether the lease is running, and was asked for no earlier than `renewed_since`."""
         return now < self._ends_at and self._asked_at >= renewed_since
 
     def renewal_interval(self, now: float) -> float:
-        return _RETRY if self.is_short(now) else self._ends_at - self._short_at
+        """Returns the seconds until the next request."""
+        return _RETRY_INTERVAL if self.is_short(now) else self._ends_at - self._short_at

@@ -8,86 +8,101 @@ import threading
 import time
 
 from meshkit.addresses import Locator
-from meshkit.client.master_stream import MasterConnection, MasterStream, UnreachableError
+from meshkit.client.master_stream import MasterConnection, MasterStream
+from meshkit.client.reachability import UnreachableError
 from meshkit.client.reconnecting import ReconnectingClient
 from meshkit.errors import MeshError, MeshTimeoutError, PayloadError
 from meshkit.protocol import STORE_READS, STORE_WAITS
 from meshkit.settings import Settings
-from meshkit.text import format_duration, format_size, printable, warn
+from meshkit.text import WarningSchedule, format_duration, format_size, printable, warn
 from meshkit.v1 import master_pb2 as pb
 
 # A long wait is made of short ones, so that a warning can come in between.
 _LONGEST_POLL = 5.0
-_RETRY = 0.05
+_RETRY_INTERVAL = 0.05
 
 
 class StoreClient(ReconnectingClient):
-    """With `rewrite`, it answers the loss of the store by making its own changes again, as every client must.
+    """Holds a store open with a lasting stream, and makes each request on a stream of its own.
 
-    That suits only a small store whose changes can be made in any order.
+    With `rewrite`, it answers the loss of the store by making its own changes again, as every client then must. That
+    suits only a small store whose changes can be made in any order.
     """
 
     def __init__(self, settings: Settings, locate: Locator, name: str, rewrite: bool = False) -> None:
         super().__init__(settings, locate)
-        self._name, self._client, self._sequence = name, secrets.randbits(64), 0
+        self._name = name
+        # This client's id and the number of its last change, by which the master recognises a retry.
+        self._client = secrets.randbits(64)
+        self._sequence = 0
+        # The master's last answer, and the stream on which it came.
         self._hold = pb.Hold()
         self._holding: MasterStream | None = None
         # One change at a time, so that the master need remember only each client's last.
-        self._changing = threading.Lock()
-        self._history: list[pb.StoreRequest] | None = [] if rewrite else None
+        self._change_lock = threading.Lock()
+        # With `rewrite`: all its changes, and the epoch of the store that has them.
+        self._changes: list[pb.StoreRequest] | None = [] if rewrite else None
         self._rewritten_for = 0
-        self._start()
+        self.start()
 
     @property
-    def _established(self) -> bool:
+    def _is_established(self) -> bool:
         return bool(self._hold.epoch)
 
     def _opening(self, connection: MasterConnection) -> pb.FromRank:
         # Given an epoch, the master refuses rather than make an empty store in place of a lost one.
-        return pb.FromRank(hold=pb.Hold(name=self._name, epoch=self._hold.epoch if self._history is None else 0))
+        return pb.FromRank(hold=pb.Hold(name=self._name, epoch=self._hold.epoch if self._changes is None else 0))
 
     def _handle(self, stream: MasterStream, message: pb.ToRank) -> None:
         if message.HasField("hold"):
             if message.hold.epoch != self._rewritten_for:
-                for change in list(self._history or ()):
+                for change in list(self._changes or ()):
                     change.epoch = message.hold.epoch
                     stream.connection.call_store(change, self.message_limit)
-            self._rewritten_for, self._hold, self._holding = message.hold.epoch, message.hold, stream
+            self._rewritten_for = message.hold.epoch
+            self._hold = message.hold
+            self._holding = stream
 
     def close(self) -> None:
-        self._hang_up(None)
+        self.hang_up()
 
     @property
     def is_closed(self) -> bool:
-        return self._over.is_set()
+        return self._stopped.is_set()
 
     def pop(self, key: str, timeout: float) -> bytes:
         """Waits for the queue's next item. The wait is a request of its own, or it would hold up other changes."""
         started = time.monotonic()
-        while (reply := self.call(pb.StoreRequest(verb=pb.StoreRequest.QUEUE_POP, keys=[key]), timeout)).missing:
+        while True:
+            reply = self.call(pb.StoreRequest(verb=pb.StoreRequest.QUEUE_POP, keys=[key]), timeout)
+            if not reply.missing:
+                return reply.values[0]
             self._ask(pb.StoreRequest(verb=pb.StoreRequest.QUEUE_WAIT, keys=[key]), timeout, started)
-        return reply.values[0]
 
     def call(self, request: pb.StoreRequest, timeout: float) -> pb.StoreReply:
-        """`timeout` bounds the wait for keys, and for a master that is away."""
+        """Makes a request, and returns its reply. `timeout` bounds the wait for keys, and for a master that is away."""
         if request.verb in STORE_READS:
             return self._ask(request, timeout, time.monotonic())
-        with self._changing:
+        with self._change_lock:
             request.client = self._client
-            request.sequence = self._sequence = self._sequence + 1
+            self._sequence += 1
+            request.sequence = self._sequence
             reply = self._ask(request, timeout, time.monotonic())
-            if self._history is not None:
-                self._history.append(request)
+            if self._changes is not None:
+                self._changes.append(request)
             return reply
 
     def _ask(self, request: pb.StoreRequest, timeout: float, started: float) -> pb.StoreReply:
-        warn_after, request.name, waits = self.settings.stall_warning, self._name, request.verb in STORE_WAITS
+        """Repeats a request until it has an answer, with its keys if it waits for them."""
+        request.name = self._name
+        waits = request.verb in STORE_WAITS
+        warnings = WarningSchedule(self.settings.stall_warning)
         while True:
             if self.fatal or self.is_closed:
                 raise MeshError(str(self.fatal or "this store has been closed"))
             waited = time.monotonic() - started
-            request.seconds = max(0, min(_LONGEST_POLL, timeout - waited, warn_after - waited))
-            reply = self._try(request)
+            request.seconds = max(0, min(_LONGEST_POLL, timeout - waited, warnings.next_at - waited))
+            reply = self._try_once(request)
             if reply and reply.error:
                 raise PayloadError(printable(reply.error))
             if reply and not (waits and reply.missing):
@@ -96,20 +111,23 @@ class StoreClient(ReconnectingClient):
                 f"the keys {printable(', '.join(reply.missing), 300)}" if reply else f"its master: {self.outage_reason}"
             )
             waited = time.monotonic() - started
-            if waited >= timeout and (reply or waited >= self.settings.liveness_timeout or self._established):
+            # A master that has never answered may still be starting.
+            may_give_up = reply or self._is_established or waited >= self.settings.liveness_timeout
+            if waited >= timeout and may_give_up:
                 raise MeshTimeoutError(f"wait timeout: the store waited {format_duration(waited)} for {awaited}")
-            if waited >= warn_after:
+            if warnings.is_due(waited):
                 warn(f"the store has waited {format_duration(waited)} for {awaited}")
-                warn_after *= 2
             if reply is None:
-                time.sleep(_RETRY)
+                time.sleep(_RETRY_INTERVAL)
 
-    def _try(self, request: pb.StoreRequest) -> pb.StoreReply | None:
+    def _try_once(self, request: pb.StoreRequest) -> pb.StoreReply | None:
+        """Returns the master's reply, or None if it is away or has lost the store."""
         stream = self._holding
         if stream is None or stream is not self._stream_in_use:
             return None
         request.epoch = self._hold.epoch
-        if (size := sum(map(len, request.values))) > self._hold.quota:
+        size = sum(map(len, request.values))
+        if size > self._hold.quota:
             raise PayloadError(
                 f"{format_size(size)} is more than a store may hold ({format_size(self._hold.quota)}). "
                 "Send it with a collective, or raise the master's --store-quota"

@@ -1,4 +1,4 @@
-"""A torchrun agent's side of the master: it tells its whole state, and hears the roll."""
+"""A torchrun agent's side of the master. `master/services/torchrun_rounds.py` has the other side."""
 
 from __future__ import annotations
 
@@ -15,24 +15,24 @@ from meshkit.v1 import master_pb2 as pb
 
 
 class AgentClient(ReconnectingClient):
+    """Sends the agent's whole `state` on every change and every new stream, and keeps the last answer in `roll`."""
+
     def __init__(self, given: Settings, fields: dict[str, Any]) -> None:
         assert given.master is not None
         super().__init__(given, addresses.served_at(given.master, given.tls))
-        state = pb.Agent(user=user_name(), node=secrets.randbits(64), **fields)
-        self.state, self.roll = state, pb.Roll()
+        self.state = pb.Agent(user=user_name(), node=secrets.randbits(64), **fields)
+        self.roll = pb.Roll()
         self.master_host = given.master.host
-        self._given_host = state.host
-        self._start()
+        self._given_host = self.state.host
+        self.start()
 
     @property
-    def _established(self) -> bool:
+    def _is_established(self) -> bool:
         return self.state.HasField("round")
 
     def _opening(self, connection: MasterConnection) -> pb.FromRank:
-        self.state.host, self.master_host = (
-            self._given_host or connection.own_host or socket.getfqdn(),
-            connection.dialled.host,
-        )
+        self.state.host = self._given_host or connection.own_host or socket.getfqdn()
+        self.master_host = connection.dialled.host
         return pb.FromRank(agent=self.state)
 
     def _handle(self, stream: MasterStream, message: pb.ToRank) -> None:
@@ -43,8 +43,9 @@ class AgentClient(ReconnectingClient):
         self.changed.set()
 
     def tell(self) -> None:
+        """Sends `state` to the master."""
         self.send(pb.FromRank(agent=self.state))
 
     def close(self) -> None:
         self.state.closed = True
-        self._hang_up(pb.FromRank(agent=self.state))
+        self.hang_up(pb.FromRank(agent=self.state))

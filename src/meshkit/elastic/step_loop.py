@@ -62,7 +62,7 @@ class StepLoop:
         host = self.client.own.host_id if self.client else 0
         self.is_newcomer = before is None and membership.rank >= launch_size
         # Only the process that its script took for rank 0 is sure to have read the checkpoint.
-        first_rank = self.client.first_rank if self.client and self.is_newcomer else group.rank()
+        first_rank = self.client.registration.first_rank if self.client and self.is_newcomer else group.rank()
         founders_start = start if first_rank == 0 else None
         self._progress = StepProgress(arguments, founders_start, host, group.rank(), group.world_size(), before)
         _last_loops[membership] = self._progress
@@ -336,8 +336,8 @@ class StepLoop:
             [(status.step is not None, entry[-1]) for status, entry in zip(statuses, entries, strict=True)]
         )
         is_founding = own.start is not None and all(status.step is None for status in statuses)
-        if is_founding and self.client and not own.loop and (self.is_newcomer or self.client.follows_a_loss):
-            self.client.follows_a_loss = False
+        if is_founding and self.client and not own.loop and (self.is_newcomer or self.client.registration.follows_a_loss):
+            self.client.registration.follows_a_loss = False
             warn(f"no rank has the job's state any more, so it starts anew at step {own.start:,}, from this script's")
         return statuses
 
@@ -395,7 +395,7 @@ class StepLoop:
         pids = [peers[member].pid for member in view.members if member in peers and peers[member].host_id == host]
         notes.tell(
             Note.VIEW,
-            job=self.client.attempt.hex(),
+            job=self.client.registration.attempt.hex(),
             number=view.number,
             member=self.membership.rank,
             pids=None if self.client.lacks_peers else pids,

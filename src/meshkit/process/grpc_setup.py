@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 
 def grpc_options(max_message_size: int, liveness_timeout: float) -> list[tuple[str, int | str]]:
-    """Limits and pings for either end. A silent connection ends within `liveness_timeout`."""
-    interval, patience = int(liveness_timeout * 250), int(liveness_timeout * 750)
+    """Returns the limits and pings for either end, with which a silent connection ends within `liveness_timeout`."""
+    interval = int(liveness_timeout * 250)  # a quarter of it, in ms
+    patience = int(liveness_timeout * 750)
     return [
         ("grpc.max_send_message_length", max_message_size),
         ("grpc.max_receive_message_length", max_message_size),
@@ -23,7 +24,7 @@ def grpc_options(max_message_size: int, liveness_timeout: float) -> list[tuple[s
 
 @contextlib.contextmanager
 def quiet_grpc() -> Iterator[None]:
-    """gRPC reads these variables once, as it starts, and has no other way to set them.
+    """Sets the variables that gRPC reads as it starts, and removes them again. It has no other way to set them.
 
     Its log repeats what our errors say. While the GIL is held, older releases answer pings only from the backup
     poller, which by default runs every 5 s. For its fork handlers, see `grpc_forks`.

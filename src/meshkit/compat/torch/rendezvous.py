@@ -15,7 +15,7 @@ from meshkit import addresses, internal, protocol, settings
 from meshkit.compat.torch.store import Store
 from meshkit.errors import ConfigError
 from meshkit.settings import Settings
-from meshkit.text import format_duration, printable, warn
+from meshkit.text import WarningSchedule, format_duration, printable, warn
 from meshkit.v1 import master_pb2 as pb
 
 __all__: list[str] = []
@@ -110,7 +110,8 @@ class Handler(api.RendezvousHandler):
         return min(self._settings.join_timeout or settings.DEFAULT_JOIN_TIMEOUT, 1e9)
 
     def _await_round(self) -> pb.Round:
-        agent, started, warn_after = self._agent, time.monotonic(), self._settings.stall_warning
+        agent, started = self._agent, time.monotonic()
+        warnings = WarningSchedule(self._settings.stall_warning)
         while True:
             agent.changed.clear()
             roll, waited = agent.roll, time.monotonic() - started
@@ -123,9 +124,8 @@ class Handler(api.RendezvousHandler):
             reason = printable(roll.reason) if agent.disconnected_since is None else agent.outage_reason
             if waited >= self._join_timeout:
                 raise api.RendezvousTimeoutError(f"gave up after {format_duration(waited)} (join_timeout): {reason}")
-            if waited >= warn_after:
+            if warnings.is_due(waited):
                 warn(f"still joining after {format_duration(waited)}: {reason}")
-                warn_after *= 2
             agent.changed.wait(0.1)
 
     def num_nodes_waiting(self) -> int:
