@@ -60,6 +60,7 @@ def _quantity(text: str, units: Mapping[str, float], expected: str) -> float:
 
 def size(lowest: int, highest: int) -> Callable[[str], int]:
     """Returns a parser for a size in bytes, such as 64MiB, within the given bounds."""
+
     def parse(text: str) -> int:
         count = int(_quantity(text, _SIZE_UNITS, "a size such as 64MiB"))
         if not lowest <= count <= highest:
@@ -92,6 +93,7 @@ def liveness(text: str) -> float:
 
 def integer(lowest: int, highest: int) -> Callable[[str], int]:
     """Returns a parser for a whole number within the given bounds."""
+
     def parse(text: str) -> int:
         if not re.fullmatch(r"[+-]?\d{1,18}", text) or not lowest <= int(text) <= highest:
             raise ValueError(f"expected a whole number from {lowest} to {highest:,}")

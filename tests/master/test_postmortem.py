@@ -24,5 +24,5 @@ def test_jobs_that_begin_and_fail_between_two_ticks_are_reported_once_each(watch
     for now in (0.05, 0.1):
         master.tick(now)
         postmortems.tick(now)
-    assert master.idle
+    assert master.is_idle
     assert sorted(filed) == [f"rank 0 (h, pid {pid}) raised ValueError" for pid in range(1, launches + 1)]

@@ -238,7 +238,7 @@ def test_random_histories_keep_the_invariants_and_leave_nobody_waiting_for_the_d
             rank.fate = "killed"
             world.disconnect(rank)
         world.advance(LIVENESS + 2)
-        assert world.master.idle and not world.master._seats and not world.master._welcomes
+        assert world.master.is_idle and not world.master._seats and not world.master._welcomes
         verdicts, regroupings = verdicts + world.verdicts, regroupings + len(world.survivors)
     assert verdicts > len(seeds) < regroupings
 

@@ -374,7 +374,7 @@ def test_the_watchdogs_abort_of_every_rank_leaves_the_stall_in_the_report(job):
     assert "for rank 3:\n  rank 3 (h, pid 103): at /app/rank3.py:1" in report["conclusions"][1]
     assert [(rank["state"], rank["awaited"]) for rank in report["ranks"]] == [("lost", False)] * 3 + [("lost", True)]
     assert report["ranks"][0]["last_calls"][-1] == "all_reduce of BFloat16[8] (call 2 of the default group)"
-    assert job.master.idle
+    assert job.master.is_idle
 
 
 def test_a_report_holds_nothing_of_a_stall_that_has_long_passed(job):

@@ -51,7 +51,8 @@ from meshkit.transport.connections import ConnectionManager
 from meshkit.transport.listener import Listener
 from meshkit.v1 import master_pb2 as pb
 from meshkit.watching.sampling.meshkit_calls import MeshkitCalls
-from meshkit.watching.sampling.sampler import Sampler, ScriptThread
+from meshkit.watching.sampling.sampler import Sampler
+from meshkit.watching.sampling.script_thread import ScriptThread
 
 # The seconds that leaving may take: for the master to confirm the goodbye, for each notice to neighbours, and in all.
 _GOODBYE_TIMEOUT = 0.4

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from meshkit.client.client import Client
+from meshkit.client.registration import Registration
 from meshkit.errors import JoinError, MeshTimeoutError
 from meshkit.process import interrupts, stacks
-from meshkit.client.registration import Registration
 from meshkit.text import WarningSchedule, format_duration, printable, warn
 from meshkit.v1 import master_pb2 as pb
 

@@ -6,7 +6,6 @@ import contextlib
 import os
 import queue
 import socket
-import ssl
 import stat
 import threading
 from collections.abc import Iterable, Iterator
@@ -17,7 +16,7 @@ from meshkit.access.tokens import Secret
 from meshkit.addresses import Address, Endpoint
 from meshkit.client.authentication import Authentication
 from meshkit.client.reachability import UnreachableError, find_server, not_a_master, trusted_file
-from meshkit.errors import ConfigError, JoinError
+from meshkit.errors import JoinError
 from meshkit.process import grpc_setup
 from meshkit.settings import Settings
 from meshkit.text import printable
@@ -56,10 +55,8 @@ class MasterConnection:
             self.address, self.dialled, self.own_host = find_server(endpoint, settings)
             options.append(("grpc.default_authority", str(Address(*self.address))))
         # Naming the scheme keeps a host called "unix" a host, and an address away from gRPC's resolver.
-        if settings.use_proxy:
-            scheme = "dns:///"
-        else:
-            scheme = "ipv6:" if ":" in self.dialled.host else "ipv4:"
+        family = "ipv6:" if ":" in self.dialled.host else "ipv4:"
+        scheme = "dns:///" if settings.use_proxy else family
         target = scheme + str(self.dialled).replace("%", "%25")
         with _environment_lock, grpc_setup.quiet_grpc():
             if endpoint.tls:
@@ -209,5 +206,3 @@ class MasterStream:
             if message is None:
                 return
             yield message
-
-

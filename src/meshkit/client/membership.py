@@ -72,8 +72,7 @@ class Membership:
 
     @property
     def must_regroup(self) -> bool:
-        """Whether the rank must not commit in this view, since another master may go on with the ranks that it lacks.
-        """
+        """Whether the rank must not commit in this view, since another master may go on with ranks that it lacks."""
         return self.disconnected_since is not None and self.view.is_contested
 
     @property

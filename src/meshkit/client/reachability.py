@@ -84,9 +84,7 @@ def probe_master(endpoint: Endpoint, settings: Settings) -> ProbeResult:
     return ProbeResult.MASTER
 
 
-def find_server(
-    endpoint: Endpoint, settings: Settings, patience: float = _ANSWER_TIMEOUT
-) -> ReachedServer:
+def find_server(endpoint: Endpoint, settings: Settings, patience: float = _ANSWER_TIMEOUT) -> ReachedServer:
     """Returns the first of the endpoint's addresses that has an HTTP/2 server.
 
     Raises JoinError if what listens there is certainly of no use, and UnreachableError otherwise.

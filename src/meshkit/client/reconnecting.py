@@ -18,7 +18,6 @@ from meshkit.process import exits
 from meshkit.settings import Settings
 from meshkit.text import describe_exception, printable, warn
 from meshkit.v1 import master_pb2 as pb
-from meshkit.watching.sampling.sampler import Sampler
 
 _FIRST_RETRY = 0.02
 _LONGEST_RETRY = 0.5

@@ -105,6 +105,7 @@ class Watchdog:
 
     def set_waits(self, group: int, waits: Sequence[Wait]) -> None:
         """Replaces a group's waits. What is known of those that go on is kept."""
+
         def identity(wait: Wait) -> object:
             return wait.call, wait.sequence, wait.number, wait.overdue, wait.since
 

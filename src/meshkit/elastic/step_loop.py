@@ -336,7 +336,12 @@ class StepLoop:
             [(status.step is not None, entry[-1]) for status, entry in zip(statuses, entries, strict=True)]
         )
         is_founding = own.start is not None and all(status.step is None for status in statuses)
-        if is_founding and self.client and not own.loop and (self.is_newcomer or self.client.registration.follows_a_loss):
+        if (
+            is_founding
+            and self.client
+            and not own.loop
+            and (self.is_newcomer or self.client.registration.follows_a_loss)
+        ):
             self.client.registration.follows_a_loss = False
             warn(f"no rank has the job's state any more, so it starts anew at step {own.start:,}, from this script's")
         return statuses

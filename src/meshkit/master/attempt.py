@@ -30,7 +30,6 @@ import math
 from collections.abc import Callable
 
 from meshkit.master import wording
-from meshkit.master.surveys import Survey
 from meshkit.master.departures import Departures, TimedDeparture, earliest
 from meshkit.master.effects import Effect, LogEvent, PortState, ProbePort, WatchPort, refuse
 from meshkit.master.job import MOST_HANGS, Hang, RunningJob
@@ -38,6 +37,7 @@ from meshkit.master.member import DIED, RECONNECT_GRACE, Loss, Member
 from meshkit.master.regrouping import ElasticState
 from meshkit.master.stall_queries import StallQueries
 from meshkit.master.stalls import CallKey, Stall, Stalls, Waiter
+from meshkit.master.surveys import Survey
 from meshkit.master.views import Views
 from meshkit.protocol import LOSSES, WHOLE_JOB, RankSet, blocks
 from meshkit.v1 import master_pb2 as pb
@@ -60,7 +60,12 @@ class Attempt(RunningJob):
     """One forming of a job. Its `members` are indexed by their ids, which for the first ones are their ranks."""
 
     def __init__(
-        self, description: pb.Hello, is_own: bool, now: float, effects: list[Effect], random_bytes: Callable[[int], bytes]
+        self,
+        description: pb.Hello,
+        is_own: bool,
+        now: float,
+        effects: list[Effect],
+        random_bytes: Callable[[int], bytes],
     ) -> None:
         """`description` is like the hello of a rank that resumes. `is_own` says that this master has formed the job."""
         resume, size = description.resume, description.world_size

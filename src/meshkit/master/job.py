@@ -104,6 +104,8 @@ class RunningJob(abc.ABC):
 
     def record_timings(self, member: Member, timings: pb.Timings, now: float) -> None:
         """Adds a rank's timings to the account, and warns of a lasting straggler. Raises ValueError for bad ones."""
+        if member.departure:  # it has left the loop of steps(), and keeps its stream to say how its script ends
+            return
         if not (0 <= member.rank < len(self.members) and self.members[member.rank] is member):
             raise ValueError("only a member has timings")
         self.account.add(member.rank, timings, now)

@@ -21,8 +21,6 @@ _NO_WATCHED_WAIT = "no rank is seen to wait in torch.distributed"
 _SPARES_SHOWN = 4
 
 
-
-
 def report(master: Master, with_stacks: bool, now: float) -> list[pb.JobStatus]:
     """Returns the status of every job: torchrun's runs, those that are joining, and those that are running."""
     jobs = [_run_status(run) for run in master.runs.by_name.values()]

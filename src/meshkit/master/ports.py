@@ -31,7 +31,9 @@ async def probe(port: ProbePort) -> PortState:
     return PortState.OPEN
 
 
-async def await_process_end(watch: WatchPort, is_wanted: Callable[[], bool], clock: Callable[[], float], timeout: float) -> bool:
+async def await_process_end(
+    watch: WatchPort, is_wanted: Callable[[], bool], clock: Callable[[], float], timeout: float
+) -> bool:
     """Holds a connection to a port. Returns True if that ends in good order and the port then refuses."""
     # When the connection last ended in good order. That alone is no proof, since a crowded listener ends it too.
     ended_at = -math.inf

@@ -189,7 +189,9 @@ class ElasticState:
         if step is not None:
             view.step, view.tasks = step, tasks
         if view.step != last.step:
-            self._raised = [(member, departure) for member, departure in self._raised if departure.next_step >= view.step]
+            self._raised = [
+                (member, departure) for member, departure in self._raised if departure.next_step >= view.step
+            ]
         return True
 
     def _furthest_position(self, requests: list[pb.Regrouping]) -> tuple[int | None, int]:

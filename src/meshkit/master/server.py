@@ -9,39 +9,32 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
-import dataclasses
 import functools
 import gc
-import itertools
 import logging
-import sys
 import time
 import urllib.parse
 from collections.abc import AsyncIterator, Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import grpc
 
-from meshkit import addresses, protocol
+from meshkit import protocol
 from meshkit.access import proofs
 from meshkit.addresses import Address
-from meshkit.errors import ConfigError
-from meshkit.master import job_status, ports
+from meshkit.master import job_status, listening, ports
 from meshkit.master.admission import Admission, admit
 from meshkit.master.effects import EVENTS, CloseStream, LogEvent, ProbePort, SendMessage, WatchPort
-from meshkit.master.state_machine import Master
 from meshkit.master.listening import MasterConfig
-from meshkit.master import listening
 from meshkit.master.outboxes import Outboxes
-from meshkit.watching.analysis.report_writer import ReportWriter
+from meshkit.master.state_machine import Master
 from meshkit.process import grpc_setup
 from meshkit.settings import MIN_MESSAGE_SIZE
 from meshkit.text import printable
 from meshkit.v1 import master_pb2 as pb
 from meshkit.watching import reports
 from meshkit.watching.analysis.postmortem import Postmortems
+from meshkit.watching.analysis.report_writer import ReportWriter
 from meshkit.watching.analysis.trace_collector import TraceCollector
 
 if TYPE_CHECKING:
@@ -62,8 +55,6 @@ _LAST_LOOK = 0.5
 _FULL_STORES = 8
 _NO_STORES = "it is the embedded master of one job, and a store needs a meshkit-master"
 _CLIENT_HAS_GONE = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
-
-
 
 
 class _PausableClock:
@@ -113,7 +104,6 @@ class Server:
         self.postmortems = Postmortems(self.master, self._report_writer.submit)
         self._traces = TraceCollector(self.master, self.outboxes.put)
 
-
     async def run(
         self,
         announce: Callable[[Address], None],
@@ -153,20 +143,16 @@ class Server:
             self.store_service.tick(self.clock())
         self._apply_effects()
 
-
-
     def _log_event(self, entry: LogEvent) -> None:
         self.events[entry.event] += 1
         subject = f"job '{printable(entry.job)}': " if entry.job else ""
         _log.info("%s%s", subject, entry.text, extra={"event": entry.event, "job": entry.job})
-
 
     def _handlers(self) -> grpc.GenericRpcHandler:
         attend: grpc.RpcMethodHandler[Any, Any] = grpc.stream_stream_rpc_method_handler(
             self._attend, pb.FromRank.FromString, pb.ToRank.SerializeToString
         )
         return grpc.method_handlers_generic_handler(protocol.SERVICE, {"Attend": attend})
-
 
     # ---- Streams ----
 
@@ -358,10 +344,6 @@ async def _write_in_chunks(data: bytes, context: _Context) -> None:
         await context.write(pb.ToRank(chunk=chunk))
 
 
-
-
 def _source_of(peer: str) -> str:
     """Returns the IP address in gRPC's 'ipv4:1.2.3.4:5' or 'ipv6:%5B::1%5D:5'."""
     return urllib.parse.unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
-
-

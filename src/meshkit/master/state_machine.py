@@ -234,7 +234,7 @@ class Master:
         hello = watcher.hello
         if not self._lets_in(connection, hello):
             return
-        if hello.rank < 0 or not watcher.stall_warning > 0:
+        if not (0 <= hello.rank < hello.world_size and watcher.stall_warning > 0):
             raise ValueError("a watcher needs a rank and a stall_warning")
         key = (hello.job, hello.launch, hello.world_size)
         job = self.watched.get(key)

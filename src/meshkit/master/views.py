@@ -200,7 +200,11 @@ class Views:
         if members := self._history.shortfall(going_on, self._has_ended, is_confirmed):
             self._short_since = min(self._short_since, now)
             if now >= self._short_since + RECONNECT_GRACE:  # the proof of a death may be on its way
-                self.stop(stall, wording.describe_missing_quorum([rank for rank in members if rank in going_on], len(members)), now)
+                self.stop(
+                    stall,
+                    wording.describe_missing_quorum([rank for rank in members if rank in going_on], len(members)),
+                    now,
+                )
             return False
         # The dead may have admitted newcomers before this master's time. Those must come, or notice that it is gone.
         leans_on_deaths = self._history.shortfall(going_on, lambda rank: False, is_confirmed) is not None

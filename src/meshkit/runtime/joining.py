@@ -102,7 +102,11 @@ def join_or_reserve(
         try:
             client.start()
             await_formation(client, reach, gather, notes.first_end if is_the_launchers_job else None)
-            return Reservation(client.registration.slot, client) if client.registration.slot else _enter(client, launch, gather.seconds)
+            return (
+                Reservation(client.registration.slot, client)
+                if client.registration.slot
+                else _enter(client, launch, gather.seconds)
+            )
         except BaseException as error:
             client.leave(error)
             raise

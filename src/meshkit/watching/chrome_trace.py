@@ -17,29 +17,31 @@ _NO_CLOCK = "its calls are left out, since it did not tell the time"
 
 
 @dataclasses.dataclass
-class _Rank:
+class _RankTrace:
+    """All that a trace has of one rank."""
+
     process: str = ""
     calls: list[pb.TracePart.Call] = dataclasses.field(default_factory=list)
     offsets: list[pb.TracePart.Offset] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
 
     def on_masters_clock(self, time: float) -> float:
-        """A drift between the two comparisons of the clocks is taken to be even."""
+        """Converts a time of the rank's. A drift between the two comparisons of the clocks is taken to be even."""
         first, last = self.offsets[0], self.offsets[-1]
         part = min(max((time - first.at) / (last.at - first.at), 0), 1) if last.at > first.at else 0
         return time + first.offset + part * (last.offset - first.offset)
 
 
 class Trace:
-    """Of one job, or of a watched one and the one that the same ranks form by calling meshkit."""
+    """A trace of one job, or of a watched job together with the one that the same ranks form by calling meshkit."""
 
     def __init__(self) -> None:
-        self._jobs: dict[str, dict[int, _Rank]] = {}
+        self._jobs: dict[str, dict[int, _RankTrace]] = {}
 
     def add(self, job: str, parts: Iterable[pb.TracePart]) -> None:
         ranks = self._jobs.setdefault(job, {})
         for part in parts:
-            rank = ranks.setdefault(part.rank, _Rank())
+            rank = ranks.setdefault(part.rank, _RankTrace())
             rank.process = rank.process or part.process
             rank.calls += part.calls
             if part.HasField("offset"):
@@ -57,6 +59,7 @@ class Trace:
 
     @property
     def size(self) -> int:
+        """The number of ranks."""
         return len({number for number, _ in self._all_ranks()})
 
     @property
@@ -66,6 +69,7 @@ class Trace:
 
     @property
     def notes(self) -> list[str]:
+        """A line for each thing that the trace lacks, with the ranks concerned."""
         alike = ranks_by((number, note) for number, rank in self._all_ranks() for note in rank.notes)
         return [f"{name_ranks(ranks)}: {note}" for note, ranks in alike.items()]
 
@@ -74,21 +78,22 @@ class Trace:
             "meshkit": __version__,
             "jobs": [printable(job) for job in self._jobs],
             "notes": self.notes,
+            "clock_error_us": math.ceil(self.clock_error * 1e6),
         }
-        about["clock_error_us"] = math.ceil(self.clock_error * 1e6)
+        # Events are written one by one, since there may be millions.
         file.write(f'{{"displayTimeUnit": "ms", "otherData": {json.dumps(about)}, "traceEvents": [')
         for index, event in enumerate(self._events()):
             file.write(f"{',' if index else ''}\n{json.dumps(event, separators=(',', ':'))}")
         file.write("\n]}\n")
 
-    def _all_ranks(self) -> Iterator[tuple[int, _Rank]]:
+    def _all_ranks(self) -> Iterator[tuple[int, _RankTrace]]:
         for ranks in self._jobs.values():
             yield from ranks.items()
 
     def _events(self) -> Iterator[dict[str, Any]]:
         firsts = (r.on_masters_clock(min(call.start for call in r.calls)) for _, r in self._all_ranks() if r.calls)
         origin = min(firsts, default=0)
-        by_number: dict[int, list[_Rank]] = {}
+        by_number: dict[int, list[_RankTrace]] = {}
         for number, rank in self._all_ranks():
             by_number.setdefault(number, []).append(rank)
         tracks = 0
@@ -100,7 +105,7 @@ class Trace:
             events.sort(key=lambda event: event["ts"])
             # Perfetto takes a thread's id to be unique among all processes, and a process's own to be its first thread.
             first = max(by_number) + 1 + tracks
-            lanes = _lanes([(event["ts"], event["ts"] + event["dur"]) for event in events])
+            lanes = _assign_tracks([(event["ts"], event["ts"] + event["dur"]) for event in events])
             for lane in range(max(lanes, default=-1) + 1):
                 name = "overlapping calls" if lane else "calls"
                 yield {"ph": "M", "name": "thread_name", "pid": number, "tid": first + lane, "args": {"name": name}}
@@ -109,7 +114,7 @@ class Trace:
                 yield event | {"tid": first + lane}
 
 
-def _event(number: int, rank: _Rank, call: pb.TracePart.Call, origin: float) -> dict[str, Any]:
+def _event(number: int, rank: _RankTrace, call: pb.TracePart.Call, origin: float) -> dict[str, Any]:
     start, end = (round((rank.on_masters_clock(time) - origin) * 1e6) for time in (call.start, call.end))
     details = {"group": printable(call.group), "call": call.number, "unfinished": call.is_unfinished}
     return {
@@ -122,8 +127,8 @@ def _event(number: int, rank: _Rank, call: pb.TracePart.Call, origin: float) -> 
     }
 
 
-def _lanes(spans: Sequence[tuple[int, int]]) -> list[int]:
-    """For spans in the order of their starts, the first track that is free. Those of one track must not overlap."""
+def _assign_tracks(spans: Sequence[tuple[int, int]]) -> list[int]:
+    """Returns for each span, in the order of their starts, the first track on which it overlaps no other."""
     lanes: list[int] = []
     free: list[int] = []
     busy: list[tuple[int, int]] = []  # end and track

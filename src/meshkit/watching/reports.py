@@ -1,4 +1,8 @@
-"""The reports of failed jobs, as they are stored. docs/watching.md describes the format."""
+"""The reports of failed jobs, as they are stored, and `meshkit status --json`. docs/watching.md has the format.
+
+The fields are written out here, and not left to protobuf's JSON mapping. That writes 64-bit numbers as text and leaves
+out zeros, and it would tie a stored format to messages that may change with any release.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +33,7 @@ _RANK_LISTS = ("transports", "stack")
 Report = dict[str, Any]
 
 
-class Details(NamedTuple):
+class RankDetails(NamedTuple):
     """What a report says of a rank, beyond its status."""
 
     last_calls: list[str]
@@ -37,23 +41,29 @@ class Details(NamedTuple):
 
 
 def as_dict(job: pb.JobStatus) -> dict[str, Any]:
+    """Returns a job's status in the JSON format."""
     ranks = [
         {name: getattr(rank, name) for name in _RANK_FIELDS} | {name: [*getattr(rank, name)] for name in _RANK_LISTS}
         for rank in job.ranks
     ]
-    steps = job.elastic
-    step = steps.step if steps.HasField("step") else None
-    elastic = {"view": steps.view, "step": step, "spares": steps.spares, "changes": list(steps.changes)}
-    return {
+    result = {
         "job": job.job,
         "owner": job.owner,
         "stage": job.stage,
         "world_size": job.world_size,
         "conclusions": list(job.conclusions),
         "ranks": ranks,
-        **({"elastic": elastic} if job.HasField("elastic") else {}),
-        **({"waiting": _waiting(job.waiting)} if job.HasField("waiting") else {}),
     }
+    if job.HasField("elastic"):
+        result["elastic"] = _elastic(job.elastic)
+    if job.HasField("waiting"):
+        result["waiting"] = _waiting(job.waiting)
+    return result
+
+
+def _elastic(status: pb.ElasticStatus) -> dict[str, Any]:
+    step = status.step if status.HasField("step") else None
+    return {"view": status.view, "step": step, "spares": status.spares, "changes": list(status.changes)}
 
 
 def _waiting(status: pb.WaitingStatus) -> dict[str, Any]:
@@ -63,6 +73,7 @@ def _waiting(status: pb.WaitingStatus) -> dict[str, Any]:
 
 
 def as_status(report: Report) -> pb.JobStatus:
+    """Returns the job's status that a report holds, for showing it as a running job's is shown."""
     return pb.JobStatus(
         **{name: report[name] for name in ("job", "stage", "world_size", "conclusions")},
         owner=report.get("owner", ""),
@@ -70,7 +81,8 @@ def as_status(report: Report) -> pb.JobStatus:
     )
 
 
-def make(job: pb.JobStatus, time: datetime, cause: str, at_fault: list[int], details: Sequence[Details]) -> Report:
+def make(job: pb.JobStatus, time: datetime, cause: str, at_fault: list[int], details: Sequence[RankDetails]) -> Report:
+    """Returns a report. `details` has an entry for each rank of `job`."""
     report: Report = {
         "format": FORMAT,
         "meshkit": __version__,
@@ -88,7 +100,7 @@ def time_of(report: Report) -> datetime:
 
 
 def is_about(report: Report, job: str | None) -> bool:
-    """Without a name, any job will do."""
+    """Whether a report is of the job with that name. Without a name, any job will do."""
     return not job or is_called(report["job"], job)
 
 
@@ -97,6 +109,7 @@ def encode(report: Report) -> bytes:
 
 
 def decode(data: bytes, origin: str) -> Report:
+    """Reads and checks a report. `origin` names it in errors."""
     try:
         report: Report = json.loads(data)
         if report["format"] > FORMAT:
@@ -115,6 +128,7 @@ def decode(data: bytes, origin: str) -> Report:
 
 
 def folder(setting: str | None) -> Path | None:
+    """Returns the folder of reports for a value of `report_dir`, or None if there are to be none."""
     if setting is not None:
         return None if setting == NO_FOLDER else Path(setting)
     state = os.environ.get("XDG_STATE_HOME", "")
@@ -123,12 +137,12 @@ def folder(setting: str | None) -> Path | None:
 
 
 def name_for(time: datetime) -> str:
-    """Names sort by time."""
+    """Returns a new file name. Names sort by time."""
     return f"report-{time:%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}.json"
 
 
 def write(path: Path, report: Report) -> bool:
-    """Whole or not at all, and for this user alone. Returns whether the file is new."""
+    """Writes a report atomically, for this user alone, and deletes the oldest. Returns whether the file is new."""
     is_new = not path.exists()
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(prefix=".draft-", dir=path.parent)
@@ -144,15 +158,23 @@ def write(path: Path, report: Report) -> bool:
 
 
 def newest(directory: Path, job: str | None = None) -> Report | None:
+    """Returns the newest report in a folder, of the job with that name if one is given."""
     try:
         paths = _reports_in(directory) if directory.is_dir() else []
-        found = (decode(path.read_bytes(), printable(str(path))) for path in reversed(paths))
-        return next((report for report in found if is_about(report, job)), None)
+        for path in reversed(paths):
+            try:
+                data = path.read_bytes()
+            except FileNotFoundError:  # a master has just withdrawn it, or made way for a newer one
+                continue
+            report = decode(data, printable(str(path)))
+            if is_about(report, job):
+                return report
     except OSError as error:
         raise MeshError(f"cannot read the reports: {printable(str(error))}") from None
+    return None
 
 
 def _reports_in(directory: Path) -> list[Path]:
-    """The folder may hold other files too, and other users' reports."""
+    """Returns the reports that this user can read, the oldest first. The folder may hold other files too."""
     named = (path for path in directory.iterdir() if _NAME.fullmatch(path.name))
     return sorted(path for path in named if os.access(path, os.R_OK))

@@ -192,7 +192,11 @@ class Run:
             if self._quorum_at is None:
                 self._quorum_at = now
             # When only old members are there, there is nobody to wait for.
-            if len(waiting) >= self._max_nodes or all(n.round for n in waiting) or now >= self._quorum_at + self._last_call:
+            if (
+                len(waiting) >= self._max_nodes
+                or all(n.round for n in waiting)
+                or now >= self._quorum_at + self._last_call
+            ):
                 running, waiting = self._form(waiting)
         changes = self._changes(running, waiting, now)
         reason = self._reason(running, waiting)

@@ -21,8 +21,8 @@ from meshkit.v1 import master_pb2 as pb
 _CYCLE = "ranks wait for each other, and for nobody else: compare the order of their calls"
 
 
-class _Blame(enum.IntEnum):
-    """How much a hang tells, from the most to the least."""
+class _HangKind(enum.IntEnum):
+    """The kinds of hang, from the one that tells the most about the cause to the one that tells the least."""
 
     DIFFERENT_CALL = enum.auto()
     ABSENT_RANKS = enum.auto()
@@ -32,23 +32,23 @@ class _Blame(enum.IntEnum):
 
 
 def explain_hangs(members: Sequence[Member], waiters: Sequence[Member], liveness: float, now: float) -> list[Hang]:
-    """Only the first is told in full. The others, which usually follow from it, get a line each."""
+    """Explains the job's hangs. Only the first is told in full. The others usually follow from it, and get a line."""
     calls: dict[object, list[Member]] = {}
     for member in sorted(waiters, key=lambda member: member.waiting_since):
         wait = _wait_of(member)
         parties = tuple(awaited_peers(wait, members) if wait.to_peer else wait.parties.bounds)
         calls.setdefault((wait.sequence, wait.number, wait.to_peer, parties), []).append(member)
     describe = functools.partial(_describe, liveness=liveness)
-    explained = [_Call(members, several, now).explain(describe) for several in calls.values()]
+    explained = [_StalledCall(members, several, now).explain(describe) for several in calls.values()]
     explained.sort(key=lambda pair: pair[0])
     hangs = [hang for _, hang in explained[:MOST_HANGS]]
-    if hangs and explained[0][0] is _Blame.ANOTHER_WAIT:
+    if hangs and explained[0][0] is _HangKind.ANOTHER_WAIT:
         hangs[0] = Hang(f"{hangs[0].text}\n  {_CYCLE}", [])
     return hangs[:1] + [Hang(f"also, {_first_line(hang.text)}", hang.awaited) for hang in hangs[1:]]
 
 
 def unmatched_peers(wait: pb.Wait, members: Sequence[Member]) -> list[int]:
-    """Those that are not known to have begun their side of the wait's messages."""
+    """Returns the peers that are not known to have begun their side of the wait's messages."""
 
     def is_matched(counterpart: pb.Counterpart) -> bool:
         state = members[counterpart.peer].rank_state
@@ -58,24 +58,27 @@ def unmatched_peers(wait: pb.Wait, members: Sequence[Member]) -> list[int]:
 
 
 def awaited_peers(wait: pb.Wait, members: Sequence[Member]) -> list[int]:
-    """A batch of messages is pending as a whole, although most of its peers may have done their part."""
+    """Returns the peers that hold up a wait for messages. A batch is pending as a whole, although most may be done."""
     if unmatched := unmatched_peers(wait, members):
         return unmatched
     peers = [members[rank] for rank in RankSet(wait.parties)]
-    return [peer.rank for peer in peers if not wait.counterparts or peer.wait or not _is_sound(peer)]
+    return [peer.rank for peer in peers if not wait.counterparts or peer.wait or not _is_healthy(peer)]
 
 
-class _Call:
+class _StalledCall:
+    """One call in which some ranks wait."""
+
     def __init__(self, members: Sequence[Member], waiters: Sequence[Member], now: float) -> None:
         """`waiters` has the longest waiter first."""
-        self._wait = wait = _wait_of(waiters[0])
+        wait = _wait_of(waiters[0])
+        self._wait = wait
         self._waiting = {member.rank for member in waiters}
         ranks = awaited_peers(wait, members) if wait.to_peer else RankSet(wait.parties)
         self._parties = [members[rank] for rank in ranks]
         self._waited = f"waited {format_duration(now - waiters[0].waiting_since)} in"
         self._group = printable(_recorded(waiters[0], wait.sequence).group, 200) or "a group"
 
-    def explain(self, describe: Callable[[Member], str]) -> tuple[_Blame, Hang]:
+    def explain(self, describe: Callable[[Member], str]) -> tuple[_HangKind, Hang]:
         wait, parties = self._wait, self._parties
         others = [member for member in parties if wait.to_peer or member.rank not in self._waiting]
         if not wait.number:
@@ -86,49 +89,54 @@ class _Call:
         heading = f"{len(parties) - len(missing)} of {len(parties)} ranks {self._waited}"
         if found := _difference(parties, wait.sequence, wait.number):
             text = f"{heading} call {wait.number:,} of {self._group}, where the ranks' calls differ:{found.text}"
-            return _Blame.DIFFERENT_CALL, Hang(text, found.awaited)
+            return _HangKind.DIFFERENT_CALL, Hang(text, found.awaited)
         return self._blame(missing, f"{heading} {call_and_site(wait)}", describe)
 
-    def _blame(self, missing: list[Member], heading: str, describe: Callable[[Member], str]) -> tuple[_Blame, Hang]:
+    def _blame(self, missing: list[Member], heading: str, describe: Callable[[Member], str]) -> tuple[_HangKind, Hang]:
         if not missing:
             causes = "Look at the network, or at GPUs that are still busy with earlier work"
-            return _Blame.NOBODY, Hang(
+            return _HangKind.NOBODY, Hang(
                 f"{heading}:\n  every rank has entered the call, so none is to blame. {causes}", []
             )
         at_fault = [member.rank for member in missing if not member.wait or member.is_silent]
         # Of a call without a number, it is not known who has been there already.
         link = "for" if self._wait.number or self._wait.to_peer else "without"
         text = f"{heading} {link} {name_ranks(member.rank for member in missing)}:{list_members(missing, describe)}"
-        blame = _Blame.ABSENT_RANKS if len(at_fault) == len(missing) else _Blame.SOME_ABSENT_RANKS
-        return blame if at_fault else _Blame.ANOTHER_WAIT, Hang(text, at_fault)
+        blame = _HangKind.ABSENT_RANKS if len(at_fault) == len(missing) else _HangKind.SOME_ABSENT_RANKS
+        return blame if at_fault else _HangKind.ANOTHER_WAIT, Hang(text, at_fault)
 
     def _has_entered(self, member: Member) -> bool:
-        """A rank that has since died or frozen is missing all the same."""
-        return _is_sound(member) and _recorded(member, self._wait.sequence).entered >= self._wait.number
+        """Whether a rank has made the call. One that has since died or frozen is missing all the same."""
+        return _is_healthy(member) and _recorded(member, self._wait.sequence).entered >= self._wait.number
 
     def _is_pending_on(self, member: Member) -> bool:
         return 0 < _recorded(member, self._wait.sequence).first_pending <= self._wait.number
 
 
-def _is_sound(member: Member) -> bool:
+def _is_healthy(member: Member) -> bool:
     if member.departure:
         return member.departure.kind == pb.Departure.FINISHED
     return member.connection is not None and not member.is_silent
 
 
 def difference_behind(failed: Member, members: Sequence[Member]) -> Hang | None:
-    """Gloo does not hang on different shapes. It aborts whichever rank gets too much, and the others then raise."""
-    for group in failed.rank_state.recorded[-1:] if failed.rank_state else ():
-        peers = [member for member in members if _recorded(member, group.sequence).group == group.group]
-        for call in group.calls:
-            if found := _difference(peers, group.sequence, call.number):
-                heading = f"the ranks' calls differ in call {call.number:,} of {printable(group.group, 200)}:"
-                return Hang(heading + found.text, found.awaited)
+    """Returns a difference in the ranks' last calls that explains why one has failed, if there is one.
+
+    Gloo does not hang on different shapes. It aborts whichever rank gets too much, and the others then raise.
+    """
+    if not (failed.rank_state and failed.rank_state.recorded):
+        return None
+    group = failed.rank_state.recorded[-1]
+    peers = [member for member in members if _recorded(member, group.sequence).group == group.group]
+    for call in group.calls:
+        if found := _difference(peers, group.sequence, call.number):
+            heading = f"the ranks' calls differ in call {call.number:,} of {printable(group.group, 200)}:"
+            return Hang(heading + found.text, found.awaited)
     return None
 
 
 def _difference(parties: Sequence[Member], sequence: int, number: int) -> Hang | None:
-    """The lines below a heading."""
+    """Lists what the ranks have made as the call of that number, for below a heading. None if they all agree."""
     made = {
         member: (call.verb, call.tensors)
         for member in parties
@@ -151,6 +159,7 @@ def describe_recorded(verb: str, tensors: str) -> str:
 
 
 def _site_of(member: Member, sequence: int, number: int) -> str:
+    """Returns " at FILE:LINE" if the rank is known to be in that call, or to have failed in it, and otherwise ""."""
     if member.wait and (member.wait.sequence, member.wait.number) == (sequence, number):
         activity = member.rank_state.activity if member.rank_state else ""
         return f" at {member.wait.site}" + (f", {activity}" if activity else "")
@@ -174,12 +183,13 @@ def _first_line(text: str) -> str:
 
 
 def _describe(member: Member, liveness: float) -> str:
+    """Says where a watched rank is, or what has become of it."""
     state = member.rank_state
     if member.departure:
-        failed = member.departure.kind != pb.Departure.FINISHED and state and state.own_frames
-        return printable(member.departure.cause) + (
-            f", at {printable(state.own_frames[0])}" if failed and state else ""
-        )
+        cause = printable(member.departure.cause)
+        if member.departure.kind != pb.Departure.FINISHED and state and state.own_frames:
+            return f"{cause}, at {printable(state.own_frames[0])}"
+        return cause
     if not member.hello.pid:
         return "has not been heard from: it has not started, has not reached watch(), or cannot reach the master"
     if member.connection is None:
@@ -192,5 +202,8 @@ def _describe(member: Member, liveness: float) -> str:
         where = f"waits in {call_and_site(member.wait)}"
     else:
         where = "at " + (", called from ".join(printable(f, 300) for f in state.own_frames[:3]) or "an unknown line")
-    where += f", {printable(state.activity, 1500)}" if state.activity else ""
-    return where + (f", while handling {printable(state.handling, 300)}" if state.handling else "")
+    if state.activity:
+        where += f", {printable(state.activity, 1500)}"
+    if state.handling:
+        where += f", while handling {printable(state.handling, 300)}"
+    return where

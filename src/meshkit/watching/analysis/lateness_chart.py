@@ -1,4 +1,4 @@
-"""The status page's picture of each rank's lateness: a row for a rank, and a cell for every five seconds."""
+"""The status page's chart of each rank's lateness: a row for a rank, and a cell for every five seconds."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from meshkit.master.job import RunningJob
 
-CELL_SECONDS, CELLS = 5.0, 60
+CELL_SECONDS = 5.0
+CELLS = 60
 _MOST_ROWS = 16
 # A cell has its full colour from this lateness on.
 _FULL = 0.3
@@ -19,15 +20,18 @@ class Cell(NamedTuple):
     opacity: float
 
 
-class Picture(NamedTuple):
+class LatenessChart(NamedTuple):
     # By rank, its cells that have been measured.
     rows: dict[int, list[Cell]]
-    # The ranks without a row. A large job shows those that have been latest.
+    # The number of ranks without a row. A large job shows those that have been latest.
     left_out: int
 
 
-def lateness_of(job: RunningJob, now: float) -> Picture | None:
-    """The cells keep their bounds from one look to the next."""
+def lateness_of(job: RunningJob, now: float) -> LatenessChart | None:
+    """Returns a job's chart, or None if nothing has been measured.
+
+    Cells keep their bounds from one call to the next.
+    """
     end = now - now % CELL_SECONDS
     bounds = [end - CELL_SECONDS * (CELLS - column) for column in range(CELLS + 1)]
     rows = {
@@ -38,4 +42,4 @@ def lateness_of(job: RunningJob, now: float) -> Picture | None:
         return None
     # Squares, so that a short and large delay counts for more than noise does.
     latest = sorted(rows, key=lambda rank: -sum(cell.lateness**2 for cell in rows[rank]))[:_MOST_ROWS]
-    return Picture({rank: rows[rank] for rank in sorted(latest)}, len(rows) - len(latest))
+    return LatenessChart({rank: rows[rank] for rank in sorted(latest)}, len(rows) - len(latest))

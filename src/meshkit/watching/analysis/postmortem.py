@@ -34,41 +34,45 @@ _ALL_VANISHED = (
 
 
 @dataclasses.dataclass
-class _Filed:
+class _FiledReport:
+    """The file that a job's report has been given."""
+
     name: str
     time: datetime
-    # The first cause, and whether any rank was left.
-    gist: tuple[str, bool] | None = None
+    # As they were when it was last written: the first cause, and whether any rank was connected.
+    state: tuple[str, bool] | None = None
 
 
 class Postmortems:
+    """Looks at a master's jobs on every tick, and files or withdraws their reports."""
+
     def __init__(self, master: Master, file: Callable[[str, str, reports.Report | None], None]) -> None:
         """`file` is given a file's name, the job's, and the report, or None to withdraw it."""
-        self._master, self._file = master, file
-        self._filed: dict[RunningJob, _Filed] = {}
+        self._master = master
+        self._file = file
+        self._filed: dict[RunningJob, _FiledReport] = {}
         self._recent: dict[str, reports.Report] = {}  # by file name
         self._sigterm_at = -math.inf
 
     def recent(self) -> list[reports.Report]:
-        """The newest first."""
+        """Returns the reports that this master has filed, the newest first."""
         return [self._recent[name] for name in sorted(self._recent, reverse=True)]
 
     def on_sigterm(self, now: float) -> None:
-        """For an embedded master, which is one of its job's processes."""
+        """Notes that an embedded master has got SIGTERM, which a scheduler sends to all of a job's processes."""
         self._sigterm_at = now
         for job in self._master.jobs:
             if job.is_troubled:
                 job.take_snapshot(now)
 
     def tick(self, now: float) -> None:
-        ended, self._master.ended = self._master.ended, []
-        for job in ended:
-            self._review(job, now, has_ended=True)
+        for job in self._master.take_ended_jobs():
+            self._update(job, now, has_ended=True)
             self._filed.pop(job, None)
         for job in self._master.jobs:
-            self._review(job, now, has_ended=False)
+            self._update(job, now, has_ended=False)
 
-    def _review(self, job: RunningJob, now: float, has_ended: bool) -> None:
+    def _update(self, job: RunningJob, now: float, has_ended: bool) -> None:
         cause = self._first_cause(job, job.snapshot, now) if job.snapshot else None
         if cause is None or job.snapshot is None:
             if withdrawn := self._filed.pop(job, None):
@@ -79,24 +83,26 @@ class Postmortems:
             if job.may_recover and not has_ended and self._sigterm_at == -math.inf:
                 return
             time = datetime.now(timezone.utc)
-            self._filed[job] = _Filed(reports.name_for(time), time)
-        filed, gist = self._filed[job], (cause[0], bool(job.connected))
-        if filed.gist != gist or has_ended:
-            filed.gist = gist
+            self._filed[job] = _FiledReport(reports.name_for(time), time)
+        filed = self._filed[job]
+        state = (cause[0], bool(job.connected))
+        if filed.state != state or has_ended:
+            filed.state = state
             self._recent[filed.name] = report = _report(job, job.snapshot, cause, filed.time, now)
             if len(self._recent) > reports.MOST_KEPT:
                 del self._recent[min(self._recent)]
             self._file(filed.name, job.job, report)
 
     def _first_cause(self, job: RunningJob, snapshot: FailureSnapshot, now: float) -> tuple[str, list[int]] | None:
-        """With the ranks at fault. None if the job has not failed."""
+        """Returns why a job has failed and the ranks at fault, or None if it has not failed."""
         if all(member.departure and member.departure.kind == pb.Departure.FINISHED for member in job.listed):
             return None  # the script has caught whatever went wrong
         if root_cause := job.root_cause():
             return root_cause
         first = job.first_failure(now)
         is_silent = first is None or first.departure.kind in (pb.Departure.LOST, pb.Departure.DIED)
-        if is_silent and (first.at if first else now) > self._sigterm_at - _TOGETHER > -math.inf:
+        failed_at = first.at if first else now
+        if is_silent and self._sigterm_at > -math.inf and failed_at > self._sigterm_at - _TOGETHER:
             return ("the job was sent SIGTERM while ranks were waiting", snapshot.awaited) if snapshot.waits else None
         if first is None:
             return None
@@ -106,13 +112,13 @@ class Postmortems:
             return f"{text}. Then {job.explain(stopped[0]).text}", at_fault
         if not is_silent:
             return text, at_fault
-        leader = job.members[next(iter(first.departure.blamed), first.departure.rank)]
+        earliest = job.members[next(iter(first.departure.blamed), first.departure.rank)]
         has_ended = [member.departure or _vanished_by(member, first.at + _TOGETHER) for member in job.listed]
         # Among ranks that are stopped together it is chance who goes first, so the hang says more.
-        if snapshot.hangs and leader.rank not in snapshot.awaited and all(has_ended):
-            return _STOPPED.format(leader.rank, leader.process), snapshot.awaited
+        if snapshot.hangs and earliest.rank not in snapshot.awaited and all(has_ended):
+            return _STOPPED.format(earliest.rank, earliest.process), snapshot.awaited
         if all(_vanished_by(member, first.at + _TOGETHER) for member in job.listed):
-            text = _ALL_VANISHED.format(leader.rank, leader.process)
+            text = _ALL_VANISHED.format(earliest.rank, earliest.process)
         return text, at_fault
 
 
@@ -126,7 +132,8 @@ def _report(
     vanished, awaited = set(job.vanished(now)), set(snapshot.awaited)
     conclusions = [f"first failure: {cause[0]}", *(hang.text for hang in snapshot.hangs)]
     summary = pb.JobStatus(job=job.job, stage=job.stage, world_size=len(job.listed), conclusions=conclusions)
-    summary.owner, details = job.owner, []
+    summary.owner = job.owner
+    details = []
     for member in job.listed:
         rank = job_status.rank_status(member, "lost" if member in vanished else job_status.state_of(member), True, 0)
         rank.awaited = member.rank in awaited
@@ -135,11 +142,13 @@ def _report(
         summary.ranks.append(rank)
         lost = member.loss(job.liveness).cause if member in vanished else ""
         ending = printable(member.departure.cause) if member.departure else lost
-        details.append(reports.Details(_last_calls(member) or [*filter(None, [rank.call])], ending))
+        last_calls = _last_calls(member) or ([rank.call] if rank.call else [])
+        details.append(reports.RankDetails(last_calls, ending))
     return reports.make(summary, time, *cause, details)
 
 
 def _last_calls(member: Member) -> list[str]:
+    """Returns a watched rank's last few calls in its last few groups."""
     recorded = member.rank_state.recorded[-4:] if member.rank_state else ()
     return [
         f"{describe_recorded(call.verb, call.tensors)} (call {call.number:,} of {printable(group.group, 200)})"

@@ -1,7 +1,11 @@
-"""A job whose ranks make torch's own calls, and have a watcher each. The master explains, and never ends anything.
+"""A job whose ranks make torch's own calls, and have a watcher each. The master explains it, and never ends it.
 
-There is no rendezvous, since the rank that never comes may be the very one to name. All is soft state: a watcher
-that finds a restarted master tells it its wait again.
+There is no rendezvous, since the rank that never comes may be the very one to name. A watcher that finds a restarted
+master tells it its wait again.
+
+1. A rank whose call has stood for a second reports its group, its number and the group's members.
+2. The master surveys all ranks. Each answers with its stack, and its last few calls in each group.
+3. At `stall_warning` it surveys them again, and one waiting rank is given the text from `hangs` to print.
 """
 
 from __future__ import annotations
@@ -15,9 +19,9 @@ from meshkit.master.departures import TimedDeparture
 from meshkit.master.effects import Effect, LogEvent, PortState
 from meshkit.master.job import Hang, RunningJob
 from meshkit.master.member import RECONNECT_GRACE, Member
-from meshkit.master.survey import Survey
+from meshkit.master.surveys import Survey
 from meshkit.protocol import LOSSES, RankSet
-from meshkit.text import indented, name_ranks, printable
+from meshkit.text import indented, name_ranks, next_warning_after, printable
 from meshkit.v1 import master_pb2 as pb
 from meshkit.watching.analysis.hangs import difference_behind, explain_hangs, unmatched_peers
 
@@ -28,33 +32,41 @@ _RIVAL_STAYS = 3.0
 
 
 class WatchedJob(RunningJob):
+    """The watchers of one launch that agree about the world size."""
+
     def __init__(
         self, first: pb.Watcher, now: float, effects: list[Effect], refusals: Refusals, watched: Iterable[WatchedJob]
     ) -> None:
         """`watched` is a live view of all such jobs. Ranks that differ in their world size are in different ones."""
         super().__init__(first.hello.job, "watched", first.hello.world_size, first.hello.liveness_timeout, effects)
-        self.launch, self._refusals = first.hello.launch, refusals
-        self._stall_warning, self._started_at, self._dropped_at = first.stall_warning, now, now
+        self.launch = first.hello.launch
+        self._refusals = refusals
+        self._stall_warning = first.stall_warning
+        self._started_at = now
+        # When a stream last ended.
+        self._dropped_at = now
         self._watched = watched
         # By rank, a second process that claims it, and when it last did.
         self._rivals: dict[int, tuple[Member, float]] = {}
         self._waiters: dict[int, Member] = {}
         self._absent: set[int] = set()
         self._failures: list[TimedDeparture] = []
-        # Those that finished before anything went wrong.
+        # The ranks that finished before anything went wrong.
         self._finishers: list[int] = []
         self._warned_at = -math.inf
-        # A warning follows the survey that is under way.
-        self._owes_warning = False
+        # The survey that a warning is to follow.
+        self._warning_survey: Survey | None = None
         self._has_named_the_cause = False
+        # A difference in the ranks' calls that explains their failures.
         self._difference: Hang | None = None
 
     def is_over(self, now: float) -> bool:
         return not self.connected and (not self._absent or now >= self._dropped_at + RECONNECT_GRACE)
 
     def includes(self, hello: pb.Hello, now: float) -> bool:
-        """False for a process of a later launch under this name. Raises ValueError for one of a rival launch."""
-        if not (holder := self.members[hello.rank]).hello.pid:
+        """Whether a process belongs here, and not to a later launch. Raises ValueError if its rank is in use."""
+        holder = self.members[hello.rank]
+        if not holder.hello.pid:
             return bool(self.connected) or now - hello.process_age < self._dropped_at
         if holder.hello.joiner == hello.joiner:
             return True
@@ -83,28 +95,34 @@ class WatchedJob(RunningJob):
             return Hang(f"{heading}. Then {text}", self._finishers)
         if failure.secondary:  # the fault is another rank's, if anything points to one
             unseen = self._unseen()
-            text += f"\n  not heard from, and so perhaps ended before: {name_ranks(unseen)}" if unseen else ""
-            hangs = self.snapshot.hangs if self.snapshot else []
-            at_fault = (self.snapshot.awaited if self.snapshot else []) or unseen or ([] if hangs else at_fault)
+            if unseen:
+                text += f"\n  not heard from, and so perhaps ended before: {name_ranks(unseen)}"
+            if self.snapshot and self.snapshot.hangs:
+                at_fault = self.snapshot.awaited or unseen
+            elif unseen:
+                at_fault = unseen
         return Hang(text, at_fault)
 
     # ---- Events ----
 
     def register(self, member: Member, now: float) -> None:
-        self.connected += self.members[member.rank].connection is None
-        self.members[member.rank], member.heard_at = member, now
+        if self.members[member.rank].connection is None:
+            self.connected += 1
+        self.members[member.rank] = member
+        member.heard_at = now
         self._waiters.pop(member.rank, None)
         self._absent.discard(member.rank)
         if not self._absent:
-            self._forget_false_alarm()
+            self._discard_needless_snapshot()
 
     def dropped(self, member: Member, now: float) -> None:
         if not member.departure:
             self.take_snapshot(now)
             self._absent.add(member.rank)
-        # It has no port to try.
-        member.connection, member.dropped_at, member.port_state = None, now, PortState.SILENT
-        self.connected, self._dropped_at = self.connected - 1, now
+        member.connection = None
+        member.port_state = PortState.SILENT  # it has no port to try
+        member.dropped_at = self._dropped_at = now
+        self.connected -= 1
         self._set_wait(member, None, now)
 
     def receive(self, member: Member, message: pb.FromRank, now: float) -> None:
@@ -115,49 +133,48 @@ class WatchedJob(RunningJob):
                 raise ValueError("it names a rank outside the job")
             if any(each.peer >= len(self.members) for each in state.wait.counterparts):
                 raise ValueError("it names a peer outside the job")
-            member.rank_state, member.answered_at = state, now
+            self.surveys.on_answer(member, state, now)
             self._set_wait(member, state.wait if state.HasField("wait") and not member.departure else None, now)
         elif message.HasField("departure") and not member.departure:
             self._leave(member, message.departure, now)
         elif message.departure.secondary and self._failures:  # said again, now that its last calls have been told
             self._name_the_cause(member, now)
 
-    def survey(self, now: float, thorough: bool = False) -> Survey:
-        self._survey.start(now, self._some_sequence(), thorough)
-        return self._survey
+    def survey_for_status(self, now: float) -> Survey:
+        return self.surveys.start(self.members, self._survey_request(), now)
 
     def tick(self, now: float) -> None:
-        for member in [member for member in self._waiters.values() if self._is_over(member.wait)]:
+        for member in [member for member in self._waiters.values() if self._has_completed(member.wait)]:
             self._set_wait(member, None, now)
-        if self._owes_warning:
-            if not self._survey.awaits_answers(now):
-                self._warn(now)
-        elif self._waiters and now >= self._next_warning():
-            self._owes_warning = True
-            self.survey(now, thorough=True)
-        else:
-            self._survey.tick(now, bool(self._waiters or self.snapshot), self._some_sequence())
+        if self._warning_survey is None:
+            if self._waiters and now >= self._next_warning():
+                self._warning_survey = self.surveys.refresh(self._survey_request(thorough=True), now)
+        elif not self._warning_survey.is_pending(now):
+            self._warning_survey = None
+            self._warn(now)
+        self.surveys.tick(now, bool(self._waiters or self.snapshot), self._survey_request())
 
     # ---- Bookkeeping ----
 
     def _waiting(self) -> list[Member]:
-        """A rank may have frozen since it told of its wait."""
+        """Returns the ranks that wait, without those that have fallen silent since they said so."""
         return [member for member in self._waiters.values() if not member.is_silent]
 
-    def _is_over(self, wait: pb.Wait | None) -> bool:
-        """For a wait of which the rank itself cannot tell."""
+    def _has_completed(self, wait: pb.Wait | None) -> bool:
+        """Whether a wait for messages, of which its rank is unsure, is over since all its peers have done their part."""
         return wait is not None and wait.is_unsure and not unmatched_peers(wait, self.members)
 
     def _unseen(self) -> list[int]:
+        """Returns the ranks that have never connected."""
         return [member.rank for member in self.members if not member.hello.pid]
 
     def _other_sizes(self) -> list[WatchedJob]:
-        """The jobs of this launch's ranks that have given torch another world size."""
+        """Returns the jobs of this launch's ranks that have given torch another world size."""
         ours = [job for job in self._watched if (job.job, job.launch) == (self.job, self.launch) and job is not self]
         return [job for job in ours if any(map(_is_torchs_rank, job.members))]
 
     def _conflict(self, now: float) -> Hang | None:
-        """Why a rank that all wait for does not exist."""
+        """Explains a rank that does not exist: the ranks disagree about the world size, or two claim one rank."""
         if others := self._other_sizes():
             jobs = sorted([self, *others], key=lambda job: len(job.members))
             lines = (
@@ -179,22 +196,25 @@ class WatchedJob(RunningJob):
         """Whether only a rank that has finished can explain another's broken connection. Gloo does not wait for it."""
         return bool(self._finishers) and not (self.snapshot and self.snapshot.hangs)
 
-    def _some_sequence(self) -> int:
-        """Any but 0 asks for the ranks' last calls."""
-        return int(bool(self._waiters or self.snapshot))
+    def _survey_request(self, thorough: bool = False) -> pb.Probe:
+        """Returns a survey's request. In trouble it asks for the ranks' last calls, as any sequence but 0 does."""
+        return pb.Probe(sequence=1 if self._waiters or self.snapshot else 0, thorough=thorough)
 
     def _set_wait(self, member: Member, wait: pb.Wait | None, now: float) -> None:
-        wait = None if self._is_over(wait) else wait
+        if self._has_completed(wait):
+            wait = None
         before, member.wait = member.wait, wait
         if wait is None:
             self._waiters.pop(member.rank, None)
             return
-        self._waiters[member.rank], member.waiting_since = member, now - wait.seconds
+        self._waiters[member.rank] = member
+        member.waiting_since = now - wait.seconds
         if before is None or (before.sequence, before.number) != (wait.sequence, wait.number):
-            self._survey.want(now)
+            self.surveys.schedule_refresh(now)
 
     def _leave(self, member: Member, departure: pb.Departure, now: float) -> None:
-        departure.rank, departure.blamed[:] = member.rank, [member.rank]
+        departure.rank = member.rank
+        departure.blamed[:] = [member.rank]
         if departure.kind != pb.Departure.FINISHED:
             self.take_snapshot(now)
             self._failures.append(TimedDeparture(now, departure))
@@ -207,19 +227,19 @@ class WatchedJob(RunningJob):
     # ---- Warnings ----
 
     def _next_warning(self) -> float:
-        """Each call is warned of when it has stood for `stall_warning`, and again each time that its age doubles."""
+        """Returns when the next warning is due, for any of the calls in which ranks wait."""
         calls: dict[tuple[int, int], float] = {}
         for member in self._waiting():
             assert member.wait is not None
             key = (member.wait.sequence, member.wait.number)
             calls[key] = min(calls.get(key, math.inf), member.waiting_since)
-        due = [max(since + self._stall_warning, 2 * self._warned_at - since) for since in calls.values()]
+        due = [since + next_warning_after(self._warned_at - since, self._stall_warning) for since in calls.values()]
         # After a restart of the master, all must have had the time to come back.
         return max(min(due, default=math.inf), self._started_at + RECONNECT_GRACE)
 
     def _warn(self, now: float) -> None:
-        self._owes_warning = False
-        if now >= self._next_warning() and (hangs := self.hangs(now)):  # the answers may show that it has moved on
+        hangs = self.hangs(now)
+        if hangs and now >= self._next_warning():  # the answers may have shown that the job has moved on
             self._warned_at = now
             unseen = self._unseen()
             smaller = [job for job in self._other_sizes() if len(job.members) < len(self.members)]
@@ -229,10 +249,14 @@ class WatchedJob(RunningJob):
             self._tell(min(self._waiting(), key=lambda member: member.rank), "\n".join(lines))
 
     def _name_the_cause(self, member: Member, now: float) -> None:
-        """All that torch's own error says is that some connection has closed, or that time is up."""
+        """Gives a rank that has failed in torch's communication the real cause to print.
+
+        All that torch's own error says is that some connection has closed, or that time is up.
+        """
         if self._difference or len(self._failures) > _MOST_WITNESSES:
             return
-        self._difference, first = difference_behind(member, self.members), self.first_failure(now)
+        self._difference = difference_behind(member, self.members)
+        first = self.first_failure(now)
         assert first is not None and self.snapshot is not None
         if self._has_named_the_cause and not self._difference:
             return

@@ -1,4 +1,9 @@
-"""The master's part in `meshkit trace`: it has ranks record, compares their clocks, and passes their calls on."""
+"""The master's part in `meshkit trace`: it has the ranks record, compares their clocks, and passes their calls on.
+
+A rank reads its clock between the master's question and the arrival of the answer. So each reading bounds the offset
+between the two clocks from both sides, and the tightest bounds of several readings count. Clocks drift, so they are
+compared at both ends of the trace.
+"""
 
 from __future__ import annotations
 
@@ -8,17 +13,18 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 
-from meshkit.master.effects import SendMessage
 from meshkit.master.member import Member
 from meshkit.master.state_machine import Master
 from meshkit.protocol import LONGEST_TRACE, MOST_TRACED_CALLS
 from meshkit.text import printable
 from meshkit.v1 import master_pb2 as pb
 
-# Of all ranks together.
+# The most calls in a trace, of all ranks together.
 _MOST_CALLS = 2_000_000
 # A clock is read until it is known this well, but only so often, and on few ranks at once, since they delay each other.
-_GOOD_ENOUGH, _MOST_READINGS, _READ_AT_ONCE = 0.00025, 40, 4
+_GOOD_ENOUGH = 0.00025
+_MOST_READINGS = 40
+_READ_AT_ONCE = 4
 # Clocks are read best while a rank records, so the second comparison is to end this long before that does.
 _LAST_MOMENT = 0.2
 # A rank that takes longer to answer is frozen, or holds the GIL.
@@ -27,24 +33,33 @@ _ANSWER_TIME = 3.0
 _OVERTIME = 30.0
 _SILENT = "it did not answer: it holds the GIL in native code, or is frozen"
 
-Write = Callable[[pb.ToRank], Awaitable[None]]
+# What a trace has yet to pass on to the command. None ends it.
+_Parts = asyncio.Queue[pb.TracePart | None]
 
 
 class _TracedRank:
+    """One rank in a trace that is under way."""
+
     def __init__(self, member: Member, connection: int) -> None:
-        self.member, self.connection = member, connection
+        self.member = member
+        self.connection = connection
         # Its answers, each with the master's time as it came. None says that there will be no more.
         self.clocks: asyncio.Queue[tuple[float, float] | None] = asyncio.Queue()
+        # Every order is answered with the clock. This counts the answers that have yet to be taken.
         self.unanswered = 0
         self.is_connected = True
         self.has_ended = asyncio.Event()
 
 
-class Traces:
-    def __init__(self, master: Master, carry_out_effects: Callable[[], None]) -> None:
-        self._master, self._carry_out_effects = master, carry_out_effects
+class TraceCollector:
+    """Serves the requests for traces."""
+
+    def __init__(self, master: Master, send: Callable[[int, pb.ToRank], None]) -> None:
+        """`send` writes a message to a connection."""
+        self._master = master
+        self._send = send
         # By connection, with the queue of what its trace is to pass on.
-        self._ranks: dict[int, tuple[_TracedRank, asyncio.Queue[pb.TracePart | None]]] = {}
+        self._ranks: dict[int, tuple[_TracedRank, _Parts]] = {}
 
     def receive(self, connection: int, part: pb.TracePart) -> None:
         if connection not in self._ranks:
@@ -64,7 +79,8 @@ class Traces:
             rank.is_connected = False
             rank.clocks.put_nowait(None)
 
-    async def answer(self, request: pb.TraceRequest, write: Write) -> None:
+    async def answer(self, request: pb.TraceRequest, write: Callable[[pb.ToRank], Awaitable[None]]) -> None:
+        """Records one trace, and writes its parts as they come."""
         job = next((job for job in self._master.jobs if job.id == request.id), None)
         members = [member for member in job.listed if not member.departure] if job else []
         ranks = [_TracedRank(member, member.connection) for member in members if member.connection is not None]
@@ -78,7 +94,7 @@ class Traces:
         if reason:
             await write(pb.ToRank(refusal=pb.Refusal(reason=reason)))
             return
-        parts: asyncio.Queue[pb.TracePart | None] = asyncio.Queue()
+        parts: _Parts = asyncio.Queue()
         for member in members:
             note = "it is not connected to the master" if member.connection is None else ""
             parts.put_nowait(pb.TracePart(rank=member.rank, process=member.process, note=note))
@@ -96,18 +112,17 @@ class Traces:
                 if not rank.has_ended.is_set():
                     self._order(rank, pb.TraceOrder(kind=pb.TraceOrder.STOP))
 
-    async def _record(
-        self, ranks: list[_TracedRank], seconds: float, parts: asyncio.Queue[pb.TracePart | None]
-    ) -> None:
+    async def _record(self, ranks: list[_TracedRank], seconds: float, parts: _Parts) -> None:
         most_calls = min(MOST_TRACED_CALLS, _MOST_CALLS // len(ranks))
         for rank in ranks:
             order = pb.TraceOrder(kind=pb.TraceOrder.START, seconds=seconds + _OVERTIME, most_calls=most_calls)
             self._order(rank, order)
         stop_at = time.monotonic() + seconds
 
-        async def compare_at_both_ends() -> None:  # since clocks drift
+        async def compare_at_both_ends() -> None:
             took = await self._compare_clocks(ranks, parts)
-            if (pause := stop_at - time.monotonic() - 2 * took - _LAST_MOMENT) > 0:
+            pause = stop_at - time.monotonic() - 2 * took - _LAST_MOMENT
+            if pause > 0:
                 await _await_ends(ranks, pause)
                 await self._compare_clocks([rank for rank in ranks if not rank.has_ended.is_set()], parts)
 
@@ -121,9 +136,10 @@ class Traces:
         for rank in ranks:
             self.receive(rank.connection, pb.TracePart(is_last=True, note=_SILENT))
 
-    async def _compare_clocks(self, ranks: list[_TracedRank], parts: asyncio.Queue[pb.TracePart | None]) -> float:
-        """Returns the seconds that it has taken for the ranks that answer."""
-        turns, took = asyncio.Semaphore(_READ_AT_ONCE), 0.0
+    async def _compare_clocks(self, ranks: list[_TracedRank], parts: _Parts) -> float:
+        """Adds each rank's offset to the trace. Returns the seconds that this has taken for those that answer."""
+        turns = asyncio.Semaphore(_READ_AT_ONCE)
+        took = 0.0
 
         async def compare(rank: _TracedRank) -> None:
             nonlocal took
@@ -134,7 +150,8 @@ class Traces:
                 for _ in range(_MOST_READINGS):
                     if offset is None or offset.error <= _GOOD_ENOUGH:
                         break
-                    if (better := await self._read_clock(rank, offset)) is None:
+                    better = await self._read_clock(rank, offset)
+                    if better is None:
                         break
                     offset = better
                 took += (time.monotonic() - started) / min(_READ_AT_ONCE, len(ranks))
@@ -145,7 +162,7 @@ class Traces:
         return took
 
     async def _read_clock(self, rank: _TracedRank, known: pb.TracePart.Offset | None) -> pb.TracePart.Offset | None:
-        """The rank has read its clock between the question and the answer. That narrows what is `known`."""
+        """Reads a rank's clock once, and returns the offset that narrows what is `known`. None if it is silent."""
         asked_at = time.monotonic()
         self._order(rank, pb.TraceOrder(kind=pb.TraceOrder.TELL_THE_TIME))
         answer = None
@@ -165,8 +182,7 @@ class Traces:
 
     def _order(self, rank: _TracedRank, order: pb.TraceOrder) -> None:
         rank.unanswered += 1
-        self._master.effects.append(SendMessage(rank.connection, pb.ToRank(trace_order=order)))
-        self._carry_out_effects()
+        self._send(rank.connection, pb.ToRank(trace_order=order))
 
 
 async def _await_ends(ranks: list[_TracedRank], seconds: float) -> None:

@@ -19,21 +19,25 @@ from meshkit.core.work_queue import WorkQueue
 from meshkit.process import idle_threads
 from meshkit.text import describe_call, name_ranks
 from meshkit.v1 import master_pb2 as pb
-from meshkit.watching.sampling.sampler import ScriptThread
+from meshkit.watching.sampling.script_thread import ScriptThread
 
-# Slots are shorter where waits are sampled, and not only places.
-_SLOT, _SHORT_SLOT = 0.05, 0.02
+_INTERVAL = 0.05
+# Samples are more frequent where they must find waits too, and not only the script's location.
+_SHORT_INTERVAL = 0.02
 _describe = functools.lru_cache(maxsize=256)(describe_call)
 
 
-class OwnCalls:
+class MeshkitCalls:
+    """The `SampledCalls` of one client's groups."""
+
     on_gpu = False
 
     def __init__(self, queues: Mapping[int, WorkQueue]) -> None:
         """`queues` are the client's, by group. Other threads add and remove them."""
         self._queues = queues
+        # By group: its completed calls and its seconds of waiting, as they were last read.
         self._totals: dict[int, tuple[int, float]] = {}
-        self.slot = _SLOT
+        self.interval = _INTERVAL
 
     def progress(self) -> tuple[int, float]:
         calls, waited = 0, 0.0
@@ -41,10 +45,11 @@ class OwnCalls:
         for group, work in list(self._queues.items()):
             completed = work.state.completed.copy()
             completed.pop(work.state.launches, None)  # those are counted as collectives too
-            now = self._totals[group] = (sum(completed.values()), work.state.waited)
-            then = before.get(group, (0, 0.0))
-            calls += now[0] - then[0]
-            waited += now[1] - then[1]
+            total_calls, total_waited = sum(completed.values()), work.state.waited
+            earlier_calls, earlier_waited = before.get(group, (0, 0.0))
+            calls += total_calls - earlier_calls
+            waited += total_waited - earlier_waited
+            self._totals[group] = (total_calls, total_waited)
         return calls, waited
 
     def is_measuring(self, script: ScriptThread) -> bool:
@@ -53,14 +58,16 @@ class OwnCalls:
     def is_waiting(self, script: ScriptThread, frame: FrameType) -> bool:
         if not any(work.has_async_calls() and work.has_exported_calls() for work in list(self._queues.values())):
             return False
-        self.slot = _SHORT_SLOT
+        self.interval = _SHORT_INTERVAL
         return idle_threads.may_wait_in_torch(frame) and script.is_blocked()
 
-    def log(self) -> _Log:
-        return _Log(self._queues)
+    def log(self) -> _MeshkitCallLog:
+        return _MeshkitCallLog(self._queues)
 
 
-class _Log:
+class _MeshkitCallLog:
+    """The `CallLog` of one client's groups. It gives each group a timeline for as long as it is open."""
+
     interval = 0.02
     note = ""
 
@@ -78,16 +85,21 @@ class _Log:
                 yield pb.TracePart.Call(name=_describe(verb, tag), group=group, number=number, start=start, end=end)
 
     def close(self) -> Iterator[pb.TracePart.Call]:
-        calls, now = [], time.monotonic()
+        now = time.monotonic()
+        unfinished = []
         for state, timeline in self._timelines.items():
             state.timeline = None
             work = self._queues.get(state.view.id)
-            for call in work.open_calls() if work and not state.error else ():
-                start = timeline.under_way.get(call, timeline.began_at)
-                calls.append(pb.TracePart.Call(name=str(call), number=call.number, start=start, end=now))
-                calls[-1].group, calls[-1].is_unfinished = name_ranks(state.view.members), True
-        self._queues = {}
-        return itertools.chain(self.take(), calls)
+            if work is None or state.error:
+                continue
+            for call in work.open_calls():
+                traced = pb.TracePart.Call(name=str(call), group=name_ranks(state.view.members), number=call.number)
+                traced.start = timeline.under_way.get(call, timeline.began_at)
+                traced.end = now
+                traced.is_unfinished = True
+                unfinished.append(traced)
+        self._queues = {}  # so that `take` starts no new timeline
+        return itertools.chain(self.take(), unfinished)
 
     def _include_new_groups(self) -> None:
         for work in list(self._queues.values()):

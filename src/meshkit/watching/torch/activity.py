@@ -20,17 +20,18 @@ _MOST_WORKERS = 3
 
 
 def describe_activity(frames: Sequence[Frame]) -> str:
-    """Empty if the innermost frame, which comes first, is the script's own."""
+    """Returns a phrase such as "waiting for a DataLoader", or "" if the innermost frame is the script's own."""
     inside = list(itertools.takewhile(lambda frame: not frame.is_the_users, frames))
     activity = next((text for frame in inside for path, text in _ACTIVITIES.items() if path in frame.path), "")
     if not activity and any(frame.function == "<module>" for frame in inside) and len(inside) < len(frames):
         activity = "importing"
-    if activity == _ACTIVITIES[_LOADER] and (busy := loader_workers.busy_workers()):
+    busy = loader_workers.busy_workers() if activity == _ACTIVITIES[_LOADER] else []
+    if busy:
         more = [f"{len(busy) - _MOST_WORKERS} more are busy"] if len(busy) > _MOST_WORKERS else []
         return f"{activity}, whose " + "; ".join(busy[:_MOST_WORKERS] + more)
     return ", ".join(filter(None, [activity, loader_workers.innermost_library(frames)]))
 
 
 def describe_caller(frames: Sequence[Frame]) -> str:
-    """For a rank that waits, the library that has made the call. The call's name says what torch is doing."""
+    """Names the library that has made a waiting rank's call. torch is left out, since the call's name covers it."""
     return loader_workers.innermost_library([frame for frame in frames if not frame.site.startswith("torch" + os.sep)])

@@ -1,4 +1,4 @@
-"""Lets a rank ask its DataLoader's workers where they are. Each listens on a socket of Linux's that has no file."""
+"""Lets a rank ask its DataLoader's workers where they are. Each listens on an abstract Unix socket, on Linux only."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from meshkit.process.stacks import Frame, frames_of
-from meshkit.watching.sampling.sampler import ScriptThread
+from meshkit.watching.sampling.script_thread import ScriptThread
 
-# Well within the time that the master gives a rank to answer.
+# How long a rank waits for its workers. It is well within the time that the master gives it to answer.
 _PATIENCE = 0.3
 _FETCH = os.path.join("torch", "utils", "data", "_utils", "fetch.py")
 _LOOP = os.path.join("torch", "utils", "data", "_utils", "worker.py")
@@ -24,11 +24,11 @@ _IDLE = b"idle"
 
 
 def is_worker() -> bool:
-    return sys.platform == "linux" and _number() is not None
+    return sys.platform == "linux" and _worker_id() is not None
 
 
 def serve(script: ScriptThread) -> NoReturn:
-    """In a worker, answers until the process ends."""
+    """Answers the rank's questions in a worker, until the process ends."""
     with socket.socket(socket.AF_UNIX) as listener:
         listener.settimeout(None)
         listener.bind(_address(os.getpid()))
@@ -36,19 +36,23 @@ def serve(script: ScriptThread) -> NoReturn:
         while True:
             with listener.accept()[0] as asker, contextlib.suppress(OSError):
                 if _credentials(asker)[1] == os.geteuid():
-                    asker.send(_whereabouts(frames_of(script.frame())), socket.MSG_NOSIGNAL)
+                    asker.send(_describe_worker(frames_of(script.frame())), socket.MSG_NOSIGNAL)
 
 
 def busy_workers() -> list[str]:
-    """In a rank, a phrase for each of its workers that is not waiting for work."""
-    # `active_children` would also reap them, behind the script's back.
-    pids = [child.pid for child in list(sys.modules["multiprocessing.process"]._children)]
-    asked, phrases, deadline = {}, [], time.monotonic() + _PATIENCE
+    """Returns a phrase for each of this rank's workers that is not waiting for work."""
+    if sys.platform != "linux":
+        return []
+    # The public `active_children` would also reap them, behind the script's back.
+    pids = [child.pid for child in list(sys.modules["multiprocessing.process"]._children) if child.pid]
+    deadline = time.monotonic() + _PATIENCE
+    asked = {}
+    phrases = []
     with contextlib.ExitStack() as sockets:
-        for pid in sorted(filter(None, pids)) if sys.platform == "linux" else ():
+        for pid in sorted(pids):
             link = sockets.enter_context(socket.socket(socket.AF_UNIX))
             link.setblocking(False)
-            if not link.connect_ex(_address(pid)) and _credentials(link)[0] == pid:
+            if link.connect_ex(_address(pid)) == 0 and _credentials(link)[0] == pid:
                 asked[pid] = link
         for pid, link in asked.items():
             link.settimeout(max(deadline - time.monotonic(), 0))
@@ -62,33 +66,40 @@ def busy_workers() -> list[str]:
 
 
 def innermost_library(frames: Sequence[Frame]) -> str:
-    """Where the code is that the script has called. A frame of the standard library says less than its caller."""
+    """Names the library code that the script has called. A package's frame says more than the standard library's."""
     inside = list(itertools.takewhile(lambda frame: not frame.is_the_users, frames))
     telling = [frame for frame in inside if frame.is_installed] or inside[-1:]
     return f"inside {telling[0]}" if telling else ""
 
 
-def _whereabouts(stack: Sequence[Frame]) -> bytes:
+def _describe_worker(stack: Sequence[Frame]) -> bytes:
     # Further out, a forked worker has its parent's frames.
     frames = list(itertools.takewhile(lambda frame: not frame.path.endswith(_LOOP), stack))
     own = [str(frame) for frame in frames if frame.is_the_users]
     if not own and not any(frame.path.endswith(_FETCH) for frame in frames):
         return _IDLE
-    place = ", ".join(filter(None, ["at " + ", called from ".join(own[:2]) if own else "", innermost_library(frames)]))
-    return f"worker {_number()} (pid {os.getpid()}) is {place}".encode()
+    location = ", ".join(
+        filter(None, ["at " + ", called from ".join(own[:2]) if own else "", innermost_library(frames)])
+    )
+    return f"worker {_worker_id()} (pid {os.getpid()}) is {location}".encode()
 
 
-def _number() -> int | None:
-    ask = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
-    return int(info.id) if ask and (info := ask()) else None
+def _worker_id() -> int | None:
+    get_worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    info = get_worker_info() if get_worker_info else None
+    return int(info.id) if info else None
 
 
 def _address(pid: int) -> str:
-    """Containers may share these names and their pids. The key is known only to a process and its children."""
+    """Returns the name of a worker's socket.
+
+    Containers may share both these names and their pids, so it depends on a key that only a process and its children
+    know.
+    """
     key = bytes(sys.modules["multiprocessing"].current_process().authkey)
     return f"\0meshkit-worker-{hashlib.sha256(key + str(pid).encode()).hexdigest()[:32]}"
 
 
 def _credentials(link: socket.socket) -> tuple[int, ...]:
-    """The pid and the user at the other end."""
+    """Returns the pid and the user at a socket's other end."""
     return struct.unpack("iI", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 8))

@@ -5,7 +5,7 @@ The rules:
 - A recorded call is a wait once its group has completed nothing for a while. The rank's wait is its oldest such call.
   On a GPU that is all, since Python runs ahead. On the host, the thread must be idle too, or the call is async.
 - A thread that waits for a message on the host says so itself (p2p_hooks.py), and that comes first.
-- Without either, the rank waits if its thread rests at one place in a call of torch's, and begins no collective. That
+- Without either, the rank waits if its thread stands still in a call of torch's, and begins no collective. That
   covers the making of groups and of NCCL's communicators, and a backend whose recorder cannot be read.
 - Where a recorder misses batches of messages, a rank whose last ones are old may be waiting. The master decides.
 - Entries are read only on suspicion, and within an allowance of time, until a warning is near.
@@ -23,74 +23,91 @@ from meshkit.process.stacks import describe_frames, frames_of, own_frames
 from meshkit.protocol import pack_ranks
 from meshkit.text import describe_exception
 from meshkit.v1 import master_pb2 as pb
-from meshkit.watching.sampling.sampler import ScriptThread
+from meshkit.watching.sampling.script_thread import ScriptThread
 from meshkit.watching.torch import p2p_hooks, torch_stacks
 from meshkit.watching.torch.activity import describe_activity, describe_caller
 from meshkit.watching.torch.recorder import Counters, Entry, Recorder, Source
 
+# The seconds without progress after which a call counts as a wait.
 _STILL_FOR = 1.0
-# Of a core. A thread that uses less is not computing.
+# A thread that uses less than this share of a core is not computing.
 _IDLE_SHARE = 0.02
 # The share of the time that may go on reading entries, and how many seconds of that can be saved up.
-_ALLOWANCE, _MOST_SAVED = 0.004, 0.5
+_ALLOWANCE = 0.004
+_MOST_SAVED = 0.5
 # These keep a state under the smallest message limit.
-_MOST_GROUPS, _GROUPS_WITH_CALLS, _CALLS_EACH_WAY, _MOST_CHANNELS = 128, 8, 4, 256
+_MOST_GROUPS = 128
+_GROUPS_WITH_CALLS = 8
+_CALLS_EACH_WAY = 4
+_MOST_CHANNELS = 256
 
 
-class Subject(ScriptThread):
-    """The script's thread, with what only a hang needs of it."""
+class ObservedThread(ScriptThread):
+    """The script's thread, with what is needed only to explain a hang."""
 
-    def wrapped_call(self) -> p2p_hooks.Call | None:
+    def wrapped_call(self) -> p2p_hooks.HookedCall | None:
         return p2p_hooks.running_in(self.thread.ident or 0)
 
     def exception(self) -> BaseException | None:
-        """The one that it is handling, as in a `finally` that hangs."""
+        """Returns the exception that the thread is handling, as in a `finally` that hangs."""
         found: object = sys._current_exceptions().get(self.thread.ident or 0)
         found = found[1] if isinstance(found, tuple) else found  # before Python 3.12
         return found if isinstance(found, BaseException) else None
 
 
 class Observer:
-    """One thread uses it."""
+    """Applies those rules to one thread. Only the watcher's thread uses it."""
 
-    def __init__(self, subject: Subject, stall_warning: float, clock: Callable[[], float] = time.monotonic) -> None:
-        self._subject, self._clock = subject, clock
-        self._still_for, self._urgent_after = min(_STILL_FOR, stall_warning / 2), max(stall_warning - 1, 0)
+    def __init__(
+        self, script: ObservedThread, stall_warning: float, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._script = script
+        self._clock = clock
+        self._still_for = min(_STILL_FOR, stall_warning / 2)
+        # From this age of a wait on, entries are read whatever that costs, since a warning is near.
+        self._urgent_after = max(stall_warning - 1, 0)
         self._recorder: Recorder | None = Recorder()
         # Why all recorders have been given up.
-        self._trouble = ""
+        self._recorder_failure = ""
         self._rank = 0
         self._counters: dict[Source, Counters] = {}
         # Since when each group has completed nothing, although it had something to complete.
         self._still_since: dict[Source, float] = {}
-        # Each group's counters as they were when the entries were read.
+        # The entries that were last read, those of them that are pending, and each group's counters at that time.
         self._entries: list[Entry] = []
-        self._read_with: dict[Source, Counters] = {}
-        self._looked_at = self._idle_since = self._resting_since = clock()
-        self._cpu_time, self._allowance = 0.0, _MOST_SAVED
         self._backlog: list[Entry] = []
+        self._read_with: dict[Source, Counters] = {}
+        # The seconds that may still go on reading entries.
+        self._allowance = _MOST_SAVED
+        # The last look; since when the thread has used no processor; and since when it has been at one position.
+        self._looked_at = self._idle_since = self._resting_since = clock()
+        self._cpu_time = 0.0
         # The call of torch's that the thread is in; the same if it is a wrapped one; and what tells it from the next.
         self._call: str | None = None
-        self._wrapped: p2p_hooks.Call | None = None
+        self._wrapped: p2p_hooks.HookedCall | None = None
         self._position: object = None
+        # The counts of messages on GPUs, and when they last changed.
         self._counts: dict[tuple[str, str, int], int] = {}
         self._counted_at = clock()
 
     @property
     def troubles(self) -> list[str]:
         """A phrase for each reason why it sees less than it should."""
-        reasons = self._recorder.troubles if self._recorder else {"any backend": self._trouble}
+        reasons = self._recorder.troubles if self._recorder else {"any backend": self._recorder_failure}
         return [f"cannot read this torch's flight recorder for {name} ({why})" for name, why in reasons.items()]
 
     def look(self, rank: int, world_size: int) -> pb.Wait | None:
-        """To be called a few times a second. Returns the rank's wait."""
-        self._rank, now, cpu_time = rank, self._clock(), self._subject.cpu_time()
-        elapsed, self._looked_at = now - self._looked_at, now
+        """Looks at the thread and the recorder, and returns the rank's wait. It is called a few times a second."""
+        self._rank = rank
+        now, cpu_time = self._clock(), self._script.cpu_time()
+        elapsed = now - self._looked_at
+        self._looked_at = now
         if cpu_time - self._cpu_time > _IDLE_SHARE * max(elapsed, 0.1):
             self._idle_since = now
-        self._cpu_time, self._allowance = cpu_time, min(self._allowance + _ALLOWANCE * elapsed, _MOST_SAVED)
-        self._guarded(lambda recorder: self._follow_counters(recorder.counters(), now))
-        self._guarded(lambda _: self._follow_counts(p2p_hooks.counts(), now))
+        self._cpu_time = cpu_time
+        self._allowance = min(self._allowance + _ALLOWANCE * elapsed, _MOST_SAVED)
+        self._try_recorder(lambda recorder: self._follow_counters(recorder.counters(), now))
+        self._try_recorder(lambda _: self._follow_counts(p2p_hooks.counts(), now))
         self._follow_stack(now)
         for source, counters in self._counters.items():
             still = now - self._still_since[source]
@@ -105,12 +122,13 @@ class Observer:
         return self._recorded_wait(now) or unrecorded or self._possible_wait(now)
 
     def read_entries(self, at_any_cost: bool) -> None:
+        """Reads the recorder's entries if they have changed, and if the allowance or `at_any_cost` permits."""
         if self._read_with != self._counters and (at_any_cost or self._allowance > 0):
-            self._guarded(self._read)
+            self._try_recorder(self._read)
 
     def state(self, wait: pb.Wait | None, error: BaseException | None = None) -> pb.RankState:
-        """With the stack of `error`, if the script has ended with one."""
-        frames = frames_of(error or self._subject.frame())
+        """Returns what the master is told of this rank. With `error`, the stack is that exception's."""
+        frames = frames_of(error or self._script.frame())
         state = pb.RankState(stack=describe_frames(frames), own_frames=map(str, own_frames(frames)[:3]), wait=wait)
         if wait and frames:
             state.wait.site = own_frames(frames)[0].site
@@ -118,7 +136,8 @@ class Observer:
             state.activity = describe_caller(frames) if wait else describe_activity(frames)
         for (group, verb, peer), count in list(self._counts.items())[-_MOST_CHANNELS:]:
             state.messages[p2p_hooks.channel(group, verb, self._rank, peer)] = count
-        if handled := None if error else self._subject.exception():
+        handled = None if error else self._script.exception()
+        if handled:
             state.handling = describe_exception(handled)
         state.recorded.extend(_summarise(self._entries))
         if self._entries and self._read_with == self._counters:
@@ -127,24 +146,29 @@ class Observer:
 
     # ---- The recorder ----
 
-    def _guarded(self, use: Callable[[Recorder], None]) -> None:
+    def _try_recorder(self, use: Callable[[Recorder], None]) -> None:
+        """Uses the recorder, and gives it up for good if that raises. Hangs are then explained by stacks alone."""
         try:
             if self._recorder:
                 use(self._recorder)
         except Exception as error:
-            self._recorder, self._counters, self._entries, self._backlog = None, {}, [], []
-            self._trouble = describe_exception(error)
+            self._recorder = None
+            self._counters = {}
+            self._entries, self._backlog = [], []
+            self._recorder_failure = describe_exception(error)
 
     def _follow_counters(self, counters: dict[Source, Counters], now: float) -> None:
         for source, new in counters.items():
             old = self._counters.get(source)
-            if old is None or new.completed != old.completed or new.enqueued != old.enqueued == old.completed:
+            has_begun = old is not None and old.enqueued == old.completed and new.enqueued != old.enqueued
+            if old is None or new.completed != old.completed or has_begun:
                 self._still_since[source] = now
         self._counters = counters
 
     def _read(self, recorder: Recorder) -> None:
         started = time.thread_time()
-        self._entries, self._read_with = recorder.entries(), dict(self._counters)
+        self._entries = recorder.entries()
+        self._read_with = dict(self._counters)
         self._backlog = [entry for entry in self._entries if entry.is_pending]
         # torch does not change counters and entries in one step, so a call that has just completed may look pending.
         for source in {entry.source for entry in self._backlog}:
@@ -160,16 +184,19 @@ class Observer:
         return then == now or any(entry.source == source for entry in self._backlog)
 
     def _recorded_wait(self, now: float) -> pb.Wait | None:
+        """Returns the oldest pending call whose group has stood still for long enough."""
         for entry in self._backlog:
             if not self._is_known(entry.source):
                 continue
             since = max(self._still_since[entry.source], self._idle_since if entry.on_host else -math.inf)
             if now - since >= self._still_for:
-                wait = self._wait_for_messages((entry.group.name, *message) for message in entry.messages)
-                if not entry.messages:
+                if entry.messages:
+                    wait = self._wait_for_messages((entry.group.name, *message) for message in entry.messages)
+                else:
                     wait = pb.Wait(parties=pack_ranks(entry.group.members))
                 wait.sequence, wait.number = entry.group.sequence, entry.number
-                wait.call, wait.seconds = _describe(entry), now - since
+                wait.call = _describe(entry)
+                wait.seconds = now - since
                 return wait
         return None
 
@@ -180,44 +207,56 @@ class Observer:
             self._counts, self._counted_at = counts, now
 
     def _wait_for_messages(self, channels: Iterable[tuple[str, str, int]]) -> pb.Wait:
-        """Each is a group's name, a verb and a peer."""
+        """Returns a wait for messages on some channels, each of which is a group's name, a verb and a peer."""
         channels = list(dict.fromkeys(channels))
         wait = pb.Wait(parties=pack_ranks(sorted({peer for _, _, peer in channels})), to_peer=True)
-        for group, verb, peer in channels if len(channels) <= _MOST_CHANNELS else ():
+        if len(channels) > _MOST_CHANNELS:
+            return wait
+        for group, verb, peer in channels:
             theirs = p2p_hooks.channel(group, "recv" if verb == "send" else "send", peer, self._rank)
             wait.counterparts.add(peer=peer, channel=theirs, count=self._counts.get((group, verb, peer), 0))
         return wait
 
     def _possible_wait(self, now: float) -> pb.Wait | None:
+        """Returns a wait for a batch that the recorder would not show. Only the master can tell whether it is one."""
         is_old = 0 < len(self._counts) <= _MOST_CHANNELS and now - self._counted_at >= self._still_for
         if not (is_old and self._recorder and self._recorder.misses_batches):
             return None
         wait = self._wait_for_messages(self._counts)
-        wait.call, wait.seconds, wait.is_unsure = "batch_isend_irecv", now - self._counted_at, True
+        wait.call = "batch_isend_irecv"
+        wait.seconds = now - self._counted_at
+        wait.is_unsure = True
         wait.sequence = derive_id(0, wait.call)
         return wait
 
     # ---- The stack ----
 
     def _follow_stack(self, now: float) -> None:
-        self._wrapped, stack = self._subject.wrapped_call(), torch_stacks.stack_from(self._subject.frame())
-        self._call, position = torch_stacks.call_in(stack), None
+        self._wrapped = self._script.wrapped_call()
+        stack = torch_stacks.stack_from(self._script.frame())
+        self._call = torch_stacks.call_in(stack)
         if self._call == torch_stacks.BACKWARD and self._recorder and not self._recorder.misses_default_group:
-            self._call = None
-        if self._call:
+            self._call = None  # if the backward pass waits for a collective, the recorder shows that
+        position: object = None
+        if self._call and self._wrapped:
+            position = self._wrapped
+        elif self._call:
             # To keep a frame would keep its tensors.
-            place = [(frame.f_code, frame.f_lasti) for frame in stack]
-            position = self._wrapped or (place, self._recorder and self._recorder.calls_begun())
+            instructions = [(frame.f_code, frame.f_lasti) for frame in stack]
+            position = (instructions, self._recorder.calls_begun() if self._recorder else None)
         if position != self._position:
-            self._position, self._resting_since = position, now
+            self._position = position
+            self._resting_since = now
 
     def _unrecorded_wait(self, world_size: int, now: float) -> pb.Wait | None:
+        """Returns a wait that only the stack shows."""
         if self._call is None:
             return None
         since = max(self._resting_since, self._idle_since if self._call == torch_stacks.BACKWARD else -math.inf)
         if now - since < self._still_for:
             return None
-        if self._wrapped and (peers := [peer for peer in self._wrapped.peers() if peer != self._rank]):
+        peers = [peer for peer in self._wrapped.peers() if peer != self._rank] if self._wrapped else []
+        if self._wrapped and peers:
             call, parties, to_peer = self._wrapped.verb, pack_ranks(sorted(peers)), True
         else:
             # Until the entries are read, this may be a recorded call, whose number says more.
@@ -234,19 +273,20 @@ def _describe(entry: Entry) -> str:
 
 
 def _summarise(entries: list[Entry]) -> list[pb.Recorded]:
-    """For each group its calls about the first that is pending, or else its last."""
+    """Returns for each group the calls around its first pending one, or else its last calls."""
     by_group: dict[int, list[Entry]] = {}
     for entry in entries:
         if entry.number:
             calls = by_group.pop(entry.group.sequence, [])
             by_group[entry.group.sequence] = calls if calls and calls[-1].source == entry.source else []
             by_group[entry.group.sequence].append(entry)
-    groups, summaries = list(by_group.values())[-_MOST_GROUPS:], []
+    groups = list(by_group.values())[-_MOST_GROUPS:]
+    summaries = []
     for index, calls in enumerate(groups):
         group = calls[-1].group
         summaries.append(pb.Recorded(sequence=group.sequence, group=group.label, entered=calls[-1].number))
         summaries[-1].first_pending = next((call.number for call in calls if call.is_pending), 0)
-        middle = next((place for place, call in enumerate(calls) if call.is_pending), len(calls))
+        middle = next((position for position, call in enumerate(calls) if call.is_pending), len(calls))
         if index >= len(groups) - _GROUPS_WITH_CALLS:
             for call in calls[max(middle - _CALLS_EACH_WAY, 0) : middle + _CALLS_EACH_WAY]:
                 summaries[-1].calls.add(number=call.number, verb=call.verb[:50], tensors=call.tensors[:200])

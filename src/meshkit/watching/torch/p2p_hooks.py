@@ -19,8 +19,8 @@ from meshkit.watching.torch.recorder import c10d, members_of
 
 
 @dataclasses.dataclass(eq=False)
-class Call:
-    """A wrapped call. It equals only itself, which tells it from the next one like it."""
+class HookedCall:
+    """One use of a wrapped method. It equals only itself, which tells it from the next one like it."""
 
     # Empty for a wait for anything but a message.
     verb: str = ""
@@ -29,23 +29,24 @@ class Call:
     peer: int | None = None
 
     def peers(self) -> list[int]:
-        """The ranks in the job that may be at the message's other end."""
+        """Returns the ranks in the job that may be at the message's other end."""
         members = members_of(self.group()) if self.group else []
         return members if self.peer is None else members[self.peer : self.peer + 1]
 
 
-_running: dict[int, Call] = {}  # by thread
-_messages: weakref.WeakKeyDictionary[Any, Call] = weakref.WeakKeyDictionary()  # by torch's Work
+_running: dict[int, HookedCall] = {}  # by thread
+_messages: weakref.WeakKeyDictionary[Any, HookedCall] = weakref.WeakKeyDictionary()  # by torch's Work
 # For each group, how many messages it has been given for a GPU, by verb and peer. Those pair up by their order alone.
 _counts: weakref.WeakKeyDictionary[Any, dict[tuple[str, int], int]] = weakref.WeakKeyDictionary()
 
 
-def running_in(thread: int) -> Call | None:
+def running_in(thread: int) -> HookedCall | None:
+    """Returns the wrapped call that a thread is in."""
     return _running.get(thread)
 
 
 def counts() -> dict[tuple[str, str, int], int]:
-    """How many messages this rank has begun on GPUs, by the group's name, the verb, and the peer's rank in the job."""
+    """Returns how many messages this rank has begun on GPUs, by the group's name, the verb, and the peer's rank."""
     found: dict[tuple[str, str, int], int] = {}
     for group, name in list(c10d()._world.pg_names.items()):
         if counted := _counts.get(group, {}).copy():
@@ -55,64 +56,65 @@ def counts() -> dict[tuple[str, str, int], int]:
 
 
 def channel(group: str, verb: str, rank: int, peer: int) -> int:
-    """An id for one rank's sends to a peer, or its receives from one, that the peer can work out too."""
+    """Returns an id for one rank's sends to a peer, or its receives from one, that the peer can work out too."""
     return derive_id(group, verb, rank, peer)
 
 
 @functools.cache
 def wrap(group_class: Any, work_class: Any) -> None:
-    """Takes torch's ProcessGroup and Work. A wrapper must have its method's name.
+    """Wraps the methods of torch's ProcessGroup and Work, once.
 
-    pybind11 takes it for an override, and only by that name knows not to call it again from within itself.
+    A wrapper must have its method's name: pybind11 takes it for an override, and only by that name knows not to call it
+    again from within itself.
     """
-    torchs = {name: getattr(group_class, name) for name in ("send", "recv", "recv_anysource")}
-    torchs["wait"] = work_class.wait
+    originals = {name: getattr(group_class, name) for name in ("send", "recv", "recv_anysource")}
+    originals["wait"] = work_class.wait
 
     def send(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = _begin("send", self, args)
         try:
-            return _remember(torchs["send"](self, *args, **kwargs), call)
+            return _remember(originals["send"](self, *args, **kwargs), call)
         finally:
             _end()
 
     def recv(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = _begin("recv", self, args)
         try:
-            return _remember(torchs["recv"](self, *args, **kwargs), call)
+            return _remember(originals["recv"](self, *args, **kwargs), call)
         finally:
             _end()
 
     def recv_anysource(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return _remember(torchs["recv_anysource"](self, *args, **kwargs), Call("recv", weakref.ref(self)))
+        return _remember(originals["recv_anysource"](self, *args, **kwargs), HookedCall("recv", weakref.ref(self)))
 
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _running[threading.get_ident()] = _messages.get(self) or Call()
+        _running[threading.get_ident()] = _messages.get(self) or HookedCall()
         try:
-            return torchs["wait"](self, *args, **kwargs)
+            return originals["wait"](self, *args, **kwargs)
         finally:
             _end()
 
     wrapper: Callable[..., Any]
     for wrapper in (send, recv, recv_anysource, wait):
-        wrapper.__doc__ = torchs[wrapper.__name__].__doc__
+        wrapper.__doc__ = originals[wrapper.__name__].__doc__
         setattr(work_class if wrapper is wait else group_class, wrapper.__name__, no_compile(wrapper))
 
 
-def _begin(verb: str, group: Any, arguments: tuple[Any, ...]) -> Call:
-    """NCCL may wait already here, as it connects to the peer."""
+def _begin(verb: str, group: Any, arguments: tuple[Any, ...]) -> HookedCall:
+    """Notes that this thread begins a send or a receive. NCCL may wait already here, as it connects to the peer."""
     match arguments:
         case [[tensor, *_], int(peer), *_]:
-            call = Call(verb, weakref.ref(group), peer)
+            call = HookedCall(verb, weakref.ref(group), peer)
             if not getattr(tensor, "is_cpu", True):
                 counted = _counts.setdefault(group, {})
                 counted[verb, peer] = counted.get((verb, peer), 0) + 1
         case _:
-            call = Call(verb, weakref.ref(group))
+            call = HookedCall(verb, weakref.ref(group))
     _running[threading.get_ident()] = call
     return call
 
 
-def _remember(work: Any, call: Call) -> Any:
+def _remember(work: Any, call: HookedCall) -> Any:
     if work is not None:  # as within a batch
         _messages[work] = call
     return work

@@ -40,17 +40,21 @@ Source = tuple[str, int]
 
 
 class Counters(NamedTuple):
-    """They show movement, and no more. They count messages too, and on Gloo `completed` can go backwards."""
+    """A group's counts of calls, which show movement and no more.
+
+    They count messages too, and on Gloo `completed` can go backwards.
+    """
 
     enqueued: int
     completed: int
 
 
-class Group(NamedTuple):
+class RecordedGroup(NamedTuple):
     """A process group on one backend."""
 
-    # The same on every member.
+    # An id that is the same on every member.
     sequence: int
+    # Its name in messages.
     label: str
     members: list[int]
     # torch's name for it.
@@ -61,8 +65,8 @@ class Entry(NamedTuple):
     """A call, or a batch of them."""
 
     source: Source
-    group: Group
-    # 0 for messages.
+    group: RecordedGroup
+    # Its number among the group's collectives, or 0 for messages.
     number: int
     verb: str
     tensors: str
@@ -83,21 +87,22 @@ def turn_on() -> None:
         version = getattr(sys.modules.get("torch"), "__version__", None) or importlib.metadata.version("torch")
         release = tuple(map(int, re.findall(r"\d+", version)[:2]))
         if release < (2, 11) and not _size_variable():
-            os.environ[_BUFFER_SIZES[release < (2, 8)]] = str(_DEFAULT_SIZE)
+            newer, older = _BUFFER_SIZES
+            os.environ[older if release < (2, 8) else newer] = str(_DEFAULT_SIZE)
 
 
 def c10d() -> Any:
-    """torch's module of process groups, or None."""
+    """Returns torch's module of process groups, or None if the script has not imported it."""
     return sys.modules.get("torch.distributed.distributed_c10d")
 
 
 def members_of(process_group: Any) -> list[int]:
-    """Their ranks in the job, in the group's order. Empty once it is destroyed."""
+    """Returns a group's ranks in the job, in the group's order, or none once it is destroyed."""
     return list(c10d()._world.pg_group_ranks.get(process_group, ()))
 
 
 class Recorder:
-    """Any exception from here means that torch's table of groups is missing or has changed."""
+    """Reads all backends' recorders. If a method raises, torch's table of groups is missing or has changed."""
 
     def __init__(self) -> None:
         # By backend, why its recorder has been given up.
@@ -111,6 +116,7 @@ class Recorder:
 
     @property
     def misses_default_group(self) -> bool:
+        """Whether no backend of the default group has a recorder that can be read."""
         world = c10d().GroupMember.WORLD
         names = self._devices.get(world, {}) if world else {}
         return bool(names) and names.keys() <= self.troubles.keys()
@@ -121,6 +127,7 @@ class Recorder:
         return any(name != "gloo" and (name != "nccl" or name in self.troubles) for name in self._backends())
 
     def counters(self) -> dict[Source, Counters]:
+        """Returns the counters of the groups that exist now."""
         counters: dict[Source, Counters] = {}
         for name in self._backends() - self.troubles.keys():
             try:
@@ -135,7 +142,7 @@ class Recorder:
         return {source: each for source, each in counters.items() if source not in self._dead}
 
     def entries(self) -> list[Entry]:
-        """The oldest first."""
+        """Returns the recorded calls of the groups that exist now, the oldest first."""
         entries: list[Entry] = []
         for name in self._backends() - self.troubles.keys():
             try:
@@ -145,7 +152,7 @@ class Recorder:
         return sorted(entries, key=lambda entry: entry.created_at)
 
     def calls_begun(self, backend: str | None = None) -> list[int]:
-        """For each group, a number that grows with every collective. torch keeps it even without a recorder."""
+        """Returns for each group a number that grows with every collective. torch keeps it even without a recorder."""
         numbers = []
         for group in list(c10d()._world.pg_names):
             for name, device in self._devices.get(group, {}).items():
@@ -155,8 +162,9 @@ class Recorder:
         return numbers
 
     def _backends(self) -> set[str]:
-        """The names that they give themselves, which need not be those that the script has asked for."""
-        world, names = c10d()._world, set[str]()
+        """Returns the names that the groups' backends give themselves, which need not be those asked for."""
+        world = c10d()._world
+        names: set[str] = set()
         for group, asked_for in list(world.pg_backend_config.items()):
             if group not in self._devices:
                 found = {group._get_backend(device).name(): device for device in group._device_types}
@@ -177,15 +185,17 @@ class Recorder:
 
     def _entries_of(self, recorder: str) -> list[Entry]:
         members = {name: members_of(group) for group, name in list(c10d()._world.pg_names.items())}
-        groups: dict[str, Group] = {}
+        groups: dict[str, RecordedGroup] = {}
         calls: dict[tuple[Source, bool, int], Entry] = {}
         for raw in _dump(recorder, with_entries=True)["entries"]:
-            source, (name, description), is_p2p = (recorder, raw["pg_id"]), raw["process_group"], raw["is_p2p"]
+            source = (recorder, raw["pg_id"])
+            name, description = raw["process_group"]
+            is_p2p = raw["is_p2p"]
             if source in self._dead or not members.get(name) or (is_p2p and recorder == "gloo"):
                 continue
             if name not in groups:
                 label = _label(description, members[name])
-                groups[name] = Group(derive_id(0, f"{recorder} {name}"), label, members[name], name)
+                groups[name] = RecordedGroup(derive_id(0, f"{recorder} {name}"), label, members[name], name)
             key = (source, is_p2p, raw["p2p_seq_id" if is_p2p else "collective_seq_id"])
             entry = _entry(source, groups[name], raw)
             if is_p2p and key in calls:
@@ -195,7 +205,7 @@ class Recorder:
 
 
 class _UnrecordedError(Exception):
-    """A backend's calls are not recorded, for a reason that is known."""
+    """Raised when a backend's calls are not recorded, for a reason that is known."""
 
 
 def _size_variable() -> str | None:
@@ -203,7 +213,8 @@ def _size_variable() -> str | None:
 
 
 def _dump(backend: str, with_entries: bool) -> Any:
-    if (variable := _size_variable()) and os.environ[variable] == "0":
+    variable = _size_variable()
+    if variable and os.environ[variable] == "0":
         raise _UnrecordedError(f"it is turned off by {variable}=0")
     native = sys.modules["torch"]._C._distributed_c10d
     function = getattr(native, "_dump_nccl_trace" if backend == "nccl" else "_dump_fr_trace", None)
@@ -221,16 +232,19 @@ def _label(description: str, members: list[int]) -> str:
     return f"the group{name} of {name_ranks(members)}"
 
 
-def _entry(source: Source, group: Group, raw: dict[str, Any]) -> Entry:
-    verb, tensors = raw["profiling_name"].rpartition(":")[2], ""
+def _entry(source: Source, group: RecordedGroup, raw: dict[str, Any]) -> Entry:
+    verb = raw["profiling_name"].rpartition(":")[2]
+    tensors = ""
     messages: tuple[tuple[str, int], ...] = ()
     if message := _MESSAGE.fullmatch(verb):
-        verb, messages = message[1], ((message[1], group.members[int(message[2])]),)
+        verb = message[1]
+        messages = ((verb, group.members[int(message[2])]),)
     elif verb in _ALIKE:
         inputs = zip(raw["input_dtypes"], raw["input_sizes"][:4], strict=False)
         tensors = ", ".join(f"{dtype}{shape}" for dtype, shape in inputs)
     # Up to 2.15 the state of Gloo's entries never moves. NCCL's are retired a little after they complete.
     is_pending = not raw["retired"] and raw["state"] != "completed"
-    number, on_host = 0 if raw["is_p2p"] else raw["collective_seq_id"], source[0] == "gloo"
+    number = 0 if raw["is_p2p"] else raw["collective_seq_id"]
+    on_host = source[0] == "gloo"
     entry = Entry(source, group, number, verb, tensors, messages, is_pending, on_host, raw["time_created_ns"])
     return entry._replace(completed_at=raw.get("time_discovered_completed_ns") or 0, op_id=raw.get("op_id", 0))

@@ -1,4 +1,4 @@
-"""`watch()`."""
+"""`watch()`, which starts a watcher in this process and arranges for one in each of its children."""
 
 from __future__ import annotations
 
@@ -51,7 +51,8 @@ def _start(is_forked: bool) -> None:
 
 @functools.cache
 def _watch_children() -> None:
-    """Any of them may become a rank, or a DataLoader's worker."""
+    """Has forked children and new Python processes watched too. Any may become a rank or a DataLoader's worker."""
     os.register_at_fork(after_in_child=functools.partial(_start, is_forked=True))
-    if _STARTUP not in (path := os.environ.get("PYTHONPATH", "")).split(os.pathsep):
+    path = os.environ.get("PYTHONPATH", "")
+    if _STARTUP not in path.split(os.pathsep):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, path]))

@@ -16,20 +16,24 @@ from typing import NamedTuple
 
 from meshkit.text import describe_exception
 from meshkit.v1 import master_pb2 as pb
-from meshkit.watching.sampling.sampler import ScriptThread
+from meshkit.watching.sampling.script_thread import ScriptThread
 from meshkit.watching.torch.recorder import Counters, Entry, Recorder, Source
 from meshkit.watching.torch.torch_stacks import BACKWARD, call_in
 
+# A thread in these may be computing, and not waiting.
 _ALSO_COMPUTE = (BACKWARD, "DistributedDataParallel")
 # So many frames show the call, behind any that only pass it on.
 _DISPATCH_DEPTH = 4
-# Half of what the recorder keeps by default.
+# A trace reads the entries once so many are new, which is half of what the recorder keeps by default.
 _MOST_UNREAD = 1000
 # Otherwise a trace reads the entries only after many times as long as that takes, since it holds up the script.
-_SHORTEST_PAUSE, _PAUSE_FACTOR = 0.25, 50
+_SHORTEST_PAUSE = 0.25
+_PAUSE_FACTOR = 50
 
 
-class _End(NamedTuple):
+class _EndBounds(NamedTuple):
+    """The two polls between which a group's counter has reached some count."""
+
     after: float
     before: float
     # Whether a poll has found the counter at this very count.
@@ -37,7 +41,9 @@ class _End(NamedTuple):
 
 
 class TorchCalls:
-    slot = 0.02
+    """The `SampledCalls` of torch.distributed."""
+
+    interval = 0.02
 
     def __init__(self) -> None:
         self._recorder = Recorder()
@@ -69,8 +75,8 @@ class TorchCalls:
             return any(each.completed < each.enqueued for each in _counters(self._recorder).values())
         return True
 
-    def log(self) -> _Log:
-        return _Log()
+    def log(self) -> _TorchCallLog:
+        return _TorchCallLog()
 
 
 def _counters(recorder: Recorder) -> dict[Source, Counters]:
@@ -80,8 +86,11 @@ def _counters(recorder: Recorder) -> dict[Source, Counters]:
         return {}
 
 
-class _Log:
-    """An entry says when its call began. Gloo's do not say when it ended, so the counters are polled for that."""
+class _TorchCallLog:
+    """The `CallLog` of torch.distributed.
+
+    An entry says when its call began. Gloo's do not say when it ended, so the counters are polled for that.
+    """
 
     interval = 0.001
 
@@ -91,8 +100,9 @@ class _Log:
         self._read_at = self._began_at + _SHORTEST_PAUSE
         self._counters = _counters(self._recorder)
         self._highest = {source: each.completed for source, each in self._counters.items()}
-        # For each count that has been reached since the last reading: the polls between which that was.
-        self._ends: dict[tuple[Source, int], _End] = {}
+        # By group and count, for those that have been reached since the entries were last read.
+        self._ends: dict[tuple[Source, int], _EndBounds] = {}
+        # The entries that have been passed on, by group and time of creation.
         self._taken: set[tuple[Source, int]] = set()
         self.note = ""
 
@@ -107,28 +117,32 @@ class _Log:
 
     def _poll(self) -> None:
         before, after = self._counters, self._polled_at
-        self._counters, self._polled_at = _counters(self._recorder), time.monotonic()
+        self._counters = _counters(self._recorder)
+        self._polled_at = time.monotonic()
         for source, each in self._counters.items():
             completed = each.completed
             if source not in before or before[source].completed != completed:
                 highest = self._highest.get(source, 0)
                 for count in range(max(highest + 1, completed - _MOST_UNREAD), completed):
-                    self._ends[source, count] = _End(after, self._polled_at, was_seen=False)
-                self._ends[source, completed] = _End(after, self._polled_at, was_seen=True)
+                    self._ends[source, count] = _EndBounds(after, self._polled_at, was_seen=False)
+                self._ends[source, completed] = _EndBounds(after, self._polled_at, was_seen=True)
                 self._highest[source] = max(highest, completed)
 
     def _read(self) -> list[pb.TracePart.Call]:
+        """Reads the recorder's entries, and returns the calls that are new or still pending."""
         started = time.monotonic()
         try:
             entries = self._recorder.entries()
         except Exception as error:
-            self.note, entries = f"torch's flight recorder cannot be read ({describe_exception(error)})", []
+            self.note = f"torch's flight recorder cannot be read ({describe_exception(error)})"
+            entries = []
         for backend, why in self._recorder.troubles.items():
             self.note = f"torch's flight recorder for {backend} cannot be read ({why})"
         if self._ends and not entries:
             self.note = self.note or "its last calls are missing, since its process groups were destroyed"
         self._poll()
-        to_monotonic, calls = time.monotonic() - time.time(), []
+        to_monotonic = time.monotonic() - time.time()
+        calls = []
         starts = {(entry.source, entry.op_id): entry.created_at / 1e9 + to_monotonic for entry in entries}
         for entry in entries:
             start = entry.created_at / 1e9 + to_monotonic
@@ -140,7 +154,8 @@ class _Log:
                 end = entry.completed_at / 1e9 + to_monotonic
             if end is not None and end > self._began_at and (entry.source, entry.created_at) not in self._taken:
                 call = pb.TracePart.Call(name=entry.verb, group=entry.group.label, number=entry.number)
-                call.start, call.end, call.is_unfinished = max(start, self._began_at), end, entry.is_pending
+                call.start, call.end = max(start, self._began_at), end
+                call.is_unfinished = entry.is_pending
                 calls.append(call)
         self._taken = {(entry.source, entry.created_at) for entry in entries if not entry.is_pending}
         pending = {(entry.source, entry.op_id) for entry in entries if entry.is_pending}
@@ -149,7 +164,7 @@ class _Log:
         return calls
 
     def _polled_end(self, entry: Entry, starts: dict[tuple[Source, int], float]) -> float | None:
-        """The middle of the time in which the call can have ended. None if that was before the trace."""
+        """Returns the middle of the time in which a call can have ended, or None if that was before the trace."""
         source, count = entry.source, entry.op_id
         end, earlier = self._ends.get((source, count)), self._ends.get((source, count - 1))
         start, next_start = starts[source, count], starts.get((source, count + 1), math.inf)

@@ -1,4 +1,9 @@
-"""Tells from a stack which of torch's calls it is in, for the waits that no recorder shows."""
+"""Tells from a stack which of torch's calls it is in, for the waits that no recorder shows.
+
+torch has no hook for init_process_group or for the making of a group, and `watch()` promises to explain hangs there. So
+this module knows some of torch's files and functions by name. If torch renames one, that wait is no longer seen.
+Nothing here can fail a job.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +33,7 @@ _DISPATCH = (_in_torch("_ops.py"), _in_torch("_dynamo", "eval_frame.py"), "<froz
 
 
 class Joining(NamedTuple):
-    """What a process that is in init_process_group takes itself for."""
+    """The rank and the world size that a process has given init_process_group."""
 
     rank: int
     world_size: int
@@ -37,7 +42,7 @@ class Joining(NamedTuple):
 
 
 def call_in(stack: Sequence[FrameType]) -> str | None:
-    """The name of the call, if the innermost frame, which comes first, is one where torch may wait for other ranks."""
+    """Returns the name of the call if the innermost frame, which comes first, is one where torch may wait for peers."""
     codes = [frame.f_code for frame in stack if not frame.f_code.co_filename.endswith(_DISPATCH)]
     path, function = (codes[0].co_filename, codes[0].co_name) if codes else ("", "")
     if path.endswith(_C10D):
@@ -57,7 +62,7 @@ def stack_from(innermost: FrameType | None) -> list[FrameType]:
 
 
 def joining_in(stack: Sequence[FrameType]) -> Joining | None:
-    """From the arguments of init_process_group, which torch completes from RANK and WORLD_SIZE."""
+    """Reads the arguments of an init_process_group in the stack, which torch completes from RANK and WORLD_SIZE."""
     for frame in stack:
         if frame.f_code.co_name == "init_process_group" and frame.f_code.co_filename.endswith(_C10D):
             given = frame.f_locals
@@ -69,7 +74,7 @@ def joining_in(stack: Sequence[FrameType]) -> Joining | None:
 
 
 def may_follow_from_a_peer(error: BaseException) -> bool:
-    """Whether another rank may be the cause. Gloo raises plain RuntimeErrors, so only their place can tell."""
+    """Whether another rank may be the cause. Gloo raises plain RuntimeErrors, so only their stack can tell."""
     if {kind.__name__ for kind in type(error).__mro__} & {"DistError", "PeerLostError"}:
         return True
     stack = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
