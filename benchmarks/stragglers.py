@@ -100,10 +100,10 @@ def timings(rank: int, seconds: float) -> pb.FromRank:
     count, is_slow = round(4 * seconds), rank == STRAGGLER
     waited = [0.25 * (random.uniform(0.02, 0.06) + 0.2 * (not is_slow)) for _ in range(count)]
     told = pb.Timings(seconds=[0.25] * count, waited=waited, calls=[250] * count)
-    told.places.add(frame="train.py:31 in load_batch", seconds=seconds * (0.1 + 0.2 * is_slow))
+    told.locations.add(frame="train.py:31 in load_batch", seconds=seconds * (0.1 + 0.2 * is_slow))
     for line in range(23):
         library = "torch/nn/modules/linear.py in forward" * (line > 10)
-        told.places.add(frame=f"models/transformer.py:{line % 11} in forward", library=library, seconds=seconds / 20)
+        told.locations.add(frame=f"models/transformer.py:{line % 11} in forward", library=library, seconds=seconds / 20)
     return pb.FromRank(timings=told)
 
 

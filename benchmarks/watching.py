@@ -117,7 +117,7 @@ async def explain(lab: Lab, size: int) -> bool:
         stream = channel.stream_stream(
             f"/{protocol.SERVICE}/Attend", pb.FromRank.SerializeToString, pb.ToRank.FromString
         )()
-        hello = pb.Hello(job="crowd", rank=rank, world_size=size, joiner=rank, host=f"node{rank // 8}")
+        hello = pb.Hello(job="crowd", rank=rank, world_size=size, join_id=rank, host=f"node{rank // 8}")
         hello.pid, hello.liveness_timeout, hello.max_message_size = os.getpid(), 60, 1 << 20
         await open_stream(stream, pb.FromRank(watcher=pb.Watcher(hello=hello, stall_warning=STALL_WARNING)))
         assert (await stream.read()).HasField("greeting")
@@ -126,7 +126,7 @@ async def explain(lab: Lab, size: int) -> bool:
     async def serve(rank: int, stream: grpc.aio.StreamStreamCall) -> None:
         await stream.write(state(rank))
         while (message := await stream.read()) != grpc.aio.EOF:
-            if message.HasField("probe"):
+            if message.HasField("state_request"):
                 await stream.write(state(rank))
             elif not warning.done():
                 warning.set_result(message.stall_report.text)

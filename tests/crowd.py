@@ -48,7 +48,7 @@ class Crowd:
     async def _join(self, rank):
         hello = pb.Hello(
             job=self._job, is_named=True, process=random.getrandbits(64),
-            rank=rank, world_size=self.size, joiner=random.getrandbits(64),
+            rank=rank, world_size=self.size, join_id=random.getrandbits(64),
             host=f"node{rank // 8}", host_id=rank // 8, pid=os.getpid(), liveness_timeout=60, max_message_size=1 << 20,
         )  # fmt: skip
         peer_info = pb.PeerInfo(host=hello.host, host_id=hello.host_id, pid=hello.pid, addresses=["simulated"], port=1)
@@ -81,7 +81,7 @@ class Crowd:
     async def answer_probes(self):
         async def answer(stream):
             while (message := await stream.read()) != grpc.aio.EOF:
-                if message.HasField("probe"):
+                if message.HasField("state_request"):
                     await stream.write(pb.FromRank(rank_state=pb.RankState(stack=["train.py:88 in step"])))
 
         await asyncio.gather(*map(answer, self.streams.values()))

@@ -79,7 +79,7 @@ class Rank(simulation.Rank):
         self.watchdog._is_local = lambda peer: self.peers[peer].host == host
         self.peers = {}  # by id
         self.state, self.outcome, self.late_votes, self.warning = None, None, 0, ""
-        self.is_spare = self.several_hosts = self.peeks = False
+        self.is_spare = self.several_hosts = self.no_wait = False
         self.failover_order, self.found, self.epoch, self.has_waited = None, iter(()), 0, False
         self.renews_at = 0.0
         world.ranks.append(self)
@@ -299,7 +299,7 @@ class Rank(simulation.Rank):
         return pb.PeerInfo(addresses=[str(self.host)], host_id=self.host, pid=self.pid, port=self.pid)
 
     def hello(self):
-        hello = pb.Hello(job="job", rank=self.launch_rank, world_size=self.world.size, joiner=self.pid, pid=self.pid)
+        hello = pb.Hello(job="job", rank=self.launch_rank, world_size=self.world.size, join_id=self.pid, pid=self.pid)
         hello.process, hello.is_named = self.pid, True
         hello.liveness_timeout, hello.max_message_size, hello.host_id = LIVENESS, 1 << 20, self.host
         hello.steps, hello.was_spare, hello.embedded = True, self.is_spare, self.world.mode != STANDALONE
@@ -307,7 +307,7 @@ class Rank(simulation.Rank):
             hello.slot.rank = self.launch_rank
         if self.formed:
             resume = pb.Resume(attempt=self.formed.attempt, peer_info=self.peer_info(), view=self.membership.view)
-            resume.several_hosts, resume.epoch, resume.peeks = self.several_hosts, self.epoch, self.peeks
+            resume.several_hosts, resume.epoch, resume.no_wait = self.several_hosts, self.epoch, self.no_wait
             resume.launch, lease = self.formed.launch, self.membership.lease
             if lease and lease.seconds_left(self.world.now) > -math.inf:
                 resume.lease_left = lease.seconds_left(self.world.now)
@@ -331,10 +331,10 @@ class Rank(simulation.Rank):
         def look(epochs):
             return [world.sight(self.host, host_at(epoch)) for epoch in epochs]
 
-        epoch, self.peeks, self.has_waited = next(self.found, None), self.peeks or self.has_waited, False
+        epoch, self.no_wait, self.has_waited = next(self.found, None), self.no_wait or self.has_waited, False
         if epoch is None:
             away = world.now - self.membership.disconnected_since
-            self.found, self.peeks = self.failover_order.sweep(self.membership.living, away, look, start), False
+            self.found, self.no_wait = self.failover_order.sweep(self.membership.living, away, look, start), False
             epoch = next(self.found, None)
         self.epoch = epoch or 0
         return None if epoch is None else world.servers.get(host_at(epoch))

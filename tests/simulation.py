@@ -277,7 +277,7 @@ class Rank:
     def hello(self):
         versions = {"process": self.id + 1, "max_message_size": 1 << 20}
         size = len(self.world.ranks)
-        hello = pb.Hello(rank=self.id, world_size=size, joiner=self.id + 1, liveness_timeout=LIVENESS, **versions)
+        hello = pb.Hello(rank=self.id, world_size=size, join_id=self.id + 1, liveness_timeout=LIVENESS, **versions)
         if self.formed:
             hello.resume.CopyFrom(pb.Resume(attempt=self.formed.attempt, peer_info=self.peer_info()))
         return pb.FromRank(hello=hello)
@@ -300,9 +300,9 @@ class Rank:
                     assert self.has_failed, "WRONG CULPRIT: a sound rank was expelled"
                     self.membership.expelled = JoinError(message.refusal.reason, message.refusal.ranks)
                 self.world.disconnect(self)
-            case "probe":
-                entered = self.group.state.entered().get(message.probe.sequence, 0) if self.group else 0
-                state = pb.RankState(sequence=message.probe.sequence, entered=entered)
+            case "state_request":
+                entered = self.group.state.entered().get(message.state_request.sequence, 0) if self.group else 0
+                state = pb.RankState(sequence=message.state_request.sequence, entered=entered)
                 self.stream.up.append(pb.FromRank(rank_state=state))
             case "stall_report":
                 self.watchdog.on_stall_report(message.stall_report)

@@ -94,7 +94,7 @@ def blocks(departure: pb.Departure, wait: pb.Wait) -> bool:
     """
     if departure.group not in (WHOLE_JOB, wait.group):
         return False
-    if wait.HasField("closed") and wait.closed == departure.rank:
+    if wait.HasField("closed_peer") and wait.closed_peer == departure.rank:
         return True
     # A rank that merely finished breaks only the calls that it was to take part in.
     affected = wait.parties if departure.kind == pb.Departure.FINISHED else wait.members

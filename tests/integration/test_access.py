@@ -243,13 +243,13 @@ def test_a_ticket_admits_each_rank_once_and_reads_nothing(lab, network, flags):
         record = json.loads(found["master/port-29500"])
         endpoint = Endpoint((Address(host, record["port"]),), False, "", ticket=record["ticket"])
         connection = MasterConnection(endpoint, Settings(), Secret("a guess", ""))
-        hello = {"job": "port-29500", "launch": found["launch"], "world_size": 2, "joiner": 1, "process": 1}
+        hello = {"job": "port-29500", "launch": found["launch"], "world_size": 2, "join_id": 1, "process": 1}
         hello |= {"liveness_timeout": 60, "max_message_size": 64 << 20}
         openings = [
             pb.FromRank(status_request=pb.StatusRequest(stacks=True)),
             pb.FromRank(report_request=pb.ReportRequest()),
             pb.FromRank(trace_request=pb.TraceRequest(id=1, seconds=1)),
-            pb.FromRank(hold=pb.Hold(name="store")),
+            pb.FromRank(hold=pb.StoreHold(name="store")),
             pb.FromRank(hello=pb.Hello(rank=1, **hello)),
             pb.FromRank(hello=pb.Hello(rank=1, steps=True, **hello)),
             pb.FromRank(hello=pb.Hello(rank=-1, steps=True, **hello)),

@@ -178,7 +178,7 @@ def test_a_delay_that_rotates_is_no_one_ranks(lab, flags, kind):
 def quick_master(lab, *flags):
     """It warns after 20 s in place of five minutes."""
     program = (
-        "import sys; from meshkit.watching import stragglers as s; s.WARNING_WINDOW, s._WARNING_PART = 20, 1;"
+        "import sys; from meshkit.watching.analysis import stragglers as s; s.WARNING_WINDOW, s._WARNING_PART = 20, 1;"
         "from meshkit.cli.master import main; sys.exit(main())"
     )
     master = lab.start([sys.executable, "-c", program, "--port", 0, *flags])

@@ -100,7 +100,7 @@ def test_stray_bytes_on_any_port_disturb_nothing(lab, flags):
                     stray.sendall(data)
         with grpc.insecure_channel(master.address, [("grpc.enable_http_proxy", 0)]) as channel:
             attend = channel.stream_stream(f"/{protocol.SERVICE}/Attend")
-            for data in (b"", b"\xff" * 9, pb.FromRank(wait=pb.Wait(closed=99)).SerializeToString()):
+            for data in (b"", b"\xff" * 9, pb.FromRank(wait=pb.Wait(closed_peer=99)).SerializeToString()):
                 with contextlib.suppress(grpc.RpcError):
                     assert all(pb.ToRank.FromString(reply).HasField("refusal") for reply in attend(iter([data]), 10))
         (flags._directory / "flag-0").unlink()

@@ -13,7 +13,7 @@ def test_jobs_that_begin_and_fail_between_two_ticks_are_reported_once_each(watch
     master, filed = Master(1 << 20), []
     postmortems = Postmortems(master, lambda name, job, report: filed.append(report["first_cause"]["text"]))
     for pid in range(1, launches + 1):
-        hello = pb.Hello(job="short", world_size=1, joiner=pid, host="h", pid=pid)
+        hello = pb.Hello(job="short", world_size=1, join_id=pid, host="h", pid=pid)
         hello.max_message_size, hello.liveness_timeout, hello.launch = 1 << 20, 5, f"launch {pid}"
         opening = {"watcher": pb.Watcher(hello=hello, stall_warning=30)} if watched else {"hello": hello}
         failure = pb.Departure(kind=pb.Departure.FAILED, blamed=[0], cause="raised ValueError")

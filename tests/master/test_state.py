@@ -63,7 +63,7 @@ class World:
         self.by_connection[rank.connection] = rank
         hello = pb.Hello(
             job=rank.job, is_named=True, rank=rank.rank, world_size=rank.size,
-            joiner=rank.joiner, process=rank.joiner,
+            join_id=rank.joiner, process=rank.joiner,
             host=rank.job, pid=rank.joiner, liveness_timeout=LIVENESS, max_message_size=1 << 20,
         )  # fmt: skip
         if rank.formed:
@@ -143,9 +143,9 @@ class World:
                 self.hear_verdict(rank, message.departure)
             case "next_view":
                 self.regroup(rank, message.next_view)
-            case "probe" if rank.fate == "alive":
+            case "state_request" if rank.fate == "alive":
                 stack = [f"load.py:{rank.rank % 2} in read"]
-                self.send(rank, rank_state=pb.RankState(sequence=message.probe.sequence, stack=stack))
+                self.send(rank, rank_state=pb.RankState(sequence=message.state_request.sequence, stack=stack))
             case "stall_report":
                 self.findings.append(message.stall_report.text)
 
@@ -312,7 +312,7 @@ def test_a_rank_that_times_out_first_is_not_missing_for_the_next(has_left):
 def test_one_waiters_closed_link_is_no_verdict_for_another():
     world, (sound, cut_off, ahead) = formed_job(3)
     members = pack_ranks(range(3))
-    cut_off.wait = pb.Wait(group=1, members=members, parties=members, sequence=1, number=1, closed=ahead.rank)
+    cut_off.wait = pb.Wait(group=1, members=members, parties=members, sequence=1, number=1, closed_peer=ahead.rank)
     world.send(cut_off, wait=cut_off.wait)
     world.start_waiting(sound)
     world.send(ahead, departure=pb.Departure(rank=ahead.rank, group=1, kind=pb.Departure.FAILED, completed={1: 1}))
@@ -357,19 +357,19 @@ def test_a_join_that_times_out_blames_only_those_that_never_came():
 @pytest.mark.parametrize("first_ends", [True, False])
 def test_a_process_that_joins_anew_may_overtake_the_end_of_its_first_stream(first_ends):
     def answer(connection, joiner, now):
-        hello = pb.Hello(job="a", world_size=2, joiner=joiner, process=7)
+        hello = pb.Hello(job="a", world_size=2, join_id=joiner, process=7)
         hello.max_message_size, hello.liveness_timeout = 1 << 20, LIVENESS
         master.receive(connection, "there", pb.FromRank(hello=hello), now)
         return master.effects[-1]
 
     master = Master(1 << 20)
-    answer(1, joiner=1, now=0)
-    assert answer(2, joiner=2, now=10) == CloseStream(2)
+    answer(1, join_id=1, now=0)
+    assert answer(2, join_id=2, now=10) == CloseStream(2)
     if first_ends:
         master.dropped(1, 11)
-        assert answer(3, joiner=2, now=15).message.HasField("greeting")
+        assert answer(3, join_id=2, now=15).message.HasField("greeting")
     else:
-        assert "both claim rank 0" in answer(3, joiner=2, now=15).message.refusal.reason
+        assert "both claim rank 0" in answer(3, join_id=2, now=15).message.refusal.reason
 
 
 def test_a_joiner_that_missed_its_welcome_gets_it_again():

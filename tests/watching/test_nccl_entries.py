@@ -139,7 +139,7 @@ class Rank:
             pg_backend_config=dict.fromkeys(self.groups.values(), "cuda:nccl"),
         )
         wait = self.observer.look(self.rank, len(self.job.ranks))
-        if probe and probe.sequence:
+        if probe and probe.with_recorded:
             self.observer.read_entries(probe.thorough)
         if probe or (wait and wait.call) != self.told:
             self.send(rank_state=self.observer.state(wait))
@@ -172,7 +172,7 @@ class Job:
             rank.send(watcher=self.opening(rank.rank))
 
     def opening(self, rank, **fields):
-        hello = {"job": "job", "rank": rank, "world_size": len(self.ranks), "joiner": rank, "host": "h"}
+        hello = {"job": "job", "rank": rank, "world_size": len(self.ranks), "join_id": rank, "host": "h"}
         hello |= {"pid": 100 + rank, "liveness_timeout": 600, "max_message_size": 1 << 20}
         return pb.Watcher(hello=hello | fields, stall_warning=WARNING)
 
@@ -189,8 +189,8 @@ class Job:
                 match effect:
                     case SendMessage(_, message) if message.HasField("stall_report"):
                         self.warnings.append(message.stall_report.text)
-                    case SendMessage(rank, message) if message.HasField("probe") and self.ranks[rank].answers:
-                        self.ranks[rank].look(message.probe)
+                    case SendMessage(rank, message) if message.HasField("state_request") and self.ranks[rank].answers:
+                        self.ranks[rank].look(message.state_request)
 
     def kill(self, rank):
         self.ranks[rank].answers = False
@@ -413,7 +413,7 @@ def test_a_report_is_withdrawn_if_the_rank_was_only_cut_off(job):
 
 
 def test_a_rival_launch_is_refused_and_a_later_one_starts_afresh(job):
-    first, newcomer = job.master.watched["job", "", 4], pb.FromRank(watcher=job.opening(0, joiner=77))
+    first, newcomer = job.master.watched["job", "", 4], pb.FromRank(watcher=job.opening(0, join_id=77))
     job.master.receive(9, "", newcomer, job.now)
     assert "give each its own MESHKIT_JOB" in job.master.effects[-1].message.refusal.reason
     for rank in range(4):

@@ -36,7 +36,7 @@ class Job:
         self.periods = [self._periods(rank) for rank in range(size)]
         self.reported, self.due = [0] * size, random.uniform(0, REPORT, size)
         for rank in range(size):
-            hello = pb.Hello(job="job", rank=rank, world_size=size, joiner=rank, host=f"node{rank}", pid=1 + rank)
+            hello = pb.Hello(job="job", rank=rank, world_size=size, join_id=rank, host=f"node{rank}", pid=1 + rank)
             hello.liveness_timeout, hello.max_message_size = 60, 1 << 20
             self.master.receive(rank, "", pb.FromRank(watcher=pb.Watcher(hello=hello, stall_warning=30)), 0)
 
@@ -58,8 +58,8 @@ class Job:
             self.reported[rank], span = last, slice(first, last + 1)
             timings = pb.Timings(seconds=np.diff(ends[span]), waited=np.diff(waiting[span]), age=self.now - ends[last])
             timings.calls.extend(np.diff(calls[span]).tolist())
-            timings.places.add(frame=LOAD, seconds=loading[last] - loading[first])
-            timings.places.add(frame=COMPUTE, seconds=computing[last] - computing[first])
+            timings.locations.add(frame=LOAD, seconds=loading[last] - loading[first])
+            timings.locations.add(frame=COMPUTE, seconds=computing[last] - computing[first])
             self.master.receive(rank, "", pb.FromRank(timings=timings), self.now)
 
     def run_until(self, time):
@@ -102,7 +102,7 @@ def test_a_rank_that_is_a_tenth_slower_is_named_within_a_minute(size, step, onse
         rank = seed % size
         job = Job(seed, size, onset + 60, slow(rank, size, step / 10, since=onset), step, transfer=step / 50)
         seen = job.status_at(onset + 58)
-        assert (named(seen), seen.waiting.place) == (rank, LOAD), seen.conclusions
+        assert (named(seen), seen.waiting.location) == (rank, LOAD), seen.conclusions
         assert seen.waiting.cost == pytest.approx(job.share_lost(onset, onset + 58), rel=0.2)
         assert [each.rank for each in seen.ranks if each.late_by] == [rank]
         assert seen.ranks[rank].late_by == pytest.approx(step / 10, rel=0.2)

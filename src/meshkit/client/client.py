@@ -194,7 +194,7 @@ class Client:
 
     def _on_steps(self) -> None:
         if self._stream:
-            self._stream.send(pb.FromRank(stepping=self.membership.first_loop))
+            self._stream.send(pb.FromRank(loop_started=self.membership.first_loop))
         self._lease_renewer.renew()
         self.learn_of(())
 
@@ -214,8 +214,8 @@ class Client:
                 if self.connections and not self._leaving:
                     self.connections.on_packet(message.packet.peer, message.packet.payload)
                 return
-            case "probe":
-                stream.send(pb.FromRank(rank_state=self._rank_state(message.probe.sequence)))
+            case "state_request":
+                stream.send(pb.FromRank(rank_state=self._rank_state(message.state_request.sequence)))
                 return
             case "port_query" if self.connections and not self._leaving:
                 self._tasks.start(self._probe_for_master(stream, message.port_query))

@@ -100,7 +100,7 @@ class MasterSearch:
         # The epoch of the stream that is being opened.
         self.epoch = 0
         # The rank has waited for a majority at an earlier master of this sweep, so it only looks in on later ones.
-        self.peeks = False
+        self.no_wait = False
 
     def greeted(self, epoch: int) -> None:
         self._order.epoch = epoch
@@ -109,13 +109,13 @@ class MasterSearch:
     def next_endpoint(self, disconnected_since: float, has_waited: bool) -> Endpoint:
         """Returns where to dial next. `has_waited` says that the last master was this job's, and had no majority."""
         epoch = next(self._found, None)
-        self.peeks = self.peeks or has_waited
+        self.no_wait = self.no_wait or has_waited
         if epoch is None:
             if self._order.epoch == 0:
                 self._locate(retry=True, formed=True)
             away = time.monotonic() - disconnected_since
             self._found = self._order.sweep(self._membership.living, away, self._probe, self._start)
-            self.peeks = False
+            self.no_wait = False
             epoch = next(self._found, None)
         if epoch is None:
             raise UnreachableError(f"the master at {self._endpoint(self._order.epoch).addresses[0]} does not answer")

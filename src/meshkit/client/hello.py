@@ -20,7 +20,7 @@ def complete_hello(hello: pb.Hello, settings: Settings) -> pb.Hello:
     hello.MergeFrom(
         pb.Hello(
             user=user_name(),
-            joiner=secrets.randbits(64),
+            join_id=secrets.randbits(64),
             host=socket.gethostname(),
             host_id=host_id(),
             pid=os.getpid(),

@@ -105,7 +105,7 @@ class Membership:
         """Repeats all that this rank knows to a master that has just greeted it."""
         self.disconnected_since = None
         if self.has_looped:
-            self._tell_master(pb.FromRank(stepping=self.first_loop))
+            self._tell_master(pb.FromRank(loop_started=self.first_loop))
         # Views go first: a master that heard only that this rank has closed the group could make another.
         for view in self.next_views.values():
             self._tell_master(pb.FromRank(next_view=view))

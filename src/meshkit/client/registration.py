@@ -163,7 +163,7 @@ class Registration(ReconnectingClient):
             hello.resume.lease_left = lease_left
         if self._search:
             hello.resume.epoch = self._search.epoch
-            hello.resume.peeks = self._search.peeks
+            hello.resume.no_wait = self._search.no_wait
 
     def _read_stream(self, stream: MasterStream) -> None:
         try:

@@ -36,7 +36,7 @@ class StoreClient(ReconnectingClient):
         self._client = secrets.randbits(64)
         self._sequence = 0
         # The master's last answer, and the stream on which it came.
-        self._hold = pb.Hold()
+        self._hold = pb.StoreHold()
         self._holding: MasterStream | None = None
         # One change at a time, so that the master need remember only each client's last.
         self._change_lock = threading.Lock()
@@ -51,7 +51,7 @@ class StoreClient(ReconnectingClient):
 
     def _opening(self, connection: MasterConnection) -> pb.FromRank:
         # Given an epoch, the master refuses rather than make an empty store in place of a lost one.
-        return pb.FromRank(hold=pb.Hold(name=self._name, epoch=self._hold.epoch if self._changes is None else 0))
+        return pb.FromRank(hold=pb.StoreHold(name=self._name, epoch=self._hold.epoch if self._changes is None else 0))
 
     def _handle(self, stream: MasterStream, message: pb.ToRank) -> None:
         if message.HasField("hold"):

@@ -15,13 +15,13 @@ from meshkit.v1 import master_pb2 as pb
 
 
 class AgentClient(ReconnectingClient):
-    """Sends the agent's whole `state` on every change and every new stream, and keeps the last answer in `roll`."""
+    """Sends the agent's whole `state` on every change and every new stream, and keeps the master's last answer."""
 
     def __init__(self, given: Settings, fields: dict[str, Any]) -> None:
         assert given.master is not None
         super().__init__(given, addresses.served_at(given.master, given.tls))
         self.state = pb.Agent(user=user_name(), node=secrets.randbits(64), **fields)
-        self.roll = pb.Roll()
+        self.round_status = pb.RoundStatus()
         self.master_host = given.master.host
         self._given_host = self.state.host
         self.start()
@@ -38,8 +38,8 @@ class AgentClient(ReconnectingClient):
     def _handle(self, stream: MasterStream, message: pb.ToRank) -> None:
         if message.HasField("greeting"):  # the state may have changed since the opening was made
             self.tell()
-        elif message.HasField("roll"):
-            self.roll = message.roll
+        elif message.HasField("round_status"):
+            self.round_status = message.round_status
         self.changed.set()
 
     def tell(self) -> None:

@@ -130,7 +130,7 @@ class Watchdog:
                 tracked.final_report = report
 
     def on_probe(self, peer: int, alive: bool | None, now: float) -> None:
-        """Takes the outcome of a ProbePeer."""
+        """Takes the outcome of a StateRequestPeer."""
         self._probing.discard(peer)
         for tracked in self._all_tracked():
             if tracked.wait.peer != peer or tracked.next_probe != math.inf:
@@ -187,10 +187,10 @@ class Watchdog:
             if wait.peer not in self._probing:
                 self._probing.add(wait.peer)
                 self._actions.append(ProbePeer(wait.peer, timeout))
-        tracked.message.ClearField("closed")
-        tracked.message.gone = wait.path is LinkPath.CLOSED and tracked.peer_alive is False
+        tracked.message.ClearField("closed_peer")
+        tracked.message.peer_is_gone = wait.path is LinkPath.CLOSED and tracked.peer_alive is False
         if wait.path is LinkPath.CLOSED or self._host_is_silent(tracked, now):
-            tracked.message.closed = wait.peer
+            tracked.message.closed_peer = wait.peer
 
     def _host_is_silent(self, tracked: _TrackedWait, now: float) -> bool:
         return (
@@ -229,7 +229,7 @@ class Watchdog:
             if waited >= _GOSSIP_TIME:
                 cause = "is gone: its process has ended, and the master is not there to say why"
                 self._abort_for(tracked, pb.Departure.DIED, [wait.peer], cause)
-        elif tracked.message.HasField("closed"):
+        elif tracked.message.HasField("closed_peer"):
             if min(waited, away) >= _RECONNECT_TIME or self._host_is_silent(tracked, now):
                 own, peer = wait.group.name([membership.rank]), wait.group.name([wait.peer])
                 cause = f"{own} has lost both the master and {peer}, so one of the two ranks is cut off: {reason}"
@@ -326,7 +326,7 @@ def _choose_for_report(active: list[_TrackedWait], now: float) -> list[_TrackedW
     """Returns the waits that are old or urgent enough, one for each sequence, and no more than fit a message."""
     by_sequence: dict[int, _TrackedWait] = {}
     for tracked in sorted(active, key=lambda tracked: not tracked.wait.overdue):
-        is_urgent = tracked.wait.overdue or tracked.message.HasField("closed") or tracked.message.changes_view
+        is_urgent = tracked.wait.overdue or tracked.message.HasField("closed_peer") or tracked.message.changes_view
         if is_urgent or now >= tracked.wait.since + REPORT_AFTER:
             by_sequence.setdefault(tracked.wait.sequence, tracked)
     chosen = list(by_sequence.values())

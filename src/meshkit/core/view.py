@@ -43,4 +43,4 @@ class View(NamedTuple):
 
 
 def first_view(size: int) -> pb.NextView:
-    return pb.NextView(id=View.first(size).id, survivors=pack_ranks(range(size)), frontier=size)
+    return pb.NextView(id=View.first(size).id, survivors=pack_ranks(range(size)), next_member_id=size)

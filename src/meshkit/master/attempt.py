@@ -80,7 +80,7 @@ class Attempt(RunningJob):
         self.epoch = resume.epoch
         self.is_movable = description.embedded and self.several_hosts
         self.started_at = now
-        # The Hello.joiner of each rank that this master has formed it of.
+        # The Hello.join_id of each rank that this master has formed it of.
         self.joiners: list[int] = []
         self.stalls = Stalls()
         self.departures = Departures(size)
@@ -217,8 +217,8 @@ class Attempt(RunningJob):
             case "wait" | "resumed" as body:
                 member.caught_up = True  # one of the two ends what a rank repeats on a new stream
                 self._set_wait(member, message.wait if body == "wait" else None, now)
-            case "stepping":
-                member.hello.loop.CopyFrom(message.stepping)
+            case "loop_started":
+                member.hello.loop.CopyFrom(message.loop_started)
                 self.begin_steps()
             case "stall_query":
                 self._queries.ask(member, message.stall_query, now)
@@ -245,14 +245,14 @@ class Attempt(RunningJob):
         if now >= self._cycle_due:
             self._end_deadlocks(now)
         self._queries.tick(now)
-        self.surveys.tick(now, bool(self.stalls or self.snapshot), pb.Probe())
+        self.surveys.tick(now, bool(self.stalls or self.snapshot), pb.StateRequest())
 
     # ---- For the master's other parts ----
 
     def survey_for_status(self, now: float) -> Survey:
         # The ranks that do not wait matter most, so they are asked first.
         members = sorted(self.members, key=lambda member: member.wait is not None)
-        return self.surveys.start(members, pb.Probe(), now, _STATUS_SURVEY_TIMEOUT)
+        return self.surveys.start(members, pb.StateRequest(), now, _STATUS_SURVEY_TIMEOUT)
 
     def welcome(self, member: Member, max_message_size: int, peers: list[pb.PeerInfo]) -> pb.Formed:
         """Returns what a process is told as it becomes a member. The shell adds the secret."""
@@ -341,9 +341,9 @@ class Attempt(RunningJob):
         """Replaces a rank's waits by `first` and those inside it. None says that it waits no more."""
         waits = [] if first is None or member.departure else [first, *first.others]
         for wait in waits:
-            self.check_ranks(wait.members, wait.parties, one=wait.closed)
+            self.check_ranks(wait.members, wait.parties, one=wait.closed_peer)
             stall = self.stalls.get((wait.sequence, wait.number))
-            if wait.HasField("closed") and stall and (earlier := stall.waiters.get(member.rank)):
+            if wait.HasField("closed_peer") and stall and (earlier := stall.waiters.get(member.rank)):
                 wait.seconds = now - earlier.since  # the end of a link woke the rank, and is no progress
         member.wait = first
         member.reported_at = now
@@ -440,11 +440,11 @@ class Attempt(RunningJob):
     def _abort_if_blocked(self, stall: Stall, undecided_since: float, now: float) -> bool:
         """Aborts the waits that a departure blocks. Returns False if the next tick must look at the stall again."""
         for waiter in stall.waiters.values():
-            if waiter.wait.gone and waiter.wait.closed in self.absent:
-                self.lose(self.absent[waiter.wait.closed], DIED, now)
+            if waiter.wait.peer_is_gone and waiter.wait.closed_peer in self.absent:
+                self.lose(self.absent[waiter.wait.closed_peer], DIED, now)
         settled = True
         for waiter in list(stall.waiters.values()):
-            cut_off = waiter.wait.HasField("closed")
+            cut_off = waiter.wait.HasField("closed_peer")
             cause = self.departures.first_blocking(waiter.wait) if cut_off else stall.cause
             if cause and cause.at <= undecided_since:
                 self._abort(stall, waiter, cause.departure)
@@ -456,12 +456,12 @@ class Attempt(RunningJob):
 
     def _check_link(self, stall: Stall, waiter: Waiter, now: float) -> None:
         """Aborts a wait on a link that has ended, if the peer still answers. Then it is the network that failed."""
-        member, peer = waiter.member, self.members[waiter.wait.closed]
+        member, peer = waiter.member, self.members[waiter.wait.closed_peer]
         ask_at = member.reported_at + _CONFIRMATION
         if peer.asked_at < ask_at:
             if now >= ask_at and peer.is_active:
                 peer.asked_at = now  # it counts as silent until it answers
-                self.surveys.start([peer], pb.Probe(), now)
+                self.surveys.start([peer], pb.StateRequest(), now)
         elif not peer.is_silent:
             cause = (
                 f"the connection between rank {member.rank} ({member.process}) and rank {peer.rank} "

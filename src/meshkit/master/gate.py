@@ -34,7 +34,7 @@ class Gate:
 
 def _check_limits(hello: pb.Hello) -> None:
     lowest = 0 if hello.HasField("resume") else ANY_RANK
-    member_ids = max(hello.world_size, hello.resume.view.frontier)
+    member_ids = max(hello.world_size, hello.resume.view.next_member_id)
     if not (hello.world_size and lowest <= hello.rank < member_ids <= MAX_WORLD_SIZE):
         raise ValueError(f"there is no rank {hello.rank} in a world of {hello.world_size}")
     if not (hello.liveness_timeout >= MIN_LIVENESS_TIMEOUT and hello.max_message_size >= MIN_MESSAGE_SIZE):
@@ -51,7 +51,7 @@ def check_ticket(opening: pb.FromRank, registry: JobRegistry) -> pb.Refusal | No
         return pb.Refusal(reason="the master refused this process: a ticket admits only the ranks of its launch")
     if hello.resume.attempt and opening.HasField("hello"):
         return None  # only a member knows its attempt's id
-    is_newcomer = may_be_newcomer(hello) and hello.joiner not in registry.welcomes
+    is_newcomer = may_be_newcomer(hello) and hello.join_id not in registry.welcomes
     for job in registry.jobs:
         holder = job.members[hello.rank].hello if hello.rank < len(job.members) else None
         is_free = holder is not None and isinstance(job, WatchedJob) and not holder.process

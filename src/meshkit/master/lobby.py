@@ -83,7 +83,7 @@ class Lobby:
         if failure and hello.process not in failure.told and began_at < failure.at:
             self._tell_of_failure(member, failure)
             return
-        earlier = self.rendezvous[key].joiners.get(hello.joiner) if key in self.rendezvous else None
+        earlier = self.rendezvous[key].joiners.get(hello.join_id) if key in self.rendezvous else None
         if earlier and earlier.connection is not None:
             self._effects.append(refuse(earlier.connection, NEWER_STREAM))
             self.remove(earlier.connection)
@@ -111,7 +111,7 @@ class Lobby:
         member = self.joiners[connection]
         rendezvous = self.rendezvous[_key(member.hello)]
         if message.HasField("peer_info") and rendezvous.has_asked_for_peers:
-            rendezvous.peers[member.hello.joiner] = message.peer_info
+            rendezvous.peers[member.hello.join_id] = message.peer_info
             if rendezvous.ready:
                 self._advance(rendezvous, now)
         elif message.HasField("stall_query"):

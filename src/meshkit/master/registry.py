@@ -50,7 +50,7 @@ class JobRegistry:
         self.names = Names(self.attempts, liveness_timeout, may_have_predecessor)
         # The jobs that are over, until `Postmortems` takes them. A job may begin and end between two ticks.
         self.ended: list[RunningJob] = []
-        # By Hello.joiner, the Formed that it was sent. It is sent again if the stream broke before that arrived.
+        # By Hello.join_id, the Formed that it was sent. It is sent again if the stream broke before that arrived.
         self.welcomes: dict[int, pb.ToRank] = {}
         # By attempt and rank, why an attempt that is over had given that rank up.
         self.expelled = BoundedDict[tuple[bytes, int], str]()
@@ -93,7 +93,7 @@ class JobRegistry:
             resume=resume,
         )
         attempt = self.add_attempt(description, is_own=True, now=now)
-        attempt.joiners = [hello.joiner for hello in hellos]
+        attempt.joiners = [hello.join_id for hello in hellos]
         text = f"attempt {number} formed, with {len(roster)} ranks"
         self._effects.append(LogEvent("attempt_formed", attempt.job, text))
         limit = min(self._max_message_size, *(hello.max_message_size for hello in hellos))
@@ -101,14 +101,14 @@ class JobRegistry:
             peers = [roster[rank].peer_info for rank in protocol.neighbours(member.rank, len(roster))]
             welcome = pb.ToRank(formed=attempt.welcome(member, limit, peers))
             welcome.formed.follows_a_loss = follows_a_loss
-            self.welcomes[member.hello.joiner] = welcome
+            self.welcomes[member.hello.join_id] = welcome
             self.register(member, attempt, now)
             attempt.send(member, welcome)
 
     def welcome_again(self, member: Member, now: float) -> None:
         """Registers a rank whose stream broke just as its attempt formed, and repeats its Formed."""
         assert member.connection is not None
-        welcome = self.welcomes[member.hello.joiner]
+        welcome = self.welcomes[member.hello.join_id]
         attempt = self.attempts[welcome.formed.attempt]
         member.rank = welcome.formed.rank
         member.peer_info = attempt.members[member.rank].peer_info

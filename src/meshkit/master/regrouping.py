@@ -180,7 +180,7 @@ class ElasticState:
         if newcomers is None:
             return False
         self.spares.choose(newcomers)
-        for rank, spare in enumerate(newcomers, last.frontier):
+        for rank, spare in enumerate(newcomers, last.next_member_id):
             view.newcomers.append(spare.peer_info)
             view.newcomers[-1].rank = rank
         view.survivors.CopyFrom(pack_ranks([*stall.waiters, *(newcomer.rank for newcomer in view.newcomers)]))
@@ -213,7 +213,7 @@ class ElasticState:
         if step is None and not any(map(_is_founder, [*members, *ready])):
             vacancies -= 1  # one is kept for rank 0's replacement, which may be needed
         vacancies = max(vacancies, 0)
-        chosen = ready[: min(vacancies, _MOST_NEWCOMERS, MAX_WORLD_SIZE - attempt.views.last.frontier)]
+        chosen = ready[: min(vacancies, _MOST_NEWCOMERS, MAX_WORLD_SIZE - attempt.views.last.next_member_id)]
         if any(request.needs_founder for request in requests):
             if attempt.is_movable or not (attempt.is_named or attempt.launch):
                 reason = "no rank has the job's state, and this job takes in no replacement for its rank 0"

@@ -48,7 +48,7 @@ class Rendezvous:
         # For people: why the full set has to wait.
         self.obstacle = ""
         self.has_asked_for_peers = False
-        self.joiners: dict[int, Member] = {}  # by Hello.joiner, in order of arrival
+        self.joiners: dict[int, Member] = {}  # by Hello.join_id, in order of arrival
         self.peers: dict[int, pb.PeerInfo] = {}  # likewise
         self._by_rank: dict[int, Member] = {}
         # By rank: when its own process first asked for it a second time.
@@ -83,7 +83,7 @@ class Rendezvous:
 
     def is_too_late(self, hello: pb.Hello) -> bool:
         """Whether a process is to be a spare of the attempt that is about to form."""
-        return self.full and self.may_be_newcomers and hello.joiner not in self.joiners
+        return self.full and self.may_be_newcomers and hello.join_id not in self.joiners
 
     def is_too_early(self, hello: pb.Hello, now: float) -> bool:
         """Whether the rank is held by the same process, which may have given up that join and be trying again."""
@@ -124,7 +124,7 @@ class Rendezvous:
         return pb.Refusal(reason=reason + hint, ranks=sorted(ranks - {ANY_RANK}))
 
     def add(self, member: Member, now: float) -> None:
-        self.joiners[member.hello.joiner] = member
+        self.joiners[member.hello.join_id] = member
         member.registered_at = now
         self._host_mates(member).append(member)
         if self.full:
@@ -133,7 +133,7 @@ class Rendezvous:
             self._by_rank[member.rank] = member
 
     def remove(self, member: Member) -> None:
-        del self.joiners[member.hello.joiner]
+        del self.joiners[member.hello.join_id]
         with contextlib.suppress(ValueError):
             self._host_mates(member).remove(member)
         self._by_rank.pop(member.rank, None)
@@ -158,7 +158,7 @@ class Rendezvous:
         members = sorted(self.joiners.values(), key=lambda member: member.rank)
         on_host: collections.Counter[int] = collections.Counter()
         for member in members:
-            member.peer_info = self.peers[member.hello.joiner]
+            member.peer_info = self.peers[member.hello.join_id]
             member.peer_info.rank = member.hello.slot.rank = member.rank
             if not member.hello.slot.HasField("local_rank"):
                 member.hello.slot.local_rank = on_host[member.hello.host_id]

@@ -111,7 +111,7 @@ class Resumer:
             del self._takeovers[key]
             for other in takeover.waiting.values():
                 self._retry(other, now)
-        elif member.hello.resume.peeks:
+        elif member.hello.resume.no_wait:
             self._effects.append(CloseStream(member.connection))
             self.dropped(member.connection)
 

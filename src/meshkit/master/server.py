@@ -250,7 +250,7 @@ class Server:
         finally:
             self.outboxes.finish(connection)
 
-    async def _hold_store(self, connection: int, hold: pb.Hold, context: _Context) -> None:
+    async def _hold_store(self, connection: int, hold: pb.StoreHold, context: _Context) -> None:
         """Keeps a store alive until the stream ends."""
         if self.store_service is None:
             self.outboxes.put(connection, pb.ToRank(refusal=pb.Refusal(reason=_NO_STORES)))

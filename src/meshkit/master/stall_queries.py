@@ -48,7 +48,7 @@ class StallQueries:
             self._warned_at = now
         if stall.key not in self._pending:
             others = [self._job.members[rank] for rank in stall.others()]
-            request = pb.Probe(sequence=query.sequence)
+            request = pb.StateRequest(sequence=query.sequence)
             survey = self._job.surveys.start(others, request, now, _SURVEY_TIMEOUT, same_sequence=True)
             self._pending[stall.key] = _PendingQuery(survey)
         pending = self._pending[stall.key]

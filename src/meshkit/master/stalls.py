@@ -31,7 +31,7 @@ class Stall:
         self.key: CallKey = (wait.sequence, wait.number)
         # What holds for all its waiters. A closed link blocks only the one that waits on it.
         self.wait = copy.copy(wait)
-        self.wait.ClearField("closed")
+        self.wait.ClearField("closed_peer")
         self.parties = RankSet(wait.parties)
         self.members = RankSet(wait.members)
         self.waiters: dict[int, Waiter] = {}

@@ -141,7 +141,7 @@ class Master:
             self.effects.append(LogEvent("access_refused", "", f"a process at {source} does not have the secret"))
 
     def port_probed(self, attempt: bytes, rank: int, port_state: PortState) -> None:
-        """Takes the outcome of a ProbePort."""
+        """Takes the outcome of a StateRequestPort."""
         if attempt in self.attempts:
             self.attempts[attempt].port_probed(rank, port_state)
 
@@ -191,7 +191,7 @@ class Master:
             self._resumer.on_hello(member, now)
             return
         member.caught_up = True  # it knows nothing that it would have to repeat
-        if hello.joiner in self._registry.welcomes:
+        if hello.join_id in self._registry.welcomes:
             self._registry.welcome_again(member, now)
             return
         if may_be_newcomer(hello) and self._try_as_newcomer(connection, member, now):

@@ -1,8 +1,8 @@
 """The one way in which the master asks ranks where they are.
 
-A survey sends a Probe to some ranks, and each answers with a RankState: its stack and its count of calls. Warnings,
-`meshkit status` and reports all use it. While a job is in trouble, all its ranks are surveyed again from time to time,
-because a rank that a signal ends cannot say afterwards where it was.
+A survey sends a StateRequest to some ranks, and each answers with a RankState: its stack and its count of calls.
+Warnings, `meshkit status` and reports all use it. While a job is in trouble, all its ranks are surveyed again from time
+to time, because a rank that a signal ends cannot say afterwards where it was.
 """
 
 from __future__ import annotations
@@ -62,14 +62,14 @@ class Surveys:
     def start(
         self,
         members: Iterable[Member],
-        request: pb.Probe,
+        request: pb.StateRequest,
         now: float,
         timeout: float = math.inf,
         same_sequence: bool = False,
     ) -> Survey:
         """Asks those of `members` that can answer. With `same_sequence`, no answer to another request counts."""
         asked = [member for member in members if member.is_active]
-        message = pb.ToRank(probe=request)
+        message = pb.ToRank(state_request=request)
         for member in asked:
             self._send(member, message)
         survey = Survey(asked, now, timeout, request.sequence if same_sequence else None)
@@ -82,7 +82,7 @@ class Surveys:
         for survey in self._pending:
             survey.on_answer(member, state, now)
 
-    def refresh(self, request: pb.Probe, now: float) -> Survey:
+    def refresh(self, request: pb.StateRequest, now: float) -> Survey:
         """Surveys the whole job now."""
         self._refresh = self.start(self._members, request, now)
         self._refreshed_at = now
@@ -94,7 +94,7 @@ class Surveys:
         gap = max(_SHORTEST_GAP, _GAP_PER_RANK * len(self._members))
         self._due = min(self._due, max(at, self._refreshed_at + gap))
 
-    def tick(self, now: float, is_troubled: bool, request: pb.Probe) -> None:
+    def tick(self, now: float, is_troubled: bool, request: pb.StateRequest) -> None:
         """Ends the surveys whose time is up, and begins one of the whole job if that is due and still of use."""
         self._pending = [survey for survey in self._pending if survey.is_pending(now)]
         if now >= self._due and self._refresh not in self._pending:

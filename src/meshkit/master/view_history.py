@@ -63,7 +63,7 @@ class ViewHistory:
         last, members = self.view, RankSet(view.survivors)
         view.number = last.number + 1
         view.term = last.term if self.is_own else last.term + 1
-        view.frontier = last.frontier + len(view.newcomers)
+        view.next_member_id = last.next_member_id + len(view.newcomers)
         view.earlier.extend(self._views_needing_quorum(is_confirmed))
         left = {rank for ranks in view.earlier for rank in RankSet(ranks) if rank not in members}
         view.ended.CopyFrom(pack_ranks(filter(has_ended, left)))

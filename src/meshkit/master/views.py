@@ -76,8 +76,8 @@ class Views:
             return True
         if attempt.is_fenced and attempt.connected and view.group != self.last.id:
             return False
-        fits = all(RankSet(ranks).fits(view.frontier) for ranks in (view.survivors, view.lost, *view.earlier))
-        if not (fits and attempt.launch_size <= view.frontier <= MAX_WORLD_SIZE):
+        fits = all(RankSet(ranks).fits(view.next_member_id) for ranks in (view.survivors, view.lost, *view.earlier))
+        if not (fits and attempt.launch_size <= view.next_member_id <= MAX_WORLD_SIZE):
             raise ValueError("it names a rank outside the job")
         self._history.view = view
         if attempt.is_fenced:
@@ -217,7 +217,7 @@ class Views:
         """
         attempt = self._attempt
         members, lost = RankSet(view.survivors), RankSet(view.lost)
-        for rank in range(len(attempt.members), view.frontier):
+        for rank in range(len(attempt.members), view.next_member_id):
             attempt.members.append(Member(rank) if rank in members or rank in lost else RETIRED)
             if rank in members:
                 attempt.absent[rank] = attempt.members[rank]

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class FromRank(_message.Message):
-    __slots__ = ("auth_request", "auth_response", "hello", "peer_info", "heartbeat", "wait", "resumed", "stall_query", "rank_state", "departure", "next_view", "packet", "hold", "agent", "port_report", "watcher", "stepping", "lease", "status_request", "report_request", "chunk", "timings", "trace_request", "trace_part")
+    __slots__ = ("auth_request", "auth_response", "hello", "peer_info", "heartbeat", "wait", "resumed", "stall_query", "rank_state", "departure", "next_view", "packet", "hold", "agent", "port_report", "watcher", "loop_started", "lease", "status_request", "report_request", "chunk", "timings", "trace_request", "trace_part")
     AUTH_REQUEST_FIELD_NUMBER: _ClassVar[int]
     AUTH_RESPONSE_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
@@ -24,7 +24,7 @@ class FromRank(_message.Message):
     AGENT_FIELD_NUMBER: _ClassVar[int]
     PORT_REPORT_FIELD_NUMBER: _ClassVar[int]
     WATCHER_FIELD_NUMBER: _ClassVar[int]
-    STEPPING_FIELD_NUMBER: _ClassVar[int]
+    LOOP_STARTED_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     STATUS_REQUEST_FIELD_NUMBER: _ClassVar[int]
     REPORT_REQUEST_FIELD_NUMBER: _ClassVar[int]
@@ -44,11 +44,11 @@ class FromRank(_message.Message):
     departure: Departure
     next_view: NextView
     packet: Packet
-    hold: Hold
+    hold: StoreHold
     agent: Agent
     port_report: PortReport
     watcher: Watcher
-    stepping: Loop
+    loop_started: Loop
     lease: Lease
     status_request: StatusRequest
     report_request: ReportRequest
@@ -56,21 +56,21 @@ class FromRank(_message.Message):
     timings: Timings
     trace_request: TraceRequest
     trace_part: TracePart
-    def __init__(self, auth_request: _Optional[_Union[AuthRequest, _Mapping]] = ..., auth_response: _Optional[_Union[AuthResponse, _Mapping]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., stall_query: _Optional[_Union[StallQuery, _Mapping]] = ..., rank_state: _Optional[_Union[RankState, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., agent: _Optional[_Union[Agent, _Mapping]] = ..., port_report: _Optional[_Union[PortReport, _Mapping]] = ..., watcher: _Optional[_Union[Watcher, _Mapping]] = ..., stepping: _Optional[_Union[Loop, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., status_request: _Optional[_Union[StatusRequest, _Mapping]] = ..., report_request: _Optional[_Union[ReportRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., trace_request: _Optional[_Union[TraceRequest, _Mapping]] = ..., trace_part: _Optional[_Union[TracePart, _Mapping]] = ...) -> None: ...
+    def __init__(self, auth_request: _Optional[_Union[AuthRequest, _Mapping]] = ..., auth_response: _Optional[_Union[AuthResponse, _Mapping]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., stall_query: _Optional[_Union[StallQuery, _Mapping]] = ..., rank_state: _Optional[_Union[RankState, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[StoreHold, _Mapping]] = ..., agent: _Optional[_Union[Agent, _Mapping]] = ..., port_report: _Optional[_Union[PortReport, _Mapping]] = ..., watcher: _Optional[_Union[Watcher, _Mapping]] = ..., loop_started: _Optional[_Union[Loop, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., status_request: _Optional[_Union[StatusRequest, _Mapping]] = ..., report_request: _Optional[_Union[ReportRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., trace_request: _Optional[_Union[TraceRequest, _Mapping]] = ..., trace_part: _Optional[_Union[TracePart, _Mapping]] = ...) -> None: ...
 
 class ToRank(_message.Message):
-    __slots__ = ("greeting", "refusal", "listen", "formed", "probe", "stall_report", "departure", "next_view", "packet", "hold", "roll", "port_query", "spares", "lease", "ping", "slot", "auth_challenge", "job_status", "chunk", "page_link", "warning", "trace_order", "trace_part")
+    __slots__ = ("greeting", "refusal", "listen", "formed", "state_request", "stall_report", "departure", "next_view", "packet", "hold", "round_status", "port_query", "spares", "lease", "ping", "slot", "auth_challenge", "job_status", "chunk", "page_link", "warning", "trace_order", "trace_part")
     GREETING_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     LISTEN_FIELD_NUMBER: _ClassVar[int]
     FORMED_FIELD_NUMBER: _ClassVar[int]
-    PROBE_FIELD_NUMBER: _ClassVar[int]
+    STATE_REQUEST_FIELD_NUMBER: _ClassVar[int]
     STALL_REPORT_FIELD_NUMBER: _ClassVar[int]
     DEPARTURE_FIELD_NUMBER: _ClassVar[int]
     NEXT_VIEW_FIELD_NUMBER: _ClassVar[int]
     PACKET_FIELD_NUMBER: _ClassVar[int]
     HOLD_FIELD_NUMBER: _ClassVar[int]
-    ROLL_FIELD_NUMBER: _ClassVar[int]
+    ROUND_STATUS_FIELD_NUMBER: _ClassVar[int]
     PORT_QUERY_FIELD_NUMBER: _ClassVar[int]
     SPARES_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
@@ -87,13 +87,13 @@ class ToRank(_message.Message):
     refusal: Refusal
     listen: Listen
     formed: Formed
-    probe: Probe
+    state_request: StateRequest
     stall_report: StallReport
     departure: Departure
     next_view: NextView
     packet: Packet
-    hold: Hold
-    roll: Roll
+    hold: StoreHold
+    round_status: RoundStatus
     port_query: int
     spares: int
     lease: Lease
@@ -106,7 +106,7 @@ class ToRank(_message.Message):
     warning: str
     trace_order: TraceOrder
     trace_part: TracePart
-    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., listen: _Optional[_Union[Listen, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., stall_report: _Optional[_Union[StallReport, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[Hold, _Mapping]] = ..., roll: _Optional[_Union[Roll, _Mapping]] = ..., port_query: _Optional[int] = ..., spares: _Optional[int] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., ping: _Optional[_Union[Nothing, _Mapping]] = ..., slot: _Optional[_Union[Slot, _Mapping]] = ..., auth_challenge: _Optional[_Union[AuthChallenge, _Mapping]] = ..., job_status: _Optional[_Union[JobStatus, _Mapping]] = ..., chunk: _Optional[bytes] = ..., page_link: _Optional[str] = ..., warning: _Optional[str] = ..., trace_order: _Optional[_Union[TraceOrder, _Mapping]] = ..., trace_part: _Optional[_Union[TracePart, _Mapping]] = ...) -> None: ...
+    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., listen: _Optional[_Union[Listen, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., state_request: _Optional[_Union[StateRequest, _Mapping]] = ..., stall_report: _Optional[_Union[StallReport, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[StoreHold, _Mapping]] = ..., round_status: _Optional[_Union[RoundStatus, _Mapping]] = ..., port_query: _Optional[int] = ..., spares: _Optional[int] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., ping: _Optional[_Union[Nothing, _Mapping]] = ..., slot: _Optional[_Union[Slot, _Mapping]] = ..., auth_challenge: _Optional[_Union[AuthChallenge, _Mapping]] = ..., job_status: _Optional[_Union[JobStatus, _Mapping]] = ..., chunk: _Optional[bytes] = ..., page_link: _Optional[str] = ..., warning: _Optional[str] = ..., trace_order: _Optional[_Union[TraceOrder, _Mapping]] = ..., trace_part: _Optional[_Union[TracePart, _Mapping]] = ...) -> None: ...
 
 class Nothing(_message.Message):
     __slots__ = ()
@@ -153,13 +153,13 @@ class AuthResponse(_message.Message):
     def __init__(self, opening: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("user", "job", "rank", "world_size", "origin", "joiner", "host", "host_id", "pid", "process_age", "liveness_timeout", "max_message_size", "resume", "steps", "was_spare", "embedded", "is_named", "launch", "process", "asks_for_slot", "slot", "is_self_contained", "loop", "descent", "part", "is_from_init")
+    __slots__ = ("user", "job", "rank", "world_size", "origin", "join_id", "host", "host_id", "pid", "process_age", "liveness_timeout", "max_message_size", "resume", "steps", "was_spare", "embedded", "is_named", "launch", "process", "asks_for_slot", "slot", "is_self_contained", "loop", "descent", "part", "is_from_init")
     USER_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
-    JOINER_FIELD_NUMBER: _ClassVar[int]
+    JOIN_ID_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     HOST_ID_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -185,7 +185,7 @@ class Hello(_message.Message):
     rank: int
     world_size: int
     origin: str
-    joiner: int
+    join_id: int
     host: str
     host_id: int
     pid: int
@@ -206,7 +206,7 @@ class Hello(_message.Message):
     descent: Descent
     part: str
     is_from_init: bool
-    def __init__(self, user: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., origin: _Optional[str] = ..., joiner: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., process_age: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., max_message_size: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., steps: bool = ..., was_spare: bool = ..., embedded: bool = ..., is_named: bool = ..., launch: _Optional[str] = ..., process: _Optional[int] = ..., asks_for_slot: bool = ..., slot: _Optional[_Union[Slot, _Mapping]] = ..., is_self_contained: bool = ..., loop: _Optional[_Union[Loop, _Mapping]] = ..., descent: _Optional[_Union[Descent, _Mapping]] = ..., part: _Optional[str] = ..., is_from_init: bool = ...) -> None: ...
+    def __init__(self, user: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., origin: _Optional[str] = ..., join_id: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., process_age: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., max_message_size: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., steps: bool = ..., was_spare: bool = ..., embedded: bool = ..., is_named: bool = ..., launch: _Optional[str] = ..., process: _Optional[int] = ..., asks_for_slot: bool = ..., slot: _Optional[_Union[Slot, _Mapping]] = ..., is_self_contained: bool = ..., loop: _Optional[_Union[Loop, _Mapping]] = ..., descent: _Optional[_Union[Descent, _Mapping]] = ..., part: _Optional[str] = ..., is_from_init: bool = ...) -> None: ...
 
 class Loop(_message.Message):
     __slots__ = ("total", "max_size")
@@ -245,14 +245,14 @@ class Lease(_message.Message):
     def __init__(self, asked_at: _Optional[float] = ..., seconds: _Optional[float] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Resume(_message.Message):
-    __slots__ = ("attempt", "number", "peer_info", "view", "several_hosts", "epoch", "peeks", "launch", "lease_left")
+    __slots__ = ("attempt", "number", "peer_info", "view", "several_hosts", "epoch", "no_wait", "launch", "lease_left")
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     PEER_INFO_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
     SEVERAL_HOSTS_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
-    PEEKS_FIELD_NUMBER: _ClassVar[int]
+    NO_WAIT_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_FIELD_NUMBER: _ClassVar[int]
     LEASE_LEFT_FIELD_NUMBER: _ClassVar[int]
     attempt: bytes
@@ -261,10 +261,10 @@ class Resume(_message.Message):
     view: NextView
     several_hosts: bool
     epoch: int
-    peeks: bool
+    no_wait: bool
     launch: str
     lease_left: float
-    def __init__(self, attempt: _Optional[bytes] = ..., number: _Optional[int] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., view: _Optional[_Union[NextView, _Mapping]] = ..., several_hosts: bool = ..., epoch: _Optional[int] = ..., peeks: bool = ..., launch: _Optional[str] = ..., lease_left: _Optional[float] = ...) -> None: ...
+    def __init__(self, attempt: _Optional[bytes] = ..., number: _Optional[int] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., view: _Optional[_Union[NextView, _Mapping]] = ..., several_hosts: bool = ..., epoch: _Optional[int] = ..., no_wait: bool = ..., launch: _Optional[str] = ..., lease_left: _Optional[float] = ...) -> None: ...
 
 class Greeting(_message.Message):
     __slots__ = ("max_message_size", "epoch")
@@ -373,7 +373,7 @@ class Ranks(_message.Message):
     def __init__(self, bounds: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Wait(_message.Message):
-    __slots__ = ("group", "members", "sequence", "number", "parties", "call", "site", "closed", "gone", "blocks_rank", "entered", "changes_view", "seconds", "others", "to_peer", "is_confirmed", "regrouping", "counterparts", "is_unsure")
+    __slots__ = ("group", "members", "sequence", "number", "parties", "call", "site", "closed_peer", "peer_is_gone", "blocks_rank", "entered", "changes_view", "seconds", "others", "to_peer", "is_confirmed", "regrouping", "counterparts", "is_unsure")
     class EnteredEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -388,8 +388,8 @@ class Wait(_message.Message):
     PARTIES_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     SITE_FIELD_NUMBER: _ClassVar[int]
-    CLOSED_FIELD_NUMBER: _ClassVar[int]
-    GONE_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_PEER_FIELD_NUMBER: _ClassVar[int]
+    PEER_IS_GONE_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_RANK_FIELD_NUMBER: _ClassVar[int]
     ENTERED_FIELD_NUMBER: _ClassVar[int]
     CHANGES_VIEW_FIELD_NUMBER: _ClassVar[int]
@@ -407,8 +407,8 @@ class Wait(_message.Message):
     parties: Ranks
     call: str
     site: str
-    closed: int
-    gone: bool
+    closed_peer: int
+    peer_is_gone: bool
     blocks_rank: bool
     entered: _containers.ScalarMap[int, int]
     changes_view: bool
@@ -419,7 +419,7 @@ class Wait(_message.Message):
     regrouping: Regrouping
     counterparts: _containers.RepeatedCompositeFieldContainer[Counterpart]
     is_unsure: bool
-    def __init__(self, group: _Optional[int] = ..., members: _Optional[_Union[Ranks, _Mapping]] = ..., sequence: _Optional[int] = ..., number: _Optional[int] = ..., parties: _Optional[_Union[Ranks, _Mapping]] = ..., call: _Optional[str] = ..., site: _Optional[str] = ..., closed: _Optional[int] = ..., gone: bool = ..., blocks_rank: bool = ..., entered: _Optional[_Mapping[int, int]] = ..., changes_view: bool = ..., seconds: _Optional[float] = ..., others: _Optional[_Iterable[_Union[Wait, _Mapping]]] = ..., to_peer: bool = ..., is_confirmed: bool = ..., regrouping: _Optional[_Union[Regrouping, _Mapping]] = ..., counterparts: _Optional[_Iterable[_Union[Counterpart, _Mapping]]] = ..., is_unsure: bool = ...) -> None: ...
+    def __init__(self, group: _Optional[int] = ..., members: _Optional[_Union[Ranks, _Mapping]] = ..., sequence: _Optional[int] = ..., number: _Optional[int] = ..., parties: _Optional[_Union[Ranks, _Mapping]] = ..., call: _Optional[str] = ..., site: _Optional[str] = ..., closed_peer: _Optional[int] = ..., peer_is_gone: bool = ..., blocks_rank: bool = ..., entered: _Optional[_Mapping[int, int]] = ..., changes_view: bool = ..., seconds: _Optional[float] = ..., others: _Optional[_Iterable[_Union[Wait, _Mapping]]] = ..., to_peer: bool = ..., is_confirmed: bool = ..., regrouping: _Optional[_Union[Regrouping, _Mapping]] = ..., counterparts: _Optional[_Iterable[_Union[Counterpart, _Mapping]]] = ..., is_unsure: bool = ...) -> None: ...
 
 class Counterpart(_message.Message):
     __slots__ = ("peer", "channel", "count")
@@ -465,13 +465,15 @@ class StallQuery(_message.Message):
     sequence: int
     def __init__(self, final: bool = ..., sequence: _Optional[int] = ...) -> None: ...
 
-class Probe(_message.Message):
-    __slots__ = ("sequence", "thorough")
+class StateRequest(_message.Message):
+    __slots__ = ("sequence", "with_recorded", "thorough")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    WITH_RECORDED_FIELD_NUMBER: _ClassVar[int]
     THOROUGH_FIELD_NUMBER: _ClassVar[int]
     sequence: int
+    with_recorded: bool
     thorough: bool
-    def __init__(self, sequence: _Optional[int] = ..., thorough: bool = ...) -> None: ...
+    def __init__(self, sequence: _Optional[int] = ..., with_recorded: bool = ..., thorough: bool = ...) -> None: ...
 
 class RankState(_message.Message):
     __slots__ = ("sequence", "entered", "last_call", "stack", "transports", "own_frames", "handling", "wait", "recorded", "step", "activity", "messages", "is_torchs_rank")
@@ -572,14 +574,14 @@ class Departure(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., group: _Optional[int] = ..., completed: _Optional[_Mapping[int, int]] = ..., kind: _Optional[_Union[Departure.Kind, str]] = ..., blamed: _Optional[_Iterable[int]] = ..., cause: _Optional[str] = ..., secondary: bool = ..., next_step: _Optional[int] = ..., moves_on: bool = ...) -> None: ...
 
 class NextView(_message.Message):
-    __slots__ = ("group", "survivors", "lost", "id", "number", "term", "frontier", "earlier", "ended", "is_contested", "is_elastic", "newcomers", "step", "retries", "mismatch", "peers", "tasks")
+    __slots__ = ("group", "survivors", "lost", "id", "number", "term", "next_member_id", "earlier", "ended", "is_contested", "is_elastic", "newcomers", "step", "retries", "mismatch", "peers", "tasks")
     GROUP_FIELD_NUMBER: _ClassVar[int]
     SURVIVORS_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TERM_FIELD_NUMBER: _ClassVar[int]
-    FRONTIER_FIELD_NUMBER: _ClassVar[int]
+    NEXT_MEMBER_ID_FIELD_NUMBER: _ClassVar[int]
     EARLIER_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
     IS_CONTESTED_FIELD_NUMBER: _ClassVar[int]
@@ -596,7 +598,7 @@ class NextView(_message.Message):
     id: int
     number: int
     term: int
-    frontier: int
+    next_member_id: int
     earlier: _containers.RepeatedCompositeFieldContainer[Ranks]
     ended: Ranks
     is_contested: bool
@@ -607,7 +609,7 @@ class NextView(_message.Message):
     mismatch: str
     peers: _containers.RepeatedCompositeFieldContainer[PeerInfo]
     tasks: int
-    def __init__(self, group: _Optional[int] = ..., survivors: _Optional[_Union[Ranks, _Mapping]] = ..., lost: _Optional[_Union[Ranks, _Mapping]] = ..., id: _Optional[int] = ..., number: _Optional[int] = ..., term: _Optional[int] = ..., frontier: _Optional[int] = ..., earlier: _Optional[_Iterable[_Union[Ranks, _Mapping]]] = ..., ended: _Optional[_Union[Ranks, _Mapping]] = ..., is_contested: bool = ..., is_elastic: bool = ..., newcomers: _Optional[_Iterable[_Union[PeerInfo, _Mapping]]] = ..., step: _Optional[int] = ..., retries: _Optional[int] = ..., mismatch: _Optional[str] = ..., peers: _Optional[_Iterable[_Union[PeerInfo, _Mapping]]] = ..., tasks: _Optional[int] = ...) -> None: ...
+    def __init__(self, group: _Optional[int] = ..., survivors: _Optional[_Union[Ranks, _Mapping]] = ..., lost: _Optional[_Union[Ranks, _Mapping]] = ..., id: _Optional[int] = ..., number: _Optional[int] = ..., term: _Optional[int] = ..., next_member_id: _Optional[int] = ..., earlier: _Optional[_Iterable[_Union[Ranks, _Mapping]]] = ..., ended: _Optional[_Union[Ranks, _Mapping]] = ..., is_contested: bool = ..., is_elastic: bool = ..., newcomers: _Optional[_Iterable[_Union[PeerInfo, _Mapping]]] = ..., step: _Optional[int] = ..., retries: _Optional[int] = ..., mismatch: _Optional[str] = ..., peers: _Optional[_Iterable[_Union[PeerInfo, _Mapping]]] = ..., tasks: _Optional[int] = ...) -> None: ...
 
 class Packet(_message.Message):
     __slots__ = ("peer", "payload")
@@ -649,8 +651,8 @@ class Recorded(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., group: _Optional[str] = ..., entered: _Optional[int] = ..., calls: _Optional[_Iterable[_Union[Recorded.Call, _Mapping]]] = ..., first_pending: _Optional[int] = ...) -> None: ...
 
 class Timings(_message.Message):
-    __slots__ = ("seconds", "waited", "calls", "age", "places", "on_gpu")
-    class Place(_message.Message):
+    __slots__ = ("seconds", "waited", "calls", "age", "locations", "on_gpu")
+    class Location(_message.Message):
         __slots__ = ("frame", "library", "seconds")
         FRAME_FIELD_NUMBER: _ClassVar[int]
         LIBRARY_FIELD_NUMBER: _ClassVar[int]
@@ -663,15 +665,15 @@ class Timings(_message.Message):
     WAITED_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
     AGE_FIELD_NUMBER: _ClassVar[int]
-    PLACES_FIELD_NUMBER: _ClassVar[int]
+    LOCATIONS_FIELD_NUMBER: _ClassVar[int]
     ON_GPU_FIELD_NUMBER: _ClassVar[int]
     seconds: _containers.RepeatedScalarFieldContainer[float]
     waited: _containers.RepeatedScalarFieldContainer[float]
     calls: _containers.RepeatedScalarFieldContainer[int]
     age: float
-    places: _containers.RepeatedCompositeFieldContainer[Timings.Place]
+    locations: _containers.RepeatedCompositeFieldContainer[Timings.Location]
     on_gpu: bool
-    def __init__(self, seconds: _Optional[_Iterable[float]] = ..., waited: _Optional[_Iterable[float]] = ..., calls: _Optional[_Iterable[int]] = ..., age: _Optional[float] = ..., places: _Optional[_Iterable[_Union[Timings.Place, _Mapping]]] = ..., on_gpu: bool = ...) -> None: ...
+    def __init__(self, seconds: _Optional[_Iterable[float]] = ..., waited: _Optional[_Iterable[float]] = ..., calls: _Optional[_Iterable[int]] = ..., age: _Optional[float] = ..., locations: _Optional[_Iterable[_Union[Timings.Location, _Mapping]]] = ..., on_gpu: bool = ...) -> None: ...
 
 class TraceRequest(_message.Message):
     __slots__ = ("id", "seconds")
@@ -685,10 +687,10 @@ class TraceOrder(_message.Message):
     __slots__ = ("kind", "seconds", "most_calls")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
-        TELL_THE_TIME: _ClassVar[TraceOrder.Kind]
+        READ_CLOCK: _ClassVar[TraceOrder.Kind]
         START: _ClassVar[TraceOrder.Kind]
         STOP: _ClassVar[TraceOrder.Kind]
-    TELL_THE_TIME: TraceOrder.Kind
+    READ_CLOCK: TraceOrder.Kind
     START: TraceOrder.Kind
     STOP: TraceOrder.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
@@ -741,7 +743,7 @@ class TracePart(_message.Message):
     offset: TracePart.Offset
     def __init__(self, calls: _Optional[_Iterable[_Union[TracePart.Call, _Mapping]]] = ..., clock: _Optional[float] = ..., note: _Optional[str] = ..., is_last: bool = ..., rank: _Optional[int] = ..., process: _Optional[str] = ..., offset: _Optional[_Union[TracePart.Offset, _Mapping]] = ...) -> None: ...
 
-class Hold(_message.Message):
+class StoreHold(_message.Message):
     __slots__ = ("name", "epoch", "quota")
     NAME_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -855,7 +857,7 @@ class Round(_message.Message):
     number: int
     def __init__(self, id: _Optional[int] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., number: _Optional[int] = ...) -> None: ...
 
-class Roll(_message.Message):
+class RoundStatus(_message.Message):
     __slots__ = ("round", "changes", "closed", "reason")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
@@ -904,18 +906,18 @@ class JobStatus(_message.Message):
     def __init__(self, job: _Optional[str] = ..., stage: _Optional[str] = ..., world_size: _Optional[int] = ..., conclusions: _Optional[_Iterable[str]] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., continued: bool = ..., elastic: _Optional[_Union[ElasticStatus, _Mapping]] = ..., owner: _Optional[str] = ..., id: _Optional[int] = ..., waiting: _Optional[_Union[WaitingStatus, _Mapping]] = ...) -> None: ...
 
 class WaitingStatus(_message.Message):
-    __slots__ = ("seconds", "share", "straggler", "cost", "place")
+    __slots__ = ("seconds", "share", "straggler", "cost", "location")
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     SHARE_FIELD_NUMBER: _ClassVar[int]
     STRAGGLER_FIELD_NUMBER: _ClassVar[int]
     COST_FIELD_NUMBER: _ClassVar[int]
-    PLACE_FIELD_NUMBER: _ClassVar[int]
+    LOCATION_FIELD_NUMBER: _ClassVar[int]
     seconds: float
     share: float
     straggler: int
     cost: float
-    place: str
-    def __init__(self, seconds: _Optional[float] = ..., share: _Optional[float] = ..., straggler: _Optional[int] = ..., cost: _Optional[float] = ..., place: _Optional[str] = ...) -> None: ...
+    location: str
+    def __init__(self, seconds: _Optional[float] = ..., share: _Optional[float] = ..., straggler: _Optional[int] = ..., cost: _Optional[float] = ..., location: _Optional[str] = ...) -> None: ...
 
 class ElasticStatus(_message.Message):
     __slots__ = ("view", "step", "spares", "changes")

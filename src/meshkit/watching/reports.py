@@ -67,7 +67,7 @@ def _elastic(status: pb.ElasticStatus) -> dict[str, Any]:
 
 
 def _waiting(status: pb.WaitingStatus) -> dict[str, Any]:
-    straggler = {"rank": status.straggler, "cost": status.cost, "place": status.place}
+    straggler = {"rank": status.straggler, "cost": status.cost, "place": status.location}
     named = straggler if status.HasField("straggler") else None
     return {"seconds": status.seconds, "share": status.share, "straggler": named}
 

@@ -119,7 +119,7 @@ class Agents:
             self.master.tick(self.now)
             effects, self.master.effects[:] = list(self.master.effects), []
             for node, message in (effect for effect in effects if isinstance(effect, SendMessage)):
-                roll = self.rolls[node] = message.roll
+                roll = self.rolls[node] = message.round_status
                 if roll.round.id not in (0, self.states[node].round.id):
                     self.states[node].round.CopyFrom(roll.round)
                     self.tell(node, waiting=False)

@@ -114,14 +114,14 @@ class Handler(api.RendezvousHandler):
         warnings = WarningSchedule(self._settings.stall_warning)
         while True:
             agent.changed.clear()
-            roll, waited = agent.roll, time.monotonic() - started
-            if roll.round.id not in (0, agent.state.round.id):
-                return roll.round
+            status, waited = agent.round_status, time.monotonic() - started
+            if status.round.id not in (0, agent.state.round.id):
+                return status.round
             if agent.fatal:
                 raise api.RendezvousConnectionError(str(agent.fatal))
-            if roll.closed:
+            if status.closed:
                 raise api.RendezvousClosedError(f"the run '{printable(self._run_id)}' has ended")
-            reason = printable(roll.reason) if agent.disconnected_since is None else agent.outage_reason
+            reason = printable(status.reason) if agent.disconnected_since is None else agent.outage_reason
             if waited >= self._join_timeout:
                 raise api.RendezvousTimeoutError(f"gave up after {format_duration(waited)} (join_timeout): {reason}")
             if warnings.is_due(waited):
@@ -129,10 +129,10 @@ class Handler(api.RendezvousHandler):
             agent.changed.wait(0.1)
 
     def num_nodes_waiting(self) -> int:
-        return self._agent.roll.changes if self._agent.disconnected_since is None else 0
+        return self._agent.round_status.changes if self._agent.disconnected_since is None else 0
 
     def is_closed(self) -> bool:
-        return self._agent.state.closed or self._agent.roll.closed
+        return self._agent.state.closed or self._agent.round_status.closed
 
     def set_closed(self) -> None:
         self._agent.close()

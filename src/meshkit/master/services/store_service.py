@@ -44,7 +44,7 @@ class StoreService:
         self._unheld_since = dict.fromkeys(stores.epochs, 0.0)
         self._waiters: dict[tuple[str, str], set[asyncio.Event]] = {}  # by store and key
 
-    def hold(self, connection: int, hold: pb.Hold, now: float) -> pb.ToRank:
+    def hold(self, connection: int, hold: pb.StoreHold, now: float) -> pb.ToRank:
         """Lets a stream hold a store, which is made if need be. Returns the answer or the refusal."""
         name, epochs = hold.name, self.stores.epochs
         try:
@@ -70,7 +70,7 @@ class StoreService:
         self._held[connection] = name
         self._holders[name] += 1
         self._unheld_since.pop(name, None)
-        return pb.ToRank(hold=pb.Hold(name=name, epoch=epochs[name], quota=self.stores.quota))
+        return pb.ToRank(hold=pb.StoreHold(name=name, epoch=epochs[name], quota=self.stores.quota))
 
     def dropped(self, connection: int, now: float) -> None:
         if (name := self._held.pop(connection, None)) is not None:

@@ -47,7 +47,7 @@ class _Node:
     closed: bool = False
     is_stale: bool = False
     # The last message that it was sent on its stream.
-    told: pb.Roll | None = None
+    told: pb.RoundStatus | None = None
 
 
 class Runs:
@@ -68,7 +68,9 @@ class Runs:
         if not 0 < agent.min_nodes <= agent.max_nodes:
             raise ValueError(f"--nnodes={agent.min_nodes}:{agent.max_nodes} allows no round")
         if connection not in self._by_connection and self._outcomes.get(agent.round.id) is _RoundOutcome.CLOSED:
-            self._effects.append(SendMessage(connection, pb.ToRank(roll=pb.Roll(changes=1, closed=True))))
+            self._effects.append(
+                SendMessage(connection, pb.ToRank(round_status=pb.RoundStatus(changes=1, closed=True)))
+            )
             return
         if connection not in self._by_connection:
             if agent.run not in self.by_name:
@@ -201,15 +203,15 @@ class Run:
         changes = self._changes(running, waiting, now)
         reason = self._reason(running, waiting)
         for node in self.nodes.values():
-            roll = pb.Roll(round=node.round, closed=node.closed)
+            status = pb.RoundStatus(round=node.round, closed=node.closed)
             if node.is_stale:
-                roll.changes = 1
+                status.changes = 1
             elif not node.closed:
-                roll.changes = changes
-                roll.reason = reason if node.waiting else ""
-            if node.connection is not None and roll != node.told:
-                node.told = roll
-                self._effects.append(SendMessage(node.connection, pb.ToRank(roll=roll)))
+                status.changes = changes
+                status.reason = reason if node.waiting else ""
+            if node.connection is not None and status != node.told:
+                node.told = status
+                self._effects.append(SendMessage(node.connection, pb.ToRank(round_status=status)))
 
     def _forget_the_lost(self, now: float) -> None:
         connected_since = min((n.connected_at for n in self.nodes.values() if n.connection is not None), default=None)

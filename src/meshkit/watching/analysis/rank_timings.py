@@ -41,7 +41,7 @@ class RankTimings:
 
     def add(self, timings: pb.Timings, now: float) -> None:
         """Appends a report's periods. Raises ValueError for timings that no rank would send."""
-        numbers = [timings.age, *timings.seconds, *timings.waited, *(place.seconds for place in timings.places)]
+        numbers = [timings.age, *timings.seconds, *timings.waited, *(place.seconds for place in timings.locations)]
         is_whole = 0 < len(timings.seconds) == len(timings.waited) == len(timings.calls)
         if not (is_whole and min(numbers) >= 0 and math.isfinite(sum(numbers))):
             raise ValueError("its timings are malformed")
@@ -56,7 +56,7 @@ class RankTimings:
             self._times.append(max(time, self.end))
             self._waited.append(self._waited[-1] + waited)
             self._calls.append(self._calls[-1] + calls)
-        self._locations.append((start, time, pb.Timings(places=timings.places).SerializeToString()))
+        self._locations.append((start, time, pb.Timings(locations=timings.locations).SerializeToString()))
         while self._locations[0][1] < time - _LOCATIONS_KEPT:
             self._locations.popleft()
         outdated = bisect.bisect_left(self._times, time - _PERIODS_KEPT) - 1
@@ -82,7 +82,7 @@ class RankTimings:
             return {}
         shares: dict[LocationKey, float] = collections.defaultdict(float)
         for _, _, data in reports:
-            for location in pb.Timings.FromString(data).places:
+            for location in pb.Timings.FromString(data).locations:
                 shares[location.frame, location.library] += location.seconds / seconds
         return shares
 

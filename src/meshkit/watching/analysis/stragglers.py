@@ -101,7 +101,7 @@ class WaitingSummary(NamedTuple):
         if self.straggler:
             status.straggler = self.straggler.rank
             status.cost = self.straggler.cost
-            status.place = self.straggler.location
+            status.location = self.straggler.location
         return status
 
 

@@ -68,7 +68,7 @@ class WatchedJob(RunningJob):
         holder = self.members[hello.rank]
         if not holder.hello.pid:
             return bool(self.connected) or now - hello.process_age < self._dropped_at
-        if holder.hello.joiner == hello.joiner:
+        if holder.hello.join_id == hello.join_id:
             return True
         if holder.is_active:
             self._rivals[hello.rank] = (Member(hello.rank, hello), now)
@@ -161,7 +161,7 @@ class WatchedJob(RunningJob):
         return [member for member in self._waiters.values() if not member.is_silent]
 
     def _has_completed(self, wait: pb.Wait | None) -> bool:
-        """Whether a wait for messages, of which its rank is unsure, is over since all its peers have done their part."""
+        """Whether a wait for messages, of which its rank is unsure, is over since its peers have done their part."""
         return wait is not None and wait.is_unsure and not unmatched_peers(wait, self.members)
 
     def _unseen(self) -> list[int]:
@@ -196,9 +196,8 @@ class WatchedJob(RunningJob):
         """Whether only a rank that has finished can explain another's broken connection. Gloo does not wait for it."""
         return bool(self._finishers) and not (self.snapshot and self.snapshot.hangs)
 
-    def _survey_request(self, thorough: bool = False) -> pb.Probe:
-        """Returns a survey's request. In trouble it asks for the ranks' last calls, as any sequence but 0 does."""
-        return pb.Probe(sequence=1 if self._waiters or self.snapshot else 0, thorough=thorough)
+    def _survey_request(self, thorough: bool = False) -> pb.StateRequest:
+        return pb.StateRequest(with_recorded=bool(self._waiters or self.snapshot), thorough=thorough)
 
     def _set_wait(self, member: Member, wait: pb.Wait | None, now: float) -> None:
         if self._has_completed(wait):

@@ -164,7 +164,7 @@ class TraceCollector:
     async def _read_clock(self, rank: _TracedRank, known: pb.TracePart.Offset | None) -> pb.TracePart.Offset | None:
         """Reads a rank's clock once, and returns the offset that narrows what is `known`. None if it is silent."""
         asked_at = time.monotonic()
-        self._order(rank, pb.TraceOrder(kind=pb.TraceOrder.TELL_THE_TIME))
+        self._order(rank, pb.TraceOrder(kind=pb.TraceOrder.READ_CLOCK))
         answer = None
         while rank.unanswered:  # the last answer is to this question
             try:

@@ -92,13 +92,13 @@ class Sampler:
             case "greeting" if not (self._thread.ident or self._is_stopped):
                 with contextlib.suppress(RuntimeError):  # no more threads can start, and a job can do without
                     self._thread.start()
-            case "probe":
+            case "state_request":
                 self._report()
             case "warning":
                 warn(printable_lines(message.warning))
             case "trace_order":
                 self._send(pb.FromRank(trace_part=pb.TracePart(clock=time.monotonic())))
-                if message.trace_order.kind != pb.TraceOrder.TELL_THE_TIME:
+                if message.trace_order.kind != pb.TraceOrder.READ_CLOCK:
                     self._orders.put(message.trace_order)
 
     def stop(self) -> None:
@@ -199,7 +199,7 @@ class Sampler:
         with self._lock:
             if self._timings.seconds:
                 timings, self._timings = self._timings, pb.Timings()
-                timings.places.extend(most_frequent(self._ended_locations))
+                timings.locations.extend(most_frequent(self._ended_locations))
                 self._ended_locations.clear()
                 timings.age = time.monotonic() - self._ended_at
                 timings.on_gpu = self._calls.on_gpu

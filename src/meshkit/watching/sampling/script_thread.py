@@ -83,14 +83,14 @@ def location_of(innermost: FrameType) -> Location:
     return Location(_as_frame(library or innermost), None)
 
 
-def most_frequent(seconds: Mapping[Location, float]) -> list[pb.Timings.Place]:
+def most_frequent(seconds: Mapping[Location, float]) -> list[pb.Timings.Location]:
     """Returns the frames in which most time was spent, and the libraries' functions in which most was."""
     frames: dict[Location, float] = collections.defaultdict(float)
     for location, spent in seconds.items():
         frames[Location(location.frame, None)] += spent
     inside = {location: spent for location, spent in seconds.items() if location.library}
     return [
-        pb.Timings.Place(
+        pb.Timings.Location(
             frame=str(location.frame), library=_describe_library(location.library), seconds=found[location]
         )
         for found in (frames, inside)

@@ -48,7 +48,7 @@ _STORE_TIMEOUT = timedelta(seconds=30)
 _PASSWORD = "meshkit/watch/password"
 
 # The master's requests for the rank's state. A greeting comes as an empty one, and None only wakes the reader.
-Inbox = queue.SimpleQueue[pb.Probe | None]
+Inbox = queue.SimpleQueue[pb.StateRequest | None]
 
 
 class WatcherClient(ReconnectingClient):
@@ -88,12 +88,12 @@ class WatcherClient(ReconnectingClient):
         self._sampler.handle(message)
         if message.HasField("stall_report"):
             warn(printable_lines(message.stall_report.text))
-        elif message.HasField("probe"):
-            self._inbox.put(message.probe)
+        elif message.HasField("state_request"):
+            self._inbox.put(message.state_request)
         elif message.HasField("greeting"):
             self.refusal = ""
             self.greeted.set()
-            self._inbox.put(pb.Probe())
+            self._inbox.put(pb.StateRequest())
 
     def leave_at_exit(self, error: BaseException | None, how: str) -> None:
         """Does nothing, since the watcher has a goodbye to send, and then closes this itself."""

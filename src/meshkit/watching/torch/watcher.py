@@ -66,14 +66,14 @@ class Watcher:
         goodbye = None
         try:
             while self._ending is None:
-                probe = None
+                request = None
                 with contextlib.suppress(queue.Empty):
-                    probe = self._inbox.get(timeout=_INTERVAL)
+                    request = self._inbox.get(timeout=_INTERVAL)
                 if loader_workers.is_worker() and self._ending is None:
                     exits.unregister(self)
                     loader_workers.serve(self._script)
                 if self._connect() and self._ending is None:
-                    self._look(probe)
+                    self._look(request)
                 # The script may hang as it tidies up, so its exception is told at once.
                 if error := exits.uncaught():
                     self._ending = (error, "")
@@ -97,16 +97,16 @@ class Watcher:
             exits.hook_multiprocessing()
         return self._finder.world_size > 1
 
-    def _look(self, probe: pb.Probe | None) -> None:
+    def _look(self, request: pb.StateRequest | None) -> None:
         """Looks at the script, and tells the master if it has asked or if the rank's wait has changed."""
         finder, client, observer = self._finder, self._finder.client, self._observer
         wait = observer.look(finder.rank, finder.world_size)
-        if probe and probe.sequence:
-            observer.read_entries(at_any_cost=probe.thorough)
+        if request and request.with_recorded:
+            observer.read_entries(at_any_cost=request.thorough)
         for trouble in observer.troubles:
             self._warn_once(f"watch() {trouble}. It will explain a hang there by the ranks' stacks alone")
         has_changed = _differ(wait, self._reported_wait) or finder.is_torchs_rank != self._reported_as_rank
-        if client and (probe or has_changed):
+        if client and (request or has_changed):
             state = observer.state(wait)
             state.is_torchs_rank = finder.is_torchs_rank
             client.send(pb.FromRank(rank_state=state))
