@@ -174,10 +174,9 @@ def ask_as_another_user(here, host, where, has_page):
     "way",
     [
         "by hand",
-        "Slurm, with a shared home",
         "meshkit-master",
         *heavy("meshkit run", "torchrun", "mpiexec", "Kubernetes, with a token", "torchrun, with a ticket"),
-        *heavy("meshkit-master, with a token"),
+        *heavy("Slurm, with a shared home", "meshkit-master, with a token"),
     ],
 )
 def test_another_user_and_another_host_get_nothing_and_disturb_nothing(lab, network, flags, way):

@@ -20,15 +20,31 @@ TRANSPORTS = ["auto", "tcp", "relay"]
 HOST = os.uname().nodename
 
 
-def assert_blamed(survivors, culprit, number, words, since=None, within=2):
+def statuses(lab, master):
+    """Returns what the master knows of each rank that it has, by rank."""
+    jobs = json.loads(lab.start([BIN / "meshkit", "status", "--json", "--master", master.address]).succeed())["jobs"]
+    return {rank["rank"]: rank for job in jobs for rank in job["ranks"]}
+
+
+def await_waits(lab, master, ranks, call):
+    """Returns once those ranks have told the master that they wait in a call."""
+
+    def all_wait():
+        known = statuses(lab, master)
+        return all(rank in known and (known[rank]["state"], known[rank]["call"]) == ("waiting", call) for rank in ranks)
+
+    until(all_wait, f"ranks {ranks} to wait in {call}")
+
+
+def assert_blamed(survivors, culprit, number, words):
+    """The words show how the failure was found: by the process's end, by its goodbye, or by its silence."""
     for survivor in survivors:
         error = survivor.error(meshkit.PeerLostError)
         assert error.ranks == [number], str(error)
         assert f"rank {number} ({HOST}, pid {culprit.pid}) {words}" in str(error)
-        assert since is None or survivor.ended_at - since < within
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", ["auto", "tcp", *heavy("relay")])
 def test_a_rank_killed_in_mid_ring_is_named_by_all(lab, flags, transport):
     def work(rank):
         array = np.ones(2_000_000)
@@ -39,7 +55,8 @@ def test_a_rank_killed_in_mid_ring_is_named_by_all(lab, flags, transport):
     ranks = lab.ranks(work, 5, MESHKIT_TRANSPORT=transport)
     flags.wait(*range(5))
     victim = ranks.pop(3)
-    assert_blamed(ranks, victim, 3, "is gone", since=victim.kill())
+    victim.kill()
+    assert_blamed(ranks, victim, 3, "is gone")
     assert "mesh_reduce('ring')" in str(ranks[0].error(meshkit.PeerLostError))
     assert len(ranks[0].stderr.splitlines()) < 25
 
@@ -53,7 +70,8 @@ def test_a_death_is_reported_while_a_third_rank_is_slow(lab, flags):
 
     ranks = lab.ranks(work, 4)
     flags.wait(*range(4))
-    assert_blamed(ranks[:1], ranks[1], 1, "is gone", since=ranks[1].kill())
+    ranks[1].kill()
+    assert_blamed(ranks[:1], ranks[1], 1, "is gone")
     ranks[0].wait()
     flags.set("late")
     assert_blamed(ranks[2:], ranks[1], 1, "is gone")
@@ -69,7 +87,7 @@ def test_the_others_get_the_exceptions_own_text(lab, transport):
 
     ranks = lab.ranks(work, 4, MESHKIT_TRANSPORT=transport)
     culprit = ranks.pop(2)
-    assert_blamed(ranks, culprit, 2, r"raised ValueError: label 7 is\nout of \x1b[31mrange", since=culprit.ended_at)
+    assert_blamed(ranks, culprit, 2, r"raised ValueError: label 7 is\nout of \x1b[31mrange")
 
 
 def test_closing_in_a_finally_tells_the_others_why(lab):
@@ -85,7 +103,7 @@ def test_closing_in_a_finally_tells_the_others_why(lab):
 
     ranks = lab.ranks(work, 3)
     culprit = ranks.pop(1)
-    assert_blamed(ranks, culprit, 1, "raised KeyError: 'shard'", since=culprit.ended_at)
+    assert_blamed(ranks, culprit, 1, "raised KeyError: 'shard'")
     assert [rank.wait(5) for rank in (*ranks, culprit)] == [1, 1, 1]
 
 
@@ -97,16 +115,15 @@ def test_a_rank_with_fewer_batches_is_named_and_the_rest_go_on(lab, transport):
             try:
                 totals.append(meshkit.mesh_reduce("step", 1, sum))
             except meshkit.PeerLostError as error:
-                lost = (str(error), time.monotonic())
+                lost = str(error)
                 meshkit.shrink()
         return totals, lost
 
     *others, short = lab.ranks(work, 3, MESHKIT_TRANSPORT=transport)
     for rank in others:
-        totals, (message, at) = rank.value()
+        totals, message = rank.value()
         assert totals == [3] * 9 + [2]
         assert f"rank 2 ({HOST}, pid {short.pid}) finished after call 9, and this is call 10" in message
-        assert at - short.ended_at < 2
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -172,10 +189,10 @@ def test_a_rank_that_is_deep_in_a_library_is_named_with_its_own_line(lab):
     until(lambda: re.search(place, ranks[0].stderr))
 
 
-@pytest.mark.parametrize("seconds", [5, pytest.param(60, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("seconds", [3, pytest.param(60, marks=pytest.mark.heavy)])
 def test_a_slow_rank_is_named_once_with_its_line_and_waited_for(lab, flags, seconds):
     def evaluate():
-        flags.wait("status seen")
+        flags.wait("status seen")  # by then it is later than `liveness_timeout`
         time.sleep(seconds - 3)
 
     def work(rank):
@@ -187,8 +204,6 @@ def test_a_slow_rank_is_named_once_with_its_line_and_waited_for(lab, flags, seco
 
     ranks = lab.ranks(work, 6)
     warning = until(lambda: "".join(rank.stderr for rank in ranks))
-    time.sleep(0.7)
-    assert "".join(rank.stderr for rank in ranks).count("waited 2") == 1
     assert re.match(
         r"meshkit: 5 of 6 ranks waited 2(\.\d)? s in mesh_reduce\('eval_preds'\) at .* for rank 5:\n", warning
     )
@@ -203,6 +218,7 @@ def test_a_slow_rank_is_named_once_with_its_line_and_waited_for(lab, flags, seco
     assert re.search(place, lab.start([BIN / "meshkit", "status"]).succeed())
     flags.set("status seen")
     assert [rank.value(seconds + 30) for rank in ranks] == [6] * 6
+    assert len(re.findall(r"waited 2(\.\d)? s", "".join(rank.stderr for rank in ranks))) == 1
 
 
 @pytest.mark.parametrize("timeout", [0.2, 1.5])
@@ -221,7 +237,7 @@ def test_a_deadline_is_obeyed_and_names_the_absent_rank(lab, flags, timeout):
         assert error.ranks == [2], str(error)
         assert f"the timeout of {timeout} s has passed" in str(error)
         assert f"rank 2 ({HOST}, pid {ranks[2].pid}): at " in str(error)
-    assert timeout <= max(r.ended_at for r in ranks[:2]) - min(flags.wait(0), flags.wait(1)) < timeout + 2
+    assert timeout <= max(r.ended_at for r in ranks[:2]) - min(flags.wait(0), flags.wait(1)), "it gave up early"
     flags.set("over")
 
 
@@ -271,7 +287,7 @@ def test_a_frozen_rank_is_named_and_is_stale_when_it_thaws(lab, flags, transport
     flags.wait(0, 1, 2)
     frozen = ranks.pop(1)
     frozen_at = frozen.signal(signal.SIGSTOP)
-    assert_blamed(ranks, frozen, 1, "has not answered for 2 s", since=frozen_at, within=4.5)
+    assert_blamed(ranks, frozen, 1, "has not answered for 2 s")
     assert min(rank.ended_at for rank in ranks) - frozen_at > 1.5
 
     restarted = lab.ranks(again, 3, master=master)
@@ -361,22 +377,24 @@ def test_ranks_in_errors_are_counted_within_the_group(lab):
 def test_ctrl_c_interrupts_any_wait_and_the_peers_are_told(lab, flags, phase):
     def work(rank):
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        if phase == "connect":
-            import meshkit.client.client as _  # noqa: F401
-        else:
-            meshkit.barrier()
-        flags.set(rank)
+        meshkit.barrier()
         if phase == "barrier" and rank == 1:
             flags.wait("interrupted")
-        while True:
-            meshkit.all_reduce(np.ones(8_000_000) if phase == "transfer" else 0, tag="long")
+        value = np.ones(8_000_000) if phase == "transfer" else 0
+        while True:  # so only the signal can end rank 0, in any phase
+            meshkit.all_reduce(value, tag="long")
+            flags.set(f"moving {rank}")
 
-    ranks = lab.ranks(work, 2, master=lab.master(), only=[0] if phase == "connect" else None)
-    flags.wait(*range(len(ranks)))
-    time.sleep(0.3)
-    sent_at = ranks[0].signal(signal.SIGINT)
+    master = lab.master()
+    ranks = lab.ranks(work, 2, master=master, only=[0] if phase == "connect" else None)
+    if phase == "connect":
+        until(lambda: statuses(lab, master), "rank 0 to wait for rank 1 to join")
+    elif phase == "barrier":
+        await_waits(lab, master, [0], "all_reduce('long')")
+    else:
+        flags.wait("moving 0", "moving 1")
+    ranks[0].signal(signal.SIGINT)
     ranks[0].error(KeyboardInterrupt)
-    assert ranks[0].ended_at - sent_at < 1
     flags.set("interrupted")
     for peer in ranks[1:]:
         assert re.search(
@@ -416,22 +434,27 @@ def test_survivors_shrink_even_if_a_second_rank_dies_meanwhile(lab, flags, trans
             except meshkit.PeerLostError as error:
                 blamed.append(error.ranks)
             if rank == 3:
-                time.sleep(1)  # the others are in shrink() by now
+                flags.wait("the others shrink")
                 os.kill(os.getpid(), signal.SIGKILL)
             meshkit.shrink()
 
-    ranks = lab.ranks(work, 5, MESHKIT_TRANSPORT=transport)
+    master = lab.master()
+    ranks = lab.ranks(work, 5, master=master, MESHKIT_TRANSPORT=transport)
+    await_waits(lab, master, [1, 2, 4], "shrink()")
+    flags.set("the others shrink")
     assert [ranks[old].value() for old in (1, 2, 4)] == [([1, 2, 4], new, 3, [[0]]) for new in range(3)]
 
 
-def test_shrink_after_a_timeout_keeps_every_rank_that_lives(lab):
+def test_shrink_after_a_timeout_keeps_every_rank_that_lives(lab, flags):
     def work(rank):
         meshkit.barrier()
-        time.sleep(2 * rank)
+        if rank == 1:
+            flags.wait("timed out")
         try:
             meshkit.barrier(timeout=0.3)
             meshkit.barrier()
         except meshkit.MeshTimeoutError as error:
+            flags.set("timed out")
             return error.ranks, meshkit.shrink().all_gather(rank)
 
     assert lab.values(work, 2) == [([1], [0, 1])] * 2

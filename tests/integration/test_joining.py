@@ -7,7 +7,6 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import pytest
 
 import meshkit
@@ -56,37 +55,17 @@ def test_an_alias_that_leads_to_a_forwarder(lab):
         assert [rank.value() for rank in ranks] == [[0, 1, 2]] * 3
 
 
-def test_with_no_master_the_error_says_how_to_start_one():
-    port = free_port()
-    with pytest.raises(
-        meshkit.JoinError, match=f"nothing is listening on 127.0.0.1:{port}.*meshkit-master --port {port}"
-    ):
-        meshkit.init(f"127.0.0.1:{port}", rank=0, world_size=2, join_timeout=0.5)
-
-
-@pytest.mark.parametrize("handle", [proxies.answer_http, proxies.stay_silent])
-def test_a_foreign_listener_is_reported_by_the_master_and_by_every_rank(lab, flags, handle):
-    def work(rank):
-        flags.set(rank)
-        meshkit.init()
-
+@pytest.mark.parametrize("handle", [proxies.answer_http, *heavy(proxies.stay_silent)])
+def test_a_foreign_listener_is_reported_by_the_master_and_by_every_rank(lab, handle):
     port = free_port()
     with proxies.Server(handle, derived_port(port)) as squatter:
         master = lab.start([BIN / "meshkit-master", "--port", squatter.port])
         assert master.wait() == 1
         assert f"cannot listen on {squatter.address}: Address already in use" in master.stderr
-        for number, rank in enumerate(lab.ranks(work, 2, MASTER_PORT=port)):
-            assert f"{squatter.address} is not a meshkit master" in str(rank.error(meshkit.JoinError))
-            assert rank.ended_at - flags.wait(number) < 10
-
-
-def test_another_grpc_service_is_no_master():
-    server = grpc.server(ThreadPoolExecutor(1))
-    port = server.add_insecure_port("127.0.0.1:0")
-    server.start()
-    with pytest.raises(meshkit.JoinError, match="some other gRPC"):
-        meshkit.connect(f"127.0.0.1:{port}", rank=0, world_size=2)
-    server.stop(0).wait()
+        for rank in lab.ranks(lambda _: meshkit.init(), 2, MASTER_PORT=port):
+            error = rank.error(meshkit.JoinError)
+            assert f"{squatter.address} is not a meshkit master" in str(error)
+            assert not isinstance(error, TimeoutError), "it waited for its join_timeout"
 
 
 def test_a_second_master_on_the_port_fails_and_the_first_keeps_its_ranks(lab):

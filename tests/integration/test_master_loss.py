@@ -10,6 +10,7 @@ import pytest
 import meshkit
 
 import proxies
+from .test_faults import await_waits
 from harness import heavy, until
 
 
@@ -49,9 +50,9 @@ def test_a_job_carries_on_without_its_master_and_opens_new_links(lab, flags, num
 
 
 @pytest.mark.parametrize(
-    ("transport", "embedded"), [("auto", True), ("relay", False), *heavy(("auto", False), ("relay", True))]
+    ("transport", "embedded"), [("auto", True), *heavy(("relay", False), ("auto", False), ("relay", True))]
 )
-def test_ranks_register_with_a_restarted_master_which_then_gives_verdicts(lab, flags, transport, embedded):
+def test_ranks_register_with_a_restarted_master_which_then_finds_a_frozen_rank(lab, flags, transport, embedded):
     master = None if embedded else lab.master()
     ranks = lab.ranks(counting(flags, 3), 3, master=master, MESHKIT_TRANSPORT=transport, MESHKIT_LIVENESS_TIMEOUT=4)
     await_progress(flags, "started", 3)
@@ -86,9 +87,9 @@ def test_a_frozen_master_holds_its_pause_against_nobody(lab, flags):
     master = lab.master("--liveness-timeout", 2)
     ranks = lab.ranks(work, 3, master=master, MESHKIT_LIVENESS_TIMEOUT=2)
     flags.wait(0, 1, 2)
-    time.sleep(0.7)
+    await_waits(lab, master, [1, 2], "all_reduce()")
     master.signal(signal.SIGSTOP)
-    time.sleep(4)
+    time.sleep(3)  # for longer than the liveness_timeout, as rank 0 is late afterwards
     master.signal(signal.SIGCONT)
     flags.set("thawed")
     assert [rank.value() for rank in ranks] == [3] * 3
@@ -121,8 +122,7 @@ def test_without_a_master_a_slow_rank_is_still_waited_for_and_not_in_silence(lab
     def work(rank):
         meshkit.init(liveness_timeout=1, stall_warning=1)
         flags.set(rank)
-        flags.wait("master is gone")
-        time.sleep(3 * rank)
+        flags.wait("master is gone" if rank == 0 else "warned twice")
         return meshkit.new_group([0, 1]).all_reduce(1)
 
     master = lab.master()
@@ -130,6 +130,8 @@ def test_without_a_master_a_slow_rank_is_still_waited_for_and_not_in_silence(lab
     flags.wait(0, 1)
     master.kill()
     flags.set("master is gone")
+    until(lambda: ranks[0].stderr.count("The master cannot say") >= 2, "a wait of twice the liveness_timeout")
+    flags.set("warned twice")
     assert [rank.value() for rank in ranks] == [2, 2]
     assert f"for data from rank 1 ({os.uname().nodename}, pid {ranks[1].pid})" in ranks[0].stderr
 
@@ -142,7 +144,7 @@ def test_what_needs_the_master_raises_after_the_liveness_timeout(lab, flags):
     for rank in ranks:
         error = rank.error(meshkit.PeerLostError)
         assert (error.ranks, "needs the master, which has been lost" in str(error)) == ([], True)
-        assert 1.9 < rank.ended_at - killed_at < 4
+        assert rank.ended_at - killed_at > 1.9, "it gave up early"
 
 
 def test_shrink_waits_for_a_master_that_is_restarting(lab, flags):

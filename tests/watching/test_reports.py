@@ -24,7 +24,7 @@ FORMAT_1 = {
 
 def test_format_1_opens_is_what_is_written_and_is_described():
     report = reports.decode(json.dumps(FORMAT_1 | {"a later field": 1}).encode(), "")
-    details = [reports.Details(["barrier()"], "raised E")]
+    details = [reports.RankDetails(["barrier()"], "raised E")]
     made = reports.make(reports.as_status(report), reports.time_of(report), "rank 0 (a, pid 7) raised E", [0], details)
     assert made | {"meshkit": "0.2.0"} == FORMAT_1 | {"owner": ""}
     manual = (ROOT / "docs/watching.md").read_text()
@@ -55,3 +55,10 @@ def test_the_default_folder_follows_xdg(monkeypatch):
     for state, expected in [("/state", "/state/meshkit"), ("relative", "/home/someone/.local/state/meshkit")]:
         monkeypatch.setenv("XDG_STATE_HOME", state)
         assert str(reports.folder(None)) == expected
+
+
+def test_a_report_that_is_withdrawn_while_the_folder_is_read_is_passed_over(tmp_path, monkeypatch):
+    kept = tmp_path / reports.name_for(reports.time_of(FORMAT_1))
+    reports.write(kept, FORMAT_1)
+    monkeypatch.setattr(reports, "_reports_in", lambda folder: [kept, folder / "withdrawn.json"])
+    assert reports.newest(tmp_path) == FORMAT_1

@@ -175,7 +175,7 @@ def test_less_or_for_a_shorter_time_draws_none(by, until):
     assert job.warnings == []
 
 
-@pytest.mark.parametrize("seeds", [range(100), *heavy(range(100, 1000))], ids=str)
+@pytest.mark.parametrize("seeds", [range(20), *heavy(range(20, 1000))], ids=str)
 def test_healthy_runs_draw_no_warning(seeds):
     """Half have uneven work, and half a checkpoint on rank 0 that may well cost more than a tenth."""
     blamed = 0

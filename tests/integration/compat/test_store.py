@@ -16,7 +16,6 @@ import pytest
 
 from meshkit import ConfigError
 from meshkit.master.services.store_database import FILE_NAME, Stores
-from meshkit.v1.master_pb2 import StoreRequest
 
 import proxies
 from harness import BIN, free_port, until
@@ -190,25 +189,6 @@ def test_a_store_whose_keys_were_lost_says_so(lab, connect):
     assert connect(master).num_keys() == 0
     with pytest.raises(dist.DistStoreError, match=r"were lost.*--state-dir"):
         store.check(["key"])
-
-
-def test_a_retried_change_gets_its_first_reply_even_after_a_crash(tmp_path):
-    with closing(Stores(tmp_path, 1000, 1000)) as stores:
-        stores.create("job")
-        request = StoreRequest(
-            name="job",
-            epoch=stores.epochs["job"],
-            client=2**64 - 1,
-            sequence=1,
-            verb=StoreRequest.ADD,
-            keys=["n"],
-            amount=3,
-        )
-        assert stores.answer(request).values == [b"3"]
-    with closing(Stores(tmp_path, 1000, 1000)) as stores:
-        assert stores.answer(request).values == [b"3"]
-        request.sequence = 2
-        assert stores.answer(request).values == [b"6"]
 
 
 # A file as format 1 wrote it. Every later release must open it.

@@ -43,7 +43,7 @@ class World:
         self._numbers = itertools.count(1)
         self.survivors = {}  # attempt, group: the list that was given out
         self.findings = []
-        self.verdicts = 0
+        self.aborts = 0
         self.messages = 0
         self.restart()
 
@@ -140,7 +140,7 @@ class World:
                 rank.fate = "refused"
                 self.disconnect(rank)
             case "departure":
-                self.hear_verdict(rank, message.departure)
+                self.hear_abort(rank, message.departure)
             case "next_view":
                 self.regroup(rank, message.next_view)
             case "state_request" if rank.fate == "alive":
@@ -149,9 +149,9 @@ class World:
             case "stall_report":
                 self.findings.append(message.stall_report.text)
 
-    def hear_verdict(self, rank, departure):
-        self.verdicts += 1
-        assert rank.wait and protocol.blocks(departure, rank.wait), "a verdict answers a wait"
+    def hear_abort(self, rank, departure):
+        self.aborts += 1
+        assert rank.wait and protocol.blocks(departure, rank.wait), "an abort answers a wait"
         for number in departure.blamed:
             blamed = self.peers(rank)[number]
             assert blamed.fate != "alive" or blamed.was_frozen, "no sound rank is blamed"
@@ -219,7 +219,7 @@ class World:
     "seeds", [range(20), pytest.param(range(20, 1000), marks=[pytest.mark.heavy, pytest.mark.timeout(600)])]
 )
 def test_random_histories_keep_the_invariants_and_leave_nobody_waiting_for_the_dead(seeds):
-    verdicts = regroupings = 0
+    aborts = regroupings = 0
     for seed in seeds:
         print("seed", seed)
         world = World(seed)
@@ -239,8 +239,8 @@ def test_random_histories_keep_the_invariants_and_leave_nobody_waiting_for_the_d
             world.disconnect(rank)
         world.advance(LIVENESS + 2)
         assert world.master.is_idle and not world.master._seats and not world.master._welcomes
-        verdicts, regroupings = verdicts + world.verdicts, regroupings + len(world.survivors)
-    assert verdicts > len(seeds) < regroupings
+        aborts, regroupings = aborts + world.aborts, regroupings + len(world.survivors)
+    assert aborts > len(seeds) < regroupings
 
 
 def formed_job(size):
@@ -309,7 +309,7 @@ def test_a_rank_that_times_out_first_is_not_missing_for_the_next(has_left):
         assert [" for rank 2:" in finding for finding in world.findings] == [True]
 
 
-def test_one_waiters_closed_link_is_no_verdict_for_another():
+def test_one_waiters_closed_link_does_not_abort_another():
     world, (sound, cut_off, ahead) = formed_job(3)
     members = pack_ranks(range(3))
     cut_off.wait = pb.Wait(group=1, members=members, parties=members, sequence=1, number=1, closed_peer=ahead.rank)
@@ -378,3 +378,49 @@ def test_a_joiner_that_missed_its_welcome_gets_it_again():
     world.disconnect(ranks[1])
     world.connect(ranks[1])
     assert ranks[1].formed == welcome
+
+
+def refusals(master):
+    messages = [effect.message for effect in master.effects if isinstance(effect, SendMessage)]
+    return [message.refusal.reason for message in messages if message.HasField("refusal")]
+
+
+def test_a_death_that_a_waiter_has_seen_aborts_all_waiters_in_the_next_tick():
+    world, (witness, other, killed) = formed_job(3)
+    killed.fate = "killed"
+    world.disconnect(killed)
+    world.start_waiting(other)
+    members = pack_ranks(range(3))
+    witness.wait = pb.Wait(group=1, members=members, parties=members, sequence=1, number=1)
+    witness.wait.closed_peer, witness.wait.peer_is_gone = killed.rank, True
+    world.send(witness, wait=witness.wait)
+    world.advance(TICK)
+    reasons = [rank.memory[0]["departure"] for rank in (witness, other)]
+    assert [(reason.kind, reason.blamed) for reason in reasons] == [(pb.Departure.DIED, [2])] * 2
+
+
+def test_a_rank_that_has_left_the_loop_keeps_its_stream_when_its_last_timings_come():
+    master, limits = Master(1 << 20), {"liveness_timeout": LIVENESS, "max_message_size": 1 << 20}
+    for rank in range(2):
+        hello = pb.Hello(job="a", rank=rank, world_size=2, join_id=rank + 1, pid=rank + 1, steps=True, **limits)
+        master.receive(rank, "there", pb.FromRank(hello=hello), 0)
+    for rank in range(2):
+        master.receive(rank, "there", pb.FromRank(peer_info=pb.PeerInfo()), 0)
+    (job,) = master.jobs
+    for rank in range(2):
+        wait = pb.Wait(group=job.views.last.id, members=pack_ranks([0, 1]), parties=pack_ranks([0, 1]))
+        wait.changes_view = True
+        wait.regrouping.CopyFrom(pb.Regrouping(step=5, at_most=2, is_leaving=rank == 1))
+        master.receive(rank, "there", pb.FromRank(wait=wait), 1)
+    master.tick(1)
+    assert list(RankSet(job.views.last.survivors)) == [0]
+    master.receive(1, "there", pb.FromRank(timings=pb.Timings(seconds=[1], waited=[0], calls=[1])), 2)
+    assert (refusals(master), job.connected) == ([], 2)
+
+
+def test_a_watcher_whose_rank_is_outside_its_world_is_refused():
+    master = Master(1 << 20)
+    hello = pb.Hello(job="a", rank=5, world_size=2, liveness_timeout=LIVENESS, max_message_size=1 << 20)
+    hello.resume.view.next_member_id = 6
+    master.receive(0, "there", pb.FromRank(watcher=pb.Watcher(hello=hello, stall_warning=1)), 0)
+    assert (len(refusals(master)), master.jobs) == (1, [])

@@ -1,0 +1,21 @@
+"""The schedule of repeated warnings."""
+
+import math
+
+import pytest
+
+from meshkit.text import WarningSchedule
+
+
+@pytest.mark.parametrize(
+    ("arguments", "times"),
+    [((30,), [30, 60, 120]), ((30, 2), [2, 30, 60, 120]), ((40, 50), [40, 80, 160]), ((math.inf,), [])],
+)
+def test_warnings_come_at_doubling_times(arguments, times):
+    schedule = WarningSchedule(*arguments)
+    assert [waited for waited in range(200) if schedule.is_due(waited)] == times
+
+
+def test_a_process_that_was_frozen_makes_up_for_no_warning():
+    schedule = WarningSchedule(1)
+    assert [schedule.is_due(waited) for waited in (100, 101, 200)] == [True, False, True]
