@@ -424,3 +424,16 @@ def test_a_watcher_whose_rank_is_outside_its_world_is_refused():
     hello.resume.view.next_member_id = 6
     master.receive(0, "there", pb.FromRank(watcher=pb.Watcher(hello=hello, stall_warning=1)), 0)
     assert (len(refusals(master)), master.jobs) == (1, [])
+
+
+def test_a_frozen_rank_is_lost_one_liveness_timeout_after_it_was_last_heard():
+    world, (waiter, frozen) = formed_job(2)
+    world.advance(TICK)
+    frozen.fate, frozen.was_frozen = "frozen", True
+    world.start_waiting(waiter)
+    world.advance(LIVENESS - 2)
+    world.disconnect(frozen)  # it has not answered the pings
+    world.advance(2 - TICK)
+    assert waiter.memory == []
+    world.advance(TICK)
+    assert (waiter.memory[0]["departure"].kind, waiter.memory[0]["departure"].blamed) == (pb.Departure.LOST, [1])

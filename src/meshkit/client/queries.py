@@ -16,6 +16,8 @@ _TIMEOUT = 10.0
 
 
 class MasterStatus(NamedTuple):
+    """A master's answer to `meshkit status`."""
+
     jobs: list[pb.JobStatus]
     # Empty if the master serves no page.
     page_link: str

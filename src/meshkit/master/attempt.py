@@ -105,8 +105,8 @@ class Attempt(RunningJob):
             self.watch_ports()
 
     @property
-    def is_fenced(self) -> bool:
-        """Whether a next view needs a quorum. See `view_history`."""
+    def uses_quorum(self) -> bool:
+        """Whether another master could carry the job on, so that quorums must keep their views apart."""
         return bool(self.elastic) or self.is_movable
 
     @property
@@ -169,12 +169,12 @@ class Attempt(RunningJob):
         if not self.absent:
             self._discard_needless_snapshot()
             self.views.on_all_present()
-        if self.is_fenced:
+        if self.uses_quorum:
             self._watch_port(member)
         if member.peer_info.behind_proxy and not self._has_proxy:
             self._has_proxy = True
             for other in self.absent.values():
-                if not other.hello.pid:  # this master has not seen it, but it will have come the same way
+                if not other.has_registered:  # this master has not seen it, but it will have come the same way
                     other.peer_info.behind_proxy = True
                     other.next_port_probe = now + RECONNECT_GRACE
 
@@ -300,7 +300,7 @@ class Attempt(RunningJob):
         for member in self.in_view:
             if member.connection is not None:
                 self._watch_port(member)
-            elif not member.hello.pid:
+            elif not member.has_registered:
                 member.next_port_probe = self.started_at + RECONNECT_GRACE
 
     def check_ranks(self, *sets: pb.Ranks, one: int = 0) -> None:
@@ -373,7 +373,7 @@ class Attempt(RunningJob):
         Where a quorum keeps views apart, the word of a rank that was cut off need not cost a connected one.
         """
         is_about_now = departure.group in (WHOLE_JOB, self.views.last.id)
-        return not self.is_fenced or (member.connection is None and is_about_now)
+        return not self.uses_quorum or (member.connection is None and is_about_now)
 
     def _record(self, item: TimedDeparture, now: float) -> None:
         """Records a departure, and marks the stalls that it blocks."""
@@ -413,7 +413,8 @@ class Attempt(RunningJob):
                         self._give_up_on(member, now)
 
     def _give_up_on(self, member: Member, now: float) -> None:
-        # That includes a rank that has come here, if its stream broke before the greeting.
+        """Loses an absent rank, unless it may still be looking for this master, or this master has no quorum."""
+        # A rank that has been here may be searching too, if its stream broke before the greeting.
         may_be_searching = self.is_movable and not member.caught_up and member.port_state in (None, PortState.OPEN)
         if may_be_searching and now < self.started_at + self.liveness + 2 * TAKEOVER_TIMEOUT:
             return  # it may be waiting at another master, which will get no majority

@@ -4,6 +4,7 @@ A rank is absent once its stream has ended without a goodbye. Liveness is HTTP/2
 GIL, so a stream ends at once if the process dies, and within `liveness_timeout` if it freezes or is cut off.
 
 - If its port then refuses, the process is gone, and the rank is lost after a second.
+- The same holds if its port is hidden, as by a firewall, and its stream has ended soon after its last message.
 - Otherwise it is lost `liveness_timeout` after it was last heard.
 - If the rank that waits for it was away too, the fault may be the master's, so the time counts from that one's return.
 - Behind a proxy, the end of a stream proves nothing and the master may be unable to reach the port. There a waiting
@@ -80,9 +81,14 @@ class Member:
     answered_at: float = -math.inf
 
     @property
+    def has_registered(self) -> bool:
+        """Whether this master has ever had a hello from it."""
+        return bool(self.hello.pid)
+
+    @property
     def process(self) -> str:
         """Its host and pid, for messages."""
-        if not self.hello.pid:
+        if not self.has_registered:
             return "not registered"
         return f"{printable(self.hello.host, 255)}, pid {self.hello.pid}"
 

@@ -194,7 +194,7 @@ def _may_have_rank(member: Member, hello: pb.Hello) -> bool:
     if hello.rank < 0 or hello.was_spare or member.hello.process == hello.process:
         return False
     slot = member.hello.slot
-    return not member.hello.pid or (slot.HasField("rank") and slot.rank == hello.rank)
+    return not member.has_registered or (slot.HasField("rank") and slot.rank == hello.rank)
 
 
 def _incompatibility(spare: pb.Hello, member: pb.Hello) -> str:
@@ -211,7 +211,7 @@ def _incompatibility(spare: pb.Hello, member: pb.Hello) -> str:
 
 
 def _check_replacement(hello: pb.Hello, members: Iterable[Member]) -> None:
-    """Raises ValueError for a rank of what may be a second launch, which was given the first one's meeting place."""
+    """Raises ValueError for a rank of what may be a second launch, which was given the first one's MASTER_PORT."""
     if not hello.HasField("descent") or hello.rank < 0:
         return
     for member in members:

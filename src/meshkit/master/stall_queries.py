@@ -22,6 +22,8 @@ _MOST_RANKS_NAMED = 1024
 
 @dataclasses.dataclass
 class _PendingQuery:
+    """The questions about one call, while its survey is under way."""
+
     survey: Survey
     # By the rank that has asked: whether it is about to give up.
     is_final: dict[int, bool] = dataclasses.field(default_factory=dict)

@@ -53,7 +53,7 @@ class Views:
 
     def is_stale(self, rank: int, known: pb.NextView) -> bool:
         """Whether the job has gone on without a rank whose last view is `known`."""
-        return self._attempt.is_fenced and not follows(rank, known, self.last)
+        return self._attempt.uses_quorum and not follows(rank, known, self.last)
 
     def lacks_quorum(self) -> bool:
         """Whether the active members are too few to carry the job on."""
@@ -74,13 +74,13 @@ class Views:
         attempt = self._attempt
         if not self._history.is_behind(view):
             return True
-        if attempt.is_fenced and attempt.connected and view.group != self.last.id:
+        if attempt.uses_quorum and attempt.connected and view.group != self.last.id:
             return False
         fits = all(RankSet(ranks).fits(view.next_member_id) for ranks in (view.survivors, view.lost, *view.earlier))
         if not (fits and attempt.launch_size <= view.next_member_id <= MAX_WORLD_SIZE):
             raise ValueError("it names a rank outside the job")
         self._history.view = view
-        if attempt.is_fenced:
+        if attempt.uses_quorum:
             self._next[view.group] = view
             self._enter(view, now)
             attempt.watch_ports()
@@ -90,7 +90,7 @@ class Views:
         """Takes in a view of any group, which a rank repeats after it has registered again."""
         attempt = self._attempt
         self.adopt(view, now)
-        if view.id and attempt.is_fenced:
+        if view.id and attempt.uses_quorum:
             if view.id != self.last.id and view.number >= self.last.number:
                 raise ValueError("it is in another view than the job")  # it comes back, and says so in its hello
             return
@@ -130,7 +130,7 @@ class Views:
 
     def roster(self) -> list[pb.PeerInfo]:
         """Returns the addresses of the last view's members."""
-        return [member.peer_info for member in self._attempt.in_view if member.hello.pid]
+        return [member.peer_info for member in self._attempt.in_view if member.has_registered]
 
     def stop(self, stall: Stall, reason: str, now: float) -> None:
         """Tells the ranks that ask for a view that there will be none."""
@@ -151,7 +151,7 @@ class Views:
         is_confirmed = any(wait.is_confirmed for wait in waits)
         if elastic and not elastic.drop_repeat_offender(stall, now):
             return None
-        if attempt.is_fenced and not self._has_quorum(stall, set(stall.waiters), is_confirmed, now):
+        if attempt.uses_quorum and not self._has_quorum(stall, set(stall.waiters), is_confirmed, now):
             return None
         view = self._view_of_waiters(stall)
         view.id = View.of(last).next(RankSet(view.survivors)).id
@@ -161,7 +161,7 @@ class Views:
                 return None
             # Two masters may give one id to different newcomers. Their views must never be taken for each other.
             view.id = int.from_bytes(self._random_bytes(8), "little") or 1
-        may_live = attempt.is_fenced and not all(self._has_ended(member.rank) for member in dropped)
+        may_live = attempt.uses_quorum and not all(self._has_ended(member.rank) for member in dropped)
         view.is_contested = last.is_contested or (may_live and not attempt.is_movable)
         self._history.advance(view, self._has_ended, is_confirmed)
         self._knows_history = True

@@ -190,7 +190,7 @@ def _describe(member: Member, liveness: float) -> str:
         if member.departure.kind != pb.Departure.FINISHED and state and state.own_frames:
             return f"{cause}, at {printable(state.own_frames[0])}"
         return cause
-    if not member.hello.pid:
+    if not member.has_registered:
         return "has not been heard from: it has not started, has not reached watch(), or cannot reach the master"
     if member.connection is None:
         return member.loss(liveness).cause

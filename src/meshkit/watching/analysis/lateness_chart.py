@@ -14,6 +14,8 @@ _FULL = 0.3
 
 
 class Cell(NamedTuple):
+    """One rank's lateness in five seconds."""
+
     # Counted from the oldest.
     column: int
     lateness: float
@@ -21,6 +23,8 @@ class Cell(NamedTuple):
 
 
 class LatenessChart(NamedTuple):
+    """The rows of one job's chart."""
+
     # By rank, its cells that have been measured.
     rows: dict[int, list[Cell]]
     # The number of ranks without a row. A large job shows those that have been latest.

@@ -123,7 +123,7 @@ class Postmortems:
 
 
 def _vanished_by(member: Member, time: float) -> bool:
-    return bool(member.hello.pid) and member.connection is None and not member.departure and member.dropped_at <= time
+    return member.has_registered and member.connection is None and not member.departure and member.dropped_at <= time
 
 
 def _report(

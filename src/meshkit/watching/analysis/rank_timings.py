@@ -41,7 +41,7 @@ class RankTimings:
 
     def add(self, timings: pb.Timings, now: float) -> None:
         """Appends a report's periods. Raises ValueError for timings that no rank would send."""
-        numbers = [timings.age, *timings.seconds, *timings.waited, *(place.seconds for place in timings.locations)]
+        numbers = [timings.age, *timings.seconds, *timings.waited, *(each.seconds for each in timings.locations)]
         is_whole = 0 < len(timings.seconds) == len(timings.waited) == len(timings.calls)
         if not (is_whole and min(numbers) >= 0 and math.isfinite(sum(numbers))):
             raise ValueError("its timings are malformed")

@@ -66,7 +66,7 @@ class WatchedJob(RunningJob):
     def includes(self, hello: pb.Hello, now: float) -> bool:
         """Whether a process belongs here, and not to a later launch. Raises ValueError if its rank is in use."""
         holder = self.members[hello.rank]
-        if not holder.hello.pid:
+        if not holder.has_registered:
             return bool(self.connected) or now - hello.process_age < self._dropped_at
         if holder.hello.join_id == hello.join_id:
             return True
@@ -166,7 +166,7 @@ class WatchedJob(RunningJob):
 
     def _unseen(self) -> list[int]:
         """Returns the ranks that have never connected."""
-        return [member.rank for member in self.members if not member.hello.pid]
+        return [member.rank for member in self.members if not member.has_registered]
 
     def _other_sizes(self) -> list[WatchedJob]:
         """Returns the jobs of this launch's ranks that have given torch another world size."""
