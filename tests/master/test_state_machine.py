@@ -238,7 +238,7 @@ def test_random_histories_keep_the_invariants_and_leave_nobody_waiting_for_the_d
             rank.fate = "killed"
             world.disconnect(rank)
         world.advance(LIVENESS + 2)
-        assert world.master.is_idle and not world.master._seats and not world.master._welcomes
+        assert world.master.is_idle and not world.master._registry.streams and not world.master._registry.welcomes
         aborts, regroupings = aborts + world.aborts, regroupings + len(world.survivors)
     assert aborts > len(seeds) < regroupings
 
@@ -356,8 +356,8 @@ def test_a_join_that_times_out_blames_only_those_that_never_came():
 
 @pytest.mark.parametrize("first_ends", [True, False])
 def test_a_process_that_joins_anew_may_overtake_the_end_of_its_first_stream(first_ends):
-    def answer(connection, joiner, now):
-        hello = pb.Hello(job="a", world_size=2, join_id=joiner, process=7)
+    def answer(connection, join_id, now):
+        hello = pb.Hello(job="a", world_size=2, join_id=join_id, process=7)
         hello.max_message_size, hello.liveness_timeout = 1 << 20, LIVENESS
         master.receive(connection, "there", pb.FromRank(hello=hello), now)
         return master.effects[-1]

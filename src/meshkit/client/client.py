@@ -277,7 +277,7 @@ class Client:
     async def _probe_for_master(self, stream: MasterStream, peer: int) -> None:
         assert self.connections is not None
         alive = await self.connections.probe(peer, self.settings.liveness_timeout / 4)
-        refused = alive is False and not self.connections.is_walled_off(peer)
+        refused = alive is False and not self.connections.is_behind_firewall(peer)
         stream.send(pb.FromRank(port_report=pb.PortReport(rank=peer, open=alive is True, refused=refused)))
 
     def _rank_state(self, sequence: int, error: BaseException | None = None) -> pb.RankState:
