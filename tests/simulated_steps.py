@@ -287,7 +287,7 @@ class Rank(simulation.Rank):
                 case client.ProbePeer(peer, _):
                     self.watchdog.on_probe(peer, world.probe(self.host, self.peers[peer]), world.now)
                 case client.AbortWait(wait, departure):
-                    wait.call.scope.queue.reporter.aborts.append((wait, departure))
+                    wait.group.aborts.append((wait, departure))
 
     def leave(self, error):
         self.outcome = error or "finished"

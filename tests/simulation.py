@@ -20,7 +20,7 @@ from meshkit.client import actions as client
 from meshkit.client.membership import Membership
 from meshkit.client.watchdog import TICK, Watchdog
 from meshkit.collectives.view_change import change_view
-from meshkit.core.call import COLLECTIVE, RECEIVE, SEND, VIEW_CHANGE, Call
+from meshkit.core.call import COLLECTIVE, RECEIVE, SEND, VIEW_CHANGE, Call, TimeoutMode, ViewChange
 from meshkit.core.driver import Driver, WaitReporter
 from meshkit.core.group_state import GroupState
 from meshkit.core.topology import Topology
@@ -58,7 +58,7 @@ class Group:
         self.reporter = WaitReporter(self.state, lambda waits: rank.watchdog.set_waits(view.id, waits))
         self.driver = Driver(self.state, self.reporter, refuse=None)
         self.topology = Topology(view.members.index(rank.id), view.members)
-        self.scope = types.SimpleNamespace(queue=self, topology=self.topology)
+        self.scope = types.SimpleNamespace(turns=self, state=self.state, topology=self.topology)
         self.complete = self.state.complete
 
     def begin(self, call):
@@ -66,8 +66,12 @@ class Group:
         return True
 
     def call(self, kind, sequence, verb, peers=()):
-        call = Call(self.scope, sequence, verb, "")
-        call.kind, call.peers, call.site, call.can_refuse = kind, peers, Site("train.py", 1), False
+        call = (
+            ViewChange(self.scope, sequence, verb, "", None)
+            if kind is VIEW_CHANGE
+            else Call(self.scope, sequence, verb, "", kind)
+        )
+        call.peers, call.site, call.can_refuse = peers, Site("train.py", 1), False
         return call
 
 
@@ -151,7 +155,7 @@ class Rank:
     def _poll(self, sequence, source, has_timeout):
         call = self._receive(sequence, source)
         if has_timeout:
-            call.timeout, call.deadline, call.polls = 0.5, self.world.now + 0.5, True
+            call.timeout, call.deadline, call.timeout_mode = 0.5, self.world.now + 0.5, TimeoutMode.POLLS
         try:
             return (yield call)
         except MeshTimeoutError:
@@ -169,7 +173,7 @@ class Rank:
             state.completed[sequence] = number
             return value
 
-        call.steps, call.may_expire = steps(), True
+        call.steps, call.timeout_mode = steps(), TimeoutMode.FAILS_ALONE
         return call
 
     def _post(self, call, value, targets, sources):
@@ -203,7 +207,7 @@ class Rank:
                 driver = self.group.driver
                 driver.apply_aborts()
                 if not call.done:
-                    driver.check(call)
+                    driver.end_if_refused(call)
                 if not call.done and (not call.blocked_on or any_ready(call.blocked_on)):
                     driver.advance(call)
                 if not call.done:
@@ -248,7 +252,7 @@ class Rank:
                     self.watchdog.on_probe(peer, world.ranks[peer].fate in ("alive", "frozen"), world.now)
                 case client.AbortWait(wait, departure):
                     self._note_verdict(wait, departure)
-                    wait.call.scope.queue.reporter.aborts.append((wait, departure))
+                    wait.group.aborts.append((wait, departure))
 
     def _note_verdict(self, wait, departure):
         self.verdict = departure

@@ -109,6 +109,7 @@ __all__ = [
     "world_size",
 ]
 
+# The module that defines each name. All other names are in `world`.
 _HOMES = {
     "CONCAT": "values.rows",
     **dict.fromkeys(["SUM", "MEAN", "MIN", "MAX", "PROD"], "values.ops"),

@@ -10,7 +10,7 @@ E = TypeVar("E", bound="MeshError")
 
 
 class MeshError(RuntimeError):
-    """Base of meshkit's errors. `ranks` lists the ranks at fault, where known."""
+    """The base of meshkit's errors. `ranks` lists the ranks at fault, where known."""
 
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)

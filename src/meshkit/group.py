@@ -1,4 +1,14 @@
-"""`Group`: some ranks, and the verbs that they call together."""
+"""`Group`: some ranks, and the verbs that they call together.
+
+Every collective verb has the same shape:
+
+1. If the call is small and common, `_plans` has a plan for it, and `_replay` makes it in one fast round. That is
+   optional, and only saves time.
+2. Otherwise `_call` makes a `Call`, a function in `collectives/` gives its steps, and `_run` drives those to the end.
+   For the verbs that NCCL can serve too, `_backend` chooses that function.
+
+A verb checks its arguments in its steps, and not here. A failure there reaches all ranks, so that none is left waiting.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +24,11 @@ from typing import Any, Literal, TypeVar, overload
 from meshkit.collectives import allgather, assert_same, autograd, concat, gather_rows, reducing, rooted
 from meshkit.collectives.opening import refuse_call
 from meshkit.collectives.planner import Planner
-from meshkit.core.call import Call, Steps
+from meshkit.collectives.plans import Replayer
 from meshkit.errors import ConfigError, MeshError, PayloadError
 from meshkit.process.no_compile import no_compile
 from meshkit.process.unwinding import as_failure, failure_under_way
 from meshkit.runtime.communicator import Communicator
-from meshkit.runtime.replayer import Replayer
 from meshkit.text import describe_ending
 from meshkit.values import tensors
 from meshkit.values.ops import SUM, Op
@@ -30,20 +39,26 @@ Timeout = float | None
 
 
 class Group:
-    """Get one from `init`, `connect`, `new_group` or `shrink`. One thread uses it at a time.
+    """Some ranks that make calls together. Get one from `init`, `connect`, `new_group` or `shrink`.
 
-    Every member must make the same calls in the same order. No verb changes its argument unless its
-    name ends in `_`. `timeout` is in seconds; without one, live ranks are waited for.
+    One thread uses it at a time. Every member must make the same calls in the same order. No verb changes its
+    argument unless its name ends in `_`. `timeout` is in seconds; without one, live ranks are waited for.
     """
 
     def __init__(self, communicator: Communicator, owns_job: bool) -> None:
+        # Whether closing the group leaves the job.
         self._owns_job = owns_job
         self._bind(communicator)
 
     def _bind(self, communicator: Communicator) -> None:
         self._communicator = communicator
-        self._call, self._run, self._backend = communicator.collective, communicator.queue.run, communicator.backend_for
-        self._plans, self._replay = Planner(communicator.scope), Replayer(communicator).run
+        # These are bound once, since a small call would notice each further lookup.
+        self._call = communicator.collective
+        self._run = communicator.run
+        self._backend = communicator.backend_for
+        self._plans = Planner(communicator.scope)
+        self._replay = Replayer(communicator.scope, communicator.queue, communicator.collective).run
+        # How often `new_group` has been given each set of ranks; and the groups that `rendezvous` has made.
         self._subgroups_made: collections.Counter[tuple[int, ...]] = collections.Counter()
         self._replica_groups: dict[tuple[int, ...], Group] = {}
         # A group that is dropped gives up its links.
@@ -54,19 +69,19 @@ class Group:
         return f"<meshkit.Group: rank {self.rank()} of {self.world_size()}>"
 
     def rank(self) -> int:
-        """This process's number within the group."""
+        """Returns this process's number within the group."""
         return self._communicator.topology.rank
 
     def world_size(self) -> int:
-        """The number of members."""
+        """Returns the number of members."""
         return self._communicator.topology.size
 
     def local_rank(self) -> int:
-        """This process's number among the members on its host."""
+        """Returns this process's number among the members on its host."""
         return self._communicator.local_rank
 
     def local_world_size(self) -> int:
-        """The number of members on this host."""
+        """Returns the number of members on this host."""
         return self._communicator.local_size
 
     # ---- Any values ----
@@ -129,13 +144,9 @@ class Group:
         timeout: Timeout = None,
     ) -> list[bytes]:
         """Returns every member's payload, in rank order. With `replicas`, only those ranks call."""
-        group, chosen = self, [] if replicas is None else list(replicas)
-        if chosen and len(ranks := self._checked_members(chosen, "replicas")) < self.world_size():
-            if ranks not in self._replica_groups:
-                self._replica_groups[ranks] = subgroup_of(self, ranks, "replicas")
-            group = self._replica_groups[ranks]
+        group = self._group_of_replicas([] if replicas is None else list(replicas))
         call = group._call("rendezvous", tag, timeout)
-        return group._run(call, _gather_bytes(call, payload))
+        return group._run(call, allgather.gather_bytes(call, payload))
 
     @no_compile
     def barrier(self, tag: str = "", *, timeout: Timeout = None) -> None:
@@ -156,6 +167,8 @@ class Group:
         return self._run(call, self._backend(call, x).all_gather(call, x))
 
     def _differentiable_gather(self, x: Any, tag: str, timeout: Timeout) -> list[Any]:
+        """Gathers a tensor for autograd. Each pass has a verb of its own, so that it cannot pair with another."""
+
         def gather(verb: str, tensor: Any) -> list[Any]:
             call = self._call(verb, tag, timeout)
             return self._run(call, self._backend(call, tensor).all_gather(call, tensor))
@@ -239,7 +252,7 @@ class Group:
 
     @no_compile
     def reduce(self, x: Any, *, root: int = 0, op: Op | str = "sum", tag: str = "", timeout: Timeout = None) -> Any:
-        """As `all_reduce` on the root. Returns None elsewhere."""
+        """Returns the elementwise reduction on the root, and None elsewhere."""
         if plan := self._plans.reduction("reduce", x, op, root):
             return self._replay(plan, x, tag, timeout)
         call = self._call("reduce", tag, timeout)
@@ -301,7 +314,7 @@ class Group:
 
     @no_compile
     def new_group(self, ranks: Iterable[int]) -> Group:
-        """A group of some members, numbered in ascending order. Only they call this, and it does not block."""
+        """Returns a group of some members, numbered in ascending order. Only they call it, and it does not block."""
         members = self._checked_members(ranks, "ranks")
         self._subgroups_made[members] += 1
         return subgroup_of(self, members, self._subgroups_made[members])
@@ -310,7 +323,7 @@ class Group:
     def shrink(self, *, tag: str = "", timeout: Timeout = None) -> Group:
         """After a loss, returns a densely numbered group of the members that live. All of them must call.
 
-        It takes this group's place. Survivors may differ by one completed call.
+        It replaces this group. Survivors may differ by one completed call.
         """
         old = self._communicator
         if old.client and old.client.membership.is_looping:
@@ -333,7 +346,19 @@ class Group:
     ) -> None:
         close_group(self, as_failure(error))
 
+    def _group_of_replicas(self, replicas: list[int]) -> Group:
+        """Returns the group in which those ranks meet. It is made on first use, and closed with this one."""
+        if not replicas:
+            return self
+        ranks = self._checked_members(replicas, "replicas")
+        if len(ranks) == self.world_size():
+            return self
+        if ranks not in self._replica_groups:
+            self._replica_groups[ranks] = subgroup_of(self, ranks, "replicas")
+        return self._replica_groups[ranks]
+
     def _checked_members(self, ranks: Iterable[int], name: str) -> tuple[int, ...]:
+        """Returns the argument called `name` as sorted ranks, which must include this one."""
         try:
             members = tuple(sorted(map(operator.index, ranks)))
         except TypeError:
@@ -401,11 +426,3 @@ def planned_all_reduce(group: Group) -> tuple[Callable[[Any, str], Any], Callabl
     `find(value, op)` gives a plan or None, and `replay(plan, value, tag, timeout)` makes the call.
     """
     return group._plans.all_reduce_, group._replay
-
-
-def _gather_bytes(call: Call, payload: object) -> Steps[list[bytes]]:
-    if isinstance(payload, str):
-        payload = payload.encode()
-    if not isinstance(payload, (bytes, bytearray, memoryview)):
-        raise PayloadError(f"the payload must be bytes, not {type(payload).__name__}. all_gather takes any value")
-    return (yield from allgather.all_gather(call, bytes(payload)))

@@ -1,4 +1,8 @@
-"""The default group, and the module-level functions that act on it."""
+"""The default group, and the module-level functions that act on it.
+
+The default group is joined on first use, or by `init`. Until then, `rank()` and the like answer from the launcher's
+environment. A process that a running job has yet to admit holds a reservation, which tells it its rank.
+"""
 
 from __future__ import annotations
 
@@ -28,45 +32,53 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class _Seat:
-    """One rank's default group. A process has one, or under torch_xla one for each ordinal."""
+class _RankState:
+    """One rank's default group, and how it was joined. A process has one, or under torch_xla one for each ordinal."""
 
     def __init__(self, shares_process: bool) -> None:
         self.lock = threading.RLock()
         self.default: Group | None = None
         # Why a join on first use failed. To join again unasked would pair this rank's next call with others' first.
         self.failure: MeshError | None = None
-        # From a query that has found the job running, until the process enters it.
+        # It is held from a query that has found the job running, until the process enters the job.
         self.reservation: Reservation | None = None
         self.reserved_with: Settings | None = None
-        self._shares_process, self._is_joining = shares_process, False
+        self._shares_process = shares_process
+        self._is_joining = False
         self._joined_with: tuple[Settings, Launch] | None = None
-        self._place: dict[str, str] = {}
-        # Stands in while no other rank is in sight. It is never the default, since some may yet appear.
+        # The launcher's variables as they were at the join.
+        self._launch_variables: dict[str, str] = {}
+        # A world of one that stands in while no other rank is in sight. It is never the default: some may yet appear.
         self._alone: tuple[Settings, Group] | None = None
 
-    def adopt(self, settings: Settings, launch: Launch, patience: float | None = None) -> Group | None:
-        """Returns None only for a query, which has then got a reservation."""
+    def join(self, settings: Settings, launch: Launch, patience: float | None = None) -> Group | None:
+        """Joins the job, and returns the default group. A query that gets a reservation instead returns None."""
         if self._is_joining:  # the lock keeps other threads out
             raise MeshError(
                 "a signal handler has interrupted this rank as it joins, and no call can be made before that"
             )
-        if launch.detected and not launch.provisional:
-            try:
-                self._is_joining = True
-                slot = self.reservation.slot if self.reservation else None
-                joined = join_or_reserve(settings, launch, patience, slot=slot)
-            finally:
-                self._is_joining = False
-            if isinstance(joined, Reservation):
-                self.reservation, self.reserved_with = joined, settings
-                return None
-            self.default, self._joined_with, self._alone = Group(joined, owns_job=True), (settings, launch), None
-            self._place = place_in_environment()
-            self._cancel_reservation()
-            if self._shares_process:  # to poll would hold the GIL, which the awaited rank needs
-                joined.queue.policy.set(polls=False, spins=False)
-            return self.default
+        if not launch.detected or launch.provisional:
+            return self._world_of_one(settings, launch)
+        try:
+            self._is_joining = True
+            slot = self.reservation.slot if self.reservation else None
+            joined = join_or_reserve(settings, launch, patience, slot=slot)
+        finally:
+            self._is_joining = False
+        if isinstance(joined, Reservation):
+            self.reservation = joined
+            self.reserved_with = settings
+            return None
+        self.default = Group(joined, owns_job=True)
+        self._joined_with = (settings, launch)
+        self._alone = None
+        self._launch_variables = place_in_environment()
+        self._cancel_reservation()
+        if self._shares_process:  # to poll would hold the GIL, which the awaited rank needs
+            joined.queue.policy.set(polls=False, spins=False)
+        return self.default
+
+    def _world_of_one(self, settings: Settings, launch: Launch) -> Group:
         check_alone(launch, settings)
         self.default = None
         if self._alone is None or self._alone[0] != settings or not communicator_of(self._alone[1]).is_open:
@@ -74,19 +86,19 @@ class _Seat:
         return self._alone[1]
 
     def group(self, timeout: object, adapt: Callable[[Settings, Launch], Launch] | None) -> Group | None:
-        """The default group, which is joined on first use. `adapt` says what that use is."""
+        """Returns the default group, and joins it on first use. `adapt` adds to the launch what that use is."""
         with self.lock:
             if self.default:
                 return self.default
             if self.failure:
                 raise self.failure.with_traceback(None)
-            settings, launch = self.current()
+            settings, launch = self.read_environment()
             patience = settings.timeout
             if timeout is not None:
                 with interrupts.suppress(ConfigError):  # the call itself refuses it, and tells the other ranks
                     patience = checked_timeout(timeout)
             try:
-                return self.adopt(settings, adapt(settings, launch) if adapt else launch, patience)
+                return self.join(settings, adapt(settings, launch) if adapt else launch, patience)
             except BaseException as error:
                 if isinstance(error, JoinError):
                     self._note_failure(str(error), error.ranks)
@@ -99,46 +111,49 @@ class _Seat:
         self.failure = JoinError(message, ranks)
 
     def _cancel_reservation(self) -> None:
-        reservation, self.reservation, self.reserved_with = self.reservation, None, None
+        reservation = self.reservation
+        self.reservation = self.reserved_with = None
         if reservation:
             reservation.client.leave(None)
 
-    def current(self) -> tuple[Settings, Launch]:
-        """What the environment says now, under the keywords of an `init` that has joined no job."""
-        settings = Settings.load({}, keeping=self.reserved_with or (self._alone[0] if self._alone else None))
+    def read_environment(self) -> tuple[Settings, Launch]:
+        """Returns what the environment says now. The keywords of an `init` that has joined no job still apply."""
+        earlier = self.reserved_with or (self._alone[0] if self._alone else None)
+        settings = Settings.load({}, keeping=earlier)
         return settings, detect_with_ordinals(settings)
 
     def check_unchanged(self, wanted: Settings) -> None:
+        """Raises if a further `init` asks for something other than what has been joined."""
         assert self._joined_with is not None
         settings, launch = self._joined_with
         in_force = {**vars(settings), "rank": launch.rank, "world_size": launch.world_size, "job": launch.job}
-        changed = [name for name, source in wanted.sources.items() if source == name]
-        changed = [name for name in changed if getattr(wanted, name) != in_force[name]]
-        changed += [name for name, value in self._place.items() if os.environ.get(name, value) != value]
+        keywords = [name for name, source in wanted.sources.items() if source == name]
+        changed = [name for name in keywords if getattr(wanted, name) != in_force[name]]
+        changed += [name for name, value in self._launch_variables.items() if os.environ.get(name, value) != value]
         if changed:
             raise ConfigError(
                 f"meshkit has already joined with another {changed[0]}. "
                 "Call init() before the first verb, or shutdown() first, or connect() for a second group"
             )
 
-    def vacate(self) -> None:
+    def leave(self) -> None:
         with self.lock:
-            groups = [self.default, self._alone and self._alone[1]]
+            groups = [self.default, self._alone[1] if self._alone else None]
             self.default = self._alone = self.failure = None
             self._cancel_reservation()
         for group in filter(None, groups):
             group.close()
 
 
-_process = _Seat(shares_process=False)
-_ordinals: dict[int, _Seat] = {}
+_process = _RankState(shares_process=False)
+_ordinals: dict[int, _RankState] = {}
 
 
-def _seat() -> _Seat:
+def _own_state() -> _RankState:
     ordinal = thread_ordinal()
     if ordinal is None:
         return _process
-    return _ordinals.get(ordinal) or _ordinals.setdefault(ordinal, _Seat(shares_process=True))
+    return _ordinals.get(ordinal) or _ordinals.setdefault(ordinal, _RankState(shares_process=True))
 
 
 def _configure(arguments: dict[str, Any]) -> tuple[Settings, Launch]:
@@ -172,24 +187,25 @@ def init(
     **settings: Any,
 ) -> Group:
     """Joins now, and not on first use. Returns the default group. Calling it again changes nothing."""
-    seat = _seat()
-    with seat.lock:
+    state = _own_state()
+    with state.lock:
         arguments = {"master": master, "rank": rank, "world_size": world_size, "job": job, **settings}
         wanted, launch = _configure(arguments)
-        if seat.default is not None and communicator_of(seat.default).is_open:
-            seat.check_unchanged(wanted)
-            return seat.default
-        if seat.reservation:
-            seat.reserved_with = Settings.load(arguments, keeping=seat.reserved_with)
-            return _GroupToBe()
+        if state.default is not None and communicator_of(state.default).is_open:
+            state.check_unchanged(wanted)
+            return state.default
+        if state.reservation:
+            state.reserved_with = Settings.load(arguments, keeping=state.reserved_with)
+            return _PendingGroup()
         may_be_newcomer = rundir.RESPAWNS in os.environ or bool(launch.is_named and wanted.master)
         launch = dataclasses.replace(launch, for_init=may_be_newcomer)
-        group, seat.failure = seat.adopt(wanted, launch), None
-        return group or _GroupToBe()
+        group = state.join(wanted, launch)
+        state.failure = None
+        return group or _PendingGroup()
 
 
-class _GroupToBe(Group):
-    """Stands for the default group, in a process that a running job has yet to admit."""
+class _PendingGroup(Group):
+    """A stand-in for the default group, in a process that a running job has yet to admit."""
 
     def __init__(self) -> None:
         pass
@@ -213,7 +229,7 @@ class _GroupToBe(Group):
 
 
 def group_for_steps(total: int | None, may_grow: bool) -> Group:
-    """The default group. If this is the first call, the process may enter a running job."""
+    """Returns the default group for `steps()`. If this is its first use, the process may enter a running job."""
 
     def for_steps(settings: Settings, launch: Launch) -> Launch:
         launch = dataclasses.replace(launch, total=total)
@@ -229,72 +245,76 @@ def group_for_steps(total: int | None, may_grow: bool) -> Group:
 
 
 def default_group(timeout: object = None, adapt: Callable[[Settings, Launch], Launch] | None = None) -> Group:
-    """`timeout` is that of the call which needs the group."""
-    group = _seat().group(timeout, adapt)
+    """Returns the default group, and joins it if need be. `timeout` is that of the call which needs the group."""
+    group = _own_state().group(timeout, adapt)
     assert group is not None
     return group
 
 
 def has_joined() -> bool:
-    return _seat().default is not None
+    return _own_state().default is not None
 
 
 def has_launcher() -> bool:
-    seat = _seat()
-    return seat.default is not None or seat.current()[1].detected
+    """Returns whether this process is in a job, or its environment names one."""
+    state = _own_state()
+    return state.default is not None or state.read_environment()[1].detected
 
 
 @no_compile
 def shutdown() -> None:
     """Leaves the job. It is optional, since an exiting process leaves by itself. A later call joins anew."""
-    _seat().vacate()
+    _own_state().leave()
 
 
 @no_compile
 def shrink(*, tag: str = "", timeout: float | None = None) -> Group:
     """After a loss, makes a densely numbered group of the survivors the default, and returns it."""
-    seat, group = _seat(), default_group(timeout)
-    if group is not seat.default:
+    state = _own_state()
+    group = default_group(timeout)
+    if group is not state.default:  # a world of one
         return group
-    seat.default = group.shrink(tag=tag, timeout=timeout)
-    return seat.default
+    state.default = group.shrink(tag=tag, timeout=timeout)
+    return state.default
 
 
 @no_compile
 def _query(name: str) -> int:
-    """The launcher's answer needs no join."""
-    seat = _seat()
-    if seat.default is not None:
-        return int(getattr(seat.default, name)())
-    launch = seat.current()[1]
+    """Returns `rank`, `world_size`, `local_rank` or `local_world_size`. It joins only if the launcher does not say."""
+    state = _own_state()
+    if state.default is not None:
+        return int(getattr(state.default, name)())
+    launch = state.read_environment()[1]
     forks.hold(launch.variables)
-    if not seat.reservation:
-        if (known := getattr(launch, name)) is not None:
+    if not state.reservation:
+        known = getattr(launch, name)
+        if known is not None:
             return int(known)
-        if group := seat.group(None, lambda settings, launch: dataclasses.replace(launch, for_query=True)):
+        group = state.group(None, lambda settings, launch: dataclasses.replace(launch, for_query=True))
+        if group:
             return int(getattr(group, name)())
-    assert seat.reservation is not None
-    slot = seat.reservation.slot
+    assert state.reservation is not None
+    slot = state.reservation.slot
     return max(launch.world_size, slot.rank + 1) if name == "world_size" else int(getattr(slot, name))
 
 
 def rank() -> int:
-    """This process's number within the default group."""
+    """Returns this process's number within the default group."""
     return _query("rank")
 
 
 def world_size() -> int:
-    """The number of ranks in the default group."""
+    """Returns the number of ranks in the default group."""
     return _query("world_size")
 
 
 def local_rank() -> int:
-    """This process's number among the ranks on its host."""
+    """Returns this process's number among the ranks on its host."""
     return _query("local_rank")
 
 
 def local_world_size() -> int:
-    """The number of ranks on this host."""
+    """Returns the number of ranks on this host."""
     return _query("local_world_size")
 
 
@@ -304,6 +324,7 @@ def _group_for_call(timeout: object) -> Group:
 
 
 def _on_default(method: Callable[Concatenate[Group, P], T]) -> Callable[P, T]:
+    """Returns the module-level function that calls a method on the default group."""
     function = no_compile_with_group(inspect.unwrap(method), _group_for_call)
     function.__module__, function.__qualname__ = __name__, method.__name__
     return function  # type: ignore[no-any-return]

@@ -58,7 +58,7 @@ VERBS = {
     "all_to_all": ("", lambda call: rooted.all_to_all(call, [0, 1])),
 }
 ONE_BLOCK = msgpack.packb(msgpack.ExtType(0, bytes(4)))
-LAYOUT = inplace._facts_of("op=sum", (("", Spec(ARRAY, "<f8", 8, (3,))),), ())
+LAYOUT = inplace._layout_digest("op=sum", (("", Spec(ARRAY, "<f8", 8, (3,))),), ())
 KEY = (Plan("all_reduce_", ("agree", "all_reduce_", LAYOUT), NOTHING).key ^ 1).to_bytes(8, "little")
 briefs = st.just(b"") | st.binary(max_size=8).map(
     lambda data: (struct.pack("<Q", 9 + len(data)) + b"\xc1" + KEY + data).ljust(64, b"\0")

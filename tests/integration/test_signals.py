@@ -144,7 +144,7 @@ def test_an_exception_at_any_point_arrives_as_itself_and_all_ranks_agree_on_the_
                 caught = error
             assert caught is (alarm if injector.point else None), (injector.point, caught)
             for call in communicator.queue._worker.pending():
-                assert call.latch.wait(30)
+                assert call.queued.latch.wait(30)
             if communicator.state.last_call == before:  # it came before the call had begun
                 VERBS[name](group)
 

@@ -127,7 +127,7 @@ def _progress(call: Call, senders: Collection[_Sender], receivers: list[_Receive
     scope = call.scope
     if scope.settings.progress and not call.meter:
         call.meter = ProgressMeter(call)
-    state, meter = scope.queue.state, call.meter
+    state, meter = scope.state, call.meter
     flows: tuple[_Sender | _Receiver, ...] = (*senders, *receivers)
     try:
         while not (state.error and (refusal := state.refusal())):
@@ -147,7 +147,7 @@ def _progress(call: Call, senders: Collection[_Sender], receivers: list[_Receive
                     awaited.append(sender.link)
             if not awaited:
                 return
-            if not (may_poll and call.inline and scope.queue.policy.poll(awaited)):
+            if not (may_poll and call.inline and scope.policy.poll(awaited)):
                 yield awaited
         raise refusal
     except LinkClosedError:
@@ -175,20 +175,20 @@ class Executor:
 
     def meet(self, shared_slots: SharedSlots, moved: int) -> Steps[None]:
         """Returns once all ranks have come as far. This one has moved so many bytes since they last met."""
-        call, queue = self._call, self._call.scope.queue
+        call, scope = self._call, self._call.scope
         if call.inline and interrupts.handler_may_call():
             yield ()
         if call.scope.settings.progress:
             call.meter = call.meter or ProgressMeter(call)
             call.meter(moved)
-        outcome = shared_slots.meet(call.number, queue.policy.spins if call.inline else 0)
+        outcome = shared_slots.meet(call.number, scope.policy.spins if call.inline else 0)
         while type(outcome) is not bool:
             if outcome.has_ended:
                 yield from await_verdict(outcome.peer)
-            if not (call.inline and queue.policy.poll((outcome,))):
+            if not (call.inline and scope.policy.poll((outcome,))):
                 yield (outcome,)
             outcome = shared_slots.meet(call.number, 0, posts=False)
-        if refusal := queue.state.error and queue.state.refusal():
+        if refusal := scope.state.error and scope.state.refusal():
             raise refusal
         if not outcome:
             raise PeerLostError(f"a rank broke the protocol in call {call.number}. Do all ranks run the same meshkit?")

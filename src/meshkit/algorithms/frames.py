@@ -34,7 +34,7 @@ def exchange(call: Call, target: int | None, body: bytes, source: int | None, li
     if source is None:
         return b""
     receiver = channel.receivers.get(source) or channel.receiver(source)
-    return receiver.take(scope.queue.policy.spins if call.inline else 0) or _await_frame(call, receiver, source, limit)
+    return receiver.take(scope.policy.spins if call.inline else 0) or _await_frame(call, receiver, source, limit)
 
 
 def exchanged(call: Call, target: int | None, body: bytes, source: int | None, limit: int) -> Steps[bytes]:

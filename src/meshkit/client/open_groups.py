@@ -79,7 +79,7 @@ class OpenGroups:
     def abort(self, wait: Wait, departure: pb.Departure) -> None:
         """Hands a departure to the thread that drives the waiting call, which then makes the call raise."""
         if work := self.queues.get(wait.group.view.id):
-            work.reporter.aborts.append((wait, departure))
+            work.state.aborts.append((wait, departure))
             work.wakeup.wake()
 
     # ---- Closing ----

@@ -18,7 +18,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from meshkit.client.actions import AbortWait, Action, ProbePeer, SendToMaster, Warn
 from meshkit.client.membership import Membership
-from meshkit.core.call import VIEW_CHANGE
+from meshkit.core.call import VIEW_CHANGE, ViewChange
 from meshkit.core.driver import REPORT_AFTER
 from meshkit.core.group_state import Wait
 from meshkit.protocol import MOST_SEQUENCES, blocks, pack_ranks
@@ -60,7 +60,7 @@ class _TrackedWait:
         )
         if self.message.changes_view:
             self.message.is_confirmed = wait.group.collectives in wait.group.completed
-            if wait.stuck.regrouping is not None:
+            if isinstance(wait.stuck, ViewChange) and wait.stuck.regrouping is not None:
                 self.message.regrouping.CopyFrom(wait.stuck.regrouping)
         self.is_aborted = False
         # Once it has timed out: when that was, and the master's answer to who is missing.

@@ -1,1 +1,1 @@
-"""The opening round, and each verb's logic. They know values and schedules, and no master."""
+"""The opening round, plans for small calls, and each verb's steps. They know values and schedules, and no master."""

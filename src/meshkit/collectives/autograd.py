@@ -1,4 +1,7 @@
-"""The verbs and torch's autograd: the differentiable `all_gather`, and guards for what is changed in place."""
+"""Connects the verbs to torch's autograd: the differentiable `all_gather`, and guards for what is changed in place.
+
+A *guard* is a node of autograd's on a verb's result, which raises when a backward pass reaches it.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +24,13 @@ class GatherAndAdjoint(NamedTuple):
 
 
 def differentiable_gather(tensor: Any, first: Callable[[Any], list[Any]], later: GatherAndAdjoint) -> list[Any]:
-    return list(_functions()[0].apply(first, later, tensor))
+    """Gathers a tensor with `first`, and records that for autograd. Backward passes use the verbs in `later`."""
+    return list(_gather_function().apply(first, later, tensor))
 
 
 @functools.cache
-def _functions() -> tuple[Any, Any]:
+def _gather_function() -> Any:
+    """Returns the autograd function. It can be defined only once the script has imported torch."""
     function: Any = tensors.torch().autograd.Function
 
     class Gather(function):  # type: ignore[misc]
@@ -48,7 +53,7 @@ def _functions() -> tuple[Any, Any]:
         def backward(context: Any, gradient: Any) -> Any:
             return None, *Gather.apply(context.later.gather, context.later, gradient)
 
-    return Gather, SumOwn
+    return Gather
 
 
 def guard_buffers(value: Any) -> None:
@@ -56,7 +61,9 @@ def guard_buffers(value: Any) -> None:
     torch = sys.modules.get("torch")
     if torch is None or not torch.is_grad_enabled():
         return
+    # A plain list of buffers is common, and is not worth a walk.
     is_flat = type(value) is list and {np.ndarray, torch.Tensor, torch.nn.Parameter}.issuperset(map(type, value))
-    for leaf in value if is_flat else pytree.leaves(value).values():
+    leaves = value if is_flat else pytree.leaves(value).values()
+    for leaf in leaves:
         if getattr(leaf, "requires_grad", False):
             graphs.guard_in_place(leaf)

@@ -1,4 +1,4 @@
-"""Gathering for CONCAT. Shards arrive straight in the joined result, so joining copies nothing."""
+"""`mesh_reduce` with a function. For CONCAT, the shards arrive straight in the joined result, so nothing is copied."""
 
 from __future__ import annotations
 
@@ -22,72 +22,80 @@ from meshkit.values.pytree import Parts
 from meshkit.values.rows import CONCAT, concatenate, join
 
 
-class ConcatBuffers:
-    """Gives each shard a view of the joined result to arrive in, and later recognises those views."""
-
-    def __init__(self) -> None:
-        self._planned: dict[int, tuple[Any, list[Any]]] = {}  # by id of the first view
-
-    def place_leaves(self, payloads: list[Incoming]) -> None:
-        # What cannot be planned arrives in memory of its own, and joining it then says what is wrong.
-        with interrupts.suppress(Exception):
-            if any(payload.placeholders for payload in payloads):
-                join({payload.sender: payload.open(skeleton=True) for payload in payloads}, "", self._plan)
-
-    def place_whole(self, payloads: list[Incoming]) -> None:
-        with interrupts.suppress(Exception):
-            if {len(payload.placeholders) for payload in payloads} == {1}:
-                self._plan({payload.sender: payload.open(skeleton=True) for payload in payloads}, "")
-
-    def _plan(self, parts: Parts, path: str) -> None:
-        placeholders = list(parts.values())
-        if not all(isinstance(placeholder, Placeholder) and placeholder.spec.shape for placeholder in placeholders):
-            return
-        kind, dtype, itemsize, (_, *row) = placeholders[0].spec
-        if any(
-            placeholder.spec != (kind, dtype, itemsize, (placeholder.spec.shape[0], *row))
-            for placeholder in placeholders
-        ):
-            return
-        bounds = [0, *itertools.accumulate(placeholder.spec.shape[0] for placeholder in placeholders)]
-        whole = allocate(Spec(kind, dtype, itemsize, (bounds[-1], *row)))
-        views = []
-        for placeholder, (start, stop) in zip(placeholders, itertools.pairwise(bounds), strict=True):
-            views.append(whole.origin[start:stop])
-            placeholder.assign(views[-1], whole.array[start:stop])
-        self._planned[id(views[0])] = (whole.origin, views)
-
-    def joined(self, nodes: Sequence[Any]) -> Any | None:
-        whole, views = self._planned.get(id(nodes[0]), (None, []))
-        return whole if list(map(id, views)) == list(map(id, nodes)) else None
-
-    def join(self, values: list[Any], otherwise: pytree.Visit = concatenate) -> Any:
-        def join_arrays(parts: Parts, path: str) -> Any:
-            whole = self.joined(list(parts.values()))
-            return otherwise(parts, path) if whole is None else whole
-
-        return join(dict(enumerate(values)), "", join_arrays)
-
-
 def gather_for(call: Call, data: Any, fn: Any) -> tuple[Steps[list[Any]], Callable[[list[Any]], Any]]:
-    """The steps that gather the values for `fn`; and `fn`, or a function that gives its result for less."""
+    """Returns the steps that gather the values for `fn`, and the function that makes the result from them."""
     if fn is CONCAT:
-        placement = ConcatBuffers()
-        return all_gather(call, data, "", placement.place_leaves), placement.join
+        buffers = ConcatBuffers()
+        return all_gather(call, data, "", buffers.assign_to_leaves), buffers.join
     if not callable(fn):
         message = f"fn must be a function of the list of values, or an operation such as SUM, not {fn!r:.100}"
         return refuse_call(call, ConfigError(message)), fn
     if _only_concatenates(fn, data):
-        placement = ConcatBuffers()
-        finish = FunctionGuard(lambda values: fn(values) if (whole := placement.joined(values)) is None else whole)
-        call.on_graph = finish.on_graph
-        return all_gather(call, data, "", placement.place_whole), finish
+        buffers = ConcatBuffers()
+        finish = FunctionGuard(lambda values: buffers.joined_or(fn, values))
+        return all_gather(call, data, "", buffers.assign_to_whole, finish.on_graph), finish
     finish = FunctionGuard(fn)
-    call.on_graph = finish.on_graph
-    return all_gather(call, data), finish
+    return all_gather(call, data, on_graph=finish.on_graph), finish
 
 
 def _only_concatenates(fn: Any, data: Any) -> bool:
+    """Returns whether `fn` is NumPy's or torch's own concatenation, and would do nothing else to such data."""
     if fn is np.concatenate:  # it would also convert to native byte order, and repack records
         return type(data) is np.ndarray and data.dtype.isnative and data.dtype.names is None
     return tensors.is_tensor(data) and fn is sys.modules["torch"].cat
+
+
+class ConcatBuffers:
+    """Gives each shard a view of the joined result as its receive buffer, and later recognises those views.
+
+    A shard that gets none arrives in memory of its own, and joining it then says what is wrong with it.
+    """
+
+    def __init__(self) -> None:
+        # By the id of the first view: the joined array, and all its views.
+        self._joined: dict[int, tuple[Any, list[Any]]] = {}
+
+    def assign_to_leaves(self, payloads: list[Incoming]) -> None:
+        """Assigns buffers to all arrays that CONCAT will join."""
+        with interrupts.suppress(Exception):
+            if any(payload.placeholders for payload in payloads):
+                join({payload.sender: payload.open(skeleton=True) for payload in payloads}, "", self._assign)
+
+    def assign_to_whole(self, payloads: list[Incoming]) -> None:
+        """Assigns buffers if every rank's value is one array."""
+        with interrupts.suppress(Exception):
+            if {len(payload.placeholders) for payload in payloads} == {1}:
+                self._assign({payload.sender: payload.open(skeleton=True) for payload in payloads}, "")
+
+    def join(self, values: list[Any], otherwise: pytree.Visit = concatenate) -> Any:
+        """Joins the values as CONCAT does. `otherwise` joins the arrays that did not arrive joined."""
+
+        def join_arrays(parts: Parts, path: str) -> Any:
+            whole = self._whole_of(list(parts.values()))
+            return otherwise(parts, path) if whole is None else whole
+
+        return join(dict(enumerate(values)), "", join_arrays)
+
+    def joined_or(self, otherwise: Callable[[list[Any]], Any], shards: list[Any]) -> Any:
+        """Returns the array in which the shards have arrived, or `otherwise(shards)` if there is none."""
+        whole = self._whole_of(shards)
+        return otherwise(shards) if whole is None else whole
+
+    def _assign(self, parts: Parts, path: str) -> None:
+        shards = list(parts.values())
+        if not all(isinstance(shard, Placeholder) and shard.spec.shape for shard in shards):
+            return
+        kind, dtype, itemsize, (_, *row) = shards[0].spec
+        if any(shard.spec != (kind, dtype, itemsize, (shard.spec.shape[0], *row)) for shard in shards):
+            return
+        bounds = [0, *itertools.accumulate(shard.spec.shape[0] for shard in shards)]
+        whole = allocate(Spec(kind, dtype, itemsize, (bounds[-1], *row)))
+        views = []
+        for shard, (start, stop) in zip(shards, itertools.pairwise(bounds), strict=True):
+            views.append(whole.origin[start:stop])
+            shard.assign(views[-1], whole.array[start:stop])
+        self._joined[id(views[0])] = (whole.origin, views)
+
+    def _whole_of(self, shards: Sequence[Any]) -> Any | None:
+        whole, views = self._joined.get(id(shards[0]), (None, []))
+        return whole if list(map(id, views)) == list(map(id, shards)) else None

@@ -1,4 +1,4 @@
-"""The verbs that a device's own library may serve better than the links do."""
+"""The table of the verbs that NCCL can serve too, and their steps on the host."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from meshkit.values.ops import Op
 
 
 class Backend(NamedTuple):
+    """The steps for each such verb. A process that uses CUDA has a second backend, in `nccl/`."""
+
     all_gather: Callable[[Call, Any], Steps[list[Any]]]
     all_reduce: Callable[[Call, Any, Op | str], Steps[Any]]
     all_reduce_: Callable[[Call, Any, Op | str], Steps[Any]]
@@ -22,11 +24,11 @@ class Backend(NamedTuple):
 
 
 HOST = Backend(
-    allgather.all_gather,
-    reducing.all_reduce,
-    planner.all_reduce_,
-    lambda call, values, stay_on_gpu: rooted.all_to_all(call, values),
-    planner.broadcast_,
-    reducing.reduce,
-    reducing.reduce_scatter,
+    all_gather=allgather.all_gather,
+    all_reduce=reducing.all_reduce,
+    all_reduce_=planner.all_reduce_,
+    all_to_all=lambda call, values, stay_on_gpu: rooted.all_to_all(call, values),
+    broadcast_=planner.broadcast_,
+    reduce=reducing.reduce,
+    reduce_scatter=reducing.reduce_scatter,
 )

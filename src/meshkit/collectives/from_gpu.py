@@ -1,6 +1,6 @@
 """Waits for a GPU as for a peer: under the call's deadline and the watchdog.
 
-A copy to the host comes behind all kernels that were queued before it, and one of those may wait for a dead rank.
+A copy to the host comes after all kernels that were queued before it, and one of those may wait for a dead rank.
 """
 
 from __future__ import annotations
@@ -8,18 +8,23 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from meshkit.collectives.rounds import begin
+from meshkit.collectives.opening import begin
 from meshkit.core.call import COLLECTIVE, PREPARING, Call, Steps
 from meshkit.transport.link import LinkPath, Until
 from meshkit.values import staging, tensors
 
 T = TypeVar("T")
 
-_LOOK_EVERY = 0.0005
+# In seconds. A CUDA event wakes nobody, so it is polled.
+_POLL_INTERVAL = 0.0005
 
 
 def staged(call: Call, function: Callable[..., T], *arguments: Any, reads: bool = True) -> Steps[T]:
-    """Runs a function that takes a value's tensors, with those of a GPU copied to the host in a `DownloadBatch`."""
+    """Returns `function(*arguments)`, with the GPU tensors that it takes copied to the host in one `DownloadBatch`.
+
+    The function is run twice: once to find the tensors, and again once the copies are there. Without `reads` they are
+    only to be overwritten, and their contents are not copied.
+    """
     if not staging.cuda_in_use():
         return function(*arguments)
     batch = staging.DownloadBatch()
@@ -31,7 +36,7 @@ def staged(call: Call, function: Callable[..., T], *arguments: Any, reads: bool 
 
 
 def await_current_stream(call: Call) -> Steps[None]:
-    """For a call that goes on to copy its tensors one at a time."""
+    """Waits for the kernels queued so far, for a call that goes on to copy its tensors one at a time."""
     if not staging.cuda_in_use():
         return
     cuda = tensors.torch().cuda
@@ -41,17 +46,17 @@ def await_current_stream(call: Call) -> Steps[None]:
 
 
 def _await_events(call: Call, events: Sequence[Any]) -> Steps[None]:
-    def have_come() -> bool:
+    def have_happened() -> bool:
         return all(map(staging.has_come, events))
 
-    if have_come():
+    if have_happened():
         return
     # Only a call that is open has a number, by which the watchdog knows it.
     if call.kind is COLLECTIVE:
         yield from begin(call)
-    while call.phase is PREPARING and not call.scope.queue.begin(call):
+    while call.phase is PREPARING and not call.try_open():
         yield ()
     peer = call.peers[0] if call.peers else call.topology.previous
-    awaited = (Until(have_come, call.scope.channel.members[peer], LinkPath.DIRECT, _LOOK_EVERY),)
-    while not have_come():
+    awaited = (Until(have_happened, call.scope.channel.members[peer], LinkPath.DIRECT, _POLL_INTERVAL),)
+    while not have_happened():
         yield awaited

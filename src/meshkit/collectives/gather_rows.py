@@ -22,35 +22,29 @@ from meshkit.values.rows import concatenate, map_rows
 
 
 def gather_rows(call: Call, data: Any, index: Any, total: int | None, pad_value: Any, repeats: str) -> Steps[Any]:
-    if type(repeats) is not str or repeats not in ("same", "first"):
-        raise ConfigError(f'repeats must be "same" or "first", not {repeats!r:.100}')
-    if total is not None and (not isinstance(total, (int, np.integer)) or total < 0):
-        raise ConfigError(f"total must be a number of rows, or None, not {total!r:.100}")
-    if pad_value is not None and not isinstance(pad_value, (numbers.Real, np.bool_)):
-        raise ConfigError(f"pad_value must be a number, or None, not {pad_value!r:.100}")
-    pad_value = pad_value.item() if isinstance(pad_value, np.generic) else pad_value
+    _check_arguments(total, pad_value, repeats)
+    if isinstance(pad_value, np.generic):
+        pad_value = pad_value.item()
     if tensors.is_tensor(index) and index.is_cuda:
         yield from await_current_stream(call)
     ids = _checked_index(index)
+    map_rows(data, "", functools.partial(_check_rows, len(ids)))
 
-    def check(leaf: Any, path: str) -> None:
-        if tensors.is_sparse(leaf):
-            raise PayloadError(f"value{printable(path, 200)} is {pytree.describe(leaf)}: convert it with to_dense()")
-        if len(leaf) != len(ids):
-            message = f"value{printable(path, 200)} has {len(leaf)} rows, and index has {len(ids)}"
-            if isinstance(leaf, list) and leaf and pytree.spec_of(leaf[0]):
-                message += ". A list's items are its rows: pass columns as a tuple or a dict, and concatenate batches"
-            raise PayloadError(message)
+    arguments = f"total={total}"
+    if pad_value is not None:
+        arguments += f", pad_value={pad_value}"
+    if repeats == "first":
+        arguments += ", repeats=first"
+    buffers = ConcatBuffers()
+    shards = yield from all_gather(call, (data, ids), arguments, buffers.assign_to_leaves)
 
-    map_rows(data, "", check)
-    placement, terms = ConcatBuffers(), f"total={total}" + ("" if pad_value is None else f", pad_value={pad_value}")
-    terms += ", repeats=first" if repeats == "first" else ""
-    shards = yield from all_gather(call, (data, ids), terms, placement.place_leaves)
-    indices = [shard[1] for shard in shards]
+    indices = [their_ids for _, their_ids in shards]
     all_ids = _joined_index(indices)
-    shards_with_rows = [shard[0] if len(shard[1]) else [] for shard in shards] if len(all_ids) else [shards[0][0]]
-    numbered: set[int] = set()
-    joined = placement.join(shards_with_rows, functools.partial(_concatenate, pad_value, numbered))
+    # A rank without rows need not have the others' structure. If no rank has any, the result is rank 0's value.
+    values = [value if len(their_ids) else [] for value, their_ids in shards] if len(all_ids) else [shards[0][0]]
+    renumbered: set[int] = set()
+    joined = buffers.join(values, functools.partial(_concatenate, pad_value, renumbered))
+
     present, first_seen, groups = np.unique(all_ids, return_index=True, return_inverse=True)
     if total is not None:
         _check_coverage(present, int(total), has_enough=len(all_ids) >= total)
@@ -62,12 +56,33 @@ def gather_rows(call: Call, data: Any, index: Any, total: int | None, pad_value:
 
     def select(leaf: Any, path: str) -> Any:
         chosen = leaf if is_in_order else rows.take(leaf, first_seen, path)
-        return chosen.reset_index(drop=True) if id(leaf) in numbered else chosen
+        return chosen.reset_index(drop=True) if id(leaf) in renumbered else chosen
 
-    return joined if is_in_order and not numbered else map_rows(joined, "", select)
+    return joined if is_in_order and not renumbered else map_rows(joined, "", select)
+
+
+def _check_arguments(total: Any, pad_value: Any, repeats: Any) -> None:
+    if type(repeats) is not str or repeats not in ("same", "first"):
+        raise ConfigError(f'repeats must be "same" or "first", not {repeats!r:.100}')
+    if total is not None and (not isinstance(total, (int, np.integer)) or total < 0):
+        raise ConfigError(f"total must be a number of rows, or None, not {total!r:.100}")
+    if pad_value is not None and not isinstance(pad_value, (numbers.Real, np.bool_)):
+        raise ConfigError(f"pad_value must be a number, or None, not {pad_value!r:.100}")
+
+
+def _check_rows(count: int, leaf: Any, path: str) -> None:
+    """Raises unless the leaf is dense and has `count` rows."""
+    if tensors.is_sparse(leaf):
+        raise PayloadError(f"value{printable(path, 200)} is {pytree.describe(leaf)}: convert it with to_dense()")
+    if len(leaf) != count:
+        message = f"value{printable(path, 200)} has {len(leaf)} rows, and index has {count}"
+        if isinstance(leaf, list) and leaf and pytree.spec_of(leaf[0]):
+            message += ". A list's items are its rows: pass columns as a tuple or a dict, and concatenate batches"
+        raise PayloadError(message)
 
 
 def _checked_index(index: Any) -> Array | list[str]:
+    """Returns a rank's index as a list of strings, or as an array of 64-bit integers."""
     positions = np.asarray(index.detach().cpu() if tensors.is_tensor(index) else index)
     if positions.ndim == 1 and positions.size and positions.dtype.kind in "OUT":
         items = index if isinstance(index, (list, tuple)) else positions.tolist()
@@ -87,10 +102,13 @@ def _are_unsigned(index: Any) -> bool:
 
 
 def _joined_index(indices: list[Any]) -> Array:
-    sorts = {rank: type(index) is list for rank, index in enumerate(indices) if len(index)}
-    if len(set(sorts.values())) > 1:
-        raise pytree.disagreement({rank: "strings" if own else "integers" for rank, own in sorts.items()}, "'s index")
-    if any(sorts.values()):
+    """Returns all ranks' indices in one array, with a dtype that sorts them rightly."""
+    has_strings = {rank: type(index) is list for rank, index in enumerate(indices) if len(index)}
+    if len(set(has_strings.values())) > 1:
+        raise pytree.disagreement(
+            {rank: "strings" if own else "integers" for rank, own in has_strings.items()}, "'s index"
+        )
+    if any(has_strings.values()):
         return np.array([name for index in indices for name in index], object)
     if all(index.dtype == np.int64 for index in indices):
         return np.concatenate(indices)
@@ -98,17 +116,23 @@ def _joined_index(indices: list[Any]) -> Array:
     return np.concatenate([index.astype(object if has_negative else np.uint64) for index in indices])
 
 
-def _concatenate(pad_value: Any, numbered: set[int], parts: Parts, path: str) -> Any:
-    """Notes in `numbered` the frames whose labels only count each shard's rows. They are to count the result's."""
+def _concatenate(pad_value: Any, renumbered: set[int], parts: Parts, path: str) -> Any:
+    """Joins the ranks' parts of one leaf.
+
+    A DataFrame whose labels only count each shard's rows is added to `renumbered`: they are to count the result's.
+    """
     nodes = list(parts.values())
     whole = concatenate(parts, path) if pad_value is None else rows.concatenate_padded(parts, path, pad_value)
     if libraries.of(whole) == "pandas" and not any(map(libraries.module("pandas").has_own_labels, nodes)):
-        numbered.add(id(whole))
+        renumbered.add(id(whole))
     return whole
 
 
 def _refuse_different_repeats(joined: Any, ids: Array, kept: Array, counts: list[int], pad_value: Any) -> None:
-    """`kept` has, for each row, the position of the one that stands for it. `counts` are the ranks' numbers of rows."""
+    """Raises if a row that is to be dropped is no copy of the one that is kept.
+
+    `kept` has, for each row, the position of the one that stands for it. `counts` are the ranks' numbers of rows.
+    """
     (dropped,) = (kept != np.arange(len(kept))).nonzero()
 
     def compare(leaf: Any, path: str) -> Any:
@@ -130,13 +154,14 @@ def _refuse_different_repeats(joined: Any, ids: Array, kept: Array, counts: list
 
 
 def _check_coverage(present: Array, total: int, has_enough: bool) -> None:
-    advice = "Does the sampler or the loader drop its last batch?"
+    """Raises unless the sorted indices that are `present` cover exactly `total` rows."""
+    hint = "Does the sampler or the loader drop its last batch?"
     if has_enough:
-        advice = "Others came twice. Does index count within a rank's shard, or does the sampler's seed differ by rank?"
+        hint = "Others came twice. Does index count within a rank's shard, or does the sampler's seed differ by rank?"
     if len(present) and isinstance(present[0], str):
         if len(present) != total:
             found = f"the ranks have {len(present)} different ids, and total= announces {total}"
-            raise MismatchError(f"{found}. {advice}" if len(present) < total else found)
+            raise MismatchError(f"{found}. {hint}" if len(present) < total else found)
         return
     outside = present[(present < 0) | (present >= total)]
     if len(outside):
@@ -145,5 +170,5 @@ def _check_coverage(present: Array, total: int, has_enough: bool) -> None:
         first = np.setdiff1d(np.arange(min(total, len(present) + 8)), present)[:8].tolist()
         missing = f"{'row' if len(first) == 1 else 'rows'} {', '.join(map(str, first))}"
         raise MismatchError(
-            f"{total - len(present)} of {total} rows came from no rank, starting with {missing}. " + advice
+            f"{total - len(present)} of {total} rows came from no rank, starting with {missing}. " + hint
         )

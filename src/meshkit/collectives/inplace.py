@@ -1,4 +1,7 @@
-"""`all_reduce_` and `broadcast_` without a plan: the ranks prove that their buffers are alike before any changes."""
+"""`all_reduce_` and `broadcast_` on the general path.
+
+The ranks first show in the opening round that their buffers are alike, so a disagreement changes none of them.
+"""
 
 from __future__ import annotations
 
@@ -30,32 +33,39 @@ from meshkit.values.ops import Op, as_op
 Buffers = dict[str, Block]  # by path
 Specs = tuple[tuple[str, Spec], ...]  # with their paths
 Ties = tuple[aliasing.Tie, ...]
-# A training loop repeats a few.
+# A training loop repeats a few layouts, so what follows from one is cached.
 _LAYOUTS_KEPT = 64
 _TIE_ALIKE = "Tie the same buffers on every rank, or give each its own memory with clone() or copy()"
 
 
 def leaves_of(call: Call, value: Any) -> pytree.Leaves:
-    """Lists a value's arrays and tensors. Raises at the first other leaf, and once the value is too large."""
+    """Returns a value's arrays and tensors. Raises at the first other leaf, and once the value is too large."""
 
     def refuse(path: str, leaf: Any) -> None:
-        cure = f"Use {call.verb.rstrip('_')}, which returns a new value"
-        cure = "Pass its state_dict(), or a list of its tensors" if containers.has_state_dict(leaf) else cure
+        if isinstance(leaf, (Iterator, ValuesView)):
+            hint = "Make it a list(...)"
+        elif containers.has_state_dict(leaf):
+            hint = "Pass its state_dict(), or a list of its tensors"
+        else:
+            hint = f"Use {call.verb.rstrip('_')}, which returns a new value"
         raise PayloadError(
             f"value{path[:200]} is {pytree.describe(leaf)}, and {call.verb} changes only arrays, dense tensors, "
-            f"and containers of them. {'Make it a list(...)' if isinstance(leaf, (Iterator, ValuesView)) else cure}"
+            f"and containers of them. {hint}"
         )
 
     return pytree.leaves(value, call.scope.settings.max_payload_size, refuse)
 
 
 def all_reduce_(call: Call, value: Any, op: Op | str) -> Steps[Any]:
-    name, leaves = as_op(op).name, leaves_of(call, value)
+    name = as_op(op).name
+    leaves = leaves_of(call, value)
     buffers, specs = yield from staged(call, _buffers_of, call, leaves, True)
-    groups = {
-        arithmetic: [Operand(path, (block := buffers[path]).spec, block.array, block.array) for path in paths]
-        for arithmetic, paths in _by_arithmetic(specs, name).items()
-    }
+    groups: dict[Arithmetic, list[Operand]] = {}
+    for arithmetic, paths in _by_arithmetic(specs, name).items():
+        operands = groups[arithmetic] = []
+        for path in paths:
+            block = buffers[path]
+            operands.append(Operand(path, block.spec, block.array, block.array))
     if len(buffers) > 1:
         _check_disjoint(buffers)
     yield from _open(call, _with_static(f"op={name}", leaves), buffers, specs, ())
@@ -68,6 +78,7 @@ def all_reduce_(call: Call, value: Any, op: Op | str) -> Steps[Any]:
 
 @functools.lru_cache(maxsize=_LAYOUTS_KEPT)
 def _by_arithmetic(specs: Specs, op: str) -> dict[Arithmetic, list[str]]:
+    """Returns the paths of the buffers that can be reduced together."""
     groups = collections.defaultdict(list)
     for (path, _), arithmetic in zip(specs, arithmetics_of(specs, op), strict=True):
         groups[arithmetic].append(path)
@@ -75,7 +86,7 @@ def _by_arithmetic(specs: Specs, op: str) -> dict[Arithmetic, list[str]]:
 
 
 def arithmetics_of(specs: Specs, op: str) -> list[Arithmetic]:
-    """Returns each buffer's, or raises if a result cannot be written in place."""
+    """Returns each buffer's arithmetic, or raises if a result cannot be written in place."""
     arithmetics = [arithmetic_for(spec, op, path) for path, spec in specs]
     for (path, spec), arithmetic in zip(specs, arithmetics, strict=True):
         if arithmetic.dtype != spec.dtype:
@@ -87,14 +98,17 @@ def arithmetics_of(specs: Specs, op: str) -> list[Arithmetic]:
 
 
 def broadcast_(call: Call, value: Any, root: int) -> Steps[Any]:
-    root, leaves = check_rank(call.topology.size, "root", root), leaves_of(call, value)
+    root = check_rank(call.topology.size, "root", root)
+    leaves = leaves_of(call, value)
     is_root = call.topology.rank == root
     buffers, specs = yield from staged(call, _buffers_of, call, leaves, not is_root, reads=is_root)
-    arrays, tuning = [block.array for block in buffers.values()], call.scope.tuning
+    arrays = [block.array for block in buffers.values()]
     # Memory that is one here and two on the root could not hold the root's values.
     ties = _ties(buffers) if len(buffers) > 1 else ()
     yield from _open(call, _with_static(f"root={root}", leaves), buffers, specs, ties)
-    if (nbytes := sum([array.nbytes for array in arrays])) > tuning.inline:
+    tuning = call.scope.tuning
+    nbytes = sum([array.nbytes for array in arrays])
+    if nbytes > tuning.inline:
         yield from learn_round_trip(call)
     yield from Executor(call).run(
         broadcast_schedule(call, root, nbytes),
@@ -107,31 +121,35 @@ def broadcast_(call: Call, value: Any, root: int) -> Steps[Any]:
     return value
 
 
-def _with_static(terms: str, leaves: pytree.Leaves) -> str:
-    """The static fields of registered pytrees stay as they are, and so must be equal on every rank."""
+def _with_static(arguments: str, leaves: pytree.Leaves) -> str:
+    """Adds the static fields of registered pytrees to the arguments. They stay as they are, and so must be equal."""
     if not leaves.static:
-        return terms
-    return f"{terms}, static fields #{digests.digest_of(digests.digest_leaves(leaves.static)).hex()[:16]}"
+        return arguments
+    return f"{arguments}, static fields #{digests.digest_of(digests.digest_leaves(leaves.static)).hex()[:16]}"
 
 
 @functools.lru_cache(maxsize=_LAYOUTS_KEPT)
-def _facts_of(terms: str, specs: Specs, ties: Ties) -> bytes:
+def _layout_digest(arguments: str, specs: Specs, ties: Ties) -> bytes:
     """Returns a digest of what the ranks must agree on, however each one's buffers lie in its memory."""
-    return hashlib.sha256(msgpack.packb((terms, specs, ties))).digest()
+    return hashlib.sha256(msgpack.packb((arguments, specs, ties))).digest()
 
 
-def _open(call: Call, terms: str, buffers: Buffers, specs: Specs, ties: Ties) -> Steps[None]:
-    facts = _facts_of(terms, specs, ties)
-    if (yield from agree(call, facts)):
+def _open(call: Call, arguments: str, buffers: Buffers, specs: Specs, ties: Ties) -> Steps[None]:
+    """Opens the call, and raises on all ranks unless their arguments and their buffers are alike."""
+    digest = _layout_digest(arguments, specs, ties)
+    if (yield from agree(call, digest)):
         return
-    # The ranks may be alike even so: one may first have tried a plan, or offered to use NCCL.
-    if (yield from open_call(call, terms, facts)).count(facts) < call.topology.size:
+    # The ranks may be alike even so: one may first have tried a plan, or proposed to use NCCL.
+    everyones = yield from open_call(call, arguments, digest)
+    if everyones.count(digest) < len(everyones):
         yield from _raise_mismatch(call, buffers, ties)
 
 
 def _buffers_of(call: Call, leaves: pytree.Leaves, writes: bool) -> tuple[Buffers, Specs]:
+    """Returns the leaves' memory and their specs. With `writes`, it raises for a leaf that cannot be overwritten."""
     buffers: Buffers = {}
-    size, limit = 0, call.scope.settings.max_payload_size
+    size = 0
+    limit = call.scope.settings.max_payload_size
     for path, leaf in leaves.items():
         block = as_block(leaf)
         assert block is not None
@@ -144,7 +162,7 @@ def _buffers_of(call: Call, leaves: pytree.Leaves, writes: bool) -> tuple[Buffer
             )
         buffers[path] = block
         size += array.nbytes
-        if size > limit:  # now with the tensors on a GPU
+        if size > limit:  # `leaves_of` has not counted the tensors on a GPU
             raise pytree.too_large(size, limit)
     return buffers, tuple([(path, block.spec) for path, block in buffers.items()])
 
@@ -154,9 +172,11 @@ def _ties(buffers: Buffers) -> Ties:
 
 
 def _check_disjoint(buffers: Buffers) -> None:
-    """Memory that is listed twice, as tied weights are, would be reduced twice."""
+    """Raises for memory that is listed twice, as tied weights are. It would be reduced twice."""
     if ties := _ties(buffers):
-        paths, origins, first = list(buffers), [block.origin for block in buffers.values()], ties[0].first
+        paths = list(buffers)
+        origins = [block.origin for block in buffers.values()]
+        first = ties[0].first
         other = next(t.buffer for t in ties if t.buffer != first and aliasing.ties([origins[first], origins[t.buffer]]))
         raise PayloadError(
             f"value{paths[first][:200]} and value{paths[other][:200]} share memory. "
@@ -164,30 +184,34 @@ def _check_disjoint(buffers: Buffers) -> None:
         )
 
 
-def _raise_mismatch(call: Call, buffers: Buffers, ties: Ties = ()) -> Steps[NoReturn]:
-    own, sharing = list(buffers), dict.fromkeys(buffers, "")
+def _raise_mismatch(call: Call, buffers: Buffers, ties: Ties) -> Steps[NoReturn]:
+    """Has the ranks describe their buffers to each other, and raises for the first one that differs."""
+    paths = list(buffers)
+    sharing = dict.fromkeys(buffers, "")
     for buffer, first, offset, strides in ties:
-        place = "" if strides is None else f", at byte {offset} with strides {strides}"
-        sharing[own[buffer]] += f"it shares the memory of value{printable(own[first], 200)}{place}"
-    facts = yield from share_metadata(call, ({path: str(block.spec) for path, block in buffers.items()}, sharing))
+        position = "" if strides is None else f", at byte {offset} with strides {strides}"
+        sharing[paths[buffer]] += f"it shares the memory of value{printable(paths[first], 200)}{position}"
+    metadata = yield from share_metadata(call, ({path: str(block.spec) for path, block in buffers.items()}, sharing))
     call.complete()
-    specs, sharings = zip(*facts, strict=True)
+    specs, sharings = zip(*metadata, strict=True)
     raise (
         _first_difference(specs, "no array there", "")
         or _first_difference(sharings, "it shares no memory with an earlier buffer", _TIE_ALIKE)
-        or pytree.disagreement(dict.fromkeys(range(len(facts)), "buffers that print alike"), "")
+        or pytree.disagreement(dict.fromkeys(range(len(metadata)), "buffers that print alike"), "")
     )
 
 
-def _first_difference(claims: Sequence[dict[str, str]], otherwise: str, advice: str) -> MismatchError | None:
+def _first_difference(claims: Sequence[dict[str, str]], otherwise: str, hint: str) -> MismatchError | None:
+    """Returns the error for the first path of which the ranks say different things, if there is one."""
     for path in dict.fromkeys(itertools.chain.from_iterable(claims)):
         said = {rank: own.get(path) or otherwise for rank, own in enumerate(claims)}
         if len(set(said.values())) > 1:
-            return pytree.disagreement(said, path, advice)
+            return pytree.disagreement(said, path, hint)
     return None
 
 
 def _write_back(buffers: Buffers) -> None:
+    """Copies results from the host to the tensors that they stand for, and tells autograd of all changes."""
     copied, changed = [], []
     for block in buffers.values():
         if block.is_copy:

@@ -1,5 +1,6 @@
-"""The layouts of plans: for each kind of small value and verb, how it is written, and how the result is made.
+"""The layouts of plans: for each verb and kind of small value, how it is written, and how the result is made.
 
+A layout's `bind` returns two accessors: `put` writes the value, and `get` makes the result.
 All that can be worked out beforehand is, so that an accessor is often a single call into NumPy.
 """
 
@@ -25,6 +26,7 @@ from meshkit.values.ops import Op, unified
 
 Shape = tuple[int, ...]
 Memories = Sequence[memoryview]
+# Each leaf of a container starts at a multiple of this.
 _ALIGN = 16
 # From this size one of two ranks does not read back its own slot, so that the memory can move to its next writer.
 _LEAVE_SLOT_FROM = 1 << 10
@@ -40,8 +42,11 @@ def _put_numbers(codes: str, keys: Sequence[str] | None, own: memoryview) -> Cal
 
 
 def gathered_numbers(codes: str, keys: Sequence[str] | None) -> Layout:
+    """Returns the layout that gives every rank a list of all ranks' numbers."""
+
     def bind(own: memoryview, arrived: Memories) -> Accessors:
-        put, unpack = _put_numbers(codes, keys, own), struct.Struct("=" + codes).unpack
+        put = _put_numbers(codes, keys, own)
+        unpack = struct.Struct("=" + codes).unpack
         if keys is not None:
             return put, lambda _: [dict(zip(keys, unpack(memory), strict=False)) for memory in arrived]
         numbers = [memory.cast(codes) for memory in arrived]  # type: ignore[call-overload]
@@ -53,13 +58,17 @@ def gathered_numbers(codes: str, keys: Sequence[str] | None) -> Layout:
 def reduced_numbers(
     codes: str, keys: Sequence[str] | None, op: Op, size: int, order: ReductionOrder, merges: bool
 ) -> Layout:
-    numbers, combine, is_mean = struct.Struct("=" + codes), op.combine, op.name == "mean"
-    unpack, unifies_nans = numbers.unpack, order.unifies_nans
+    """Returns the layout that reduces numbers. With `merges`, partial results are combined on their way."""
+    numbers = struct.Struct("=" + codes)
+    unpack = numbers.unpack
+    combine = op.combine
+    is_mean = op.name == "mean"
+    unifies_nans = order.unifies_nans
     is_by_rank = merges or not order.pairs
 
     def merge(first: bytes, second: bytes) -> bytes | None:
         totals = list(map(combine, unpack(first), unpack(second)))
-        return numbers.pack(*totals) if are_words(totals) else None
+        return numbers.pack(*totals) if _fit_64_bits(totals) else None
 
     def bind(own: memoryview, arrived: Memories) -> Accessors:
         first, *rest = arrived
@@ -83,20 +92,21 @@ def reduced_numbers(
     return Layout(numbers.size, bind, merge if merges else None)
 
 
-def are_words(numbers: Any) -> bool:
-    """Whether the integers among them have 64 bits."""
+def _fit_64_bits(numbers: Any) -> bool:
+    """Returns whether the integers among the numbers fit 64 bits."""
     return all([-(1 << 63) <= number < 1 << 63 for number in numbers if type(number) is int])  # noqa: C419 (faster)
 
 
-# ---- One array. The second accessor fills the array that it is given, and returns that. ----
+# ---- One array. Here `get` fills the array that it is given, and returns that. ----
 
 
 def _writer(view: Array) -> Callable[[Any], object]:
+    """Returns a function that copies an array into `view`."""
     return functools.partial(view.__setitem__, ...)
 
 
 def reduced_array(
-    form: BufferType,
+    buffer_type: BufferType,
     arithmetic: Arithmetic,
     size: int,
     order: ReductionOrder,
@@ -104,21 +114,31 @@ def reduced_array(
     rows: Any = ...,
     rank: int = -1,
 ) -> Layout:
-    """With this rank's `rank`, the array to be filled is the value itself."""
-    quietly, ufunc, add = quiet_caller(), arithmetic.ufunc, arithmetic.last_step(size)
-    dtype, shape = arithmetic.accumulator if merges else form.dtype, form.shape
+    """Returns the layout that reduces an array, or some `rows` of it.
+
+    `rank` is given for a call in place, where the array to be filled is the value itself.
+    """
+    quietly = quiet_caller()
+    ufunc = arithmetic.ufunc
+    add = arithmetic.last_step(size)
+    dtype = arithmetic.accumulator if merges else buffer_type.dtype
+    shape = buffer_type.shape
 
     def merge(first: bytes, second: bytes) -> bytes:
         return quietly(ufunc, np.frombuffer(first, dtype), np.frombuffer(second, dtype)).tobytes()  # type: ignore[no-any-return]
 
     def bind(own: memoryview, arrived: Memories) -> Accessors:
         put, fill = accessors(own, arrived)
-        return put, (lambda out: arithmetic.unify_nans(fill(out))) if arithmetic.unifies_nans(order) else fill
+        if arithmetic.unifies_nans(order):
+            return put, lambda out: arithmetic.unify_nans(fill(out))
+        return put, fill
 
     def accessors(own: memoryview, arrived: Memories) -> Accessors:
         mine: Array = np.ndarray(shape, dtype, own)
         parts = [np.ndarray(shape, dtype, memory)[rows] for memory in arrived]
-        first, second, rest = parts[0], parts[:2][-1], parts[2:]
+        first = parts[0]
+        second = parts[1] if len(parts) > 1 else first
+        rest = parts[2:]
 
         def from_total(out: Array) -> Array:
             quietly(arithmetic.finish, first, size)
@@ -141,9 +161,12 @@ def reduced_array(
             return _writer(mine), from_parts
         if size > 2 or ufunc is not np.add:
             return _writer(mine), from_parts if arithmetic.op == "mean" else directly
+        # What is left is the sum or the mean of two ranks' arrays, which takes a single call.
         if rank < 0 or mine.nbytes < _LEAVE_SLOT_FROM:
             return _writer(mine), functools.partial(quietly, add, first, second)
-        return _writer(mine), lambda out: quietly(add, first, out, out) if rank else quietly(add, out, second, out)
+        if rank == 0:
+            return _writer(mine), lambda out: quietly(add, out, second, out)
+        return _writer(mine), lambda out: quietly(add, first, out, out)
 
     # Larger integers are for the general path, which finds out whether their result fits.
     admits = integers.safety_test(arithmetic.op, arithmetic.accumulator, size) if arithmetic.may_overflow else None
@@ -151,9 +174,12 @@ def reduced_array(
 
 
 def broadcast_array(dtype: DType, shape: Shape, root: int, is_root: bool) -> Layout:
+    """Returns the layout that overwrites an array with the root's."""
+
     def bind(own: memoryview, arrived: Memories) -> Accessors:
         if is_root:
             return _writer(np.ndarray(shape, dtype, own)), lambda out: out
+        # In frames, only the root's data arrives.
         view: Array = np.ndarray(shape, dtype, arrived[root % len(arrived)])
 
         def get(out: Array) -> Array:
@@ -170,12 +196,13 @@ def broadcast_array(dtype: DType, shape: Shape, root: int, is_root: bool) -> Lay
 
 
 class BufferType(NamedTuple):
-    """Of the arrays or contiguous CPU tensors that have one spec."""
+    """What the arrays, or the contiguous CPU tensors, with one spec have in common."""
 
     dtype: DType
     shape: Shape
+    # Makes a new one.
     empty: Callable[[], Any]
-    # A tensor's memory. An array is its own.
+    # Returns a tensor's memory as an array. It is None for arrays.
     view: Callable[[Any], Array] | None = None
 
     @classmethod
@@ -188,13 +215,14 @@ class BufferType(NamedTuple):
         return cls(np.dtype(tensors.type_string(named)), spec.shape, empty, tensors.viewer(named, spec.shape))
 
     def filled_by(self, fill: Callable[[Array], object]) -> Callable[[Any], Any]:
-        """An accessor that makes a new one."""
+        """Returns a `get` that makes a new array or tensor, and has `fill` write the result into it."""
         empty, view = self.empty, self.view
         if view is None:
             return lambda _: fill(empty())
 
         def make(_: Any) -> Any:
-            fill(view(tensor := empty()))
+            tensor = empty()
+            fill(view(tensor))
             return tensor
 
         return make
@@ -203,18 +231,23 @@ class BufferType(NamedTuple):
 def adapted(
     layout: Layout, source: BufferType, result_of: Callable[[Callable[[Array], Array]], Callable[[Any], Any]]
 ) -> Layout:
-    """From an array's layout to a value's. `result_of` turns the accessor that fills an array into the value's."""
+    """Turns an array's layout into that of a value with such memory. `result_of` makes its `get` from the array's."""
+    admits, view = layout.admits, source.view
 
     def bind(own: memoryview, arrived: Memories) -> Accessors:
-        (put, fill), view = layout.bind(own, arrived), source.view
-        return put if view is None else lambda tensor: put(view(tensor)), result_of(fill)
+        put, fill = layout.bind(own, arrived)
+        if view is None:
+            return put, result_of(fill)
+        return lambda tensor: put(view(tensor)), result_of(fill)
 
-    admits, view = layout.admits, source.view
-    return layout._replace(bind=bind, admits=(lambda tensor: admits(view(tensor))) if admits and view else admits)
+    if admits and view:
+        return layout._replace(bind=bind, admits=lambda tensor: admits(view(tensor)))
+    return layout._replace(bind=bind)
 
 
-def in_place(layout: Layout, form: BufferType, writes: bool) -> Layout:
-    view = form.view
+def in_place(layout: Layout, buffer_type: BufferType, writes: bool) -> Layout:
+    """Turns an array's layout into that of a contiguous buffer, which gets the result if this rank `writes`."""
+    view = buffer_type.view
     if view is None:
         return layout
     mark_changed = tensors.change_marker()
@@ -227,12 +260,15 @@ def in_place(layout: Layout, form: BufferType, writes: bool) -> Layout:
 
         return get if writes else lambda tensor: tensor
 
-    return adapted(layout, form, result_of)
+    return adapted(layout, buffer_type, result_of)
 
 
-def in_place_strided(layout: Layout, form: BufferType, writes: bool) -> Layout:
-    """As `in_place`, by way of a copy in C order. NumPy picks another of two NaNs where an operand is strided."""
-    is_tensor = form.view is not None
+def in_place_strided(layout: Layout, buffer_type: BufferType, writes: bool) -> Layout:
+    """Does as `in_place` for a strided buffer.
+
+    It works on a copy in C order, because NumPy picks another of two NaNs where an operand is strided.
+    """
+    is_tensor = buffer_type.view is not None
 
     def view(buffer: Any) -> Array:
         return tensors.memory_of(buffer)[0] if is_tensor else buffer
@@ -247,11 +283,11 @@ def in_place_strided(layout: Layout, form: BufferType, writes: bool) -> Layout:
 
         return get if writes else lambda buffer: buffer
 
-    return adapted(layout, form._replace(view=view), result_of)
+    return adapted(layout, buffer_type._replace(view=view), result_of)
 
 
 def guarding(layout: Layout) -> Layout:
-    """For a tensor that requires grad."""
+    """Returns the layout with a guard on its result, for a tensor that requires grad."""
 
     def bind(own: memoryview, arrived: Memories) -> Accessors:
         put, get = layout.bind(own, arrived)
@@ -261,46 +297,52 @@ def guarding(layout: Layout) -> Layout:
 
 
 def without_result(layout: Layout) -> Layout:
+    """Returns the layout for a rank that contributes its value and gets None."""
     return layout._replace(bind=lambda own, arrived: (layout.bind(own, arrived)[0], lambda _: None))
 
 
-def exchanged(form: BufferType, rank: int, size: int) -> Layout:
-    """For `all_to_all`: the value is a list of like arrays, and so is the result."""
-    shape, view = (size, *form.shape), form.view
+def exchanged(buffer_type: BufferType, rank: int, size: int) -> Layout:
+    """Returns the layout for `all_to_all`, whose value and result are lists of like arrays."""
+    shape, view = (size, *buffer_type.shape), buffer_type.view
 
     def bind(own: memoryview, arrived: Memories) -> Accessors:
-        whole: Array = np.ndarray(shape, form.dtype, own)
-        rooms = [whole[target, ...] for target in range(size)]
-        parts = [np.ndarray(shape, form.dtype, memory)[rank, ...] for memory in arrived]
-        makers = [form.filled_by(functools.partial(np.copyto, src=part)) for part in parts]
+        whole: Array = np.ndarray(shape, buffer_type.dtype, own)
+        rows = [whole[target, ...] for target in range(size)]
+        parts = [np.ndarray(shape, buffer_type.dtype, memory)[rank, ...] for memory in arrived]
+        makers = [buffer_type.filled_by(functools.partial(np.copyto, src=part)) for part in parts]
 
         def put(values: Sequence[Any]) -> None:
-            for room, value in zip(rooms, map(view, values) if view else values):  # noqa: B905 (a keyword is slower)
-                room[...] = value
+            for row, value in zip(rows, map(view, values) if view else values):  # noqa: B905 (a keyword is slower)
+                row[...] = value
 
-        return put, lambda _: [make(None) for make in makers] if view else [part.copy() for part in parts]
+        if view:
+            return put, lambda _: [make(None) for make in makers]
+        return put, lambda _: [part.copy() for part in parts]
 
-    return Layout(form.dtype.itemsize * math.prod(shape), bind)
+    return Layout(buffer_type.dtype.itemsize * math.prod(shape), bind)
 
 
 def joined(layouts: Sequence[Layout], keys: Sequence[str] | None = None) -> Layout:
-    """For a list of values, or with `keys` a dict."""
-    starts = list(itertools.accumulate([-(-layout.nbytes // _ALIGN) * _ALIGN for layout in layouts], initial=0))
+    """Returns the layout for a list of values, or with `keys` for a dict, from the layouts of its leaves."""
+    padded = [math.ceil(layout.nbytes / _ALIGN) * _ALIGN for layout in layouts]
+    starts = list(itertools.accumulate(padded, initial=0))
     spans = [slice(start, start + layout.nbytes) for start, layout in zip(starts, layouts, strict=False)]
 
     def merge(first: bytes, second: bytes) -> bytes | None:
         total = bytearray(first)
         for span, layout in zip(spans, layouts, strict=True):
-            if (part := layout.merge and layout.merge(first[span], second[span])) is None:
+            part = layout.merge(first[span], second[span]) if layout.merge else None
+            if part is None:
                 return None
             total[span] = part
         return bytes(total)
 
     def bind(own: memoryview, arrived: Memories) -> Accessors:
-        pairs = zip(spans, layouts, strict=True)
-        puts, gets = zip(
-            *[each.bind(own[span], [memory[span] for memory in arrived]) for span, each in pairs], strict=True
-        )
+        puts, gets = [], []
+        for span, layout in zip(spans, layouts, strict=True):
+            put_one, get_one = layout.bind(own[span], [memory[span] for memory in arrived])
+            puts.append(put_one)
+            gets.append(get_one)
 
         def put(value: Any) -> None:
             for put_one, leaf in zip(puts, value.values() if keys else value, strict=True):
@@ -316,5 +358,7 @@ def joined(layouts: Sequence[Layout], keys: Sequence[str] | None = None) -> Layo
         pairs = zip(layouts, value.values() if keys else value, strict=True)
         return all(layout.admits(leaf) for layout, leaf in pairs if layout.admits)
 
-    is_choosy = any(layout.admits for layout in layouts)
-    return Layout(spans[-1].stop, bind, layouts[0].merge and merge, layouts[0].sends, admits if is_choosy else None)
+    checks_contents = any(layout.admits for layout in layouts)
+    return Layout(
+        spans[-1].stop, bind, merge if layouts[0].merge else None, layouts[0].sends, admits if checks_contents else None
+    )

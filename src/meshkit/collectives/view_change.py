@@ -1,4 +1,7 @@
-"""Agreeing on a group's next view. The master is the arbiter, and the call's wait is the request."""
+"""The steps of `shrink()`: agreeing on a group's next view.
+
+The master decides. The call sends nothing itself: its wait is reported like any other, and that is the request.
+"""
 
 from __future__ import annotations
 
@@ -13,16 +16,16 @@ from meshkit.v1 import master_pb2 as pb
 
 
 def change_view(call: Call, decided: Mapping[int, pb.NextView] | None) -> Steps[View]:
-    """Breaks the group, if it is whole, and waits until every live member has asked the same.
+    """Breaks the group, if it is still usable, and waits until every live member has asked the same.
 
     The master's decisions appear in `decided`, by group. A world of one has none.
     """
-    state = call.scope.queue.state
+    state = call.scope.state
     view = state.view
     state.give_up(MeshError("this group has been shrunk"), "has called shrink()")
     if decided is None:
         return view.next(view.members)
-    while not call.scope.queue.begin(call):
+    while not call.try_open():
         yield ()
     while view.id not in decided:
         yield (Until(lambda: view.id in decided, state.own, LinkPath.RELAYED),)

@@ -1,1 +1,1 @@
-"""A group's calls: what each is, the order they run in, and what a failure does to the group."""
+"""A group's calls: what each is, which thread drives it and when, and what its failure does to the group."""

@@ -1,4 +1,4 @@
-"""Shows a call to whoever watches: torch's profiler, and with `progress`, the terminal."""
+"""Shows calls to observers: torch's profiler, the terminal under the setting `progress`, and `meshkit trace`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _PROGRESS_INTERVAL = 2.0
 
 
 def traced(call: Call, steps: Steps[T]) -> Steps[T]:
-    """While torch's profiler records, the steps appear in its trace as the call."""
+    """Returns the steps, wrapped so that they appear in the trace of torch's profiler if that is recording."""
     profiler = sys.modules.get(PROFILER)
     if profiler is None or not getattr(profiler, "_is_profiler_enabled", False):
         return steps
@@ -31,10 +31,11 @@ def traced(call: Call, steps: Steps[T]) -> Steps[T]:
 
 
 class ProgressMeter:
-    """Is told of every piece that moves. A call that lasts gets a line now and then."""
+    """Counts the bytes that a call moves, and prints a line now and then while the call lasts."""
 
     def __init__(self, call: Call) -> None:
-        self._call, self._rank = str(call), call.topology.rank
+        self._call = str(call)
+        self._rank = call.topology.rank
         self._moved = 0
         self._started = self._shown = time.monotonic()
 
@@ -42,7 +43,8 @@ class ProgressMeter:
         now = time.monotonic()
         self._moved += count
         if now >= self._shown + _PROGRESS_INTERVAL:
-            self._shown, seconds = now, now - self._started
+            self._shown = now
+            seconds = now - self._started
             sys.stderr.write(
                 f"meshkit: rank {self._rank} has sent and received {format_size(self._moved)} in "
                 f"{self._call}, in {format_duration(seconds)} ({format_size(self._moved / seconds)}/s)\n"
@@ -50,12 +52,15 @@ class ProgressMeter:
 
 
 class Timeline:
-    """The thread that has the group's turn adds to it. Another takes from `completed`, and reads `under_way`."""
+    """Records when each of a group's calls began and ended, for `meshkit trace`.
+
+    The thread that has the group's turn adds to it. Another takes from `completed`, and reads `under_way`.
+    """
 
     def __init__(self) -> None:
         self.began_at = time.monotonic()
         self.under_way: dict[Call, float] = {}
-        # Verb, tag, number, start and end. A Call itself is used again.
+        # Verb, tag, number, start and end. The Call itself is not kept, because it is used again.
         self.completed: collections.deque[tuple[str, str, int, float, float]] = collections.deque()
 
     def open(self, call: Call) -> None:

@@ -1,4 +1,4 @@
-"""The failures of async calls that the script has not seen.
+"""Keeps the failures of async calls that the script has not seen, so that none goes unnoticed.
 
 The group's next blocking call raises them. Those that are left make the process exit with a failure.
 """
@@ -14,7 +14,7 @@ from meshkit.text import describe_exception, warn
 
 
 class UnreadFailures(dict[Call, bool]):
-    """One group's. Says for each call whether it failed with the group."""
+    """One group's unread failures. Each call maps to whether it failed because the group broke."""
 
     def __init__(self, state: GroupState) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class UnreadFailures(dict[Call, bool]):
             self.accept_break()
 
     def accept_break(self) -> None:
-        """If the group is broken, the script knows of that."""
+        """Records that the script knows of the group's break, if there is one, and so of the calls that it failed."""
         self._is_break_known = self._state.error is not None
         for call, with_the_group in self.copy().items():
             if with_the_group:
@@ -48,15 +48,16 @@ class UnreadFailures(dict[Call, bool]):
         return _error_for(calls) if calls else None
 
     def report(self) -> None:
-        """For a group that is closed. The script may yet read them."""
+        """Warns of the failures as the group closes. They fail the exit, unless the script still reads them."""
         if self and id(self) not in _of_closed_groups:
             _of_closed_groups[id(self)] = self
             warn(str(_error_for(list(self))))
 
 
 def _error_for(calls: list[Call]) -> MeshError:
-    """It has the class of the first one's."""
-    first, more = calls[0], f" (nor {len(calls) - 1} later ones)" if len(calls) > 1 else ""
+    """Returns one error for some failed calls, with the class of the first one's."""
+    first = calls[0]
+    more = f" (nor {len(calls) - 1} later ones)" if len(calls) > 1 else ""
     assert first.error is not None
     heading = f"nobody has read the failure of the async {first} at {first.where()}{more}"
     if isinstance(first.error, MeshError):
@@ -71,22 +72,22 @@ _abandoned_calls: list[None] = []
 
 
 def accept_losses() -> None:
-    """The script goes on after a loss, and so knows of the calls that have failed with their groups."""
+    """Records that the script goes on after a loss, and so knows of the calls that have failed with their groups."""
     for failures in list(_of_all_groups.values()):
         failures.accept_break()
 
 
 def note_abandoned_call() -> None:
-    """An exit has given up waiting for an async call."""
+    """Records that an exit has given up waiting for an async call."""
     _abandoned_calls.append(None)
 
 
 def are_any_left() -> bool:
-    """Whether an async call of a group that is closed has failed or been given up, unknown to the script."""
+    """Returns whether an async call of a closed group has failed or been given up, unknown to the script."""
     return bool(_abandoned_calls) or any(_of_closed_groups.values())
 
 
 def forget_all() -> None:
-    """For a forked child, which does not answer for its parent's calls."""
+    """Drops all records in a forked child, which does not answer for its parent's calls."""
     _of_closed_groups.clear()
     _abandoned_calls.clear()

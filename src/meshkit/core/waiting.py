@@ -1,7 +1,9 @@
-"""The one place where a call waits, and the policy for it."""
+"""How a thread waits: for links, first by polling and then by sleeping; and for another thread, on a latch."""
 
 from __future__ import annotations
 
+import _thread
+import math
 import os
 import select
 import time
@@ -13,26 +15,33 @@ from meshkit.transport.sockets import Wakeup
 # A sleep and its wake-up cost tens of microseconds, and draw both ranks onto one core. So a rank first
 # polls for this long, yielding its core between polls to whoever needs it.
 _POLL_SECONDS = 0.001
-# With a core to itself, it looks for a frame this often (about 10 us) before even that.
-_SPINS_FOR_A_FRAME = 400
-# A yield that lasts this long went to a process that does not yield back. Among those a sleeper is served
-# sooner than a poller, so polling stops for many times what it lost.
-_TIME_SLICE, _CROWDED_FACTOR = 0.002, 30
+# A rank that has a core to itself spins this often (about 10 us) before it even polls.
+_SPINS = 400
+# A yield that lasts this long went to a process that does not yield back. Among such processes a sleeper is served
+# sooner than a poller, so polling pauses for many times what the yield has lost.
+_TIME_SLICE = 0.002
+_PAUSE_FACTOR = 30
+_MOST_LOST = 0.05
 
 
 class WaitPolicy:
-    """Polling and spinning hold the GIL, so they are only for a call whose caller has nothing else to do."""
+    """Decides whether a group's calls spin and poll before they sleep.
 
+    Both hold the GIL, so they are only for a call whose caller has nothing else to do.
+    """
+
+    # The end of the pause in polling, for all groups of the process.
     _crowded_until = 0.0
 
     def __init__(self) -> None:
         self.set(polls=False, spins=False)
 
     def set(self, polls: bool, spins: bool) -> None:
-        self._polls, self.spins = polls, _SPINS_FOR_A_FRAME if spins else 0
+        self._polls = polls
+        self.spins = _SPINS if spins else 0
 
     def poll(self, waitables: Sequence[Waitable]) -> bool:
-        """Returns whether one became ready within a moment."""
+        """Polls for a moment, and returns whether one of the waitables became ready."""
         for waitable in waitables:
             if waitable.worth_polling:
                 break
@@ -46,7 +55,7 @@ class WaitPolicy:
             os.sched_yield()
             before, now = now, time.perf_counter()
             if now - before > _TIME_SLICE:
-                WaitPolicy._crowded_until = now + _CROWDED_FACTOR * min(now - before, 0.05)
+                WaitPolicy._crowded_until = now + _PAUSE_FACTOR * min(now - before, _MOST_LOST)
         return False
 
 
@@ -58,10 +67,14 @@ def any_ready(waitables: Sequence[Waitable]) -> bool:
 
 
 class Sleep:
-    """In three parts, of which only `block` leaves the links as they are."""
+    """One sleep until a waitable is ready, the wakeup is rung, or the seconds have passed.
+
+    The constructor and `finish` touch the links, and `block` does not. So a call may be taken over during `block`.
+    """
 
     def __init__(self, waitables: Sequence[Waitable], wakeup: Wakeup, seconds: float) -> None:
-        self._waitables, self._wakeup = waitables, wakeup
+        self._waitables = waitables
+        self._wakeup = wakeup
         self._poll = select.poll()
         self._poll.register(wakeup.descriptor, select.POLLIN)
         self._woken: list[tuple[int, int]] = []
@@ -82,3 +95,29 @@ class Sleep:
             self._wakeup.drain()
         for waitable in self._waitables:
             waitable.after_sleep()
+
+
+class Latch:
+    """An event that is set once, and is safe under signal handlers.
+
+    `threading.Event` takes its lock in Python code, where a handler's exception can leave it held.
+    """
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._sleepers: list[_thread.LockType] = []
+
+    def set(self) -> None:
+        self.is_set = True
+        while self._sleepers:
+            self._sleepers.pop().release()
+
+    def wait(self, timeout: float = math.inf) -> bool:
+        """Waits until the latch is set or the timeout has passed, and returns whether it is set."""
+        if not self.is_set and timeout > 0:
+            own = _thread.allocate_lock()
+            own.acquire()
+            self._sleepers.append(own)
+            if not self.is_set:
+                own.acquire(timeout=min(timeout, _thread.TIMEOUT_MAX))
+        return self.is_set

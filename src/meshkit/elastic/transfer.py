@@ -237,7 +237,6 @@ def _broadcast_manifest(group: Group, value: Any, donor: int) -> Any:
     A receiver that cannot rebuild the value raises. To the other ranks, that is a loss.
     """
     call = communicator_of(group).collective(_VERB, "", None)
-    call.on_graph = graphs.as_pickled
     try:
         return communicator_of(group).run(call, _broadcast_or_explain(call, value, donor))
     except PayloadError as error:
@@ -255,7 +254,7 @@ def _broadcast_or_explain(call: Call, value: Any, donor: int) -> Steps[Any]:
     except UnsendableError as error:
         # The path's first step leads from the manifest to the state's skeleton.
         own = Outgoing(call, f"cannot send state{printable(''.join(error.path[1:]), 200)}: {error.reason}", inline)
-    return (yield from rooted.broadcast_encoded(call, own, donor))
+    return (yield from rooted.broadcast_encoded(call, own, donor, graphs.as_pickled))
 
 
 def _pieces(buffer: Any) -> Iterator[Any]:

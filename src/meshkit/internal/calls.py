@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from meshkit.collectives import allgather, rooted
+from meshkit.core.call import TimeoutMode
 from meshkit.core.future import CallFuture
 from meshkit.group import Group, communicator_of
 from meshkit.process.no_compile import no_compile
@@ -32,7 +33,7 @@ def start_receive(
     communicator = communicator_of(group)
     call = communicator.receive_call("recv", ANY_RANK if source is None else source, tag, timeout)
     # This timeout is the group's, for a job that hangs. As on Gloo, a receive may stand for as long as nobody waits.
-    call.polls, call.timed_from_wait = False, True
+    call.timeout_mode = TimeoutMode.FROM_FIRST_WAIT
     return communicator.start_receive(call, group, then)
 
 
@@ -58,8 +59,7 @@ def broadcast_object(group: Group, value: Any, root: int, tag: str) -> Any:
     """Does as `broadcast`, but a tensor keeps `requires_grad` as it does in a pickle."""
     communicator = communicator_of(group)
     call = communicator.collective("broadcast", tag, None)
-    call.on_graph = as_pickled
-    return communicator.run(call, rooted.broadcast(call, value, root))
+    return communicator.run(call, rooted.broadcast(call, value, root, as_pickled))
 
 
 @no_compile
@@ -67,8 +67,7 @@ def all_gather_object(group: Group, value: Any, tag: str) -> list[Any]:
     """Does as `all_gather` through the host, but a tensor keeps `requires_grad` as it does in a pickle."""
     communicator = communicator_of(group)
     call = communicator.collective("all_gather", tag, None)
-    call.on_graph = as_pickled
-    return communicator.run(call, allgather.all_gather(call, value))
+    return communicator.run(call, allgather.all_gather(call, value, on_graph=as_pickled))
 
 
 def all_to_all_on_device(group: Group, values: Sequence[Any], tag: str) -> list[Any]:

@@ -10,6 +10,7 @@ from meshkit.algorithms.executor import garbled
 from meshkit.collectives.allgather import share_metadata
 from meshkit.collectives.opening import exchange_proposals
 from meshkit.core.call import Call, Steps
+from meshkit.core.driver import WaitReporter
 from meshkit.errors import ConfigError
 from meshkit.nccl import preflight, routing
 from meshkit.nccl.binding import Library, NcclError, torchs_library
@@ -26,9 +27,10 @@ from meshkit.values import tensors
 class Agreement:
     """One group's use of NCCL. Either all its ranks have a communicator, or none has."""
 
-    def __init__(self, closing: Channel) -> None:
+    def __init__(self, closing: Channel, reporter: WaitReporter) -> None:
         # The links for the closing rounds.
         self._closing = closing
+        self._reporter = reporter
         self.communicator: NcclCommunicator | None = None
         self._order: LaunchOrder | None = None
         # The preflight's fatal findings, by the GPUs that the ranks had then.
@@ -118,7 +120,7 @@ class Agreement:
         unique_id = yield from self._share_unique_id(call, library)
         handle_class = BlockingNcclHandle if preflight.must_block(own) else NcclHandle
         closing = dataclasses.replace(call.scope, channel=self._closing)
-        self.communicator = NcclCommunicator(handle_class(library, gpu), order, unique_id, closing)
+        self.communicator = NcclCommunicator(handle_class(library, gpu), order, unique_id, closing, self._reporter)
         return None
 
     def _share_unique_id(self, call: Call, library: Library) -> Steps[bytes]:

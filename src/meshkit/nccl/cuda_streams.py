@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-from meshkit.core.call import TASK, Call, Context, Steps
+from meshkit.core.call import TASK, Call, Context, GpuState, Steps
 from meshkit.errors import PayloadError
 from meshkit.process import interrupts
 from meshkit.values import pytree, staging, tensors
@@ -72,7 +72,7 @@ def callers_context(value: Any) -> Context:
 
 def stream_of(call: Call) -> contextlib.AbstractContextManager[Any]:
     """Returns a context manager that puts torch's kernels on the call's streams. It must not span a `yield`."""
-    return _entered(call.streams) if call.streams else _NO_CHANGE
+    return _entered(call.gpu.streams) if call.gpu.streams else _NO_CHANGE
 
 
 def on_side_stream(call: Call, steps: Steps[T]) -> Steps[T]:
@@ -80,8 +80,8 @@ def on_side_stream(call: Call, steps: Steps[T]) -> Steps[T]:
 
     They may read what earlier calls are writing, so those must have closed first.
     """
-    if call.may_overlap:
-        call.may_overlap = False
+    if call.gpu.may_overlap:
+        call.gpu = call.gpu._replace(may_overlap=False)
         yield ()
     with contextlib.closing(steps):
         while True:
@@ -102,8 +102,7 @@ class SideStreams:
     def fork(self, call: Call, value: Any, steps: Steps[T]) -> Steps[T]:
         """Returns an async call's steps, made to run on the side streams after all that this thread has queued."""
         callers = _streams_for(value)
-        call.context = _context_of(callers)
-        call.capture_context = None
+        call.gpu = GpuState(_context_of(callers))
         if not callers:
             return steps
         staging.refuse_capture()
@@ -113,14 +112,13 @@ class SideStreams:
                 self._streams[gpu] = tensors.torch().cuda.Stream(gpu, _HIGH_PRIORITY)
             sides[gpu] = self._streams[gpu]
             ready[gpu] = stream.record_event()
-        call.streams = sides
-        call.may_overlap = call.kind is not TASK
+        call.gpu = call.gpu._replace(streams=sides, may_overlap=call.kind is not TASK)
         return _forked(call, callers, ready, steps)
 
 
 def _forked(call: Call, callers: Mapping[int, Any], ready: Mapping[int, Any], steps: Steps[T]) -> Steps[T]:
     """Runs an async call's steps behind the `ready` events, and hands their tensors back to the callers' streams."""
-    sides = call.streams or {}
+    sides = call.gpu.streams or {}
     for gpu, side in sides.items():
         side.wait_event(ready[gpu])
     try:

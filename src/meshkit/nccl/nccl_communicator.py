@@ -20,7 +20,9 @@ from typing import Any, NamedTuple
 from meshkit.algorithms.executor import garbled
 from meshkit.algorithms.frames import exchange
 from meshkit.collectives.opening import open_call
-from meshkit.core.call import OPEN, Call, Scope, Steps
+from meshkit.core.call import OPEN, Call, Steps
+from meshkit.core.driver import WaitReporter
+from meshkit.core.scope import Scope
 from meshkit.errors import MeshError
 from meshkit.nccl.binding import NcclError, Operation
 from meshkit.nccl.cuda_streams import current_stream, stream_of
@@ -54,7 +56,9 @@ class NcclWork(NamedTuple):
 class NcclCommunicator:
     """One group's communicator. NCCL's own is started when the first call has its turn."""
 
-    def __init__(self, handle: NcclHandle, order: LaunchOrder, unique_id: bytes, closing: Scope) -> None:
+    def __init__(
+        self, handle: NcclHandle, order: LaunchOrder, unique_id: bytes, closing: Scope, reporter: WaitReporter
+    ) -> None:
         self.gpu = order.gpu
         self.order = order
         self._handle = handle
@@ -62,8 +66,8 @@ class NcclCommunicator:
         self._closing = closing
         # None once NCCL's communicator has been started.
         self._unique_id: bytes | None = unique_id
-        self._state = closing.queue.state
-        self._watchdog = NcclWatchdog(handle, order, closing.queue)
+        self._state = closing.state
+        self._watchdog = NcclWatchdog(handle, order, closing.state, reporter)
         order.name = unique_id
 
     def close(self, wait: bool) -> None:
@@ -80,14 +84,15 @@ class NcclCommunicator:
             self._state.move_to_launches(call)
             try:
                 yield from self._await_turn(call, stamps)
-                stream = call.streams[self.gpu] if call.streams else current_stream(self.gpu)
+                stream = call.gpu.streams[self.gpu] if call.gpu.streams else current_stream(self.gpu)
                 # This frame holds the work to the end, since its tensors must outlive the kernels, or an abort.
                 if not isinstance(work, NcclWork):
                     with stream_of(call):
                         work = work()
                 results, done = yield from self._launch(call, work, stream)
-                call.scope, call.in_flight = self._closing, True
-                if call.may_overlap:
+                call.scope = self._closing
+                call.gpu = call.gpu._replace(in_flight=True)
+                if call.gpu.may_overlap:
                     yield ()  # the worker goes on with it once the calls before it have closed
                 if not staging.has_come(done):
                     yield from _wait(call, lambda: self._has_ended(done))

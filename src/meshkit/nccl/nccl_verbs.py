@@ -10,7 +10,7 @@ from meshkit.collectives.allgather import share_metadata
 from meshkit.collectives.dispatch import HOST, Backend
 from meshkit.collectives.from_gpu import staged
 from meshkit.collectives.layouts import gathered_numbers
-from meshkit.collectives.plans import VOID, Plan, follow, keep
+from meshkit.collectives.plans import MISMATCH, plan_for_round, replay
 from meshkit.collectives.reducing import check_divisible
 from meshkit.collectives.rooted import check_rank
 from meshkit.core.call import Call, Steps
@@ -31,6 +31,8 @@ T = TypeVar("T")
 
 # Stands for the operation of a verb that has none. None would not do, since a script may pass that by mistake.
 _NO_OP = object()
+# The layout of a stamp in the opening round.
+_ONE_FLOAT = gathered_numbers("d", None)
 
 
 class NcclVerbs:
@@ -72,7 +74,7 @@ class NcclVerbs:
         if planned is None:
             return (yield from _on_its_stream(call, on_host()))
         plan, bound, found = planned
-        if not call.streams:
+        if not call.gpu.streams:
             staging.refuse_capture()
         is_in_place = verb.endswith("_")
         if topology.size == 1:
@@ -193,18 +195,14 @@ def _planned(call: Call, request: PlanRequest, value: Any) -> tuple[NcclPlan, Bo
 
 
 def _on_its_stream(call: Call, steps: Steps[T]) -> Steps[T]:
-    return on_side_stream(call, steps) if call.streams else steps
+    return on_side_stream(call, steps) if call.gpu.streams else steps
 
 
 def _open_on_fast_path(call: Call, arguments: str, stamp: float) -> Steps[list[float] | None]:
     """Opens a call on the fast path. Returns every rank's stamp, or None if their arguments differ."""
     name = (call.verb, "nccl", arguments)
-    plan = call.scope.rounds.plans.get(name)
-    if not plan:
-        plan = Plan(call.verb, name, gathered_numbers("d", None))
-        keep(call.scope, name, plan)
-    stamps = yield from follow(call, plan, stamp)
-    return None if stamps is VOID else stamps
+    stamps = yield from replay(call, plan_for_round(call, name, _ONE_FLOAT), stamp)
+    return None if stamps is MISMATCH else stamps
 
 
 def _find_large_integers(call: Call, found: Sequence[Any], bounds: dict[int, Bounds]) -> Steps[str | None]:

@@ -14,8 +14,9 @@ import threading
 import time
 
 from meshkit.core.call import Call
-from meshkit.core.future import Latch
-from meshkit.core.work_queue import WorkQueue
+from meshkit.core.driver import WaitReporter
+from meshkit.core.group_state import GroupState
+from meshkit.core.waiting import Latch
 from meshkit.nccl.binding import NcclError
 from meshkit.nccl.handle import NcclHandle
 from meshkit.nccl.launch_order import LaunchOrder
@@ -34,10 +35,10 @@ _DESTROY_TIME = 2.0
 class NcclWatchdog:
     """The thread `meshkit-nccl` of one communicator."""
 
-    def __init__(self, handle: NcclHandle, order: LaunchOrder, work: WorkQueue) -> None:
+    def __init__(self, handle: NcclHandle, order: LaunchOrder, state: GroupState, reporter: WaitReporter) -> None:
         self._handle = handle
-        self._state = work.state
-        self._reporter = work.reporter
+        self._state = state
+        self._reporter = reporter
         # The calls that are on NCCL, oldest first.
         self.calls: list[Call] = []
         # Each says whether to abort.
@@ -92,7 +93,7 @@ class NcclWatchdog:
                 oldest = calls[0] if calls else None
                 since = now
             is_held_up = oldest is not None and now > max(since, self._reporter.reported_at) + _SILENCE
-            if is_held_up and any(wait.stuck in calls for wait, _ in self._reporter.aborts.copy()):
+            if is_held_up and any(wait.stuck in calls for wait, _ in self._state.aborts.copy()):
                 break
             self._reporter.report_on_behalf(oldest if is_held_up else None, since, now)
         return True

@@ -1,4 +1,11 @@
-"""From settings and the launcher's environment to a group."""
+"""Joins a job: from the settings and the launcher's environment to the communicator of the job's first group.
+
+1. A world of one needs no master, and loads no gRPC.
+2. Otherwise the rank finds or starts its master (`launch/locate.py`), and its client sends a `Hello`.
+3. Once all ranks have come, the master gives each the addresses of its log2 P neighbours.
+4. The ranks gather all addresses among themselves, in the job's first collective. So the master's traffic is a few
+   messages for each rank.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +34,7 @@ _FEWEST_DESCRIPTORS = 12
 
 
 class Reservation(NamedTuple):
-    """The ranks that a running job keeps free for a process which has asked for them, and may enter it later."""
+    """The rank and the local rank that a running job keeps free for a process which may enter it later."""
 
     slot: pb.Slot
     # Its stream holds the slot.
@@ -54,23 +61,22 @@ def join(
     store: Any | None = None,
     slot: pb.Slot | None = None,
 ) -> Communicator:
-    """Joins a job, and returns its group.
+    """Joins a job, and returns the communicator of its first group.
 
     A join on first use waits for slow ranks as its call would: for `patience` seconds. `store` is one of torch's, and
     `slot` that of a reservation.
     """
-    group = join_or_reserve(settings, launch, patience, store, slot)
-    assert isinstance(group, Communicator)
-    return group
+    joined = join_or_reserve(settings, launch, patience, store, slot)
+    assert isinstance(joined, Communicator)
+    return joined
 
 
 def join_or_reserve(
     settings: Settings, launch: Launch, patience: float | None, store: Any | None = None, slot: pb.Slot | None = None
 ) -> Communicator | Reservation:
-    """As `join`. But a process that joins only to answer a query stays outside a job that is running already."""
-    for name, meant in unknown_variables().items() if not launch.rank else ():
-        if meant:
-            warn(f"{printable(name, 100)} is no setting, and has no effect: did you mean {meant}?")
+    """Does as `join`, but a process that joins only to answer a query stays outside a job that is running."""
+    if not launch.rank:  # one rank's warning is enough
+        _warn_of_misspelt_variables()
     check_alone(launch, settings)
     takes_a_name = launch.is_named and launch.is_whole and settings.master and not launch.provisional
     if launch.world_size == 1 and not (launch.for_steps or takes_a_name):
@@ -89,27 +95,33 @@ def join_or_reserve(
     from meshkit.transport.listener import check_network_settings
 
     check_network_settings(settings)
+    # How long to wait for the master, and then for the other ranks.
     reach = gather = Limit(settings.join_timeout or DEFAULT_JOIN_TIMEOUT, "join_timeout")
     if patience is not None and settings.join_timeout is None:
         gather = Limit(patience, "timeout")
     if settings.master is None:  # an embedded master comes when rank 0 does, which may be a slow rank
         reach = gather
-    if launch.embedded_at and settings.join_timeout is None and (wait := tidy(os.environ.get(_XRT_WAIT))):
-        reach = Limit(read(_XRT_WAIT, wait, duration), _XRT_WAIT)
+    xrt_wait = tidy(os.environ.get(_XRT_WAIT))
+    if xrt_wait and launch.embedded_at and settings.join_timeout is None:
+        reach = Limit(read(_XRT_WAIT, xrt_wait, duration), _XRT_WAIT)
     is_the_launchers_job = launch.is_whole and launch.one_host and settings.rank is None and settings.world_size is None
     with locating(settings, launch, store) as directions:
         client = Client(settings, _hello(launch, directions, slot), directions.locate, _LauncherNotes())
         try:
             client.start()
             await_formation(client, reach, gather, notes.first_end if is_the_launchers_job else None)
-            return (
-                Reservation(client.registration.slot, client)
-                if client.registration.slot
-                else _enter(client, launch, gather.seconds)
-            )
+            if client.registration.slot:
+                return Reservation(client.registration.slot, client)
+            return _enter(client, launch, gather.seconds)
         except BaseException as error:
             client.leave(error)
             raise
+
+
+def _warn_of_misspelt_variables() -> None:
+    for name, meant in unknown_variables().items():
+        if meant:
+            warn(f"{printable(name, 100)} is no setting, and has no effect: did you mean {meant}?")
 
 
 def _hello(launch: Launch, directions: Directions, slot: pb.Slot | None) -> pb.Hello:
@@ -132,15 +144,18 @@ def _hello(launch: Launch, directions: Directions, slot: pb.Slot | None) -> pb.H
 
 
 def _enter(client: Client, launch: Launch, timeout: float) -> Communicator:
-    """Makes the group of a process that has just become a member."""
+    """Makes the communicator of a process that has just become a member."""
     settings, connections = client.settings, client.connections
     assert connections is not None
     if connections.rank >= launch.world_size:  # a newcomer, which has been given all addresses
         return Communicator(settings, client, View.of(client.first_view))
     communicator = Communicator(settings, client, View.first(launch.world_size))
-    with contextlib.suppress(*[PeerLostError] * launch.for_steps):  # steps() finds the group broken
+    try:
         client.learn_of(_exchange_peer_info(communicator, connections.own, timeout))
         communicator.arrange()
+    except PeerLostError:
+        if not launch.for_steps:  # steps() finds the group broken, and regroups
+            raise
     if launch.local_rank is not None:
         # What the launcher has said must stay true after the join. The hosts' own count fills the gap.
         communicator.local_rank = launch.local_rank
@@ -149,7 +164,7 @@ def _enter(client: Client, launch: Launch, timeout: float) -> Communicator:
 
 
 def _check_descriptors() -> None:
-    """gRPC aborts the process if it runs out of them as it starts."""
+    """Raises if few file descriptors are left. gRPC aborts the process if it runs out of them as it starts."""
     try:
         with contextlib.ExitStack() as held:
             for _ in range(_FEWEST_DESCRIPTORS):
@@ -162,9 +177,8 @@ def _check_descriptors() -> None:
 
 
 def _exchange_peer_info(communicator: Communicator, own: pb.PeerInfo, timeout: float) -> list[pb.PeerInfo]:
-    """The job's first collective. It has a sequence of its own, so that the script's calls count from 1."""
+    """Gathers all ranks' addresses. The call has a sequence of its own, so that the script's calls count from 1."""
     call = communicator.collective("init", "", timeout)
     call.sequence = derive_id(communicator.view.id, "init")
-    return list(
-        map(pb.PeerInfo.FromString, communicator.queue.run(call, share_metadata(call, own.SerializeToString())))
-    )
+    serialized = communicator.run(call, share_metadata(call, own.SerializeToString()))
+    return list(map(pb.PeerInfo.FromString, serialized))
