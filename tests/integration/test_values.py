@@ -18,7 +18,7 @@ from harness import BIN, ROOT, free_port
 @pytest.mark.parametrize("seeds", [40, pytest.param(1500, marks=[pytest.mark.heavy, pytest.mark.timeout(900)])])
 def test_generated_values_and_reductions_on_ranks_with_different_hash_seeds(lab, seeds):
     def work():
-        from values import test_oracle
+        from values.codec import test_oracle
 
         for with_pickle in (False, True):
             with meshkit.connect(allow_pickle=with_pickle, job=f"pickle-{with_pickle}") as group:
