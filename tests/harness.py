@@ -17,7 +17,7 @@ import cloudpickle
 import psutil
 
 import meshkit
-from meshkit.launch.processes import _choose_port
+from meshkit.launch.processes import choose_port
 from meshkit.launch.spawning import pickle_task
 
 from nursery import fork_rank
@@ -55,7 +55,7 @@ def heavy(*cases):
 
 
 def free_port():
-    return _choose_port()
+    return choose_port()
 
 
 class Process:

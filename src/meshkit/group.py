@@ -15,6 +15,7 @@ from __future__ import annotations
 import collections
 import functools
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
@@ -26,8 +27,8 @@ from meshkit.collectives.opening import refuse_call
 from meshkit.collectives.planner import Planner
 from meshkit.collectives.plans import Replayer
 from meshkit.errors import ConfigError, MeshError, PayloadError
+from meshkit.process.exits import as_failure
 from meshkit.process.no_compile import no_compile
-from meshkit.process.unwinding import as_failure, failure_under_way
 from meshkit.runtime.communicator import Communicator
 from meshkit.text import describe_ending
 from meshkit.values import tensors
@@ -336,7 +337,17 @@ class Group:
     @no_compile
     def close(self) -> None:
         """Frees the group. For one from `init` or `connect`, this rank leaves the job. Repeatable."""
-        close_group(self, failure_under_way())
+        client = self._communicator.client
+        error = as_failure(sys.exc_info()[1])
+        if error is None or not (self._owns_job and client):
+            close_group(self, None)
+            return
+        # Python shows the same exception in a `finally` that it passes through and in an `except` that handles it.
+        # So a rank that leaves serves both: it finishes its async calls, and then tells its peers of the exception.
+        try:
+            client.finish_async_calls()
+        finally:
+            close_group(self, error)
 
     def __enter__(self) -> Group:
         return self

@@ -17,10 +17,10 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from meshkit.errors import ConfigError, JoinError, MeshError
 from meshkit.group import Group, communicator_of
 from meshkit.launch import rundir
-from meshkit.launch.identity import place_in_environment
+from meshkit.launch.detect import check_alone
+from meshkit.launch.identity import job_variables
 from meshkit.launch.launch import Launch
 from meshkit.launch.ordinals import detect_with_ordinals, thread_ordinal
-from meshkit.launch.signs import check_alone
 from meshkit.process import forks, interrupts
 from meshkit.process.no_compile import no_compile, no_compile_with_group
 from meshkit.runtime.communicator import checked_timeout
@@ -72,7 +72,7 @@ class _RankState:
         self.default = Group(joined, owns_job=True)
         self._joined_with = (settings, launch)
         self._alone = None
-        self._launch_variables = place_in_environment()
+        self._launch_variables = job_variables()
         self._cancel_reservation()
         if self._shares_process:  # to poll would hold the GIL, which the awaited rank needs
             joined.queue.policy.set(polls=False, spins=False)

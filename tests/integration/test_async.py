@@ -212,10 +212,10 @@ def test_a_message_with_a_rank_that_has_finished_fails_alone(lab):
             meshkit.send(meshkit.recv(0) + 1, 0)
         if rank == 0:
             concurrent.futures.wait([meshkit.irecv(2, tag="stop")])
-            with pytest.raises(meshkit.PeerLostError, match=r"rank 2 .* finished after message 0"):
+            with pytest.raises(meshkit.PeerLostError, match=r"rank 2 .* exited after message 0"):
                 meshkit.recv(2)
             for _ in range(2):
-                with pytest.raises(meshkit.PeerLostError, match=r"send\(\) cannot complete: rank 2 .* finished"):
+                with pytest.raises(meshkit.PeerLostError, match=r"send\(\) cannot complete: rank 2 .* exited"):
                     meshkit.send("stop", 2)
             meshkit.send(1, 1)
             return meshkit.recv(1)

@@ -123,7 +123,7 @@ def test_a_rank_with_fewer_batches_is_named_and_the_rest_go_on(lab, transport):
     for rank in others:
         totals, message = rank.value()
         assert totals == [3] * 9 + [2]
-        assert f"rank 2 ({HOST}, pid {short.pid}) finished after call 9, and this is call 10" in message
+        assert f"rank 2 ({HOST}, pid {short.pid}) exited after call 9, and this is call 10" in message
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

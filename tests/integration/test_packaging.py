@@ -13,7 +13,7 @@ from harness import BIN, ROOT
 DEMO = ROOT / "examples" / "passage_ranking.py"
 TEST_TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "trustme"]
 MAIN_TESTS = ["codec", "containers", "verbs", "disagreement", "joining", "faults", "guest", "async", "exits"]
-MAIN_TESTS += ["signals", "unwinding"]
+MAIN_TESTS += ["signals"]
 OLDEST = [
     f"{name}=={version}.*"
     for name, version in re.findall(r'^    "(\w+)>=([\d.]+)",$', (ROOT / "pyproject.toml").read_text(), re.M)

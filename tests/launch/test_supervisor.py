@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from meshkit.launch.notes import Note
-from meshkit.launch.supervisor import Process, Supervisor
+from meshkit.launch.supervisor import RankProcess, Supervisor
 
 LIVENESS = 30
 
@@ -16,11 +16,11 @@ class Launch:
     def __init__(self, budget, is_part=False):
         self.supervisor, self._pids = Supervisor(2, budget, is_part, LIVENESS), itertools.count(100)
         self._views = itertools.count()
-        self.ranks = [self.start(slot) for slot in range(2)]
+        self.ranks = [self.start(local_rank) for local_rank in range(2)]
         self.view(*self.ranks)
 
-    def start(self, slot):
-        self.supervisor.started(process := Process(slot, next(self._pids), True))
+    def start(self, local_rank):
+        self.supervisor.started(process := RankProcess(local_rank, next(self._pids), True))
         return process
 
     def view(self, *members):
@@ -43,14 +43,14 @@ def test_a_member_that_ends_in_mid_job_is_replaced_and_does_not_fail_a_job_that_
     assert launch.supervisor.on_end(launch.ranks[1], status)
     launch.view(launch.ranks[0], replacement := launch.start(1))
     launch.finish(launch.ranks[0], replacement)
-    assert launch.supervisor.is_over() and launch.supervisor.verdict() is None
+    assert launch.supervisor.is_over() and launch.supervisor.final_failure() is None
 
 
 def test_a_loss_behind_the_last_commit_fails_the_launch_and_is_not_replaced():
     launch = Launch(budget=5)
     launch.finish(launch.ranks[1])
     assert not launch.supervisor.on_end(launch.ranks[0], -9)
-    assert launch.supervisor.verdict().status == -9
+    assert launch.supervisor.final_failure().status == -9
 
 
 @pytest.mark.parametrize("is_alone", [True, False])
@@ -58,7 +58,7 @@ def test_a_rank_that_leaves_behind_the_last_commit_fails_the_launch_unless_all_d
     launch = Launch(budget=1)
     launch.finish(launch.ranks[0], is_early=True)
     launch.finish(launch.ranks[1], is_early=not is_alone)
-    assert ("behind the last commit" in str(launch.supervisor.verdict())) == is_alone
+    assert ("behind the last commit" in str(launch.supervisor.final_failure())) == is_alone
 
 
 @pytest.mark.parametrize("how", ["too slow", "frozen"])
@@ -69,15 +69,18 @@ def test_a_rank_that_is_given_up_behind_the_last_commit_fails_the_launch(how):
         launch.supervisor.on_stopped(launch.ranks[0], LIVENESS, now=0)
     else:
         launch.tell(launch.ranks[1], Note.GIVEN_UP, pid=launch.ranks[0].pid)
-    assert launch.supervisor.is_over() and "given up behind the last commit" in launch.supervisor.verdict().text
+    assert launch.supervisor.is_over() and "given up behind the last commit" in launch.supervisor.final_failure().text
 
 
 def test_a_script_that_steps_refuses_ends_the_launch_at_once():
-    supervisor, ranks = Supervisor(2, 5, False, LIVENESS), [Process(slot, 100 + slot, True) for slot in range(2)]
+    supervisor, ranks = (
+        Supervisor(2, 5, False, LIVENESS),
+        [RankProcess(local_rank, 100 + local_rank, True) for local_rank in range(2)],
+    )
     list(map(supervisor.started, ranks))
     supervisor.on_note(ranks[1], Note.REFUSED, {}, now=0)
     assert not supervisor.on_end(ranks[1], 1)
-    assert supervisor.is_over() and supervisor.verdict().rank == 1
+    assert supervisor.is_over() and supervisor.final_failure().rank == 1
 
 
 def test_an_exception_behind_any_commit_fails_the_launch_however_the_job_goes_on():
@@ -86,7 +89,10 @@ def test_an_exception_behind_any_commit_fails_the_launch_however_the_job_goes_on
     assert launch.supervisor.on_end(launch.ranks[0], 1)
     launch.view(launch.ranks[1], replacement := launch.start(0))
     launch.finish(launch.ranks[1], replacement)
-    assert "rank 0" in launch.supervisor.verdict().text and "behind a commit" in launch.supervisor.verdict().text
+    assert (
+        "rank 0" in launch.supervisor.final_failure().text
+        and "behind a commit" in launch.supervisor.final_failure().text
+    )
 
 
 @pytest.mark.parametrize(
@@ -113,4 +119,4 @@ def test_a_process_that_stays_stopped_is_killed_and_not_waited_for():
     assert frozen.kill_at == 7
     launch.view(launch.ranks[0])
     launch.finish(launch.ranks[0])
-    assert launch.supervisor.is_over() and launch.supervisor.verdict() is None
+    assert launch.supervisor.is_over() and launch.supervisor.final_failure() is None

@@ -19,8 +19,7 @@ from meshkit.access.tokens import secret_of
 from meshkit.addresses import Address, Endpoint
 from meshkit.cli.arguments import typed
 from meshkit.errors import MeshError
-from meshkit.launch import signs
-from meshkit.launch.detect import detect
+from meshkit.launch.detect import check_alone, detect
 from meshkit.launch.launch import Launch
 from meshkit.settings import Settings
 from meshkit.text import format_duration, format_size, name_ranks, printable, printable_lines, ranks_by
@@ -62,7 +61,7 @@ def main(arguments: argparse.Namespace) -> int:
         # A master alone is a thing to check, and no sign of a half-set launcher.
         alone = detect(dataclasses.replace(given, master=None)) if given.world_size is None else None
         launch = alone if alone and not alone.detected else detect(given)
-        signs.check_alone(launch, given)
+        check_alone(launch, given)
         lines += _describe_launch(launch) + (_check_master(given) if given.master else [])
         if launch.world_size == 1:
             if all(level != PROBLEM for level, _ in lines):

@@ -15,7 +15,7 @@ from meshkit.elastic.step import Step
 from meshkit.elastic.step_loop import StepLoop
 from meshkit.errors import ConfigError
 from meshkit.launch import notes, rundir
-from meshkit.launch.channels import torch_distributed
+from meshkit.launch.key_value import torch_distributed
 from meshkit.launch.notes import Note
 from meshkit.settings import MAX_WORLD_SIZE
 

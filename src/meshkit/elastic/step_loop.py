@@ -24,8 +24,8 @@ from meshkit.errors import ConfigError, MeshError, MeshTimeoutError, MismatchErr
 from meshkit.group import Group, close_group, communicator_of, gather_metadata, replace_communicator, subgroup_of
 from meshkit.launch import notes
 from meshkit.launch.notes import Note
+from meshkit.process.exits import as_failure
 from meshkit.process.no_compile import no_compile
-from meshkit.process.unwinding import as_failure
 from meshkit.protocol import RankSet
 from meshkit.runtime.communicator import Communicator
 from meshkit.settings import DEFAULT_JOIN_TIMEOUT

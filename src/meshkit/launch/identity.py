@@ -1,4 +1,4 @@
-"""A launch's identity: a text that is the same on all its ranks, and differs between launches that may meet."""
+"""Works out a launch's identity: a text that all its ranks share, and that differs between launches that may meet."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import sys
 from meshkit import addresses
 from meshkit.addresses import Address, parse_host
 from meshkit.errors import ConfigError
-from meshkit.launch.channels import Channel
+from meshkit.launch.key_value import KeyValueStore
 from meshkit.launch.launch import Launch
 from meshkit.launch.variables import variable
 from meshkit.process import forks
@@ -21,16 +21,19 @@ from meshkit.v1 import master_pb2 as pb
 
 
 def has_identity(launch: Launch) -> bool:
-    """The launches that make up a named job have none, since the name is all that they share."""
+    """Returns False for a launch that is a part of a named job, since the name is all that the parts share."""
     return launch.is_whole or not launch.is_named
 
 
-def identity_of(launch: Launch, settings: Settings, channel: Channel | None) -> str:
-    """Empty if there is none. Raises ConfigError if the ranks could then be taken for those of another launch."""
+def identity_of(launch: Launch, settings: Settings, store: KeyValueStore | None) -> str:
+    """Returns the launch's identity, or "" if it has none.
+
+    Raises ConfigError if its ranks could then be taken for those of another launch.
+    """
     if not has_identity(launch):
         return ""
-    if channel:
-        return channel.propose("meshkit/launch", f"store-{secrets.token_hex(8)}")
+    if store:
+        return store.propose("meshkit/launch", f"store-{secrets.token_hex(8)}")
     # A rank's children may form a job of their own, on another port.
     port = f"port {launch.torch_port}" if launch.torch_port else None
     if launch.key:
@@ -38,13 +41,13 @@ def identity_of(launch: Launch, settings: Settings, channel: Channel | None) -> 
     if not settings.master:  # only ranks that have worked out the same address meet there, by whatever name
         return _joined(launch.identity, port)
     named_host = variable("MASTER_ADDR", parse_host)
-    meeting_place = str(Address(named_host, launch.torch_port)) if named_host and launch.torch_port else None
+    rendezvous_address = str(Address(named_host, launch.torch_port)) if named_host and launch.torch_port else None
     # These say the same on every host, so the host itself must be added.
     domain = launch.domain or named_host
     is_local = (launch.is_local and not launch.domain) or (domain is not None and addresses.is_loopback(domain))
     host = f"on {socket.gethostname()} ({host_id():x})" if is_local else None
-    if launch.identity or meeting_place or (host and launch.is_local):
-        return _joined(launch.identity, launch.domain, meeting_place or port, host)
+    if launch.identity or rendezvous_address or (host and launch.is_local):
+        return _joined(launch.identity, launch.domain, rendezvous_address or port, host)
     if launch.is_named or addresses.is_loopback(settings.master.host):
         return _joined(port)
     raise ConfigError(
@@ -54,7 +57,10 @@ def identity_of(launch: Launch, settings: Settings, channel: Channel | None) -> 
 
 
 def descent_of(launch: Launch) -> pb.Descent | None:
-    """For ranks that only a meeting place holds together, since a second launch may be given the same."""
+    """Returns digests of this process's command and parent, if only an address holds its launch together.
+
+    A second launch may be given the same address, and the master tells their ranks apart by these.
+    """
     if launch.is_named or launch.identity or launch.key:
         return None
     descent = pb.Descent(command=_digest(ascii((os.geteuid(), sys.argv)).encode()))
@@ -65,8 +71,11 @@ def descent_of(launch: Launch) -> pb.Descent | None:
     return descent
 
 
-def place_in_environment() -> dict[str, str]:
-    """The variables that a process which serves several jobs in turn, as a pool's worker does, sets anew for each."""
+def job_variables() -> dict[str, str]:
+    """Returns the variables that say which job and rank this process is.
+
+    A process that serves several jobs in turn, as a pool's worker does, sets them anew for each.
+    """
     names = ["MESHKIT_MASTER", "MESHKIT_JOB", "MESHKIT_RANK", "MESHKIT_WORLD_SIZE", "RANK", "WORLD_SIZE"]
     # Any other script may well choose a port for torch once it has joined.
     names += ["MASTER_PORT"] if forks.is_multiprocessing_child() else []

@@ -1,4 +1,4 @@
-"""The table of launchers that say what they know in variables."""
+"""The table of launchers that describe a rank in environment variables."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _PMI_TIMEOUT = 30.0
 
 
 class Layer(enum.IntEnum):
-    """How launchers usually nest, from the inside out."""
+    """The kinds of launcher, in the order in which they usually nest, from the inside out."""
 
     # A library that the script itself has set up: torch.distributed or jax.distributed.
     SCRIPT = enum.auto()
@@ -43,12 +43,14 @@ class Layer(enum.IntEnum):
 
 
 class Launcher(NamedTuple):
+    """One launcher's row: the names of its variables, and functions for what has no variable of its own."""
+
     layer: Layer
     rank: str
     world_size: str
     local_rank: str = ""
     local_world_size: str = ""
-    # The rest, as fields of Launch.
+    # Returns whatever else the launcher tells, as fields of Launch.
     more: Callable[[], dict[str, Any]] = dict
     # The launcher counts only where this variable is set too.
     only_with: str = ""
@@ -56,8 +58,15 @@ class Launcher(NamedTuple):
     ask_size: Callable[[], int | None] = lambda: None
 
 
+def _identity(launcher: str, *names: str) -> str | None:
+    """Returns a launch's identity, from the first of the named variables that is set."""
+    value = text(*names)
+    return f"{launcher}-{value}" if value else None
+
+
 def _named(launcher: str, *names: str) -> Callable[[], dict[str, Any]]:
-    return lambda: {"identity": (name := text(*names)) and f"{launcher}-{name}"}
+    """Returns the `more` of a launcher that tells only its identity."""
+    return lambda: {"identity": _identity(launcher, *names)}
 
 
 def _torchrun() -> dict[str, Any]:
@@ -67,22 +76,27 @@ def _torchrun() -> dict[str, Any]:
 
 
 def _horovod() -> dict[str, Any]:
-    return _named("horovod", "HOROVOD_GLOO_RENDEZVOUS_PORT")() | {"domain": text("HOROVOD_GLOO_RENDEZVOUS_ADDR")}
+    return {
+        "identity": _identity("horovod", "HOROVOD_GLOO_RENDEZVOUS_PORT"),
+        "domain": text("HOROVOD_GLOO_RENDEZVOUS_ADDR"),
+    }
 
 
 def _xrt() -> dict[str, Any]:
     address = variable("XRT_MESH_SERVICE_ADDRESS", parse_address)
-    return {"embedded_at": address, "identity": address and f"xrt-{address.port}", "domain": address and address.host}
+    if address is None:
+        return {}
+    return {"embedded_at": address, "identity": f"xrt-{address.port}", "domain": address.host}
 
 
 def _open_mpi() -> dict[str, Any]:
-    """Up to version 4, mpirun gives each job a random key for its transports."""
+    # Up to version 4, mpirun gives each job a random key for its transports.
     password = text("OMPI_MCA_orte_precondition_transports")
     return {"identity": text("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"), "password": password}
 
 
 def _mpich() -> dict[str, Any]:
-    """MPICH names no job, but the ranks of one host all talk to one proxy process."""
+    # MPICH names no job, but the ranks of one host all talk to one proxy process.
     if text("MPI_LOCALNRANKS") != text("PMI_SIZE"):
         return {}
     try:
@@ -105,7 +119,10 @@ def _pmi_size() -> int | None:
 
 @functools.cache
 def _ask_pmi(proxy: Address, rank: int) -> int:
-    """With `-pmi-port`, only the proxy knows the size. It is on this host, and ends a job whose rank just hangs up."""
+    """Asks MPICH's proxy on this host for the number of ranks. With `-pmi-port`, nobody else knows it.
+
+    The proxy ends a job whose rank just hangs up, so the exchange ends with `finalize`.
+    """
     try:
         with socket.create_connection((loopback_host(), proxy.port), _PMI_TIMEOUT) as link, link.makefile("rw") as talk:
             print(f"cmd=initack pmiid={rank}", file=talk, flush=True)
@@ -125,46 +142,56 @@ def _ask_pmi(proxy: Address, rank: int) -> int:
 
 def _flux() -> dict[str, Any]:
     here = count_in("FLUX_JOB_SIZE") if text("FLUX_JOB_NNODES") == "1" else None
-    return _named("flux", "FLUX_JOB_ID")() | {"local_world_size": here}
+    return {"identity": _identity("flux", "FLUX_JOB_ID"), "local_world_size": here}
 
 
 def first_slurm_host(nodes: str) -> str:
-    """The first of a list such as `a[009-11]x,b[1,4-5]`."""
+    """Returns the first host of a list such as `a[009-11]x,b[1,4-5]`."""
     first = re.match(r"(?:[^,\[]|\[[^\]]*\])*", nodes)
     assert first is not None
     return parse_host(re.sub(r"\[(\d+)[^\]]*\]", r"\1", first[0]))
 
 
 def _slurm_tasks_per_node(counts: str) -> list[int]:
-    """Expands `2(x3),1`."""
-    parts = [re.fullmatch(r"(\d{1,7})(?:\(x(\d{1,7})\))?", part) for part in counts.split(",")]
-    if not all(parts):
-        raise ValueError("expected counts such as 2(x3),1")
-    return [int(part[1]) for part in parts if part for _ in range(int(part[2] or 1))]
+    """Expands a list such as `2(x3),1` to one count for each node."""
+    expanded = []
+    for part in counts.split(","):
+        match = re.fullmatch(r"(\d{1,7})(?:\(x(\d{1,7})\))?", part)
+        if match is None:
+            raise ValueError("expected counts such as 2(x3),1")
+        expanded += [int(match[1])] * int(match[2] or 1)
+    return expanded
 
 
 def _slurm() -> dict[str, Any]:
-    """The lists are sorted by name. In a heterogeneous or arbitrary step, ranks and node ids are in another order."""
-    first, own = variable("SLURM_STEP_NODELIST", first_slurm_host), text("SLURMD_NODENAME")
-    counts = variable("SLURM_STEP_TASKS_PER_NODE", _slurm_tasks_per_node) or []
-    node, tasks_here = variable("SLURM_NODEID", parsers.rank_number), text("SLURM_GTIDS")
-    by_position = counts[node] if node is not None and node < len(counts) else None
+    # The lists are sorted by name. In a heterogeneous or arbitrary step, ranks and node ids are in another order.
+    first_host = variable("SLURM_STEP_NODELIST", first_slurm_host)
+    own_host = text("SLURMD_NODENAME")
+    job = text("SLURM_JOB_ID")
     return {
-        "identity": (job := text("SLURM_JOB_ID")) and f"slurm-{job}.{text('SLURM_STEP_ID')}",
-        "domain": first,
-        "host": first,
-        "on_host": own == first if own and first else None,
-        "local_world_size": len(tasks_here.split(",")) if tasks_here else by_position,
+        "identity": f"slurm-{job}.{text('SLURM_STEP_ID')}" if job else None,
+        "domain": first_host,
+        "host": first_host,
+        "on_host": own_host == first_host if own_host and first_host else None,
+        "local_world_size": _slurm_tasks_here(),
     }
+
+
+def _slurm_tasks_here() -> int | None:
+    counts = variable("SLURM_STEP_TASKS_PER_NODE", _slurm_tasks_per_node) or []
+    node = variable("SLURM_NODEID", parsers.rank_number)
+    if tasks := text("SLURM_GTIDS"):
+        return len(tasks.split(","))
+    return counts[node] if node is not None and node < len(counts) else None
 
 
 def _leader_worker_set() -> dict[str, Any]:
     leader = variable("LWS_LEADER_ADDRESS", parse_host)
-    return {"identity": leader and f"lws-{leader}", "host": leader, "local_rank": 0, "local_world_size": 1}
+    return {"identity": f"lws-{leader}" if leader else None, "host": leader, "local_rank": 0, "local_world_size": 1}
 
 
 def _aws_batch() -> dict[str, Any]:
-    """The main node may have any index, and is not told its own address. A node's job id ends in `#index`."""
+    # The main node may have any index, and is not told its own address. A node's job id ends in `#index`.
     is_main = text("AWS_BATCH_JOB_NODE_INDEX") == (text("AWS_BATCH_JOB_MAIN_NODE_INDEX") or "0")
     main = socket.gethostname() if is_main else variable("AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS", parse_host)
     job = (text("AWS_BATCH_JOB_ID") or "").partition("#")[0]

@@ -24,13 +24,18 @@ from meshkit.launch.variables import generations
 
 
 def innermost(sources: Sequence[Source], must_be_clear: bool) -> Launch:
-    """`sources` are in the order of their layers."""
+    """Returns what the innermost of `sources` says. They are in the order of their layers.
+
+    With `must_be_clear`, it raises ConfigError if that source cannot tell the rank, or an equal one contradicts it.
+    """
     if any(source.launch.world_size > 1 for source in sources):
         sources = [source for source in sources if source.launch.world_size > 1 or source.layer is Layer.TORCHRUN]
     chosen, rivals = _choose(sources)
-    if must_be_clear and chosen.problem:
-        raise ConfigError(f"this process's place is not known ({chosen.launch.origin}): {chosen.problem}")
-    for rival in rivals if must_be_clear else ():
+    if not must_be_clear:
+        return chosen.launch
+    if chosen.problem:
+        raise ConfigError(f"this process's rank is not known ({chosen.launch.origin}): {chosen.problem}")
+    for rival in rivals:
         if not _agree(chosen, rival):
             raise ConfigError(
                 f"it is unclear which rank this process is: one source says {chosen.launch.origin}, and another "
@@ -49,7 +54,8 @@ def _choose(sources: Sequence[Source]) -> tuple[Source, Sequence[Source]]:
     if not libraries:
         return _among_launchers(sources)
     own, *rivals = libraries
-    launcher = _among_launchers(others)[0] if (others := sources[len(libraries) :]) else None
+    launchers = sources[len(libraries) :]
+    launcher = _among_launchers(launchers)[0] if launchers else None
     if launcher and launcher.layer in (Layer.TORCHRUN, Layer.PLAIN) and _agree(own, launcher):
         return launcher, rivals  # it knows more, and other ranks may have joined by it before they set up the library
     # torchrun starts one process for each rank. A larger group is of those processes' children, and another is odd.
@@ -59,6 +65,7 @@ def _choose(sources: Sequence[Source]) -> tuple[Source, Sequence[Source]]:
 
 
 def _among_launchers(sources: Sequence[Source]) -> tuple[Source, Sequence[Source]]:
+    """Returns the choice by rules 3 and 4, and the sources that must agree with it."""
     if len(sources) == 1:
         return sources[0], ()
     # DMLC's trackers set its variables first, and then start the workers through MPI or Slurm. So their age is no help.
@@ -66,12 +73,13 @@ def _among_launchers(sources: Sequence[Source]) -> tuple[Source, Sequence[Source
     youngest = min(age for age in ages if age is not None)
     first, *tied = [source for source, age in zip(sources, ages, strict=True) if age in (None, youngest)]
     if first.launch.world_size == 1:
-        return first, tied if rundir.run_directory() else [source for source in sources if source is not first]
+        others = [source for source in sources if source is not first]
+        return first, (tied if rundir.run_directory() else others)
     if first.layer is Layer.PLAIN and tied and tied[0].layer is not Layer.DMLC:
         other = tied[0]
         # No scheduler runs inside a pod, but an MPI launcher does. A larger plain world is of children.
         if other.launch.world_size > first.launch.world_size and other.layer <= Layer.MPI:
             return other, [source for source in tied if source.layer is other.layer]
         is_unclear = other.launch.world_size >= first.launch.world_size and other.layer is not Layer.PLATFORM
-        return first, [other] if is_unclear else ()
+        return first, ([other] if is_unclear else [])
     return first, [source for source in tied if source.layer is first.layer]

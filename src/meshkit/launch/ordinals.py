@@ -1,4 +1,7 @@
-"""torch_xla as a launcher. It sets no rank in a variable, and may run several ranks as threads of one process."""
+"""Treats torch_xla as a launcher.
+
+It sets no rank in a variable, and may run several ranks as threads of one process.
+"""
 
 from __future__ import annotations
 
@@ -11,35 +14,28 @@ from typing import Any
 from meshkit import addresses
 from meshkit.launch.detect import detect
 from meshkit.launch.launch import Launch
+from meshkit.launch.sources import started_xla_runtime
 from meshkit.launch.variables import rank_in, text, variable
 from meshkit.settings import Settings
 
 
-def _started_runtime() -> Any | None:
-    """To ask it anything earlier would start it, and so forbid the spawn."""
-    native = getattr(sys.modules.get("torch_xla"), "_XLAC", None)
-    return sys.modules.get("torch_xla.runtime") if native and native._xla_runtime_is_initialized() else None
-
-
 def _runtime() -> Any | None:
-    """Only once its spawn has set up replicas."""
-    runtime = _started_runtime()
+    """Returns torch_xla's runtime, once its spawn has set up replicas."""
+    runtime = started_xla_runtime()
     return runtime if runtime and sys.modules["torch_xla"]._XLAC._xla_get_replication_devices_count() else None
 
 
-def xla_has_other_processes() -> bool:
-    runtime = _started_runtime()
-    return bool(runtime and runtime.process_count() > 1)
-
-
 def thread_ordinal() -> int | None:
-    """The calling thread's ordinal, if this process has several."""
+    """Returns the calling thread's ordinal, if this process has several."""
     runtime = _runtime()
     return runtime.global_ordinal() if runtime and runtime.addressable_device_count() > 1 else None
 
 
 def detect_with_ordinals(settings: Settings) -> Launch:
-    """Ranks are ordinals, unless the settings give them. A launcher further out may still say where the master is."""
+    """Returns this thread's launch: `detect`, but under torch_xla the ranks are its ordinals.
+
+    The settings may still give the rank, and a launcher further out may still say where the master is.
+    """
     runtime = _runtime()
     if runtime is None or settings.rank is not None or settings.world_size:
         return detect(settings)
@@ -49,7 +45,7 @@ def detect_with_ordinals(settings: Settings) -> Launch:
     local_rank, local_size = runtime.local_ordinal(), runtime.local_device_count()
     origin = f"torch_xla's ordinal {rank} of {size}"
     # A runtime that knows only this host's devices may be one of several, each under a rank of another launcher.
-    if local_size == size and (outer := detect(dataclasses.replace(settings, master=None))).world_size not in (1, size):
+    if local_size == size and detect(dataclasses.replace(settings, master=None)).world_size not in (1, size):
         outer = detect(settings).split(rank, size)
         return dataclasses.replace(outer, origin=f"{origin} under {outer.origin}")
     launch = detect(dataclasses.replace(settings, rank=rank, world_size=size))
@@ -65,7 +61,10 @@ def detect_with_ordinals(settings: Settings) -> Launch:
 
 
 def _on_a_pod(launch: Launch) -> tuple[Launch, str | None]:
-    """Any host may have ordinal 0. But all list the pod's processes in one order, and know their place in it."""
+    """Returns the launch with the master's host, and the pod's identity.
+
+    Any host may have ordinal 0. But all list the pod's processes in one order, and know their own index in it.
+    """
     listed, task = text("TPU_PROCESS_ADDRESSES"), rank_in("CLOUD_TPU_TASK_ID")
     first = variable("TPU_PROCESS_ADDRESSES", lambda each: addresses.parse_address(each.partition(",")[0]))
     if listed is None or first is None or task is None:

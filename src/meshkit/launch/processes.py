@@ -13,14 +13,14 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from meshkit import addresses
 from meshkit.addresses import Address
 from meshkit.launch import notes, rundir
 from meshkit.launch.locate import DERIVED_PORTS, derived_port
 from meshkit.launch.notes import Note
-from meshkit.launch.supervisor import Failure, Process, Supervisor, how_it_ended
+from meshkit.launch.supervisor import RankFailure, RankProcess, Supervisor, how_it_ended
 from meshkit.process import forks, procfs
 from meshkit.transport.cores import core_count
 
@@ -42,18 +42,29 @@ _OUTER_LAUNCHERS |= {rundir.RESPAWNS, rundir.IS_PART, forks.HOLDER_VARIABLE}
 
 
 class _Child(NamedTuple):
+    """A running rank's process, and the launcher's end of its socket for notes."""
+
     popen: subprocess.Popen[bytes]
     notes: socket.socket
 
 
-def _choose_port() -> int:
-    """A MASTER_PORT that is free, as is the master's port that follows from it."""
-    ports, host = random.Random().sample(DERIVED_PORTS, 1000), addresses.loopback_host()
-    return next(p for p in ports if all(addresses.is_free(Address(host, q)) for q in (p, derived_port(p))))
+def choose_port() -> int:
+    """Returns a MASTER_PORT that is free, as is the master's port that follows from it."""
+    host = addresses.loopback_host()
+
+    def is_free(port: int) -> bool:
+        return addresses.is_free(Address(host, port))
+
+    # The script's own generator is left alone.
+    candidates = random.Random().sample(DERIVED_PORTS, 1000)
+    return next(port for port in candidates if is_free(port) and is_free(derived_port(port)))
 
 
 class LocalRanks:
-    """A context manager. Each rank leads a process group, so that its own children end with it."""
+    """The ranks of one launch on this host. As a context manager, it ends all of them on the way out.
+
+    It does the I/O for a `Supervisor`. Each rank leads a process group, so that its own children end with it.
+    """
 
     def __init__(
         self,
@@ -63,14 +74,20 @@ class LocalRanks:
         liveness_timeout: float = math.inf,
         announce: Callable[[str], None] = lambda news: None,
     ) -> None:
-        """`respawns` counts the replacements. `is_part` if the ranks are one host's part of a named job."""
+        """`respawns` is the number of replacements allowed.
+
+        `is_part` says that these are only some of a named job's ranks.
+        """
         self.directory = rundir.make()
-        self._count, self._is_part, self._announce = count, is_part, announce
-        self._supervisor, self._replaces = Supervisor(count, respawns, is_part, liveness_timeout), False
-        self._port = _choose_port()
-        self._running: dict[Process, _Child] = {}
+        self._count = count
+        self._is_part = is_part
+        self._announce = announce
+        self._supervisor = Supervisor(count, respawns, is_part, liveness_timeout)
+        self._replaces = False
+        self._port = choose_port()
+        self._running: dict[RankProcess, _Child] = {}
         # The first process that has ended before the job began, and that nothing replaces.
-        self._first_end: Process | None = None
+        self._first_end: RankProcess | None = None
         self._command: Sequence[str] = ()
         self._environment: dict[str, str] = {}
 
@@ -78,6 +95,7 @@ class LocalRanks:
         return self
 
     def start(self, command: Sequence[str]) -> None:
+        """Starts all ranks, each with `command` and its own variables."""
         shared = {name: value for name, value in os.environ.items() if not _is_outer_launchers(name)}
         shared.setdefault("OMP_NUM_THREADS", str(max(1, core_count() // self._count)))
         shared |= {rundir.VARIABLE: self.directory, "LOCAL_WORLD_SIZE": str(self._count)}
@@ -91,38 +109,46 @@ class LocalRanks:
             shared[rundir.RESPAWNS] = "1"
         if sys.platform == "linux":
             command = [sys.executable, "-I", "-S", "-c", _DIE_WITH_PARENT, str(os.getpid()), *command]
-        self._command, self._environment = command, shared
-        for slot in range(self._count):
-            self._start_rank(slot, is_numbered=not self._is_part)
+        self._command = command
+        self._environment = shared
+        for local_rank in range(self._count):
+            self._start_rank(local_rank, is_numbered=not self._is_part)
 
-    def wait(self, keep_going: bool = False) -> Failure | None:
-        """Returns the failure that caused the others. Unless `keep_going`, it ends the remaining ranks."""
-        supervisor, dead_end = self._supervisor, None
-        while self._poll() and (keep_going or not supervisor.first_failure()):
-            if dead_end := supervisor.dead_end():
-                break
-        else:
-            self._wait_at_most(_GRACE)
-        failure = supervisor.first_failure()
-        return self._end(failure or (supervisor.verdict() if dead_end else None), dead_end)
+    def wait(self, keep_going: bool = False) -> RankFailure | None:
+        """Waits for the ranks, and returns the failure that caused the others.
 
-    def wait_and_respawn(self) -> Failure | None:
+        Unless `keep_going`, the first failure ends the remaining ranks.
+        """
+        supervisor = self._supervisor
+        dead_end = None
+        while not dead_end and self._poll() and (keep_going or not supervisor.first_failure()):
+            dead_end = supervisor.dead_end()
+        if dead_end:
+            return self._end(supervisor.first_failure() or supervisor.final_failure(), dead_end)
+        self._wait_at_most(_GRACE)
+        return self._end(supervisor.first_failure(), None)
+
+    def wait_and_respawn(self) -> RankFailure | None:
         """Replaces ranks for as long as the budget lasts. Returns why the job has failed, if it has."""
-        supervisor, dead_end, self._replaces = self._supervisor, None, True
+        supervisor = self._supervisor
+        self._replaces = True
+        dead_end = None
         while not (supervisor.is_over() or dead_end):
             self._poll()
             self._kill_the_given_up()
             dead_end = supervisor.dead_end()
-        return self._end(supervisor.verdict(), dead_end)
+        return self._end(supervisor.final_failure(), dead_end)
 
     def pass_on(self, number: int) -> None:
-        """To each rank alone, since the signal could end its children."""
+        """Sends a signal to each rank, but not to its children, which the signal could end."""
         for process in list(self._running):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process.pid, number)
 
     def stop(self, number: int, grace: float = _SIGNAL_GRACE) -> None:
-        self._supervisor.budget, self._announce = 0, lambda news: None
+        """Sends a signal to each rank and its children, and waits up to `grace` seconds. None is replaced any more."""
+        self._supervisor.budget = 0
+        self._announce = lambda news: None
         for process in self._running:
             _signal_group(process, number)
         self._wait_at_most(grace)
@@ -140,25 +166,27 @@ class LocalRanks:
                 child.notes.close()
             rundir.remove(self.directory, patience=_GRACE)
 
-    def _end(self, failure: Failure | None, dead_end: str | None) -> Failure | None:
+    def _end(self, failure: RankFailure | None, dead_end: str | None) -> RankFailure | None:
         if dead_end:
             self._announce(f"the job cannot go on: {dead_end}, and no replacement is left (--respawn)")
             time.sleep(_LAST_WORDS)
         self.stop(signal.SIGTERM, _GRACE if failure else _POLL)  # without one, only spares and the given up are left
         return failure
 
-    def _start_rank(self, slot: int, is_numbered: bool) -> None:
-        own_end, ranks_end, directions = notes.make_pair()
-        place = {"LOCAL_RANK": str(slot), notes.VARIABLE: directions} | ({} if self._is_part else {"RANK": str(slot)})
+    def _start_rank(self, local_rank: int, is_numbered: bool) -> None:
+        own_end, ranks_end, socket_description = notes.make_pair()
+        variables = {"LOCAL_RANK": str(local_rank), notes.VARIABLE: socket_description}
+        if not self._is_part:
+            variables["RANK"] = str(local_rank)
         with ranks_end:
             popen = subprocess.Popen(
                 self._command,
-                env=self._environment | place,
-                stdin=None if slot == 0 else subprocess.DEVNULL,
+                env=self._environment | variables,
+                stdin=None if local_rank == 0 else subprocess.DEVNULL,
                 start_new_session=True,
                 pass_fds=[ranks_end.fileno()],
             )
-        process = Process(slot, popen.pid, is_numbered)
+        process = RankProcess(local_rank, popen.pid, is_numbered)
         self._running[process] = _Child(popen, own_end)
         self._supervisor.started(process)
         self._tell_of_first_end([process])
@@ -170,13 +198,7 @@ class LocalRanks:
         ended = [process for process, child in self._running.items() if child.popen.poll() is not None]
         for process, child in self._running.items():
             for note, fields in notes.receive(child.notes):
-                attempt, given_up = self._supervisor.attempt, self._given_up()
-                self._supervisor.on_note(process, note, fields, time.monotonic())
-                if attempt and attempt != self._supervisor.attempt and not self._supervisor.is_finished:
-                    self._announce("the job has lost all its ranks, and starts anew from what its script gives")
-                for other in self._given_up() - given_up:
-                    if self._running[other].popen.poll() is None:
-                        self._announce(f"the job has given up {other.name}, which is stuck, or too slow for `timeout`")
+                self._on_note(process, note, fields)
         for process in ended:
             child = self._running.pop(process)
             child.notes.close()
@@ -184,14 +206,26 @@ class LocalRanks:
             self._on_end(process, child.popen.returncode)
         return bool(self._running)
 
-    def _given_up(self) -> set[Process]:
+    def _on_note(self, process: RankProcess, note: Note, fields: dict[str, Any]) -> None:
+        """Passes a note to the supervisor, and announces what has changed by it."""
+        supervisor = self._supervisor
+        attempt_before = supervisor.attempt
+        given_up_before = self._given_up()
+        supervisor.on_note(process, note, fields, time.monotonic())
+        if attempt_before and attempt_before != supervisor.attempt and not supervisor.is_finished:
+            self._announce("the job has lost all its ranks, and starts anew from what its script gives")
+        for other in self._given_up() - given_up_before:
+            if self._running[other].popen.poll() is None:
+                self._announce(f"the job has given up {other.name}, which is stuck, or too slow for `timeout`")
+
+    def _given_up(self) -> set[RankProcess]:
         return {process for process in self._running if Note.GIVEN_UP in process.notes}
 
-    def _on_end(self, process: Process, status: int) -> None:
+    def _on_end(self, process: RankProcess, status: int) -> None:
         supervisor = self._supervisor
         if supervisor.on_end(process, status):
             self._announce(f"{process.name} {how_it_ended(status)}, and is replaced")
-            self._start_rank(process.slot, is_numbered=process.is_numbered and not supervisor.has_begun_steps)
+            self._start_rank(process.local_rank, is_numbered=process.is_numbered and not supervisor.has_begun_steps)
         elif not supervisor.has_begun_steps:
             if self._first_end is None:
                 self._first_end = process
@@ -200,11 +234,12 @@ class LocalRanks:
             why = "only a job's first loop admits one" if supervisor.is_finished else "--respawn has none left"
             self._announce(f"{process.name} {how_it_ended(status)}, and gets no replacement: {why}")
 
-    def _tell_of_first_end(self, processes: list[Process]) -> None:
+    def _tell_of_first_end(self, processes: list[RankProcess]) -> None:
+        """Tells ranks that the job cannot form, if a process has ended before it began."""
         if ended := self._first_end:
             for process in processes:
                 how = how_it_ended(ended.status or 0)
-                notes.send(self._running[process].notes.fileno(), Note.ENDED, rank=ended.slot, how=how)
+                notes.send(self._running[process].notes.fileno(), Note.ENDED, rank=ended.local_rank, how=how)
 
     def _kill_the_given_up(self) -> None:
         now = time.monotonic()
@@ -223,14 +258,15 @@ class LocalRanks:
 
 
 def _is_outer_launchers(name: str) -> bool:
+    """Returns whether a variable describes this process's own rank, and so must not reach its children."""
     return name in _OUTER_LAUNCHERS or name.startswith("TORCHELASTIC_")
 
 
-def _is_stopped(process: Process) -> bool:
+def _is_stopped(process: RankProcess) -> bool:
     status = procfs.stat(process.pid)
     return status is not None and status.state == "T"
 
 
-def _signal_group(process: Process, number: int) -> None:
+def _signal_group(process: RankProcess, number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, number)

@@ -1,21 +1,27 @@
-"""Collects every source that has something to say about this process's rank."""
+"""Collects every launcher and library that has something to say about this process's rank."""
 
 from __future__ import annotations
 
 import json
+import os
+import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from meshkit.addresses import Address, parse_host, parse_port
 from meshkit.launch import rundir
-from meshkit.launch.channels import jax_distributed, torch_distributed
+from meshkit.launch.key_value import jax_distributed, torch_distributed
 from meshkit.launch.launch import Launch
 from meshkit.launch.launchers import OTHERS, TORCHRUN, Launcher, Layer
-from meshkit.launch.shells import is_under_slurms_shell
 from meshkit.launch.variables import count_in, generations, rank_in, text, variable
+from meshkit.process import procfs
 from meshkit.settings import Settings
 
-_NOT_YET = (
+_SLURM_STEP = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID")
+_SHELLS = {"sh", "ash", "bash", "csh", "dash", "fish", "ksh", "tcsh", "zsh"}
+_INTERACTIVE_FLAGS = {"-i", "-l", "-il", "-li", "--login", "--noprofile", "--norc"}
+_LIGHTNING_PROBLEM = (
     "Lightning tells a later node's processes their ranks only through torch.distributed. "
     "Call meshkit once fit() has set that up, as in setup()"
 )
@@ -26,6 +32,8 @@ _LIGHTNING_CAVEAT = (
 
 
 class Source(NamedTuple):
+    """What one launcher or library says about this process."""
+
     layer: Layer
     launch: Launch
     # Why it cannot give the rank and the size, although it has started this process.
@@ -33,27 +41,29 @@ class Source(NamedTuple):
 
 
 class Sources(list[Source]):
-    """In the order of their layers."""
+    """All the sources that this process has, in the order of their layers."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self._settings = settings
         # What is missing from the first launcher that is only half there.
-        self.complaint: str | None = None
+        self.missing: str | None = None
         is_torchrun = bool(text("TORCHELASTIC_RUN_ID", rundir.VARIABLE))
         plain = self._read(TORCHRUN if is_torchrun else TORCHRUN._replace(layer=Layer.PLAIN))
         if plain and not is_torchrun and _is_lightnings_node(plain.launch.rank):
             plain = None
-        dmlc, others = self._dmlc(), [*filter(None, map(self._read, OTHERS))]
-        if is_under_slurms_shell():  # what is typed there runs once, however many tasks the step has
+        dmlc = self._dmlc()
+        others = list(filter(None, map(self._read, OTHERS)))
+        if _is_under_slurms_shell():  # what is typed there runs once, however many tasks the step has
             others = [_alone(source) if source.layer in (Layer.SCHEDULER, Layer.PMI) else source for source in others]
         lightning = None if plain else _lightning(others)
         self += filter(None, [_torch(), _jax(), lightning, plain, dmlc, *others, self._sagemaker()])
 
-    def _complain(self, complaint: str) -> None:
-        self.complaint = self.complaint or complaint
+    def _note_missing(self, missing: str) -> None:
+        self.missing = self.missing or missing
 
     def _read(self, launcher: Launcher) -> Source | None:
+        """Returns what a launcher's variables say, if they are set. The settings may supply a missing half."""
         if launcher.only_with and not text(launcher.only_with):
             return None
         rank, size = rank_in(launcher.rank), count_in(launcher.world_size)
@@ -62,11 +72,14 @@ class Sources(list[Source]):
         origin = f"{launcher.rank}={rank}, {launcher.world_size}={size}"
         if rank is None and self._settings.rank is not None:
             rank, origin = self._settings.rank, f"{launcher.world_size}={size}"
-        if size is None and (size := self._settings.world_size or launcher.ask_size()):
+        if size is None:
+            size = self._settings.world_size or launcher.ask_size()
             origin = f"{launcher.rank}={rank} of {size}"
         if rank is None or size is None:
-            names = (launcher.world_size, launcher.rank) if rank is None else (launcher.rank, launcher.world_size)
-            self._complain("{} is set, but {} is not".format(*names))
+            if rank is None:
+                self._note_missing(f"{launcher.world_size} is set, but {launcher.rank} is not")
+            else:
+                self._note_missing(f"{launcher.rank} is set, but {launcher.world_size} is not")
             if rank and launcher.layer is Layer.SCHEDULER:  # it has siblings, whatever a launcher further out says
                 unknown = Launch(rank, rank + 1, f"{launcher.rank}={rank}", variables=(launcher.rank,))
                 return Source(launcher.layer, unknown, _NO_SIZE)
@@ -85,7 +98,9 @@ class Sources(list[Source]):
             return None
         host, port = variable("DMLC_PS_ROOT_URI", parse_host), variable("DMLC_PS_ROOT_PORT", parse_port)
         if not (host and port) and size > 1 and self._settings.master is None:
-            self._complain(f"DMLC_NUM_WORKER is set, but {'DMLC_PS_ROOT_PORT' if host else 'DMLC_PS_ROOT_URI'} is not")
+            self._note_missing(
+                f"DMLC_NUM_WORKER is set, but {'DMLC_PS_ROOT_PORT' if host else 'DMLC_PS_ROOT_URI'} is not"
+            )
             return None
         master = Address(host, port) if host and port else None
         launch = Launch(None, size, f"DMLC_NUM_WORKER={size}", variables=("DMLC_NUM_WORKER",), served_at=master)
@@ -96,18 +111,29 @@ class Sources(list[Source]):
         if not hosts or len(hosts) == 1:
             return None
         if own not in hosts:
-            self._complain("SM_HOSTS is set, but SM_CURRENT_HOST is not one of them")
+            self._note_missing("SM_HOSTS is set, but SM_CURRENT_HOST is not one of them")
             return None
-        origin, variables = f"SM_CURRENT_HOST={own}, SM_HOSTS", ("SM_CURRENT_HOST", "SM_HOSTS")
         # Every job there has the same host names, so only its own name tells it from others on a shared master.
         identity = text("TRAINING_JOB_NAME") or (None if self._settings.master else "sagemaker")
-        launch = Launch(hosts.index(own), len(hosts), origin, 0, 1, variables, identity, host=hosts[0])
+        launch = Launch(
+            rank=hosts.index(own),
+            world_size=len(hosts),
+            origin=f"SM_CURRENT_HOST={own}, SM_HOSTS",
+            local_rank=0,
+            local_world_size=1,
+            variables=("SM_CURRENT_HOST", "SM_HOSTS"),
+            identity=identity,
+            host=hosts[0],
+        )
         return Source(Layer.PLATFORM, launch)
 
 
 def _alone(source: Source) -> Source:
-    launch = source.launch
-    return Source(source.layer, Launch(0, 1, "a shell from srun --pty", 0, 1, launch.variables))
+    """Returns the same source for a world of one."""
+    launch = Launch(
+        0, 1, "a shell from srun --pty", local_rank=0, local_world_size=1, variables=source.launch.variables
+    )
+    return Source(source.layer, launch)
 
 
 def _host_list(listed: str) -> list[str]:
@@ -134,8 +160,14 @@ def _jax() -> Source | None:
     return Source(Layer.SCRIPT, Launch(rank, size, f"jax.distributed's process {rank} of {size}"))
 
 
+def started_xla_runtime() -> Any | None:
+    """Returns torch_xla's runtime, if it has started. An earlier question would start it, and so forbid the spawn."""
+    native = getattr(sys.modules.get("torch_xla"), "_XLAC", None)
+    return sys.modules.get("torch_xla.runtime") if native and native._xla_runtime_is_initialized() else None
+
+
 def _is_lightnings_node(rank: int | None) -> bool:
-    """In a pod, Lightning leaves RANK as the pod's number, and changes WORLD_SIZE to count processes."""
+    """Returns whether RANK counts pods, while Lightning has changed WORLD_SIZE to count processes."""
     local_rank = rank_in("LOCAL_RANK")
     if local_rank is None or rank_in("NODE_RANK") != rank:
         return False
@@ -143,7 +175,10 @@ def _is_lightnings_node(rank: int | None) -> bool:
 
 
 def _lightning(others: Sequence[Source]) -> Source | None:
-    """It sets no RANK, and does not say how many ranks a node has. That leaves only node 0's ranks known."""
+    """Returns what Lightning's own launcher says.
+
+    It sets no RANK, and does not say how many ranks a node has. That leaves only node 0's ranks known.
+    """
     local_rank, node, size = rank_in("LOCAL_RANK"), rank_in("NODE_RANK"), count_in("WORLD_SIZE")
     if local_rank is None or node is None or size is None:
         return None
@@ -152,5 +187,30 @@ def _lightning(others: Sequence[Source]) -> Source | None:
         return None
     origin = f"LOCAL_RANK={local_rank}, NODE_RANK={node}, WORLD_SIZE={size}"
     variables = ("LOCAL_RANK", "NODE_RANK", "WORLD_SIZE")
-    launch = Launch(None if node else local_rank, size, origin, local_rank, None, variables, caveat=_LIGHTNING_CAVEAT)
-    return Source(Layer.LIGHTNING, launch, _NOT_YET if node else "")
+    rank = None if node else local_rank
+    launch = Launch(rank, size, origin, local_rank, variables=variables, caveat=_LIGHTNING_CAVEAT)
+    return Source(Layer.LIGHTNING, launch, _LIGHTNING_PROBLEM if node else "")
+
+
+def _is_under_slurms_shell() -> bool:
+    """Returns whether this process was started by hand, from the shell that `srun --pty bash` gives.
+
+    Only a step's first task gets the terminal. If it is a shell that waits for commands, the others have ended.
+    The variables do not tell, since `srun --pty python train.py` has the same, and a further srun hands them on.
+    """
+    if not text("SLURM_PTY_PORT") or text("SLURM_PROCID") != "0":
+        return False
+    return any(
+        all(started_with.get(name) == os.environ.get(name) for name in _SLURM_STEP) and _is_interactive_shell(pid)
+        for pid, started_with in procfs.ancestry(os.getpid()).items()
+    )
+
+
+def _is_interactive_shell(pid: int) -> bool:
+    try:
+        program, *arguments = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).removesuffix("\0").split("\0")
+        reads_terminal = os.readlink(f"/proc/{pid}/fd/0").startswith("/dev/pts/")
+    except procfs.UNREADABLE:
+        return False
+    is_shell = os.path.basename(program).removeprefix("-") in _SHELLS
+    return is_shell and reads_terminal and _INTERACTIVE_FLAGS.issuperset(arguments)

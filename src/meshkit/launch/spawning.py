@@ -20,7 +20,7 @@ import cloudpickle
 from meshkit import settings
 from meshkit.errors import ConfigError, MeshError, PayloadError
 from meshkit.launch.processes import LocalRanks
-from meshkit.launch.supervisor import Failure
+from meshkit.launch.supervisor import RankFailure
 from meshkit.process import exits
 from meshkit.text import describe_exception
 from meshkit.transport.cores import core_count
@@ -34,9 +34,10 @@ _BOOTSTRAP = (
 
 
 def pickle_task(task: object) -> bytes:
-    """cloudpickle drops the file names from code, and then neither a traceback nor a stall could name a line.
+    """Pickles a function and its arguments, with the file names in its code.
 
-    The process that loads this runs the same Python, so marshal can carry code whole.
+    cloudpickle drops those, and then neither a traceback nor a stall could name a line. The process that loads this
+    runs the same Python, so marshal can carry code whole.
     """
     buffer = io.BytesIO()
     pickler = cloudpickle.Pickler(buffer)
@@ -72,28 +73,33 @@ def spawn(fn: Callable[..., T], args: Iterable[Any] = (), nprocs: int | None = N
         ranks.start([sys.executable, "-c", _BOOTSTRAP, ranks.directory, json.dumps([sys.path, sys.argv], default=str)])
         if failure := ranks.wait():
             _raise_failure(directory, failure)
-        files = [directory / f"result-{rank}" for rank in range(count)]
-        # A rank that called sys.exit(0) has returned nothing.
-        return [pickle.loads(file.read_bytes() if file.exists() else pickle.dumps(None)) for file in files]
+        return [_result(directory / f"result-{rank}") for rank in range(count)]
 
 
-def _raise_failure(directory: Path, failure: Failure) -> None:
-    report, cause = directory / f"traceback-{failure.rank}", None
+def _result(file: Path) -> Any:
+    # A rank that called sys.exit(0) has returned nothing.
+    return pickle.loads(file.read_bytes()) if file.exists() else None
+
+
+def _raise_failure(directory: Path, failure: RankFailure) -> None:
+    report = directory / f"traceback-{failure.rank}"
     if not report.exists():
         raise MeshError(str(failure), [failure.rank])
-    with contextlib.suppress(Exception):
+    cause = None
+    with contextlib.suppress(Exception):  # not every exception can be pickled
         cause = pickle.loads((directory / f"exception-{failure.rank}").read_bytes())
     raise MeshError(f"rank {failure.rank} failed:\n{report.read_text().rstrip()}", [failure.rank]) from cause
 
 
 def expose_script_classes(fn: object) -> None:
-    """The script's classes came by value. The codec looks for them where they were defined."""
+    """Puts the script's classes, which came by value, into `__main__`, where the codec looks for them."""
     for value in list(getattr(fn, "__globals__", {}).values()):
         if isinstance(value, type) and value.__module__ == "__main__":
             setattr(sys.modules["__main__"], value.__name__, value)
 
 
 def run_rank(directory: str) -> None:
+    """Runs the task in one rank's process, and leaves its result or its exception in `directory`."""
     rank = int(os.environ["RANK"])
     try:
         fn, args = pickle.loads(Path(directory, "task").read_bytes())
@@ -108,3 +114,4 @@ def run_rank(directory: str) -> None:
     except SystemExit as error:
         exits.note_ending(error)
         raise
+    exits.note_ending(None)

@@ -23,10 +23,12 @@ from meshkit.launch.notes import Note
 _GRACE = 3.0
 
 
-class Failure(NamedTuple):
-    # The process's place in the launch.
+class RankFailure(NamedTuple):
+    """The end of a process that has failed the launch."""
+
+    # The process's local rank.
     rank: int
-    # Negative for a signal.
+    # Its exit status, which is negative for a signal.
     status: int
     # For people.
     text: str
@@ -36,14 +38,17 @@ class Failure(NamedTuple):
 
 
 def how_it_ended(status: int) -> str:
+    """Describes an exit status, as the end of a sentence about a process."""
     if status >= 0:
         return f"exited with code {status}"
     return f"was killed by signal {-status} ({signal.strsignal(-status)})"
 
 
 @dataclasses.dataclass(eq=False)
-class Process:
-    slot: int
+class RankProcess:
+    """What the supervisor knows about one process."""
+
+    local_rank: int
     pid: int
     # False for a replacement, and for a rank that the master hands out: only the job can number those.
     is_numbered: bool
@@ -52,44 +57,55 @@ class Process:
     notes: set[Note] = dataclasses.field(default_factory=set)
     # Whether its script has ended its last loop before that ran out of steps. None until a loop has ended.
     has_left_early: bool | None = None
+    # Its exit status, once it has ended.
     status: int | None = None
     kill_at: float = math.inf
     is_killed: bool = False
+    # The seconds for which a signal has kept it stopped.
     stopped_for: float = 0.0
 
     @property
     def name(self) -> str:
-        """As the job's errors, its status and its report have it."""
+        """The name that the job's errors, its status and its report have for it."""
         process = f"{socket.gethostname()}, pid {self.pid}"
         if self.member is not None:
             return f"rank {self.member} ({process})"
-        return f"rank {self.slot}" if self.is_numbered else f"local rank {self.slot} ({process})"
+        return f"rank {self.local_rank}" if self.is_numbered else f"local rank {self.local_rank} ({process})"
 
     @property
     def is_in_the_job(self) -> bool:
         """Whether it is a member, or may yet become one."""
         return self.status is None and not self.notes & {Note.LEFT, Note.GIVEN_UP}
 
-    def failure(self, circumstance: str = "") -> Failure:
-        return Failure(self.slot, self.status or 1, f"{self.name} {how_it_ended(self.status or 0)}{circumstance}")
+    def failure(self, circumstance: str = "") -> RankFailure:
+        return RankFailure(
+            self.local_rank, self.status or 1, f"{self.name} {how_it_ended(self.status or 0)}{circumstance}"
+        )
 
 
 class Supervisor:
+    """The state machine for one launch's processes."""
+
     def __init__(self, count: int, budget: int, is_part: bool, liveness_timeout: float) -> None:
-        """`budget` counts the replacements. `is_part` if the job has other ranks than this launch's `count`."""
+        """`budget` is the number of replacements allowed.
+
+        `is_part` says that the job has other ranks than these `count`.
+        """
         self.budget = budget
-        self._count, self._is_part, self._liveness_timeout = count, is_part, liveness_timeout
-        self._running: dict[int, Process] = {}  # by pid
+        self._count = count
+        self._is_part = is_part
+        self._liveness_timeout = liveness_timeout
+        self._running: dict[int, RankProcess] = {}  # by pid
         # Those that have ended, in order. Of those that have been replaced, only the ones that may decide the result.
-        self._ended: list[Process] = []
-        # The job's last view: its attempt and its number; its members on this host; whether there are others.
-        self._view, self._members, self._has_other_members = ("", -1), set[int](), False
+        self._ended: list[RankProcess] = []
+        # The job's last view: its attempt, its number, the pids of its members here, and whether it has others.
+        self.attempt = ""
+        self._view_number = -1
+        self._members: set[int] = set()
+        self._has_other_members = False
+        # The fields of the note by which the job has said, in this view, that it waits for newcomers.
         self._waits: dict[str, Any] | None = None
         self.is_finished = False
-
-    @property
-    def attempt(self) -> str:
-        return self._view[0]
 
     @property
     def has_begun_steps(self) -> bool:
@@ -97,10 +113,10 @@ class Supervisor:
 
     # ---- Events ----
 
-    def started(self, process: Process) -> None:
+    def started(self, process: RankProcess) -> None:
         self._running[process.pid] = process
 
-    def on_note(self, process: Process, note: Note, fields: dict[str, Any], now: float) -> None:
+    def on_note(self, process: RankProcess, note: Note, fields: dict[str, Any], now: float) -> None:
         match note:
             case Note.VIEW:
                 self._on_view(process, **fields)
@@ -111,35 +127,39 @@ class Supervisor:
             case Note.WAITS:
                 self._waits = fields
             case Note.FINISHED:
-                self.is_finished, process.has_left_early = True, fields["is_early"]
+                self.is_finished = True
+                process.has_left_early = fields["is_early"]
             case _:
                 process.notes.add(note)
 
-    def _on_view(self, process: Process, job: str, number: int, member: int, pids: list[int] | None, size: int) -> None:
+    def _on_view(
+        self, process: RankProcess, job: str, number: int, member: int, pids: list[int] | None, size: int
+    ) -> None:
         process.member = member
-        if job != self._view[0] or number > self._view[1]:
-            self._view, self._waits, self._members = (job, number), None, set()
-        if (job, number) == self._view:
+        if job != self.attempt or number > self._view_number:
+            self.attempt = job
+            self._view_number = number
+            self._members = set()
+            self._waits = None
+        if number == self._view_number:
             self._members.update([process.pid] if pids is None else pids)
             self._has_other_members = pids is not None and size > len(pids)
 
-    def on_stopped(self, process: Process, seconds: float | None, now: float) -> None:
-        """A process has been stopped for so many further seconds, or with None is not."""
+    def on_stopped(self, process: RankProcess, seconds: float | None, now: float) -> None:
+        """Notes that a process has been stopped for so many further seconds, or with None that it runs."""
         process.stopped_for = 0 if seconds is None else process.stopped_for + seconds
         if process.stopped_for >= self._liveness_timeout and self.has_begun_steps:
             process.notes.add(Note.GIVEN_UP)
             process.kill_at = min(process.kill_at, now)
 
-    def on_end(self, process: Process, status: int) -> bool:
-        """Returns whether the process is to be replaced."""
+    def on_end(self, process: RankProcess, status: int) -> bool:
+        """Notes a process's exit status. Returns whether the process is to be replaced."""
         process.status = status
         del self._running[process.pid]
         self._ended = [each for each in self._ended if self._counts(each) or not self._is_replaced(each)]
         self._ended.append(process)
-        members = [each for each in self._ended if each.pid in self._members]
-        # Ranks that all exit in the block have finished too.
-        if members and len(members) == len(self._members) and not self._has_other_members:
-            self.is_finished |= not any(each.status for each in members) and self._waits is None
+        if self._have_all_members_succeeded():  # ranks that all exit in the block have finished too
+            self.is_finished = True
         is_wanted = (status != 0 or process.member is not None) and not (self.is_finished or self._is_refused())
         if is_wanted and self.budget:
             self.budget -= 1
@@ -149,13 +169,13 @@ class Supervisor:
     # ---- Decisions ----
 
     def is_over(self) -> bool:
-        """Whether all that still runs is a spare, or has been given up."""
+        """Returns whether all that still runs is a spare, or has been given up."""
         if self.is_finished:
             return not any(p.member is not None and Note.GIVEN_UP not in p.notes for p in self._running.values())
         return not self._running or self._is_refused()
 
     def dead_end(self) -> str | None:
-        """Why the job cannot go on, if it waits for a process that this launch will not start."""
+        """Returns why the job cannot go on, if it waits for a process that this launch will not start."""
         if not self.has_begun_steps or self.is_finished or self._is_part or self._has_other_members:
             return None
         present = [process for process in self._running.values() if process.is_in_the_job]
@@ -166,47 +186,63 @@ class Supervisor:
             return None if is_possible else "it has lost all its ranks, and too few are left to start it again"
         if self._waits and len(available) < self._waits["at_least"]:
             return f"it is down to {len(available)} of the {self._waits['at_least']} ranks that min_size asks for"
-        if self._waits and self._waits["for_founder"] and all(process.slot for process in available):
+        if self._waits and self._waits["for_founder"] and all(process.local_rank != 0 for process in available):
             return "it has no state without its rank 0"
         return None
 
-    def first_failure(self) -> Failure | None:
-        """The failure that has caused the others, among all the processes that have ended and not been replaced."""
-        return self._cause([process for process in self._ended if process.status and not self._is_replaced(process)])
+    def first_failure(self) -> RankFailure | None:
+        """Returns the failure that has caused the others, among the processes that have not been replaced."""
+        return self._cause([process for process in self._ended_for_good() if process.status])
 
-    def verdict(self) -> Failure | None:
-        """Why a launch that replaces its ranks has failed, by rule 4."""
-        if raised := next((process for process in self._ended if Note.RAISED in process.notes), None):
-            return raised.failure(" behind a commit, so its work there may be undone")
+    def final_failure(self) -> RankFailure | None:
+        """Returns why a launch that replaces its ranks has failed, by rule 4. None means that it has succeeded."""
+        for process in self._ended:
+            if Note.RAISED in process.notes:
+                return process.failure(" behind a commit, so its work there may be undone")
         if not self.has_begun_steps:
             return self.first_failure()
-        failure = self._cause([process for process in self._ended if process.status and process.pid in self._members])
-        given_up = [
-            each for each in self._running.values() if Note.GIVEN_UP in each.notes and each.pid in self._members
-        ]
-        if given_up and not failure:
-            text = f"{given_up[0].name} was given up behind the last commit, so its work there may be undone"
-            return Failure(given_up[0].slot, 1, text)
-        ways = {process.has_left_early: process for process in self._ended if process.pid in self._members}
-        if not failure and True in ways and False in ways:  # the others have kept their ranks, and count on it
-            return ways[True].failure(" behind the last commit, so its work behind the loop may be undone")
-        if failure or self.is_finished:
+        members = self._ended_members()
+        if failure := self._cause([process for process in members if process.status]):
             return failure
+        for process in self._running.values():
+            if Note.GIVEN_UP in process.notes and process.pid in self._members:
+                text = f"{process.name} was given up behind the last commit, so its work there may be undone"
+                return RankFailure(process.local_rank, 1, text)
+        early = [process for process in members if process.has_left_early]
+        # Those that have run out of steps have kept their ranks, and count on the others.
+        if early and any(process.has_left_early is False for process in members):
+            return early[-1].failure(" behind the last commit, so its work behind the loop may be undone")
+        if self.is_finished:
+            return None
         # The job is not known to have finished, so whatever ended last has left work undone.
-        last = [process for process in self._ended if not self._is_replaced(process)]
-        return self._cause([process for process in last if process.status]) or last[-1].failure(" before the job's end")
+        return self.first_failure() or self._ended_for_good()[-1].failure(" before the job's end")
+
+    def _ended_members(self) -> list[RankProcess]:
+        return [process for process in self._ended if process.pid in self._members]
+
+    def _ended_for_good(self) -> list[RankProcess]:
+        return [process for process in self._ended if not self._is_replaced(process)]
+
+    def _have_all_members_succeeded(self) -> bool:
+        ended = self._ended_members()
+        if not ended or len(ended) != len(self._members) or self._has_other_members:
+            return False
+        return self._waits is None and all(process.status == 0 for process in ended)
 
     def _is_refused(self) -> bool:
+        """Returns whether steps() has refused the script, as it would every replacement's."""
         return not self.has_begun_steps and any(each.status and Note.REFUSED in each.notes for each in self._ended)
 
-    def _counts(self, process: Process) -> bool:
+    def _counts(self, process: RankProcess) -> bool:
+        """Returns whether a process may decide the launch's result, even after it has been replaced."""
         return process.pid in self._members or Note.RAISED in process.notes
 
-    def _is_replaced(self, process: Process) -> bool:
+    def _is_replaced(self, process: RankProcess) -> bool:
         later = self._ended[self._ended.index(process) + 1 :]
-        return any(other.slot == process.slot for other in [*later, *self._running.values()])
+        return any(other.local_rank == process.local_rank for other in [*later, *self._running.values()])
 
     @staticmethod
-    def _cause(failed: list[Process]) -> Failure | None:
-        causes = [process for process in failed if Note.BYSTANDER not in process.notes]
+    def _cause(failed: list[RankProcess]) -> RankFailure | None:
+        """Returns the first failure that is not secondary, or else the first."""
+        causes = [process for process in failed if Note.SECONDARY_FAILURE not in process.notes]
         return next((process.failure() for process in causes or failed), None)

@@ -1,4 +1,4 @@
-"""The main function of an embedded master's process, which `meshkit.launch.embedded` starts.
+"""The main function of an embedded master's process, which `meshkit.launch.master_process` starts.
 
 Its configuration comes as JSON on stdin, so that the secret is on no command line. It answers with
 one line on stdout, the port or why it cannot listen, and then lets go of all that it inherited.

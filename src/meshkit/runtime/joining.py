@@ -17,9 +17,9 @@ from meshkit.collectives.allgather import share_metadata
 from meshkit.core.view import View, derive_id
 from meshkit.errors import MeshError, PeerLostError
 from meshkit.launch import notes
+from meshkit.launch.detect import check_alone
 from meshkit.launch.launch import Launch
-from meshkit.launch.locate import Directions, locating
-from meshkit.launch.signs import check_alone
+from meshkit.launch.locate import Discovery, locating
 from meshkit.process import forks, interrupts
 from meshkit.runtime.communicator import Communicator
 from meshkit.settings import DEFAULT_JOIN_TIMEOUT, Settings, duration, read, tidy, unknown_variables
@@ -45,7 +45,7 @@ class _LauncherNotes:
     """Tells `meshkit run` what a client learns."""
 
     def on_secondary_failure(self) -> None:
-        notes.tell(notes.Note.BYSTANDER)
+        notes.tell(notes.Note.SECONDARY_FAILURE)
 
     def on_given_up(self, pid: int) -> None:
         notes.tell(notes.Note.GIVEN_UP, pid=pid)
@@ -124,7 +124,7 @@ def _warn_of_misspelt_variables() -> None:
             warn(f"{printable(name, 100)} is no setting, and has no effect: did you mean {meant}?")
 
 
-def _hello(launch: Launch, directions: Directions, slot: pb.Slot | None) -> pb.Hello:
+def _hello(launch: Launch, directions: Discovery, slot: pb.Slot | None) -> pb.Hello:
     return pb.Hello(
         job=launch.job,
         is_named=launch.is_named,

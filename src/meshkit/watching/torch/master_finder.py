@@ -26,8 +26,8 @@ from meshkit.client.hello import complete_hello, process_age
 from meshkit.client.master_stream import MasterConnection, MasterStream
 from meshkit.client.reconnecting import ReconnectingClient
 from meshkit.errors import ConfigError
-from meshkit.launch.channels import TorchStore
-from meshkit.launch.detect import detect, with_meeting_place
+from meshkit.launch.detect import detect, with_rendezvous_address
+from meshkit.launch.key_value import TorchStore
 from meshkit.launch.launch import Launch
 from meshkit.launch.locate import locating
 from meshkit.launch.rundir import run_directory
@@ -182,7 +182,7 @@ class MasterFinder:
     def _launch_in_torch(self, world: Any, joining: Joining | None) -> Launch | None:
         """Returns the launch of a process whose rank only torch knows, or None if the ranks cannot meet yet."""
         origin = f"torch.distributed's rank {self.rank} of {self.world_size}"
-        launch = with_meeting_place(Launch(self.rank, self.world_size, origin), self._settings)
+        launch = with_rendezvous_address(Launch(self.rank, self.world_size, origin), self._settings)
         if world:
             by_variables = launch.torch_port == getattr(_bare_store(), "port", 0)
         else:

@@ -1,4 +1,4 @@
-"""Starts an embedded master: a process of its own, so that it outlives rank 0 and needs no GIL of its."""
+"""Starts an embedded master. It is a process of its own, so that it outlives rank 0 and does not share its GIL."""
 
 from __future__ import annotations
 
@@ -22,11 +22,14 @@ _BOOTSTRAP = (
 
 
 class CannotListenError(JoinError):
-    pass
+    """The master has started, but its port is taken or forbidden."""
 
 
 def start_master(address: Address, access: dict[str, str | None], tls: bool, settings: Settings) -> int:
-    """Returns its port, once it listens. `access` has the fields of its configuration that say whom it admits."""
+    """Starts a master, and returns its port once it listens.
+
+    `access` has the fields of its configuration that say whom it admits.
+    """
     request = {
         "path": [os.path.abspath(entry) for entry in sys.path],
         "run_directory": run_directory(),

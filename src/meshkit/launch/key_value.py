@@ -1,4 +1,4 @@
-"""A launch's own channel: a table of text that all its ranks share, and that no other launch uses.
+"""A launch's key-value store: a table of text that all its ranks share, and that no other launch uses.
 
 torchrun and torch.distributed have their store, and jax.distributed has its coordination service.
 """
@@ -20,12 +20,14 @@ from meshkit.process import interrupts
 _STORE_TIMEOUT = timedelta(seconds=60)
 
 
-class Channel(Protocol):
+class KeyValueStore(Protocol):
+    """What meshkit needs of a launch's store."""
+
     # The name under which the ranks know rank 0's host, if there is one.
     host: str | None
 
     def get(self, key: str) -> str:
-        """The value, or an empty one. It does not wait."""
+        """Returns the key's value, or "" if it has none. It does not wait."""
 
     def set(self, key: str, value: str) -> None: ...
 
@@ -34,23 +36,25 @@ class Channel(Protocol):
 
 
 def torch_distributed() -> Any | None:
-    """The module, if the script has a default process group."""
+    """Returns the module `torch.distributed`, if the script has a default process group."""
     module = sys.modules.get("torch.distributed")
     return module if module and hasattr(module, "is_initialized") and module.is_initialized() else None
 
 
 def jax_distributed() -> Any | None:
-    """The module `jax`, if the script has initialised `jax.distributed`."""
+    """Returns the module `jax`, if the script has initialised `jax.distributed`."""
     return sys.modules.get("jax") if _jax_state() else None
 
 
 def _jax_state() -> Any | None:
-    """JAX has no public way to its coordination service."""
+    """Returns JAX's record of its coordination service, to which it offers no public way."""
     state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     return state if state is not None and state.client is not None else None
 
 
 class TorchStore:
+    """A `KeyValueStore` on one of torch's stores."""
+
     def __init__(self, store: Any) -> None:
         self._store = store
         while hasattr(store, "underlying_store"):
@@ -68,6 +72,11 @@ class TorchStore:
 
 
 class JaxStore:
+    """A `KeyValueStore` on JAX's coordination service.
+
+    Each key is a directory with one entry, since only a directory can be read without waiting or failing.
+    """
+
     def __init__(self, state: Any) -> None:
         self._client = state.client
         # The coordinator need not be on rank 0's host, unless all are on one.
@@ -75,7 +84,6 @@ class JaxStore:
         self.host: str | None = coordinator if addresses.is_loopback(coordinator) else None
 
     def get(self, key: str) -> str:
-        """Each key is a directory with one entry, since only a directory can be read without waiting or failing."""
         return next((str(value) for _, value in self._client.key_value_dir_get(self._directory(key))), "")
 
     def set(self, key: str, value: str) -> None:
@@ -96,15 +104,18 @@ class JaxStore:
         return f"meshkit-{key.encode().hex()}"  # or one job's directory could lie within another's
 
 
-def channel_of(launch: Launch, early: bool) -> Channel | None:
-    """`early` says that other ranks may not have set up a library yet, even if this one has."""
+def key_value_store_of(launch: Launch, early: bool) -> KeyValueStore | None:
+    """Returns a store that all the launch's ranks share, if there is one.
+
+    `early` says that other ranks may not have set up a library yet, even if this one has.
+    """
     if run_directory():  # its environment says all, whether or not a rank has set up a library yet
         return None
     torch = None if early else torch_distributed()
     if torch and torch.get_world_size() < launch.world_size:
         torch = None
     # A larger process group is of the children of torchrun's processes, and may span several of its launches.
-    is_torchruns = not (torch and torch.get_world_size() != count_in("WORLD_SIZE"))
+    is_torchruns = torch is None or torch.get_world_size() == count_in("WORLD_SIZE")
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and launch.host and launch.torch_port and is_torchruns:
         return _agent_store(launch.host, launch.torch_port)
     if torch:
@@ -113,7 +124,7 @@ def channel_of(launch: Launch, early: bool) -> Channel | None:
     return JaxStore(jax) if jax and jax.num_processes >= launch.world_size else None
 
 
-def _agent_store(host: str, port: int) -> Channel:
+def _agent_store(host: str, port: int) -> KeyValueStore:
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     try:
