@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Callable
 from typing import TypeVar
@@ -16,6 +17,8 @@ T = TypeVar("T")
 
 
 def typed(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Turns one of the settings' parsers into a `type` for argparse."""
+
     def read(text: str) -> T:
         try:
             return settings.read("value", text, parse)
@@ -26,18 +29,21 @@ def typed(parse: Callable[[str], T]) -> Callable[[str], T]:
 
 
 def add_script(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments that name a script or a module to run, and its own arguments."""
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("script")
     parser.add_argument("args", nargs=argparse.REMAINDER, help="passed on to the script")
 
 
 def check_script(arguments: argparse.Namespace) -> None:
+    """Raises ConfigError if the script does not exist."""
     if not (arguments.module or os.path.exists(arguments.script)):
-        cure = "Give only the script" if arguments.script.startswith("python") else "For a module, add -m"
-        raise ConfigError(f"there is no file '{printable(arguments.script)}'. {cure}")
+        hint = "Give only the script" if arguments.script.startswith("python") else "For a module, add -m"
+        raise ConfigError(f"there is no file '{printable(arguments.script)}'. {hint}")
 
 
 def exit_code_of(program: str, command: Callable[[], int]) -> int:
+    """Runs a command, and returns its exit code. An error of meshkit's is printed as one line."""
     try:
         code = command()
         if sys.stdout:
@@ -45,9 +51,9 @@ def exit_code_of(program: str, command: Callable[[], int]) -> int:
         return code
     except BrokenPipeError:  # as with `| head`. Python would flush again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        return 141
+        return 128 + signal.SIGPIPE
     except MeshError as error:
         print(f"{program}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT

@@ -11,7 +11,7 @@ import socket
 import statistics
 import sys
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import meshkit
 from meshkit import addresses, settings
@@ -28,11 +28,22 @@ if TYPE_CHECKING:
     from meshkit.group import Group
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
+# A finding's level, which is one of those three, and its text.
 Line = tuple[str, str]
 
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "grpc_proxy", "GRPC_ADDRESS_HTTP_PROXY")
-_PINGS, _BULK = 50, 16 << 20
-_MOST_LINKS = 16
+_PINGS = 50
+_BULK = 16 << 20
+_MAX_LINKS_SHOWN = 16
+
+
+class _LinkSpeed(NamedTuple):
+    """What the link from one rank to the next has shown."""
+
+    sender: int
+    transport: str
+    latency: float
+    bytes_per_second: float
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +61,7 @@ def main(arguments: argparse.Namespace) -> int:
     from meshkit.transport.listener import check_network_settings
 
     lines: list[Line] = [(OK, f"meshkit {meshkit.__version__}, Python {sys.version.split()[0]}")]
-    speaks = True
+    prints = True
     try:
         given = Settings.load({"master": arguments.master})
         lines += _check_variables(given)
@@ -62,32 +73,41 @@ def main(arguments: argparse.Namespace) -> int:
         alone = detect(dataclasses.replace(given, master=None)) if given.world_size is None else None
         launch = alone if alone and not alone.detected else detect(given)
         check_alone(launch, given)
-        lines += _describe_launch(launch) + (_check_master(given) if given.master else [])
+        lines += _describe_launch(launch)
+        if given.master:
+            lines += _check_master(given)
         if launch.world_size == 1:
-            if all(level != PROBLEM for level, _ in lines):
+            if not _has_problem(lines):
                 job = f"doctor-{secrets.token_hex(4)}"  # MESHKIT_JOB may name one that is running
                 lines += meshkit.spawn(_try_a_link, (job, arguments.timeout), nprocs=2)[0]
             lines += _check_nccl(meshkit.connect(world_size=1))
-        elif all(level != PROBLEM for level, _ in lines):
-            master, timeout = arguments.master and str(arguments.master), arguments.timeout
-            with meshkit.connect(master, join_timeout=timeout, timeout=timeout) as group:
+        elif not _has_problem(lines):
+            master = str(arguments.master) if arguments.master else None
+            with meshkit.connect(master, join_timeout=arguments.timeout, timeout=arguments.timeout) as group:
                 lines = _merge(group.all_gather(lines)) + _check_links(group) + _check_nccl(group)
-                speaks = group.rank() == 0
+                prints = group.rank() == 0
     except MeshError as error:
         lines.append((PROBLEM, str(error)))
-    if speaks:
+    if prints:
         sys.stdout.write("".join(f"{level:8}{printable_lines(text)}\n" for level, text in lines))
-    return int(any(level == PROBLEM for level, _ in lines))
+    return 1 if _has_problem(lines) else 0
+
+
+def _has_problem(lines: list[Line]) -> bool:
+    return any(level == PROBLEM for level, _ in lines)
 
 
 def _try_a_link(rank: int, job: str, timeout: float) -> list[Line]:
-    """In a job of two ranks on this host, which shows what no look at the settings can."""
+    """Runs as one of two ranks on this host, and checks their link. That shows what no look at the settings can."""
     with meshkit.connect(job=job, join_timeout=timeout, timeout=timeout) as group:
         return [(level, f"a trial job on this host: {text}") for level, text in _check_links(group)]
 
 
 def _merge(reports: list[list[Line]]) -> list[Line]:
-    """What every rank says, once; what only some say, if it matters or it is rank 0, with their names."""
+    """Merges the ranks' findings.
+
+    What only some have found gets their names, and is kept if it matters or is rank 0's.
+    """
     said: dict[Line, list[int]] = {}
     for rank, report in enumerate(reports):
         for line in report:
@@ -108,12 +128,11 @@ def _check_variables(given: Settings) -> list[Line]:
         lines.append((PROBLEM, f"{name} is no setting: " + (f"did you mean {meant}?" if meant else "unset it")))
     # Their values may hold passwords.
     if proxies := ", ".join(name for name in _PROXY_VARIABLES if os.environ.get(name)):
-        used = "reaches the master through it: unset MESHKIT_USE_PROXY unless that is the only way"
-        lines.append(
-            (NOTE, f"a proxy is set in {proxies}, and meshkit {used}")
-            if given.use_proxy
-            else (OK, f"a proxy is set in {proxies}, and meshkit bypasses it")
-        )
+        if given.use_proxy:
+            hint = "unset MESHKIT_USE_PROXY unless that is the only way"
+            lines.append((NOTE, f"a proxy is set in {proxies}, and meshkit reaches the master through it: {hint}"))
+        else:
+            lines.append((OK, f"a proxy is set in {proxies}, and meshkit bypasses it"))
     return lines
 
 
@@ -122,12 +141,12 @@ def _check_names(given: Settings) -> list[Line]:
     lines = [
         (OK, f"{host} has the addresses {', '.join(addresses.own_addresses(given.interface)) or '(loopback only)'}")
     ]
-    cure = "meshkit does not mind, but Gloo does: set GLOO_SOCKET_IFNAME for a job on several hosts"
+    hint = "meshkit does not mind, but Gloo does: set GLOO_SOCKET_IFNAME for a job on several hosts"
     try:
         if all(addresses.is_loopback(found.host) for found in addresses.resolve(Address(host, 0))):
-            lines.append((NOTE, f"the name {host} resolves to loopback here. {cure}"))
+            lines.append((NOTE, f"the name {host} resolves to loopback here. {hint}"))
     except (OSError, UnicodeError):
-        lines.append((NOTE, f"the name {host} does not resolve. {cure}"))
+        lines.append((NOTE, f"the name {host} does not resolve. {hint}"))
     return lines
 
 
@@ -166,33 +185,50 @@ def _check_master(given: Settings) -> list[Line]:
 
 
 def _check_links(group: Group) -> list[Line]:
-    """Each rank and the next, in up to three turns so that no rank is in two pairs at once."""
+    """Measures the link from each rank to the next, and reports the slowest."""
     from meshkit.group import communicator_of
 
-    rank, size, own = group.rank(), group.world_size(), None
-    for turn in range(3):
-        for first in (rank, (rank - 1) % size):
-            in_turn = (2 if size % 2 and first == size - 1 else first % 2) == turn
-            if in_turn and not (size == 2 and first == 1):
-                measured = _measure(group, (first + 1) % size if first == rank else first, leads=first == rank)
-                own = measured if first == rank else own
-        group.barrier("doctor")
-    links = [(sender, *link) for sender, link in enumerate(group.all_gather(own)) if link]
+    links = [link for link in group.all_gather(_measure_ring(group)) if link]
     lines = []
-    for sender, transport, latency, rate in sorted(links, key=lambda link: link[3])[:_MOST_LINKS]:
-        text = f"rank {sender} -> {(sender + 1) % size}: {transport}, {format_duration(latency)}, {format_size(rate)}/s"
-        cure = ". The ranks cannot reach each other: open some ports between them, and set MESHKIT_PORT_RANGE"
-        blocked = transport == "relay" and communicator_of(group).settings.transport != "relay"
-        lines.append((PROBLEM, text + cure) if blocked else (OK, text))
-    if len(links) > _MOST_LINKS:
-        kinds = ", ".join(
-            f"{len(senders)} {kind}" for kind, senders in ranks_by((link[0], link[1]) for link in links).items()
-        )
-        lines.append((OK, f"those are the slowest of {len(links)} links: {kinds}"))
+    for link in sorted(links, key=lambda link: link.bytes_per_second)[:_MAX_LINKS_SHOWN]:
+        speed = f"{format_duration(link.latency)}, {format_size(link.bytes_per_second)}/s"
+        text = f"rank {link.sender} -> {(link.sender + 1) % group.world_size()}: {link.transport}, {speed}"
+        if link.transport == "relay" and communicator_of(group).settings.transport != "relay":
+            hint = "The ranks cannot reach each other: open some ports between them, and set MESHKIT_PORT_RANGE"
+            lines.append((PROBLEM, f"{text}. {hint}"))
+        else:
+            lines.append((OK, text))
+    if len(links) > _MAX_LINKS_SHOWN:
+        by_transport = ranks_by((link.sender, link.transport) for link in links)
+        counts = ", ".join(f"{len(senders)} {transport}" for transport, senders in by_transport.items())
+        lines.append((OK, f"those are the slowest of {len(links)} links: {counts}"))
     return lines
 
 
-def _measure(group: Group, peer: int, leads: bool) -> tuple[str, float, float]:
+def _measure_ring(group: Group) -> _LinkSpeed | None:
+    """Takes part in measuring the links to both neighbours, and returns the speed of the one to the next rank."""
+    rank, size = group.rank(), group.world_size()
+    own = None
+    for turn in range(3):
+        if _turn_of(rank, size) == turn:
+            own = _measure(group, (rank + 1) % size, leads=True)
+        if _turn_of((rank - 1) % size, size) == turn:
+            _measure(group, (rank - 1) % size, leads=False)
+        group.barrier("doctor")
+    return own
+
+
+def _turn_of(sender: int, size: int) -> int | None:
+    """Returns the turn in which a rank's link to the next is measured. No rank is in two pairs in one turn."""
+    if size == 2 and sender == 1:
+        return None  # the pair has had its turn
+    if size % 2 and sender == size - 1:
+        return 2
+    return sender % 2
+
+
+def _measure(group: Group, peer: int, leads: bool) -> _LinkSpeed:
+    """Times round trips with a peer. The rank that `leads` sends the data, and only its times mean anything."""
     import numpy as np
 
     from meshkit.group import communicator_of
@@ -209,10 +245,11 @@ def _measure(group: Group, peer: int, leads: bool) -> tuple[str, float, float]:
     latency = statistics.median(round_trip(None) for _ in range(_PINGS)) / 2
     bulk = np.ones(_BULK, np.uint8)
     seconds = min(round_trip(bulk) for _ in range(2))
-    return communicator_of(group).message_transport(peer), latency, _BULK / seconds
+    return _LinkSpeed(group.rank(), communicator_of(group).message_transport(peer), latency, _BULK / seconds)
 
 
 def _check_nccl(group: Group) -> list[Line]:
+    """Runs NCCL's preflight, if every rank has a GPU. A job in which only some have one has a problem."""
     from meshkit.nccl import preflight, rank_info
     from meshkit.nccl.binding import NcclError, torchs_library
 
@@ -231,7 +268,7 @@ def _check_nccl(group: Group) -> list[Line]:
     without = ranks_by((rank, reason) for rank, reason in enumerate(everyone) if isinstance(reason, str))
     if without:
         level = OK if sum(map(len, without.values())) == len(everyone) else PROBLEM
-        cure = "" if level == OK else ". Other ranks have NCCL: give all the same torch and a GPU"
-        return [(level, f"no NCCL on {name_ranks(ranks)}: {reason}{cure}") for reason, ranks in without.items()]
+        hint = "" if level == OK else ". Other ranks have NCCL: give all the same torch and a GPU"
+        return [(level, f"no NCCL on {name_ranks(ranks)}: {reason}{hint}") for reason, ranks in without.items()]
     found = [(PROBLEM if finding.fatal else NOTE, finding.text) for finding in preflight.findings(everyone)]
     return found or [(OK, f"NCCL {'.'.join(map(str, everyone[0].nccl))} passes the preflight")]

@@ -1,4 +1,4 @@
-"""`meshkit`, with a module for each of its commands."""
+"""The command `meshkit`. Each subcommand is a module with `add_arguments` and `main`, whose docstring is its help."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`meshkit-master`."""
+"""The command `meshkit-master`, which runs a standalone master."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ def _port(text: str) -> int:
 
 
 class _JsonLines(logging.Formatter):
+    """Formats each record of the log as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
         entry: dict[str, object] = {
             "time": datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds"),
@@ -99,21 +101,20 @@ def _parser() -> argparse.ArgumentParser:
 def _serve(arguments: argparse.Namespace) -> int:
     names = ("max_message_size", "liveness_timeout", "token_file", "auth", "tls_cert", "tls_key", "report_dir")
     given = Settings.load({name: getattr(arguments, name) for name in names})
-    host = arguments.host or addresses.loopback_host()
-    page = Address(arguments.http_host or addresses.loopback_host(), arguments.http_port or 0)
+    page = None
+    if arguments.http_port is not None:
+        page = Address(arguments.http_host or addresses.loopback_host(), arguments.http_port)
     secret = secret_of(given)
     stopping = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopping.set())
-    log = logging.StreamHandler()
-    log.setFormatter(_JsonLines() if arguments.log_format == "json" else logging.Formatter("%(asctime)s %(message)s"))
-    logging.basicConfig(level=logging.INFO, handlers=[log])
+    _start_log(arguments.log_format)
     with grpc_setup.quiet_grpc():
         from meshkit.master.listening import MasterConfig
         from meshkit.master.server import Server
 
     config = MasterConfig(
-        host,
+        arguments.host or addresses.loopback_host(),
         arguments.port,
         given.max_message_size,
         given.liveness_timeout,
@@ -121,18 +122,25 @@ def _serve(arguments: argparse.Namespace) -> int:
         tls_cert=given.tls_cert,
         tls_key=given.tls_key,
         report_dir=given.report_dir,
-        **{
-            name: value
-            for name in ("state_dir", "store_quota", "max_jobs", "max_connections")
-            if (value := getattr(arguments, name))
-        },
+        **_given_flags(arguments, "state_dir", "store_quota", "max_jobs", "max_connections"),
     )
-
-    asyncio.run(_run(Server(config), None if arguments.http_port is None else page, stopping))
+    asyncio.run(_run(Server(config), page, stopping))
     return 0
 
 
+def _start_log(log_format: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonLines() if log_format == "json" else logging.Formatter("%(asctime)s %(message)s"))
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+
+
+def _given_flags(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Returns those of the named flags that the user has given. The others keep the server's defaults."""
+    return {name: getattr(arguments, name) for name in names if getattr(arguments, name)}
+
+
 async def _run(server: Server, page: Address | None, stopping: threading.Event) -> None:
+    """Runs the server, and the status page if it has an address, until `stopping` is set."""
     async with contextlib.AsyncExitStack() as services:
         page_line = ""
         if page:
@@ -152,7 +160,7 @@ async def _run(server: Server, page: Address | None, stopping: threading.Event) 
 
 
 def _add_health_service(server: Any) -> None:
-    """It comes with the `service` extra. Its default is to report that the server serves."""
+    """Adds gRPC's standard health service, if the `service` extra is installed. It always reports health."""
     with contextlib.suppress(ImportError):
         from grpc_health.v1 import health, health_pb2_grpc
 

@@ -12,6 +12,8 @@ from meshkit.errors import ConfigError
 
 
 class _Signalled(BaseException):
+    """The launcher has got a signal that ends the launch."""
+
     def __init__(self, number: int) -> None:
         self.number = number
 
@@ -61,8 +63,7 @@ def main(arguments: argparse.Namespace) -> int:
             for number in (signal.SIGUSR1, signal.SIGUSR2):  # how schedulers warn that time is nearly up
                 signal.signal(number, lambda number, frame: ranks.pass_on(number))
             try:
-                command = [sys.executable, *(["-m"] if arguments.module else []), arguments.script, *arguments.args]
-                ranks.start(command)
+                ranks.start(_command(arguments))
                 failure = ranks.wait(arguments.keep_going) if arguments.respawn is None else ranks.wait_and_respawn()
             except _Signalled as signalled:
                 ranks.stop(signalled.number)  # a second signal cuts this short
@@ -72,4 +73,10 @@ def main(arguments: argparse.Namespace) -> int:
     if failure is None:
         return 0
     _announce(str(failure) if arguments.respawn is None else f"the job failed, since {failure}")
+    # As a shell does, it reports a death by a signal as 128 plus that signal's number.
     return failure.status if failure.status > 0 else 128 - failure.status
+
+
+def _command(arguments: argparse.Namespace) -> list[str]:
+    python = [sys.executable, "-m"] if arguments.module else [sys.executable]
+    return [*python, arguments.script, *arguments.args]

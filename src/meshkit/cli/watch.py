@@ -17,12 +17,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    """Only checks the arguments. `run_script` follows outside the command's handling of errors."""
     check_script(arguments)
     return 0
 
 
 def run_script(arguments: argparse.Namespace) -> None:
-    """As `python` would. The script stays `__main__` after its last line, which with `runpy.run_path` it would not."""
+    """Starts watching, and runs the script as `python` would.
+
+    The script stays `__main__` after its last line, for its threads and exit handlers. With `runpy`'s public functions
+    it would not.
+    """
     from meshkit.process import exits
     from meshkit.watching.torch.starting import wake_watcher, watch
 
@@ -31,7 +36,8 @@ def run_script(arguments: argparse.Namespace) -> None:
     sys.argv = [arguments.script, *arguments.args]
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if arguments.module else os.path.dirname(os.path.realpath(path))
-    script = sys.modules["__main__"] = types.ModuleType("__main__")
+    script = types.ModuleType("__main__")
+    sys.modules["__main__"] = script
     try:
         if arguments.module:
             runpy._run_module_as_main(arguments.script)  # type: ignore[attr-defined]

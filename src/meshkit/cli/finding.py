@@ -1,4 +1,4 @@
-"""How `status` and `trace` find the masters that they ask."""
+"""Finds the masters that `status` and `trace` ask, and gets their jobs."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from meshkit.v1 import master_pb2 as pb
 WHAT_IS_SEEN = "A job is seen once it calls meshkit or meshkit.watch()"
 
 
-class Found(NamedTuple):
-    """A master, with its answer."""
+class FoundMaster(NamedTuple):
+    """A master that has answered, with its jobs."""
 
     endpoint: Endpoint
     secret: Secret
@@ -36,6 +36,7 @@ class Found(NamedTuple):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the flags that say which master to ask."""
     parser.add_argument(
         "--master",
         type=typed(addresses.parse_address),
@@ -49,20 +50,23 @@ def settings_of(arguments: argparse.Namespace) -> Settings:
     return Settings.load({"master": arguments.master, "token_file": arguments.token_file})
 
 
-def ask_for_jobs(settings: Settings, arguments: argparse.Namespace, with_stacks: bool, hint: str) -> list[Found]:
-    """Only the jobs that `--job` names, if it is given. `hint` is for the error if there is no master."""
+def ask_for_jobs(settings: Settings, arguments: argparse.Namespace, with_stacks: bool, hint: str) -> list[FoundMaster]:
+    """Asks the given master, or else this host's embedded ones, for their jobs or those that `--job` names.
+
+    `hint` ends the error if there is no master.
+    """
     from meshkit.client.queries import fetch_status
 
-    def ask(endpoint: Endpoint, secret: Secret) -> Found:
+    def ask(endpoint: Endpoint, secret: Secret) -> FoundMaster:
         jobs, link = fetch_status(endpoint, settings, secret, with_stacks)
         jobs = [job for job in jobs if not arguments.job or protocol.is_called(job.job, arguments.job)]
-        return Found(endpoint, secret, jobs, link)
+        return FoundMaster(endpoint, secret, jobs, link)
 
     embedded = [] if settings.master else list(_embedded_masters(settings))
     if not embedded:
-        cure = f"Name the master with --master HOST:PORT, or run this on the host of a job's rank 0. {hint}"
+        advice = f"Name the master with --master HOST:PORT, or run this on the host of a job's rank 0. {hint}"
         address = settings.master or Address(addresses.loopback_host(), addresses.DEFAULT_PORT)
-        return [ask(Endpoint((address,), settings.tls, cure), secret_of(settings))]
+        return [ask(Endpoint((address,), settings.tls, advice), secret_of(settings))]
     found = []
     for endpoint, secret in embedded:
         try:
@@ -73,18 +77,23 @@ def ask_for_jobs(settings: Settings, arguments: argparse.Namespace, with_stacks:
 
 
 def called(job: str | None) -> str:
+    """Returns " called 'NAME'" for a message, or "" without a name."""
     return f" called '{printable(job)}'" if job else ""
 
 
 def _embedded_masters(settings: Settings) -> Iterator[tuple[Endpoint, Secret]]:
+    """Yields this host's embedded masters.
+
+    Each has an abstract socket, on which it tells its user its port and secret.
+    """
     sockets = Path("/proc/net/unix")
     listed = sockets.read_text(errors="replace") if sockets.exists() else ""
     for name in sorted(set(re.findall(rf"@({protocol.BEACON_PREFIX}[\d-]+)$", listed, re.MULTILINE))):
         with contextlib.suppress(OSError, ValueError, KeyError), socket.socket(socket.AF_UNIX) as beacon:
             beacon.settimeout(1)
             beacon.connect(f"\0{name}")
-            directions = json.loads(beacon.recv(4096))
-            local = addresses.is_loopback(directions["host"])
-            address = Address(directions["host"] if local else addresses.loopback_host(), directions["port"])
+            details = json.loads(beacon.recv(4096))
+            local = addresses.is_loopback(details["host"])
+            address = Address(details["host"] if local else addresses.loopback_host(), details["port"])
             endpoint = Endpoint((address,), settings.tls and not local, "Its job has just ended")
-            yield endpoint, Secret(directions["secret"], "the secret that the master has given")
+            yield endpoint, Secret(details["secret"], "the secret that the master has given")
