@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import math
+import operator
 import os
 import re
 import shlex
@@ -176,6 +177,16 @@ def folder_or_none(text: str) -> str:
     if "\0" in text:
         raise ValueError("expected the path of a folder, or 'none'")
     return NO_FOLDER if text.lower() in (NO_FOLDER, "off") else os.path.abspath(os.path.expanduser(text))
+
+
+def whole_number(name: str, value: Any, lowest: int, highest: int | None = None) -> int:
+    """Returns a function's argument as an int, or raises ConfigError. Unlike a setting, it may not be text."""
+    if hasattr(value, "__index__") and not isinstance(value, bool):
+        number = operator.index(value)
+        if lowest <= number and (highest is None or number <= highest):
+            return number
+    limit = "up" if highest is None else f"to {highest:,}"
+    raise ConfigError(f"{name} must be a whole number from {lowest} {limit}, not {value!r:.100}")
 
 
 def tidy(value: object) -> str:

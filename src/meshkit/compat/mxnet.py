@@ -27,15 +27,17 @@ _NO_SERVERS = "It has no servers to hold values: use broadcast and pushpull"
 _LOCAL_UPDATES = "Each worker updates its own weights: pass update_on_kvstore=False, and use the Trainer's states"
 
 
-def _left_out(name: str, cure: str) -> Callable[..., NoReturn]:
+def _left_out(name: str, hint: str) -> Callable[..., NoReturn]:
+    """Returns a method that raises, and says what to use instead."""
+
     def method(*arguments: Any, **keywords: Any) -> NoReturn:
-        raise meshkit.ConfigError(f"the KVStore dist_meshkit has no {name}. {cure}")
+        raise meshkit.ConfigError(f"the KVStore dist_meshkit has no {name}. {hint}")
 
     return method
 
 
 def _dense_arrays(value: Any) -> list[Any]:
-    """A value is one array, or a list with one for each device."""
+    """Returns a value's arrays, or raises. A value is one array, or a list with one for each device."""
     arrays = list(value) if isinstance(value, (list, tuple)) else [value]
     if not arrays or not all(isinstance(array, mxnet.nd.NDArray) for array in arrays):
         raise meshkit.PayloadError(f"expected an NDArray or a list of them, not {value!r:.100}")
@@ -45,6 +47,7 @@ def _dense_arrays(value: Any) -> list[Any]:
 
 
 def _by_key(key: Any, value: Any, out: Any) -> Iterator[tuple[str, list[Any], list[Any]]]:
+    """Yields a tag, the arrays and the outputs for each key."""
     keys, values, outs = (key, value, out) if isinstance(key, (list, tuple)) else ([key], [value], [out])
     if not len(keys) == len(values) == len(outs):
         raise meshkit.ConfigError(f"there are {len(keys)} keys, but {len(values)} values and {len(outs)} outputs")
@@ -62,7 +65,7 @@ def _store(result: Any, outs: list[Any], tag: str) -> None:
 # MXNet files a store under its class's name, and Gluon drops one whose name lacks "dist".
 @mxnet.kvstore.KVStoreBase.register
 class dist_meshkit(mxnet.kvstore.KVStoreBase):  # type: ignore[misc]
-    """Calls finish before they return, so `priority`, which orders those that wait, has nothing to order."""
+    """A KVStore on meshkit's default group. Its calls finish before they return, so `priority` has nothing to order."""
 
     def __init__(self) -> None:
         self._group = meshkit.init()

@@ -9,11 +9,11 @@ __all__: list[str] = []
 
 
 def creator() -> Callable[[Any], Any]:
-    """The target of the entry point."""
+    """Returns the function that makes the rendezvous handler. It is the target of the entry point."""
 
     def create(parameters: Any) -> Any:
-        from meshkit.compat.torch.rendezvous import Handler
+        from meshkit.compat.torch.torchrun_handler import TorchrunHandler
 
-        return Handler(parameters)
+        return TorchrunHandler(parameters)
 
     return create

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import os
 from collections.abc import Iterator, MutableMapping
 from typing import Any
@@ -17,7 +16,7 @@ from meshkit.errors import ConfigError
 from meshkit.launch import notes, rundir
 from meshkit.launch.key_value import torch_distributed
 from meshkit.launch.notes import Note
-from meshkit.settings import MAX_WORLD_SIZE
+from meshkit.settings import MAX_WORLD_SIZE, whole_number
 
 
 def steps(
@@ -38,12 +37,12 @@ def steps(
     except ConfigError:
         notes.tell(Note.REFUSED)
         raise
-    start = _whole_number("start", start, 0, LAST_STEP)
+    start = whole_number("start", start, 0, LAST_STEP)
     if total is not None:
-        total = _whole_number("total", total, 0, LAST_STEP)
-    min_size = _whole_number("min_size", min_size, 1, MAX_WORLD_SIZE)
+        total = whole_number("total", total, 0, LAST_STEP)
+    min_size = whole_number("min_size", min_size, 1, MAX_WORLD_SIZE)
     if max_size is not None:
-        max_size = _whole_number("max_size", max_size, min_size, MAX_WORLD_SIZE)
+        max_size = whole_number("max_size", max_size, min_size, MAX_WORLD_SIZE)
     return StepIterator(state, total, start, min_size, max_size)
 
 
@@ -57,12 +56,6 @@ def _check_state(state: Any) -> None:
             "the script has a process group of torch's, so a replacement would wait in init_process_group() for ranks "
             "that never call that again. Remove the call: meshkit's verbs and its DistributedDataParallel need none"
         )
-
-
-def _whole_number(name: str, value: Any, lowest: int, highest: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not lowest <= operator.index(value) <= highest:
-        raise ConfigError(f"{name} must be a whole number from {lowest} to {highest:,}, not {value!r:.100}")
-    return operator.index(value)
 
 
 class StepIterator(Iterator[Step]):

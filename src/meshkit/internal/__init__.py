@@ -31,7 +31,7 @@ from meshkit.internal.local_values import check_scaling, reduce_here, sharing_me
 from meshkit.internal.services import open_agent, open_store
 from meshkit.internal.stand_ins import all_reduce_with_stand_ins, stand_in
 from meshkit.process.no_compile import no_compile
-from meshkit.process.stacks import call_site, look_past
+from meshkit.process.stacks import call_site, called_from, look_past, recorded_call_site
 from meshkit.values.arithmetic import TRUNCATED_MEAN, WRAPPING_SUM
 from meshkit.values.containers import has_state_dict
 from meshkit.values.digests import digest_leaves, digest_of
@@ -51,6 +51,7 @@ __all__ = [
     "all_to_all_on_device",
     "broadcast_object",
     "call_site",
+    "called_from",
     "check_scaling",
     "connect_as_launched",
     "current_try",
@@ -77,6 +78,7 @@ __all__ = [
     "open_store",
     "part_of",
     "planned_all_reduce",
+    "recorded_call_site",
     "reduce_here",
     "sharing_memory",
     "stand_in",

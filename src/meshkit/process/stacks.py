@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
+import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple
 
@@ -16,6 +18,8 @@ from meshkit.text import printable
 _MAX_FRAMES = 20
 # The folders of the libraries that `look_past` has been told of.
 _calling_libraries: tuple[str, ...] = ()
+# By thread, the line that `called_from` has named.
+_named_sites: dict[int, Site] = {}
 
 
 class Site(NamedTuple):
@@ -42,12 +46,33 @@ def look_past(file: str) -> None:
 
 def call_site(thread: int = 0) -> Site:
     """Returns the line that has called meshkit, on this thread or on the one with the given ident."""
+    if named := _named_sites.get(thread or threading.get_ident()):
+        return named
     frame = sys._getframe()
     if thread:
         frame = sys._current_frames().get(thread, frame)
     while frame.f_back and _is_skipped(frame.f_code.co_filename):
         frame = frame.f_back
     return Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def recorded_call_site(stack: Sequence[traceback.FrameSummary]) -> Site:
+    """Returns what `call_site` would have for a stack that was recorded.
+
+    As in `traceback`, its innermost frame is last.
+    """
+    frame = next((frame for frame in reversed(stack) if not _is_skipped(frame.filename)), stack[0])
+    return Site(frame.filename, frame.lineno)
+
+
+@contextlib.contextmanager
+def called_from(site: Site) -> Iterator[None]:
+    """Makes `site` the call site of this thread's calls. It is for a graph, which runs without the script's frames."""
+    _named_sites[threading.get_ident()] = site
+    try:
+        yield
+    finally:
+        _named_sites.pop(threading.get_ident(), None)
 
 
 def _is_skipped(path: str) -> bool:

@@ -40,9 +40,9 @@ def test_cuda_tensors_go_through_nccl(lab, either):
 
 def optimizer_for(torch, hvd, count):
     """Each weight fills a bucket."""
-    from meshkit.compat.horovod.torch import _gradients
+    from meshkit.compat.horovod.torch import _buckets
 
-    _gradients.BUCKET_BYTES = 1
+    _buckets.BUCKET_BYTES = 1
     weights = [torch.zeros(4).cuda().requires_grad_() for _ in range(count)]
     return weights, hvd.DistributedOptimizer(torch.optim.SGD(weights, lr=1, foreach=False))
 

@@ -85,7 +85,6 @@ class Twins:
     """A model that trains on this rank's shard, and a copy that trains on all shards without meshkit."""
 
     def __init__(self, hvd, torch, make_optimizer=None, bucket_bytes=64, **options):
-        from meshkit.compat.horovod.torch import _gradients
 
         self.hvd, self.torch = hvd, torch
         torch.manual_seed(0)
@@ -97,7 +96,7 @@ class Twins:
         make = make_optimizer or (lambda model: torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9))
         self.plain = make(self.twin)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_gradients, "BUCKET_BYTES", bucket_bytes)
+            patch.setattr(_buckets, "BUCKET_BYTES", bucket_bytes)
             self.optimizer = hvd.DistributedOptimizer(make(self.model), self.model.named_parameters(), **options)
 
     def backward(self, scale=1):

@@ -464,8 +464,12 @@ def test_what_is_left_out_says_so(run):
             "no rank -1": lambda: dist.reduce(ones, -1, async_op=True),
             "no rank 4": lambda: dist.gather(ones, None, 4, async_op=True),
             "no rank 5": lambda: dist.scatter(ones, None, 5, async_op=True),
-            '"cpu:meshkit,cuda:nccl" asks': lambda: dist.new_group(backend="cpu:meshkit,cuda:nccl"),
-            '"cuda:meshkit,cpu:gloo" asks': lambda: dist.new_group(backend="cuda:meshkit,cpu:gloo"),
+            'is on meta.*new_group\\(backend="meshkit"\\)': lambda: dist.new_group(
+                backend="cpu:meshkit,cuda:nccl"
+            ).allreduce([ones.to("meta")]),
+            "this one is on meta. Move it": lambda: dist.new_group(backend="cuda:meshkit,cpu:gloo").allreduce(
+                [ones.to("meta")]
+            ),
             "must hold 2 times": lambda: dist.all_gather_single(ones, ones),
             "list of 2 tensors": lambda: dist.all_gather([ones], ones),
             "cannot be split evenly": lambda: dist.all_to_all_single(ones[:3], ones[:3]),

@@ -10,7 +10,7 @@ from meshkit.compat.horovod.common.exceptions import UnsupportedError, UsageErro
 
 
 class ReduceOp(enum.Enum):
-    """The values are meshkit's names."""
+    """Horovod's reductions. The values are meshkit's names for them."""
 
     Average = "mean"
     Sum = "sum"
@@ -25,6 +25,8 @@ Average, Sum, Min, Max, Product, Adasum = ReduceOp
 
 
 class ScaledOp(NamedTuple):
+    """A reduction, with the factors that apply before and after it."""
+
     op: ReduceOp
     prescale: float = 1.0
     postscale: float = 1.0
@@ -39,18 +41,22 @@ class ScaledOp(NamedTuple):
             raise UnsupportedError(f"a reduction with hvd.{self.op.name} has no gradient. Detach its input")
 
     def sparse_factor(self, size: int) -> float:
-        """Entries with one index add up. So sparse values are reduced by joining them, and scaling them by this."""
+        """Returns the factor that reduces sparse values once they are concatenated. Entries with one index add up."""
         if self.op not in (Average, Sum):
             raise UnsupportedError(f"hvd.{self.op.name} takes no sparse values. Make them dense first")
         return self.prescale * self.postscale / (size if self.op is Average else 1)
 
     def scatter_gradient_factor(self, size: int) -> float:
-        """Horovod's convention for reducescatter, which makes up for the average in the gradient of allgather."""
+        """Returns the factor for reducescatter's gradient.
+
+        As in Horovod, it makes up for the average in allgather's.
+        """
         self.check_differentiable()
         return self.prescale * self.postscale * (size if self.op is Sum else 1)
 
 
 def reduction_of(average: bool | None, op: ReduceOp | None, prescale: float, postscale: float) -> ScaledOp:
+    """Returns the reduction that a verb's arguments ask for, or raises."""
     if op is None:
         op = Average if average is None or average else Sum
     elif average is not None:
@@ -63,7 +69,7 @@ def reduction_of(average: bool | None, op: ReduceOp | None, prescale: float, pos
 
 
 def gradient_reduction(op: ReduceOp, predivide_factor: float) -> ScaledOp:
-    """From the arguments that the optimizers and the tape take."""
+    """Returns the reduction that the arguments of an optimizer or a tape ask for, or raises."""
     if not predivide_factor > 0 or (predivide_factor != 1 and op is not Average):
         raise UsageError("gradient_predivide_factor must be above zero, and goes only with op=hvd.Average")
     return reduction_of(None, op, 1 / predivide_factor, predivide_factor)
@@ -76,7 +82,7 @@ def checked_passes(passes: int) -> int:
 
 
 def gradient_of(name: str | None) -> str:
-    """The name of a call's counterpart in the backward pass."""
+    """Returns the name of a call's counterpart in the backward pass."""
     return f"gradient of {name or 'an unnamed call'}"
 
 
@@ -87,7 +93,7 @@ _LEFT_OUT = {
 
 
 def no_attribute(module: str, name: str, also_left_out: Mapping[str, str]) -> AttributeError:
-    """An AttributeError, so that a script can still probe with `hasattr`."""
-    if cure := {**_LEFT_OUT, **also_left_out}.get(name):
-        return AttributeError(f"meshkit leaves out Horovod's `{name}`. {cure}")
+    """Returns the error for a name that an adapter lacks. It is an AttributeError, so that `hasattr` works."""
+    if hint := {**_LEFT_OUT, **also_left_out}.get(name):
+        return AttributeError(f"meshkit leaves out Horovod's `{name}`. {hint}")
     return AttributeError(f"module {module!r} has no attribute {name!r}")

@@ -90,59 +90,64 @@ def init(comm: object = None, process_sets: Iterable[ProcessSet] | str | None = 
 
 def shutdown() -> None:
     """Finishes the calls under way, and leaves the job. `init` may follow."""
-    ending, _job.current, _job.is_deferred = is_initialized(), None, False
-    if ending:
+    was_initialized = is_initialized()
+    _job.current = None
+    _job.is_deferred = False
+    if was_initialized:
         meshkit.shutdown()
 
 
 def is_initialized() -> bool:
-    """Whether `init` has been called, and `shutdown` has not followed."""
+    """Returns whether `init` has been called, and `shutdown` has not followed."""
     return _job.current is not None or _job.is_deferred
 
 
-def _answerer() -> meshkit.Group:
-    """Until a deferred join, the launcher's word will do."""
+def _rank_source() -> meshkit.Group:
+    """Returns what answers `rank` and its like.
+
+    Until a deferred join, that is meshkit itself, which asks the launcher.
+    """
     return cast(meshkit.Group, meshkit) if _job.current is None and _job.is_deferred else job().group
 
 
 def rank() -> int:
-    """This process's number."""
-    return _answerer().rank()
+    """Returns this process's number."""
+    return _rank_source().rank()
 
 
 def size() -> int:
-    """The number of ranks."""
-    return _answerer().world_size()
+    """Returns the number of ranks."""
+    return _rank_source().world_size()
 
 
 def local_rank() -> int:
-    """This process's number on its host."""
-    return _answerer().local_rank()
+    """Returns this process's number on its host."""
+    return _rank_source().local_rank()
 
 
 def local_size() -> int:
-    """The number of ranks on this host."""
-    return _answerer().local_world_size()
+    """Returns the number of ranks on this host."""
+    return _rank_source().local_world_size()
 
 
 def cross_rank() -> int:
-    """This process's number among those with its local rank."""
+    """Returns this process's number among those with its local rank."""
     return job().local_ranks[: rank()].count(local_rank())
 
 
 def cross_size() -> int:
-    """The number of processes with this one's local rank."""
+    """Returns the number of processes with this one's local rank."""
     return job().local_ranks.count(local_rank())
 
 
 def is_homogeneous() -> bool:
-    """Whether every host has the same number of ranks."""
+    """Returns whether every host has the same number of ranks."""
     local_ranks = job().local_ranks
     return local_ranks.count(0) == local_ranks.count(max(local_ranks))
 
 
 def absent(verbose: bool = False) -> bool:
-    """False: meshkit does not use this library."""
+    """Returns False, since meshkit does not use this library."""
     return False
 
 

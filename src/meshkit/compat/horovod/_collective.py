@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from meshkit import internal
 from meshkit.compat.horovod._arguments import Average, ScaledOp, Sum
-from meshkit.compat.horovod._job import Membership
+from meshkit.compat.horovod._job import SetMembership
 from meshkit.compat.horovod.common.exceptions import (
     HorovodErrors,
     MismatchError,
@@ -26,13 +26,17 @@ T = TypeVar("T")
 class Collective(abc.ABC, Generic[A]):
     """One call on a process set. A subclass adds the few things in which the libraries differ."""
 
-    def __init__(self, membership: Membership, kind: str, name: str | None) -> None:
-        self.membership, self.group, self._key = membership, membership.group, (kind, name)
-        self.rank, self.size = self.group.rank(), self.group.world_size()
+    def __init__(self, membership: SetMembership, kind: str, name: str | None) -> None:
+        self.membership = membership
+        self.group = membership.group
+        self.rank = self.group.rank()
+        self.size = self.group.world_size()
+        self._key = (kind, name)
         # Horovod pairs calls by name and meshkit by order. As tags, names in another order raise, and never mix.
         self.tag = name or ""
         self._errors = HorovodErrors()
-        if name and (earlier := membership.named.get(self._key)) and not earlier.done():
+        earlier = membership.named.get(self._key) if name else None
+        if earlier and not earlier.done():
             raise UsageError(
                 f"the {kind} named {name!r:.200} is still under way. Synchronize that first, or use another name"
             )
@@ -54,21 +58,25 @@ class Collective(abc.ABC, Generic[A]):
 
     @abc.abstractmethod
     def describe(self, array: A) -> Any:
-        """What a rank in `join()` needs to make zeros like it."""
+        """Returns what a rank in `join()` needs to make zeros like the array."""
 
     def under_way(self, future: Future[T]) -> Future[T]:
+        """Notes an async call under its name, so that a second one of that name is refused. Returns the future."""
         self.membership.named[self._key] = future
         return future
 
     # ---- Reductions ----
 
     def reduce_(self, arrays: list[A], reduction: ScaledOp, keys: Sequence[Any] | None = None) -> list[A]:
-        """`keys` must agree between the ranks, and name an array in errors."""
+        """All-reduces the arrays in place, and returns them.
+
+        `keys` must agree between the ranks, and name the arrays in errors.
+        """
         self._all_reduce(arrays, reduction, keys, async_op=False)
         return self.finish_reduce_(arrays, reduction)
 
     def start_reduce_(self, arrays: list[A], reduction: ScaledOp) -> Future[Any]:
-        """`finish_reduce_` must follow, once the future is done."""
+        """Starts `reduce_`. Once the future is done, `finish_reduce_` must follow."""
         return self.under_way(self._all_reduce(arrays, reduction, None, async_op=True))
 
     def _all_reduce(self, arrays: list[A], reduction: ScaledOp, keys: Sequence[Any] | None, async_op: bool) -> Any:
@@ -88,7 +96,7 @@ class Collective(abc.ABC, Generic[A]):
         return self.finish_reduce_(shares, reduction)
 
     def _prepare(self, arrays: list[A], reduction: ScaledOp) -> str:
-        """Returns the operation for meshkit."""
+        """Scales the arrays before their reduction, and returns meshkit's operation for that."""
         self.scale_(arrays, reduction.prescale)
         if self._divides_afterwards(arrays, reduction):
             return "sum"
@@ -101,13 +109,14 @@ class Collective(abc.ABC, Generic[A]):
         return reduction.op.value
 
     def finish_reduce_(self, arrays: list[A], reduction: ScaledOp) -> list[A]:
+        """Scales the arrays after their reduction, and returns them."""
         self.scale_(arrays, reduction.postscale)
         if self._divides_afterwards(arrays, reduction):
             self._divide(arrays)
         return arrays
 
     def _divides_afterwards(self, arrays: list[A], reduction: ScaledOp) -> bool:
-        """An average of integers is scaled before it is rounded."""
+        """Returns whether this is a scaled average of integers, which is summed, scaled, and only then divided."""
         return reduction.op is Average and reduction.postscale != 1 and any(map(self.is_integral, arrays))
 
     def scale_(self, arrays: list[A], factor: float) -> None:
@@ -132,21 +141,26 @@ class Collective(abc.ABC, Generic[A]):
     # ---- Moving rows. Each result comes with the number of rows that it has from each rank. ----
 
     def gather(self, arrays: list[A]) -> list[tuple[A, list[int]]]:
+        """Concatenates each array with its counterparts on the other ranks."""
         # One call for each array, since only a bare one can take the NCCL path. The count keeps lists in step.
         count = len(arrays)
         tags = [self.tag] if count == 1 else [f"{self.tag} ({n + 1} of {count})" for n in range(count)]
         with self._errors:
             return [
-                self._join(self.group.all_gather(array if array.ndim else array[None], tag=tag), array, "allgather")
+                self._concatenate_rows(
+                    self.group.all_gather(array if array.ndim else array[None], tag=tag), array, "allgather"
+                )
                 for array, tag in zip(arrays, tags, strict=True)
             ]
 
     def exchange(self, array: A, splits: Iterable[Any] | None) -> tuple[A, list[int]]:
+        """Sends `splits[r]` rows to rank r, and concatenates what arrives."""
         pieces: list[Any] = []
         try:
             start = 0
             for length in _lengths(len(array), splits, self.size):
-                pieces.append(array[start : (start := start + length)])
+                pieces.append(array[start : start + length])
+                start += length
         except (TypeError, ValueError) as error:
             pieces = [str(error)] * self.size  # splits differ by rank, so the peers cannot know of this by themselves
         with self._errors:
@@ -154,16 +168,19 @@ class Collective(abc.ABC, Generic[A]):
         if at_fault := [rank for rank, piece in enumerate(received) if isinstance(piece, str)]:
             message = f"alltoall failed on rank {at_fault[0]}: {received[at_fault[0]]}"
             raise self._errors.located(SplitsError, message, at_fault)
-        return self._join(received, array, "alltoall")
+        return self._concatenate_rows(received, array, "alltoall")
 
-    def _join(self, pieces: list[A], like: A, verb: str) -> tuple[A, list[int]]:
-        """Every rank has a piece from every rank, if only an empty one, and so all raise alike."""
-        forms = [f"{piece.dtype} rows of shape {tuple(piece.shape[1:])}" for piece in pieces]
-        if odd := [rank for rank, form in enumerate(forms) if form != forms[0]]:
+    def _concatenate_rows(self, pieces: list[A], like: A, verb: str) -> tuple[A, list[int]]:
+        """Concatenates the ranks' pieces, or raises if their rows differ.
+
+        Every rank has a piece from every rank, if only an empty one, and so all raise alike.
+        """
+        specs = [f"{piece.dtype} rows of shape {tuple(piece.shape[1:])}" for piece in pieces]
+        if odd := [rank for rank, spec in enumerate(specs) if spec != specs[0]]:
             raise self._errors.located(
                 MismatchError,
                 f"the tensors of {verb} may differ only in the length of their first axis, "
-                f"but rank 0 has {forms[0]} and rank {odd[0]} has {forms[odd[0]]}",
+                f"but rank 0 has {specs[0]} and rank {odd[0]} has {specs[odd[0]]}",
                 odd,
             )
         return self.concatenate(pieces, like), [len(piece) for piece in pieces]
@@ -178,16 +195,18 @@ class Collective(abc.ABC, Generic[A]):
             return self.under_way(self.group.broadcast_(arrays, root=root, tag=self.tag, async_op=True))
 
     def start(self, function: Callable[[], T], inputs: list[A]) -> Future[T]:
-        """Has the group's worker call `function`, which may make this call's blocking form."""
+        """Has the group's worker call `function`, which may make this call's blocking spec."""
         with self._errors:
             return self.under_way(internal.start(self.group, function, tensors=inputs))
 
 
 def keyed(keys: Sequence[Any] | None, arrays: list[A]) -> list[A] | dict[Any, A]:
+    """Returns the arrays by key, or as they are without keys."""
     return arrays if keys is None else dict(zip(keys, arrays, strict=True))
 
 
 def _lengths(rows: int, splits: Iterable[Any] | None, size: int) -> list[int]:
+    """Returns the number of rows for each rank, or raises ValueError."""
     if splits is None:
         if rows % size:
             raise ValueError(f"{rows} rows do not divide among {size} ranks. Give `splits`")

@@ -12,39 +12,42 @@ from meshkit import Group, init, internal
 from meshkit.compat.horovod.common.exceptions import HorovodErrors, UsageError
 
 
-class Membership:
-    """This rank's place in a group."""
+class SetMembership:
+    """This rank's group for some of the job's ranks, such as a process set."""
 
     def __init__(self, group: Group, ranks: Sequence[int]) -> None:
+        self.group = group
         # The members' ranks in the job.
-        self.group, self.ranks = group, ranks
+        self.ranks = ranks
         # Async calls, by kind and name.
         self.named: weakref.WeakValueDictionary[object, Future[Any]] = weakref.WeakValueDictionary()
 
     def root(self, root_rank: int) -> int:
-        """Horovod names a root by its rank in the job, also within a process set."""
+        """Returns a root's rank in the group. Horovod names it by its rank in the job, also within a process set."""
         if root_rank not in self.ranks:
             raise UsageError(f"root_rank must be one of the ranks {list(self.ranks)!r:.100}, not {root_rank!r:.100}")
         return self.ranks.index(root_rank)
 
 
 class Job:
+    """The job as Horovod sees it. Making one is a collective."""
+
     def __init__(self, group: Group) -> None:
         self.group = group
         with HorovodErrors():
             self.local_ranks: list[int] = group.all_gather(group.local_rank(), tag="hvd.init")
-        self.everyone = Membership(group, range(group.world_size()))
+        self.everyone = SetMembership(group, range(group.world_size()))
         # By ranks: each process set's id, and this rank's membership if it has one.
-        self.process_sets: dict[tuple[int, ...], tuple[int, Membership | None]] = {
+        self.process_sets: dict[tuple[int, ...], tuple[int, SetMembership | None]] = {
             tuple(self.everyone.ranks): (0, self.everyone)
         }
         self.next_ids = itertools.count(1)
-        # Those of the process sets and of the optimizers, for as long as they are in use.
-        self.subgroups: weakref.WeakSet[Membership] = weakref.WeakSet()
+        # The memberships of the process sets and of the optimizers, for as long as they are in use.
+        self.subgroups: weakref.WeakSet[SetMembership] = weakref.WeakSet()
 
-    def new_membership(self, ranks: Sequence[int]) -> Membership:
+    def new_membership(self, ranks: Sequence[int]) -> SetMembership:
         with HorovodErrors():
-            membership = Membership(self.group.new_group(ranks), ranks)
+            membership = SetMembership(self.group.new_group(ranks), ranks)
         self.subgroups.add(membership)
         return membership
 
@@ -58,6 +61,7 @@ is_deferred = False
 
 
 def job() -> Job:
+    """Returns the job, and joins it now if `hvd.init()` has put that off."""
     global current
     if current is None and is_deferred:
         current = Job(init())

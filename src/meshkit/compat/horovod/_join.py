@@ -23,7 +23,7 @@ _LAG = 1.0
 
 
 def join(zeros: Zeros) -> int:
-    """Returns the last rank to call it."""
+    """Stands in for this rank in all its groups' reductions, until all ranks do. Returns the last rank to call it."""
     stand_in = functools.partial(_stand_in, zeros=zeros, since=time.monotonic())
     with HorovodErrors():
         # The next reduction may come on any of this rank's groups.
@@ -49,12 +49,14 @@ def join(zeros: Zeros) -> int:
 
 
 def _stand_in(group: Group, zeros: Zeros, since: float) -> int:
+    """Answers one group's reductions with neutral values, until all its ranks do. Returns the last one to come."""
     while True:
         try:
             notes = internal.stand_in(group, lambda: time.monotonic() - since)
         except meshkit.MismatchError as error:
             cause = "this rank is in hvd.join(), which takes part only in allreduce, and only of dense tensors"
             raise MismatchError(f"{cause}, but {error}", error.ranks) from None
+        # A rank that stands in says how long it has waited, and any other describes its reduction.
         call = next((note for note in notes if not isinstance(note, float)), None)
         if call is None:
             return notes.index(min(notes))  # waits can be compared between hosts, and times of day cannot

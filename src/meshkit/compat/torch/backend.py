@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import sys
 from datetime import timedelta
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from meshkit import internal
+from meshkit.compat.torch import lifetime
 from meshkit.compat.torch.process_group import NAME, ProcessGroup
 from meshkit.compat.torch.store import Store as MasterStore
 from meshkit.errors import ConfigError
@@ -21,7 +21,7 @@ from meshkit.settings import Settings
 
 
 def register() -> None:
-    """The target of the entry point too. Repeatable."""
+    """Registers the backend with torch. It is also the target of the entry point, and may be called again."""
     internal.look_past(torch.__file__)
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
     # Newer torch hooks its flight recorder into every backend that is not listed here, and fails on a Python group.
@@ -32,7 +32,7 @@ def register() -> None:
 
 @functools.cache  # the guard lasts for as long as the result does
 def _guard_functional_all_to_all() -> object:
-    """torch 2.3 does not pass this call on to a Python group, and says only that the CPU has no backend."""
+    """Gives a clear error for a call that torch 2.3 does not pass on to a Python group."""
     operator = torch.ops._c10d_functional.all_to_all_single.default
 
     def checked(value: torch.Tensor, output_sizes: list[int], input_sizes: list[int], group_name: Any) -> Any:
@@ -50,11 +50,16 @@ def _guard_functional_all_to_all() -> object:
 
 
 def _create(request: Any, options: object) -> ProcessGroup:
-    # torch tells a creator nothing of the other devices, and would drop their backends for the group that it returns.
-    _check_alone(sys._getframe(1).f_locals["backend_config"].get_device_backend_map())
+    """Makes a process group for torch.
+
+    torch drops the backends of all other devices for it, and does not say that there were any. So under
+    "cpu:meshkit,cuda:nccl" a CUDA tensor comes to this group too, and is refused there.
+    """
+    lifetime.check_layout()
     if options is not None:
         raise ConfigError("the meshkit backend takes no pg_options: its settings are the MESHKIT_* variables")
-    ranks, default = list(request.global_ranks_in_group), dist.group.WORLD
+    ranks = list(request.global_ranks_in_group)
+    default = dist.group.WORLD
     # meshkit numbers a subgroup in ascending order, so one in any other order is a job of its own.
     if ranks and ranks == sorted(ranks) and isinstance(default, ProcessGroup):
         group = default.group.new_group(ranks)
@@ -63,17 +68,8 @@ def _create(request: Any, options: object) -> ProcessGroup:
     return ProcessGroup(request.store, group, request.timeout)
 
 
-def _check_alone(backends: dict[str, str]) -> None:
-    if backends != {"cpu": NAME}:
-        asked = ",".join(f"{device}:{backend}" for device, backend in backends.items())
-        raise ConfigError(
-            f'the meshkit backend serves CPU tensors and cannot share a group with another, as "{asked}" asks. '
-            'Start with init_process_group("nccl"), and make a new_group(backend="meshkit") for the CPU tensors'
-        )
-
-
 def _join_through(store: Store, rank: int, size: int, timeout: timedelta) -> Group:
-    """A job apart from the script's default group, so that neither's calls or end disturb the other."""
+    """Joins a job apart from the script's default group, so that neither's calls or end disturb the other."""
     inner: Any = store
     while isinstance(inner, PrefixStore):
         inner = inner.underlying_store

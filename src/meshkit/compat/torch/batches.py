@@ -17,8 +17,10 @@ from meshkit.errors import ConfigError
 
 
 class Request(NamedTuple):
+    """What one rank reads for one step."""
+
     step: int
-    # The indices of this rank's samples, and the place of the first of them in the step's batch.
+    # The indices of this rank's samples, and the position of the first of them in the step's batch.
     indices: list[int]
     offset: int
 
@@ -27,10 +29,11 @@ class Batches:
     """A dataset of collated batches, by `Request`.
 
     What a sample draws from the global generators of torch, NumPy and Python depends only on the seed, the step and its
-    place in the batch. So it is the same on whichever rank or worker reads it, and when the step comes again.
+    position in the batch. So it is the same on whichever rank or worker reads it, and when the step comes again.
     """
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int) -> None:
+        # `__setattr__` would pass these on to the dataset. `_draws` says that it has used a global generator.
         vars(self).update(_source=dataset, _collate=collate, _seed=seed, _draws=False)
 
     # A `worker_init_fn` is given this as the worker's dataset.
@@ -55,21 +58,25 @@ class Batches:
                     return batch
             vars(self)["_draws"] = True
         with _generators_kept():
-            return self._read(request, lambda *place: _seed_generators(self._seed, request.step, *place))
+            return self._read(request, lambda *position: _seed_generators(self._seed, request.step, *position))
 
     def _read(self, request: Request, seed: Callable[..., None]) -> Any:
-        indices, samples = request.indices or [0], []
+        """Reads and collates a batch, and calls `seed` before each part. An empty one gets its form from sample 0."""
+        indices = request.indices or [0]
+        samples = []
         read_many = getattr(self._source, "__getitems__", None)
         if read_many and not self._draws:
             samples = read_many(indices)
         else:
-            for place, index in enumerate(indices, request.offset):
-                seed("sample", place)
+            for position, index in enumerate(indices, request.offset):
+                seed("sample", position)
                 samples.append(read_many([index])[0] if read_many else self._source[index])
         seed("collation", request.offset)
         if request.indices:
             return self._collate(samples)
-        return _emptied(self._collate(copy.deepcopy(samples)), self._collate([*samples, *copy.deepcopy(samples)]), "")
+        batch_of_one = self._collate(copy.deepcopy(samples))
+        batch_of_two = self._collate([*samples, *copy.deepcopy(samples)])
+        return _emptied(batch_of_one, batch_of_two, "")
 
 
 def _seed_generators(*key: object) -> None:

@@ -19,11 +19,15 @@ _FIRST_BUCKET = 1 << 20
 
 
 class Bucket:
-    """It holds copies, so a sum that fails halfway has changed no gradient."""
+    """A flat buffer for some parameters' gradients.
+
+    It holds copies, so a sum that fails halfway changes no gradient.
+    """
 
     def __init__(self, parameters: Parameters) -> None:
         self.parameters = parameters
-        first, sizes = next(iter(parameters.values())), [parameter.numel() for parameter in parameters.values()]
+        first = next(iter(parameters.values()))
+        sizes = [parameter.numel() for parameter in parameters.values()]
         self._flat = first.new_empty(sum(sizes))
         pieces = zip(parameters.items(), self._flat.split(sizes), strict=True)  # type: ignore[no-untyped-call]
         self._views = {name: piece.view(parameter.shape) for (name, parameter), piece in pieces}
@@ -34,7 +38,10 @@ class Bucket:
         self._sum: Future[Any] | None = None
 
     def note_stream(self) -> None:
-        """For the hook of one of its parameters, which runs on the stream that has written the gradient."""
+        """Notes the current CUDA stream, for `start` to wait for.
+
+        A parameter's hook runs on the one that wrote its gradient.
+        """
         if self._flat.is_cuda:
             self._streams.add(torch.cuda.current_stream(self._flat.device))
 
@@ -44,7 +51,9 @@ class Bucket:
         if self._sum:  # of a backward pass that has raised
             self._sum.exception()
         while self._streams:
-            if (stream := self._streams.pop()) != (own := torch.cuda.current_stream(self._flat.device)):
+            stream = self._streams.pop()
+            own = torch.cuda.current_stream(self._flat.device)
+            if stream != own:
                 own.wait_event(stream.record_event())
         for name, view in self._views.items():
             gradient = self.parameters[name].grad
@@ -57,22 +66,26 @@ class Bucket:
         self._sum = group.all_reduce_(self._flat, tag=self._label, async_op=True)
 
     def wait(self) -> BaseException | None:
-        """Returns the sum's error, if it has one."""
+        """Waits for the sum, and returns its error if it has one."""
         assert self._sum is not None
-        error, self._sum = self._sum.exception(), None
+        error = self._sum.exception()
+        self._sum = None
         return error
 
     @torch.no_grad()
     def write_back(self, has_gradient: Mapping[str, int]) -> None:
-        """A parameter that no rank has a gradient for gets none, so the optimizer passes it by."""
+        """Writes the sums to the gradients.
+
+        A parameter for which no rank has one gets none, so the optimizer passes it by.
+        """
         gradients, sums = [], []
         for name, parameter in self.parameters.items():
             if not has_gradient[name]:
                 parameter.grad = None
                 continue
-            if (gradient := parameter.grad) is None:
-                gradient = parameter.grad = torch.empty_like(parameter)
-            gradients.append(gradient)
+            if parameter.grad is None:
+                parameter.grad = torch.empty_like(parameter)
+            gradients.append(parameter.grad)
             sums.append(self._views[name])
         if gradients:
             torch._foreach_copy_(gradients, sums)
@@ -88,9 +101,11 @@ def fill_buckets(parameters: Parameters, capacity: float) -> list[Bucket]:
     for name, parameter in reversed(list(parameters.items())):
         kind = parameter.device, parameter.dtype
         members, size = filling.pop(kind, ({}, 0))
-        members[name], size = parameter, size + parameter.nbytes
+        members[name] = parameter
+        size += parameter.nbytes
         if size >= (capacity if full else min(capacity, _FIRST_BUCKET)):
             full.append(members)
         else:
             filling[kind] = members, size
-    return [Bucket(members) for members in (*full, *(members for members, _ in filling.values()))]
+    partly_filled = [members for members, _ in filling.values()]
+    return [Bucket(members) for members in full + partly_filled]

@@ -47,17 +47,20 @@ class DistributedDataParallel(torch.nn.Module):
             raise ConfigError("DistributedDataParallel works on meshkit's default group: leave out process_group")
         if device_ids and len(device_ids) > 1:
             raise ConfigError(f"device_ids={device_ids!r:.100} has several devices: start one process for each")
-        self.module, self.training = module, module.training
+        self.module = module
+        self.training = module.training
         self._device = torch.device(device_ids[0]) if device_ids else None
-        self._options = ((_BUCKET_CAP_MB if bucket_cap_mb is None else bucket_cap_mb) * 2**20, broadcast_buffers)
+        self._bucket_bytes = (_BUCKET_CAP_MB if bucket_cap_mb is None else bucket_cap_mb) * 2**20
+        self._broadcasts_buffers = broadcast_buffers
         self._needs_broadcast = init_sync
         self._attach()
 
     def _attach(self) -> None:
-        self._reducer, self._made_after = Reducer(self.module, *self._options), internal.latest_try()
+        self._reducer = Reducer(self.module, self._bucket_bytes, self._broadcasts_buffers)
+        self._made_after = internal.latest_try()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy gets hooks and buckets of its own."""
+        """Returns the state without the reducer, so that a copy gets hooks and buckets of its own."""
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         del state["_reducer"], state["_made_after"]
         return {**state, "_needs_broadcast": self._awaits_broadcast()}
@@ -68,7 +71,7 @@ class DistributedDataParallel(torch.nn.Module):
 
     @property
     def require_backward_grad_sync(self) -> bool:
-        """False under `no_sync`. Some scripts set it themselves."""
+        """Whether backward passes reduce the gradients. `no_sync` turns it off, and some scripts do so themselves."""
         return self._reducer.syncs
 
     @require_backward_grad_sync.setter
@@ -77,8 +80,9 @@ class DistributedDataParallel(torch.nn.Module):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """The gradients of forward passes in here stay on this rank until a later backward pass, or the step's end."""
-        before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
+        """Keeps the gradients of the block's passes on this rank until a later backward pass, or the step's end."""
+        before = self.require_backward_grad_sync
+        self.require_backward_grad_sync = False
         try:
             yield
         finally:
@@ -90,8 +94,10 @@ class DistributedDataParallel(torch.nn.Module):
 
     @internal.no_compile
     def _prepare(self, inputs: Any) -> Any:
+        """Readies the reducer and the replicas for a forward pass, and returns the inputs on the module's device."""
         if self.module is not self._reducer.module:  # as after `model.module = torch.compile(model.module)`
-            syncs, self._reducer = self._reducer.syncs, Reducer(self.module, *self._options)
+            syncs = self._reducer.syncs
+            self._reducer = Reducer(self.module, self._bucket_bytes, self._broadcasts_buffers)
             self._reducer.syncs = syncs
         if torch.is_grad_enabled():
             self._reducer.follow_parameters()
@@ -107,7 +113,7 @@ class DistributedDataParallel(torch.nn.Module):
         return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), inputs)
 
     def _awaits_broadcast(self) -> bool:
-        """`steps()` has its own way to make the replicas equal."""
+        """Returns whether rank 0's parameters have yet to be sent. `steps()` makes the replicas equal by itself."""
         return self._needs_broadcast and not internal.current_try() and internal.latest_try() is self._made_after
 
     @internal.no_compile
@@ -118,6 +124,7 @@ class DistributedDataParallel(torch.nn.Module):
 
 
 def _check(module: object) -> None:
+    """Raises ConfigError for a module that cannot be wrapped."""
     if not isinstance(module, torch.nn.Module):
         raise ConfigError(f"DistributedDataParallel takes a torch.nn.Module, not {type(module).__name__}")
     for name, part in module.named_modules(prefix="module"):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from meshkit import internal
 from meshkit.compat.torch.batches import Batches, Request
 from meshkit.errors import ConfigError
+from meshkit.settings import whole_number
 
 if TYPE_CHECKING:
     from meshkit.elastic.step import Step
@@ -48,25 +48,27 @@ class StepLoader:
                 raise ConfigError(f"StepLoader chooses the samples itself: use shuffle and seed in place of {name}")
         if not options.get("in_order", True):
             raise ConfigError("StepLoader gives each step its own batch: leave out in_order=False")
-        self.dataset, self.batch_size = dataset, _whole_number("batch_size", batch_size, 1)
-        seed = _whole_number("seed", seed, 0)
-        self._order = _Order(len(dataset), self.batch_size, seed if shuffle else None, drop_last)
+        self.dataset = dataset
+        self.batch_size = whole_number("batch_size", batch_size, 1)
+        seed = whole_number("seed", seed, 0)
+        self._sampler = _StepSampler(len(dataset), self.batch_size, seed if shuffle else None, drop_last)
         if not len(self):
             raise ConfigError(f"the dataset's {len(dataset)} samples make no batch of {batch_size}: add samples")
         self._origin = f"StepLoader({len(dataset)} samples, {shuffle=}, {seed=}, {drop_last=})"
-        # The workers outlive a loss, after which they only start at another place.
+        # The workers outlive a loss, after which they only start at another position.
         options["persistent_workers"] = options.get("num_workers", 0) > 0
         batches: Any = Batches(dataset, collate_fn or default_collate, seed)
         # With no generator of its own, it would draw from the script's at each such start.
         self._loader = DataLoader(
-            batches, None, sampler=self._order, collate_fn=_unchanged, generator=torch.Generator(), **options
+            batches, None, sampler=self._sampler, collate_fn=_unchanged, generator=torch.Generator(), **options
         )
         self._batches: Iterator[Any] = iter(())
+        # The step, rank and world size of the batch that `_batches` gives next.
         self._next: tuple[int, int, int] | None = None
 
     def __len__(self) -> int:
-        """The number of steps in an epoch."""
-        return self._order.steps
+        """Returns the number of steps in an epoch."""
+        return self._sampler.steps
 
     def state_dict(self) -> dict[str, Any]:
         """Returns nothing to save, since the step's number is the position. So it may be in a state, and need not."""
@@ -84,39 +86,46 @@ class StepLoader:
         """Returns this rank's part of the step's batch. It has no rows if there are more ranks than samples."""
         if not hasattr(step, "_try"):
             raise ConfigError(f"{step!r:.100} is no step: {_BY_STEP}")
-        if len(self.dataset) != self._order.samples:
+        if len(self.dataset) != self._sampler.samples:
             raise ConfigError(
-                f"the dataset had {self._order.samples} samples and has {len(self.dataset)}: keep its size"
+                f"the dataset had {self._sampler.samples} samples and has {len(self.dataset)}: keep its size"
             )
-        if (now := step._try) is not internal.latest_try():
+        now = step._try
+        if now is not internal.latest_try():
             raise ConfigError(f"{step!r} is over, and the ranks may have changed since: pass the loop's present step")
-        now.share(self._order.length_of(step.number), self._origin)
-        expected, self._next = self._next, None  # a read that raises leaves the place unknown
-        if (place := (step.number, now.sharding.rank, now.sharding.size)) != expected:
-            self._order.start = place
+        now.share(self._sampler.length_of(step.number), self._origin)
+        position = (step.number, now.sharding.rank, now.sharding.size)
+        is_next = position == self._next
+        self._next = None  # a read that raises leaves the position unknown
+        if not is_next:
+            self._sampler.start = position
             self._batches = iter(self._loader)
         batch = next(self._batches)
         self._next = (step.number + 1, now.sharding.rank, now.sharding.size)
         return batch
 
 
-class _Order:
-    """The sampler: an endless series of requests, from the step, and for the rank and size, in `start`."""
+class _StepSampler:
+    """An endless series of requests. `start` has the first one's step, and the rank and world size of all."""
 
     def __init__(self, samples: int, batch_size: int, seed: int | None, drop_last: bool) -> None:
-        self.samples, self._batch_size, self._seed = samples, batch_size, seed
-        self.steps = samples // batch_size if drop_last else -(-samples // batch_size)
+        self.samples = samples
+        self._batch_size = batch_size
+        self._seed = seed  # None for no shuffling
+        self.steps = samples // batch_size if drop_last else (samples + batch_size - 1) // batch_size
         self.start = (0, 0, 1)
         self._shuffled: tuple[int, Any] = (-1, None)  # with its epoch
 
     def length_of(self, step: int) -> int:
+        """Returns the number of samples in a step's global batch."""
         return min(self._batch_size, self.samples - step % self.steps * self._batch_size)
 
     def __iter__(self) -> Iterator[Request]:
         first, rank, size = self.start
         for step in itertools.count(first):
             epoch, number = divmod(step, self.steps)
-            part, base = internal.part_of(self.length_of(step), rank, size), number * self._batch_size
+            part = internal.part_of(self.length_of(step), rank, size)
+            base = number * self._batch_size
             indices = self._indices(epoch)[base + part.start : base + part.stop]
             yield Request(step, list(map(int, indices)), part.start)
 
@@ -132,9 +141,3 @@ class _Order:
 
 def _unchanged(batch: Any) -> Any:
     return batch
-
-
-def _whole_number(name: str, value: Any, lowest: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < lowest:
-        raise ConfigError(f"{name} must be a whole number from {lowest} up, not {value!r:.100}")
-    return operator.index(value)

@@ -48,17 +48,19 @@ def _seconds(timeout: timedelta) -> float:
 
 
 class Store(_Base):  # type: ignore[misc]
-    """Behaves as a TCPStore does. All clients that give the same `job` share its keys.
+    """A store on a master, which behaves as a TCPStore does. All clients that give the same `job` share its keys.
 
     The keys are freed once the last client has been gone for the master's liveness timeout.
     `settings` are those of `meshkit.init`.
     """
 
+    # Whether it writes its keys again to a master that has restarted without them.
     _rewrites = False
 
     def __init__(
         self, master: str | None, job: str, *, timeout: timedelta = timedelta(minutes=5), **settings: Any
     ) -> None:
+        lifetime.check_layout()
         super().__init__()
         given = Settings.load({"master": master, "job": job, **settings})
         if given.master is None or given.job is None:
@@ -88,6 +90,7 @@ class Store(_Base):  # type: ignore[misc]
             self.close()
 
     def _outlast_torch(self) -> None:
+        """Keeps this object alive, from a thread's frame, until torch lets go of it."""
         while lifetime.is_held(self):
             time.sleep(_LOOK_EVERY)
 
@@ -146,7 +149,8 @@ class Store(_Base):  # type: ignore[misc]
         if block:
             with _as_torchs_errors():
                 return self._client.pop(key, _seconds(self.timeout))
-        if (reply := self._call(StoreRequest.QUEUE_POP, [key])).missing:
+        reply = self._call(StoreRequest.QUEUE_POP, [key])
+        if reply.missing:
             raise _QueueEmptyError(f"queue is empty: {key!r:.200}")
         return reply.values[0]
 
@@ -164,7 +168,10 @@ class Store(_Base):  # type: ignore[misc]
 
 
 def from_url(url: str, timeout: timedelta = timedelta(minutes=5), **_: Any) -> Iterator[tuple[Store, int, int]]:
-    """The ranks first join as any job does. That checks them, and gives each attempt keys of its own."""
+    """Yields the store, the rank and the world size for `init_process_group(init_method="meshkit://...")`.
+
+    The ranks first join as any job does. That checks them, and gives each attempt keys of its own.
+    """
     parts = urllib.parse.urlsplit(url)
     query = dict(urllib.parse.parse_qsl(parts.query))
     if unknown := query.keys() - {"rank", "world_size", "job"}:

@@ -1,4 +1,4 @@
-"""The handle that torch gets for each call."""
+"""The handles that torch gets for calls."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _construct = dist.Work.__init__  # `super()` would cost a small call a fiftieth 
 
 
 class Work(dist.Work):
-    """A call that is complete. `tensors` hold its result."""
+    """The handle of a call that is complete. `tensors` hold its result."""
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
         _construct(self)
@@ -49,7 +49,7 @@ class Work(dist.Work):
 
 
 class AsyncWork(Work):
-    """One that torch's C++ may keep. It is complete when `future` is."""
+    """The handle of a call that is complete when `future` is. torch's C++ may keep it after Python has let go."""
 
     def __init__(self, tensors: list[torch.Tensor], future: Future[Any]) -> None:
         super().__init__(tensors)

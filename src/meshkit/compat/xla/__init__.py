@@ -37,7 +37,7 @@ from meshkit.compat.xla.hosts import (
     xrt_world_size,
 )
 from meshkit.compat.xla.installing import install, uninstall
-from meshkit.compat.xla.spawning import spawn
+from meshkit.compat.xla.xmp import spawn
 
 __all__ = [
     "REDUCE_AND",

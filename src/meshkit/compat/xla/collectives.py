@@ -21,7 +21,12 @@ from meshkit.values.tensors import is_tensor, torch
 if TYPE_CHECKING:
     from torch import Tensor
 
-REDUCE_SUM, REDUCE_MUL, REDUCE_AND, REDUCE_OR, REDUCE_MIN, REDUCE_MAX = "sum", "mul", "and", "or", "min", "max"
+REDUCE_SUM = "sum"
+REDUCE_MUL = "mul"
+REDUCE_AND = "and"
+REDUCE_OR = "or"
+REDUCE_MIN = "min"
+REDUCE_MAX = "max"
 
 _ELEMENTWISE = {REDUCE_SUM: "sum", REDUCE_MUL: "prod", REDUCE_MIN: "min", REDUCE_MAX: "max"}
 _BITWISE = {REDUCE_AND: operator.and_, REDUCE_OR: operator.or_}
@@ -39,6 +44,7 @@ class _Replicas(NamedTuple):
 
     @classmethod
     def of(cls, groups: Groups) -> _Replicas:
+        """Returns this rank's entry in `groups`. Its group is made on first use."""
         everyone = world.default_group()
         rank, size = everyone.rank(), everyone.world_size()
         if not groups:
@@ -46,17 +52,19 @@ class _Replicas(NamedTuple):
         if sorted(ordinal for group in groups for ordinal in group) != list(range(size)):
             raise ConfigError(f"groups={groups!r:.100} must list each ordinal from 0 to {size - 1} once")
         listed = next(list(group) for group in groups if rank in group)
-        made, members = _subgroups.setdefault(everyone, {}), tuple(sorted(listed))
+        made = _subgroups.setdefault(everyone, {})
+        members = tuple(sorted(listed))
         if members not in made:
             made[members] = everyone.new_group(members)
         return cls(made[members], listed)
 
     def as_listed(self, by_rank: Sequence[Any]) -> list[Any]:
+        """Reorders the members' values from the group's order to the listed one."""
         of_ordinal = dict(zip(sorted(self.listed), by_rank, strict=True))
         return [of_ordinal[ordinal] for ordinal in self.listed]
 
     def split(self, value: Tensor, dim: int, count: int) -> list[Tensor]:
-        """The slice for each member, by rank."""
+        """Cuts a tensor into a slice for each member, and returns those in the group's order."""
         if count != len(self.listed) or value.shape[dim] % count:
             raise ConfigError(
                 f"dimension {dim} of shape {tuple(value.shape)} cannot be cut into {count} equal slices "
@@ -69,12 +77,13 @@ class _Replicas(NamedTuple):
 def all_reduce(
     reduce_type: str, inputs: Any, scale: float = 1.0, groups: Groups = None, pin_layout: bool = True, cctx: Any = None
 ) -> Any:
-    """One tensor gives a new tensor. A list is changed in place. As in torch_xla, a world of one is not scaled."""
+    """Reduces one tensor into a new one, or a list in place. As in torch_xla, a world of one is not scaled."""
     return _all_reduce(reduce_type, inputs, scale, groups, "")
 
 
 def _all_reduce(reduce_type: str, inputs: Any, scale: float, groups: Groups, tag: str) -> Any:
-    replicas, values = _Replicas.of(groups), _listed(inputs)
+    replicas = _Replicas.of(groups)
+    values = _listed(inputs)
     _check_reduction(reduce_type, values, scale)
     if world.world_size() == 1:
         return inputs.clone() if is_tensor(inputs) else inputs
@@ -104,7 +113,7 @@ def all_gather(
     gathered = replicas.as_listed(replicas.group.all_gather(_staged(_listed(value))))
     _check_alike(gathered, replicas.listed)
     joined = [torch().cat(torch().atleast_1d(column), dim) for column in zip(*gathered, strict=True)]
-    return _answer(joined, value, output)
+    return _deliver(joined, value, output)
 
 
 def reduce_scatter(
@@ -119,8 +128,9 @@ def reduce_scatter(
     channel_id: int | None = None,
     use_global_device_ids: bool | None = None,
 ) -> Any:
-    """Member i gets slice i of the reduction. A list gives a list."""
-    replicas, values = _Replicas.of(groups), _listed(input)
+    """Reduces the members' tensors, and gives member i slice i of the result. A list gives a list."""
+    replicas = _Replicas.of(groups)
+    values = _listed(input)
     _check_reduction(reduce_type, values, scale)
     slices = [replicas.split(value, scatter_dim, shard_count) for value in _staged(values)]
     if op := _elementwise(reduce_type, values, scale):
@@ -128,7 +138,7 @@ def reduce_scatter(
     else:
         shares = _fold(reduce_type, replicas.group.all_to_all(list(zip(*slices, strict=True)), tag=reduce_type))
     _scale(shares, scale)
-    return _answer(shares, input, output)
+    return _deliver(shares, input, output)
 
 
 def all_to_all(
@@ -148,9 +158,10 @@ def all_to_all(
 
 
 def collective_permute(value: Tensor, pairs: Sequence[Sequence[int]]) -> Any:
-    """Each pair is a source and its target. Returns the source's value, or zeros on a rank that is no target."""
+    """Sends each pair's source's value to its target. Returns what has come, or zeros on a rank that is no target."""
     group = world.default_group()
-    rank, ranks = group.rank(), range(group.world_size())
+    rank = group.rank()
+    ranks = range(group.world_size())
     source_of = {int(target): int(source) for source, target in pairs}
     if len(set(source_of.values())) < len(pairs) or not all(end in ranks for pair in pairs for end in pair):
         raise ConfigError(f"pairs={pairs!r:.100} must name ordinals below {len(ranks)}, at most once on each side")
@@ -167,7 +178,8 @@ def collective_broadcast(
     tensors: Sequence[Tensor], root_ordinal: int = 0, groups: Groups = None, pin_layout: bool = True
 ) -> None:
     """Overwrites the tensors with the root's. As in torch_xla, a group without the root gets zeros."""
-    replicas, values = _Replicas.of(groups), _listed(tensors)
+    replicas = _Replicas.of(groups)
+    values = _listed(tensors)
     if root_ordinal not in range(world.world_size()):
         raise ConfigError(f"there is no root_ordinal {root_ordinal!r:.100} in a world of {world.world_size()}")
     staged = _staged(values)
@@ -219,31 +231,34 @@ def _listed(inputs: Any) -> list[Tensor]:
 
 
 def _staged(values: list[Tensor], copy: bool = False) -> list[Tensor]:
+    """Returns the tensors on the CPU, without their graphs."""
     if not all(value.is_cpu for value in values):
         graph.flush()
     return [value.detach().to("cpu", copy=copy) for value in values]
 
 
-def _write(rooms: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+def _write(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     with torch().no_grad():
-        for room, value in zip(rooms, values, strict=True):
-            room.copy_(value)
+        for target, value in zip(targets, values, strict=True):
+            target.copy_(value)
 
 
 def _write_back(values: list[Tensor], staged: list[Tensor]) -> None:
+    """Writes the results of a call in place from the CPU to the caller's tensors."""
     for value, result in zip(values, staged, strict=True):
         if not value.is_cpu:
             _write([value], [result])
         internal.guard_in_place(value)
 
 
-def _answer(results: list[Tensor], inputs: Any, output: Any) -> Any:
+def _deliver(results: list[Tensor], inputs: Any, output: Any) -> Any:
+    """Returns the results in the form and on the devices of `inputs`, or writes them to `output` and returns that."""
     values = _listed(inputs)
     if output is None:
         results = [_guarded(result.to(value.device), value) for result, value in zip(results, values, strict=True)]
         return results[0] if is_tensor(inputs) else results
-    if _form(_listed(output)) != _form(results):
-        raise ConfigError(f"output is {_form(_listed(output)):.200}, but the result is {_form(results):.200}")
+    if _spec(_listed(output)) != _spec(results):
+        raise ConfigError(f"output is {_spec(_listed(output)):.200}, but the result is {_spec(results):.200}")
     if any(map(internal.has_graph, values)):
         raise ConfigError("a result that is written to `output` has no gradient. Detach the input, or omit `output`")
     _write(_listed(output), results)
@@ -251,7 +266,7 @@ def _answer(results: list[Tensor], inputs: Any, output: Any) -> Any:
 
 
 def _guarded(result: Any, value: Tensor) -> Any:
-    """Where torch_xla's result has a gradient, a detached one would quietly train something else."""
+    """Makes a backward pass through the result raise, if its input has a graph. torch_xla's would have a gradient."""
     return internal.guarded(result) if internal.has_graph(value) else result
 
 
@@ -271,7 +286,7 @@ def _check_reduction(reduce_type: str, values: list[Tensor], scale: float) -> No
 
 
 def _elementwise(reduce_type: str, values: list[Tensor], scale: float) -> str | None:
-    """None where every rank must see every value. meshkit would sum bools as integers."""
+    """Returns meshkit's operation, or None if the values must be gathered and folded, as bools must."""
     if any(value.dtype is torch().bool for value in values):
         return None
     if reduce_type == REDUCE_SUM and scale == 1 and any(map(_is_integer, values)):
@@ -284,6 +299,7 @@ def _is_integer(value: Tensor) -> bool:
 
 
 def _fold(reduce_type: str, gathered: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    """Reduces the tensors that have been gathered from all ranks, position by position."""
     _check_alike(gathered, range(len(gathered)))
     others = {REDUCE_SUM: operator.add, REDUCE_MUL: operator.mul, REDUCE_MIN: torch().min, REDUCE_MAX: torch().max}
     combine = {**_BITWISE, **others}[reduce_type]
@@ -297,22 +313,24 @@ def _fold(reduce_type: str, gathered: Sequence[Sequence[Tensor]]) -> list[Tensor
 
 
 def _scale(values: list[Tensor], scale: float) -> None:
-    for value in values if scale != 1 else ():
+    if scale == 1:
+        return
+    for value in values:
         if _is_integer(value):
             internal.check_scaling(value, scale)
         value.mul_(scale if scale % 1 else int(scale))
 
 
 def _check_alike(gathered: Sequence[Sequence[Tensor]], ranks: Sequence[int]) -> None:
-    first, *forms = map(_form, gathered)
-    for rank, form in zip(ranks[1:], forms, strict=True):
-        if form != first:
+    first, *specs = map(_spec, gathered)
+    for rank, spec in zip(ranks[1:], specs, strict=True):
+        if spec != first:
             raise MismatchError(
-                f"rank {ranks[0]} has {first:.200}, but rank {rank} has {form:.200}. "
+                f"rank {ranks[0]} has {first:.200}, but rank {rank} has {spec:.200}. "
                 "For shards of different lengths, use mesh_reduce with meshkit.CONCAT",
                 [rank],
             )
 
 
-def _form(values: Sequence[Tensor]) -> str:
+def _spec(values: Sequence[Tensor]) -> str:
     return ", ".join(f"{value.dtype} {tuple(value.shape)}" for value in values)

@@ -1,4 +1,4 @@
-"""torch_xla's lazy graph, if the script uses one."""
+"""Flushes torch_xla's lazy graph, if the script uses one."""
 
 from __future__ import annotations
 

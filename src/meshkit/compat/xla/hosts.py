@@ -14,22 +14,22 @@ T = TypeVar("T")
 
 
 def get_ordinal(defval: int = 0) -> int:
-    """This rank, or `defval` where there is no launcher."""
+    """Returns this rank, or `defval` where there is no launcher."""
     return world.rank() if world.has_launcher() else defval
 
 
 def get_local_ordinal(defval: int = 0) -> int:
-    """This rank's number on its host, or `defval` where there is no launcher."""
+    """Returns this rank's number on its host, or `defval` where there is no launcher."""
     return world.local_rank() if world.has_launcher() else defval
 
 
 def xrt_world_size(defval: int = 1) -> int:
-    """The number of ranks, or `defval` where there is no launcher."""
+    """Returns the number of ranks, or `defval` where there is no launcher."""
     return world.world_size() if world.has_launcher() else defval
 
 
 def is_master_ordinal(local: bool = True) -> bool:
-    """Whether this is the first rank of its host, or with `local=False`, of all."""
+    """Returns whether this is the first rank of its host, or with `local=False`, of all."""
     return (world.local_rank() if local else world.rank()) == 0
 
 
@@ -46,7 +46,7 @@ def rendezvous(tag: str | None, payload: bytes | str = b"", replicas: Iterable[i
 
 
 def xla_rendezvous(payload: bytes = b"", ordinals: Iterable[int] | None = None, tag: str | None = None) -> list[bytes]:
-    """`rendezvous`, with its arguments in another order."""
+    """Does `rendezvous`, with its arguments in another order."""
     return rendezvous(tag, payload, ordinals)
 
 
@@ -66,7 +66,7 @@ def do_on_ordinals(target: Callable[..., T], data: Sequence[Any] = (), ordinals:
 
 
 def save(data: Any, file_or_path: Any, master_only: bool = True, global_master: bool = False) -> None:
-    """`torch.save` on the first rank of each host, or with `global_master`, of all. Nobody waits for it."""
+    """Calls `torch.save` on the first rank of each host, or with `global_master`, of all. Nobody waits for it."""
     graph.flush()
     if not master_only or is_master_ordinal(local=not global_master):
         torch().save(_on_cpu(data), file_or_path)

@@ -45,7 +45,7 @@ def install() -> None:
 
 
 def _under_spmd() -> bool:
-    """Then every host holds the whole of each tensor, and torch_xla takes itself for a world of one."""
+    """Returns whether torch_xla is in SPMD mode, where every host holds each whole tensor and is a world of one."""
     return bool(importlib.import_module("torch_xla.runtime").is_spmd())
 
 
@@ -74,10 +74,14 @@ def uninstall() -> None:
 
 
 class Ordinal:
-    """Runs on each ordinal's thread. It leaves the job at its end, which the process's exit would do too late."""
+    """Wraps the function that each ordinal's thread runs.
+
+    It joins first, and leaves at its end, since the exit is too late.
+    """
 
     def __init__(self, fn: Callable[..., Any], installs: bool) -> None:
-        self._fn, self._installs = fn, installs
+        self._fn = fn
+        self._installs = installs
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._installs:

@@ -62,9 +62,10 @@ _COUNTERPARTS: dict[object, type[meshkit.MeshError]] = {
 
 
 class HorovodErrors:
-    """Goes around every call into the core. Its errors get Horovod's classes, and the line at which this was made.
+    """A context manager for every call into the core.
 
-    A traceback lacks that line if the call was async, or part of a graph.
+    It gives errors Horovod's classes, and the line at which it was made. A traceback lacks that line if the call was
+    async, or part of a graph.
     """
 
     def __init__(self) -> None:
@@ -79,4 +80,5 @@ class HorovodErrors:
             raise self.located(_COUNTERPARTS[kind], str(error), error.ranks) from error.__cause__
 
     def located(self, kind: type[meshkit.MeshError], message: str, ranks: Sequence[int]) -> meshkit.MeshError:
+        """Returns an error of the given class that names the call's line."""
         return kind(f"{message}\nThis rank's call is at {self._site}", ranks)

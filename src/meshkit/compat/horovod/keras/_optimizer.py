@@ -46,7 +46,7 @@ def DistributedOptimizer(
 
 
 def PartialDistributedOptimizer(optimizer: Any, *arguments: Any, local_layers: Any = None, **options: Any) -> Any:
-    """A `DistributedOptimizer` that does not reduce the gradients of `local_layers`."""
+    """Returns a `DistributedOptimizer` that does not reduce the gradients of `local_layers`."""
     optimizer = DistributedOptimizer(optimizer, *arguments, **options)
     for weight in weights_of(local_layers):
         optimizer.register_local_var(weight)

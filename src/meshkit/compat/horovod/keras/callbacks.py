@@ -1,4 +1,4 @@
-"""`hvd.callbacks`."""
+"""`hvd.callbacks`: Keras callbacks that broadcast the first state, average metrics and schedule the learning rate."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ _Logs = dict[str, Any] | None
 
 
 class _Callback(tf.keras.callbacks.Callback):  # type: ignore[misc]
-    """Keras 2 asks these of every callback. A script may use `tf_keras` although `tf.keras` is Keras 3."""
+    """A callback that also answers what Keras 2 asks of each.
+
+    A script may use `tf_keras` although `tf.keras` is Keras 3.
+    """
 
     def _implements_train_batch_hooks(self) -> bool:
         return True
@@ -40,7 +43,7 @@ class _Callback(tf.keras.callbacks.Callback):  # type: ignore[misc]
 
 
 def _slots(optimizer: Any, model: Any, names: Iterable[str]) -> list[Any]:
-    """A legacy optimizer's state, in an order that does not depend on how it was made or loaded."""
+    """Returns a legacy optimizer's slot variables, in an order that does not depend on how it was made or loaded."""
     slots = []
     for name, variable in itertools.product(names, model.trainable_variables):
         with contextlib.suppress(KeyError):
@@ -49,7 +52,7 @@ def _slots(optimizer: Any, model: Any, names: Iterable[str]) -> list[Any]:
 
 
 def _state(model: Any) -> list[Any]:
-    """The variables of the model's optimizer. A model with its own `train_step` may have none."""
+    """Returns the variables of the model's optimizer. A model with its own `train_step` may have none."""
     optimizer = model.optimizer
     if _optimizer.is_legacy(optimizer):
         return [optimizer.iterations, *_slots(optimizer, model, sorted(optimizer.get_slot_names()))]
@@ -76,14 +79,17 @@ class BroadcastGlobalVariablesCallback(_Callback):
         process_set: ProcessSet = global_process_set,
     ) -> None:
         super().__init__()
-        self.root_rank, self.process_set, self.broadcast_done = root_rank, process_set, False
+        self.root_rank = root_rank
+        self.process_set = process_set
+        self.broadcast_done = False
         self._local: dict[int, Any] = {}
-        # A variable can be iterated too.
-        for variable in [local_variables] if hasattr(local_variables, "assign") else local_variables or ():
+        if hasattr(local_variables, "assign"):  # one variable, which could be iterated too
+            local_variables = [local_variables]
+        for variable in local_variables or ():
             self.register_local_var(variable)
 
     def register_local_var(self, var: Any) -> None:
-        """The variable is not broadcast."""
+        """Keeps a variable from being broadcast."""
         if not hasattr(var, "assign"):
             raise UsageError(f"expected a variable, such as one of layer.weights, not {type(var).__name__}")
         self._local[id(var)] = var
@@ -97,7 +103,8 @@ class BroadcastGlobalVariablesCallback(_Callback):
                 "Pass jit_compile=False to compile()",
                 stacklevel=2,
             )
-            model.jit_compile, model.train_function = False, None
+            model.jit_compile = False
+            model.train_function = None
 
     def on_train_begin(self, logs: _Logs = None) -> None:
         if self.broadcast_done:
@@ -153,10 +160,14 @@ class LearningRateScheduleCallback(_Callback):
         steps_per_epoch: int | None = None,
     ) -> None:
         super().__init__()
-        self._initial_lr, self._multiplier = initial_lr, multiplier
-        self._start_epoch, self._end_epoch = start_epoch, np.inf if end_epoch is None else end_epoch
-        self._staircase, self._momentum_correction = staircase, momentum_correction
-        self._steps_per_epoch, self._epoch = steps_per_epoch, 0
+        self._initial_lr = initial_lr
+        self._multiplier = multiplier
+        self._start_epoch = start_epoch
+        self._end_epoch = np.inf if end_epoch is None else end_epoch
+        self._staircase = staircase
+        self._momentum_correction = momentum_correction
+        self._steps_per_epoch = steps_per_epoch
+        self._epoch = 0
 
     def _steps(self) -> int:
         if steps := self._steps_per_epoch or self.params.get("steps"):
@@ -176,7 +187,8 @@ class LearningRateScheduleCallback(_Callback):
 
     def _set_rate(self, rate: float) -> None:
         optimizer = _optimizer.innermost(self.model.optimizer)
-        previous, optimizer.learning_rate = float(optimizer.learning_rate), rate
+        previous = float(optimizer.learning_rate)
+        optimizer.learning_rate = rate
         # Keras's velocities include the rate. `momentum` may be compiled into the step, so they are rescaled instead.
         if self._momentum_correction and getattr(optimizer, "momentum", None) and previous:
             for velocity in _velocities(optimizer, self.model):
@@ -203,7 +215,8 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
 
     def _ramp(self, epoch: float) -> float:
         # Counted to the end of the batch, so that the last one has the full rate.
-        progress, start = min(1, (epoch + 1 / self._steps()) / self._end_epoch), 1 / _basics.size()
+        progress = min(1, (epoch + 1 / self._steps()) / self._end_epoch)
+        start = 1 / _basics.size()
         return start + (1 - start) * progress
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
@@ -213,5 +226,5 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
 
 
 def __getattr__(name: str) -> object:
-    cure = "Use keras.callbacks.ModelCheckpoint with save_best_only=True, on rank 0"
-    raise _arguments.no_attribute(__name__, name, {"BestModelCheckpoint": cure})
+    hint = "Use keras.callbacks.ModelCheckpoint with save_best_only=True, on rank 0"
+    raise _arguments.no_attribute(__name__, name, {"BestModelCheckpoint": hint})

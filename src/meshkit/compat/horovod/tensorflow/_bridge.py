@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import importlib.util
-import os
-import types
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
-import meshkit
 from meshkit import internal
 from meshkit.compat.horovod._collective import Collective
 from meshkit.compat.horovod.common.exceptions import UnsupportedError
@@ -25,12 +22,13 @@ NO_SESSIONS = "meshkit supports no TensorFlow 1 sessions. Use eager execution or
 _FRAMEWORKS = [
     spec.origin for spec in map(importlib.util.find_spec, ["tensorflow", "keras", "tf_keras"]) if spec and spec.origin
 ]
-_NOT_THE_SCRIPT = tuple(os.path.dirname(file) + os.sep for file in (meshkit.__file__, *_FRAMEWORKS))
 for _file in _FRAMEWORKS:
     internal.look_past(_file)
 
 
 class ArrayCollective(Collective[Array]):
+    """A `Collective` on NumPy's arrays."""
+
     def is_integral(self, array: Array) -> bool:
         return array.dtype.kind in "biu"
 
@@ -55,13 +53,14 @@ def collective(kind: str, name: str | None, process_set: ProcessSet) -> ArrayCol
 
 
 def untraced(function: F) -> F:
-    """AutoGraph would rewrite the function, and all of meshkit below it."""
+    """A decorator that keeps AutoGraph from rewriting a function, and all of meshkit below it."""
     return tf.autograph.experimental.do_not_convert(function)  # type: ignore[no-any-return]
 
 
 def on_arrays(function: Callable[..., Sequence[Any]], tensors: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
     """Calls `function(*arrays)`, which must not change them. The results have the `dtypes`, and no known shape."""
-    inputs, carried = [tf.cast(tensor, _carrier(tensor.dtype)) for tensor in tensors], list(map(_carrier, dtypes))
+    inputs = [tf.cast(tensor, _carrier(tensor.dtype)) for tensor in tensors]
+    carried = [_carrier(dtype) for dtype in dtypes]
 
     def run(*arrays: Any) -> list[Array]:
         results = function(*map(np.asarray, arrays))
@@ -73,11 +72,12 @@ def on_arrays(function: Callable[..., Sequence[Any]], tensors: Sequence[Any], dt
 
 
 def _carrier(dtype: Any) -> Any:
-    """NumPy has no bfloat16 of its own."""
+    """Returns the dtype in which a tensor travels. NumPy has no bfloat16 of its own."""
     return tf.float32 if dtype == tf.bfloat16 else dtype
 
 
 def _in_graph(run: Callable[..., Any], inputs: list[Any], dtypes: list[Any]) -> Any:
+    """Adds an operation that calls `run` to the graph, behind meshkit's last one there. Returns its outputs."""
     if not tf.compat.v1.executing_eagerly_outside_functions():
         raise UnsupportedError(NO_SESSIONS)
     if tf.__internal__.get_enclosing_xla_context() is not None:
@@ -86,15 +86,14 @@ def _in_graph(run: Callable[..., Any], inputs: list[Any], dtypes: list[Any]) -> 
     graph = tf.compat.v1.get_default_graph()
     with tf.control_dependencies(getattr(graph, "meshkit_last_call", [])):
         turn = tf.no_op()
+    # A graph runs without the script's frames, so errors name the line that was traced.
+    site = internal.recorded_call_site(list(turn.traceback))
+
+    def run_from_site(*arrays: Any) -> Any:
+        with internal.called_from(site):
+            return run(*arrays)
+
     with tf.control_dependencies([turn]):
-        outputs = tf.nest.flatten(tf.numpy_function(_from_scripts_line(turn.traceback, run), inputs, dtypes))
+        outputs = tf.nest.flatten(tf.numpy_function(run_from_site, inputs, dtypes))
     graph.meshkit_last_call = outputs[:1]
     return outputs
-
-
-def _from_scripts_line(traceback: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    """A graph runs without the script's frames. This adds one for the line that was traced, so errors can name it."""
-    frames = [frame for frame in traceback if not frame.filename.startswith(_NOT_THE_SCRIPT)] or list(traceback)
-    caller = lambda *arrays: function(*arrays)  # noqa: E731 (on one line, which becomes the script's)
-    code = caller.__code__.replace(co_filename=frames[-1].filename, co_firstlineno=frames[-1].lineno)
-    return types.FunctionType(code, {}, closure=caller.__closure__)

@@ -1,4 +1,4 @@
-"""`hvd.Compression`."""
+"""`hvd.Compression`, which sends floats in fewer bits."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ import tensorflow as tf
 
 
 class _Cast:
+    """A compressor that casts floats to a dtype, or with None leaves them alone."""
+
     def __init__(self, dtype: Any) -> None:
         self._dtype = dtype
 
     def compress(self, tensor: Any) -> tuple[Any, Any]:
-        return tf.cast(tensor, self._dtype) if self._dtype and tensor.dtype.is_floating else tensor, tensor.dtype
+        compressed = tf.cast(tensor, self._dtype) if self._dtype and tensor.dtype.is_floating else tensor
+        return compressed, tensor.dtype
 
     def decompress(self, tensor: Any, context: Any) -> Any:
         return tf.cast(tensor, context)

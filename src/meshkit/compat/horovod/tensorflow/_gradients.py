@@ -38,6 +38,8 @@ class _Stage(enum.Enum):
 
 
 class _Note(NamedTuple):
+    """The stage of a variable's last gradient, with weak references to both."""
+
     stage: _Stage
     variable: weakref.ref[Any]
     gradient: weakref.ref[Any]
@@ -62,6 +64,8 @@ def _recall(gradient: Any, variable: Any) -> tuple[_Stage | None, bool]:
 
 @dataclasses.dataclass
 class GradientReducer:
+    """Reduces the gradients of one tape or optimizer, with its options."""
+
     reduction: ScaledOp
     compression: Any
     sparse_as_dense: bool
@@ -90,7 +94,10 @@ class GradientReducer:
             _note(_Stage.DEFERRED, gradient, variable)
 
     def refuse_changed(self, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
-        """Horovod would apply the script's change to the reduced sum of the passes, which does not exist yet."""
+        """Raises if the script has changed a deferred gradient.
+
+        Horovod would apply that change to the reduced sum of the passes, which does not exist yet.
+        """
         for gradient, variable in zip(gradients, variables, strict=True):
             if gradient is not None and _recall(gradient, variable) == (_Stage.DEFERRED, False):
                 raise UnsupportedError(
@@ -104,10 +111,13 @@ class GradientReducer:
         Those of unknown origin are averaged, which does no harm if they have been before. They are summed only by an
         optimizer that `expects_unreduced` ones, as it has no other place to do so.
         """
-        unreduced, to_compare, stages = [None] * len(gradients), {}, []
+        unreduced = [None] * len(gradients)
+        to_compare = {}
+        stages = []
         for index, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
             stage, is_same = _recall(gradient, variable)
-            is_local, is_fresh = self.is_local(variable), stage in (None, _Stage.TAKEN_UNREDUCED)
+            is_local = self.is_local(variable)
+            is_fresh = stage in (None, _Stage.TAKEN_UNREDUCED)
             if stage is _Stage.DEFERRED:
                 needs_reducing = True
             elif is_same or stage in (_Stage.REDUCED, _Stage.KEPT_LOCAL):
@@ -154,11 +164,12 @@ class GradientReducer:
             return list(map(tf.identity, gradients))
 
     def _reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
-        """A gradient that is None stays so, and must be None on every rank."""
+        """Returns the reduced gradients. One that is None stays so, and must be None on every rank."""
         size = len(self.process_set.ranks)
         if not self.process_set.included() or size == 1:
             return list(gradients)
-        results, shared = list(gradients), {}
+        results = list(gradients)
+        shared = {}
         for index, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
             if gradient is None:
                 continue
@@ -171,5 +182,5 @@ class GradientReducer:
 
 
 def weights_of(layers: Any) -> list[Any]:
-    """For `local_layers`, which is None, a layer or a list of layers."""
+    """Returns the trainable weights of `local_layers`, which is None, a layer or a list of layers."""
     return [weight for layer in tf.nest.flatten(layers or []) for weight in layer.trainable_weights]

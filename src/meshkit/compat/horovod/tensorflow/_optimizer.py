@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import tensorflow as tf
 from meshkit.compat.horovod._arguments import Average, ReduceOp, checked_passes, gradient_reduction
 from meshkit.compat.horovod.common.exceptions import UnsupportedError, UsageError
 from meshkit.compat.horovod.common.process_sets import ProcessSet, global_process_set
+from meshkit.compat.horovod.tensorflow import _loss_scaling
 from meshkit.compat.horovod.tensorflow._bridge import NO_SESSIONS, untraced
 from meshkit.compat.horovod.tensorflow._compression import Compression
 from meshkit.compat.horovod.tensorflow._gradients import GradientReducer
@@ -22,13 +22,15 @@ class _Accumulator:
     """Adds gradients up locally, and lets every nth pass take the step."""
 
     def __init__(self, passes: int, average: bool) -> None:
-        self.passes, self._divisor = checked_passes(passes), passes if average else 1
+        self.passes = checked_passes(passes)
+        self._divisor = passes if average else 1
         self._count: Any = None
         self._sums: dict[int, Any] = {}  # by id of the variable
 
     def apply(
         self, optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any], step: Callable[[Sequence[Any]], Any]
     ) -> Any:
+        """Adds one pass's gradients to the sums, and on the last pass calls `step` with those."""
         if self.passes == 1:
             return step(gradients)
         pairs = list(zip(gradients, variables, strict=True))
@@ -57,6 +59,8 @@ class _Accumulator:
 
 
 def _keras_3_methods(base: Any, reducer: GradientReducer, accumulator: _Accumulator) -> Methods:
+    """Returns the methods that make a subclass of `base`, an optimizer of Keras 3, reduce its gradients."""
+
     def apply(self: Any, grads: Iterable[Any], trainable_variables: Any = None) -> Any:
         gradients = list(grads)
         variables = list(self._trainable_variables if trainable_variables is None else trainable_variables)
@@ -71,14 +75,17 @@ def _keras_3_methods(base: Any, reducer: GradientReducer, accumulator: _Accumula
         return accumulator.apply(self, gradients, variables, step)
 
     def checked_build(self: Any, variables: Any) -> Any:
-        _refuse_outer_loss_scaling(self)
+        _loss_scaling.refuse_outer_scaler(self)
         return base.build(self, variables)
 
     return {"apply": apply, "build": checked_build}
 
 
 def _keras_2_methods(base: Any, reducer: GradientReducer, accumulator: _Accumulator) -> Methods:
-    """A loss scaler calls the hook that aggregates, before it looks for an overflow. A script may skip that hook."""
+    """Returns the methods that make a subclass of `base`, an optimizer of Keras 2, reduce its gradients.
+
+    A loss scaler calls the hook that aggregates, before it looks for an overflow. A script may skip that hook.
+    """
     prefix = "_" if is_legacy(base) else ""
     computing, aggregating = f"{prefix}compute_gradients", f"{prefix}aggregate_gradients"
 
@@ -120,7 +127,7 @@ def is_legacy(optimizer: Any) -> bool:
 
 
 def innermost(optimizer: Any) -> Any:
-    """The one inside a loss scaler."""
+    """Returns the optimizer inside a loss scaler, or else the optimizer itself."""
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
@@ -130,20 +137,6 @@ def build(optimizer: Any, variables: Sequence[Any]) -> None:
         innermost(optimizer)._create_all_weights(variables)
     elif not getattr(optimizer, "built", False):
         optimizer.build(variables)
-
-
-def _refuse_outer_loss_scaling(optimizer: Any) -> None:
-    """Keras 3's loss scaler skips a step when its own rank's gradients overflow, which would pair different steps.
-
-    Keras does not tell an optimizer that it has been wrapped, so only the callers can show it.
-    """
-    for frame, _ in traceback.walk_stack(None):
-        caller = frame.f_locals.get("self")
-        if type(caller).__name__ == "LossScaleOptimizer" and innermost(caller) is optimizer:
-            raise UsageError(
-                "a LossScaleOptimizer, which compile() adds under mixed_float16, would skip steps on some ranks only. "
-                "Put it inside: hvd.DistributedOptimizer(keras.optimizers.LossScaleOptimizer(optimizer))"
-            )
 
 
 def DistributedOptimizer(
@@ -173,12 +166,22 @@ def DistributedOptimizer(
     reduction = gradient_reduction(op, gradient_predivide_factor)
     reducer = GradientReducer(reduction, compression, sparse_as_dense, process_set, scale_local_gradients, name)
     accumulator = _Accumulator(backward_passes_per_step, average_aggregated_gradients)
-    is_keras_3 = hasattr(optimizer, "stateless_apply")
-    changed = optimizer if is_keras_3 else innermost(optimizer)
-    base = type(changed)
-    methods = (_keras_3_methods if is_keras_3 else _keras_2_methods)(base, reducer, accumulator)
+    if hasattr(optimizer, "stateless_apply"):  # Keras 3
+        _loss_scaling.check_detection()
+        _extend(optimizer, _keras_3_methods(type(optimizer), reducer, accumulator), reducer)
+    else:
+        inner = innermost(optimizer)
+        _extend(inner, _keras_2_methods(type(inner), reducer, accumulator), reducer)
+    return optimizer
+
+
+def _extend(optimizer: Any, methods: Methods, reducer: GradientReducer) -> None:
+    """Makes an optimizer an instance of a subclass with these methods.
+
+    A new optimizer would lack this one's state, and a loss scaler or a loaded model would go on using this one.
+    """
+    base = type(optimizer)
     members: dict[str, Any] = {name: untraced(method) for name, method in methods.items()}
     # Under the base's name and module, a saved model loads without meshkit too.
     members |= {"register_local_var": staticmethod(reducer.keep_local), "__module__": base.__module__}
-    object.__setattr__(changed, "__class__", type(base.__name__, (base,), members))
-    return optimizer
+    object.__setattr__(optimizer, "__class__", type(base.__name__, (base,), members))

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def _when_run(function: Callable[[], int]) -> Any:
-    """A scalar that a graph computes each time it runs."""
+    """Returns a scalar tensor for which a graph calls `function` each time it runs."""
     return tf.ensure_shape(on_arrays(lambda: [function()], [], [tf.int32])[0], [])
 
 
@@ -37,31 +37,31 @@ def join() -> Any:
 
 @untraced
 def rank_op(name: str | None = None) -> Any:
-    """`rank` as an operation."""
+    """Returns `rank` as a tensor, which a graph computes each time it runs."""
     return _when_run(_basics.rank)
 
 
 @untraced
 def local_rank_op(name: str | None = None) -> Any:
-    """`local_rank` as an operation."""
+    """Returns `local_rank` as a tensor, which a graph computes each time it runs."""
     return _when_run(_basics.local_rank)
 
 
 @untraced
 def local_size_op(name: str | None = None) -> Any:
-    """`local_size` as an operation."""
+    """Returns `local_size` as a tensor, which a graph computes each time it runs."""
     return _when_run(_basics.local_size)
 
 
 @untraced
 def size_op(process_set_id: int = 0, name: str | None = None) -> Any:
-    """A process set's `size` as an operation."""
+    """Returns a process set's `size` as a tensor, which a graph computes each time it runs."""
     return _when_run(lambda: len(_ranks_of(process_set_id)))
 
 
 @untraced
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> Any:
-    """A process set's `included` as an operation, which gives 1 or 0."""
+    """Returns a process set's `included` as a tensor of 1 or 0, which a graph computes each time it runs."""
     return _when_run(lambda: _basics.rank() in _ranks_of(process_set_id))
 
 

@@ -1,4 +1,4 @@
-"""`hvd.DistributedGradientTape`."""
+"""`hvd.DistributedGradientTape`, a tape whose gradients are reduced."""
 
 from __future__ import annotations
 
@@ -51,14 +51,14 @@ class DistributedGradientTape:
 
     @untraced
     def register_local_source(self, source: Any) -> None:
-        """Its gradient is not reduced."""
+        """Keeps a source's gradient from being reduced."""
         self._reducer.keep_local(source)
 
     @untraced
     def gradient(
         self, target: Any, sources: Any, output_gradients: Any = None, use_generic_names: bool = False, **options: Any
     ) -> Any:
-        """The tape's own, reduced."""
+        """Returns the wrapped tape's gradients, reduced over the ranks."""
         flat = tf.nest.flatten(sources)
         gradients = self._wrapped.gradient(target, flat, output_gradients, **options)
         return tf.nest.pack_sequence_as(sources, self._reducer.computed(gradients, flat))
@@ -67,7 +67,7 @@ class DistributedGradientTape:
     def get_local_and_global_gradients(
         self, target: Any, sources: Any, output_gradients: Any = None, use_generic_names: bool = False
     ) -> tuple[Pairs, Pairs]:
-        """Pairs of a source and its gradient: those of the local sources, and the others."""
+        """Returns two lists of pairs of a source and its gradient: those of the local sources, and the others."""
         pairs = list(zip(sources, self.gradient(target, sources, output_gradients), strict=True))
         is_local = self._reducer.is_local
         return [pair for pair in pairs if is_local(pair[0])], [pair for pair in pairs if not is_local(pair[0])]
@@ -77,7 +77,7 @@ class DistributedGradientTape:
 def PartialDistributedGradientTape(
     gradtape: Any, *arguments: Any, local_layers: Any = None, **options: Any
 ) -> DistributedGradientTape:
-    """A `DistributedGradientTape` that does not reduce the gradients of `local_layers`."""
+    """Returns a `DistributedGradientTape` that does not reduce the gradients of `local_layers`."""
     tape = DistributedGradientTape(gradtape, *arguments, **options)
     for weight in weights_of(local_layers):
         tape.register_local_source(weight)

@@ -18,12 +18,14 @@ from meshkit.compat.horovod.tensorflow._bridge import Array, collective, on_arra
 from meshkit.compat.horovod.tensorflow._compression import Compression
 
 Tensor = Any
-Step = Callable[[list[Tensor]], list[Tensor]]
+Transform = Callable[[list[Tensor]], list[Tensor]]
 
 
 def _differentiable(
-    forward: Step, backward: Step, values: Iterable[Any], compression: Any = Compression.none
+    forward: Transform, backward: Transform, values: Iterable[Any], compression: Any = Compression.none
 ) -> list[Tensor]:
+    """Returns `forward(values)`, with `backward` as its gradient and with the compression around it."""
+
     @tf.custom_gradient  # type: ignore[untyped-decorator]
     def operation(*inputs: Tensor) -> Any:
         outputs = forward(list(inputs))
@@ -54,7 +56,10 @@ def _rows_like(result: Tensor, tensor: Tensor) -> Tensor:
 def reduce(
     values: Mapping[Any, Any], reduction: ScaledOp, compression: Any, name: str | None, process_set: ProcessSet
 ) -> dict[Any, Any]:
-    """The keys must agree between the ranks, and name a tensor in errors. Dense tensors travel in one call."""
+    """All-reduces tensors by key.
+
+    The keys must agree between the ranks, and name them in errors. Dense ones share a call.
+    """
     keys = [key for key, value in values.items() if not isinstance(value, tf.IndexedSlices)]
 
     def run(*arrays: Array) -> list[Array]:
@@ -76,7 +81,7 @@ def reduce(
 
 
 def _reduce_slices(slices: Any, reduction: ScaledOp, name: str, process_set: ProcessSet) -> Any:
-    """Its values are differentiable, as those of `allgather` are."""
+    """All-reduces `IndexedSlices` by gathering them. The values are differentiable, as those of `allgather` are."""
     factor = reduction.sparse_factor(len(process_set.ranks))
     indices, values = grouped_allgather([slices.indices, slices.values], name, process_set=process_set)
     if factor != 1:
@@ -99,7 +104,7 @@ def grouped_allreduce(
     ignore_name_scope: bool = False,
     name: str | None = None,
 ) -> list[Any]:
-    """`allreduce` of several tensors in one call."""
+    """Does `allreduce` on several tensors in one call."""
     reduction = reduction_of(average, op, prescale_factor, postscale_factor)
     return list(reduce(dict(enumerate(tensors)), reduction, compression, name, process_set).values())
 
@@ -130,7 +135,7 @@ def grouped_allgather(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
-    """`allgather` of several tensors."""
+    """Does `allgather` on several tensors."""
     own_rows: list[tuple[Tensor, Tensor]] = []  # the first one, and the input's shape
 
     def run(*arrays: Array) -> list[Any]:
@@ -218,7 +223,8 @@ def alltoall(
 
     With `splits`, it returns that tensor and the number of rows from each rank.
     """
-    given, received = [] if splits is None else [tf.convert_to_tensor(splits)], []
+    given = [] if splits is None else [tf.convert_to_tensor(splits)]
+    received = []
 
     def run(array: Array, lengths: Array = None) -> tuple[Array, list[int]]:
         return collective("alltoall", name, process_set).exchange(array, lengths)
@@ -261,7 +267,7 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[Tensor]:
-    """`reducescatter` of several tensors in one call."""
+    """Does `reducescatter` on several tensors in one call."""
     reduction = reduction_of(None, op, prescale_factor, postscale_factor)
     return _reduce_scatter(tensors, reduction, compression, None, process_set)
 

@@ -33,12 +33,12 @@ from meshkit.compat.horovod.torch._blocking import (
     grouped_reducescatter,
     reducescatter,
 )
+from meshkit.compat.horovod.torch._broadcasts import broadcast_optimizer_state, broadcast_parameters
 from meshkit.compat.horovod.torch._compression import Compression
 from meshkit.compat.horovod.torch._handle import poll, synchronize
 from meshkit.compat.horovod.torch._optimizer import DistributedOptimizer
-from meshkit.compat.horovod.torch._state import broadcast_optimizer_state, broadcast_parameters
 from meshkit.compat.horovod.torch._sync_batch_norm import SyncBatchNorm
-from meshkit.compat.horovod.torch._verbs import join
+from meshkit.compat.horovod.torch._tensors import join
 
 __all__ = [
     "Compression",

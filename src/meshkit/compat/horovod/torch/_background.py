@@ -12,7 +12,7 @@ from meshkit.compat.horovod._arguments import Average, ReduceOp, ScaledOp, reduc
 from meshkit.compat.horovod.common.exceptions import UsageError
 from meshkit.compat.horovod.common.process_sets import ProcessSet, global_process_set
 from meshkit.compat.horovod.torch._handle import Handle, in_current_modes
-from meshkit.compat.horovod.torch._verbs import (
+from meshkit.compat.horovod.torch._tensors import (
     Splits,
     TorchCollective,
     collective,
@@ -39,7 +39,8 @@ def grouped_allreduce_async_(
 ) -> Handle:
     """Starts `grouped_allreduce_`."""
     reduction = reduction_of(average, op, prescale_factor, postscale_factor)
-    call, results = collective("allreduce", name, process_set), list(tensors)
+    call = collective("allreduce", name, process_set)
+    results = list(tensors)
     buffers = overwritten(results)
 
     def finish(_: object) -> list[Tensor]:
@@ -110,6 +111,7 @@ def _guarded(handle: Handle, tensor: Tensor) -> Handle:
 
 
 def start_sparse(call: TorchCollective, tensor: Tensor, reduction: ScaledOp) -> Handle:
+    """Starts the reduction of a sparse tensor, which gathers all ranks' indices and values."""
     factor = reduction.sparse_factor(call.size)
     own = tensor.detach().coalesce()
     rows = [own.indices().t(), own.values()]
@@ -144,7 +146,8 @@ def grouped_allgather_async(
 ) -> Handle:
     """Starts `grouped_allgather`."""
     tensors = list(tensors)
-    call, inputs = collective("allgather", name, process_set), detached(tensors)
+    call = collective("allgather", name, process_set)
+    inputs = detached(tensors)
     return Handle(
         call.start(in_current_modes(lambda: [whole for whole, _ in call.gather(inputs)]), inputs), guards_for(tensors)
     )
@@ -159,7 +162,8 @@ def alltoall_async(
     tensor: Tensor, splits: Splits = None, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Handle:
     """Starts `alltoall`. The result is always the pair of the tensor and the number of rows from each rank."""
-    call, inputs = collective("alltoall", name, process_set), detached([tensor])
+    call = collective("alltoall", name, process_set)
+    inputs = detached([tensor])
     future = call.start(in_current_modes(lambda: call.exchange(inputs[0], splits)), inputs)
     guard = guards_for([tensor])
     return Handle(future, lambda joined: (*guard(joined[:1]), like_splits(joined[1], splits)))
@@ -176,7 +180,8 @@ def grouped_reducescatter_async(
     """Starts `grouped_reducescatter`."""
     reduction = reduction_of(None, op, prescale_factor, postscale_factor)
     tensors = list(tensors)
-    call, inputs = collective("reducescatter", name, process_set), detached(tensors)
+    call = collective("reducescatter", name, process_set)
+    inputs = detached(tensors)
     return Handle(
         call.start(in_current_modes(lambda: call.reduce_scatter(inputs, reduction)), inputs), guards_for(tensors)
     )

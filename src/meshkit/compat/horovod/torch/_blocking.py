@@ -12,15 +12,17 @@ from meshkit.compat.horovod._arguments import Average, ReduceOp, gradient_of, re
 from meshkit.compat.horovod._basics import rank
 from meshkit.compat.horovod.common.process_sets import ProcessSet, global_process_set
 from meshkit.compat.horovod.torch._compression import Compression, Compressor
-from meshkit.compat.horovod.torch._verbs import Splits, collective, copies, detached, like_splits, overwritten
+from meshkit.compat.horovod.torch._tensors import Splits, collective, copies, detached, like_splits, overwritten
 
 Tensors = Sequence[Tensor]
-Step = Callable[[list[Tensor]], Tensors]
+Transform = Callable[[list[Tensor]], Tensors]
 
 
 class _Differentiable(torch.autograd.Function):
+    """An operation for autograd, made of two functions on lists of tensors."""
+
     @staticmethod
-    def forward(context: Any, forward: Step, backward: Step, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(context: Any, forward: Transform, backward: Transform, *tensors: Tensor) -> tuple[Tensor, ...]:
         context.step_back = backward
         return tuple(forward(detached(tensors)))
 
@@ -30,8 +32,9 @@ class _Differentiable(torch.autograd.Function):
 
 
 def _differentiable(
-    forward: Step, backward: Step, tensors: Tensors, compression: Compressor = Compression.none
+    forward: Transform, backward: Transform, tensors: Tensors, compression: Compressor = Compression.none
 ) -> list[Tensor]:
+    """Returns `forward(tensors)`, with `backward` as its gradient and with the compression around it."""
     detached(tensors)  # for its checks, before a compressor trips over the value
     compressed = [compression.compress(tensor) for tensor in tensors]
     results = _Differentiable.apply(forward, backward, *(tensor for tensor, _ in compressed))  # type: ignore[no-untyped-call]
@@ -48,7 +51,7 @@ def grouped_allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
-    """`allreduce` of several tensors in one call."""
+    """Does `allreduce` on several tensors in one call."""
     reduction = reduction_of(average, op, prescale_factor, postscale_factor)
     call = collective("allreduce", name, process_set)
 
@@ -70,9 +73,10 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """Returns the average over all ranks, or the reduction that `op` names."""
-    return grouped_allreduce([tensor], average, name, compression, op, prescale_factor, postscale_factor, process_set)[
-        0
-    ]
+    [result] = grouped_allreduce(
+        [tensor], average, name, compression, op, prescale_factor, postscale_factor, process_set
+    )
+    return result
 
 
 def grouped_allreduce_(
@@ -84,8 +88,9 @@ def grouped_allreduce_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
-    """`grouped_allreduce` in place."""
-    reduction, tensors = reduction_of(average, op, prescale_factor, postscale_factor), list(tensors)
+    """Does `grouped_allreduce` in place."""
+    reduction = reduction_of(average, op, prescale_factor, postscale_factor)
+    tensors = list(tensors)
     collective("allreduce", name, process_set).reduce_(overwritten(tensors), reduction)
     return tensors
 
@@ -99,14 +104,14 @@ def allreduce_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """`allreduce` in place."""
+    """Does `allreduce` in place."""
     return grouped_allreduce_([tensor], average, name, op, prescale_factor, postscale_factor, process_set)[0]
 
 
 def grouped_allgather(
     tensors: Tensors, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Tensor]:
-    """`allgather` of several tensors."""
+    """Does `allgather` on several tensors."""
     call = collective("allgather", name, process_set)
     own_rows: list[slice | int] = []
 
@@ -147,7 +152,7 @@ def broadcast(
 def broadcast_(
     tensor: Tensor, root_rank: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
-    """`broadcast` in place."""
+    """Does `broadcast` in place."""
     collective("broadcast", name, process_set).broadcast_(overwritten([tensor]), root_rank)
     return tensor
 
@@ -162,7 +167,8 @@ def alltoall(
     received: list[int] = []
 
     def forward(inputs: list[Tensor]) -> Tensors:
-        whole, received[:] = collective("alltoall", name, process_set).exchange(inputs[0], splits)
+        whole, lengths = collective("alltoall", name, process_set).exchange(inputs[0], splits)
+        received.extend(lengths)
         return [whole]
 
     def backward(gradients: list[Tensor]) -> Tensors:
@@ -181,7 +187,7 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[Tensor]:
-    """`reducescatter` of several tensors in one call."""
+    """Does `reducescatter` on several tensors in one call."""
     reduction = reduction_of(None, op, prescale_factor, postscale_factor)
     call = collective("reducescatter", name, process_set)
 

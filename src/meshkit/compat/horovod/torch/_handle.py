@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 
 def in_current_modes(function: Callable[P, T]) -> Callable[P, T]:
-    """For work that is done later, or on another thread. Only inference mode matters to detached tensors."""
+    """Returns a function that runs in the present inference mode, even later or on another thread.
+
+    No other mode matters to detached tensors.
+    """
     inference = torch.is_inference_mode_enabled()
 
     def later(*arguments: P.args, **keywords: P.kwargs) -> T:
@@ -29,7 +32,9 @@ class Handle:
     """A call under way, and what then remains to do on the caller's thread."""
 
     def __init__(self, future: Future[Any], finish: Callable[[Any], Any] = lambda result: result) -> None:
-        self._future, self._finish = future, in_current_modes(finish)
+        self._future = future
+        self._finish = in_current_modes(finish)
+        # The result, once there is one.
         self._finished: list[Any] = []
         self._errors = HorovodErrors()
 
@@ -41,6 +46,7 @@ class Handle:
         return self._finished[0]
 
     def then(self, finish: Callable[[Any], Any]) -> Handle:
+        """Returns a handle whose result is `finish` of this one's."""
         return Handle(self._future, lambda result: finish(self._finish(result)))
 
 
@@ -51,7 +57,7 @@ def _checked(handle: Handle) -> Handle:
 
 
 def poll(handle: Handle) -> bool:
-    """Whether `synchronize` would return without waiting."""
+    """Returns whether `synchronize` would return without waiting."""
     return _checked(handle)._future.done()
 
 

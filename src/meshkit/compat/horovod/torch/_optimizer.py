@@ -1,4 +1,4 @@
-"""`hvd.DistributedOptimizer`."""
+"""`hvd.DistributedOptimizer`, which reduces the gradients before each step."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from torch import Tensor
 from meshkit.compat.horovod._arguments import Average, ReduceOp, checked_passes, gradient_reduction
 from meshkit.compat.horovod.common.exceptions import OrderError, UsageError
 from meshkit.compat.horovod.common.process_sets import ProcessSet, global_process_set
+from meshkit.compat.horovod.torch._broadcasts import keeping_param_groups
+from meshkit.compat.horovod.torch._buckets import ReducerOptions
 from meshkit.compat.horovod.torch._compression import Compression, Compressor
-from meshkit.compat.horovod.torch._gradients import GradientReducer, Options
-from meshkit.compat.horovod.torch._state import keeping_param_groups
+from meshkit.compat.horovod.torch._gradients import GradientReducer
 
 
 class _Distributed(torch.optim.Optimizer):
-    """Goes in front of the optimizer's own class."""
+    """A mixin that goes in front of the optimizer's own class."""
 
     _reducer: GradientReducer
     # By id of the parameter, in the model's order.
@@ -55,7 +56,7 @@ class _Distributed(torch.optim.Optimizer):
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """For a `step()` that follows `synchronize()`."""
+        """Keeps a `step()` in the block from reducing the gradients, which `synchronize()` has done already."""
         self._skipping = True
         try:
             yield
@@ -77,9 +78,10 @@ class _Distributed(torch.optim.Optimizer):
             if is_second_time:
                 message = "step() after synchronize() reduces the gradients again. Call it under skip_synchronize()"
                 warnings.warn(message, stacklevel=2)
-        arguments = [] if closure is None else [closure if self._skipping else closure_then_synchronize]
         try:
-            return super().step(*arguments, **keywords)
+            if closure is None:
+                return super().step(**keywords)
+            return super().step(closure if self._skipping else closure_then_synchronize, **keywords)
         finally:
             self._reducer.is_reduced = False
 
@@ -121,20 +123,22 @@ def DistributedOptimizer(
         raise UsageError("LBFGS searches on each rank's own loss, so the ranks would part. Use another optimizer")
     reduction = gradient_reduction(op, gradient_predivide_factor)
     only_sparse = isinstance(optimizer, torch.optim.SparseAdam)
-    options = Options(reduction, compression, sparse_as_dense and not only_sparse, only_sparse, process_set)
+    options = ReducerOptions(reduction, compression, sparse_as_dense and not only_sparse, only_sparse, process_set)
     names = {} if named_parameters is None else _checked_names(list(named_parameters), optimizer)
     distributed: Any = object.__new__(type(type(optimizer).__name__, (_Distributed, type(optimizer)), {}))
     # A scheduler leaves a `step` on the instance, which would go around the reduction.
     vars(distributed).update({name: value for name, value in vars(optimizer).items() if name != "step"})
     # Or a GradScaler would let a fused optimizer skip a step by its own rank's overflow, and nothing would show it.
     distributed._step_supports_amp_scaling = False
-    distributed._names, distributed._reducer = names, GradientReducer(options, 1)
+    distributed._names = names
+    distributed._reducer = GradientReducer(options, 1)
     distributed.set_backward_passes_per_step(backward_passes_per_step)
     distributed._watch_parameters()
     return distributed
 
 
 def _checked_names(pairs: list[tuple[str, Tensor]], optimizer: torch.optim.Optimizer) -> dict[int, str]:
+    """Returns each parameter's name by its id, or raises if the names are no use."""
     if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
         raise UsageError("named_parameters must be pairs of a name and a parameter, as from model.named_parameters()")
     if len(dict(pairs)) < len(pairs):

@@ -1,4 +1,4 @@
-"""`hvd.SyncBatchNorm`."""
+"""`hvd.SyncBatchNorm`, which normalizes by the statistics of the global batch."""
 
 from __future__ import annotations
 
@@ -44,12 +44,16 @@ class SyncBatchNorm(_BatchNorm):
 
 
 def _moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each channel's count, mean and variance over all ranks. Autograd carries gradients back through the sum.
+    """Returns each channel's count, mean and variance over all ranks. Autograd carries gradients back through the sum.
 
     Sums let a rank in `join()` take part with zeros. They are in float64, where the variance survives the subtraction.
     """
-    axes, count = [0, *range(2, x.ndim)], x.numel() // x.shape[1]
-    variance, mean = torch.var_mean(x, axes, correction=0) if count else [x.sum(axes)] * 2
+    axes = [0, *range(2, x.ndim)]
+    count = x.numel() // x.shape[1]
+    if count:
+        variance, mean = torch.var_mean(x, axes, correction=0)
+    else:
+        variance = mean = x.sum(axes)  # zeros that are part of the graph
     mean = mean.double()
     own = torch.stack([torch.ones_like(mean), mean, variance + mean.square()]) * count
     total, sums, squares = allreduce(own, name="SyncBatchNorm", op=Sum)

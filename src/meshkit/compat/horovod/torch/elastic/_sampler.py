@@ -1,4 +1,4 @@
-"""`hvd.elastic.ElasticSampler`."""
+"""`hvd.elastic.ElasticSampler`, a sampler that follows changes of members."""
 
 from __future__ import annotations
 
@@ -40,7 +40,8 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
         self._first = self.processed_num
 
     def __len__(self) -> int:
-        return max(0, -((self._first - len(self.dataset)) // size()))
+        left = max(0, len(self.dataset) - self._first)
+        return (left + size() - 1) // size()
 
     def __iter__(self) -> Iterator[int]:
         order = list(range(len(self.dataset)))

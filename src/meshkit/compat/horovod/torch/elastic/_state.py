@@ -6,17 +6,21 @@ import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+
 from meshkit import internal
 from meshkit.compat.horovod._basics import allgather_object, broadcast_object
 from meshkit.compat.horovod.common.exceptions import UsageError
-from meshkit.compat.horovod.torch.elastic._modules import flags_of, set_flags
 
 # A snapshot's keys for the names that stand for a state_dict(), and for the modules' flags. No value has such a name.
 _OBJECTS, _FLAGS = "_objects", "_flags"
 
 
 class ObjectState:
-    """Each keyword becomes an attribute, and is part of the state. An object with `state_dict` is loaded in place."""
+    """The state of an elastic job.
+
+    Each keyword becomes an attribute, and one with a `state_dict` is loaded in place.
+    """
 
     def __init__(self, **values: Any) -> None:
         if taken := [name for name in values if hasattr(ObjectState, name) or name.startswith("_")]:
@@ -30,7 +34,7 @@ class ObjectState:
         self.save()
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
-        """They are called on every rank after each change of members, once the state is restored."""
+        """Adds functions that every rank calls after each change of members, once the state is restored."""
         self._callbacks += callbacks
 
     def on_reset(self) -> None:
@@ -40,11 +44,14 @@ class ObjectState:
             callback()
 
     def reset(self) -> None:
-        """For a subclass that has something to do after a change of members."""
+        """Does nothing. A subclass overrides it to act on a change of members."""
 
     def commit(self) -> None:
         """Saves the state on all ranks or on none. Newcomers come in here."""
-        self._commit() if self._commit else self.save()
+        if self._commit:
+            self._commit()
+        else:
+            self.save()
 
     def check_host_updates(self) -> None:
         """Does nothing: newcomers come in at `commit`."""
@@ -101,3 +108,34 @@ class TorchState(ObjectState):
 
     def __init__(self, model: Any = None, optimizer: Any = None, **values: Any) -> None:
         super().__init__(model=model, optimizer=optimizer, **values)
+
+
+# ---- What a module holds beside its state_dict() ----
+
+# By path: its parts' `training`, and its parameters' `requires_grad`.
+Flags = tuple[dict[str, bool], dict[str, bool]]
+
+
+def flags_of(values: dict[str, Any]) -> dict[str, Flags]:
+    """Returns, for each module among the values, its parts' modes and its parameters' `requires_grad`."""
+    return {
+        name: (
+            {path: part.training for path, part in module.named_modules()},
+            {path: parameter.requires_grad for path, parameter in module.named_parameters()},
+        )
+        for name, module in values.items()
+        if isinstance(module, torch.nn.Module)
+    }
+
+
+def set_flags(module: torch.nn.Module, flags: Flags) -> None:
+    """Gives a module its flags.
+
+    Call it before the weights are loaded, since a module's own `train()` may change them.
+    """
+    modes, trained = flags
+    for path, part in module.named_modules():
+        if modes.get(path, part.training) != part.training:
+            part.train(modes[path])
+    for path, parameter in module.named_parameters():
+        parameter.requires_grad = trained.get(path, parameter.requires_grad)

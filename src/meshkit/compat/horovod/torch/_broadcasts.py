@@ -13,7 +13,7 @@ from meshkit import internal
 from meshkit.compat.horovod._basics import allgather_object, broadcast_object, rank
 from meshkit.compat.horovod.common.exceptions import HorovodErrors, MismatchError, UsageError
 from meshkit.compat.horovod.common.process_sets import global_process_set
-from meshkit.compat.horovod.torch._verbs import collective
+from meshkit.compat.horovod.torch._tensors import collective
 
 _STATE = "broadcast_optimizer_state"
 
@@ -59,7 +59,7 @@ def broadcast_optimizer_state(
 
 
 def _copy_state(optimizer: torch.optim.Optimizer, root_rank: int) -> bool:
-    """Returns whether the root has any."""
+    """Loads the root's state into every other rank's optimizer. Returns whether the root has any."""
     is_root = rank() == root_rank
     own = internal.map_leaves(optimizer.state_dict(), _detached) if is_root else {}
     state = broadcast_object(own, root_rank, _STATE)
@@ -74,7 +74,9 @@ def _detached(path: str, leaf: Any) -> Any:
 
 
 def _step_on_zeros(optimizer: torch.optim.Optimizer, model: torch.nn.Module | None) -> None:
-    tables = [each for each in (model.modules() if model is not None else ()) if getattr(each, "sparse", False) is True]
+    """Takes a step on gradients of zero, which makes the optimizer's state."""
+    modules = [] if model is None else model.modules()
+    tables = [module for module in modules if getattr(module, "sparse", False) is True]
     sparse = {id(parameter) for table in tables for parameter in table.parameters()}
     for parameter in (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad):
         zeros = torch.zeros_like(parameter)
@@ -88,7 +90,10 @@ def _step_on_zeros(optimizer: torch.optim.Optimizer, model: torch.nn.Module | No
 
 @contextlib.contextmanager
 def keeping_param_groups(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """Loading a state replaces the groups, but a scheduler from before DistributedOptimizer writes to the old ones."""
+    """Keeps an optimizer's `param_groups` the same objects while the block loads a state.
+
+    Loading replaces them, but a scheduler from before DistributedOptimizer writes to the old ones.
+    """
     param_groups = optimizer.param_groups
     yield
     for old, new in zip(param_groups, list(map(dict, optimizer.param_groups)), strict=True):

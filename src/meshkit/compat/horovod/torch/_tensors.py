@@ -18,6 +18,8 @@ Splits = Sequence[int] | Tensor | None
 
 
 class TorchCollective(Collective[Tensor]):
+    """A `Collective` on torch's tensors."""
+
     def is_integral(self, array: Tensor) -> bool:
         return not (array.is_floating_point() or array.is_complex())
 
@@ -56,7 +58,7 @@ def join(device: int = -1) -> int:
 
 
 def detached(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """They have no graph, and none of the attributes that the script has given them."""
+    """Checks the tensors, and returns them without their graphs and the attributes that the script has given them."""
     tensors = list(tensors)
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
@@ -71,7 +73,10 @@ def copies(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def overwritten(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """As `detached`, for a call in place. No gradient flows through that, so later uses of the tensors are guarded."""
+    """Returns `detached(tensors)` for a call in place.
+
+    No gradient flows through that, so their later uses are guarded.
+    """
     tensors = list(tensors)
     buffers = detached(tensors)
     for tensor in tensors:
@@ -90,6 +95,7 @@ def guards_for(inputs: Iterable[Tensor]) -> Callable[[Sequence[Tensor]], list[Te
 
 
 def like_splits(lengths: list[int], splits: Splits) -> Tensor:
+    """Returns the received lengths as a tensor, of the dtype and on the device of `splits`."""
     if isinstance(splits, Tensor):
         return splits.new_tensor(lengths)
     return torch.tensor(lengths, dtype=torch.int32, device="cpu")

@@ -1,4 +1,4 @@
-"""What follows a call's tensors: torch's options object, or the short forms that its own groups accept too."""
+"""Reads what follows a call's tensors: torch's options object, or the short forms that its own groups accept too."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ import torch.distributed as dist
 from meshkit.errors import ConfigError
 
 
-class Terms:
-    """`size` and `limit` are the group's. A bad root is refused here, so an async call raises at once."""
+class CallOptions:
+    """A call's operation, root and timeout. A bad root is refused here, so that an async call raises at once."""
 
     def __init__(
         self, size: int, limit: float, opts: Any = None, op: Any = None, root: Any = None, timeout: Any = None
     ) -> None:
+        """`size` is the group's size, and `limit` its timeout. The rest are the call's own arguments."""
         self.op = getattr(opts, "reduceOp", dist.ReduceOp.SUM)
         self.root = getattr(opts, "rootRank", 0)
         self.root_tensor = getattr(opts, "rootTensor", 0)

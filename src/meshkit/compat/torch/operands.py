@@ -1,4 +1,4 @@
-"""Torch's calls write into the caller's tensors, where most of meshkit's verbs return new ones."""
+"""Checks the tensors of torch's calls, and writes results into them, since most of meshkit's verbs return new ones."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from meshkit.errors import ConfigError, MismatchError, PayloadError
 
 
 def plain(tensor: Any) -> torch.Tensor:
-    """The same memory, as a `Tensor` of which autograd knows nothing. It refuses what the backend cannot serve."""
+    """Returns the same memory as a `Tensor` of which autograd knows nothing.
+
+    It refuses what the backend cannot serve.
+    """
     if hasattr(tensor, "trigger_wait"):  # the pending result of a functional collective
         tensor = tensor.trigger_wait()
     if not tensor.is_cpu:
@@ -28,16 +31,17 @@ def plain(tensor: Any) -> torch.Tensor:
 
 
 def listed(tensors: Any) -> list[torch.Tensor]:
+    """Returns a list of plain tensors, for one tensor or for several."""
     return [plain(tensor) for tensor in ([tensors] if isinstance(tensors, torch.Tensor) else tensors)]
 
 
 def detached(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """For sending. A sparse tensor is still the caller's own, with its graph and its attributes."""
+    """Returns plain tensors ready for sending. A sparse one would still have its graph and its attributes."""
     return [tensor if tensor.layout is torch.strided else tensor.detach() for tensor in tensors]
 
 
 def alike(tensors: Any) -> list[torch.Tensor]:
-    """One tensor, or several of which each stands for a device of this rank."""
+    """Returns a list of one tensor, or of several of one dtype and shape, which each stand for a device of this rank."""
     found = listed(tensors)
     if len(found) != 1 and len({(tensor.dtype, tensor.shape, tensor.layout) for tensor in found}) != 1:
         raise ConfigError(
@@ -48,7 +52,7 @@ def alike(tensors: Any) -> list[torch.Tensor]:
 
 
 def only(tensors: Any) -> torch.Tensor:
-    """Torch wraps one tensor in a list, a relic of ranks with several GPUs."""
+    """Returns the one tensor that torch has wrapped in a list, a relic of ranks with several GPUs."""
     found = listed(tensors)
     if len(found) != 1:
         raise ConfigError(f"this call takes one tensor from each rank, not {len(found)}: use its coalesced form")
@@ -56,7 +60,7 @@ def only(tensors: Any) -> torch.Tensor:
 
 
 def one_for_each(tensors: Sequence[Any], size: int, times: int = 1) -> list[torch.Tensor]:
-    """Takes the list with or without the same wrapping."""
+    """Returns a list with `times` tensors for each of `size` ranks, which torch may have wrapped in another list."""
     found = listed(tensors[0] if len(tensors) == 1 and isinstance(tensors[0], (list, tuple)) else tensors)
     if len(found) != size * times:
         raise ConfigError(f"this call takes a list of {size * times} tensors, {times} for each rank, not {len(found)}")
@@ -69,7 +73,7 @@ def check_multiple(whole: torch.Tensor, part: torch.Tensor, size: int) -> None:
 
 
 def split_rows(tensor: torch.Tensor, counts: Sequence[int] | None, size: int) -> list[torch.Tensor]:
-    """Without `counts`, evenly."""
+    """Splits a tensor's rows among `size` ranks, by `counts` or else evenly."""
     rows = len(tensor)
     if not counts and rows % size:
         raise ConfigError(f"{rows} rows cannot be split evenly among {size} ranks: give the split sizes")
@@ -79,17 +83,20 @@ def split_rows(tensor: torch.Tensor, counts: Sequence[int] | None, size: int) ->
     return list(torch.split(tensor, counts))
 
 
-def fill(room: torch.Tensor, value: torch.Tensor, sender: int) -> None:
-    """As on Gloo, the shapes may differ if the numbers of elements agree."""
-    if room.dtype != value.dtype or room.numel() != value.numel():
-        raise MismatchError(f"rank {sender} sent {describe(value)}, where {describe(room)} was expected", [sender])
-    overwrite(room, value if value.shape == room.shape else value.reshape(room.shape))
+def fill(target: torch.Tensor, value: torch.Tensor, sender: int) -> None:
+    """Writes what `sender` has sent into `target`.
+
+    As on Gloo, the shapes may differ if the numbers of elements agree.
+    """
+    if target.dtype != value.dtype or target.numel() != value.numel():
+        raise MismatchError(f"rank {sender} sent {describe(value)}, where {describe(target)} was expected", [sender])
+    overwrite(target, value if value.shape == target.shape else value.reshape(target.shape))
 
 
-def overwrite(room: torch.Tensor, value: torch.Tensor) -> None:
+def overwrite(target: torch.Tensor, value: torch.Tensor) -> None:
     # Both modes belong to a thread, and this may not be the caller's.
-    with torch.inference_mode(room.is_inference()), torch.no_grad():
-        room.copy_(value)
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        target.copy_(value)
 
 
 def describe(tensor: torch.Tensor) -> str:

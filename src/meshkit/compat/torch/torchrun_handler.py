@@ -26,7 +26,7 @@ _SECRETS = {"token", "token_file", "auth"}
 
 
 class _RoundStore(Store):
-    """Agents only set keys and count, so they can rebuild their store on a master that has restarted."""
+    """The store of one round's agents. They only set keys and count, so they can rebuild it on a restarted master."""
 
     _rewrites = True
 
@@ -38,7 +38,7 @@ def _free_port() -> int:
 
 
 def _run_name(parameters: Any, master: addresses.Address) -> str:
-    """Without --rdzv-id, torchrun calls every job `none`."""
+    """Returns the name under which the agents meet. Without --rdzv-id, torchrun calls every job `none`."""
     if parameters.run_id != "none":
         return str(parameters.run_id)
     if parameters.max_nodes == 1:
@@ -49,21 +49,26 @@ def _run_name(parameters: Any, master: addresses.Address) -> str:
 
 
 def _pass_to_workers(given: Settings) -> None:
-    """They inherit the variables, so that their own meshkit calls use this master too, unless they have another."""
-    if settings.master_in_environment() in (None, given.master):
-        if chosen := [name for name in _SECRETS if given.sources.get(name) == name]:
-            for name in _SECRETS - set(chosen):  # as variables, they would no longer be beaten
-                os.environ.pop(f"MESHKIT_{name.upper()}", None)
-        for name in ("master", *(chosen or _SECRETS), "tls_ca", "tls_cert", "tls_key", "use_proxy"):
-            if name in given.sources:
-                os.environ[f"MESHKIT_{name.upper()}"] = str(getattr(given, name))
+    """Sets the variables by which the workers' own meshkit calls use this master too, unless they have another."""
+    if settings.master_in_environment() not in (None, given.master):
+        return
+    # A secret from --rdzv-conf beats one from a variable. Once it is a variable itself, the others must go.
+    secrets_in_use = {name for name in _SECRETS if given.sources.get(name) == name} or _SECRETS
+    for name in _SECRETS - secrets_in_use:
+        os.environ.pop(f"MESHKIT_{name.upper()}", None)
+    for name in ("master", *secrets_in_use, "tls_ca", "tls_cert", "tls_key", "use_proxy"):
+        if name in given.sources:
+            os.environ[f"MESHKIT_{name.upper()}"] = str(getattr(given, name))
 
 
-class Handler(api.RendezvousHandler):
+class TorchrunHandler(api.RendezvousHandler):
+    """The rendezvous of one torchrun agent. The master forms the rounds, and this only waits for them."""
+
     def __init__(self, parameters: Any) -> None:
         config = {key: value for key, value in parameters.config.items() if not key.startswith(_NOT_OURS)}
         last_call = settings.read("last_call_timeout", config.pop("last_call_timeout", 30), settings.duration_or_zero)
-        self._run_id, self._config = str(parameters.run_id), config
+        self._run_id = str(parameters.run_id)
+        self._config = config
         self._settings = Settings.load({**config, "master": parameters.endpoint})
         if self._settings.master is None:
             raise ConfigError("give the address of a meshkit-master as --rdzv-endpoint=HOST:PORT")
@@ -89,7 +94,8 @@ class Handler(api.RendezvousHandler):
     def next_rendezvous(self) -> api.RendezvousInfo:
         agent, state = self._agent, self._agent.state
         if not state.waiting:
-            state.port, state.waiting = _free_port(), True
+            state.port = _free_port()
+            state.waiting = True
             agent.tell()
         state.round.CopyFrom(self._await_round())
         state.waiting = False
@@ -97,7 +103,8 @@ class Handler(api.RendezvousHandler):
         agent.tell()
         if self._store is not None:
             self._store.close()
-        name, timeout = f"torchrun/{state.round.id:x}", timedelta(seconds=self._join_timeout)
+        name = f"torchrun/{state.round.id:x}"
+        timeout = timedelta(seconds=self._join_timeout)
         self._store = _RoundStore(str(self._settings.master), name, timeout=timeout, **self._config)
         # Node 0 reaches the master by loopback if it is the master's host. That is then the host to dial.
         host = agent.master_host if addresses.is_loopback(state.round.host) else state.round.host
@@ -110,11 +117,14 @@ class Handler(api.RendezvousHandler):
         return min(self._settings.join_timeout or settings.DEFAULT_JOIN_TIMEOUT, 1e9)
 
     def _await_round(self) -> pb.Round:
-        agent, started = self._agent, time.monotonic()
+        """Waits for a round that this agent has not been in yet, and returns it."""
+        agent = self._agent
+        started = time.monotonic()
         warnings = WarningSchedule(self._settings.stall_warning)
         while True:
             agent.changed.clear()
-            status, waited = agent.round_status, time.monotonic() - started
+            status = agent.round_status
+            waited = time.monotonic() - started
             if status.round.id not in (0, agent.state.round.id):
                 return status.round
             if agent.fatal:

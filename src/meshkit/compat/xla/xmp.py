@@ -1,4 +1,4 @@
-"""`xmp.spawn`."""
+"""`xmp.spawn`, which starts a process for each of this host's ordinals."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def spawn(
 
 
 def _outer_launch() -> Launch | None:
-    """That of a launcher that has started several processes like this one."""
+    """Returns the launch of a launcher that has started several processes like this one, if there is one."""
     given = settings.Settings.load({})
     if not (given.world_size or detect(dataclasses.replace(given, master=None)).world_size > 1):
         return None
@@ -70,6 +70,7 @@ def _outer_launch() -> Launch | None:
 
 
 def _variables_of(launch: Launch) -> dict[str, str]:
+    """Returns the variables that describe a launch to a process."""
     values = {
         "RANK": launch.rank,
         "WORLD_SIZE": launch.world_size,
@@ -84,11 +85,13 @@ def _variables_of(launch: Launch) -> dict[str, str]:
 
 
 def _number(parse: Callable[[str], int], *names: str) -> int | None:
+    """Returns the number in the first of the named variables that is set."""
     given = (name for name in names if settings.tidy(os.environ.get(name)))
     return next((settings.read(name, os.environ[name], parse) for name in given), None)
 
 
 def _variables(local: int, count: int, host: int, hosts: int) -> dict[str, str]:
+    """Returns XRT's variables for ordinal `local` of the `count` on one of several hosts."""
     return {
         "XRT_SHARD_ORDINAL": str(host * count + local),
         "XRT_SHARD_LOCAL_ORDINAL": str(local),
@@ -108,6 +111,7 @@ def _run(
     fn: Callable[..., Any],
     *args: Any,
 ) -> None:
+    """Runs `fn` in one ordinal's process, with the variables that make it a rank of the whole world."""
     if hosts > 1:
         for name in _ONE_HOST + _AS_BEFORE:
             os.environ.pop(name, None)

@@ -1,4 +1,4 @@
-"""`hvd.elastic.run`."""
+"""`hvd.elastic.run`, which turns the stretches between a function's commits into the steps of `meshkit.steps`."""
 
 from __future__ import annotations
 
@@ -41,6 +41,11 @@ def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
 
 
 class _Training:
+    """One call of a decorated function.
+
+    It enters and leaves each step's block by hand, since commits come from within.
+    """
+
     def __init__(self, state: ObjectState) -> None:
         self._state = state
         with HorovodErrors():
@@ -55,6 +60,7 @@ class _Training:
         self._has_begun = False
 
     def run(self, function: Callable[[], T]) -> T | None:
+        """Calls `function` until it has returned on all members, and returns its result."""
         result = None
         self._begin()
         while True:
@@ -75,7 +81,9 @@ class _Training:
                 self._begin()
 
     def commit(self, has_returned: bool = False) -> None:
-        pending, is_in_step = self._state._snapshot(), is_step_under_way()
+        """Ends the step and begins the next. Raises HostsUpdatedInterrupt if the members have changed."""
+        pending = self._state._snapshot()
+        is_in_step = is_step_under_way()
         if self._end(None):
             self._last.update(saved=pending, has_returned=has_returned, is_in_step=is_in_step)
             self._state._saved = pending
@@ -91,13 +99,14 @@ class _Training:
             self._step = next(self._steps).__enter__()
 
     def _end(self, error: BaseException | None) -> bool | None:
-        """Returns whether the step has committed, or None if the error is not absorbed."""
+        """Leaves the step's block. Returns whether it has committed, or None if the error is not absorbed."""
         step, self._step = self._step, None
         with HorovodErrors():
-            is_absorbed = step.__exit__(error and type(error), error, None)
+            is_absorbed = step.__exit__(None if error is None else type(error), error, None)
         return step.committed if is_absorbed else None
 
     def _reset(self) -> None:
+        """Puts the state back to the last commit, and after a change of members calls its callbacks."""
         if self._step.regrouped or _job.current is None:
             forget_steps_under_way()
             _job.current = _job.Job(meshkit.init())
