@@ -7,7 +7,7 @@ import pytest
 
 import meshkit
 
-from harness import free_port
+from harness import free_port, heavy
 
 
 def scripts(lab, text, size=2, **variables):
@@ -101,7 +101,7 @@ def test_an_exit_does_not_wait_for_ever_for_a_peer_that_never_comes(lab, flags):
     assert "left while its all_reduce_() at " in str(late.error(meshkit.PeerLostError))
 
 
-@pytest.mark.parametrize("imports_first", [True, False])
+@pytest.mark.parametrize("imports_first", [False, *heavy(True)])
 def test_a_child_forked_before_the_first_call_does_not_take_the_rank(lab, imports_first):
     script = lab.script(f"""
         import os, sys

@@ -1,6 +1,7 @@
 """meshkit leaves its host process as it found it."""
 
 import asyncio
+import atexit
 import gc
 import multiprocessing
 import os
@@ -30,7 +31,7 @@ def test_importing_starts_nothing_and_loads_nothing(lab):
         assert all(getattr(meshkit, name) for name in meshkit.__all__) and dir(meshkit) == sorted(meshkit.__all__)
         assert not {"torch", "grpc"} & set(sys.modules)
     """)
-    lab.start([sys.executable, script]).succeed()
+    lab.start([sys.executable, script], BATCH_SIZE=8, LORA_RANK=4, UV_INDEX="x").succeed()
 
 
 @pytest.mark.parametrize("fate", ["up", "killed", "frozen"])
@@ -61,10 +62,12 @@ def test_every_way_of_exiting_is_prompt_and_quiet(lab, flags, fate):
     assert ranks[2].stderr.startswith("Traceback") and ranks[2].stderr.endswith("ValueError: the script's own\n")
 
 
-def test_an_exit_waits_for_async_calls(lab):
+def test_an_exit_waits_for_async_calls(lab, flags):
     def work(rank):
         meshkit.barrier()
-        time.sleep(rank)
+        if rank:
+            flags.wait("exiting")
+        atexit.register(flags.set, "exiting")
         future = meshkit.all_reduce_(np.ones(1_000_000), async_op=True)
         return rank and future.result()[0]
 
@@ -72,7 +75,7 @@ def test_an_exit_waits_for_async_calls(lab):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("epochs", [4, *heavy(100)])
+@pytest.mark.parametrize("epochs", [2, *heavy(100)])
 def test_data_loaders_and_subprocesses_while_heartbeats_flow(lab, epochs):
     def work(rank):
         import warnings
@@ -104,7 +107,7 @@ def test_many_forks_are_silent_and_harmless(lab, forks):
     assert [(rank.value(), rank.stderr) for rank in ranks] == [(None, "")] * 2
 
 
-@pytest.mark.parametrize("used_before", ["never", "after the join", "before the join"])
+@pytest.mark.parametrize("used_before", ["before the join", *heavy("never", "after the join")])
 def test_the_scripts_own_grpc_works_in_a_forked_child(lab, used_before):
     address, method = lab.master().address, "/meshkit.v1.Master/Attend"
 
@@ -175,7 +178,7 @@ def test_a_forked_child_does_not_hide_its_parents_death(lab, flags, transport):
     assert survivor.ended_at - killed_at < 2
 
 
-@pytest.mark.parametrize("transport", ["auto", "tcp", "relay"])
+@pytest.mark.parametrize("transport", ["auto", *heavy("tcp", "relay")])
 def test_shutdown_and_dropped_groups_leave_no_descriptor_thread_or_mapping(lab, transport):
     def work(rank):
         def resources():

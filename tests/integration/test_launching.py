@@ -1,6 +1,7 @@
 """A script needs no service, whatever starts it."""
 
 import os
+import runpy
 import signal
 import sys
 import time
@@ -9,7 +10,7 @@ import pytest
 
 import meshkit
 
-from harness import BIN, free_port, until
+from harness import BIN, free_port, heavy, until
 
 REPORT = """
     import sys, meshkit
@@ -66,7 +67,7 @@ def test_meshkit_run_uses_a_master_that_is_named(lab):
     assert "formed, with 2 ranks" in master.stderr
 
 
-def test_meshkit_run_gives_the_first_failures_code_even_if_a_bystander_exits_sooner(lab):
+def test_meshkit_run_gives_the_first_failures_code_even_if_a_secondary_one_comes_sooner(lab):
     launcher = run(lab, 3, """
         import atexit, sys, time, meshkit
         if meshkit.rank() == 1:
@@ -81,7 +82,7 @@ def test_meshkit_run_gives_the_first_failures_code_even_if_a_bystander_exits_soo
     assert lab.living() == []
 
 
-@pytest.mark.parametrize(("leaver", "code", "flags"), [(1, 0, []), (0, 0, []), (1, 7, ["--keep-going"])])
+@pytest.mark.parametrize(("leaver", "code", "flags"), [(0, 0, []), *heavy((1, 0, [])), (1, 7, ["--keep-going"])])
 def test_a_rank_that_ends_before_its_first_call_is_named(lab, leaver, code, flags):
     script = f"import sys, meshkit; sys.exit({code}) if meshkit.rank() == {leaver} else meshkit.all_reduce(1)"
     launcher = run(lab, 3, script, flags=flags)
@@ -246,9 +247,15 @@ def test_torchrun_restarts_past_the_old_attempts_keys(lab):
 
 @pytest.mark.parametrize("order", ["first", "second"])
 def test_hand_set_variables_beside_the_scripts_own_process_group(lab, order):
-    command, port = [sys.executable, lab.script(BESIDE_TORCH), order], free_port()
-    shared = {"WORLD_SIZE": 2, "MASTER_ADDR": "localhost", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [lab.start(command, RANK=rank, **shared) for rank in range(2)]
+    script = lab.script(BESIDE_TORCH)
+
+    def work(rank):
+        import torch  # noqa: F401 (so that the rank is forked from a process that has it already)
+
+        sys.argv.append(order)
+        runpy.run_path(str(script))
+
+    ranks = lab.ranks(work, 2, MASTER_ADDR="localhost", GLOO_SOCKET_IFNAME="lo")
     assert [rank.succeed() for rank in ranks] == ["4.0\n"] * 2
 
 

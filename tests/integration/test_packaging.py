@@ -99,7 +99,7 @@ def test_the_main_tests_with_the_oldest_and_the_newest(version, pins):
 @pytest.mark.parametrize(
     ("pins", "names"),
     [
-        (["torch==2.1.2", "numpy<2"], "codec containers launching horovod xla"),
+        (["torch==2.1.2", "numpy<2"], "codec containers launching horovod xla xla_alone"),
         (["torch==2.9.0"], "torch_backend torchrun"),
         (["torch==2.14.1"], "codec launching torch_backend torch_backend_jobs store torchrun horovod_optimizer"),
     ],

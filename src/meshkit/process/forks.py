@@ -16,9 +16,12 @@ from meshkit.process import procfs
 
 HOLDER_VARIABLE = "_MESHKIT_HOLDER"
 # Matches the name of every variable that gives a process its rank, or tells which launcher has.
+# It matches nothing else, so that a process which is no rank keeps its environment as it is.
 RANK_VARIABLE = re.compile(
-    r"\w*(RANK|RANKID|PROCID|ORDINAL|_INDEX|_SIZE|_NUM_(TASKS|NODES|WORKER)|_RUN_(ID|DIRECTORY))"
-    r"|PMI_ID|SM_HOSTS|SM_CURRENT_HOST"
+    r"(MESHKIT_|LOCAL_)?(RANK|WORLD_SIZE)|NODE_RANK|TORCHELASTIC_RUN_ID|_MESHKIT_RUN_DIRECTORY"
+    r"|(HOROVOD|PMI|JSM_NAMESPACE|(OMPI|MV2|MVP)_COMM_WORLD)_(RANK|SIZE)|PMI_ID|PALS_RANKID"
+    r"|SLURM_(PROCID|STEP_NUM_TASKS)|FLUX_(TASK_RANK|JOB_SIZE)|XRT_SHARD_(ORDINAL|WORLD_SIZE)|DMLC_NUM_WORKER"
+    r"|JOB_COMPLETION_INDEX|LWS_(WORKER_INDEX|GROUP_SIZE)|AWS_BATCH_JOB_(NODE_INDEX|NUM_NODES)|SM_(HOSTS|CURRENT_HOST)"
 )
 
 

@@ -85,6 +85,7 @@ class Twins:
     """A model that trains on this rank's shard, and a copy that trains on all shards without meshkit."""
 
     def __init__(self, hvd, torch, make_optimizer=None, bucket_bytes=64, **options):
+        from meshkit.compat.horovod.torch import _buckets
 
         self.hvd, self.torch = hvd, torch
         torch.manual_seed(0)

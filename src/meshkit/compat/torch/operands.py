@@ -41,7 +41,7 @@ def detached(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def alike(tensors: Any) -> list[torch.Tensor]:
-    """Returns a list of one tensor, or of several of one dtype and shape, which each stand for a device of this rank."""
+    """Returns a list of one tensor, or of several of one dtype and shape that stand for this rank's devices."""
     found = listed(tensors)
     if len(found) != 1 and len({(tensor.dtype, tensor.shape, tensor.layout) for tensor in found}) != 1:
         raise ConfigError(
