@@ -200,9 +200,8 @@ def test_shutdown_and_dropped_groups_leave_no_descriptor_thread_or_mapping(lab, 
 
         gc.disable()
         use(meshkit.init()), meshkit.shutdown()  # gRPC keeps a few descriptors from its first use on
-        time.sleep(0.5)
+        until(lambda: resources()[1:] == (1, 0) and not psutil.Process().net_connections(), "the first job's end", 5)
         before = resources()
-        assert before[1:] == (1, 0)
         for _ in range(3):
             use(meshkit.init()), meshkit.shutdown()
             use(meshkit.connect())
