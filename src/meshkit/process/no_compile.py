@@ -39,8 +39,7 @@ def no_compile(function: F) -> F:
             return _disable(function)(*args, **kwargs)
         return function(*args, **kwargs)
 
-    _wrapper_code.add(wrapper.__code__)
-    return cast(F, _mark_disabled(wrapper))
+    return cast(F, _registered(wrapper))
 
 
 def no_compile_with_group(method: Callable[..., Any], get_group: Callable[[Any], Any]) -> Any:
@@ -63,6 +62,11 @@ def no_compile_with_group(method: Callable[..., Any], get_group: Callable[[Any],
     signature = inspect.signature(method)
     without_self = list(signature.parameters.values())[1:]
     wrapper.__signature__ = signature.replace(parameters=without_self)  # type: ignore[attr-defined]
+    return _registered(wrapper)
+
+
+def _registered(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """Notes a wrapper's code for the compiler to skip, and returns the wrapper, marked as disabled."""
     _wrapper_code.add(wrapper.__code__)
     return _mark_disabled(wrapper)
 
