@@ -337,17 +337,10 @@ class Group:
     @no_compile
     def close(self) -> None:
         """Frees the group. For one from `init` or `connect`, this rank leaves the job. Repeatable."""
-        client = self._communicator.client
-        error = as_failure(sys.exc_info()[1])
-        if error is None or not (self._owns_job and client):
+        if (error := as_failure(sys.exc_info()[1])) is None:
             close_group(self, None)
-            return
-        # Python shows the same exception in a `finally` that it passes through and in an `except` that handles it.
-        # So a rank that leaves serves both: it finishes its async calls, and then tells its peers of the exception.
-        try:
-            client.finish_async_calls()
-        finally:
-            close_group(self, error)
+        else:
+            _close_beside_exception(self, error)
 
     def __enter__(self) -> Group:
         return self
@@ -421,6 +414,23 @@ def close_group(group: Group, error: BaseException | None) -> None:
         close_group(replicas, error)
     communicator.close()
     group._finalizer.detach()
+
+
+def _close_beside_exception(group: Group, error: BaseException) -> None:
+    """Closes a group within a `finally` or an `except`, which Python does not tell apart.
+
+    The script may yet go on, so the async calls are finished. Or it may fail, so the peers are told of the exception.
+    """
+    communicator = group._communicator
+    if group._owns_job and communicator.client:
+        try:
+            communicator.client.finish_async_calls()
+        finally:
+            close_group(group, error)
+    else:  # the job goes on, and if this rank does fail, its goodbye will say so
+        communicator.queue.drain()
+        communicator.state.close(cause=describe_ending(error))
+        close_group(group, None)
 
 
 def gather_metadata(group: Group, verb: str, value: Any) -> list[Any]:

@@ -233,10 +233,10 @@ class GroupState:
         cause = f"gave up the step: {describe_exception(failure)}" if failure else "has turned to the next view"
         self._break(MeshError("the job is regrouping"), _Departure.FAILED, [self.own], cause, moves_on=not failure)
 
-    def close(self, why: str = "this group has been closed") -> None:
-        """Closes the group, and announces that this rank has finished with it."""
+    def close(self, why: str = "this group has been closed", cause: str = "closed the group") -> None:
+        """Closes the group, and announces that this rank has finished with it. The peers read `cause`."""
         if not self.closed:
-            self._announce(self._departure(_Departure.FINISHED, [self.own], "closed the group"))
+            self._announce(self._departure(_Departure.FINISHED, [self.own], cause))
             self.end(MeshError(why))
 
     def end(self, error: MeshError) -> None:
