@@ -116,7 +116,7 @@ _HOMES = {
     "Group": "group",
     "spawn": "launch.spawning",
     "steps": "elastic.iterator",
-    "watch": "watching.starting",
+    "watch": "watching.torch.starting",
 }
 
 if not _typing.TYPE_CHECKING:
