@@ -1,4 +1,11 @@
-"""Runs schedules: moves their pieces over the links, to and from any number of peers at once."""
+"""Runs schedules: moves their pieces over the links, to and from any number of peers at once.
+
+A round has a `_Sender` for each peer that it sends to, and a `_Receiver` for each that it receives from. One loop asks
+each in turn to move what it can without blocking, and yields the links to wait for when none could. So no order of
+sends and receives can deadlock, and nothing here sleeps or knows of deadlines.
+
+A link that ends raises nothing here. The call waits instead, until the client's watchdog aborts it with the cause.
+"""
 
 from __future__ import annotations
 
@@ -27,16 +34,18 @@ Piece = tuple[memoryview, Operands | None, Sequence[int]]
 
 # Goes ahead of a call's bulk data on each link, so that no rank can take another call's bytes for its own.
 _CALL_NUMBER = struct.Struct(f"<4sQ{ALIGN - 12}x")
-_UNOPENED, _AS_IT_IS = LinkPath.UNOPENED, contextlib.nullcontext()
+_UNOPENED = LinkPath.UNOPENED
+_NO_CHANGE = contextlib.nullcontext()
 _NO_PIECES: Iterator[memoryview] = iter(())
 
 
 def garbled(peer: int, what: str) -> PeerLostError:
+    """Returns the error for bytes that no rank of this release would send."""
     return PeerLostError(f"rank {peer} broke the protocol: {what}. Do all ranks run the same meshkit?", [peer])
 
 
 def await_verdict(member: int) -> Steps[NoReturn]:
-    """A link has ended. Its peer may be a victim too, so it is for the watchdog to name the cause."""
+    """Waits for the watchdog to abort a call whose link has ended. The peer may be a victim too, and not the cause."""
     closed = (Until(bool, member, LinkPath.CLOSED),)
     while True:
         yield closed
@@ -48,18 +57,25 @@ class _Sender:
     __slots__ = ("_channel", "_own", "forwarded", "link", "peer", "piece", "prefix")
 
     def __init__(self, channel: Channel, peer: int, pieces: Iterator[memoryview], prefix: bytes = b"") -> None:
-        self.peer, self._channel, self._own, self.prefix = peer, channel, pieces, prefix
+        self.peer = peer
+        self.prefix = prefix
+        self._channel = channel
+        self._own = pieces
         self.forwarded: list[memoryview] = []
         self.piece: memoryview | None = None
         # Also without a piece to send, what was written before must be flushed.
         self.link = channel.senders.get(peer)
 
     def move(self) -> int:
-        piece = self.piece or next(self._own, None) or (self.forwarded.pop(0) if self.forwarded else None)
+        """Sends what the link takes now, and returns that number of bytes."""
+        piece = self.piece or next(self._own, None)
         if piece is None:
-            return 0
-        if (link := self.link) is None or link.path is _UNOPENED:
-            self.link = link = self._channel.sender(self.peer)
+            if not self.forwarded:
+                return 0
+            piece = self.forwarded.pop(0)
+        link = self.link
+        if link is None or link.path is _UNOPENED:
+            link = self.link = self._channel.sender(self.peer)
         if self.prefix:
             self.prefix = self.prefix[link.write(memoryview(self.prefix)) :]
         count = 0 if self.prefix else link.write(piece)
@@ -68,43 +84,54 @@ class _Sender:
 
 
 class _Receiver:
-    """Expects a `prefix` ahead of its first piece."""
+    """Receives pieces from one peer, and hands on those to be forwarded. It expects a `prefix` ahead of the first."""
 
     __slots__ = ("_channel", "_filled", "_pieces", "_senders", "link", "peer", "piece", "prefix")
 
     def __init__(
         self, channel: Channel, peer: int, pieces: Iterator[Piece], senders: Mapping[int, _Sender], prefix: bytes = b""
     ) -> None:
-        self.peer, self._channel, self._pieces, self._senders, self.prefix = peer, channel, pieces, senders, prefix
-        self.piece, self._filled = next(pieces, None), 0
+        self.peer = peer
+        self.prefix = prefix
+        self._channel = channel
+        self._pieces = pieces
+        self._senders = senders
+        self.piece = next(pieces, None)
+        self._filled = 0
         self.link = channel.receivers.get(peer)
 
     def move(self) -> int:
+        """Receives what has arrived of the present piece, and returns that number of bytes."""
         if self.piece is None:
             return 0
-        if (link := self.link) is None or link.path is _UNOPENED:
-            self.link = link = self._channel.receiver(self.peer)
+        link = self.link
+        if link is None or link.path is _UNOPENED:
+            link = self.link = self._channel.receiver(self.peer)
         if self.prefix:
-            if (arrived := link.peek(ALIGN)) is None:
+            arrived = link.peek(ALIGN)
+            if arrived is None:
                 return 0
             if arrived.tobytes() != self.prefix:
                 raise garbled(self.peer, f"what it sent is not the data of call {_CALL_NUMBER.unpack(self.prefix)[1]}")
             link.advance(ALIGN)
             self.prefix = b""
-        (memory, operands, forward), filled = self.piece, self._filled
+        memory, operands, forward = self.piece
+        filled = self._filled
         if operands is None:
             count = link.read_into(memory[filled:] if filled else memory)
         else:
             count = _reduce(link, operands, filled, len(memory))
         self._filled += count
         if self._filled == len(memory):
-            self.piece, self._filled = next(self._pieces, None), 0
+            self.piece = next(self._pieces, None)
+            self._filled = 0
             for peer in forward:
                 self._senders[peer].forwarded.append(memory)
         return count
 
 
 def _reduce(link: ReceiveLink, operands: Operands, filled: int, size: int) -> int:
+    """Combines what has arrived of a piece with this rank's part, and returns that number of bytes."""
     arrived = link.peek(size - filled)
     if arrived is None:
         return 0
@@ -119,7 +146,7 @@ def _reduce(link: ReceiveLink, operands: Operands, filled: int, size: int) -> in
 
 
 def _progress(call: Call, senders: Collection[_Sender], receivers: list[_Receiver], may_poll: bool) -> Steps[None]:
-    """No piece is empty.
+    """Moves all the pieces of one round, of which none may be empty.
 
     An iterator of pieces is advanced only when its last is done, and an incoming one before that is forwarded.
     So a generator may reuse memory, or finish a piece off, after each `yield`.
@@ -128,12 +155,12 @@ def _progress(call: Call, senders: Collection[_Sender], receivers: list[_Receive
     if scope.settings.progress and not call.meter:
         call.meter = ProgressMeter(call)
     state, meter = scope.state, call.meter
-    flows: tuple[_Sender | _Receiver, ...] = (*senders, *receivers)
+    ends: tuple[_Sender | _Receiver, ...] = (*senders, *receivers)
     try:
         while not (state.error and (refusal := state.refusal())):
             moved = 0
-            for flow in flows:
-                moved += flow.move()
+            for end in ends:
+                moved += end.move()
             if moved:
                 if meter:
                     meter(moved)
@@ -152,16 +179,17 @@ def _progress(call: Call, senders: Collection[_Sender], receivers: list[_Receive
         raise refusal
     except LinkClosedError:
         pass
-    yield from await_verdict(scope.channel.members[flow.peer])
+    yield from await_verdict(scope.channel.members[end.peer])
 
 
 def transfer(
     call: Call, target: int | None, rest: list[memoryview], source: int | None, pieces: Iterator[Piece]
 ) -> Steps[None]:
-    """For frames, which have no number ahead of them. Either end may be None."""
+    """Sends the rest of a frame, and receives one. Frames have no prefix, and either peer may be None."""
     channel = call.scope.channel
     senders = [] if target is None else [_Sender(channel, target, iter(rest))]
-    return _progress(call, senders, [] if source is None else [_Receiver(channel, source, pieces, {})], may_poll=False)
+    receivers = [] if source is None else [_Receiver(channel, source, pieces, {})]
+    return _progress(call, senders, receivers, may_poll=False)
 
 
 class Executor:
@@ -169,12 +197,16 @@ class Executor:
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        # By peer, where it is no longer all of the call's number: what is still to be sent of that, or to arrive.
+        # For each peer that an earlier round had: what is still to be sent of the prefix, and to arrive of it.
         self._unsent: dict[int, bytes] = {}
         self._unseen: dict[int, bytes] = {}
 
+    def sharing_the_gil(self) -> contextlib.AbstractContextManager[None]:
+        """Returns the context in which to move bulk data, so that a busy script cannot starve a worker's call."""
+        return _NO_CHANGE if self._call.inline else short_switch_interval()
+
     def meet(self, shared_slots: SharedSlots, moved: int) -> Steps[None]:
-        """Returns once all ranks have come as far. This one has moved so many bytes since they last met."""
+        """Waits at a barrier in the shared slots. `moved` is the bytes since the last one, for the progress meter."""
         call, scope = self._call, self._call.scope
         if call.inline and interrupts.handler_may_call():
             yield ()
@@ -200,7 +232,7 @@ class Executor:
         incoming: Callable[[list[Any]], Iterator[Piece]],
         copy: Callable[[range], None] = lambda chunks: None,
     ) -> Steps[None]:
-        """The functions give the pieces for a round's steps with one peer."""
+        """Runs a schedule. `outgoing` and `incoming` give the pieces for a round's steps with one peer."""
         call, unsent, unseen = self._call, self._unsent, self._unseen
         # While bulk data moves, a handler's own call can follow it only if another thread moves it.
         if not (unsent or unseen) and call.inline and interrupts.handler_may_call():
@@ -216,7 +248,7 @@ class Executor:
                 )
             for peer, steps in round_.sources.items():
                 receivers.append(_Receiver(channel, peer, incoming(steps), senders, unseen.get(peer, number)))
-            with _AS_IT_IS if call.inline else short_switch_interval():
+            with self.sharing_the_gil():
                 yield from _progress(call, senders.values(), receivers, may_poll=True)
             for sender in senders.values():
                 unsent[sender.peer] = sender.prefix

@@ -20,7 +20,8 @@ def exchange(call: Call, target: int | None, body: bytes, source: int | None, li
     """
     scope = call.scope
     channel = scope.channel
-    if target is not None and not (sender := channel.senders.get(target) or channel.sender(target)).put(body):
+    sender = None if target is None else channel.senders.get(target) or channel.sender(target)
+    if sender and not sender.put(body):
         if len(body) > _COPIED:
             start = FRAME_HEADER.pack(len(body)) + body[:_BODY_AT_START]
             return _in_pieces(call, target, [memoryview(start), memoryview(body)[_BODY_AT_START:]], source, limit)
@@ -38,6 +39,7 @@ def exchange(call: Call, target: int | None, body: bytes, source: int | None, li
 
 
 def exchanged(call: Call, target: int | None, body: bytes, source: int | None, limit: int) -> Steps[bytes]:
+    """Does what `exchange` does, always as steps."""
     frame = exchange(call, target, body, source, limit)
     return frame if isinstance(frame, bytes) else (yield from frame)
 
@@ -54,6 +56,7 @@ def _in_pieces(call: Call, target: int | None, rest: list[memoryview], source: i
 
 
 def _read_frame(frames: list[bytes], source: int, limit: int) -> Iterator[Piece]:
+    """Yields the pieces of one frame: its start with the length, and then the rest. Its body goes into `frames`."""
     frame = bytearray(ALIGN)
     yield memoryview(frame), None, ()
     (size,) = FRAME_HEADER.unpack_from(frame)

@@ -47,7 +47,8 @@ class ArrayReducer:
         """Gives every rank all the results: in shared memory if it can, and else by each window's best schedule."""
         topology, staging = self._topology, StagingBuffer(self._arithmetic)
         if self._shared_slots:
-            yield from self._all_reduce_in_slots(self._shared_slots, pairs)
+            with self._executor.sharing_the_gil():
+                yield from self._all_reduce_in_slots(self._shared_slots, pairs)
             return
         if self._arithmetic.is_narrow:
             yield from self._all_reduce_narrow(pairs)
