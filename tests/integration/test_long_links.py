@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 import meshkit
-from integration.test_verbs import DTYPES, REFERENCES, random_program
+from integration.collectives.test_verbs import DTYPES, REFERENCES, random_program
 
 from harness import heavy, until
 

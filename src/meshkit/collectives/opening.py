@@ -171,7 +171,8 @@ def error_from(report: Any, ranks: Sequence[int], call: str) -> MeshError:
 
 def _share_entries(call: Call, arguments: str | None, body: Any) -> Steps[tuple[list[Signature], list[Any]]]:
     """Returns every rank's signature and body, whatever they say."""
-    yield from begin(call)
+    if call.scope.rounds.slots or (call.phase is PREPARING and not call.try_open()):  # most calls save the generator
+        yield from begin(call)
     tag = call.tag if call.scope.settings.check_tags else ""
     if arguments is None:  # the tag may be what was wrong
         tag = None

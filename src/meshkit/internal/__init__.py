@@ -4,6 +4,7 @@ They import nothing else of the core, and `make lint` checks that. It is no part
 """
 
 from meshkit.core.unread import accept_losses
+from meshkit.elastic.step import Step
 from meshkit.elastic.tries import Weight, current_try, latest_try, part_of
 from meshkit.group import planned_all_reduce
 from meshkit.internal.calls import (
@@ -42,6 +43,7 @@ from meshkit.world import default_group, has_joined
 __all__ = [
     "TRUNCATED_MEAN",
     "WRAPPING_SUM",
+    "Step",
     "Weight",
     "abort",
     "accept_losses",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +14,6 @@ from meshkit import internal
 from meshkit.compat.torch.batches import Batches, Request
 from meshkit.errors import ConfigError
 from meshkit.settings import whole_number
-
-if TYPE_CHECKING:
-    from meshkit.elastic.step import Step
 
 _BY_STEP = "index a StepLoader with a step of meshkit.steps(), as in `x, y = loader[step]`"
 
@@ -82,7 +79,7 @@ class StepLoader:
         raise ConfigError(f"a StepLoader has no position of its own: {_BY_STEP}")
 
     @internal.no_compile
-    def __getitem__(self, step: Step) -> Any:
+    def __getitem__(self, step: internal.Step) -> Any:
         """Returns this rank's part of the step's batch. It has no rows if there are more ranks than samples."""
         if not hasattr(step, "_try"):
             raise ConfigError(f"{step!r:.100} is no step: {_BY_STEP}")

@@ -134,6 +134,7 @@ def test_neither_a_plan_nor_a_container_changes_a_bit_where_the_order_counts(poo
         numbers = dict(zip(map(str, range(60 if not tiny else 3)), uneven(rank, 60, "f8").tolist(), strict=False))
         for value in (numbers, numbers["0"], np.float32(numbers["1"])):
             assert_same(planned.all_reduce(value), general.all_reduce(value))
+            assert_same(planned.mesh_reduce("", value, meshkit.MEAN), general.mesh_reduce("", value, meshkit.MEAN))
         assert most_plans > 20 and not verbs_plans(general)
         return planned.all_reduce(uneven(rank, 15, "f4"))
 

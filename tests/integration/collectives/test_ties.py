@@ -22,7 +22,7 @@ def tied_in_every_way(rank, length):
 
 def test_a_broadcast_gives_the_roots_values_or_raises_on_every_rank(pool):
     def check(group):
-        from integration.test_ties import tied_in_every_way
+        from integration.collectives.test_ties import tied_in_every_way
 
         rank, outcomes = group.rank(), []
         for length, roots, others in itertools.product((1, 5000), range(5), range(5)):

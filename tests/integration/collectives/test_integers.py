@@ -7,8 +7,8 @@ import pytest
 from values.test_integers import DTYPES, OPS, draw, exactly
 
 import meshkit
+from integration.collectives.test_plans import regrouped
 from integration.compat.test_horovod import on_ranks
-from integration.test_plans import regrouped
 
 
 @pytest.mark.parametrize(("size", "transport", "hosts"), [(2, "auto", None), (3, "auto", None), (4, "tcp", "abab")])

@@ -7,7 +7,7 @@ import pytest
 
 import meshkit
 
-from harness import peak_memory
+from harness import heavy, peak_memory
 
 MIB = 1 << 20
 
@@ -19,7 +19,7 @@ def pattern(size, rank):
 
 @pytest.mark.parametrize(
     ("size", "each"),
-    [(2, 5_602_816), (2, 13_266_904), (2, 302_809_448), (8, MIB), pytest.param(4, 256 * MIB, marks=pytest.mark.heavy)],
+    [(2, 5_602_816), (2, 13_266_904), (8, MIB), *heavy((2, 302_809_448), (4, 256 * MIB))],
 )
 def test_the_reported_sizes_pass_and_the_master_stays_small(lab, size, each):
     def work(rank):

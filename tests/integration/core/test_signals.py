@@ -128,7 +128,7 @@ def test_an_exception_at_any_point_arrives_as_itself_and_all_ranks_agree_on_the_
     pool, name, transport, has_handler
 ):
     def check(world):
-        from integration.test_signals import VERBS
+        from integration.core.test_signals import VERBS
 
         def interrupted(group, injector):
             alarm, communicator = Alarm(errno.EAGAIN, "my watchdog"), group._communicator
@@ -159,7 +159,7 @@ def test_an_exception_at_any_point_arrives_as_itself_and_all_ranks_agree_on_the_
 @pytest.mark.parametrize(("name", "transport", "has_handler"), cases(("a replayed number", "auto", False)))
 def test_a_call_from_a_handler_at_any_point_works_or_says_why_not(pool, name, transport, has_handler):
     def check(world):
-        from integration.test_signals import VERBS
+        from integration.core.test_signals import VERBS
 
         outcomes = []
 

@@ -1,3 +1,5 @@
+"""`assert_same` names the ranks and the parts that differ."""
+
 import threading
 
 import numpy as np

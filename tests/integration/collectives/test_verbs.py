@@ -16,11 +16,20 @@ from harness import heavy, transports
 from samples import assert_same
 
 LINKS = {"auto": "shm", "tcp": "tcp", "relay": "relay"}
+# Each transport with the usual sizes and with tiny ones. The heavy target has all other combinations.
+QUICK = {(1, "auto", False), (1, "auto", True), (3, "auto", True), (3, "tcp", True), (2, "relay", True)}
+QUICK |= {(2, transport, False) for transport in LINKS}
 
 
-@pytest.mark.parametrize("tiny", [False, True], ids=["usual", "tiny"])
-@pytest.mark.parametrize("transport", LINKS)
-@pytest.mark.parametrize("size", [1, 2, 3, *heavy(5, 8)])
+@pytest.mark.parametrize(
+    ("size", "transport", "tiny"),
+    [
+        pytest.param(size, transport, tiny, marks=[] if (size, transport, tiny) in QUICK else [pytest.mark.heavy])
+        for size in (1, 2, 3, 5, 8)
+        for transport in LINKS
+        for tiny in (False, True)
+    ],
+)
 def test_every_value_through_every_verb(pool, size, transport, tiny):
     def check(group):
         rank, last = group.rank(), size - 1
@@ -108,10 +117,10 @@ def holds_the_result(parts, op):
 @pytest.mark.parametrize(
     ("size", "form"),
     [
-        *((size, "plain") for size in range(1, 5)),
+        *((size, "plain") for size in (1, 2, 4)),
         (3, "flows"),
         (2, "portable"),
-        *heavy(*((size, "plain") for size in range(5, 10)), (2, "flows"), (5, "flows"), (5, "portable")),
+        *heavy(*((size, "plain") for size in (3, *range(5, 10))), (2, "flows"), (5, "flows"), (5, "portable")),
     ],
 )
 @given(st.lists(leaves, min_size=1, max_size=4), st.sampled_from(list(REFERENCES)), st.integers(0, 8))
@@ -191,7 +200,7 @@ def test_rooted_verbs_from_every_root(pool, size):
     pool.run(size, check, tiny=True)
 
 
-@pytest.mark.parametrize("length", [5, 3000, 400_000, 3_000_000])
+@pytest.mark.parametrize("length", [5, 3000, 400_000, *heavy(3_000_000)])
 def test_reductions_have_the_same_bits_on_every_rank_and_run(pool, length):
     def digest(group):
         noise = np.random.default_rng(group.rank()).standard_normal(length, np.float32)

@@ -150,7 +150,7 @@ BAD_CALLS = {
 @pytest.mark.parametrize("case", BAD_CALLS)
 def test_one_ranks_bad_input_releases_the_others_and_the_group_goes_on(pool, case):
     def check(group):
-        from integration import test_disagreement
+        from integration.collectives import test_disagreement
 
         call = test_disagreement.BAD_CALLS[case][0]
         error = failure_of(lambda: call(group, group.rank() == 1))

@@ -46,7 +46,7 @@ def test_every_verb_raises_in_the_backward_pass_unless_there_was_no_graph(pool, 
     def check(group):
         import torch
 
-        from integration.test_graphs import VERBS
+        from integration.collectives.test_graphs import VERBS
 
         weight = torch.ones(length, requires_grad=True)
         for name, verb in [*VERBS.items(), ("torch.cat", lambda group, x: group.mesh_reduce("", x, torch.cat))]:
