@@ -262,6 +262,7 @@ def test_newcomers_fill_up_to_min_size_and_spares_wait_for_room(lab, flags, is_s
 
     master = lab.master() if is_standalone else None
     variables = {"MASTER_PORT": free_port(), "MESHKIT_STALL_WARNING": 0.6, "MESHKIT_JOB": "job"}
+    variables["MESHKIT_LIVENESS_TIMEOUT"] = 4  # a new master grants its first lease only after that long
 
     def start(name, function=work):
         return lab.ranks(lambda rank: function(name), 2, master, only=[int(name == 1)], **variables)[0]

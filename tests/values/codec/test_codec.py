@@ -20,7 +20,7 @@ import meshkit
 from meshkit.values.blocks import Placeholder, Spec
 from meshkit.values.codec.decode import decode
 from meshkit.values.codec.encode import encode
-from meshkit.values.codec.nodes import Node
+from meshkit.values.codec.nodes import NodeType
 from meshkit.values.libraries import standard
 
 import samples
@@ -38,7 +38,7 @@ def treespec(node, *parts):
 
 def class_node(module, name):
     reference = msgpack.packb([module, name, ["class", [], []], None, ["builtins", "object", 1], False])
-    return [msgpack.ExtType(int(Node.CLASS), b""), reference]
+    return [msgpack.ExtType(int(NodeType.CLASS), b""), reference]
 
 
 @pytest.mark.parametrize("make", [samples.plain_values, samples.numpy_values, samples.torch_values])
@@ -198,8 +198,8 @@ def test_a_receiver_imports_nothing_and_builds_only_data_classes(monkeypatch):
         ("subprocess", "Popen", "not a data class"),
     ]:
         for data in (
-            treespec(Node.INSTANCE, class_node(module, name), None, {}, []),
-            treespec(Node.INSTANCES, b"\0", [], class_node(module, name), [], [{}]),
+            treespec(NodeType.INSTANCE, class_node(module, name), None, {}, []),
+            treespec(NodeType.INSTANCES, b"\0", [], class_node(module, name), [], [{}]),
         ):
             with pytest.raises(meshkit.PayloadError, match=words):
                 decode(data, [], allow_pickle=False)
@@ -208,7 +208,7 @@ def test_a_receiver_imports_nothing_and_builds_only_data_classes(monkeypatch):
 
 def test_received_bytes_never_become_pointers():
     with pytest.raises(meshkit.PayloadError):
-        decode(treespec(Node.ARRAY_0D, "|O", b"\1" * 8), [], False)
+        decode(treespec(NodeType.ARRAY_0D, "|O", b"\1" * 8), [], False)
     slot = Placeholder(Spec(0, ("fields", (("a", "|O", 0),), 8, False), 8, (1,)), 0)
     assert slot.receive_buffer().dtype == np.uint8
     with pytest.raises(meshkit.PayloadError):
@@ -235,8 +235,8 @@ hostile_trees = st.recursive(
     words | st.sampled_from([0, 1, -1, 2**31, 2**62, None, b"", b"12345678", 1.5]),
     lambda inner: st.builds(
         lambda head, rest: [*head, *rest],
-        st.sampled_from([[], *([msgpack.ExtType(int(node), b"")] for node in Node if node > 1)])
-        | st.sampled_from([[msgpack.ExtType(int(Node.STANDARD), b""), name] for name in standard.BY_NAME]),
+        st.sampled_from([[], *([msgpack.ExtType(int(node), b"")] for node in NodeType if node > 1)])
+        | st.sampled_from([[msgpack.ExtType(int(NodeType.STANDARD), b""), name] for name in standard.BY_NAME]),
         st.lists(inner, max_size=4),
     ),
     max_leaves=12,
@@ -256,25 +256,25 @@ def test_the_decoder_survives_damaged_and_invented_treespecs(seed, damage, tree)
     decode_within_bounds(msgpack.packb(tree) + b"\0")
 
 
-HUGE_RANGE = [msgpack.ExtType(int(Node.STANDARD), b""), "range", 0, 10**9, 1]
-EMPTY_ARRAY = [msgpack.ExtType(int(Node.OBJECT_ARRAY), b""), "|O", [0], []]
+HUGE_RANGE = [msgpack.ExtType(int(NodeType.STANDARD), b""), "range", 0, 10**9, 1]
+EMPTY_ARRAY = [msgpack.ExtType(int(NodeType.OBJECT_ARRAY), b""), "|O", [0], []]
 
 
 @pytest.mark.parametrize(
     "data",
     [
-        treespec(Node.OBJECT_ARRAY, "|O", HUGE_RANGE, []),
-        treespec(Node.MASKED_ARRAY, EMPTY_ARRAY, HUGE_RANGE, 0),
-        treespec(Node.MASKED_ARRAY, EMPTY_ARRAY, False, HUGE_RANGE),
-        treespec(Node.NUMPY_DTYPE, ["subarray", "<f8", HUGE_RANGE]),
-        treespec(Node.STANDARD, "memoryview", 10**10, "B", [1]),
-        treespec(Node.OBJECT_ARRAY, "|O", [1], [HUGE_RANGE]),
+        treespec(NodeType.OBJECT_ARRAY, "|O", HUGE_RANGE, []),
+        treespec(NodeType.MASKED_ARRAY, EMPTY_ARRAY, HUGE_RANGE, 0),
+        treespec(NodeType.MASKED_ARRAY, EMPTY_ARRAY, False, HUGE_RANGE),
+        treespec(NodeType.NUMPY_DTYPE, ["subarray", "<f8", HUGE_RANGE]),
+        treespec(NodeType.STANDARD, "memoryview", 10**10, "B", [1]),
+        treespec(NodeType.OBJECT_ARRAY, "|O", [1], [HUGE_RANGE]),
         b"\xdd\xff\xff\xff\xff\0",
         b"\x91" * 100_000,
-        treespec(Node.ARRAYS, "<f8", [[msgpack.ExtType(int(Node.TUPLE), b""), [10**9]]], b""),
-        treespec(Node.ROWS, True, HUGE_RANGE, HUGE_RANGE),
-        treespec(Node.RAGGED, True, b"\xff", HUGE_RANGE),
-        treespec(Node.REPEATS, 1, bytes(1000), [[1, 2]]),
+        treespec(NodeType.ARRAYS, "<f8", [[msgpack.ExtType(int(NodeType.TUPLE), b""), [10**9]]], b""),
+        treespec(NodeType.ROWS, True, HUGE_RANGE, HUGE_RANGE),
+        treespec(NodeType.RAGGED, True, b"\xff", HUGE_RANGE),
+        treespec(NodeType.REPEATS, 1, bytes(1000), [[1, 2]]),
     ],
     ids=range(12),
 )

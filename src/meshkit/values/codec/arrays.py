@@ -11,7 +11,7 @@ import numpy as np
 
 from meshkit.values import blocks, dtypes
 from meshkit.values.blocks import Placeholder
-from meshkit.values.codec.nodes import Node
+from meshkit.values.codec.nodes import NodeType
 from meshkit.values.memory import Array
 from meshkit.values.refusals import NoSkeletonError, UnsupportedValueError, exactly
 
@@ -30,15 +30,15 @@ def write(encoder: Encoder, value: Any, depth: int) -> None:
     """Writes an array, a NumPy scalar or a dtype."""
     kind = type(value)
     if isinstance(value, np.dtype):
-        encoder.parts(Node.NUMPY_DTYPE, [dtypes.describe(value), _details(value)], depth)
+        encoder.parts(NodeType.NUMPY_DTYPE, [dtypes.describe(value), _details(value)], depth)
     elif kind.__name__ == "MaskedArray" and kind is np.ma.MaskedArray:  # np.ma is loaded on first use
-        encoder.parts(Node.MASKED_ARRAY, [value.data, value.mask, value.fill_value], depth)
+        encoder.parts(NodeType.MASKED_ARRAY, [value.data, value.mask, value.fill_value], depth)
     elif kind in _VIEWS.values():
-        encoder.parts(Node.ARRAY_VIEW, [np.asarray(value)], depth, kind.__name__)
+        encoder.parts(NodeType.ARRAY_VIEW, [np.asarray(value)], depth, kind.__name__)
     elif value.dtype.isbuiltin or encoder.to_reduce or not _details(value.dtype):
         _write_bare(encoder, value, depth)
     else:
-        encoder.start(Node.WITH_DTYPE, 2)
+        encoder.start(NodeType.WITH_DTYPE, 2)
         encoder.sequence([value.dtype], depth, ["dtype"], ".{}")
         _write_bare(encoder, value, depth)
 
@@ -51,16 +51,16 @@ def _write_bare(encoder: Encoder, value: Any, depth: int) -> None:
     if isinstance(value, np.generic):
         if dtype.hasobject or dtype.type is not kind or not kind.__module__.startswith(("numpy", "ml_dtypes")):
             raise UnsupportedValueError(f"a {kind.__name__}")
-        encoder.node(Node.NUMPY_SCALAR, described, more=1)
+        encoder.node(NodeType.NUMPY_SCALAR, described, more=1)
         encoder.raw(value.tobytes() if dtype.itemsize else b"")
     elif kind is not np.ndarray and kind is not np.memmap:
         raise UnsupportedValueError(f"a {kind.__module__}.{kind.__qualname__}, which is a subclass of ndarray")
     elif dtype.hasobject and dtype.names:
-        encoder.node(Node.OBJECT_ARRAY, described, value.shape, more=1)
+        encoder.node(NodeType.OBJECT_ARRAY, described, value.shape, more=1)
         encoder.sequence([value[name] for name in dtype.names], depth, dtype.names)
     elif dtype.hasobject:
         encoder.expect(value.size)
-        encoder.node(Node.OBJECT_ARRAY, described, value.shape, more=1)
+        encoder.node(NodeType.OBJECT_ARRAY, described, value.shape, more=1)
         items = value.reshape(-1).tolist()
         if dtype.kind == "T":  # as bytes, since a shared string would cost the receiver a copy each time
             items = [item.encode() if type(item) is str else item for item in items]
@@ -68,7 +68,7 @@ def _write_bare(encoder: Encoder, value: Any, depth: int) -> None:
     elif value.ndim:
         encoder.block(blocks.array_block(value))
     else:
-        encoder.node(Node.ARRAY_0D, described, more=1)
+        encoder.node(NodeType.ARRAY_0D, described, more=1)
         encoder.raw(value.tobytes())
 
 
@@ -167,12 +167,12 @@ def _masked_array(data: Any, mask: Any, fill_value: Any) -> Any:
 
 
 # For each kind of node, the function that makes its value from its parts.
-BUILDERS: dict[Node, Callable[..., Any]] = {
-    Node.NUMPY_SCALAR: lambda described, data: _array_0d(described, data)[()],
-    Node.NUMPY_DTYPE: lambda described, details: _with_details(dtypes.rebuild(bounded(described)), details),
-    Node.ARRAY_0D: _array_0d,
-    Node.OBJECT_ARRAY: _object_array,
-    Node.ARRAY_VIEW: lambda name, array: _no_placeholder(array).view(_VIEWS[name]),
-    Node.MASKED_ARRAY: _masked_array,
-    Node.WITH_DTYPE: _with_dtype,
+BUILDERS: dict[NodeType, Callable[..., Any]] = {
+    NodeType.NUMPY_SCALAR: lambda described, data: _array_0d(described, data)[()],
+    NodeType.NUMPY_DTYPE: lambda described, details: _with_details(dtypes.rebuild(bounded(described)), details),
+    NodeType.ARRAY_0D: _array_0d,
+    NodeType.OBJECT_ARRAY: _object_array,
+    NodeType.ARRAY_VIEW: lambda name, array: _no_placeholder(array).view(_VIEWS[name]),
+    NodeType.MASKED_ARRAY: _masked_array,
+    NodeType.WITH_DTYPE: _with_dtype,
 }

@@ -18,7 +18,7 @@ from meshkit.values import dtypes, instances
 from meshkit.values.blocks import Placeholder
 from meshkit.values.codec.arrays import bounded
 from meshkit.values.codec.columns import can_be_shared
-from meshkit.values.codec.nodes import Node
+from meshkit.values.codec.nodes import NodeType
 from meshkit.values.refusals import exactly
 
 
@@ -141,16 +141,16 @@ def _instances(
 
 
 # For each kind of node, the function that makes its list from its parts.
-BUILDERS: dict[Node, Callable[..., Any]] = {
-    Node.MIXED: _mixed,
-    Node.REPEATS: _repeats,
-    Node.NUMBERS: lambda described, data: _numbers(described, data).tolist(),
-    Node.TEXTS: lambda data: exactly(bytes, data).decode("utf-8", "surrogatepass").split("\0"),
-    Node.NUMPY_SCALARS: lambda described, data: list(_numbers(described, data)),
-    Node.ARRAYS: _arrays,
-    Node.ROWS: _rows,
-    Node.RAGGED: _ragged,
-    Node.RECORDS: _records,
-    Node.DICTS: _dicts,
-    Node.INSTANCES: _instances,
+BUILDERS: dict[NodeType, Callable[..., Any]] = {
+    NodeType.MIXED: _mixed,
+    NodeType.REPEATS: _repeats,
+    NodeType.NUMBERS: lambda described, data: _numbers(described, data).tolist(),
+    NodeType.TEXTS: lambda data: exactly(bytes, data).decode("utf-8", "surrogatepass").split("\0"),
+    NodeType.NUMPY_SCALARS: lambda described, data: list(_numbers(described, data)),
+    NodeType.ARRAYS: _arrays,
+    NodeType.ROWS: _rows,
+    NodeType.RAGGED: _ragged,
+    NodeType.RECORDS: _records,
+    NodeType.DICTS: _dicts,
+    NodeType.INSTANCES: _instances,
 }

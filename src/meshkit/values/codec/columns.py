@@ -18,7 +18,7 @@ import numpy as np
 
 from meshkit.process import interrupts
 from meshkit.values import dtypes, instances, libraries, registries
-from meshkit.values.codec.nodes import Node
+from meshkit.values.codec.nodes import NodeType
 from meshkit.values.codec.writer import check_depth
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def write(encoder: Encoder, items: Iterable[Any], count: int, depth: int) -> Non
     starts = range(0, count, CHUNK)
     source = iter(items)
     if len(starts) != 1:
-        encoder.start(Node.CHAIN, len(starts))
+        encoder.start(NodeType.CHAIN, len(starts))
     for start in starts:
         chunk = items[start : start + CHUNK] if type(items) is list else list(islice(source, CHUNK))
         is_written = len(chunk) >= SHORTEST and (_repeats(encoder, chunk, depth) or _by_type(encoder, chunk, depth))
@@ -79,7 +79,7 @@ def _by_type(encoder: Encoder, items: list[Any], depth: int) -> bool:
     if kinds.keys() <= {type(None), bool, int, float}:
         return _mixed_numbers(encoder, items, depth)
     codes = bytes(map(kinds.__getitem__, types))
-    encoder.node(Node.MIXED, codes, more=len(kinds))
+    encoder.node(NodeType.MIXED, codes, more=len(kinds))
     for code in kinds.values():
         is_chosen = (np.frombuffer(codes, np.uint8) == code).tobytes()
         _column(encoder, list(compress(items, is_chosen)), depth)
@@ -118,13 +118,13 @@ def _repeats(encoder: Encoder, items: list[Any], depth: int) -> bool:
         return False
     codes = np.empty(len(items), "u1" if len(kept) <= 256 else "<u2")
     codes[kept] = positions[: len(kept)]
-    encoder.node(Node.REPEATS, codes.itemsize, codes.take(representatives).tobytes(), more=1)
+    encoder.node(NodeType.REPEATS, codes.itemsize, codes.take(representatives).tobytes(), more=1)
     _column(encoder, distinct, depth)
     return True
 
 
 def _floats(encoder: Encoder, items: list[Any], depth: int) -> bool:
-    encoder.node(Node.NUMBERS, "<f8", struct.pack(f"<{len(items)}d", *items))
+    encoder.node(NodeType.NUMBERS, "<f8", struct.pack(f"<{len(items)}d", *items))
     return True
 
 
@@ -136,7 +136,7 @@ def _ints(encoder: Encoder, items: list[Any], depth: int) -> bool:
         return False
     bits = max(int(numbers.max()), ~int(numbers.min())).bit_length()
     dtype = next(f"<i{size}" for size in (1, 2, 4, 8) if bits < 8 * size)
-    encoder.node(Node.NUMBERS, dtype, numbers.astype(dtype).tobytes())
+    encoder.node(NodeType.NUMBERS, dtype, numbers.astype(dtype).tobytes())
     return True
 
 
@@ -164,7 +164,7 @@ def _texts(encoder: Encoder, items: list[Any], depth: int) -> bool:
     codes = np.fromiter(map(table.__getitem__, items), "<u4", len(items))  # which adds the new ones to the table
     new = list(islice(reversed(table), len(table) - shared_before))[::-1]
     codes = codes.astype("u1" if len(table) <= 1 << 8 else "<u2" if len(table) <= 1 << 16 else "<u4")
-    encoder.node(Node.SHARED_TEXTS, codes.itemsize, codes.tobytes(), more=1)
+    encoder.node(NodeType.SHARED_TEXTS, codes.itemsize, codes.tobytes(), more=1)
     _each_text(encoder, new, sum(map(len, new)))
     return True
 
@@ -175,7 +175,7 @@ def _each_text(encoder: Encoder, items: list[str], length: int) -> None:
     if length < 4 * _SHORT_TEXT * len(items):
         joined = "\0".join(items)
         if joined.count("\0") == len(items) - 1:
-            encoder.start(Node.TEXTS, 1)
+            encoder.start(NodeType.TEXTS, 1)
             encoder.raw(joined.encode("utf-8", "surrogatepass"))
             return
     encoder.start_list(len(items))
@@ -194,7 +194,7 @@ def _numpy_scalars(encoder: Encoder, items: list[Any], depth: int) -> bool:
     dtype = items[0].dtype
     if dtype.kind not in "biufc" or dtype.type is not type(items[0]):
         return False
-    encoder.node(Node.NUMPY_SCALARS, dtypes.describe(dtype), np.array(items, dtype).tobytes())
+    encoder.node(NodeType.NUMPY_SCALARS, dtypes.describe(dtype), np.array(items, dtype).tobytes())
     return True
 
 
@@ -208,7 +208,7 @@ def _small_arrays(encoder: Encoder, items: list[Any], depth: int) -> bool:
     if each.count(dtype) < len(items) or countOf(map(attrgetter("metadata"), each), None) < len(items):
         return False
     encoder.expect(size)
-    encoder.node(Node.ARRAYS, dtypes.describe(dtype), more=2)
+    encoder.node(NodeType.ARRAYS, dtypes.describe(dtype), more=2)
     _column(encoder, list(map(attrgetter("shape"), items)), 0)
     encoder.raw(b"".join(map(np.ndarray.tobytes, items)))
     return True
@@ -234,11 +234,11 @@ def _sequences(encoder: Encoder, items: list[Any], depth: int) -> bool:
     are_tuples = type(items[0]) is tuple
     width = lengths[0]
     if 0 < width <= _WIDEST_ROW and lengths.count(width) == len(items):
-        encoder.node(Node.ROWS, are_tuples, lengths, more=width)
+        encoder.node(NodeType.ROWS, are_tuples, lengths, more=width)
         for index in range(width):
             _column(encoder, list(map(itemgetter(index), items)), depth + 1)
     else:
-        encoder.node(Node.RAGGED, are_tuples, lengths, more=1)
+        encoder.node(NodeType.RAGGED, are_tuples, lengths, more=1)
         write(encoder, chain.from_iterable(items), sum(lengths), depth + 1)
     return True
 
@@ -250,12 +250,12 @@ def _dicts(encoder: Encoder, items: list[Any], depth: int) -> bool:
         return False
     keys = list(items[0])
     if keys and lengths.count(len(keys)) == len(items) and _have_keys(items, keys):
-        encoder.node(Node.RECORDS, lengths, more=1 + len(keys))
+        encoder.node(NodeType.RECORDS, lengths, more=1 + len(keys))
         _one_by_one(encoder, keys, depth + 1)
         for key in keys:
             _column(encoder, list(map(itemgetter(key), items)), depth + 1)
     else:
-        encoder.node(Node.DICTS, lengths, more=2)
+        encoder.node(NodeType.DICTS, lengths, more=2)
         known = len(encoder.blocks)
         write(encoder, chain.from_iterable(items), sum(lengths), depth + 1)
         encoder.check_no_arrays_since(known, "its keys")
@@ -285,7 +285,7 @@ def _instances(encoder: Encoder, items: list[Any], depth: int) -> bool:
         slots = {name: list(map(slot.__get__, items)) for name, slot in instances.slots_of(kind).items()}
     if slots is None:
         return False
-    encoder.node(Node.INSTANCES, bytes(len(items)), list(slots), more=3 + len(slots))
+    encoder.node(NodeType.INSTANCES, bytes(len(items)), list(slots), more=3 + len(slots))
     encoder.reference(kind)
     contents = list(map(tuple.__getitem__, items, repeat(slice(None)))) if base is tuple else []
     _column(encoder, contents, depth)

@@ -14,7 +14,7 @@ from meshkit.values.blocks import TENSOR, TEXT, Placeholder, Spec, allocate
 from meshkit.values.codec import arrays, classes, column_builders
 from meshkit.values.codec.arrays import bounded
 from meshkit.values.codec.encode import is_one_block
-from meshkit.values.codec.nodes import Encoding, Node
+from meshkit.values.codec.nodes import Encoding, NodeType
 from meshkit.values.graphs import OnGraph, as_handed_over
 from meshkit.values.libraries import standard
 from meshkit.values.memory import fill
@@ -97,11 +97,11 @@ class _Decoder:
         """Returns what a msgpack extension stands for: a marker, a big integer or a block."""
         if marker := _MARKERS.get(code):
             return marker
-        if code == Node.BIG_INT:
+        if code == NodeType.BIG_INT:
             return int.from_bytes(data, "little", signed=True)
         placeholder = self._placeholders[int.from_bytes(data, "little")]
         # Only text is shared, and no builder copies text. So a value is never far larger than its payload.
-        if code != Node.BLOCK or (placeholder.index in self._taken and placeholder.spec.kind != TEXT):
+        if code != NodeType.BLOCK or (placeholder.index in self._taken and placeholder.spec.kind != TEXT):
             raise ValueError("no such block")
         self._taken.add(placeholder.index)
         return placeholder if self._skeleton else placeholder.value()
@@ -159,25 +159,25 @@ def _with_attributes(tensor: Any, attributes: dict[str, Any]) -> Any:
     return tensor
 
 
-_BUILDERS: dict[Node, Callable[..., Any]] = {
-    Node.TUPLE: lambda items: tuple(exactly(list, items)),
-    Node.DICT: lambda keys, values: dict(zip(exactly(list, keys), exactly(list, values), strict=True)),
-    Node.STANDARD: lambda name, *parts: standard.BY_NAME[name].rebuild(*parts),
-    Node.INSTANCE: instances.rebuild,
-    Node.TENSOR_0D: _tensor_0d,
-    Node.TORCH: lambda *parts: tensors.put_together(*map(bounded, parts)),
-    Node.WITH_ATTRIBUTES: _with_attributes,
+_BUILDERS: dict[NodeType, Callable[..., Any]] = {
+    NodeType.TUPLE: lambda items: tuple(exactly(list, items)),
+    NodeType.DICT: lambda keys, values: dict(zip(exactly(list, keys), exactly(list, values), strict=True)),
+    NodeType.STANDARD: lambda name, *parts: standard.BY_NAME[name].rebuild(*parts),
+    NodeType.INSTANCE: instances.rebuild,
+    NodeType.TENSOR_0D: _tensor_0d,
+    NodeType.TORCH: lambda *parts: tensors.put_together(*map(bounded, parts)),
+    NodeType.WITH_ATTRIBUTES: _with_attributes,
     **arrays.BUILDERS,
     **column_builders.BUILDERS,
 }
 _CHAIN = _Marker(column_builders.chain)
 _MARKERS: dict[int, _Marker] = {
     **{node: _Marker(build) for node, build in _BUILDERS.items()},
-    Node.CHAIN: _CHAIN,
-    Node.SHARED_TEXT: _Marker(_Decoder.shared_text, is_method=True),
-    Node.SHARED_TEXTS: _Marker(_Decoder.shared_texts, is_method=True),
-    Node.CLASS: _Marker(_Decoder.find_class, is_method=True),
-    Node.LIBRARY: _Marker(_Decoder.of_library, is_method=True),
-    Node.REQUIRES_GRAD: _Marker(_Decoder.required_grad, is_method=True),
-    Node.PYTREE: _Marker(_Decoder.registered, is_method=True),
+    NodeType.CHAIN: _CHAIN,
+    NodeType.SHARED_TEXT: _Marker(_Decoder.shared_text, is_method=True),
+    NodeType.SHARED_TEXTS: _Marker(_Decoder.shared_texts, is_method=True),
+    NodeType.CLASS: _Marker(_Decoder.find_class, is_method=True),
+    NodeType.LIBRARY: _Marker(_Decoder.of_library, is_method=True),
+    NodeType.REQUIRES_GRAD: _Marker(_Decoder.required_grad, is_method=True),
+    NodeType.PYTREE: _Marker(_Decoder.registered, is_method=True),
 }

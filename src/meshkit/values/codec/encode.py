@@ -14,7 +14,7 @@ from meshkit.text import describe_exception, printable
 from meshkit.values import blocks, containers, graphs, handles, instances, libraries, pytree, registries, tensors
 from meshkit.values.blocks import Block
 from meshkit.values.codec import arrays, classes, columns
-from meshkit.values.codec.nodes import Encoding, Node
+from meshkit.values.codec.nodes import Encoding, NodeType
 from meshkit.values.codec.writer import TooLargeError, Writer, block_node, check_depth
 from meshkit.values.libraries import standard
 from meshkit.values.refusals import RefusalError, UnsupportedValueError
@@ -160,7 +160,7 @@ class Encoder(Writer):
         elif kind is list:
             self.sequence(value, depth)
         elif kind is tuple:
-            self.start(Node.TUPLE, 1)
+            self.start(NodeType.TUPLE, 1)
             self.sequence(value, depth)
         elif kind is bytes and (len(value) < _LONG or self.to_reduce):
             self.raw(value)
@@ -182,7 +182,7 @@ class Encoder(Writer):
         if len(text) < _WORTH_SHARING:
             self.out += self.pack(text)
         elif len(text) < _LONG or self.to_reduce:
-            self.start(Node.SHARED_TEXT, 1)
+            self.start(NodeType.SHARED_TEXT, 1)
             known = len(self.shared_texts)
             index = self.shared_texts[text]  # which adds a new string to the table
             if index < known:
@@ -226,7 +226,7 @@ class Encoder(Writer):
         """Writes a dict: as a msgpack map if it has a few short strings as keys, else as its keys and its values."""
         is_small = len(mapping) < columns.SHORTEST and _ONLY_TEXT.issuperset(map(type, mapping))
         if not is_small or sum(map(len, mapping)) > _WORTH_SHARING * len(mapping):
-            self.start(Node.DICT, 2)
+            self.start(NodeType.DICT, 2)
             known = len(self.blocks)
             self.sequence(mapping, depth, step=".keys()[{}]")
             self.check_no_arrays_since(known, "its keys")
@@ -253,7 +253,7 @@ class Encoder(Writer):
         if self.to_reduce and len(self.blocks) > known:
             raise RefusalError(f"{what} hold arrays, which ranks cannot match. Use tuples or bytes", pickle_helps=False)
 
-    def parts(self, node: Node, parts: Collection[Any], depth: int, *names: str) -> None:
+    def parts(self, node: NodeType, parts: Collection[Any], depth: int, *names: str) -> None:
         """Writes a node for an object with these parts. A list or dict among them adds no level of nesting."""
         check_depth(depth - 1)
         self.node(node, *names, more=len(parts))
@@ -265,7 +265,7 @@ class Encoder(Writer):
         if kind not in self._references:
             self._references[kind] = classes.reference_to(kind)
             self.encoding = Encoding.NAMING
-        self.node(Node.CLASS, self._references[kind])
+        self.node(NodeType.CLASS, self._references[kind])
 
     def _other(self, value: Any, depth: int) -> None:
         """Writes a value that is of none of the basic built-in types."""
@@ -277,18 +277,18 @@ class Encoder(Writer):
         elif recipe := standard.recipe_for(value):
             if kind is memoryview or kind is array.array:
                 self.expect(memoryview(value).nbytes)
-            self.parts(Node.STANDARD, recipe.take_apart(value), depth, kind.__name__)
+            self.parts(NodeType.STANDARD, recipe.take_apart(value), depth, kind.__name__)
         elif isinstance(value, type):
             self.reference(value)
         elif (torch_parts := tensors.take_apart(value)) is not None:
-            self.parts(Node.TORCH, torch_parts, depth)
+            self.parts(NodeType.TORCH, torch_parts, depth)
         elif library := libraries.of(value):
             self._of_library(library, value, depth)
         elif flattened := containers.registered(value, as_stored=not self.to_reduce):
             self._registered(flattened, depth)
         else:
             contents, attributes, mirrored = instances.take_apart(value, lossless=self.allow_pickle)
-            self.start(Node.INSTANCE, 4)
+            self.start(NodeType.INSTANCE, 4)
             self.reference(kind)
             self.write(contents, depth)
             self._dict(attributes, depth, ".{}")
@@ -298,13 +298,13 @@ class Encoder(Writer):
         """Writes a tensor, inside nodes for its attributes and for `requires_grad` if it has those."""
         attributes = {} if self.to_reduce else vars(tensor)
         if attributes:
-            self.start(Node.WITH_ATTRIBUTES, 2)
+            self.start(NodeType.WITH_ATTRIBUTES, 2)
         if tensor.requires_grad and self.to_reduce:
             self._needs_restoring = True
         elif tensor.requires_grad:
-            self.node(Node.REQUIRES_GRAD, graphs.has_graph(tensor), more=1)
+            self.node(NodeType.REQUIRES_GRAD, graphs.has_graph(tensor), more=1)
         if type(tensor).__name__ == "Parameter" or not tensors.is_dense(tensor):
-            self.parts(Node.TORCH, tensors.take_apart(tensor) or (), depth)
+            self.parts(NodeType.TORCH, tensors.take_apart(tensor) or (), depth)
         else:
             if not tensor.is_cpu:
                 self.expect(tensor.numel() * tensor.element_size())
@@ -313,7 +313,7 @@ class Encoder(Writer):
             if block.array.ndim:
                 self.block(block)
             else:
-                self.node(Node.TENSOR_0D, block.spec.dtype, block.array.tobytes())
+                self.node(NodeType.TENSOR_0D, block.spec.dtype, block.array.tobytes())
         if attributes:
             try:
                 self._dict(attributes, depth, ".{}")
@@ -334,11 +334,11 @@ class Encoder(Writer):
             hint = f"Pass an array of its numbers, or {alternative}"
             raise RefusalError(f"a {type(value).__name__} cannot be reduced elementwise. {hint}", pickle_helps=False)
         self.encoding = Encoding.NAMING
-        self.parts(Node.LIBRARY, libraries.module(library).take_apart(value), depth, library)
+        self.parts(NodeType.LIBRARY, libraries.module(library).take_apart(value), depth, library)
 
     def _registered(self, flattened: registries.Flattened, depth: int) -> None:
         self._needs_restoring = True
-        self.node(Node.PYTREE, flattened.registry, flattened.steps, more=3)
+        self.node(NodeType.PYTREE, flattened.registry, flattened.steps, more=3)
         self.reference(flattened.kind)
         known = len(self.blocks)
         self.sequence([flattened.static], depth, ["its static part"], " ({})")

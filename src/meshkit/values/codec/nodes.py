@@ -1,8 +1,8 @@
 """The format of a treespec, which is a value's structure as msgpack, followed by one byte: its `Encoding`.
 
 Exact lists, dicts with short strings as keys, numbers, None, and short strings and bytes stand for themselves. Anything
-else is a *node*: a msgpack array that starts with a *marker*, which is an empty extension whose code is a `Node`. The
-node's parts follow. The numbers here are part of the protocol.
+else is a *node*: a msgpack array that starts with a *marker*, which is an empty extension whose code is a `NodeType`.
+The node's parts follow. The numbers here are part of the protocol.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 import enum
 
 
-class Node(enum.IntEnum):
+class NodeType(enum.IntEnum):
     """The kinds of node. Each has a builder, whose parameters are the node's parts."""
 
     # These two are extensions with content, and no markers.

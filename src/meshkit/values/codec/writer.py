@@ -10,11 +10,11 @@ from typing import Any
 import msgpack
 
 from meshkit.values.blocks import Block
-from meshkit.values.codec.nodes import Node
+from meshkit.values.codec.nodes import NodeType
 from meshkit.values.codec.packing import packer
 from meshkit.values.refusals import MAX_NESTING, RefusalError
 
-_MARKERS = {node: msgpack.packb(msgpack.ExtType(int(node), b"")) for node in Node}
+_MARKERS = {node: msgpack.packb(msgpack.ExtType(int(node), b"")) for node in NodeType}
 # msgpack's type bytes: array 32, map 32, str 32, bin 32, ext 32 and fixext 4.
 _ARRAY, _MAP, _TEXT, _BYTES, _EXTENSION, _FOUR_BYTE_EXTENSION = 0xDD, 0xDF, 0xDB, 0xC6, 0xC9, 0xD6
 _pack_header = struct.Struct(">BI").pack
@@ -30,7 +30,7 @@ class TooLargeError(Exception):
 
 def block_node(index: int) -> bytes:
     """Returns the bytes that stand for a block in a treespec."""
-    return _pack_block(_FOUR_BYTE_EXTENSION, Node.BLOCK, index)
+    return _pack_block(_FOUR_BYTE_EXTENSION, NodeType.BLOCK, index)
 
 
 def check_depth(depth: int) -> None:
@@ -68,12 +68,12 @@ class Writer:
     def start_dict(self, length: int) -> None:
         self.out += bytes([0x80 + length]) if length < 16 else _header(_MAP, length)
 
-    def start(self, node: Node, parts: int) -> None:
+    def start(self, node: NodeType, parts: int) -> None:
         """Begins a node. The caller then writes this many parts."""
         self.start_list(parts + 1)
         self.out += _MARKERS[node]
 
-    def node(self, node: Node, *plain: Any, more: int = 0) -> None:
+    def node(self, node: NodeType, *plain: Any, more: int = 0) -> None:
         """Begins a node, and writes some small plain parts of it. The caller then writes `more` parts."""
         self.start(node, len(plain) + more)
         for part in plain:
@@ -92,7 +92,7 @@ class Writer:
     def big_int(self, number: int) -> None:
         size = number.bit_length() // 8 + 1
         self.expect(size)
-        self.out += _header(_EXTENSION, size) + bytes([Node.BIG_INT]) + number.to_bytes(size, "little", signed=True)
+        self.out += _header(_EXTENSION, size) + bytes([NodeType.BIG_INT]) + number.to_bytes(size, "little", signed=True)
 
     def add_block(self, block: Block) -> int:
         """Adds a block without writing a reference to it, and returns its index."""
