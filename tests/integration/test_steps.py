@@ -261,15 +261,16 @@ def test_newcomers_fill_up_to_min_size_and_spares_wait_for_room(lab, flags, is_s
         return train(6, inside, salt=0 if name == 0 else 5, min_size=2)
 
     master = lab.master() if is_standalone else None
-    variables = {"MASTER_PORT": free_port(), "MESHKIT_STALL_WARNING": 0.6, "MESHKIT_JOB": "job"}
-    variables["MESHKIT_LIVENESS_TIMEOUT"] = 4  # a new master grants its first lease only after that long
+    # A new master grants its first lease only after the liveness timeout.
+    times = {"MESHKIT_STALL_WARNING": 0.6, "MESHKIT_LIVENESS_TIMEOUT": 5}
+    variables = {"MASTER_PORT": free_port(), "MESHKIT_JOB": "job", **times}
 
     def start(name, function=work):
         return lab.ranks(lambda rank: function(name), 2, master, only=[int(name == 1)], **variables)[0]
 
     def add(name):
         where = master or SimpleNamespace(address=f"127.0.0.1:{derived_port(variables['MASTER_PORT'], 'job')}")
-        return one_more(lab, lambda rank: work(name), where, 2, MESHKIT_STALL_WARNING=0.6)[0]
+        return one_more(lab, lambda rank: work(name), where, 2, **times)[0]
 
     first, second = start(0), start(1)
     until(lambda: "down to 1 of the 2 ranks that min_size asks for" in second.stderr)

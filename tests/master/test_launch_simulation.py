@@ -18,8 +18,9 @@ def test_seeded_histories_never_mix_two_launches_nor_commit_in_two_versions():
 
 
 def finds(words):
-    """The first seed only saves time."""
-    return any(words in failure for seed in [193, *range(1000)] for failure in simulated_launches.play([seed])[1])
+    """The first seeds only save time: each finds one of the faults below."""
+    seeds = [39, 41, 183, 193, *range(1000)]
+    return any(words in failure for seed in seeds for failure in simulated_launches.play([seed])[1])
 
 
 def test_it_finds_the_mixing_of_a_master_that_knows_only_names(monkeypatch):
