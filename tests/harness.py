@@ -127,6 +127,7 @@ class Rank(Process):
 
 def run_rank(stem):
     function, arguments = pickle.loads(Path(f"{stem}.task").read_bytes())
+    sys.argv = ["rank"]  # a master compares the commands of newcomers
     value = error = None
     try:
         value = function(*arguments)

@@ -119,6 +119,38 @@ def test_a_relaunch_by_hand_with_another_command_does_not_enter_what_is_left_of_
     assert replacement.value()[0] == "first"
 
 
+def test_a_part_with_other_arguments_is_no_spare_of_the_job_that_has_its_name(lab, flags):
+    def other():
+        sys.argv.append("--lr=0.5")
+        return trainer(flags, "second")()
+
+    master = lab.master()
+    first = pods(lab, master, trainer(flags, "first"), 2)
+    flags.wait("first-0", "first-1")
+    assert "with another script, other arguments" in str(pods(lab, master, other, 1)[0].error(meshkit.JoinError))
+    first[1].kill()
+    assert "with another script, other arguments" in str(pods(lab, master, other, 1)[0].error(meshkit.JoinError))
+    (replacement,) = pods(lab, master, trainer(flags, "third"), 1)
+    flags.wait("third")
+    flags.set("stop")
+    assert replacement.value()[0] == "first"
+
+
+def test_the_parts_of_two_users_never_form_a_job(lab):
+    def work(user):
+        from meshkit.client import hello
+
+        hello.user_name = lambda: user
+        return meshkit.all_gather(user)
+
+    master = lab.master()
+    parts = [
+        part for user in ("first-user", "second-user") for part in pods(lab, master, lambda user=user: work(user), 1)
+    ]
+    for part in parts:
+        assert "both give the name 'training'" in str(part.error(meshkit.JoinError))
+
+
 def test_the_workers_of_two_scripts_on_one_port_never_form_a_job(lab):
     def script(rank):
         def worker():

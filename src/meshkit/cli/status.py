@@ -116,7 +116,8 @@ def _show_job(job: pb.JobStatus) -> str:
     for ranks in rows[:_MAX_ROWS]:
         first = ranks[0]
         process = f" ({first.host}, pid {first.pid})" if len(ranks) == 1 and first.pid else ""
-        lines.append(printable(f"  {name_ranks(rank.rank for rank in ranks)}{process}: {_describe_rank(first)}"))
+        who = "no rank yet" if first.rank < 0 else name_ranks(rank.rank for rank in ranks)
+        lines.append(printable(f"  {who}{process}: {_describe_rank(first)}"))
         lines += [f"      {printable(frame)}" for frame in first.stack]
     if len(rows) > _MAX_ROWS:
         lines.append("  (--json lists every rank)")

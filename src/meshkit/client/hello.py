@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import os
 import pwd
 import secrets
 import socket
+import sys
 import time
 
 from meshkit.process import procfs
@@ -20,6 +22,7 @@ def complete_hello(hello: pb.Hello, settings: Settings) -> pb.Hello:
     hello.MergeFrom(
         pb.Hello(
             user=user_name(),
+            command=_command_digest(),
             join_id=secrets.randbits(64),
             host=socket.gethostname(),
             host_id=host_id(),
@@ -37,6 +40,12 @@ def user_name() -> str:
         return pwd.getpwuid(os.geteuid()).pw_name
     except KeyError:  # as in many containers
         return f"uid {os.geteuid()}"
+
+
+def _command_digest() -> int:
+    """Returns a digest of who runs what. The script's folder is left out, since it may differ between hosts."""
+    command = [user_name(), *map(os.path.basename, sys.argv[:1]), *sys.argv[1:]]
+    return int.from_bytes(hashlib.sha256(ascii(command).encode()).digest()[:8], "little")
 
 
 def process_age() -> float:

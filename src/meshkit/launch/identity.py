@@ -57,13 +57,13 @@ def identity_of(launch: Launch, settings: Settings, store: KeyValueStore | None)
 
 
 def descent_of(launch: Launch) -> pb.Descent | None:
-    """Returns digests of this process's command and parent, if only an address holds its launch together.
+    """Returns a digest of this process's parent, if only an address holds its launch together.
 
-    A second launch may be given the same address, and the master tells their ranks apart by these.
+    A second launch may be given the same address, and the master tells their ranks apart by this.
     """
     if launch.is_named or launch.identity or launch.key:
         return None
-    descent = pb.Descent(command=_digest(ascii((os.geteuid(), sys.argv)).encode()))
+    descent = pb.Descent()
     # Where each parent is a rank, and has left that to a worker, the parents are the launch.
     is_handed_on = (launch.is_whole and forks.is_inherited(["RANK"])) or forks.is_inherited(["MESHKIT_RANK"])
     if forks.is_multiprocessing_child() and not is_handed_on:

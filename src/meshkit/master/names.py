@@ -235,6 +235,6 @@ def _held_by(attempt: Attempt, rendezvous: Rendezvous, now: float) -> Obstacle |
     else:
         text = (
             f"another job without a name is running on this master ({holder}). "
-            "JobName this one with MESHKIT_JOB or job=, the same on all its ranks"
+            "Name this one with MESHKIT_JOB or job=, the same on all its ranks"
         )
     return Obstacle(text, is_final=True)

@@ -115,6 +115,10 @@ class Rendezvous:
                 "started by different users or parent processes, with one MASTER_PORT. If they are one job, name it"
             )
             ranks = {stranger.rank, newcomer.rank}
+        elif first and first.rank == newcomer.rank == ANY_RANK and first.hello.user != newcomer.hello.user:
+            users = " and ".join(f"{printable(m.hello.user)} {_introduce(m)}" for m in (first, newcomer))
+            reason = f"the users {users} both give the name '{printable(self.job)}'. Start a job's parts as one user"
+            ranks = set()
         elif self.full:
             reason = f"{_introduce(newcomer)} is one process too many for a world of {self.world_size}"
             ranks = set()

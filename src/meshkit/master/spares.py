@@ -46,19 +46,21 @@ class Completion(NamedTuple):
     slots: frozenset[int]
     # The hello of any one of them.
     hello: pb.Hello
+    commands: list[int]
 
     @classmethod
     def of(cls, attempt: Attempt, now: float) -> Completion:
         sound = [m.hello for m in attempt.in_view if not m.departure or m.departure.kind == pb.Departure.FINISHED]
         slots = frozenset(hello.slot.rank for hello in sound if hello.slot.HasField("rank"))
         known = next((hello for hello in sound if hello.pid), pb.Hello())
-        return cls(attempt.launch, attempt.started_at, now, frozenset(hello.process for hello in sound), slots, known)
+        processes = frozenset(hello.process for hello in sound)
+        return cls(attempt.launch, attempt.started_at, now, processes, slots, known, _commands_of(attempt.members))
 
     def has_missed(self, hello: pb.Hello, now: float) -> bool:
         """Whether a process was started while the job ran, and so to be its spare."""
         if hello.launch not in ("", self.launch) or hello.process in self.processes or hello.rank in self.slots:
             return False
-        if self.hello.pid and _incompatibility(hello, self.hello):
+        if _runs_something_else(hello, self.commands) or (self.hello.pid and _incompatibility(hello, self.hello)):
             return False
         began_at = now - hello.process_age
         return now < self.at + _LONGEST_START and self.started_at < began_at < self.at - _AGE_ERROR
@@ -179,6 +181,12 @@ class Spares:
             raise ValueError(incompatibility)
         _check_replacement(hello, attempt.members)
         _check_addition(hello, attempt, members)
+        if _runs_something_else(hello, _commands_of(attempt.members)):
+            raise ValueError(
+                f"a job called '{printable(attempt.job)}' is running already (rank {members[0].rank} is "
+                f"{members[0].process}), with another script, other arguments or another user. Give this launch "
+                "another MESHKIT_JOB, or to add it to that job, start it exactly as that job's ranks were"
+            )
         others = [other.hello for other in [*members, *self._stages] if other is not candidate]
         hello.slot.CopyFrom(_free_slot(hello, others))
         if hello.steps:
@@ -210,13 +218,28 @@ def _incompatibility(spare: pb.Hello, member: pb.Hello) -> str:
     return ""
 
 
+def _commands_of(members: Iterable[Member]) -> list[int]:
+    """Returns the digests of the commands of all the members, past and present, that this master has met."""
+    return [member.hello.command for member in members if member.hello.pid]
+
+
+def _runs_something_else(hello: pb.Hello, commands: list[int]) -> bool:
+    """Whether a process that has only its name in common with a job differs from ranks that all ran one command.
+
+    Arguments may be meant to differ between ranks. A job of one rank cannot show that, but `meshkit run` gives all
+    its ranks the same.
+    """
+    is_uniform = len(set(commands)) == 1 and (len(commands) > 1 or bool(hello.part))
+    return is_uniform and not hello.launch and hello.rank < 0 and hello.command != commands[0]
+
+
 def _check_replacement(hello: pb.Hello, members: Iterable[Member]) -> None:
     """Raises ValueError for a rank of what may be a second launch, which was given the first one's MASTER_PORT."""
     if not hello.HasField("descent") or hello.rank < 0:
         return
     for member in members:
         theirs = member.hello
-        if theirs.pid and theirs.slot.rank == hello.rank and theirs.descent.command != hello.descent.command:
+        if theirs.pid and theirs.slot.rank == hello.rank and theirs.command != hello.command:
             raise ValueError(
                 f"a job is running at this MASTER_ADDR and MASTER_PORT, whose rank {hello.rank} ({member.process}) was "
                 "started by another command or user. Start a replacement in the same way, or name the job with "

@@ -16,7 +16,7 @@ from meshkit.transport import sockets
 
 FORKED = (
     "this process was forked from a rank, and cannot use meshkit. "
-    "Call it in the parent, or start the process with the 'spawn' method"
+    "Call it in the parent, or start the process with the 'spawn' method and give it a rank of its own"
 )
 
 
