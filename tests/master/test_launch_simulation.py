@@ -17,26 +17,25 @@ def test_seeded_histories_never_mix_two_launches_nor_commit_in_two_versions():
     assert tally["ranks superseded"] and tally["dismissals"]
 
 
-def finds(words):
-    """The first seeds only save time: each finds one of the faults below."""
-    seeds = [39, 41, 183, 193, *range(1000)]
-    return any(words in failure for seed in seeds for failure in simulated_launches.play([seed])[1])
+def finds(words, likely):
+    """The `likely` seed only saves time."""
+    return any(words in failure for seed in [likely, *range(1000)] for failure in simulated_launches.play([seed])[1])
 
 
 def test_it_finds_the_mixing_of_a_master_that_knows_only_names(monkeypatch):
     monkeypatch.setattr(lobby, "_key", lambda holder: holder.job)
-    assert finds("TWO LAUNCHES IN ONE CALL")
+    assert finds("TWO LAUNCHES IN ONE CALL", 41)
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "fault"),
+    ("owner", "name", "fault", "seed"),
     [
-        (Lease, "seconds_left", lambda *_: 1.0),
-        (names.Names, "_earlier_leases_end", lambda *_: 0.0),
-        (Attempt, "is_over", lambda attempt, now: not attempt.connected),
+        (Lease, "seconds_left", lambda *_: 1.0, 183),
+        (names.Names, "_earlier_leases_end", lambda *_: 0.0, 39),
+        (Attempt, "is_over", lambda attempt, now: not attempt.connected, 193),
     ],
     ids=["a rank ignores its lease", "a new master ignores the last one's", "a master ignores its own"],
 )
-def test_it_finds_the_second_version(monkeypatch, owner, name, fault):
+def test_it_finds_the_second_version(monkeypatch, owner, name, fault, seed):
     monkeypatch.setattr(owner, name, fault)
-    assert finds("TWO VERSIONS COMMIT")
+    assert finds("TWO VERSIONS COMMIT", seed)
