@@ -82,7 +82,7 @@ class Rank:
         # Whether it has been killed or frozen; and the views that it has broken for a reason of its own.
         self.has_failed, self.gave_up_in = False, set()
         # The departure that has ended its last call, if one has.
-        self.verdict = None
+        self.abort_reason = None
         # When it was last frozen or without a master.
         self.unheard_at = -math.inf
         self.effects = []
@@ -132,7 +132,7 @@ class Rank:
             if world.random.random() < 0.5:
                 raise ValueError("a bad batch")
             group.state.interrupt(group.call(COLLECTIVE, 0, "barrier"), KeyboardInterrupt())
-            self.verdict = None  # one that came for an earlier call, which then completed
+            self.abort_reason = None  # one that came for an earlier call, which then completed
         if has_message and source != target and own in (source, target):
             sequence = group.state.messages(source, target)
             if crosses and world.is_stormy and own == source:
@@ -251,11 +251,11 @@ class Rank:
                 case client.ProbePeer(peer, _):
                     self.watchdog.on_probe(peer, world.ranks[peer].fate in ("alive", "frozen"), world.now)
                 case client.AbortWait(wait, departure):
-                    self._note_verdict(wait, departure)
+                    self._note_abort(wait, departure)
                     wait.group.aborts.append((wait, departure))
 
-    def _note_verdict(self, wait, departure):
-        self.verdict = departure
+    def _note_abort(self, wait, departure):
+        self.abort_reason = departure
         if departure.kind == pb.Departure.TIMED_OUT and departure.rank == self.id:
             posts = {m: self.posts.get((wait.sequence, wait.number, m, self.id)) for m in wait.parties}
             late = {member for member, post in posts.items() if post is None or post[1] >= wait.call.deadline}
@@ -348,22 +348,22 @@ class World:
     # ---- The checks ----
 
     def check_culprit(self, rank, view, error):
-        """Each rank that is blamed has itself done what the verdict says, in this view."""
+        """Each rank that is blamed has itself done what the abort reason says, in this view."""
         self.tally[type(error).__name__] += 1
-        verdict, rank.verdict = rank.verdict, None
+        abort_reason, rank.abort_reason = rank.abort_reason, None
         blamed = [self.ranks[view.members[number]] for number in error.ranks]
-        if verdict is None:
+        if abort_reason is None:
             is_right = not blamed and view.id in rank.gave_up_in
         else:
-            is_right = self._is_true(verdict, rank, blamed, view)
+            is_right = self._is_true(abort_reason, rank, blamed, view)
         assert is_right, f"WRONG CULPRIT: {error}"
 
-    def _is_true(self, verdict, rank, blamed, view):
+    def _is_true(self, abort_reason, rank, blamed, view):
         def is_closed(other):
             return other.fate in ("killed", "left") or view.id in other.closed
 
         kinds, cycle = pb.Departure, self.cycles[view.id]
-        match verdict.kind:
+        match abort_reason.kind:
             case kinds.DIED:
                 return blamed and all(other.fate in ("killed", "left") for other in blamed)
             case kinds.LOST:
@@ -373,7 +373,7 @@ class World:
             case kinds.DEADLOCKED:
                 return cycle and {other.id for other in blamed} & cycle
             case kinds.TIMED_OUT:
-                # The first rank to time out is checked, and the others repeat its verdict.
+                # The first rank to time out is checked, and the others repeat its reason.
                 return {other.id for other in blamed} <= self.may_blame[view.id]
             case kinds.DISCONNECTED:
                 was_expelled = [other.has_failed for other in blamed] == [True]
