@@ -66,6 +66,8 @@ class Resumer:
 
     def holds(self, connection: int) -> bool:
         """Whether the stream's rank is waiting for a majority."""
+        if not self._takeovers:  # as nearly always, and this is asked of every hello
+            return False
         return any(connection in takeover.waiting for takeover in self._takeovers.values())
 
     def on_hello(self, member: Member, now: float) -> None:
