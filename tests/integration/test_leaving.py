@@ -173,6 +173,18 @@ def test_run_replaces_a_rank_that_exits_with_0_in_mid_job(lab):
     assert "exited with code 0, and is replaced" in launcher.stderr
 
 
+def test_run_fails_if_signal_handlers_end_all_ranks_with_0_in_mid_step(lab):
+    body = """
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    for step in meshkit.steps({}, total=6):
+        with step:
+            if step.number == 2:
+                signal.raise_signal(signal.SIGTERM)
+    """
+    launcher = run(lab, body, "--respawn", 1)
+    assert launcher.wait() == 1, launcher.stderr
+
+
 def test_a_replacement_may_call_init_first_and_keeps_its_keywords(lab):
     body = """
     group = meshkit.init(max_payload_size=100_000)

@@ -5,6 +5,7 @@ It also brackets each try with the `Rollback`, and tells `meshkit run` how the j
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 from meshkit.client.lease import lease_clock
 from meshkit.client.membership import Membership
 from meshkit.core.view import View
-from meshkit.elastic import drift, transfer
+from meshkit.elastic import drift, omissions, transfer
 from meshkit.elastic import progress as requests
 from meshkit.elastic.module_attributes import ModuleAttributes
 from meshkit.elastic.progress import CallFailedError, LoopArguments, RankStatus, Requests, StepProgress
@@ -24,6 +25,7 @@ from meshkit.errors import ConfigError, MeshError, MeshTimeoutError, MismatchErr
 from meshkit.group import Group, close_group, communicator_of, gather_metadata, replace_communicator, subgroup_of
 from meshkit.launch import notes
 from meshkit.launch.notes import Note
+from meshkit.process import interrupts
 from meshkit.process.exits import as_failure
 from meshkit.process.no_compile import no_compile
 from meshkit.protocol import RankSet
@@ -72,6 +74,7 @@ class StepLoop:
         self.sharding = self._own_sharding()
         self._attributes = ModuleAttributes(state)
         self._rollback = Rollback(state, founders_start)
+        self._optimizers = omissions.OptimizerCheck(state, lambda: membership.step if membership.is_looping else None)
         # Set when a block has been undone. The script may yet update the state as if it had committed, so whatever it
         # does until the next step is undone too.
         self._must_undo_again = False
@@ -94,7 +97,8 @@ class StepLoop:
     def _own_sharding(self) -> Sharding:
         progress, membership = self._progress, self.membership
         sizes = range(progress.arguments.min_size, progress.arguments.max_size + 1)
-        return Sharding(progress.rank, progress.size, sizes, lambda: membership.is_looping)
+        is_left_out = functools.partial(omissions.is_left_out, self.state)
+        return Sharding(progress.rank, progress.size, sizes, lambda: membership.is_looping, is_left_out)
 
     # ---- For `StepIterator` ----
 
@@ -118,6 +122,7 @@ class StepLoop:
             self._is_over = True
             membership.is_looping = False
             self._rollback.close()
+            self._optimizers.close()
             notes.tell(Note.FINISHED, is_early=False)
             return None
         assert progress.step is not None
@@ -138,6 +143,7 @@ class StepLoop:
         self.membership.is_looping = False
         self.step = None
         self._rollback.close()
+        self._optimizers.close()
         if not (was_looping and self.client and communicator_of(self.group).is_open):
             return
         # An exception ends the loop in the same way as a `break`, and is known only once it has ended the script.
@@ -192,6 +198,8 @@ class StepLoop:
             return CallFailedError(error)
         if self.step and self.step._committed and as_failure(error):
             notes.tell(Note.RAISED)
+        elif isinstance(error, SystemExit) and interrupts.is_from_a_handler(error):
+            notes.tell(Note.LEFT)  # whatever its exit code, the script has not come to its end
         self.leave(error)
         return None
 

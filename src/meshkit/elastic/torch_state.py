@@ -42,7 +42,7 @@ def check(state: Any) -> None:
     if not tensors.is_loaded():
         return
     refused = {kind: reason for name, reason in _REFUSED.items() for kind in kinds.loaded_classes(name)}
-    for path, part in _torch_parts(dict(state), ""):
+    for path, part in torch_parts(dict(state), ""):
         reason = next((refused[kind] for kind in type(part).__mro__ if kind in refused), None) or _other_reason(part)
         if reason:
             raise ConfigError(f"state{printable(path, 200)}, of type {type(part).__name__}, {reason}")
@@ -59,7 +59,7 @@ def _other_reason(part: Any) -> str | None:
     return None
 
 
-def _torch_parts(node: Any, path: str) -> Iterator[tuple[str, Any]]:
+def torch_parts(node: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Yields the modules, optimizers, samplers, tensors and objects with a state_dict() in a value, with paths."""
     if tensors.is_tensor(node):
         yield path, node
@@ -79,18 +79,18 @@ def _torch_parts(node: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path, node
         for name, part in kinds.torch_objects_in(node):
             if kinds.is_module(part) or kinds.is_optimizer(part):
-                yield from _torch_parts(part, f"{path}.{name}")
+                yield from torch_parts(part, f"{path}.{name}")
     else:
         for _, where, child in children_of(node, path):
             if type(child) not in ATOMS:
-                yield from _torch_parts(child, where)
+                yield from torch_parts(child, where)
 
 
 def modules_in(state: Any) -> list[tuple[str, Any]]:
     """Returns every module and submodule in a state, each with its path."""
     if not tensors.is_loaded():
         return []
-    return [(path, part) for path, part in _torch_parts(dict(state), "") if kinds.is_module(part)]
+    return [(path, part) for path, part in torch_parts(dict(state), "") if kinds.is_module(part)]
 
 
 def describe(state: Any) -> dict[str, dict[str, Any]]:
@@ -102,7 +102,7 @@ def describe(state: Any) -> dict[str, dict[str, Any]]:
     - "values": the parameters that the state reaches only through an optimizer.
     """
     found: dict[str, dict[str, Any]] = {name: {} for name in ("modes", "trained", "gradients", "ties", "values")}
-    parts = list(_torch_parts(dict(state), "")) if tensors.is_loaded() else []
+    parts = list(torch_parts(dict(state), "")) if tensors.is_loaded() else []
     firsts: dict[int, str] = {}
     # The order of the state's keys may differ between ranks.
     for path, part in sorted(parts, key=lambda pair: (_is_in_optimizer(pair[0]), pair[0])):
@@ -142,7 +142,7 @@ def apply(state: Any, described: dict[str, dict[str, Any]], own_ties: dict[str, 
             return f"state{printable(path, 200)} is {here} here, and {there} in the job. Tie them before the loop"
     if not described["trained"]:  # the state has no tensors, and torch may not be loaded
         return ""
-    for path, part in _torch_parts(dict(state), ""):
+    for path, part in torch_parts(dict(state), ""):
         if path not in described["trained"] or not tensors.is_tensor(part) or not part.is_leaf:
             continue
         values = described["values"].get(path)

@@ -5,8 +5,8 @@ A *try* is one execution of a step's block, or of a task of `step.retry`. The to
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
 
 from meshkit.errors import ConfigError
 
@@ -27,6 +27,8 @@ class Sharding(NamedTuple):
     # The sizes at which the job may take steps.
     sizes: range
     is_looping: Callable[[], bool]
+    # Returns whether the state surely has none of some tensors.
+    is_left_out: Callable[[Iterable[Any]], bool] = lambda _: False
 
 
 class Try:

@@ -231,7 +231,7 @@ class LocalRanks:
                 self._first_end = process
                 self._tell_of_first_end(list(self._running))
         elif status and self._replaces and not supervisor.is_over():
-            why = "only a job's first loop admits one" if supervisor.is_finished else "--respawn has none left"
+            why = "the job's first loop of steps() is over" if supervisor.is_finished else "--respawn has none left"
             self._announce(f"{process.name} {how_it_ended(status)}, and gets no replacement: {why}")
 
     def _tell_of_first_end(self, processes: list[RankProcess]) -> None:

@@ -227,7 +227,7 @@ class Supervisor:
         ended = self._ended_members()
         if not ended or len(ended) != len(self._members) or self._has_other_members:
             return False
-        return self._waits is None and all(process.status == 0 for process in ended)
+        return self._waits is None and all(each.status == 0 and Note.LEFT not in each.notes for each in ended)
 
     def _is_refused(self) -> bool:
         """Returns whether steps() has refused the script, as it would every replacement's."""

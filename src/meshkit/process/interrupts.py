@@ -43,8 +43,11 @@ _handlers_code: dict[int, CodeType] = {}
 
 def is_interrupt(error: BaseException) -> bool:
     """Returns whether a signal handler has raised the exception, or it is one such as KeyboardInterrupt."""
-    if not isinstance(error, Exception):
-        return True
+    return not isinstance(error, Exception) or is_from_a_handler(error)
+
+
+def is_from_a_handler(error: BaseException) -> bool:
+    """Returns whether a signal handler has raised the exception."""
     if error.__traceback__ is None or error.__traceback__.tb_next is None:
         return False  # a handler would have left a frame. Each socket that would block comes here, so this is hot
     installed = [action for action in map(_getsignal, _signal.valid_signals()) if _is_the_scripts(action)]

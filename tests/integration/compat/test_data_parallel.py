@@ -173,7 +173,7 @@ def with_a_seed_for_each_rank(model, step):
 
 
 def with_a_model_outside_the_state(model, step):
-    loss_of(DistributedDataParallel(make_net(seed=meshkit.rank()))(INPUTS)).backward()
+    loss_of(DistributedDataParallel(make_net(seed=meshkit.rank()), init_sync=False)(INPUTS)).backward()
 
 
 def with_one_rank_under_no_sync(model, step):

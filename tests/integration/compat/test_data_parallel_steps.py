@@ -232,7 +232,7 @@ def test_gradients_on_a_gpu_go_through_nccl_in_each_view(lab, either):
         for layer in net[::2]:
             layer.weight, layer.bias = (torch.nn.Parameter(each.detach().cuda()) for each in (layer.weight, layer.bias))
         model, gradients = DistributedDataParallel(net, bucket_cap_mb=1e-4), []
-        for step in meshkit.steps({}, total=3):
+        for step in meshkit.steps({"model": model}, total=3):
             with step:
                 model.zero_grad()
                 loss = model(step.share(dataset[: 7 - 3 * step.number][0]).cuda()).square().mean()

@@ -58,6 +58,7 @@ class DistributedDataParallel(torch.nn.Module):
     def _attach(self) -> None:
         self._reducer = Reducer(self.module, self._bucket_bytes, self._broadcasts_buffers)
         self._made_after = internal.latest_try()
+        self._is_in_the_state = False  # as far as has been checked
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns the state without the reducer, so that a copy gets hooks and buckets of its own."""
@@ -103,6 +104,13 @@ class DistributedDataParallel(torch.nn.Module):
             self._reducer.follow_parameters()
         if self._reducer.buffers:
             self._reducer.buffers.watch()
+        if self._needs_broadcast and not self._is_in_the_state and (now := internal.current_try()):
+            self._is_in_the_state = not now.sharding.is_left_out(self.module.parameters())
+            if not self._is_in_the_state:
+                raise ConfigError(
+                    "this DistributedDataParallel is not in the state, so the ranks' parameters are never made equal. "
+                    "Add it to the dict that steps() is given, even if it is frozen"
+                )
         # A trial of the model before steps() must not be what joins the job.
         if self._awaits_broadcast() and (torch.is_grad_enabled() or internal.has_joined()):
             tensors = {**dict(self.module.named_parameters()), **dict(self.module.named_buffers())}
