@@ -58,7 +58,7 @@ def test_a_rank_that_leaves_behind_the_last_commit_fails_the_launch_unless_all_d
     launch = Launch(budget=1)
     launch.finish(launch.ranks[0], is_early=True)
     launch.finish(launch.ranks[1], is_early=not is_alone)
-    assert ("behind the last commit" in str(launch.supervisor.final_failure())) == is_alone
+    assert ("after the last commit" in str(launch.supervisor.final_failure())) == is_alone
 
 
 @pytest.mark.parametrize("how", ["too slow", "frozen"])
@@ -69,7 +69,7 @@ def test_a_rank_that_is_given_up_behind_the_last_commit_fails_the_launch(how):
         launch.supervisor.on_stopped(launch.ranks[0], LIVENESS, now=0)
     else:
         launch.tell(launch.ranks[1], Note.GIVEN_UP, pid=launch.ranks[0].pid)
-    assert launch.supervisor.is_over() and "given up behind the last commit" in launch.supervisor.final_failure().text
+    assert launch.supervisor.is_over() and "given up after the last commit" in launch.supervisor.final_failure().text
 
 
 def test_a_script_that_steps_refuses_ends_the_launch_at_once():
@@ -91,7 +91,7 @@ def test_an_exception_behind_any_commit_fails_the_launch_however_the_job_goes_on
     launch.finish(launch.ranks[1], replacement)
     assert (
         "rank 0" in launch.supervisor.final_failure().text
-        and "behind a commit" in launch.supervisor.final_failure().text
+        and "after a commit" in launch.supervisor.final_failure().text
     )
 
 

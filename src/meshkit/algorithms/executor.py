@@ -39,12 +39,12 @@ _NO_CHANGE = contextlib.nullcontext()
 _NO_PIECES: Iterator[memoryview] = iter(())
 
 
-def garbled(peer: int, what: str) -> PeerLostError:
+def protocol_error(peer: int, what: str) -> PeerLostError:
     """Returns the error for bytes that no rank of this release would send."""
     return PeerLostError(f"rank {peer} broke the protocol: {what}. Do all ranks run the same meshkit?", [peer])
 
 
-def await_verdict(member: int) -> Steps[NoReturn]:
+def await_abort(member: int) -> Steps[NoReturn]:
     """Waits for the watchdog to abort a call whose link has ended. The peer may be a victim too, and not the cause."""
     closed = (Until(bool, member, LinkPath.CLOSED),)
     while True:
@@ -112,7 +112,8 @@ class _Receiver:
             if arrived is None:
                 return 0
             if arrived.tobytes() != self.prefix:
-                raise garbled(self.peer, f"what it sent is not the data of call {_CALL_NUMBER.unpack(self.prefix)[1]}")
+                _, number = _CALL_NUMBER.unpack(self.prefix)
+                raise protocol_error(self.peer, f"what it sent is not the data of call {number}")
             link.advance(ALIGN)
             self.prefix = b""
         memory, operands, forward = self.piece
@@ -179,7 +180,7 @@ def _progress(call: Call, senders: Collection[_Sender], receivers: list[_Receive
         raise refusal
     except LinkClosedError:
         pass
-    yield from await_verdict(scope.channel.members[end.peer])
+    yield from await_abort(scope.channel.members[end.peer])
 
 
 def transfer(
@@ -216,7 +217,7 @@ class Executor:
         outcome = shared_slots.meet(call.number, scope.policy.spins if call.inline else 0)
         while type(outcome) is not bool:
             if outcome.has_ended:
-                yield from await_verdict(outcome.peer)
+                yield from await_abort(outcome.peer)
             if not (call.inline and scope.policy.poll((outcome,))):
                 yield (outcome,)
             outcome = shared_slots.meet(call.number, 0, posts=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import cast
 
-from meshkit.algorithms.executor import Piece, garbled, transfer
+from meshkit.algorithms.executor import Piece, protocol_error, transfer
 from meshkit.core.call import Call, Steps
 from meshkit.transport.link import ALIGN, FRAME_HEADER, LinkClosedError, ReceiveLink
 
@@ -61,7 +61,7 @@ def _read_frame(frames: list[bytes], source: int, limit: int) -> Iterator[Piece]
     yield memoryview(frame), None, ()
     (size,) = FRAME_HEADER.unpack_from(frame)
     if not 0 < size <= limit:
-        raise garbled(source, f"it announced a frame of {size:,} bytes, where at most {limit:,} can be")
+        raise protocol_error(source, f"it announced a frame of {size:,} bytes, where at most {limit:,} can be")
     body = bytearray(size)
     body[:_BODY_AT_START] = frame[FRAME_HEADER.size : FRAME_HEADER.size + size]
     if size > _BODY_AT_START:

@@ -24,7 +24,7 @@ from typing import Any, NoReturn, TypeVar
 from msgpack import unpackb
 
 from meshkit import errors
-from meshkit.algorithms.executor import await_verdict, garbled
+from meshkit.algorithms.executor import await_abort, protocol_error
 from meshkit.algorithms.frames import exchange
 from meshkit.core.call import PREPARING, Call, Steps
 from meshkit.core.topology import BEFORE, INSTEAD
@@ -160,7 +160,7 @@ def report_of(error: Exception) -> tuple[str, str]:
 def error_from(report: Any, ranks: Sequence[int], call: str) -> MeshError:
     """Returns the error to raise for a report of a failure on some ranks."""
     if type(report) is not tuple or len(report) != 2:
-        return garbled(ranks[0], "its report of a failure is malformed")
+        return protocol_error(ranks[0], "its report of a failure is malformed")
     name, text = report
     kind = _REPORTED_CLASSES.get(str(name), PayloadError)
     return kind(f"{call} failed on {name_ranks(ranks)}: {printable_lines(str(text)[:4000])}", ranks)
@@ -196,7 +196,7 @@ def _share_entries(call: Call, arguments: str | None, body: Any) -> Steps[tuple[
             bodies.append(their_body)
     except (ValueError, TypeError) as error:
         interrupts.reraise_interrupt(error)
-        raise garbled(len(bodies), "its entry is malformed") from None
+        raise protocol_error(len(bodies), "its entry is malformed") from None
     if signatures.count(own) == len(signatures):
         return signatures, bodies
 
@@ -311,7 +311,7 @@ def _slow_round(call: Call, entry: bytes) -> Steps[Sequence[Any] | None]:
         return None
     entries = list(map(held.get, range(call.topology.size)))
     if set(map(type, entries)) != {bytes}:
-        raise garbled(last_source, "its frame is malformed")
+        raise protocol_error(last_source, "its frame is malformed")
     return entries
 
 
@@ -322,7 +322,7 @@ def _entries_in(frame: bytes, source: int) -> dict[int, bytes]:
         interrupts.reraise_interrupt(error)
         entries = None
     if type(entries) is not dict:
-        raise garbled(source, "its frame is malformed")
+        raise protocol_error(source, "its frame is malformed")
     return entries
 
 
@@ -351,7 +351,7 @@ def fast_round(call: Call, key: int, data: bytes | memoryview, merge: Merge | No
             if merge is None:
                 held = first + second[start:]
             elif len(first) != len(second):
-                raise garbled(source, "its data has the wrong size")
+                raise protocol_error(source, "its data has the wrong size")
             else:
                 merged = merge(first[start:], second[start:])
                 held = _MISMATCH if merged is None else header + merged
@@ -366,7 +366,7 @@ def await_slots(call: Call, shared_slots: SharedSlots, key: int) -> Steps[bool]:
         if type(outcome) is bool:
             return outcome
         if outcome.has_ended:
-            yield from await_verdict(outcome.peer)
+            yield from await_abort(outcome.peer)
         yield (outcome,)
 
 
@@ -384,7 +384,7 @@ def _share_slots(call: Call, channel: Channel) -> Steps[SharedSlots | None]:
         if isinstance(link, DeadLink) and link.error:
             raise link.error
         if not isinstance(link, SlotReceiveLink):
-            raise garbled(rank, "it has not shared its slots")
+            raise protocol_error(rank, "it has not shared its slots")
         receivers[rank] = link
     return SharedSlots(call.topology.rank, senders, receivers)
 

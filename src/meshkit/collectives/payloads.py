@@ -19,7 +19,7 @@ import msgpack
 import numpy as np
 
 from meshkit.algorithms import pieces
-from meshkit.algorithms.executor import Executor, Piece, garbled
+from meshkit.algorithms.executor import Executor, Piece, protocol_error
 from meshkit.algorithms.schedules import Round, Schedule
 from meshkit.collectives.opening import ENTRY_OVERHEAD
 from meshkit.core.call import Call, Steps
@@ -121,7 +121,7 @@ class Incoming:
                 treespec, specs, self.blobs = envelope
                 self._read_header(treespec, specs)
         except (ValueError, TypeError):
-            raise garbled(sender, "its envelope is malformed") from None
+            raise protocol_error(sender, "its envelope is malformed") from None
 
     @classmethod
     def own(cls, call: Call, own: Outgoing, on_graph: OnGraph) -> Incoming:
@@ -144,7 +144,7 @@ class Incoming:
             try:
                 self._read_header(treespec.data, msgpack.unpackb(specs.data, use_list=False))
             except (ValueError, TypeError):
-                raise garbled(self.sender, "its header is malformed") from None
+                raise protocol_error(self.sender, "its header is malformed") from None
 
     def receive_buffers(self) -> list[Array]:
         """Returns the memory for the blocks that follow. A value that came whole gets its own as it is opened."""
@@ -233,9 +233,9 @@ def read_envelope_frame(call: Call, source: int, frame: bytes, on_graph: OnGraph
     try:
         number, label, envelope = msgpack.unpackb(frame, use_list=False)
     except (ValueError, TypeError):
-        raise garbled(source, "its frame is malformed") from None
+        raise protocol_error(source, "its frame is malformed") from None
     if number != call.number:
-        raise garbled(source, f"its frame is not that of call {call.number}")
+        raise protocol_error(source, f"its frame is not that of call {call.number}")
     return label, Incoming(call, source, envelope, on_graph)
 
 

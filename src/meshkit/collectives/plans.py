@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from meshkit.algorithms.executor import garbled
+from meshkit.algorithms.executor import protocol_error
 from meshkit.collectives.opening import MAX_TAG_SIZE, Merge, await_slots, begin, fast_round
 from meshkit.core.call import NO_STEPS, Call, Steps
 from meshkit.core.instrumentation import PROFILER
@@ -207,7 +207,7 @@ def _replay_in_frames(call: Call, plan: Plan, value: Any, key: int) -> Steps[Any
         call.reopen()
         return MISMATCH
     if len(merged) != len(arrived):
-        raise garbled(call.scope.rounds.exchanges[0].source or 0, "its data has the wrong size")
+        raise protocol_error(call.scope.rounds.exchanges[0].source or 0, "its data has the wrong size")
     arrived[:] = merged
     return get(value)
 

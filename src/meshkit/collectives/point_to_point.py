@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
-from meshkit.algorithms.executor import garbled
+from meshkit.algorithms.executor import protocol_error
 from meshkit.algorithms.frames import exchange
 from meshkit.algorithms.schedules import Receive, Round, Send
 from meshkit.collectives.from_gpu import staged
@@ -181,7 +181,7 @@ class Mailbox:
                 frame = yield from frame
             label, payload = read_envelope_frame(call, source, frame, as_handed_over)
             if type(label) is not tuple or len(label) != 2 or type(label[0]) is not str:
-                raise garbled(source, "its message has no tag")
+                raise protocol_error(source, "its message has no tag")
             tag, report = label
             if payload.blobs is None:
                 yield from move_rest(call, (Round(receives=(Receive(source, _WHOLE),)),), {}, {source: payload})

@@ -6,14 +6,17 @@ The group's next blocking call raises them. Those that are left make the process
 from __future__ import annotations
 
 import weakref
+from typing import TYPE_CHECKING
 
-from meshkit.core.call import Call
-from meshkit.core.group_state import GroupState
 from meshkit.errors import MeshError, PayloadError
 from meshkit.text import describe_exception, warn
 
+if TYPE_CHECKING:  # `meshkit watch` loads this module, and must not load NumPy before the script does
+    from meshkit.core.call import Call
+    from meshkit.core.group_state import GroupState
 
-class UnreadFailures(dict[Call, bool]):
+
+class UnreadFailures(dict["Call", bool]):
     """One group's unread failures. Each call maps to whether it failed because the group broke."""
 
     def __init__(self, state: GroupState) -> None:

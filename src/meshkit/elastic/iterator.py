@@ -70,7 +70,6 @@ class StepIterator(Iterator[Step]):
         self._min_size = min_size
         self._max_size = max_size
         self._loop: StepLoop | None = None
-        # Horovod lets each rank keep numbers of its own in the state.
         self._compares_numbers = True
 
     def __iter__(self) -> Iterator[Step]:
@@ -101,3 +100,10 @@ class StepIterator(Iterator[Step]):
         """Ends the loop. If other ranks go on, this one has left the job."""
         if self._loop:
             self._loop.end()
+
+
+def steps_with_own_numbers(state: transfer.State) -> StepIterator:
+    """Returns endless steps in whose state each rank may keep numbers of its own, as Horovod allows."""
+    iterator = steps(state)
+    iterator._compares_numbers = False
+    return iterator

@@ -14,10 +14,10 @@ list of members, and the *founder* is rank 0 or the process that replaces it. Th
    view that commits a step, since the members may leave the loop on that commit.
 5. A failure at the end of a loop may find some ranks in the next one already. Until they have gathered statuses there,
    their commits are those of the loop before. The statuses tell the loops apart.
-6. Or it may find them in a shrink() behind the loop, so they have committed its last step. This rank is then
+6. Or it may find them in a shrink() after the loop, so they have committed its last step. This rank is then
    *overtaken*: it leaves the loop in the old view, to meet the loss where they did.
 7. The script learns of a commit only while the rank has its lease. If one rank's is running out, all wait for a renewal
-   behind the same vote, so that none is left in a call whose `timeout` could pass.
+   after the same vote, so that none is left in a call whose `timeout` could pass.
 8. A rank ends the loop with one more vote. If the others are in a further step instead, that vote fails, and the master
    lets the rank go.
 9. A task of step.retry() is finished as a step is committed, by rules 1 and 2.

@@ -39,7 +39,7 @@ class Step:
     def committed(self) -> bool:
         """Whether the step counts, which is the same on every survivor. If it is False, the step comes again."""
         if self._committed is None:
-            raise MeshError("a step is committed or not only after its `with` block: move this line behind it")
+            raise MeshError("a step is committed or not only after its `with` block: move this line after the block")
         return self._committed
 
     def share(self, sequence: T) -> T:
@@ -57,7 +57,7 @@ class Step:
     def retry(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Calls `fn` on every member, and after a loss again on the survivors, until it has finished on all.
 
-        It is for evaluating and saving behind a commit, and returns what the last call of `fn` returned.
+        It is for evaluating and saving after a commit, and returns what the last call of `fn` returned.
         """
         if not self._committed or self._is_in_task or self._loop.step is not self:
             raise MeshError("step.retry() is for the latest step, under `if step.committed`, and not within another")
@@ -110,3 +110,16 @@ class Step:
                 return False
         self._committed = self._loop.conclude(failure)
         return True
+
+
+# ---- For the adapters. They are functions, so that a step shows a script only its public names. ----
+
+
+def try_of(step: object) -> Try | None:
+    """Returns a step's latest try, or None for anything that is no step."""
+    return getattr(step, "_try", None)
+
+
+def is_newcomers(step: Step) -> bool:
+    """Returns whether the step's process has entered a job that was already running."""
+    return step._loop.is_newcomer

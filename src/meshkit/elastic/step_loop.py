@@ -36,7 +36,7 @@ from meshkit.v1 import master_pb2 as pb
 
 _HAS_LEFT = (
     "this rank has left the loop of steps() while others went on, and so it has left the job. "
-    "Leave the loop at the same step on every rank, or make no call behind it"
+    "Leave the loop at the same step on every rank, or make no call after it"
 )
 # For each job that this process is in, the progress of its latest loop.
 _last_loops: weakref.WeakKeyDictionary[Membership, StepProgress] = weakref.WeakKeyDictionary()
@@ -393,7 +393,7 @@ class StepLoop:
             notes.tell(Note.FINISHED, is_early=None)
         replace_communicator(self.group, Communicator(old.settings, self.client, View.of(view)))
         old.close()
-        # Whoever is lost behind the last commit may have had work to do there, and so still counts for the launcher.
+        # Whoever is lost after the last commit may have had work to do there, and so still counts for the launcher.
         if not request.is_leaving:
             self._note_members()
         self.sharding = self.sharding._replace(rank=self.group.rank(), size=self.group.world_size())

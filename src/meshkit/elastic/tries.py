@@ -60,7 +60,7 @@ class Try:
             raise ConfigError(
                 f"this step has shared out batches of {' and '.join(map(str, lengths))} samples, so no one weight is "
                 "right for a rank's gradient. Take one share for the step and split that into micro-batches, and "
-                "share out anything else behind the last backward pass"
+                "share out anything else after the last backward pass"
             )
         part = part_of(lengths[0], self.sharding.rank, self.sharding.size)
         origins = sorted({origin for _, origin in batches if origin})

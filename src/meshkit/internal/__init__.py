@@ -4,7 +4,8 @@ They import nothing else of the core, and `make lint` checks that. It is no part
 """
 
 from meshkit.core.unread import accept_losses
-from meshkit.elastic.step import Step
+from meshkit.elastic.iterator import steps_with_own_numbers
+from meshkit.elastic.step import Step, is_newcomers, try_of
 from meshkit.elastic.tries import Weight, current_try, latest_try, part_of
 from meshkit.group import planned_all_reduce
 from meshkit.internal.calls import (
@@ -70,6 +71,7 @@ __all__ = [
     "has_state_dict",
     "init_keywords",
     "is_broken",
+    "is_newcomers",
     "is_worker",
     "join_through_store",
     "latest_try",
@@ -86,6 +88,8 @@ __all__ = [
     "stand_in",
     "start",
     "start_receive",
+    "steps_with_own_numbers",
+    "try_of",
     "view_id",
     "wait",
 ]

@@ -31,7 +31,7 @@ class Note(str, enum.Enum):
     WAITS = "waits"
     # It has left the loop, and the others go on.
     LEFT = "left"
-    # It has raised behind a commit, so what it was to do there may be undone.
+    # It has raised after a commit, so what it was to do there may be undone.
     RAISED = "raised"
     # steps() has refused its script, as it would a replacement's.
     REFUSED = "refused"

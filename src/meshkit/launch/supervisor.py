@@ -6,7 +6,7 @@ It does no I/O. Under steps() it follows the job by its ranks' notes. The rules:
    steps() has refused the script.
 2. A process that the job has given up, or that has been stopped for `liveness_timeout`, is killed.
 3. The launch ends as soon as the job needs a process that will not be started.
-4. It has succeeded if the members that had the last commit have, and no rank has raised behind a commit.
+4. It has succeeded if the members that had the last commit have, and no rank has raised after a commit.
 """
 
 from __future__ import annotations
@@ -198,7 +198,7 @@ class Supervisor:
         """Returns why a launch that replaces its ranks has failed, by rule 4. None means that it has succeeded."""
         for process in self._ended:
             if Note.RAISED in process.notes:
-                return process.failure(" behind a commit, so its work there may be undone")
+                return process.failure(" after a commit, so its work there may be undone")
         if not self.has_begun_steps:
             return self.first_failure()
         members = self._ended_members()
@@ -206,12 +206,12 @@ class Supervisor:
             return failure
         for process in self._running.values():
             if Note.GIVEN_UP in process.notes and process.pid in self._members:
-                text = f"{process.name} was given up behind the last commit, so its work there may be undone"
+                text = f"{process.name} was given up after the last commit, so its work there may be undone"
                 return RankFailure(process.local_rank, 1, text)
         early = [process for process in members if process.has_left_early]
         # Those that have run out of steps have kept their ranks, and count on the others.
         if early and any(process.has_left_early is False for process in members):
-            return early[-1].failure(" behind the last commit, so its work behind the loop may be undone")
+            return early[-1].failure(" after the last commit, so its work after the loop may be undone")
         if self.is_finished:
             return None
         # The job is not known to have finished, so whatever ended last has left work undone.

@@ -146,7 +146,7 @@ class Views:
         """Returns the successor of the last view, once every live member has asked. None if there can be none yet."""
         attempt, last = self._attempt, self.last
         waits = [waiter.wait for waiter in stall.waiters.values()]
-        # A shrink() behind the loop makes a plain view.
+        # A shrink() after the loop makes a plain view.
         elastic = attempt.elastic if all(wait.HasField("regrouping") for wait in waits) else None
         is_confirmed = any(wait.is_confirmed for wait in waits)
         if elastic and not elastic.drop_repeat_offender(stall, now):

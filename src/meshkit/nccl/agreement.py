@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from meshkit.algorithms.executor import garbled
+from meshkit.algorithms.executor import protocol_error
 from meshkit.collectives.allgather import share_metadata
 from meshkit.collectives.opening import exchange_proposals
 from meshkit.core.call import Call, Steps
@@ -144,6 +144,6 @@ def _read_proposals(bodies: Sequence[Any]) -> list[Proposal | None]:
     proposals: list[Proposal | None] = []
     for rank, body in enumerate(bodies):
         if body is not None and (not isinstance(body, tuple) or len(body) != len(Proposal._fields)):
-            raise garbled(rank, "its proposal is malformed")
+            raise protocol_error(rank, "its proposal is malformed")
         proposals.append(None if body is None else Proposal(*body))
     return proposals

@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from meshkit.algorithms.executor import garbled
+from meshkit.algorithms.executor import protocol_error
 from meshkit.algorithms.frames import exchange
 from meshkit.collectives.opening import open_call
 from meshkit.core.call import OPEN, Call, Steps
@@ -153,7 +153,7 @@ class NcclCommunicator:
                     frame = yield from frame
                 if frame != own:
                     if frame[:-1] != own[:-1]:
-                        raise garbled(source, f"its frame does not close call {call.number}")
+                        raise protocol_error(source, f"its frame does not close call {call.number}")
                     is_overlapped = True
             if not is_overlapped:
                 break

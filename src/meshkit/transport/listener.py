@@ -36,12 +36,12 @@ _RETRY = 0.05
 
 def host_id() -> int:
     """Returns a number that is equal for processes that share a kernel and a network stack, whatever its name."""
-    facts = addresses.own_addresses()[:1]  # machines that are cloned from one snapshot share the rest
+    identity = addresses.own_addresses()[:1]  # machines that are cloned from one snapshot share the rest
     try:
-        facts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")]
+        identity += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")]
     except OSError:
-        facts += [socket.gethostname(), *addresses.own_addresses()]
-    return int.from_bytes(hashlib.sha256(repr(facts).encode()).digest()[:8], "little")
+        identity += [socket.gethostname(), *addresses.own_addresses()]
+    return int.from_bytes(hashlib.sha256(repr(identity).encode()).digest()[:8], "little")
 
 
 def chosen_addresses(interface: str) -> list[str]:

@@ -26,7 +26,7 @@ STRIDE = 512 << 10
 
 # Indices of 8-byte words in the header, each on a cache line of its own.
 _WRITTEN, _READ, _READER_ASLEEP, _WRITER_ASLEEP = 0, 16, 32, 48
-# Where the ring begins, behind the header.
+# Where the ring begins, after the header.
 DATA = 4096
 # For rounding a piece, or a frame with its header, up to a multiple of ALIGN.
 _PAD, _FRAME_PAD, _WHOLE = ALIGN - 1, ALIGN + 7, -ALIGN

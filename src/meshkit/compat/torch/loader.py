@@ -81,13 +81,13 @@ class StepLoader:
     @internal.no_compile
     def __getitem__(self, step: internal.Step) -> Any:
         """Returns this rank's part of the step's batch. It has no rows if there are more ranks than samples."""
-        if not hasattr(step, "_try"):
+        now = internal.try_of(step)
+        if now is None:
             raise ConfigError(f"{step!r:.100} is no step: {_BY_STEP}")
         if len(self.dataset) != self._sampler.samples:
             raise ConfigError(
                 f"the dataset had {self._sampler.samples} samples and has {len(self.dataset)}: keep its size"
             )
-        now = step._try
         if now is not internal.latest_try():
             raise ConfigError(f"{step!r} is over, and the ranks may have changed since: pass the loop's present step")
         now.share(self._sampler.length_of(step.number), self._origin)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import meshkit
+from meshkit import internal
 from meshkit.compat.horovod import _job
 from meshkit.compat.horovod._basics import is_initialized
 from meshkit.compat.horovod.common.exceptions import HorovodErrors, HostsUpdatedInterrupt, OrderError, UsageError
@@ -54,8 +55,7 @@ class _Training:
         # The last commit. Newcomers get this, and not the live state, which is ahead of it during a step.
         self._last: dict[str, Any] = {"saved": state._snapshot(), "has_returned": False, "is_in_step": False}
         state._saved = self._last["saved"]
-        self._steps: Any = meshkit.steps(self._last)
-        self._steps._compares_numbers = False
+        self._steps = internal.steps_with_own_numbers(self._last)
         self._step: Any = None
         self._has_begun = False
 
@@ -113,13 +113,13 @@ class _Training:
         if self._last["is_in_step"] and not self._last["has_returned"]:
             raise OrderError(
                 "the last state.commit() came between backward() and step(), so the gradients up to it cannot be "
-                "carried over a change of members. Commit behind optimizer.step()"
+                "carried over a change of members. Commit after optimizer.step()"
             )
         self._state._saved = self._last["saved"]
         if self._step.regrouped:
             self._state._save_as_rank_0()
         self._state.restore()
-        is_reset = self._step.regrouped and (self._has_begun or self._step._loop.is_newcomer)
+        is_reset = self._step.regrouped and (self._has_begun or internal.is_newcomers(self._step))
         self._has_begun = True
         if is_reset:
             self._state.on_reset()
