@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -94,6 +95,30 @@ def test_a_child_that_is_no_rank_notices_nothing_and_keeps_its_own_sitecustomize
         plain, watched = (lab.start([sys.executable, *run, script], PYTHONPATH=path) for run in ([], WATCH))
         assert (watched.succeed(), watched.stderr) == (plain.succeed(), "")
         assert json.loads(watched.stdout)[2] == customised
+
+
+@pytest.mark.parametrize(
+    ("file", "words"),
+    [
+        ("other.py", ""),
+        ("meshkit/README.md", ""),
+        ("meshkit/__init__.py", "meshkit: this process is not watched: ImportError('broken')\n"),
+    ],
+)
+def test_a_child_that_cannot_be_watched_says_so_unless_it_has_no_meshkit(lab, file, words):
+    (lab.directory / "torch.py").touch()
+    (lab.directory / file).parent.mkdir(exist_ok=True)
+    (lab.directory / file).write_text("raise ImportError('broken')")
+    startup = Path(meshkit.__file__).parent / "watching/torch/startup"
+    code = "import contextlib\nwith contextlib.suppress(ImportError): import sitecustomize\nimport torch"
+    child = lab.start([sys.executable, "-S", "-c", code], PYTHONPATH=startup)
+    assert (child.wait(), child.stderr) == (0, words)
+
+
+def test_torchrun_in_the_scripts_place_is_answered_with_the_right_order(lab):
+    command = lab.start([sys.executable, *WATCH, "torchrun", "--nproc-per-node", "2", "train.py"])
+    hint = "meshkit watch: torchrun comes first: torchrun ... -m meshkit watch train.py\n"
+    assert (command.wait(), command.stderr) == (1, hint)
 
 
 @pytest.mark.heavy

@@ -141,9 +141,10 @@ class Rank:
         wait = self.observer.look(self.rank, len(self.job.ranks))
         if probe and probe.with_recorded:
             self.observer.read_entries(probe.thorough)
-        if probe or (wait and wait.call) != self.told:
+        news = (wait and wait.call, self.observer.is_starved)
+        if probe or news != (self.told or (None, False)):
             self.send(rank_state=self.observer.state(wait))
-        self.told = wait and wait.call
+        self.told = news
 
     def send(self, **body):
         self.job.master.receive(self.rank, "", pb.FromRank(**body), self.job.now)
@@ -248,7 +249,8 @@ def test_different_calls(job, odd, words):
         rank.enqueue(**odd if rank.rank == 1 else {})
     assert job.warning() == [
         "4 of 4 ranks waited 30 s in call 2 of the default group, where the ranks' calls differ:",
-        "  ranks 0, 2, 3: all_reduce of BFloat16[8] at /app/rank3.py:1",
+        "  ranks 0, 2, 3: all_reduce of BFloat16[8] "
+        + " and ".join(f"at /app/rank{rank}.py:1 (rank {rank})" for rank in (0, 2, 3)),
         f"  rank 1: {words} at /app/rank1.py:1",
     ]
 
@@ -369,7 +371,8 @@ def test_the_watchdogs_abort_of_every_rank_leaves_the_stall_in_the_report(job):
         job.kill(rank)
     job.advance(2)
     (report,) = job.reports.values()
-    assert report["first_cause"]["text"].startswith("the job ended while ranks were waiting")
+    cause = "the job ended while ranks were waiting, as when it is cancelled or NCCL's watchdog times out"
+    assert report["first_cause"]["text"] == cause
     assert report["first_cause"]["ranks"] == [3]
     assert "for rank 3:\n  rank 3 (h, pid 103): at /app/rank3.py:1" in report["conclusions"][1]
     assert [(rank["state"], rank["awaited"]) for rank in report["ranks"]] == [("lost", False)] * 3 + [("lost", True)]
@@ -431,3 +434,39 @@ def test_an_error_of_a_ranks_own_in_a_call_of_torchs_is_named_as_the_first_failu
     (report,) = job.reports.values()
     text = "rank 2 (h, pid 102) raised RuntimeError: a variable has been modified"
     assert (report["first_cause"], job.warnings) == ({"text": text, "ranks": [2]}, [f"the job's first failure: {text}"])
+
+
+def test_ranks_that_wait_for_one_peer_keep_their_own_lines(job):
+    for rank in (0, 2):
+        job.ranks[rank].message("recv", 1)
+    assert job.warning()[0].endswith("at /app/rank0.py:1 (rank 0) and at /app/rank2.py:1 (rank 2) for rank 1:")
+
+
+def test_a_rank_that_has_left_the_call_that_differs_is_shown_at_its_next_wait(job):
+    for rank in job.ranks[:3]:
+        rank.path = "/app/train.py"
+        rank.enqueue(shape=(), done=True)
+        rank.enqueue()
+    job.ranks[3].enqueue()
+    assert job.warning()[1] == "  ranks 0-2: all_reduce of BFloat16[] before a wait at /app/train.py:1"
+
+
+class Loader:
+    """A DataLoader's iterator, in which a rank's thread sleeps."""
+
+    def __init__(self, rank):
+        self._num_yielded, names = 0, {}
+        exec(compile("def __next__(self): yield", "/site-packages/torch/utils/data/dataloader.py", "exec"), names)
+        self.fetch = names["__next__"](self)
+        rank.frame, rank.cpu_time = lambda: self.fetch.gi_frame, lambda: 0
+
+
+@pytest.mark.parametrize(("stuck", "seconds_each", "warnings"), [(4, 100, 1), (3, 100, 0), (4, 25, 0)])
+def test_only_one_long_fetch_on_every_rank_draws_a_warning(job, stuck, seconds_each, warnings):
+    loaders = [Loader(rank) for rank in job.ranks[:stuck]]
+    for _ in range(100 // seconds_each):
+        job.advance(seconds_each)
+        for loader in loaders:
+            loader._num_yielded += 1
+    headings = [warning.splitlines()[0] for warning in job.warnings]
+    assert headings == ["every rank has waited 30 s for one batch of data:"] * warnings

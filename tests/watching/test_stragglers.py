@@ -137,6 +137,31 @@ def test_a_rank_that_has_recovered_is_forgotten_and_the_next_is_named():
     assert [named(job.status_at(time)) for time in (100, 165, 260)] == [0, None, 2]
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("earlier_delay", [0.05, 0.3])
+def test_a_rank_that_stays_late_is_named_whoever_was_late_before(seed, earlier_delay):
+    first, second = slow(1, 3, earlier_delay, since=29, until=60), slow(2, 3, 0.05, since=60)
+    job = Job(seed, 3, 110, lambda *when: first(*when) + second(*when))
+    for time in range(82, 110, 4):
+        seen = job.status_at(time)
+        assert (named(seen), seen.waiting.location) == (2, LOAD), (time, seen.conclusions)
+        assert seen.waiting.cost == pytest.approx(job.share_lost(60, time), rel=0.2)
+
+
+def test_a_job_that_makes_no_more_calls_is_not_described_by_its_past():
+    job = Job(0, 3, 70, slow(1, 3, 0.03))
+    job.status_at(70)
+    for rank, line in enumerate([LOAD, LOAD, COMPUTE]):
+        job.master.receive(rank, "", pb.FromRank(rank_state=pb.RankState(own_frames=[line])), 110)
+    present, past = job_status.report(job.master, False, 110)[0].conclusions
+    assert present.splitlines() == [
+        "the job's last call was seen 40 s ago:",
+        f"  ranks 0, 1 (rank 0 is node0, pid 1): at {LOAD}",
+        f"  rank 2 (node2, pid 3): at {COMPUTE}",
+    ]
+    assert re.match(r"waiting cost 2\d% of the minute up to the job's last call; rank 1 ", past)
+
+
 @pytest.mark.parametrize("size", [2, 3, 4, 32])
 @pytest.mark.parametrize("steps_each", [1, 7, 50, 100])
 def test_a_delay_that_rotates_is_no_one_ranks(size, steps_each):
@@ -189,7 +214,7 @@ def test_healthy_runs_draw_no_warning(seeds):
 
         unevenness = random.uniform(0.1, 0.5) if seed % 4 < 2 else 0.01
         job = Job(seed, size, 420, checkpoint, step, step * random.uniform(0, 0.5), unevenness)
-        blamed += "throughout" in job.status_at(420).conclusions[0]
+        blamed += "throughout" in job.status_at(420).conclusions[-1]
         assert job.warnings == [], seed
     assert blamed <= len(seeds) / 100
 

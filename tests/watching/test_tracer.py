@@ -6,6 +6,7 @@ import pytest
 
 from meshkit.process.gil import short_switch_interval
 from meshkit.v1 import master_pb2 as pb
+from meshkit.watching.chrome_trace import Trace
 from meshkit.watching.sampling.tracer import Tracer
 
 START = pb.TraceOrder(kind=pb.TraceOrder.START, seconds=100, most_calls=3)
@@ -56,3 +57,9 @@ def test_a_trace_says_that_it_is_cut_short():
     tracer.on_order(START)
     tracer.on_order(STOP)
     assert (len(parts[0].calls), parts[1].note) == (3, "only its first 3 calls are in the trace")
+
+
+def test_a_trace_without_calls_says_why():
+    trace = Trace()
+    trace.add("job", [pb.TracePart(rank=0, is_last=True)])
+    assert trace.notes == ["no rank was seen in a call in that time. `meshkit status` says where they are"]

@@ -10,6 +10,7 @@ import types
 from pathlib import Path
 
 from meshkit.cli.arguments import add_script, check_script
+from meshkit.errors import ConfigError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     """Only checks the arguments. `run_script` follows outside the command's handling of errors."""
+    if arguments.script == "torchrun":
+        raise ConfigError("torchrun comes first: torchrun ... -m meshkit watch train.py")
     check_script(arguments)
     return 0
 

@@ -11,7 +11,7 @@ from meshkit.master.departures import TimedDeparture
 from meshkit.master.effects import Effect, LogEvent, PortState, SendMessage
 from meshkit.master.member import RECONNECT_GRACE, RETIRED, Member
 from meshkit.master.surveys import Survey, Surveys
-from meshkit.master.wording import describe_departure
+from meshkit.master.wording import describe_departure, describe_member
 from meshkit.v1 import master_pb2 as pb
 from meshkit.watching.analysis.stragglers import WaitingAccount
 
@@ -138,6 +138,10 @@ class RunningJob(abc.ABC):
         if gone := min(self.vanished(now), key=lambda member: member.dropped_at, default=None):
             candidates.append(TimedDeparture(gone.dropped_at, gone.loss(self.liveness).of(gone.rank)))
         return min(candidates, key=_adjusted_time, default=None)
+
+    def describe(self, member: Member) -> str:
+        """Says where a rank is, or what has become of it."""
+        return describe_member(member)
 
     def root_cause(self) -> Hang | None:
         """Returns a failure from which the job seemed to have recovered, and which has ended it after all."""

@@ -10,14 +10,15 @@ from meshkit.master.member import Member
 from meshkit.master.regrouping import ElasticState
 from meshkit.master.services.torchrun_rounds import Run
 from meshkit.master.state_machine import Master
+from meshkit.master.wording import list_members
 from meshkit.protocol import LOSSES
 from meshkit.settings import MIN_MESSAGE_SIZE
-from meshkit.text import indented, printable
+from meshkit.text import format_duration, indented, printable
 from meshkit.v1 import master_pb2 as pb
-from meshkit.watching.analysis.stragglers import WaitingSummary
+from meshkit.watching.analysis.stragglers import STALE_AFTER, WaitingSummary
 
 _NO_WAIT = "no rank waits in a call of meshkit's. torch's own calls are seen only with meshkit.watch()"
-_NO_WATCHED_WAIT = "no rank is seen to wait in torch.distributed"
+_NO_WATCHED_WAIT = "no rank is seen to wait in torch.distributed now, and too few calls have been seen to say more"
 _SPARES_SHOWN = 4
 
 
@@ -92,10 +93,16 @@ def _conclusions(job: RunningJob, hangs: list[Hang], waiting: WaitingSummary | N
     failure = job.first_failure(now)
     conclusions = [f"first failure: {job.explain(failure.departure).text}"] if failure else []
     conclusions += [hang.text for hang in hangs]
+    quiet_for = 0 if job.account.last_call_at is None else now - job.account.last_call_at
+    is_stale = quiet_for >= STALE_AFTER
+    if is_stale and not hangs:
+        heading = f"the job's last call was seen {format_duration(quiet_for)} ago"
+        conclusions.append(f"{heading}:{list_members(job.listed, job.describe)}")
+    elif not (waiting or hangs):
+        is_watched = not isinstance(job, Attempt)
+        conclusions.append(f"{_NO_WATCHED_WAIT}:{list_members(job.listed, job.describe)}" if is_watched else _NO_WAIT)
     if waiting:
-        conclusions.append(waiting.describe(job.members))
-    elif not hangs:
-        conclusions.append(_NO_WAIT if isinstance(job, Attempt) else _NO_WATCHED_WAIT)
+        conclusions.append(waiting.describe(job.members, is_stale))
     return conclusions
 
 

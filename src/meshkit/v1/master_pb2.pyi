@@ -476,7 +476,7 @@ class StateRequest(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., with_recorded: bool = ..., thorough: bool = ...) -> None: ...
 
 class RankState(_message.Message):
-    __slots__ = ("sequence", "entered", "last_call", "stack", "transports", "own_frames", "handling", "wait", "recorded", "step", "activity", "messages", "is_torchs_rank")
+    __slots__ = ("sequence", "entered", "last_call", "stack", "transports", "own_frames", "handling", "wait", "recorded", "step", "activity", "messages", "is_torchs_rank", "is_starved")
     class MessagesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -497,6 +497,7 @@ class RankState(_message.Message):
     ACTIVITY_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     IS_TORCHS_RANK_FIELD_NUMBER: _ClassVar[int]
+    IS_STARVED_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     entered: int
     last_call: str
@@ -510,7 +511,8 @@ class RankState(_message.Message):
     activity: str
     messages: _containers.ScalarMap[int, int]
     is_torchs_rank: bool
-    def __init__(self, sequence: _Optional[int] = ..., entered: _Optional[int] = ..., last_call: _Optional[str] = ..., stack: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., own_frames: _Optional[_Iterable[str]] = ..., handling: _Optional[str] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., recorded: _Optional[_Iterable[_Union[Recorded, _Mapping]]] = ..., step: _Optional[int] = ..., activity: _Optional[str] = ..., messages: _Optional[_Mapping[int, int]] = ..., is_torchs_rank: bool = ...) -> None: ...
+    is_starved: bool
+    def __init__(self, sequence: _Optional[int] = ..., entered: _Optional[int] = ..., last_call: _Optional[str] = ..., stack: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., own_frames: _Optional[_Iterable[str]] = ..., handling: _Optional[str] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., recorded: _Optional[_Iterable[_Union[Recorded, _Mapping]]] = ..., step: _Optional[int] = ..., activity: _Optional[str] = ..., messages: _Optional[_Mapping[int, int]] = ..., is_torchs_rank: bool = ..., is_starved: bool = ...) -> None: ...
 
 class StallReport(_message.Message):
     __slots__ = ("text", "missing", "final", "sequence", "is_explained")

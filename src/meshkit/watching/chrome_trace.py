@@ -14,6 +14,7 @@ from meshkit.v1 import master_pb2 as pb
 from meshkit.version import __version__
 
 _NO_CLOCK = "its calls are left out, since it did not tell the time"
+_NO_CALLS = "no rank was seen in a call in that time. `meshkit status` says where they are"
 
 
 @dataclasses.dataclass
@@ -71,7 +72,8 @@ class Trace:
     def notes(self) -> list[str]:
         """A line for each thing that the trace lacks, with the ranks concerned."""
         alike = ranks_by((number, note) for number, rank in self._all_ranks() for note in rank.notes)
-        return [f"{name_ranks(ranks)}: {note}" for note, ranks in alike.items()]
+        notes = [f"{name_ranks(ranks)}: {note}" for note, ranks in alike.items()]
+        return notes if notes or self.calls else [_NO_CALLS]
 
     def write(self, file: TextIO) -> None:
         about: dict[str, Any] = {

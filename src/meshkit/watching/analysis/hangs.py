@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from meshkit.master.job import MOST_HANGS, Hang
 from meshkit.master.member import Member
@@ -19,6 +19,7 @@ from meshkit.text import format_duration, indented, name_ranks, odd_ones, printa
 from meshkit.v1 import master_pb2 as pb
 
 _CYCLE = "ranks wait for each other, and for nobody else: compare the order of their calls"
+_MOST_SITES = 3
 
 
 class _HangKind(enum.IntEnum):
@@ -37,8 +38,8 @@ def explain_hangs(members: Sequence[Member], waiters: Sequence[Member], liveness
     for member in sorted(waiters, key=lambda member: member.waiting_since):
         wait = _wait_of(member)
         parties = tuple(awaited_peers(wait, members) if wait.to_peer else wait.parties.bounds)
-        calls.setdefault((wait.sequence, wait.number, wait.to_peer, parties), []).append(member)
-    describe = functools.partial(_describe, liveness=liveness)
+        calls.setdefault((wait.sequence, wait.number or wait.call, wait.to_peer, parties), []).append(member)
+    describe = functools.partial(describe_watched, liveness=liveness)
     explained = [_StalledCall(members, several, now).explain(describe) for several in calls.values()]
     explained.sort(key=lambda pair: pair[0])
     hangs = [hang for _, hang in explained[:MOST_HANGS]]
@@ -72,6 +73,8 @@ class _StalledCall:
         """`waiters` has the longest waiter first."""
         wait = _wait_of(waiters[0])
         self._wait = wait
+        sites = {member.rank: f" at {_wait_of(member).site}" for member in waiters}
+        self._call_and_sites = printable(wait.call, 200) + _join_sites(sites)
         self._waiting = {member.rank for member in waiters}
         ranks = awaited_peers(wait, members) if wait.to_peer else RankSet(wait.parties)
         self._parties = [members[rank] for rank in ranks]
@@ -82,7 +85,7 @@ class _StalledCall:
         wait, parties = self._wait, self._parties
         others = [member for member in parties if wait.to_peer or member.rank not in self._waiting]
         if not wait.number:
-            return self._blame(others, f"{name_ranks(self._waiting)} {self._waited} {call_and_site(wait)}", describe)
+            return self._blame(others, f"{name_ranks(self._waiting)} {self._waited} {self._call_and_sites}", describe)
         missing = [member for member in others if not self._has_entered(member)]
         # A GPU does not start on a call while an earlier one holds it up.
         missing = missing or [member for member in others if member.wait and self._is_pending_on(member)]
@@ -90,7 +93,7 @@ class _StalledCall:
         if found := _difference(parties, wait.sequence, wait.number):
             text = f"{heading} call {wait.number:,} of {self._group}, where the ranks' calls differ:{found.text}"
             return _HangKind.DIFFERENT_CALL, Hang(text, found.awaited)
-        return self._blame(missing, f"{heading} {call_and_site(wait)}", describe)
+        return self._blame(missing, f"{heading} {self._call_and_sites}", describe)
 
     def _blame(self, missing: list[Member], heading: str, describe: Callable[[Member], str]) -> tuple[_HangKind, Hang]:
         if not missing:
@@ -146,9 +149,9 @@ def _difference(parties: Sequence[Member], sequence: int, number: int) -> Hang |
     groups = ranks_by((member.rank, call) for member, call in made.items())
     if len(groups) < 2:
         return None
-    sites = {call: site for member, call in made.items() if (site := _site_of(member, sequence, number))}
+    sites = {member.rank: _site_of(member, sequence, number) for member in made}
     lines = [
-        f"{name_ranks(ranks)}: {describe_recorded(*call)}{printable(sites.get(call, ''), 300)}"
+        f"{name_ranks(ranks)}: {describe_recorded(*call)}{_join_sites({rank: sites[rank] for rank in ranks})}"
         for call, ranks in groups.items()
     ]
     return Hang(indented(lines), odd_ones(list(groups.values())))
@@ -158,14 +161,26 @@ def describe_recorded(verb: str, tensors: str) -> str:
     return printable(f"{verb} of {tensors}" if tensors else verb, 250)
 
 
+def _join_sites(sites: Mapping[int, str]) -> str:
+    """Joins some ranks' phrases such as " at FILE:LINE". Unless all have the same, each is given with its ranks."""
+    alike = ranks_by((rank, printable(site, 300)) for rank, site in sorted(sites.items()))
+    if len(alike) == 1:
+        return next(iter(alike))
+    known = [f"{site} ({name_ranks(ranks)})" for site, ranks in alike.items() if site]
+    return " and".join(known[:_MOST_SITES]) + (" and elsewhere" if len(known) > _MOST_SITES else "")
+
+
 def _site_of(member: Member, sequence: int, number: int) -> str:
-    """Returns " at FILE:LINE" if the rank is known to be in that call, or to have failed in it, and otherwise ""."""
+    """Returns " at FILE:LINE" if the rank is known to be in that call, or to have failed in it.
+
+    The line of a call that a rank has left is not recorded, so then it says where the rank waits now, or returns "".
+    """
     if member.wait and (member.wait.sequence, member.wait.number) == (sequence, number):
         activity = member.rank_state.activity if member.rank_state else ""
         return f" at {member.wait.site}" + (f", {activity}" if activity else "")
     if member.departure and member.departure.secondary and member.rank_state and member.rank_state.own_frames:
         return f" at {member.rank_state.own_frames[0]}"
-    return ""
+    return f" before a wait at {member.wait.site}" if member.wait else ""
 
 
 def _recorded(member: Member, sequence: int) -> pb.Recorded:
@@ -182,7 +197,7 @@ def _first_line(text: str) -> str:
     return text.partition("\n")[0].removesuffix(":")
 
 
-def _describe(member: Member, liveness: float) -> str:
+def describe_watched(member: Member, liveness: float) -> str:
     """Says where a watched rank is, or what has become of it."""
     state = member.rank_state
     if member.departure:

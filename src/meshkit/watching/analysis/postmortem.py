@@ -23,10 +23,7 @@ from meshkit.watching.analysis.hangs import describe_recorded
 
 # Processes that end within this time of each other were ended together.
 _TOGETHER = 1.0
-_STOPPED = (
-    "the job ended while ranks were waiting, as when it is cancelled or NCCL's watchdog times out. "
-    "Rank {} ({}) went first, without a word"
-)
+_STOPPED = "the job ended while ranks were waiting, as when it is cancelled or NCCL's watchdog times out"
 _ALL_VANISHED = (
     "all ranks ended without a word, and rank {} ({}) was the first. Either the job was stopped, or that rank was "
     "killed or crashed, and its launcher then stopped the others"
@@ -114,10 +111,12 @@ class Postmortems:
             return text, at_fault
         earliest = job.members[next(iter(first.departure.blamed), first.departure.rank)]
         has_ended = [member.departure or _vanished_by(member, first.at + _TOGETHER) for member in job.listed]
+        have_all_vanished = all(_vanished_by(member, first.at + _TOGETHER) for member in job.listed)
         # Among ranks that are stopped together it is chance who goes first, so the hang says more.
         if snapshot.hangs and earliest.rank not in snapshot.awaited and all(has_ended):
-            return _STOPPED.format(earliest.rank, earliest.process), snapshot.awaited
-        if all(_vanished_by(member, first.at + _TOGETHER) for member in job.listed):
+            who = "" if have_all_vanished else f". Rank {earliest.rank} ({earliest.process}) ended without a word"
+            return _STOPPED + who, snapshot.awaited
+        if have_all_vanished:
             text = _ALL_VANISHED.format(earliest.rank, earliest.process)
         return text, at_fault
 

@@ -7,6 +7,7 @@ The rules:
 - The latest rank of the last minute is a straggler if it stands out from the others, and if it was either late
   steadily, or the cause of most of the waiting. Uneven work and a delay that moves from rank to rank are neither.
 - A rank that has only begun to be late is judged by the time since then, unless another was late just before.
+  Then it may be a delay that moves, so the rank must first be late steadily for twenty seconds.
 - Its location is where it spends more of its time than the others do. That need not be where it is while they wait.
 - A straggler is warned of once, when it has cost a tenth of five minutes, and was late through nearly all of them.
 """
@@ -44,6 +45,10 @@ _SHORTEST_ONSET = 4.0
 _ONSET_ADVANTAGE = 1.1
 # Each shorter window that is tried has this share of the last one's length.
 _SHRINK = 0.85
+# A rank that has been late steadily for so long is the straggler, whoever was late before.
+_LASTING = 20.0
+# After so long without a call, a summary is of the past.
+STALE_AFTER = 5.0
 # With fewer ranks, their spread says nothing. More than that are not needed to tell what is typical.
 _MANY_RANKS = 16
 # A warning's window is cut into parts of this length. A checkpoint now and then falls into too few of them.
@@ -79,8 +84,9 @@ class WaitingSummary(NamedTuple):
     # For the straggler and any rank that is nearly as late: the seconds by which it is late in an average call.
     late_by: dict[int, float]
 
-    def describe(self, members: Sequence[Member]) -> str:
-        period = "the last minute" if abs(self.seconds - WINDOW) < 5 else f"the last {format_duration(self.seconds)}"
+    def describe(self, members: Sequence[Member], is_stale: bool = False) -> str:
+        length = "minute" if abs(self.seconds - WINDOW) < 5 else format_duration(self.seconds)
+        period = f"the {length} up to the job's last call" if is_stale else f"the last {length}"
         if self.straggler is None:
             conclusion = "no one rank is the cause" if self.share >= _LEAST_COST else "no rank is late"
             if self.on_gpu:
@@ -113,6 +119,8 @@ class WaitingAccount:
         self._on_gpu = False
         self._warned_of: set[int] = set()
         self._checked_at = -math.inf
+        # When the last call that any rank has reported ended.
+        self.last_call_at: float | None = None
 
     def add(self, rank: int, timings: pb.Timings, now: float) -> None:
         """Takes a rank's report. Raises ValueError for timings that no rank would send."""
@@ -120,16 +128,23 @@ class WaitingAccount:
         history.add(timings, now)
         self._timings[rank] = history
         self._on_gpu = timings.on_gpu
+        self.last_call_at = max(history.end, self.last_call_at or -math.inf)
 
     def waiting(self, members: Sequence[Member], now: float) -> WaitingSummary | None:
         """Returns the summary of about the last minute, or None if too little has happened in it."""
         whole = self._window(members, now, WINDOW)
         if whole is None or whole.calls < 1:
             return None
-        for window in (_since_onset(whole), whole):
-            if window and window.has_straggler():
-                return self._summary(window, window)
-        return WaitingSummary(whole.seconds, whole.typical, self._on_gpu, None, {})
+        window = next((each for each in (_since_onset(whole), whole) if each and each.has_straggler()), None)
+        if window:
+            summary = self._summary(window, window)
+        else:
+            summary = WaitingSummary(whole.seconds, whole.typical, self._on_gpu, None, {})
+        if whole.seconds > _LASTING:
+            recent = _Window(whole.timings_by_rank, whole.end - _LASTING, whole.end)
+            if recent.latest not in summary.late_by and recent.has_straggler() and recent.is_late_call_after_call():
+                return self._summary(recent, recent)
+        return summary
 
     def straggler_to_warn_of(self, members: Sequence[Member], now: float) -> WaitingSummary | None:
         """Returns a summary with a straggler that is to be warned of now, if any. It looks only every few seconds."""
@@ -226,6 +241,14 @@ class _Window:
         parts = self.parts(count)
         return statistics.fmean(parts) * math.sqrt(count) >= errors * statistics.stdev(parts)
 
+    def is_late_call_after_call(self) -> bool:
+        """Whether the latest rank is late in many calls, and too steadily for a window that was picked by chance.
+
+        One long wait, as for a checkpoint, is not enough.
+        """
+        history, bounds = self.timings_by_rank[self.latest], self.bounds(3)
+        return min(map(history.calls, bounds, bounds[1:])) >= _FEWEST_CALLS and self.is_steady(1.4 * _SIGNIFICANT)
+
     def has_straggler(self) -> bool:
         if self.cost < _LEAST_COST or self.cost * self.seconds < _LEAST_LOSS or self.calls < 2:
             return False
@@ -273,11 +296,7 @@ def _since_onset(whole: _Window) -> _Window | None:
         if clarity > clearest:
             best, clearest = window, clarity
         seconds *= _SHRINK
-    history, bounds = whole.timings_by_rank[best.latest], best.bounds(3)
-    # One long wait, as for a checkpoint, is no onset.
-    if best is whole or min(map(history.calls, bounds, bounds[1:])) < _FEWEST_CALLS:
-        return None
-    if not best.is_steady(1.4 * _SIGNIFICANT):  # it is the clearest of many, perhaps by chance
+    if best is whole or not best.is_late_call_after_call():
         return None
     before = _Window(whole.timings_by_rank, max(whole.start, best.start - best.seconds), best.start)
     return best if before.latest == best.latest or before.cost < best.cost / 2 else None

@@ -6,6 +6,9 @@ master tells it its wait again.
 1. A rank whose call has stood for a second reports its group, its number and the group's members.
 2. The master surveys all ranks. Each answers with its stack, and its last few calls in each group.
 3. At `stall_warning` it surveys them again, and one waiting rank is given the text from `hangs` to print.
+
+If all ranks are stuck outside their calls, none waits for another. That draws a warning only if each is blocked in one
+fetch from a DataLoader, since anything else may be work.
 """
 
 from __future__ import annotations
@@ -21,9 +24,9 @@ from meshkit.master.job import Hang, RunningJob
 from meshkit.master.member import RECONNECT_GRACE, Member
 from meshkit.master.surveys import Survey
 from meshkit.protocol import LOSSES, RankSet
-from meshkit.text import indented, name_ranks, next_warning_after, printable
+from meshkit.text import format_duration, indented, name_ranks, next_warning_after, printable
 from meshkit.v1 import master_pb2 as pb
-from meshkit.watching.analysis.hangs import difference_behind, explain_hangs, unmatched_peers
+from meshkit.watching.analysis.hangs import describe_watched, difference_behind, explain_hangs, unmatched_peers
 
 # So many of the ranks that fail in torch's communication have their calls compared with everyone's.
 _MOST_WITNESSES = 8
@@ -50,6 +53,8 @@ class WatchedJob(RunningJob):
         self._rivals: dict[int, tuple[Member, float]] = {}
         self._waiters: dict[int, Member] = {}
         self._absent: set[int] = set()
+        # The ranks that have waited `stall_warning` for one batch.
+        self._starved: set[int] = set()
         self._failures: list[TimedDeparture] = []
         # The ranks that finished before anything went wrong.
         self._finishers: list[int] = []
@@ -85,6 +90,9 @@ class WatchedJob(RunningJob):
 
     def failures(self) -> list[TimedDeparture]:
         return self._failures
+
+    def describe(self, member: Member) -> str:
+        return describe_watched(member, self.liveness)
 
     def explain(self, failure: pb.Departure) -> Hang:
         if self._difference and (failure.secondary or failure.kind in LOSSES):
@@ -135,6 +143,7 @@ class WatchedJob(RunningJob):
                 raise ValueError("it names a peer outside the job")
             self.surveys.on_answer(member, state, now)
             self._set_wait(member, state.wait if state.HasField("wait") and not member.departure else None, now)
+            self._set_starved(member, state.is_starved)
         elif message.HasField("departure") and not member.departure:
             self._leave(member, message.departure, now)
         elif message.departure.secondary and self._failures:  # said again, now that its last calls have been told
@@ -246,6 +255,16 @@ class WatchedJob(RunningJob):
                 return  # that one says the same
             lines = filter(None, [*(hang.text for hang in hangs), self._refusals.describe(self.job, unseen, now)])
             self._tell(min(self._waiting(), key=lambda member: member.rank), "\n".join(lines))
+
+    def _set_starved(self, member: Member, is_starved: bool) -> None:
+        """Notes whether a rank has waited too long for a batch, and warns when the last rank joins those that have."""
+        if not is_starved:
+            self._starved.discard(member.rank)
+        elif member.rank not in self._starved:
+            self._starved.add(member.rank)
+            if len(self._starved) == len(self.members):
+                heading = f"every rank has waited {format_duration(self._stall_warning)} for one batch of data"
+                self._tell(member, f"{heading}:{wording.list_members(self.members, self.describe)}")
 
     def _name_the_cause(self, member: Member, now: float) -> None:
         """Gives a rank that has failed in torch's communication the real cause to print.

@@ -8,6 +8,7 @@ The rules:
 - Without either, the rank waits if its thread stands still in a call of torch's, and begins no collective. That
   covers the making of groups and of NCCL's communicators, and a backend whose recorder cannot be read.
 - Where a recorder misses batches of messages, a rank whose last ones are old may be waiting. The master decides.
+- A rank is starved once its thread has been idle in one fetch from a DataLoader for as long as a warning takes.
 - Entries are read only on suspicion, and within an allowance of time, until a warning is near.
 """
 
@@ -63,6 +64,7 @@ class Observer:
     ) -> None:
         self._script = script
         self._clock = clock
+        self._stall_warning = stall_warning
         self._still_for = min(_STILL_FOR, stall_warning / 2)
         # From this age of a wait on, entries are read whatever that costs, since a warning is near.
         self._urgent_after = max(stall_warning - 1, 0)
@@ -86,6 +88,9 @@ class Observer:
         self._call: str | None = None
         self._wrapped: p2p_hooks.HookedCall | None = None
         self._position: object = None
+        # The fetch from a DataLoader in which the thread is idle, and since when.
+        self._fetch: object = None
+        self._fetching_since = clock()
         # The counts of messages on GPUs, and when they last changed.
         self._counts: dict[tuple[str, str, int], int] = {}
         self._counted_at = clock()
@@ -95,6 +100,10 @@ class Observer:
         """A phrase for each reason why it sees less than it should."""
         reasons = self._recorder.troubles if self._recorder else {"any backend": self._recorder_failure}
         return [f"cannot read this torch's flight recorder for {name} ({why})" for name, why in reasons.items()]
+
+    @property
+    def is_starved(self) -> bool:
+        return self._fetch is not None and self._looked_at - self._fetching_since >= self._stall_warning
 
     def look(self, rank: int, world_size: int) -> pb.Wait | None:
         """Looks at the thread and the recorder, and returns the rank's wait. It is called a few times a second."""
@@ -130,6 +139,7 @@ class Observer:
         """Returns what the master is told of this rank. With `error`, the stack is that exception's."""
         frames = frames_of(error or self._script.frame())
         state = pb.RankState(stack=describe_frames(frames), own_frames=map(str, own_frames(frames)[:3]), wait=wait)
+        state.is_starved = self.is_starved
         if wait and frames:
             state.wait.site = own_frames(frames)[0].site
         if not error:
@@ -247,6 +257,9 @@ class Observer:
         if position != self._position:
             self._position = position
             self._resting_since = now
+        fetch = torch_stacks.fetch_in(stack) if self._idle_since < now else None
+        if fetch != self._fetch:
+            self._fetch, self._fetching_since = fetch, now
 
     def _unrecorded_wait(self, world_size: int, now: float) -> pb.Wait | None:
         """Returns a wait that only the stack shows."""
@@ -257,7 +270,7 @@ class Observer:
             return None
         peers = [peer for peer in self._wrapped.peers() if peer != self._rank] if self._wrapped else []
         if self._wrapped and peers:
-            call, parties, to_peer = self._wrapped.verb, pack_ranks(sorted(peers)), True
+            call, parties, to_peer = self._wrapped.name, pack_ranks(sorted(peers)), True
         else:
             # Until the entries are read, this may be a recorded call, whose number says more.
             unread = (c.enqueued != c.completed and self._read_with.get(s) != c for s, c in self._counters.items())

@@ -6,11 +6,13 @@ wrapped. A wrapper passes everything on unchanged, and keeps no tensor and no gr
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import threading
+import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from meshkit.core.view import derive_id
@@ -27,6 +29,14 @@ class HookedCall:
     group: weakref.ref[Any] | None = None
     # A rank in the group. None stands for any.
     peer: int | None = None
+    tag: int = 0
+    # Whether it is a message on Gloo, which is over when a wait for it returns.
+    on_gloo: bool = False
+    began_at: float = dataclasses.field(default_factory=time.monotonic)
+
+    @property
+    def name(self) -> str:
+        return f"{self.verb} (tag {self.tag})" if self.tag else self.verb
 
     def peers(self) -> list[int]:
         """Returns the ranks in the job that may be at the message's other end."""
@@ -34,6 +44,26 @@ class HookedCall:
         return members if self.peer is None else members[self.peer : self.peer + 1]
 
 
+class GlooMessages:
+    """The messages on Gloo that the script has waited for."""
+
+    def __init__(self) -> None:
+        self.completed = 0
+        # During a trace, each one with the time of its end.
+        self.log: collections.deque[tuple[HookedCall, float]] | None = None
+
+    def complete(self, call: HookedCall) -> None:
+        self.completed += 1
+        log = self.log
+        if log is not None:
+            log.append((call, time.monotonic()))
+
+    def awaited(self) -> list[HookedCall]:
+        """Returns those for which some thread waits now."""
+        return [call for call in list(_running.values()) if call.on_gloo]
+
+
+gloo_messages = GlooMessages()
 _running: dict[int, HookedCall] = {}  # by thread
 _messages: weakref.WeakKeyDictionary[Any, HookedCall] = weakref.WeakKeyDictionary()  # by torch's Work
 # For each group, how many messages it has been given for a GPU, by verb and peer. Those pair up by their order alone.
@@ -85,14 +115,19 @@ def wrap(group_class: Any, work_class: Any) -> None:
             _end()
 
     def recv_anysource(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return _remember(originals["recv_anysource"](self, *args, **kwargs), HookedCall("recv", weakref.ref(self)))
+        call = HookedCall("recv", weakref.ref(self), tag=_tag_in(args[1:]), on_gloo=_has_gloo(self))
+        return _remember(originals["recv_anysource"](self, *args, **kwargs), call)
 
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _running[threading.get_ident()] = _messages.get(self) or HookedCall()
+        _running[threading.get_ident()] = call = _messages.get(self) or HookedCall()
         try:
-            return originals["wait"](self, *args, **kwargs)
+            result = originals["wait"](self, *args, **kwargs)
         finally:
             _end()
+        if call.on_gloo:
+            _messages.pop(self, None)  # a script may wait for it again
+            gloo_messages.complete(call)
+        return result
 
     wrapper: Callable[..., Any]
     for wrapper in (send, recv, recv_anysource, wait):
@@ -103,15 +138,25 @@ def wrap(group_class: Any, work_class: Any) -> None:
 def _begin(verb: str, group: Any, arguments: tuple[Any, ...]) -> HookedCall:
     """Notes that this thread begins a send or a receive. NCCL may wait already here, as it connects to the peer."""
     match arguments:
-        case [[tensor, *_], int(peer), *_]:
-            call = HookedCall(verb, weakref.ref(group), peer)
-            if not getattr(tensor, "is_cpu", True):
+        case [[tensor, *_], int(peer), *rest]:
+            call = HookedCall(verb, weakref.ref(group), peer, _tag_in(rest))
+            if getattr(tensor, "is_cpu", True):
+                call.on_gloo = _has_gloo(group)
+            else:
                 counted = _counts.setdefault(group, {})
                 counted[verb, peer] = counted.get((verb, peer), 0) + 1
         case _:
             call = HookedCall(verb, weakref.ref(group))
     _running[threading.get_ident()] = call
     return call
+
+
+def _tag_in(last_arguments: Sequence[Any]) -> int:
+    return last_arguments[0] if last_arguments and isinstance(last_arguments[0], int) else 0
+
+
+def _has_gloo(group: Any) -> bool:
+    return "gloo" in c10d()._world.pg_backend_config.get(group, "")
 
 
 def _remember(work: Any, call: HookedCall) -> Any:

@@ -6,6 +6,7 @@ stack, and on a GPU from the recorder's counters. Only a trace reads the entries
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
 import sys
@@ -17,6 +18,7 @@ from typing import NamedTuple
 from meshkit.text import describe_exception
 from meshkit.v1 import master_pb2 as pb
 from meshkit.watching.sampling.script_thread import ScriptThread
+from meshkit.watching.torch.p2p_hooks import HookedCall, gloo_messages
 from meshkit.watching.torch.recorder import Counters, Entry, Recorder, Source
 from meshkit.watching.torch.torch_stacks import BACKWARD, call_in
 
@@ -48,6 +50,7 @@ class TorchCalls:
     def __init__(self) -> None:
         self._recorder = Recorder()
         self._completed: dict[Source, int] = {}
+        self._messages = gloo_messages.completed
         self.on_gpu = False
 
     def progress(self) -> tuple[int, float]:
@@ -58,7 +61,11 @@ class TorchCalls:
         before = self._completed
         self._completed = {source: max(count, before.get(source, 0)) for source, count in counts.items()}
         self.on_gpu = any(backend != "gloo" for backend, _ in counts)
-        return sum(count - before.get(source, 0) for source, count in self._completed.items()), 0.0
+        recorded = sum(count - before.get(source, 0) for source, count in self._completed.items())
+        messages = gloo_messages.completed - self._messages
+        self._messages += messages
+        # Not their sum, since from torch 2.16 the recorder counts messages too.
+        return max(recorded, messages), 0.0
 
     def is_measuring(self, script: ScriptThread) -> bool:
         return False
@@ -89,7 +96,8 @@ def _counters(recorder: Recorder) -> dict[Source, Counters]:
 class _TorchCallLog:
     """The `CallLog` of torch.distributed.
 
-    An entry says when its call began. Gloo's do not say when it ended, so the counters are polled for that.
+    An entry says when its call began. Gloo's do not say when it ended, so the counters are polled for that. Gloo's
+    messages come from the hooks.
     """
 
     interval = 0.001
@@ -104,16 +112,28 @@ class _TorchCallLog:
         self._ends: dict[tuple[Source, int], _EndBounds] = {}
         # The entries that have been passed on, by group and time of creation.
         self._taken: set[tuple[Source, int]] = set()
+        self._messages: collections.deque[tuple[HookedCall, float]] = collections.deque()
+        gloo_messages.log = self._messages
         self.note = ""
 
     def take(self) -> list[pb.TracePart.Call]:
         self._poll()
         is_due = len(self._ends) >= _MOST_UNREAD or (self._ends and self._polled_at >= self._read_at)
-        return [call for call in self._read() if not call.is_unfinished] if is_due else []
+        recorded = [call for call in self._read() if not call.is_unfinished] if is_due else []
+        return recorded + self._take_messages()
 
     def close(self) -> list[pb.TracePart.Call]:
+        gloo_messages.log = None
         self._poll()
-        return self._read()
+        awaited = [self._message(call, time.monotonic(), is_unfinished=True) for call in gloo_messages.awaited()]
+        return self._read() + self._take_messages() + awaited
+
+    def _take_messages(self) -> list[pb.TracePart.Call]:
+        return [self._message(*self._messages.popleft()) for _ in range(len(self._messages))]
+
+    def _message(self, call: HookedCall, end: float, is_unfinished: bool = False) -> pb.TracePart.Call:
+        start = max(call.began_at, self._began_at)
+        return pb.TracePart.Call(name=call.name, start=start, end=end, is_unfinished=is_unfinished)
 
     def _poll(self) -> None:
         before, after = self._counters, self._polled_at

@@ -27,6 +27,7 @@ _C10D = _in_torch("distributed", "distributed_c10d.py"), _in_torch("distributed"
 _FUNCTIONAL = _in_torch("distributed", "_functional_collectives.py")
 _DDP, _DDP_HELPERS = _in_torch("nn", "parallel", "distributed.py"), _in_torch("distributed", "utils.py")
 _DDP_COLLECTIVES = ("_verify_param_shape_across_processes", "_sync_params_and_buffers")
+_LOADER = _in_torch("utils", "data", "dataloader.py")
 _AUTOGRAD = _in_torch("autograd", "")
 # These only pass a call on to native code.
 _DISPATCH = (_in_torch("_ops.py"), _in_torch("_dynamo", "eval_frame.py"), "<frozen meshkit>", p2p_hooks.__file__)
@@ -70,6 +71,16 @@ def joining_in(stack: Sequence[FrameType]) -> Joining | None:
             size = count_in("WORLD_SIZE") if given.get("world_size", -1) == -1 else given["world_size"]
             if isinstance(rank, int) and isinstance(size, int) and 0 <= rank < size:
                 return Joining(rank, size, given.get("init_method") == "env://")
+    return None
+
+
+def fetch_in(stack: Sequence[FrameType]) -> tuple[int, object] | None:
+    """Returns what tells the stack's fetch from a DataLoader from the next one, or None if it is in no fetch."""
+    for frame in stack:
+        if frame.f_code.co_name == "__next__" and frame.f_code.co_filename.endswith(_LOADER):
+            iterator = frame.f_locals.get("self")
+            batches = getattr(iterator, "_num_yielded", None)
+            return None if batches is None else (id(iterator), batches)
     return None
 
 

@@ -32,9 +32,9 @@ class Watcher:
         self._observer = Observer(self._script, settings.stall_warning)
         self._inbox = Inbox()
         self._finder = MasterFinder(settings, self._inbox, self._script, is_forked)
-        # What the master was last told: the wait, and whether torch had taken the process for a rank.
+        # What the master was last told: the wait, whether torch had taken the process for a rank, and if it starved.
         self._reported_wait: pb.Wait | None = None
-        self._reported_as_rank = False
+        self._reported_flags = (False, False)
         # For the warnings that this rank prints itself while it has no master.
         self._warnings = WarningSchedule(settings.stall_warning)
         self._has_torch = False
@@ -105,13 +105,14 @@ class Watcher:
             observer.read_entries(at_any_cost=request.thorough)
         for trouble in observer.troubles:
             self._warn_once(f"watch() {trouble}. It will explain a hang there by the ranks' stacks alone")
-        has_changed = _differ(wait, self._reported_wait) or finder.is_torchs_rank != self._reported_as_rank
+        flags = (finder.is_torchs_rank, observer.is_starved)
+        has_changed = _differ(wait, self._reported_wait) or flags != self._reported_flags
         if client and (request or has_changed):
             state = observer.state(wait)
             state.is_torchs_rank = finder.is_torchs_rank
             client.send(pb.FromRank(rank_state=state))
         self._reported_wait = wait
-        self._reported_as_rank = finder.is_torchs_rank
+        self._reported_flags = flags
         if client is None:
             self._warn_without_master(wait, finder.outage_reason)
         elif client.disconnected_since is not None and time.monotonic() > client.disconnected_since + _MASTER_PATIENCE:

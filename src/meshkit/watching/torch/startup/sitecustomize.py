@@ -44,11 +44,16 @@ class _TorchFinder:
 
 
 def _watch() -> None:
+    import importlib.util
+
     try:
-        from meshkit import watch
-    except ImportError:
-        return
-    watch()
+        spec = importlib.util.find_spec("meshkit")
+        if spec and spec.origin:  # a mere folder of that name has no origin
+            from meshkit import watch
+
+            watch()
+    except Exception as error:
+        print(f"meshkit: this process is not watched: {error!r}", file=sys.stderr)
 
 
 sys.meta_path.insert(0, _TorchFinder())
