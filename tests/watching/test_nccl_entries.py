@@ -445,10 +445,10 @@ def test_ranks_that_wait_for_one_peer_keep_their_own_lines(job):
 def test_a_rank_that_has_left_the_call_that_differs_is_shown_at_its_next_wait(job):
     for rank in job.ranks[:3]:
         rank.path = "/app/train.py"
-        rank.enqueue(shape=(), done=True)
+        rank.enqueue(shape=(2,), done=True)
         rank.enqueue()
     job.ranks[3].enqueue()
-    assert job.warning()[1] == "  ranks 0-2: all_reduce of BFloat16[] before a wait at /app/train.py:1"
+    assert job.warning()[1] == "  ranks 0-2: all_reduce of BFloat16[2] before a wait at /app/train.py:1"
 
 
 class Loader:
