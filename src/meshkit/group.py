@@ -4,10 +4,10 @@ Every collective verb has the same shape:
 
 1. If the call is small and common, `_plans` has a plan for it, and `_replay` makes it in one fast round. That is
    optional, and only saves time.
-2. Otherwise `_call` makes a `Call`, a function in `collectives/` gives its steps, and `_run` drives those to the end.
-   For the verbs that NCCL can serve too, `_backend` chooses that function.
+2. Otherwise `_call` makes a `Call`, a function in `collectives/` gives its steps, and `_run` has the group's
+   `WorkQueue` drive those to the end. For the verbs that NCCL can serve too, `_backend` chooses that function.
 
-A verb checks its arguments in its steps, and not here. A failure there reaches all ranks, so that none is left waiting.
+A verb should check its arguments in its steps. A failure there reaches all ranks, so that none is left waiting.
 """
 
 from __future__ import annotations

@@ -2,7 +2,7 @@
 
 1. **Joining.** `Registration` keeps a stream to the master open, and says hello on it. When the master sends Listen,
    the rank opens its port and answers with its address. When it sends Formed, the rank is a member and can make links.
-2. **Running.** A healthy call involves neither this module nor the master. A call that waits is passed to the
+2. **Running.** A prompt call on direct links involves neither this module nor the master. One that waits goes to the
    `Watchdog`, and news of other ranks to `Membership`. Neither does I/O: they queue actions, which are carried out
    here. One of them, AbortWait, is how another rank's death becomes this rank's exception.
 3. **Leaving.** The rank finishes its async calls, closes its groups, and says goodbye to the master. If that does not

@@ -130,7 +130,7 @@ class Watchdog:
                 tracked.final_report = report
 
     def on_probe(self, peer: int, alive: bool | None, now: float) -> None:
-        """Takes the outcome of a StateRequestPeer."""
+        """Takes the outcome of a `ProbePeer`."""
         self._probing.discard(peer)
         for tracked in self._all_tracked():
             if tracked.wait.peer != peer or tracked.next_probe != math.inf:

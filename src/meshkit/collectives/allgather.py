@@ -40,11 +40,14 @@ def all_gather(
     """Returns every rank's value, in rank order.
 
     `assign_buffers` may choose the memory in which the blocks arrive, unseen by the other ranks. `last` says that
-    nothing moves after this, so that the call may be completed.
+    nothing moves after this, and the call is then complete on return.
     """
+    # A *bare* value is a number, a bool or None, and is its own envelope. Every other envelope is a tuple.
     own = None if is_bare(value) else (yield from staged(call, Outgoing, call, value))
     envelopes = yield from open_call(call, arguments, own.envelope if own else value)
     if tuple not in map(type, envelopes):  # all values are bare
+        if last:
+            call.complete()
         return envelopes
     own = own or Outgoing(call, value)
     executor = Executor(call)

@@ -7,8 +7,8 @@ The rules:
 2. On the *slow path* (`open_call`) each rank learns each rank's *entry*: a signature, which must be the same
    everywhere, and a small body, such as the value itself. The signature has the call's number, verb, tag and arguments.
 3. On the *fast path* (`plans.py`) the ranks show only a 64-bit key, and data goes with it as long as all keys are the
-   same. If they are not, or if some ranks took the slow path, the round ends in a *mismatch*. All ranks learn that,
-   and then all take the slow path. That finds either an error, or values that differ in a way that is allowed.
+   same. If they are not, or if some ranks took the slow path, the fast round comes to nothing. That is no error yet:
+   all ranks learn it, and take the slow path. That finds either an error, or values that may differ.
 4. A rank that cannot make the call still takes part, and its entry says why (`refuse_call`). All ranks then raise, and
    the group stays usable. So it does if the arguments differ. Ranks that are in different calls break the group.
 5. A verb may go through the round again within one call, for a vote or for more metadata.

@@ -184,7 +184,7 @@ class Call:
     def __str__(self) -> str:
         return describe_call(self.verb, self.tag)
 
-    # ---- For the steps ----
+    # ---- For the steps. `scope.turns` is the group's `WorkQueue`. ----
 
     def try_open(self) -> bool:
         """Gives the call its number and the group's links. If they are taken, the steps must `yield ()` and retry."""

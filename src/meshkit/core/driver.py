@@ -3,8 +3,9 @@
 The rules:
 
 1. Steps run until they are blocked or done. What they raise goes to the group's state, which decides what it means.
-2. A call that has made no progress for `REPORT_AFTER` is published as a `Wait`. The client's watchdog reads those, and
-   tells the master. A wait is published at once if its link has closed, a member has left, or its deadline has passed.
+2. A call that has made no progress for `REPORT_AFTER` is published as a `Wait`. The client's watchdog reads those on
+   its own thread, and decides when to tell the master. A wait is published at once if its link has closed, a member
+   has left, or its deadline has passed.
 3. No call decides by itself that a peer is lost or late: a peer whose link has closed may be a victim too. The watchdog
    decides, and answers a wait with an *abort*, whose reason names the first cause.
 4. An abort is for the wait as it was published. If the call has made progress since, the abort is dropped.

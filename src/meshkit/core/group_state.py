@@ -10,7 +10,8 @@ The rules:
 2. Before a collective opens, its failure is told to the peers in the opening round. The group stays usable.
 3. While a call is open, any failure breaks the group, whatever its class. A verb that has found something on
    which all ranks agree, such as a mismatch of shapes, therefore completes the call before it raises.
-4. Once a call is complete, its failures concern this rank alone.
+4. Once a call is complete, its failures concern this rank alone. But ranks that have found themselves in different
+   calls break the group themselves, since no later call could be trusted.
 5. An interrupt, which is an exception from a signal handler, cannot wait for the opening round. So before a call is
    complete it breaks the group too.
 6. An abort ends a wait, and breaks the group. Its reason is a `Departure`: the news that a rank will make no more

@@ -87,6 +87,7 @@ class WorkQueue:
 
     def begin(self, call: Call) -> bool:
         """Opens a call if it can have the turn. The worker has the turn already, for all its calls."""
+        # `setdefault` claims the turn and names its holder in one step, which no thread or handler can interrupt.
         if call.inline and (self._turn.setdefault(None, call) is not call or self._inbox or self._backlogs):
             return False
         self.state.open(call)
@@ -205,6 +206,8 @@ class WorkQueue:
     def _run_to_end(self, call: Call) -> None:
         """Drives a blocking call after its first steps, which are all that a prompt call takes."""
         while not call.done and call.inline:
+            # The worker takes a call that has not got the turn, that others are queued with, or whose steps have asked
+            # for the worker by yielding nothing to wait for.
             if call.phase is not OPEN or self._inbox or (not call.blocked_on and self._can_start_worker()):
                 self.hand_over(call)
             elif not call.blocked_on or self._wait_inline(call):

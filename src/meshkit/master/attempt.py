@@ -2,10 +2,11 @@
 
 An attempt is one forming of a job; a restart makes another. When a rank dies:
 
-1. Its stream ends without a goodbye (`dropped`). It is now absent, and the master probes its port.
+1. Its stream ends without a goodbye (`dropped`). So does that of a frozen rank, once it has missed gRPC's pings for up
+   to `liveness_timeout`. The rank is now absent, and the master probes its port.
 2. Each rank that needs it reports a wait (`_set_wait`). The waits in one call are a stall.
 3. The absent rank is given up (`lose`): at once if a waiter has found its link ended and its port closed, and otherwise
-   when the time that `member` allows has passed. That records its departure.
+   when the time that `member.py` allows has passed. That records its departure.
 4. The departure is sent to each waiter whose call it blocks (`_abort`), and that call raises.
 
 The rules:

@@ -181,14 +181,14 @@ class Communicator:
             buffers = inplace.leaves_of(call, value)  # as they are now: the script may well refill its list
         except Exception as error:
             interrupts.reraise_interrupt(error)
-            return self._start(call, _failing(error), owner)
+            return self.start(call, _failing(error), owner)
         autograd.guard_buffers(buffers)
 
         def steps() -> Steps[Any]:
             yield from verb(call, buffers, argument)
             return value
 
-        return self._start(call, self._on_side_streams(call, buffers, steps()), owner)
+        return self.start(call, self._on_side_streams(call, buffers, steps()), owner)
 
     def start_task(self, function: Callable[[], T], timeout: float | None, tensors: Any, owner: object) -> Future[T]:
         """Has the worker call a function that works on `tensors`, in order with the collectives."""
@@ -199,7 +199,7 @@ class Communicator:
             return function()
             yield  # it makes this a generator
 
-        return self._start(call, self._on_side_streams(call, tensors, steps()), owner)
+        return self.start(call, self._on_side_streams(call, tensors, steps()), owner)
 
     def _on_side_streams(self, call: Call, value: Any, steps: Steps[T]) -> Steps[T]:
         """Returns an async call's steps, moved to the group's side streams if the value has CUDA tensors."""
@@ -211,7 +211,8 @@ class Communicator:
                 raise
             return _failing(error)
 
-    def _start(self, call: Call, steps: Steps[T], owner: object) -> Future[T]:
+    def start(self, call: Call, steps: Steps[T], owner: object) -> Future[T]:
+        """Has the worker drive a call's steps. `owner`, usually the `Group`, is kept alive until they end."""
         self.check_open()
         if self.client is None:
             exits.register(self, uses_grpc=False)
@@ -247,7 +248,7 @@ class Communicator:
     def start_send(self, value: Any, target: Any, tag: Any, timeout: Any, owner: object) -> Future[None]:
         call = self._send_call("isend", target, tag, timeout)
         reentrancy.check_order(call)  # once sealed, a message to this rank itself cannot be refused
-        return self._start(call, self._mailbox.send(call, self._mailbox.seal(call, value)), owner)
+        return self.start(call, self._mailbox.send(call, self._mailbox.seal(call, value)), owner)
 
     def receive(self, source: Any, tag: Any, timeout: Any) -> Any:
         call = self.receive_call("recv", source, tag, timeout)
@@ -255,7 +256,7 @@ class Communicator:
 
     def start_receive(self, call: Call, owner: object, then: Callable[[int, Any], Any] | None = None) -> Future[Any]:
         """Starts a call from `receive_call`. With `then`, the result is `then(source, value)`."""
-        return self._start(call, self._mailbox.receive(call, then), owner)
+        return self.start(call, self._mailbox.receive(call, then), owner)
 
     def _send_call(self, verb: str, target: Any, tag: Any, timeout: Any) -> Call:
         target = check_rank(self.topology.size, "dst", target)
