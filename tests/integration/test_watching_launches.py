@@ -308,3 +308,35 @@ def test_workers_and_other_children_that_live_for_a_moment_end_as_they_would_unw
     command = [sys.executable, "-m", "meshkit", "run", "-n", 2, *WATCH, lab.script(script)]
     job = lab.start(command, **{**GLOO, "MESHKIT_STALL_WARNING": 60})
     assert (job.wait(100), job.stderr, lab.reports()) == (0, "", [])
+
+
+def test_a_fork_while_the_watcher_starts_a_program_does_not_hold_it_up(lab):
+    """As a DataLoader's worker may be, a child is forked whenever another thread has just made a pipe."""
+    script = """
+        import os, queue, threading, time
+        import meshkit
+        from meshkit.watching.torch import starting
+
+        make_pipe, made, done = os.pipe, queue.SimpleQueue(), os.pipe()
+
+        def pipe():
+            ends = make_pipe()
+            if threading.current_thread() is not threading.main_thread():
+                made.put(None)
+                time.sleep(0.05)
+            return ends
+
+        os.pipe = pipe
+        meshkit.watch()
+        import torch.distributed
+        finder, deadline = starting._watchers[os.getpid()]._finder, time.monotonic() + 20
+        while not (finder.client and finder.client.greeted.is_set()) and time.monotonic() < deadline:
+            if not made.empty() and not made.get() and os.fork() == 0:
+                os.close(done[1])
+                os.read(done[0], 1)
+                os._exit(0)
+            time.sleep(0.01)
+        print(time.monotonic() < deadline)
+    """
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2, "RANK": 0}
+    assert lab.start([sys.executable, lab.script(script)], **place).succeed() == "True\n"

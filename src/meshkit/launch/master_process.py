@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 
 from meshkit.addresses import Address
 from meshkit.errors import JoinError
@@ -16,9 +17,13 @@ from meshkit.text import printable
 _START_TIMEOUT = 120
 # The master imports from where this process does, whatever its own environment would say.
 _BOOTSTRAP = (
-    "import json, sys; request = json.load(sys.stdin); sys.path[:] = request['path']; "
+    "import json, sys; request = json.loads(sys.stdin.readline()); sys.path[:] = request['path']; "
     "from meshkit.master.embedded_main import main; main(request)"
 )
+# A process that another thread forks during Popen, such as a DataLoader's worker, would inherit the child's ends of the
+# pipes. They would then stay open, and hold up the start, for as long as that process lives.
+_no_forks = threading.RLock()
+os.register_at_fork(before=_no_forks.acquire, after_in_parent=_no_forks.release, after_in_child=_no_forks.release)
 
 
 class CannotListenError(JoinError):
@@ -45,27 +50,37 @@ def start_master(address: Address, access: dict[str, str | None], tls: bool, set
         },
     }
     try:
-        # This child forks the master and exits. The master answers, and then closes its output.
-        started = subprocess.run(
-            [sys.executable, "-c", _BOOTSTRAP, "meshkit-embedded-master"],
-            input=json.dumps(request),
-            capture_output=True,
-            text=True,
-            errors="replace",
-            cwd=os.sep,
-            start_new_session=True,
-            timeout=_START_TIMEOUT,
-            check=False,
-        )
+        output, errors = _run_bootstrap(json.dumps(request))
     except (OSError, subprocess.TimeoutExpired) as error:
         raise JoinError(f"the embedded master did not start: {error}") from None
     try:
-        answer = json.loads(started.stdout.splitlines()[-1])
+        answer = json.loads(output.splitlines()[-1])
     except (IndexError, ValueError):
-        reason = printable(started.stderr.strip().rpartition("\n")[2])
+        reason = printable(errors.strip().rpartition("\n")[2])
         raise JoinError(
             f"the embedded master did not start: {reason}. Run meshkit-master yourself, and set MESHKIT_MASTER"
         ) from None
     if "error" in answer:
         raise CannotListenError(f"the embedded master {answer['error']}")
     return int(answer["port"])
+
+
+def _run_bootstrap(request: str) -> tuple[str, str]:
+    """Runs a child that forks the master and exits. Returns its output and errors, once the master has closed them."""
+    with _no_forks:
+        child = subprocess.Popen(
+            [sys.executable, "-c", _BOOTSTRAP, "meshkit-embedded-master"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            cwd=os.sep,
+            start_new_session=True,
+        )
+    with child:
+        try:
+            return child.communicate(request + "\n", _START_TIMEOUT)
+        except BaseException:
+            child.kill()
+            raise

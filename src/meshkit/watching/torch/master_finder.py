@@ -19,6 +19,10 @@ import weakref
 from datetime import timedelta
 from typing import Any
 
+# Importing this runs a program. On the watcher's thread, a DataLoader's worker that is forked at that moment would
+# inherit the program's pipes, and the import would last until that worker ends. So the script's thread does it, here.
+import ifaddr  # noqa: F401
+
 from meshkit import addresses
 from meshkit.access.tokens import secret_of
 from meshkit.addresses import Locator
