@@ -136,6 +136,25 @@ def test_a_part_with_other_arguments_is_no_spare_of_the_job_that_has_its_name(la
     assert replacement.value()[0] == "first"
 
 
+def test_launchers_with_different_arguments_never_form_a_job(lab):
+    job = {"MESHKIT_MASTER": lab.master().address, "MESHKIT_JOB": "sweep", "MESHKIT_WORLD_SIZE": 2}
+    script = lab.script("import meshkit; meshkit.barrier()")
+    for part in [lab.start([BIN / "meshkit", "run", "-n", 1, script, rate], **job) for rate in (0.03, 0.1)]:
+        assert part.wait() == 1 and "different scripts or arguments" in part.stderr
+
+
+def test_a_replacement_does_not_bring_an_edited_script_into_the_job(lab):
+    script = lab.script("""
+        import os, meshkit
+        for step in meshkit.steps({}, total=4, min_size=2):
+            with step:
+                if step.number == 2 and meshkit.rank() == 1 and not os.path.exists("edited"):
+                    open("edited", "w"), print("rate = 0.1", file=open(__file__, "a"), flush=True), os._exit(1)
+    """)
+    launcher = lab.start([BIN / "meshkit", "run", "-n", 2, "--respawn", 1, script])
+    assert launcher.wait() == 1 and "before an edit to the script" in launcher.stderr
+
+
 def test_the_parts_of_two_users_never_form_a_job(lab):
     def work(user):
         from meshkit.client import hello

@@ -10,6 +10,7 @@ import secrets
 import socket
 import sys
 import time
+from pathlib import Path
 
 from meshkit.process import procfs
 from meshkit.settings import Settings
@@ -43,9 +44,13 @@ def user_name() -> str:
 
 
 def _command_digest() -> int:
-    """Returns a digest of who runs what. The script's folder is left out, since it may differ between hosts."""
-    command = [user_name(), *map(os.path.basename, sys.argv[:1]), *sys.argv[1:]]
-    return int.from_bytes(hashlib.sha256(ascii(command).encode()).digest()[:8], "little")
+    """Returns a digest of who runs what. It has the script's text and not its path, which may differ between hosts."""
+    try:
+        script = Path(sys.argv[0]).read_bytes()
+    except (OSError, IndexError):  # as with `python -c`
+        script = b""
+    command = ascii([user_name(), *sys.argv[1:]]).encode()
+    return int.from_bytes(hashlib.sha256(command + script).digest()[:8], "little")
 
 
 def process_age() -> float:

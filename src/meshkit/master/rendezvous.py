@@ -35,6 +35,11 @@ def _are_strangers(one: pb.Hello, other: pb.Hello) -> bool:
     return one.user != other.user or len({one.descent.family, other.descent.family} - {0}) > 1
 
 
+def _are_unlike_parts(one: pb.Hello, other: pb.Hello) -> bool:
+    """Whether two launchers run different commands as parts of one job."""
+    return one.is_from_run and other.is_from_run and one.command != other.command
+
+
 class Rendezvous:
     """Collects a full set of ranks, and then the address of each. `lobby` has the steps."""
 
@@ -118,6 +123,12 @@ class Rendezvous:
         elif first and first.rank == newcomer.rank == ANY_RANK and first.hello.user != newcomer.hello.user:
             users = " and ".join(f"{printable(m.hello.user)} {_introduce(m)}" for m in (first, newcomer))
             reason = f"the users {users} both give the name '{printable(self.job)}'. Start a job's parts as one user"
+            ranks = set()
+        elif first and _are_unlike_parts(first.hello, newcomer.hello):
+            reason = (
+                f"{_introduce(first)} and {_introduce(newcomer)} both give the name '{printable(self.job)}', with "
+                "different scripts or arguments. Start all of a job's parts with the same command"
+            )
             ranks = set()
         elif self.full:
             reason = f"{_introduce(newcomer)} is one process too many for a world of {self.world_size}"

@@ -184,8 +184,8 @@ class Spares:
         if _runs_something_else(hello, _commands_of(attempt.members)):
             raise ValueError(
                 f"a job called '{printable(attempt.job)}' is running already (rank {members[0].rank} is "
-                f"{members[0].process}), with another script, other arguments or another user. Give this launch "
-                "another MESHKIT_JOB, or to add it to that job, start it exactly as that job's ranks were"
+                f"{members[0].process}), with another script, other arguments or another user, or the script has been "
+                "edited. Give this launch another MESHKIT_JOB, or to add it to that job, start it as its ranks were"
             )
         others = [other.hello for other in [*members, *self._stages] if other is not candidate]
         hello.slot.CopyFrom(_free_slot(hello, others))
@@ -229,21 +229,24 @@ def _runs_something_else(hello: pb.Hello, commands: list[int]) -> bool:
     Arguments may be meant to differ between ranks. A job of one rank cannot show that, but `meshkit run` gives all
     its ranks the same.
     """
-    is_uniform = len(set(commands)) == 1 and (len(commands) > 1 or bool(hello.part))
+    is_uniform = len(set(commands)) == 1 and (len(commands) > 1 or hello.is_from_run)
     return is_uniform and not hello.launch and hello.rank < 0 and hello.command != commands[0]
 
 
 def _check_replacement(hello: pb.Hello, members: Iterable[Member]) -> None:
-    """Raises ValueError for a rank of what may be a second launch, which was given the first one's MASTER_PORT."""
-    if not hello.HasField("descent") or hello.rank < 0:
+    """Raises ValueError for a process of the job's own launch that does not run what the rank it replaces did.
+
+    Its script may have been edited since. Or it belongs to a second launch, which was given the same MASTER_PORT.
+    """
+    if not (hello.launch or hello.HasField("descent")) or hello.rank < 0:
         return
     for member in members:
         theirs = member.hello
         if theirs.pid and theirs.slot.rank == hello.rank and theirs.command != hello.command:
             raise ValueError(
-                f"a job is running at this MASTER_ADDR and MASTER_PORT, whose rank {hello.rank} ({member.process}) was "
-                "started by another command or user. Start a replacement in the same way, or name the job with "
-                "MESHKIT_JOB. For a new launch, end the old ranks first, or choose another MASTER_PORT"
+                f"its job is running, and rank {hello.rank} of that ({member.process}) was started by another command "
+                "or user, or before an edit to the script. Start a replacement in the same way, from the same script. "
+                "For a new launch, end the old ranks first, or choose another MASTER_PORT"
             )
 
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from meshkit.collectives.allgather import share_metadata
 from meshkit.core.view import View, derive_id
 from meshkit.errors import MeshError, PeerLostError
-from meshkit.launch import notes
+from meshkit.launch import notes, rundir
 from meshkit.launch.detect import check_alone
 from meshkit.launch.launch import Launch
 from meshkit.launch.locate import Discovery, locating
@@ -134,6 +134,7 @@ def _hello(launch: Launch, directions: Discovery, slot: pb.Slot | None) -> pb.He
         rank=-1 if launch.rank is None else launch.rank,
         world_size=launch.world_size,
         origin=launch.origin,
+        is_from_run=launch.rank is None and rundir.is_part(),
         slot=slot or pb.Slot(rank=launch.rank, local_rank=launch.local_rank),
         steps=launch.for_steps,
         loop=pb.Loop(total=launch.total) if launch.for_steps else None,
