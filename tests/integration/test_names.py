@@ -286,7 +286,6 @@ def test_a_relaunch_starts_once_the_silent_jobs_lease_is_out_and_the_old_ranks_r
     assert [rank.value()[:2] for rank in new] == [("new", 0)] * 2
 
 
-@pytest.mark.heavy
 def test_random_rounds_of_rival_launches():
     if reason := Network.why_not():
         pytest.skip(reason)
