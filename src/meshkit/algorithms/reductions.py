@@ -7,7 +7,7 @@ all the batch's windows.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -120,38 +120,55 @@ class ArrayReducer:
         topology, size = self._topology, self._topology.size
         for batch in self._staging_for(pairs[0]).spans(pairs, self._chunk * size, self._fuse_below, self._batch):
             shares = [[_share_of(span, rank, size) for span in batch] for rank in range(size)]
-            yield from self._scatter_narrow(shares)
+            sums = yield from self._scatter_narrow(shares)
             results = [[out for _, out in share] for share in shares]
-            yield from self._move(schedules.ring_all_gather(topology), results, results)
+            yield from self._move(schedules.ring_all_gather(topology), {topology.rank: sums}, results)
+            _finish(sums)  # a rank that is alone has sent none
 
-    def _scatter_narrow(self, shares: Sequence[Sequence[Span]]) -> Steps[None]:
-        """Reduce-scatters flat arrays of a narrow dtype. `shares` has each rank's, of which we write our own."""
+    def _scatter_narrow(self, shares: Sequence[Sequence[Span]]) -> Steps[Iterator[Array]]:
+        """Reduce-scatters flat arrays of a narrow dtype, of which `shares` has each rank's. Returns our results.
+
+        Each is summed only when it is asked for, so that the one before can travel meanwhile.
+        """
         topology, own = self._topology, shares[self._topology.rank]
         if not self._tuning.sends_narrow_parts(topology):
             pairs = [[BufferPair(mine, out if share is own else None) for mine, out in share] for share in shares]
             rows = ([[(pair, 0, pair.source.size)] for pair in row] for row in zip(*pairs, strict=True))
             yield from self._reduce_scatter_on_ring(rows)
-            return
+            return (out for _, out in own)
         ends = list(itertools.accumulate([len(mine) for mine, _ in own], initial=0))
         if len(self._parts) < topology.size * ends[-1]:
             self._parts = np.empty(topology.size * (ends[-1] + len(own)), own[0][0].dtype)
         buffers = [self._parts[rank * ends[-1] :] for rank in range(topology.size)]
         parts = [[buffer[start:stop] for start, stop in itertools.pairwise(ends)] for buffer in buffers]
         sources = [[mine for mine, _ in share] for share in shares]
-        yield from self._move(schedules.direct_all_to_all(topology), sources, parts)
+        yield from self._move(schedules.direct_all_to_all(topology), dict(enumerate(sources)), parts)
         parts[topology.rank] = sources[topology.rank]
-        for (_, out), *arrived in zip(own, *parts, strict=True):
-            if len(out):
-                self._arithmetic.reduce_narrow(arrived, out, self._accumulators)
 
-    def _move(self, schedule: Schedule, sources: Sequence[list[Array]], buffers: Sequence[list[Array]]) -> Steps[None]:
-        """Runs a schedule that only moves data. Each chunk is a list of arrays."""
-        tuning, chain = self._tuning, itertools.chain.from_iterable
-        return self._executor.run(
-            schedule,
-            lambda steps: chain([pieces.outgoing(sources[step.chunks.start], tuning) for step in steps]),
-            lambda steps: chain([pieces.incoming(buffers[step.chunks.start], tuning, step.forward) for step in steps]),
-        )
+        def sums() -> Iterator[Array]:
+            for (_, out), *arrived in zip(own, *parts, strict=True):
+                if len(out):
+                    self._arithmetic.reduce_narrow(arrived, out, self._accumulators)
+                yield out
+
+        return sums()
+
+    def _move(
+        self, schedule: Schedule, sources: Mapping[int, Iterable[Array]], buffers: Sequence[list[Array]]
+    ) -> Steps[None]:
+        """Runs a schedule that only moves data. Each chunk is several arrays."""
+
+        def outgoing(steps: list[Send]) -> Iterator[memoryview]:
+            for step in steps:
+                for array in sources[step.chunks.start]:
+                    yield from pieces.outgoing([array], self._tuning)
+
+        def incoming(steps: list[Receive]) -> Iterator[Piece]:
+            for step in steps:
+                for array in buffers[step.chunks.start]:
+                    yield from pieces.incoming([array], self._tuning, step.forward)
+
+        return self._executor.run(schedule, outgoing, incoming)
 
     def reduce(self, pairs: Sequence[BufferPair], root: int) -> Steps[None]:
         """Gives the root all the results."""
@@ -167,7 +184,7 @@ class ArrayReducer:
             yield from self._reduce_scatter_on_ring(rows)
             return
         for spans in self._load_shares(rows, [self._staging_for(shares[0][0]) for _ in shares]):
-            yield from self._scatter_narrow(spans)
+            _finish((yield from self._scatter_narrow(spans)))
 
     def _reduce_scatter_on_ring(self, rows: Iterable[list[Window]]) -> Steps[None]:
         topology = self._topology
@@ -217,6 +234,12 @@ class ArrayReducer:
                     out[start:stop] = mine[start:stop]
 
         return self._executor.run(schedule, outgoing, incoming, copy)
+
+
+def _finish(sums: Iterator[Array]) -> None:
+    """Computes the sums that nobody has asked for."""
+    for _ in sums:
+        pass
 
 
 def _share_of(span: Span, rank: int, size: int) -> Span:

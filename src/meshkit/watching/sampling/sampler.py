@@ -27,7 +27,7 @@ from meshkit.watching.sampling.tracer import CallLog, Tracer
 REPORT_INTERVAL = 6.5
 _SHORTEST_PERIOD = 0.25
 # The share of a core that sampling may use. Where it would cost more, intervals grow longer.
-_CPU_BUDGET = 0.007
+_CPU_BUDGET = 0.005
 _LONGEST_INTERVAL = 0.2
 # How long stopping waits for the last part of a trace.
 _STOP_TIME = 1.0
