@@ -195,7 +195,7 @@ class Call:
         self.can_refuse = True
 
     def complete(self) -> None:
-        """Records that the call needs the links no more on any rank, so that nothing raised later breaks the group."""
+        """Records that this rank has sent and received all of the call, so nothing raised later breaks the group."""
         self.scope.turns.complete(self)
 
     def where(self) -> str:

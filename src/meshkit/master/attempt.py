@@ -13,7 +13,7 @@ The rules:
 
 - A rank hears of a departure only when it reports a wait that the departure blocks (`protocol.blocks`). If rank 2 exits
   after call 9, a rank that is still in call 9 is told nothing, and one in call 10 is aborted. So a job's end costs one
-  message a rank.
+  message a rank. A rank that has died lists no calls as completed, and so blocks every wait in its groups.
 - Of several departures that block a wait, the earliest is named. A rank that gives up repeats that cause in its own
   departure, so all blame the same rank.
 - An absent rank is given up only while a connected rank waits for it. A job that is merely cut off from its master goes
