@@ -262,7 +262,7 @@ def test_a_straggler_in_real_nccl(lab, flags, kind):
 
 
 SLOW_DATA = """
-    import os, time
+    import os, sys, time
     import torch
 
     class Data(torch.utils.data.Dataset):

@@ -216,7 +216,9 @@ class LocalRanks:
             self._announce("the job has lost all its ranks, and starts anew from what its script gives")
         for other in self._given_up() - given_up_before:
             if self._running[other].popen.poll() is None:
-                self._announce(f"the job has given up {other.name}, which is stuck, cut off or too slow")
+                self._announce(
+                    f"the job has given up {other.name}, which is frozen, cut off, or too slow for `timeout`"
+                )
 
     def _given_up(self) -> set[RankProcess]:
         return {process for process in self._running if Note.GIVEN_UP in process.notes}

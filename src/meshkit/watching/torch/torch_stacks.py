@@ -14,6 +14,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from meshkit.launch.variables import count_in, rank_in
+from meshkit.process import no_compile
 from meshkit.watching.torch import p2p_hooks
 
 BACKWARD = "backward"
@@ -30,7 +31,7 @@ _DDP_COLLECTIVES = ("_verify_param_shape_across_processes", "_sync_params_and_bu
 _LOADER = _in_torch("utils", "data", "dataloader.py")
 _AUTOGRAD = _in_torch("autograd", "")
 # These only pass a call on to native code.
-_DISPATCH = (_in_torch("_ops.py"), _in_torch("_dynamo", "eval_frame.py"), "<frozen meshkit>", p2p_hooks.__file__)
+_DISPATCH = (_in_torch("_ops.py"), _in_torch("_dynamo", "eval_frame.py"), no_compile.__file__, p2p_hooks.__file__)
 
 
 class Joining(NamedTuple):
