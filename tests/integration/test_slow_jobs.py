@@ -295,7 +295,8 @@ def test_a_trainer_whose_loader_is_slow(lab, name, workers):
     straggler = until_seen(lab, master, lambda seen: seen["seconds"] > 10 and seen["straggler"], pause=3)["straggler"]
     place = "inside torch/utils/data/dataloader.py" if workers else "in __getitem__"
     assert (straggler["rank"], place in straggler["place"]) == (1, True), straggler
-    assert straggler["cost"] == pytest.approx(0.4, rel=0.2)
+    # A worker has rank 0's batch ready, so that rank waits for nearly all of each step, and not for 20 ms of 50.
+    assert straggler["cost"] == pytest.approx(1 if workers else 0.4, rel=0.2)
 
 
 @pytest.mark.heavy
