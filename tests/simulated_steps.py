@@ -142,7 +142,8 @@ class Rank(simulation.Rank):
                 assert (yield self._gather("task", name)) == [name] * len(view.members), "SPLIT VERDICT on a task"
             except PeerLostError as error:
                 failure = error
-            has_finished = yield from self._follow(progress.conclude_task(failure))
+            is_short = bool(self.membership.lease and self.membership.lease.is_short(self.world.now))
+            has_finished = yield from self._follow(progress.conclude_task(failure, is_short))
             self.world.note_verdict(self, view.id, name, has_finished)
             self.world.tally["tasks tried again"] += not has_finished
 

@@ -10,7 +10,7 @@ import simulated_launches
 
 
 def test_seeded_histories_never_mix_two_launches_nor_commit_in_two_versions():
-    tally, failures = simulated_launches.play(range(60))
+    tally, failures = simulated_launches.play([*range(60), 320, 658])  # in those two, a lease runs out during a task
     assert failures == []
     events = ("replace all", "restarts", "pauses", "refusals", "arrivals", "versions that follow another")
     assert min(tally[event] for event in events) > 10

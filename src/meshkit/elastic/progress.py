@@ -20,7 +20,7 @@ list of members, and the *founder* is rank 0 or the process that replaces it. Th
    after the same vote, so that none is left in a call whose `timeout` could pass.
 8. A rank ends the loop with one more vote. If the others are in a further step instead, that vote fails, and the master
    lets the rank go.
-9. A task of step.retry() is finished as a step is committed, by rules 1 and 2.
+9. A task of step.retry() is finished as a step is committed, by rules 1, 2 and 7.
 
 When a request fails, a PeerLostError is thrown into the coroutine. One from a change of view is final, and from any
 other the coroutine recovers.
@@ -275,14 +275,15 @@ class StepProgress:
         yield _AWAIT_NEW_LEASE if flags & _RENEW else _AWAIT_LEASE
         return True
 
-    def conclude_task(self, failure: PeerLostError | None) -> Requests[bool]:
+    def conclude_task(self, failure: PeerLostError | None, lease_is_short: bool) -> Requests[bool]:
         """Ends a try at a task, which `failure` may have cut short. Returns whether the task has finished on all."""
         assert self.step is not None
         cause = failure
+        flags = 0
         if cause is None:
             try:
-                votes = yield Vote(self._vote_with(0), is_for_task=True)
-                self._tally(votes)
+                votes = yield Vote(self._vote_with(_RENEW if lease_is_short else 0), is_for_task=True)
+                flags = self._tally(votes)
             except PeerLostError as error:
                 cause = error
         has_finished = True
@@ -290,11 +291,10 @@ class StepProgress:
             has_finished = yield from self._recover((self.step, self._tasks + 1), cause, has_voted=failure is None)
         if has_finished:
             self._tasks += 1
-            return True
-        if self._is_overtaken:
+        elif self._is_overtaken:
             raise PeerLostError("step.retry() cannot go on, because another rank has called shrink()")
-        yield _AWAIT_LEASE
-        return False
+        yield _AWAIT_NEW_LEASE if flags & _RENEW else _AWAIT_LEASE
+        return has_finished
 
     def _recover(self, target: tuple[int, int], cause: PeerLostError, has_voted: bool) -> Requests[bool]:
         """Enters the next view after a try has failed here. Returns whether the try counts after all, by rule 2.

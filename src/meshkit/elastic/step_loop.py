@@ -229,7 +229,9 @@ class StepLoop:
     @no_compile
     def conclude_task(self, failure: PeerLostError | None) -> bool:
         """Ends a try at a task. Returns whether it has finished on all."""
-        has_finished = self._drive(self._progress.conclude_task(failure))
+        lease = self.membership.lease
+        lease_is_short = lease is not None and lease.is_short(lease_clock())
+        has_finished = self._drive(self._progress.conclude_task(failure, lease_is_short))
         self._run_or_leave(self._rollback.keep if has_finished else self._rollback.undo)
         return has_finished
 
