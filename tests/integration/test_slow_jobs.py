@@ -292,7 +292,9 @@ def test_a_trainer_whose_loader_is_slow(lab, name, workers):
         "MESHKIT_JOB": "job",
     }
     lab.start([python, *command.replace("PORT", str(free_port())).split()], **variables)
-    straggler = until_seen(lab, master, lambda seen: seen["seconds"] > 10 and seen["straggler"], pause=3)["straggler"]
+    until_seen(lab, master, lambda seen: seen["seconds"] > 15, pause=3)  # the workers have started by then
+    time.sleep(45 if workers else 0)  # and their start is a small part of the account's minute
+    straggler = waiting(lab, master)["straggler"]
     place = "inside torch/utils/data/dataloader.py" if workers else "in __getitem__"
     assert (straggler["rank"], place in straggler["place"]) == (1, True), straggler
     # A worker has rank 0's batch ready, so that rank waits for nearly all of each step, and not for 20 ms of 50.
