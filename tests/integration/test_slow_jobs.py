@@ -295,7 +295,8 @@ def test_a_trainer_whose_loader_is_slow(lab, name, workers):
     until_seen(lab, master, lambda seen: seen["seconds"] > 15, pause=3)  # the workers have started by then
     time.sleep(45 if workers else 0)  # and their start is a small part of the account's minute
     straggler = waiting(lab, master)["straggler"]
-    place = "inside torch/utils/data/dataloader.py" if workers else "in __getitem__"
+    inside = "" if "spawn" in name else "inside "  # a spawned rank's stack has no line of the script's
+    place = f"{inside}torch/utils/data/dataloader.py" if workers else "in __getitem__"
     assert (straggler["rank"], place in straggler["place"]) == (1, True), straggler
     # A worker has rank 0's batch ready, so that rank waits for nearly all of each step, and not for 20 ms of 50.
     assert straggler["cost"] == pytest.approx(1 if workers else 0.4, rel=0.2)
