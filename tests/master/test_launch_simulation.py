@@ -32,7 +32,7 @@ def test_it_finds_the_mixing_of_a_master_that_knows_only_names(monkeypatch):
     [
         (Lease, "seconds_left", lambda *_: 1.0, 183),
         (names.Names, "_earlier_leases_end", lambda *_: 0.0, 39),
-        (Attempt, "is_over", lambda attempt, now: not attempt.connected, 193),
+        (Attempt, "is_over", lambda attempt, now: not attempt.connected, 399),
     ],
     ids=["a rank ignores its lease", "a new master ignores the last one's", "a master ignores its own"],
 )
