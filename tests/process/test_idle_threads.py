@@ -65,3 +65,13 @@ def test_a_wait_for_one_of_torchs_futures_is_known():
     finally:
         future.set_result(None)
         waiter.join()
+
+
+def test_a_function_that_a_release_has_dropped_draws_one_warning_and_its_threads_are_busy(monkeypatch, caplog):
+    monkeypatch.setattr(idle_threads, "_POOL_WORKER", [("concurrent.futures.thread", "_dropped")])
+    with ThreadPoolExecutor(1) as pool:
+        worker = pool.submit(threading.current_thread).result()
+        until(lambda: frame_of(worker).f_code.co_name == "_worker")
+        assert not any(idle_threads.waits_for_another_thread(frame_of(worker)) for _ in range(2))
+    (warning,) = caplog.messages
+    assert "this release of concurrent.futures.thread has no _dropped" in warning

@@ -4,19 +4,22 @@ meshkit promises that ranks which wait for each other raise, also under DDP or i
 know that no other thread can end the wait, and neither Python nor torch tells where a thread is blocked. So this file
 compares a thread's frames with a few of their functions, not all of which are public.
 
-It compares code objects, not names. If a release drops or moves such a function, its threads merely count as busy. A
-cycle of waits then draws stall warnings and no error, and a healthy job is never failed.
+It compares code objects, not names. If a release drops or moves such a function, a warning says so, and its threads
+count as busy. A cycle of waits then draws stall warnings and no error, and a healthy job is never failed.
 """
 
 from __future__ import annotations
 
+import functools
+import operator
 import sys
 import threading
 import traceback
 from collections.abc import Iterable
-from types import FrameType
+from types import CodeType, FrameType
 
 from meshkit.process.origins import Origin, origin_of
+from meshkit.text import warn
 
 # Each is a module and a function in it.
 _POOL_WORKER = [("concurrent.futures.thread", "_worker")]
@@ -24,7 +27,6 @@ _JOINS_ONE_THREAD = [("threading", "Thread.join")]
 _JOINS_ALL_THREADS = [("threading", "_shutdown")]
 _ENTERS_TORCH = [
     ("torch.autograd.graph", "_engine_run_backward"),
-    ("torch.autograd", "backward"),
     ("torch.futures", "Future.wait"),
     ("torch.futures", "wait_all"),
 ]
@@ -60,10 +62,18 @@ def runs_only_libraries(frame: FrameType) -> bool:
 
 
 def _runs_any_of(frame: FrameType, functions: Iterable[tuple[str, str]]) -> bool:
-    for module, name in functions:
-        function: object = sys.modules.get(module)
-        for part in name.split("."):
-            function = getattr(function, part, None)
-        if frame.f_code is getattr(function, "__code__", None):
-            return True
-    return False
+    return any(module in sys.modules and frame.f_code is _code_of(module, name) for module, name in functions)
+
+
+@functools.cache
+def _code_of(module: str, name: str) -> CodeType | None:
+    """Returns the code of a function in a module that has been imported. If it has none, this warns once."""
+    try:
+        code: CodeType = operator.attrgetter(f"{name}.__code__")(sys.modules[module])
+    except AttributeError:
+        warn(
+            f"this release of {module} has no {name}, so ranks that wait for each other beside such a thread will be "
+            "warned, and will not raise. Upgrade meshkit"
+        )
+        return None
+    return code

@@ -1,13 +1,16 @@
 """Tells from a stack which of torch's calls it is in, for the waits that no recorder shows.
 
 torch has no hook for init_process_group or for the making of a group, and `watch()` promises to explain hangs there. So
-this module knows some of torch's files and functions by name. If torch renames one, that wait is no longer seen.
-Nothing here can fail a job.
+this module knows some of torch's files and functions by name. `unseen_waits` checks those names against the installed
+torch, so that the watcher can say which waits it no longer sees. Nothing here can fail a job.
 """
 
 from __future__ import annotations
 
+import functools
+import inspect
 import os
+import pkgutil
 import traceback
 from collections.abc import Sequence
 from types import FrameType
@@ -32,6 +35,53 @@ _LOADER = _in_torch("utils", "data", "dataloader.py")
 _AUTOGRAD = _in_torch("autograd", "")
 # These only pass a call on to native code.
 _DISPATCH = (_in_torch("_ops.py"), _in_torch("_dynamo", "eval_frame.py"), no_compile.__file__, p2p_hooks.__file__)
+
+
+class _Expectation(NamedTuple):
+    """What this module takes for granted about one of torch's functions."""
+
+    # The waits that it could not see otherwise.
+    waits_in: str
+    function: str
+    file: str
+    # The variables and attributes that are read from the function's frame.
+    names: tuple[str, ...] = ()
+
+
+_EXPECTATIONS = [
+    _Expectation(
+        "init_process_group",
+        "torch.distributed.distributed_c10d:init_process_group",
+        _C10D[0],
+        ("rank", "world_size", "init_method"),
+    ),
+    _Expectation("new_group", "torch.distributed.distributed_c10d:new_group", _C10D[0]),
+    _Expectation("DistributedDataParallel", "torch.nn.parallel:DistributedDataParallel.forward", _DDP),
+    *(
+        _Expectation("DistributedDataParallel", f"torch.distributed.utils:{name}", _DDP_HELPERS)
+        for name in _DDP_COLLECTIVES
+    ),
+    _Expectation("the backward pass", "torch.autograd:backward", _AUTOGRAD),
+    _Expectation(
+        "a DataLoader", "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", _LOADER, ("self", "_num_yielded")
+    ),
+]
+
+
+@functools.cache
+def unseen_waits() -> list[str]:
+    """Returns what the installed torch does in another way than this module knows, such as "a DataLoader"."""
+    return list(dict.fromkeys(each.waits_in for each in _EXPECTATIONS if not _holds(each)))
+
+
+def _holds(expected: _Expectation) -> bool:
+    try:
+        code = inspect.unwrap(pkgutil.resolve_name(expected.function)).__code__
+    except (ImportError, AttributeError):
+        return False
+    if _in_torch("") not in code.co_filename:  # another library has put its own function in front of torch's
+        return True
+    return expected.file in code.co_filename and set(expected.names) <= {*code.co_varnames, *code.co_names}
 
 
 class Joining(NamedTuple):

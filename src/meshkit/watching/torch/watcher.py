@@ -105,6 +105,8 @@ class Watcher:
             observer.read_entries(at_any_cost=request.thorough)
         for trouble in observer.troubles:
             self._warn_once(f"watch() {trouble}. It will explain a hang there by the ranks' stacks alone")
+        for unseen in torch_stacks.unseen_waits():
+            self._warn_once(f"with this release of torch, watch() may miss a hang in {unseen}. Upgrade meshkit")
         flags = (finder.is_torchs_rank, observer.is_starved)
         has_changed = _differ(wait, self._reported_wait) or flags != self._reported_flags
         if client and (request or has_changed):
