@@ -15,6 +15,7 @@ from meshkit.compat.horovod.common.process_sets import ProcessSet
 from meshkit.compat.horovod.torch._background import start_sparse
 from meshkit.compat.horovod.torch._compression import Compressor
 from meshkit.compat.horovod.torch._handle import Handle
+from meshkit.compat.horovod.torch._memory_users import check_counting, count_users
 from meshkit.compat.horovod.torch._tensors import TorchCollective
 
 BUCKET_BYTES = 16 << 20
@@ -43,6 +44,7 @@ class GradientBucket:
     """
 
     def __init__(self, named: list[tuple[str, Tensor]], tag: str, options: ReducerOptions) -> None:
+        check_counting()
         self.parameters = [parameter for _, parameter in named]
         self._tag = tag
         self._options = options
@@ -68,14 +70,14 @@ class GradientBucket:
         """Makes a new flat buffer, unless the last one fits and nobody else uses its memory any more."""
         first = self._dense[0]
         fits = (self._flat.dtype, self._flat.device, len(self._views)) == (first.dtype, first.device, len(self._dense))
-        if fits and _uses_of(self._flat) == self._own_uses:
+        if fits and count_users(self._flat) == self._own_uses:
             return
         sizes = [parameter.numel() for parameter in self._dense]
         self._flat = first.new_empty(sum(sizes))
         parts = self._flat.split_with_sizes(sizes)
         self._views = [part.view(parameter.shape) for part, parameter in zip(parts, self._dense, strict=True)]
         del parts
-        self._own_uses = _uses_of(self._flat)
+        self._own_uses = count_users(self._flat)
 
     def start(self, membership: SetMembership, is_early: bool) -> list[Handle]:
         """Starts the bucket's calls, and returns handles that write their results back.
@@ -159,11 +161,6 @@ def _fingerprint_of(gradient: Tensor) -> list[Tensor]:
     rest = len(words) % _LANES
     sums = words[rest:].view(-1, _LANES).sum(0, dtype=words.dtype)
     return [words[:rest], sums, words[:: len(words) // _LANES]]
-
-
-def _uses_of(tensor: Tensor) -> int:
-    """Returns a count that grows with each tensor that views the same memory."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
 def into_buckets(named: Sequence[tuple[str, Tensor]], options: ReducerOptions) -> list[GradientBucket]:
