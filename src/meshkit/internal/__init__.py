@@ -1,4 +1,4 @@
-"""The declared interface for the torch and Horovod adapters: all that they may use beyond the public verbs.
+"""The declared interface for adapters: all that they may use beyond the public verbs.
 
 They import nothing else of the core, and `make lint` checks that. It is no part of the public API.
 """
@@ -29,9 +29,12 @@ from meshkit.internal.groups import (
     join_through_store,
     view_id,
 )
+from meshkit.internal.launching import ONE_HOST_VARIABLES, outer_launch, variables_of
 from meshkit.internal.local_values import check_scaling, reduce_here, sharing_memory
 from meshkit.internal.services import open_agent, open_store
 from meshkit.internal.stand_ins import all_reduce_with_stand_ins, stand_in
+from meshkit.launch.launch import Launch
+from meshkit.launch.spawning import expose_script_classes
 from meshkit.process.no_compile import no_compile
 from meshkit.process.stacks import call_site, called_from, look_past, recorded_call_site
 from meshkit.values.arithmetic import TRUNCATED_MEAN, WRAPPING_SUM
@@ -39,11 +42,14 @@ from meshkit.values.containers import has_state_dict
 from meshkit.values.digests import digest_leaves, digest_of
 from meshkit.values.graphs import guard_in_place, guarded, has_graph
 from meshkit.values.pytree import map_leaves
-from meshkit.world import default_group, has_joined
+from meshkit.values.tensors import is_tensor, torch
+from meshkit.world import default_group, has_joined, has_launcher
 
 __all__ = [
+    "ONE_HOST_VARIABLES",
     "TRUNCATED_MEAN",
     "WRAPPING_SUM",
+    "Launch",
     "Step",
     "Weight",
     "abort",
@@ -64,14 +70,17 @@ __all__ = [
     "digest_of",
     "expects_newcomers",
     "export",
+    "expose_script_classes",
     "guard_in_place",
     "guarded",
     "has_graph",
     "has_joined",
+    "has_launcher",
     "has_state_dict",
     "init_keywords",
     "is_broken",
     "is_newcomers",
+    "is_tensor",
     "is_worker",
     "join_through_store",
     "latest_try",
@@ -80,6 +89,7 @@ __all__ = [
     "no_compile",
     "open_agent",
     "open_store",
+    "outer_launch",
     "part_of",
     "planned_all_reduce",
     "recorded_call_site",
@@ -89,7 +99,9 @@ __all__ = [
     "start",
     "start_receive",
     "steps_with_own_numbers",
+    "torch",
     "try_of",
+    "variables_of",
     "view_id",
     "wait",
 ]

@@ -12,11 +12,11 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from meshkit import internal, world
+import meshkit
+from meshkit import Group, internal
 from meshkit.compat.xla import graph
 from meshkit.errors import ConfigError, MismatchError, PayloadError
-from meshkit.group import Group
-from meshkit.values.tensors import is_tensor, torch
+from meshkit.internal import is_tensor, torch
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,7 +45,7 @@ class _Replicas(NamedTuple):
     @classmethod
     def of(cls, groups: Groups) -> _Replicas:
         """Returns this rank's entry in `groups`. Its group is made on first use."""
-        everyone = world.default_group()
+        everyone = internal.default_group()
         rank, size = everyone.rank(), everyone.world_size()
         if not groups:
             return cls(everyone, list(range(size)))
@@ -85,7 +85,7 @@ def _all_reduce(reduce_type: str, inputs: Any, scale: float, groups: Groups, tag
     replicas = _Replicas.of(groups)
     values = _listed(inputs)
     _check_reduction(reduce_type, values, scale)
-    if world.world_size() == 1:
+    if meshkit.world_size() == 1:
         return inputs.clone() if is_tensor(inputs) else inputs
     staged = _staged(values, copy=is_tensor(inputs))
     if op := _elementwise(reduce_type, staged, scale):
@@ -159,7 +159,7 @@ def all_to_all(
 
 def collective_permute(value: Tensor, pairs: Sequence[Sequence[int]]) -> Any:
     """Sends each pair's source's value to its target. Returns what has come, or zeros on a rank that is no target."""
-    group = world.default_group()
+    group = internal.default_group()
     rank = group.rank()
     ranks = range(group.world_size())
     source_of = {int(target): int(source) for source, target in pairs}
@@ -180,8 +180,8 @@ def collective_broadcast(
     """Overwrites the tensors with the root's. As in torch_xla, a group without the root gets zeros."""
     replicas = _Replicas.of(groups)
     values = _listed(tensors)
-    if root_ordinal not in range(world.world_size()):
-        raise ConfigError(f"there is no root_ordinal {root_ordinal!r:.100} in a world of {world.world_size()}")
+    if root_ordinal not in range(meshkit.world_size()):
+        raise ConfigError(f"there is no root_ordinal {root_ordinal!r:.100} in a world of {meshkit.world_size()}")
     staged = _staged(values)
     if root_ordinal in replicas.listed:
         replicas.group.broadcast_(staged, root=sorted(replicas.listed).index(root_ordinal))
@@ -201,7 +201,7 @@ def reduce_gradients(optimizer: Any, groups: Groups = None, pin_layout: bool = T
     gradients = [parameter.grad for group in optimizer.param_groups for parameter in group["params"]]
     # So that ranks which have used different parameters raise, and do not add up unrelated gradients.
     tag = f"gradients of the parameters in use (#{zlib.crc32(bytes(g is None for g in gradients)):08x})"
-    _all_reduce(REDUCE_SUM, [g for g in gradients if g is not None], 1 / world.world_size(), groups, tag)
+    _all_reduce(REDUCE_SUM, [g for g in gradients if g is not None], 1 / meshkit.world_size(), groups, tag)
 
 
 def optimizer_step(

@@ -5,32 +5,32 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TextIO, TypeVar
 
-from meshkit import world
+import meshkit
+from meshkit import internal
 from meshkit.compat.xla import graph
-from meshkit.values.pytree import map_leaves
-from meshkit.values.tensors import is_tensor, torch
+from meshkit.internal import is_tensor, torch
 
 T = TypeVar("T")
 
 
 def get_ordinal(defval: int = 0) -> int:
     """Returns this rank, or `defval` where there is no launcher."""
-    return world.rank() if world.has_launcher() else defval
+    return meshkit.rank() if internal.has_launcher() else defval
 
 
 def get_local_ordinal(defval: int = 0) -> int:
     """Returns this rank's number on its host, or `defval` where there is no launcher."""
-    return world.local_rank() if world.has_launcher() else defval
+    return meshkit.local_rank() if internal.has_launcher() else defval
 
 
 def xrt_world_size(defval: int = 1) -> int:
     """Returns the number of ranks, or `defval` where there is no launcher."""
-    return world.world_size() if world.has_launcher() else defval
+    return meshkit.world_size() if internal.has_launcher() else defval
 
 
 def is_master_ordinal(local: bool = True) -> bool:
     """Returns whether this is the first rank of its host, or with `local=False`, of all."""
-    return (world.local_rank() if local else world.rank()) == 0
+    return (meshkit.local_rank() if local else meshkit.rank()) == 0
 
 
 def master_print(*args: object, fd: TextIO | None = None, local: bool = False, flush: bool = False) -> None:
@@ -42,7 +42,7 @@ def master_print(*args: object, fd: TextIO | None = None, local: bool = False, f
 def rendezvous(tag: str | None, payload: bytes | str = b"", replicas: Iterable[int] | None = ()) -> list[bytes]:
     """Returns every rank's payload, in rank order. With `replicas`, only those ranks call."""
     graph.flush()
-    return world.rendezvous(tag or "", payload, replicas)
+    return meshkit.rendezvous(tag or "", payload, replicas)
 
 
 def xla_rendezvous(payload: bytes = b"", ordinals: Iterable[int] | None = None, tag: str | None = None) -> list[bytes]:
@@ -53,14 +53,14 @@ def xla_rendezvous(payload: bytes = b"", ordinals: Iterable[int] | None = None, 
 def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], T]) -> T:
     """Returns `reduce_fn([data of rank 0, data of rank 1, ...])`, with tensors on the CPU."""
     graph.flush()
-    result: T = world.mesh_reduce(tag, data, reduce_fn)
+    result: T = meshkit.mesh_reduce(tag, data, reduce_fn)
     return result
 
 
 def do_on_ordinals(target: Callable[..., T], data: Sequence[Any] = (), ordinals: Iterable[int] = (0,)) -> T | None:
     """Returns `target(*data)` on the given ranks, with tensors on the CPU. The others wait for them, and get None."""
     graph.flush()
-    result = target(*_on_cpu(data)) if world.rank() in ordinals else None
+    result = target(*_on_cpu(data)) if meshkit.rank() in ordinals else None
     rendezvous("do_on_ordinals")
     return result
 
@@ -82,4 +82,4 @@ def _on_cpu(value: Any) -> Any:
             moved[id(leaf)] = leaf.detach().cpu()
         return moved[id(leaf)]
 
-    return map_leaves(value, move)
+    return internal.map_leaves(value, move)

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from meshkit import world
+import meshkit
 from meshkit.compat.xla import graph, hosts
 from meshkit.errors import ConfigError
 
@@ -53,7 +53,7 @@ def _mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], T]) -> T:
     if not _under_spmd():
         return hosts.mesh_reduce(tag, data, reduce_fn)
     graph.flush()
-    with world.connect(world_size=1) as alone:
+    with meshkit.connect(world_size=1) as alone:
         return alone.mesh_reduce(tag, data, reduce_fn)
 
 
@@ -61,7 +61,7 @@ def _rendezvous(tag: str | None, payload: bytes | str = b"", replicas: Iterable[
     if not _under_spmd():
         return hosts.rendezvous(tag, payload, replicas)
     graph.flush()
-    with world.connect(world_size=1) as alone:
+    with meshkit.connect(world_size=1) as alone:
         return alone.rendezvous(tag or "", payload)
 
 
@@ -86,10 +86,10 @@ class Ordinal:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._installs:
             install()
-        world.init()  # before anything can fail: the others would wait for ever for an ordinal that never joins
+        meshkit.init()  # before anything can fail: the others would wait for ever for an ordinal that never joins
         if not self._installs:  # meshkit's spawn, whose index counts the ordinals under every rank of a launcher
-            args = (world.rank(), *args[1:])
+            args = (meshkit.rank(), *args[1:])
         try:
             return self._fn(*args, **kwargs)
         finally:
-            world.shutdown()
+            meshkit.shutdown()

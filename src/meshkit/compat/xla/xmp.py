@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from meshkit import settings, world
+import meshkit
+from meshkit import internal, settings
 from meshkit.compat.xla.installing import Ordinal
 from meshkit.errors import ConfigError
-from meshkit.launch import rundir, spawning
-from meshkit.launch.detect import detect
-from meshkit.launch.launch import Launch
 
-# What `meshkit.spawn` changes to make its ranks a job of one host.
-_ONE_HOST = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", rundir.VARIABLE)
+# `meshkit.spawn` changes these too, and the ordinals of several hosts need them as they were.
 _AS_BEFORE = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_")
 
 
@@ -47,7 +43,7 @@ def spawn(
     host = _number(settings.rank_number, "XRT_HOST_ORDINAL", "XRT_SHARD_ORDINAL")
     if hosts > 1 and host is None:
         raise ConfigError(f"XRT's variables say that there are {hosts} hosts, but XRT_HOST_ORDINAL is not set")
-    outer = None if hosts > 1 else _outer_launch()
+    outer = None if hosts > 1 else internal.outer_launch()
     if outer:
         host, hosts = outer.rank, outer.world_size
     if count == 1:
@@ -56,32 +52,7 @@ def spawn(
         fn(host or 0, *args)
         return
     before = {name: value for name, value in os.environ.items() if name.startswith(_AS_BEFORE)}
-    spawning.spawn(_run, (count, host or 0, hosts, before, outer, fn, *args), count)
-
-
-def _outer_launch() -> Launch | None:
-    """Returns the launch of a launcher that has started several processes like this one, if there is one."""
-    given = settings.Settings.load({})
-    if not (given.world_size or detect(dataclasses.replace(given, master=None)).world_size > 1):
-        return None
-    launch = detect(given)
-    launch = dataclasses.replace(launch, rank=world.rank()) if launch.rank is None else launch
-    return launch if launch.world_size > 1 else None
-
-
-def _variables_of(launch: Launch) -> dict[str, str]:
-    """Returns the variables that describe a launch to a process."""
-    values = {
-        "RANK": launch.rank,
-        "WORLD_SIZE": launch.world_size,
-        "LOCAL_RANK": launch.local_rank,
-        "LOCAL_WORLD_SIZE": launch.local_world_size,
-        "MASTER_ADDR": launch.host,
-        # The ordinals cannot see the outer launcher's identity. Its port they have already.
-        "MESHKIT_JOB": launch.job if launch.identity else None,
-        "MESHKIT_MASTER": launch.served_at,
-    }
-    return {name: str(value) for name, value in values.items() if value is not None}
+    meshkit.spawn(_run, (count, host or 0, hosts, before, outer, fn, *args), count)
 
 
 def _number(parse: Callable[[str], int], *names: str) -> int | None:
@@ -107,15 +78,15 @@ def _run(
     host: int,
     hosts: int,
     before: dict[str, str],
-    outer: Launch | None,
+    outer: internal.Launch | None,
     fn: Callable[..., Any],
     *args: Any,
 ) -> None:
     """Runs `fn` in one ordinal's process, with the variables that make it a rank of the whole world."""
     if hosts > 1:
-        for name in _ONE_HOST + _AS_BEFORE:
+        for name in internal.ONE_HOST_VARIABLES + _AS_BEFORE:
             os.environ.pop(name, None)
-        os.environ.update(before | (_variables_of(outer.split(local, count)) if outer else {}))
+        os.environ.update(before | (internal.variables_of(outer.split(local, count)) if outer else {}))
     os.environ.update(_variables(local, count, host, hosts))
-    spawning.expose_script_classes(fn)
+    internal.expose_script_classes(fn)
     fn(host * count + local, *args)
