@@ -279,6 +279,20 @@ def test_the_warning_and_the_status_stay_short_at_a_thousand_ranks():
     assert max(part.ByteSize() for part in parts) < 64 << 10
 
 
+def test_a_warning_says_whose_line_it_gives_if_the_waiters_differ():
+    world, ranks = formed_job(3)
+    world.start_waiting(ranks[1])
+    world.advance(1)
+    world.start_waiting(ranks[0])
+    ranks[0].wait.site = "save.py:7"
+    world.send(ranks[0], wait=ranks[0].wait)
+    world.advance(29)
+    world.send(ranks[1], stall_query=pb.StallQuery(sequence=1))
+    world.advance(1)
+    (warning,) = world.findings
+    assert warning.startswith("2 of 3 ranks waited 30 s in barrier() at train.py:1 (that is rank 1's line) for rank 2")
+
+
 def test_the_earliest_of_two_causes_is_named():
     world, (waiter, killed, raiser) = formed_job(3)
     killed.fate = "killed"

@@ -196,8 +196,9 @@ class Lobby:
             ago = format_duration(now - completion.at)
             report.text += f". A job of that name finished {ago} ago: if this process is a replacement, end it"
         elif rival := next((other for other in rivals if JobName.of(other) == JobName.of(hello)), None):
+            who = "A process" if rival.first.rank < 0 else f"Rank {rival.first.rank}"  # the master may yet number it
             report.text += (
-                f". Rank {rival.first.rank} ({rival.first.process}) waits under that name too, but its launch is "
+                f". {who} ({rival.first.process}) waits under that name too, but its launch is "
                 f"{_describe(rival.launch)}, and this one is {_describe(hello.launch)}. Two launches never form one job"
             )
         return report

@@ -25,6 +25,8 @@ def describe_stall(stall: Stall, missing: Sequence[Member], now: float) -> str:
     """Says how long a call has waited, for whom, and where those ranks are."""
     first = stall.longest_waiter
     waited = f"{format_duration(now - first.since)} in {call_and_site(first.wait)}"
+    if any(waiter.wait.site != first.wait.site for waiter in stall.waiters.values()):
+        waited += f" (that is rank {first.member.rank}'s line)"
     if any(waiter.wait.regrouping.needs_founder for waiter in stall.waiters.values()):
         return (
             f"no rank has the job's state, and the job has waited {waited} for a process that replaces its rank 0. "
