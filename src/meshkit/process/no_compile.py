@@ -37,7 +37,9 @@ def no_compile(function: F) -> F:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if _COMPILER in _modules and _may_be_compiled():
             return _disable(function)(*args, **kwargs)
-        return function(*args, **kwargs)
+        if kwargs:  # to pass on even an empty dict copies it
+            return function(*args, **kwargs)
+        return function(*args)
 
     return cast(F, _registered(wrapper))
 
