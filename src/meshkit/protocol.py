@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import hashlib
 from collections.abc import Iterable, Iterator
 
 from meshkit.text import runs
@@ -28,6 +29,13 @@ WHOLE_JOB = 0
 LOSSES = frozenset({pb.Departure.LOST, pb.Departure.DIED, pb.Departure.STOPPED})
 # In seconds. A master that has just started waits this long for the leases of the one before to run out.
 LONGEST_LEASE = 20.0
+
+
+def short_digest(data: bytes) -> int:
+    """Returns a 64-bit digest, which fits a field of a message and is the same in every process."""
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], "little")
+
+
 # The limits of a trace: in seconds, and in calls of one rank.
 LONGEST_TRACE = 600.0
 MOST_TRACED_CALLS = 200_000

@@ -13,10 +13,11 @@ The key is the master's secret, or a launch's ticket. With `auth=off` it is empt
 
 from __future__ import annotations
 
-import hashlib
 import hmac
 import secrets
 from typing import NamedTuple
+
+from meshkit.protocol import short_digest
 
 NONCE_SIZE = 16
 
@@ -39,7 +40,7 @@ def job_digest(job: str) -> int:
 
     It tells a master which job a refused process wanted, and a stranger nothing.
     """
-    return int.from_bytes(hashlib.sha256(job.encode()).digest()[:8], "little")
+    return short_digest(job.encode())
 
 
 class Session(NamedTuple):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import os
 import pwd
 import secrets
@@ -13,6 +12,7 @@ import time
 from pathlib import Path
 
 from meshkit.process import procfs
+from meshkit.protocol import short_digest
 from meshkit.settings import Settings
 from meshkit.transport.listener import host_id
 from meshkit.v1 import master_pb2 as pb
@@ -50,7 +50,7 @@ def _command_digest() -> int:
     except (OSError, IndexError):  # as with `python -c`
         script = b""
     command = ascii([user_name(), *sys.argv[1:]]).encode()
-    return int.from_bytes(hashlib.sha256(command + script).digest()[:8], "little")
+    return short_digest(command + script)
 
 
 def process_age() -> float:

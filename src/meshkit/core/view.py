@@ -6,17 +6,16 @@ and never changes. A *rank* is an index into a view, and changes when `shrink()`
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from meshkit.protocol import RankSet, pack_ranks
+from meshkit.protocol import RankSet, pack_ranks, short_digest
 from meshkit.v1 import master_pb2 as pb
 
 
 def derive_id(*parts: object) -> int:
     """Returns a 64-bit id that every rank can work out for itself. It is never 0."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") or 1
+    return short_digest(repr(parts).encode()) or 1
 
 
 class View(NamedTuple):

@@ -213,8 +213,7 @@ class StepLoop:
             self.leave(error)
             raise
         asks_to_regroup = (membership.spares > 0 and progress.can_grow) or membership.must_regroup
-        lease_is_short = membership.lease is not None and membership.lease.is_short(lease_clock())
-        if self._drive(progress.conclude(failure, asks_to_regroup, lease_is_short)):
+        if self._drive(progress.conclude(failure, asks_to_regroup, self._lease_is_short())):
             self._batches = self._batches_before = ()
             self._run_or_leave(rollback.keep)
             return True
@@ -229,11 +228,13 @@ class StepLoop:
     @no_compile
     def conclude_task(self, failure: PeerLostError | None) -> bool:
         """Ends a try at a task. Returns whether it has finished on all."""
-        lease = self.membership.lease
-        lease_is_short = lease is not None and lease.is_short(lease_clock())
-        has_finished = self._drive(self._progress.conclude_task(failure, lease_is_short))
+        has_finished = self._drive(self._progress.conclude_task(failure, self._lease_is_short()))
         self._run_or_leave(self._rollback.keep if has_finished else self._rollback.undo)
         return has_finished
+
+    def _lease_is_short(self) -> bool:
+        lease = self.membership.lease
+        return lease is not None and lease.is_short(lease_clock())
 
     def _run_or_leave(self, action: Callable[[], None]) -> None:
         """Calls a method of the rollback, and leaves the job if that raises.

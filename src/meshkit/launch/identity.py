@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import secrets
 import socket
@@ -15,6 +14,7 @@ from meshkit.launch.key_value import KeyValueStore
 from meshkit.launch.launch import Launch
 from meshkit.launch.variables import variable
 from meshkit.process import forks
+from meshkit.protocol import short_digest
 from meshkit.settings import Settings
 from meshkit.transport.listener import host_id
 from meshkit.v1 import master_pb2 as pb
@@ -67,7 +67,7 @@ def descent_of(launch: Launch) -> pb.Descent | None:
     # Where each parent is a rank, and has left that to a worker, the parents are the launch.
     is_handed_on = (launch.is_whole and forks.is_inherited(["RANK"])) or forks.is_inherited(["MESHKIT_RANK"])
     if forks.is_multiprocessing_child() and not is_handed_on:
-        descent.family = _digest(sys.modules["multiprocessing"].current_process().authkey)
+        descent.family = short_digest(sys.modules["multiprocessing"].current_process().authkey)
     return descent
 
 
@@ -80,10 +80,6 @@ def job_variables() -> dict[str, str]:
     # Any other script may well choose a port for torch once it has joined.
     names += ["MASTER_PORT"] if forks.is_multiprocessing_child() else []
     return {name: os.environ[name] for name in names if name in os.environ}
-
-
-def _digest(data: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(data).digest()[:8], "big")
 
 
 def _joined(*parts: str | None) -> str:

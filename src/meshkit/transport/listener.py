@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
-import hashlib
 import os
 import random
 import secrets
@@ -18,6 +17,7 @@ from typing import Any
 
 from meshkit import addresses
 from meshkit.errors import ConfigError
+from meshkit.protocol import short_digest
 from meshkit.settings import Settings
 from meshkit.transport.async_sockets import Tasks, until_readable
 from meshkit.transport.cores import core_mask
@@ -41,7 +41,7 @@ def host_id() -> int:
         identity += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")]
     except OSError:
         identity += [socket.gethostname(), *addresses.own_addresses()]
-    return int.from_bytes(hashlib.sha256(repr(identity).encode()).digest()[:8], "little")
+    return short_digest(repr(identity).encode())
 
 
 def chosen_addresses(interface: str) -> list[str]:
