@@ -35,7 +35,8 @@ _AGE_ERROR = 0.02
 class Completion(NamedTuple):
     """The record that an elastic job has begun to finish, made when its first member does.
 
-    From then on a process that comes may be a late spare, or may belong to the next launch of that name.
+    From then on a process that comes may be a late spare, or may belong to the next launch of that name. A master that
+    has restarted cannot place a spare that started before it, and takes that one for the next launch.
     """
 
     launch: str

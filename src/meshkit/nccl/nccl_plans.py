@@ -159,7 +159,8 @@ class NcclPlan:
                 dtype = np.dtype(f"i{spec.itemsize}" if is_truncated else spec.dtype)
                 low, high = integers.safe_bounds(op, dtype, size)
                 self.safe_bounds[position] = (low if leaf.is_signed() else 0, high)
-            # A sum of float16 may overflow where its mean would not. And 8 bits are too few to add in.
+            # A sum of float16 may overflow where its mean would not. And 8 bits are too few to add in: NCCL's own
+            # float8, from 2.24 and on Hopper or later, would round each step to them.
             is_too_short = op == "mean" and _data_type(wire) is DataType.float16
             if not is_truncated and (_data_type(wire) is None or is_too_short):
                 wire = arithmetic.accumulator.name

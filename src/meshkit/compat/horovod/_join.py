@@ -23,7 +23,10 @@ _LAG = 1.0
 
 
 def join(zeros: Zeros) -> int:
-    """Stands in for this rank in all its groups' reductions, until all ranks do. Returns the last rank to call it."""
+    """Stands in for this rank in all its groups' reductions, until all ranks do. Returns the last rank to call it.
+
+    If a reduction fails, this raises its error once the others have called it too, or have left.
+    """
     stand_in = functools.partial(_stand_in, zeros=zeros, since=time.monotonic())
     with HorovodErrors():
         # The next reduction may come on any of this rank's groups.

@@ -24,6 +24,8 @@ class DistributedDataParallel(torch.nn.Module):
     Under `steps()` a rank counts by its part of the step's batch, so a mean loss gives the whole batch's gradient.
     The arguments are torch's. `output_device`, `dim`, `find_unused_parameters`, `gradient_as_bucket_view` and
     `static_graph` change nothing: unused parameters are always found.
+
+    The constructor does not communicate, so that a newcomer can make the wrapper before it reaches `steps()`.
     """
 
     def __init__(

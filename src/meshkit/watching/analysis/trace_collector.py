@@ -2,7 +2,7 @@
 
 A rank reads its clock between the master's question and the arrival of the answer. So each reading bounds the offset
 between the two clocks from both sides, and the tightest bounds of several readings count. Clocks drift, so they are
-compared at both ends of the trace.
+compared at both ends of the trace. The error that remains is half the round trip to the master.
 """
 
 from __future__ import annotations

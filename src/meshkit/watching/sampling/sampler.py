@@ -23,7 +23,7 @@ from meshkit.v1 import master_pb2 as pb
 from meshkit.watching.sampling.script_thread import Location, ScriptThread, location_of, most_frequent
 from meshkit.watching.sampling.tracer import CallLog, Tracer
 
-# Just often enough that, by default, the reports take the location of heartbeats.
+# Just often enough that, by default, the reports take the place of heartbeats.
 REPORT_INTERVAL = 6.5
 _SHORTEST_PERIOD = 0.25
 # The share of a core that sampling may use. Where it would cost more, intervals grow longer.

@@ -51,7 +51,10 @@ def _start(is_forked: bool) -> None:
 
 @functools.cache
 def _watch_children() -> None:
-    """Has forked children and new Python processes watched too. Any may become a rank or a DataLoader's worker."""
+    """Has forked children and new Python processes watched too. Any may become a rank or a DataLoader's worker.
+
+    Such a child has the watching thread, but contacts nobody unless it becomes a rank.
+    """
     os.register_at_fork(after_in_child=functools.partial(_start, is_forked=True))
     path = os.environ.get("PYTHONPATH", "")
     if _STARTUP not in path.split(os.pathsep):

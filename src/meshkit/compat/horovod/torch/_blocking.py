@@ -1,4 +1,9 @@
-"""The collectives that return when they are done. Those that return new tensors are differentiable."""
+"""The collectives that return when they are done. Those that return new tensors are differentiable.
+
+The gradients are Horovod's. That of `allreduce` is the same `allreduce`, and that of `alltoall` is the reverse one.
+`allgather` gets this rank's rows of the average. `broadcast` gets the average on the root, and zero elsewhere.
+`reducescatter` gets an `allgather`, times `size()` for `Sum`.
+"""
 
 from __future__ import annotations
 
