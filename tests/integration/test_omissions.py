@@ -1,5 +1,9 @@
 """Models and optimizers that a script has left out of the state."""
 
+import contextlib
+import gc
+import weakref
+
 import pytest
 
 import meshkit
@@ -59,3 +63,26 @@ def test_a_wrapped_model_must_be_in_the_state_even_if_it_is_frozen(lab):
 
     for rank in lab.ranks(work, 2):
         assert "is not in the state" in str(rank.error(meshkit.ConfigError))
+
+
+@pytest.mark.parametrize("ending", ["finishes", "breaks", "raises", "raises under next()"])
+def test_a_loop_that_has_ended_keeps_no_model_alive(lab, ending):
+    def loop():
+        net = torch.nn.Linear(2, 1)
+        steps = meshkit.steps({"net": net}, total=2)
+        with contextlib.suppress(ZeroDivisionError):
+            for step in [next(steps)] if ending == "raises under next()" else steps:
+                with step:
+                    if ending.startswith("raises"):
+                        raise ZeroDivisionError
+                if ending == "breaks":
+                    break
+        return weakref.ref(net)
+
+    def work(rank):
+        net = loop()
+        meshkit.shutdown()
+        gc.collect()
+        return net() is None
+
+    assert lab.values(work, 2) == [True, True]

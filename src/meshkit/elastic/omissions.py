@@ -16,8 +16,11 @@ from meshkit.process.no_compile import no_compile
 from meshkit.values import tensors
 
 
-def is_left_out(state: Any, wanted: Iterable[Any]) -> bool:
-    """Returns whether the state surely has none of these tensors. An object's own state_dict() could have any."""
+def _is_left_out(state: Any, wanted: Iterable[Any]) -> bool:
+    """Returns True only if none of these tensors is in the state.
+
+    If the state has an object with a `state_dict()` of its own, that might hold them, and so this returns False.
+    """
     held = []
     for _, part in torch_state.torch_parts(dict(state), ""):
         if tensors.is_tensor(part):
@@ -45,8 +48,11 @@ def _addresses_of(some: Iterable[Any]) -> set[int]:
     return {tensor.data_ptr() for tensor in some if tensors.is_dense(tensor) and tensor.numel()}
 
 
-class OptimizerCheck:
-    """Raises if an optimizer outside the state carries something from step to step for parameters that are in it."""
+class OmissionCheck:
+    """Tells one loop what its state lacks.
+
+    It raises if an optimizer outside the state updates parameters in it, and keeps tensors such as momentum for them.
+    """
 
     def __init__(self, state: Any, step_number: Callable[[], int | None]) -> None:
         """`step_number` returns None once the loop is over."""
@@ -60,7 +66,13 @@ class OptimizerCheck:
 
             self._hook = register_optimizer_step_pre_hook(self._before_update)
 
+    def is_left_out(self, wanted: Iterable[Any]) -> bool:
+        """Returns whether the loop runs, and its state surely has none of these tensors."""
+        return self._state is not None and _is_left_out(self._state, wanted)
+
     def close(self) -> None:
+        """Ends the checks, and lets go of the state. The process's latest try keeps this object alive."""
+        self._state = None
         if self._hook:
             self._hook.remove()
 
@@ -71,7 +83,7 @@ class OptimizerCheck:
             return
         self._first_steps[optimizer] = None
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        if is_left_out(self._state, _moments_of(optimizer)) and not is_left_out(self._state, parameters):
+        if self.is_left_out(_moments_of(optimizer)) and not self.is_left_out(parameters):
             raise ConfigError(
                 f"this {type(optimizer).__name__} updates parameters of the state, but is not in the state itself, "
                 "so a lost rank would change what it has learned. Add it to the dict that steps() is given"

@@ -101,7 +101,7 @@ class PendingGradients:
             self.equal_at = step + 1
 
     def merge_claims(self, claims: Sequence[tuple[bool, int | None]]) -> None:
-        """Sets `equal_at` as a view begins. Each member says whether it holds the state, and gives its own."""
+        """Sets `equal_at` as a view begins. A claim is whether a member holds the state, and its own `equal_at`."""
         # A founder's word counts only while nobody has got any further.
         steps = [step for holds, step in claims if holds] or [step for _, step in claims]
         self.equal_at = max((step for step in steps if step is not None), default=None)

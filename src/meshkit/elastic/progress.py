@@ -170,7 +170,7 @@ class StepProgress:
 
     @property
     def commits(self) -> int | None:
-        """The step up to which this rank knows all to have committed."""
+        """The number of the first step that this rank does not know to have committed on all ranks."""
         return self._position[0]
 
     @property
@@ -297,9 +297,9 @@ class StepProgress:
         return has_finished
 
     def _recover(self, target: tuple[int, int], cause: PeerLostError, has_voted: bool) -> Requests[bool]:
-        """Enters the next view after a try has failed here. Returns whether the try counts after all, by rule 2.
+        """Regroups after a try has failed here. Returns whether another survivor had committed it already.
 
-        `target` is the position that the try leads to if it counts.
+        By rule 2, this rank must then commit it too. `target` is the position that the try leads to if it counts.
         """
         is_for_task = target[1] > 0
         view = yield from self._regroup(cause, admits=not is_for_task)

@@ -120,6 +120,6 @@ def try_of(step: object) -> Try | None:
     return getattr(step, "_try", None)
 
 
-def is_newcomers(step: Step) -> bool:
+def is_on_newcomer(step: Step) -> bool:
     """Returns whether the step's process has entered a job that was already running."""
     return step._loop.is_newcomer

@@ -5,7 +5,6 @@ It also brackets each try with the `Rollback`, and tells `meshkit run` how the j
 
 from __future__ import annotations
 
-import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -71,10 +70,10 @@ class StepLoop:
         # The last step that the script has been given, and whether there will be no other.
         self.step: Step | None = None
         self._is_over = False
-        self.sharding = self._own_sharding()
         self._attributes = ModuleAttributes(state)
         self._rollback = Rollback(state, founders_start)
-        self._optimizers = omissions.OptimizerCheck(state, lambda: membership.step if membership.is_looping else None)
+        self._omissions = omissions.OmissionCheck(state, lambda: membership.step if membership.is_looping else None)
+        self.sharding = self._own_sharding()
         # Set when a block has been undone. The script may yet update the state as if it had committed, so whatever it
         # does until the next step is undone too.
         self._must_undo_again = False
@@ -97,8 +96,7 @@ class StepLoop:
     def _own_sharding(self) -> Sharding:
         progress, membership = self._progress, self.membership
         sizes = range(progress.arguments.min_size, progress.arguments.max_size + 1)
-        is_left_out = functools.partial(omissions.is_left_out, self.state)
-        return Sharding(progress.rank, progress.size, sizes, lambda: membership.is_looping, is_left_out)
+        return Sharding(progress.rank, progress.size, sizes, lambda: membership.is_looping, self._omissions.is_left_out)
 
     # ---- For `StepIterator` ----
 
@@ -122,7 +120,7 @@ class StepLoop:
             self._is_over = True
             membership.is_looping = False
             self._rollback.close()
-            self._optimizers.close()
+            self._omissions.close()
             notes.tell(Note.FINISHED, is_early=False)
             return None
         assert progress.step is not None
@@ -143,7 +141,7 @@ class StepLoop:
         self.membership.is_looping = False
         self.step = None
         self._rollback.close()
-        self._optimizers.close()
+        self._omissions.close()
         if not (was_looping and self.client and communicator_of(self.group).is_open):
             return
         # An exception ends the loop in the same way as a `break`, and is known only once it has ended the script.
@@ -252,6 +250,7 @@ class StepLoop:
         self._mark_outside_step()
         self._is_over = True
         self.membership.is_looping = False
+        self._omissions.close()
         if self.client:
             self.client.leave(as_failure(error))
 

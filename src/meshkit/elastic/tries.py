@@ -36,13 +36,13 @@ class Try:
 
     def __init__(self, sharding: Sharding) -> None:
         global _latest
-        _latest = self
         self.sharding = sharding
         self.is_open = False
         # The calls to be made at the try's end, by owner.
         self.deferred: dict[Hashable, Callable[[], None]] = {}
         # The length and the origin of each batch that has been shared out.
         self._batches: set[tuple[int, str]] = set()
+        _latest = self  # last, since a backward pass may read it on another thread
 
     def share(self, length: int, origin: str = "") -> slice:
         """Returns this rank's part of a batch, and records the batch."""

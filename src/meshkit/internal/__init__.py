@@ -5,7 +5,7 @@ They import nothing else of the core, and `make lint` checks that. It is no part
 
 from meshkit.core.unread import accept_losses
 from meshkit.elastic.iterator import steps_with_own_numbers
-from meshkit.elastic.step import Step, is_newcomers, try_of
+from meshkit.elastic.step import Step, is_on_newcomer, try_of
 from meshkit.elastic.tries import Weight, current_try, latest_try, part_of
 from meshkit.group import planned_all_reduce
 from meshkit.internal.calls import (
@@ -79,7 +79,7 @@ __all__ = [
     "has_state_dict",
     "init_keywords",
     "is_broken",
-    "is_newcomers",
+    "is_on_newcomer",
     "is_tensor",
     "is_worker",
     "join_through_store",

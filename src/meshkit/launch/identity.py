@@ -57,9 +57,9 @@ def identity_of(launch: Launch, settings: Settings, store: KeyValueStore | None)
 
 
 def descent_of(launch: Launch) -> pb.Descent | None:
-    """Returns a digest of this process's parent, if only an address holds its launch together.
+    """Returns what tells this launch from a second one at the same address, if nothing but that address names it.
 
-    A second launch may be given the same address, and the master tells their ranks apart by this.
+    It is a digest of multiprocessing's authkey, which the children of one parent share.
     """
     if launch.is_named or launch.identity or launch.key:
         return None

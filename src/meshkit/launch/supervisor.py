@@ -169,7 +169,7 @@ class Supervisor:
     # ---- Decisions ----
 
     def is_over(self) -> bool:
-        """Returns whether all that still runs is a spare, or has been given up."""
+        """Returns whether the launch can end, because each process that still runs is a spare or has been given up."""
         if self.is_finished:
             return not any(p.member is not None and Note.GIVEN_UP not in p.notes for p in self._running.values())
         return not self._running or self._is_refused()

@@ -65,7 +65,7 @@ def ties(buffers: Sequence[Any]) -> tuple[Tie, ...]:
     found: list[Tie] = []
     distinct: dict[_StridedMemory, int] = {}
     for index, buffer in enumerate(buffers):
-        if view := _view_of(buffer):
+        if view := _memory_of(buffer):
             first = distinct.setdefault(view, index)
             if first != index:
                 found.append(Tie(index, first))
@@ -119,7 +119,7 @@ def _are_plainly_apart(buffers: Sequence[Any]) -> bool:
     return True
 
 
-def _view_of(buffer: Any) -> _StridedMemory | None:
+def _memory_of(buffer: Any) -> _StridedMemory | None:
     """Returns where a buffer's elements are, or None if it is empty."""
     if 0 in buffer.shape:
         return None

@@ -113,7 +113,7 @@ class FunctionGuard:
         result = pytree.map_leaves(result, guard)
         # Derived tensors may also be where the walk does not find them, such as in an object that is returned.
         for tensor in [tensor for tensor in dataflow.derived.values() if not tensor.requires_grad]:
-            _guard_where_it_is(tensor)
+            _guard_graphless(tensor)
         return result
 
 
@@ -157,7 +157,7 @@ def _history_of(outputs: Iterable[Any], ends: Collection[Any] = ()) -> set[Any]:
     return reached
 
 
-def _guard_anew(tensor: Any) -> None:
+def _guard_after_write(tensor: Any) -> None:
     """Turns a tensor into a guarded one, in place. It is for one that a guarded tensor has been written into."""
     guard, guarded_class, anchor = _classes()
     whole = tensor._base if tensor._is_view() else tensor
@@ -167,11 +167,11 @@ def _guard_anew(tensor: Any) -> None:
         guard.apply(tensor.detach_(), anchor, True)
 
 
-def _guard_where_it_is(tensor: Any) -> None:
+def _guard_graphless(tensor: Any) -> None:
     """Turns a tensor without a graph into a guarded one, in place, and also the tensor of which it is a view."""
     if (tensor.is_floating_point() or tensor.is_complex()) and not tensor.is_inference():
         _, guarded_class, _ = _classes()
-        _guard_anew(tensor._base if tensor._is_view() else tensor)
+        _guard_after_write(tensor._base if tensor._is_view() else tensor)
         if type(tensor) is tensors.torch().Tensor and tensors.is_dense(tensor):
             tensor.__class__ = guarded_class
 
@@ -214,7 +214,7 @@ def _run_plainly(kind: Any, function: Any, arguments: tuple[Any, ...], keywords:
     result = function(*arguments, **keywords)
     for tensor, history in histories:
         if tensor.grad_fn is not history:
-            _guard_anew(tensor)
+            _guard_after_write(tensor)
 
     def mark(path: str, leaf: Any) -> Any:
         if not (tensors.is_tensor(leaf) and leaf.requires_grad):

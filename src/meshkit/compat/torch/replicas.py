@@ -106,6 +106,6 @@ class NamedTensors:
         tables = map(operator.attrgetter(f"_{self._kind}"), modules)
         found = [tensor for table in tables for tensor in table.values()]
         if len(found) != len(self._found) or not all(map(operator.is_, found, self._found)):
-            self._found = found
             self._named = dict(getattr(self._module, f"named_{self._kind}")())
+            self._found = found  # last, so that an interrupted update is made again
         return self._named

@@ -119,7 +119,7 @@ class _Training:
         if self._step.regrouped:
             self._state._save_as_rank_0()
         self._state.restore()
-        is_reset = self._step.regrouped and (self._has_begun or internal.is_newcomers(self._step))
+        is_reset = self._step.regrouped and (self._has_begun or internal.is_on_newcomer(self._step))
         self._has_begun = True
         if is_reset:
             self._state.on_reset()
