@@ -1,6 +1,7 @@
 """What /proc says about this process."""
 
 import os
+import resource
 import sys
 import threading
 import time
@@ -9,7 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from meshkit.client.hello import process_age
 from meshkit.process import procfs
+from meshkit.watching.sampling.script_thread import ScriptThread
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /proc")
 
@@ -29,3 +32,15 @@ def test_the_fields_are_found_behind_an_odd_name():
 
 def test_nothing_is_known_of_a_process_that_does_not_exist():
     assert (procfs.stat(2**30), procfs.ancestry(2**30)) == (None, {})
+
+
+def test_the_sampler_and_the_hello_do_without_it_while_descriptors_are_short():
+    script = ScriptThread()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        answers = script.is_blocked(), process_age()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert answers == (True, 0)
+    assert process_age() > 0

@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from meshkit.process import procfs
+from meshkit.process import interrupts, procfs
 from meshkit.protocol import short_digest
 from meshkit.settings import Settings
 from meshkit.transport.listener import host_id
@@ -55,7 +55,9 @@ def _command_digest() -> int:
 
 def process_age() -> float:
     """Returns the seconds since this process began, or 0 where the system does not tell."""
-    status = procfs.stat(os.getpid())
+    status = None
+    with interrupts.suppress(OSError):  # the script may have run out of descriptors for a moment
+        status = procfs.stat(os.getpid())
     return time.clock_gettime(time.CLOCK_BOOTTIME) - status.started if status else 0.0
 
 

@@ -83,7 +83,7 @@ class Registration(ReconnectingClient):
 
     @property
     def first_rank(self) -> int:
-        """What rank() told the script before it joined, or would have."""
+        """The rank that the process had at its start. It stays the same when the view changes."""
         return self.hello.slot.rank
 
     @property

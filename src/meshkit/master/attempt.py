@@ -256,7 +256,7 @@ class Attempt(RunningJob):
         return self.surveys.start(members, pb.StateRequest(), now, _STATUS_SURVEY_TIMEOUT)
 
     def welcome(self, member: Member, max_message_size: int, peers: list[pb.PeerInfo]) -> pb.Formed:
-        """Returns what a process is told as it becomes a member. The shell adds the secret."""
+        """Returns what a process is told as it becomes a member. The server adds the secret as it sends this."""
         return pb.Formed(
             attempt=self.key,
             number=self.number,
@@ -371,7 +371,7 @@ class Attempt(RunningJob):
     def _believes_loss(self, departure: pb.Departure, member: Member) -> bool:
         """Whether to accept a rank's word that `member` is lost.
 
-        Where a quorum keeps views apart, the word of a rank that was cut off need not cost a connected one.
+        Under a quorum the master must have lost that member too, since the rank that reports may be the one cut off.
         """
         is_about_now = departure.group in (WHOLE_JOB, self.views.last.id)
         return not self.uses_quorum or (member.connection is None and is_about_now)

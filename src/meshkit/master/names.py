@@ -75,7 +75,11 @@ class Names:
         return None
 
     def shuts_out(self, rendezvous: Rendezvous, now: float) -> bool:
-        """Whether processes that have made a call before steps() wait for ranks that are in the running job."""
+        """Returns whether these joiners can never form a job.
+
+        They have made a call before steps(), so they cannot be spares, and the ranks that they wait for are in the
+        running job.
+        """
         running = self.open_to(rendezvous.first.hello)
         if not (running and running.elastic) or running.elastic.completion or rendezvous.may_be_newcomers:
             return False
@@ -141,7 +145,7 @@ class Names:
         return not self._is_latest(JobName.of(hello), hello.resume.attempt) and hello.resume.lease_left <= 0
 
     def has_lost_its_name(self, hello: pb.Hello) -> bool:
-        """Whether this master has itself given up a rank's attempt. One that it has never seen may be the true one."""
+        """Whether this master has seen the rank's attempt end. One that it has never seen may still hold the name."""
         return hello.resume.attempt in self._over
 
     # ---- Leases ----

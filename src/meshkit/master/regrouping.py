@@ -131,10 +131,10 @@ class ElasticState:
         self.completion = completion  # the job has not begun to finish
 
     def _overdue(self, stall: Stall, now: float) -> dict[int, float]:
-        """Returns the connected members that have not asked for the view in time, each with the timeout or 0."""
+        """Returns the connected members that are late in asking for the view, each with the calls' timeout or 0."""
         attempt = self._attempt
-        absent = [rank for rank in stall.others() if attempt.members[rank].is_active]
-        if not absent or not all(waiter.wait.HasField("regrouping") for waiter in stall.waiters.values()):
+        awaited = [rank for rank in stall.others() if attempt.members[rank].is_active]
+        if not awaited or not all(waiter.wait.HasField("regrouping") for waiter in stall.waiters.values()):
             return {}
         timeout = max(request.timeout for request in _requests(stall))
         # Those that a call has waited for in vain have had their time. They may be just about to come, though.
@@ -143,7 +143,7 @@ class ElasticState:
             rank for departure in failures if departure.kind == pb.Departure.TIMED_OUT for rank in departure.blamed
         }
         asked_at = min(max(waiter.since, waiter.member.registered_at) for waiter in stall.waiters.values())
-        waits = {rank: RECONNECT_GRACE + (0 if rank in named else timeout or math.inf) for rank in absent}
+        waits = {rank: RECONNECT_GRACE + (0 if rank in named else timeout or math.inf) for rank in awaited}
         return {
             rank: timeout
             for rank, wait in waits.items()
@@ -195,7 +195,10 @@ class ElasticState:
         return True
 
     def _furthest_position(self, requests: list[pb.Regrouping]) -> tuple[int | None, int]:
-        """Returns the furthest step that a member has reached, and the tasks finished since. None if none has state."""
+        """Returns the furthest step that a member has reached, and the tasks finished since.
+
+        The step is None if no member has the job's state yet.
+        """
         step = _latest_step(requests)
         if step is not None and any(m.departure and m.departure.next_step == step + 1 for m in self._attempt.in_view):
             return step + 1, 0  # a member has committed, and then left

@@ -91,7 +91,7 @@ class Rendezvous:
         return self.full and self.may_be_newcomers and hello.join_id not in self.joiners
 
     def is_too_early(self, hello: pb.Hello, now: float) -> bool:
-        """Whether the rank is held by the same process, which may have given up that join and be trying again."""
+        """Whether this process's earlier join still holds the rank. It dials again until that stream has ended."""
         rival = self._by_rank.get(hello.rank)
         if rival is None or rival.hello.process != hello.process:
             return False

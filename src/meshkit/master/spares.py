@@ -58,7 +58,7 @@ class Completion(NamedTuple):
         return cls(attempt.launch, attempt.started_at, now, processes, slots, known, _commands_of(attempt.members))
 
     def has_missed(self, hello: pb.Hello, now: float) -> bool:
-        """Whether a process was started while the job ran, and so to be its spare."""
+        """Whether a process was started as a spare while the job ran, and has arrived too late for it."""
         if hello.launch not in ("", self.launch) or hello.process in self.processes or hello.rank in self.slots:
             return False
         if _runs_something_else(hello, self.commands) or (self.hello.pid and _incompatibility(hello, self.hello)):

@@ -42,7 +42,7 @@ class ViewHistory:
         return self._own_since < math.inf
 
     def is_behind(self, view: pb.NextView) -> bool:
-        """Whether a view that a rank brings from an earlier master is to be taken over."""
+        """Whether the last view known here is older than `view`, which a rank brings from an earlier master."""
         return not self.is_own and recency(view) > recency(self.view)
 
     def _views_needing_quorum(self, is_confirmed: bool) -> list[pb.Ranks]:

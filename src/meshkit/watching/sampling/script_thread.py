@@ -56,7 +56,10 @@ class ScriptThread:
 
     def is_blocked(self) -> bool:
         """Whether it is asleep, as far as Linux tells."""
-        status = procfs.stat(os.getpid(), self.thread.native_id)
+        try:
+            status = procfs.stat(os.getpid(), self.thread.native_id)
+        except OSError:  # the script may have run out of descriptors for a moment
+            status = None
         return status is None or status.state != "R"
 
 
