@@ -51,7 +51,7 @@ async def until_readable(connection: socket.socket) -> None:
     await _until(loop.add_reader, loop.remove_reader, connection.fileno())
 
 
-async def _until_writable(connection: socket.socket) -> None:
+async def until_writable(connection: socket.socket) -> None:
     loop = asyncio.get_running_loop()
     await _until(loop.add_writer, loop.remove_writer, connection.fileno())
 
@@ -64,9 +64,9 @@ async def when_ready(connection: socket.socket, operation: Callable[..., T], *ar
         except ssl.SSLWantReadError:
             wait = until_readable
         except ssl.SSLWantWriteError:
-            wait = _until_writable
+            wait = until_writable
         except BlockingIOError:
-            wait = _until_writable if sends else until_readable
+            wait = until_writable if sends else until_readable
         await wait(connection)
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import errno
+import os
 import socket
 import time
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from meshkit import addresses
 from meshkit.settings import Settings
 from meshkit.transport import handshake
-from meshkit.transport.async_sockets import finish_tls
+from meshkit.transport.async_sockets import finish_tls, until_writable
 from meshkit.transport.sockets import track
 from meshkit.transport.tcp import keep_alive
 from meshkit.v1 import master_pb2 as pb
@@ -54,30 +54,39 @@ async def connect(address: PeerAddress, timeout: float) -> socket.socket:
     connection = track(socket.socket(family))
     try:
         connection.setblocking(False)
-        if isinstance(address, str):
-            await _connect_locally(connection, address)
-        else:
-            await asyncio.wait_for(asyncio.get_running_loop().sock_connect(connection, address), timeout)
-    except asyncio.TimeoutError:
-        # The timer also runs out while the script holds the GIL, so the socket has the last word.
-        with contextlib.suppress(OSError):
-            connection.getpeername()
-            return connection
-        connection.close()
-        raise TimeoutError(errno.ETIMEDOUT, "Connection timed out") from None
+        code = connection.connect_ex(address)
+        while code == errno.EAGAIN:  # a Unix socket whose backlog is full asks to be tried again
+            await asyncio.sleep(_HEAD_START)
+            code = connection.connect_ex(address)
+        if code == errno.EINPROGRESS:
+            code = await _outcome(connection, timeout)
+        if code:
+            raise OSError(code, os.strerror(code))
     except BaseException:
         connection.close()
         raise
     return connection
 
 
-async def _connect_locally(connection: socket.socket, name: str) -> None:
-    """Connects a Unix socket. While the listener's backlog is full, asyncio would take it for connected."""
-    while True:
-        try:
-            return connection.connect(name)
-        except BlockingIOError:
-            await asyncio.sleep(_HEAD_START)
+async def _outcome(connection: socket.socket, timeout: float) -> int:
+    """Waits for a connection that is under way, and returns its error number or 0.
+
+    The socket has the last word, since the timer also runs out while the script holds the GIL. asyncio's `sock_connect`
+    under `wait_for` would then lose a refusal. It also swallows a cancellation that comes as the socket connects.
+    """
+    writable = asyncio.ensure_future(until_writable(connection))
+    try:
+        await asyncio.wait([writable], timeout=timeout)
+    finally:
+        writable.cancel()
+        await asyncio.wait([writable])  # the loop must let go of the descriptor before that is closed
+    if code := connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+        return code
+    try:
+        connection.getpeername()
+    except OSError:
+        return errno.ETIMEDOUT
+    return 0
 
 
 async def probe(candidates: list[PeerAddress], timeout: float) -> bool | None:
