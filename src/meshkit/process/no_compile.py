@@ -70,6 +70,8 @@ def no_compile_with_group(method: Callable[..., Any], get_group: Callable[[Any],
 def _registered(wrapper: Callable[..., Any]) -> Callable[..., Any]:
     """Notes a wrapper's code for the compiler to skip, and returns the wrapper, marked as disabled."""
     _wrapper_code.add(wrapper.__code__)
+    if _disabled:  # the compiler has been told of the earlier ones already
+        _adapt_to(_modules[_COMPILER])
     return _mark_disabled(wrapper)
 
 
