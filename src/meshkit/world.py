@@ -61,10 +61,13 @@ class _RankState:
             return self._world_of_one(settings, launch)
         try:
             self._is_joining = True
-            slot = self.reservation.slot if self.reservation else None
-            joined = join_or_reserve(settings, launch, patience, slot=slot)
+            return self._join_others(settings, launch, patience)
         finally:
             self._is_joining = False
+
+    def _join_others(self, settings: Settings, launch: Launch, patience: float | None) -> Group | None:
+        slot = self.reservation.slot if self.reservation else None
+        joined = join_or_reserve(settings, launch, patience, slot=slot)
         if isinstance(joined, Reservation):
             self.reservation = joined
             self.reserved_with = settings

@@ -62,7 +62,7 @@ _MISMATCH = b"\xc1"
 _KEY_OF_SLOW_PATH = 0
 # Stands for the arguments, in the entry of a rank that proposes to use NCCL.
 _PROPOSAL = "proposal"
-# Stands for the tag, in a call that `may_cross`. It equals no real tag, since those are strings.
+# Stands for the tag, in a call that `is_untagged_in_handler`. It equals no real tag, which is a string.
 _IN_A_HANDLER: Any = True
 _OUTSIDE = "outside its handlers"
 
@@ -176,7 +176,7 @@ def _share_entries(call: Call, arguments: str | None, body: Any) -> Steps[tuple[
     tag = call.tag if call.scope.settings.check_tags else ""
     if arguments is None:  # the tag may be what was wrong
         tag = None
-    elif call.may_cross:
+    elif call.is_untagged_in_handler:
         tag = _IN_A_HANDLER
     own = (call.number, call.verb, tag, arguments)
     entry = packer.pack((own, body))
@@ -212,12 +212,12 @@ def _share_entries(call: Call, arguments: str | None, body: Any) -> Steps[tuple[
 def _check_handlers(call: Call) -> Steps[None]:
     """Decides on a call that only some ranks make in a signal handler. Raises if the others have a handler too.
 
-    Their signal may be yet to come, and their handler's call is the one that is meant. Where they have none, their
-    call is the only partner that there is.
+    Such a rank's signal may be yet to come, and then this call would have paired with the wrong one. If the other ranks
+    have no handler, their call is the only possible partner, and the calls are paired.
     """
     if call.handling is Handling.OUTSIDE:
         own = _OUTSIDE
-    elif call.may_cross:
+    elif call.is_untagged_in_handler:
         own = "in a signal handler"
     else:
         own = "as usual"
@@ -258,7 +258,10 @@ def _raise_disagreement(
 
 
 def _mismatch_error(call: Call, claims: list[str], heading: str, hint: str) -> Steps[MeshError]:
-    """Completes the call with a round for the ranks' lines. Returns an error that lists who claims what, and where."""
+    """Gathers each rank's line in one more round, and completes the call.
+
+    Returns an error that groups the ranks by their `claims`, with a line for each group.
+    """
     _, sites = yield from _share_entries(call, None, call.where())
     call.complete()
     by_claim = ranks_by(enumerate(claims))

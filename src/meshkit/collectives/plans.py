@@ -34,7 +34,7 @@ _PLANS_KEPT = 256
 MOST_LEAVES = 64
 # What `replay` returns after a mismatch, for a plan that has no general path.
 MISMATCH: Any = object()
-# Goes into the key of a call that `may_cross`.
+# Goes into the key of a call that `is_untagged_in_handler`.
 _IN_A_HANDLER = 0x9E3779B97F4A7C15
 # A global is found faster than a module's attribute.
 _modules = sys.modules
@@ -145,9 +145,9 @@ def fits(scope: Scope, plan: Plan) -> bool:
 
 
 def replay(call: Call, plan: Plan, value: Any, posted: tuple[SharedSlots, int] | None = None) -> Steps[Any]:
-    """Makes a call by its plan, and after a mismatch by the general path.
+    """Runs the plan's fast round, and if the ranks' keys differ, its general path.
 
-    Without a general path it returns MISMATCH then, with the value unchanged and the call to be opened again.
+    A plan without one returns MISMATCH then. The value is unchanged, and the caller must go on with `open_call`.
     `posted` has the slots and the key, if `Replayer` has posted the value already.
     """
     if posted:
@@ -157,7 +157,7 @@ def replay(call: Call, plan: Plan, value: Any, posted: tuple[SharedSlots, int] |
         key = plan.key ^ call.number
         if call.tag and call.scope.settings.check_tags:
             key ^= _key_of_tag(call.tag)
-        if call.may_cross:
+        if call.is_untagged_in_handler:
             key ^= _IN_A_HANDLER
         if shared_slots := call.scope.rounds.shared_slots:
             _post(call, shared_slots, plan, value, key)

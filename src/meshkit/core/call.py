@@ -204,7 +204,7 @@ class Call:
         return str(self.site)
 
     @property
-    def may_cross(self) -> bool:
+    def is_untagged_in_handler(self) -> bool:
         """Whether this is a signal handler's call without a tag, which could pair with a call of the script's loop."""
         return self.handling is _INSIDE and not self.tag
 

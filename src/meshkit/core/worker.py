@@ -272,7 +272,10 @@ class Worker:
             being_read.add(head.sequence)
 
     def _wake_receives(self) -> None:
-        """Wakes those that were asked for, one for each link that nobody reads, and all in a broken group."""
+        """Wakes dormant receives: those in `to_wake`, and one for each link that no other receive is reading.
+
+        If the group is broken, it wakes them all.
+        """
         while self.to_wake:
             self._wake(*self.to_wake.popleft())
         being_read = {backlog[0].sequence for backlog in self.backlogs.values() if not backlog[0].queued.on_stack}
@@ -331,7 +334,10 @@ class Worker:
 
 
 def _insert_nested(backlog: Backlog, call: Call) -> None:
-    """Inserts a call that a task or a callback makes. It comes before the later calls, and so alike on all ranks."""
+    """Queues a call that a task or a callback makes, ahead of the calls that have not begun.
+
+    Its position then does not depend on timing, and so is the same on all ranks.
+    """
     index = next((index for index, other in enumerate(backlog) if other.queued.on_stack), None)
     if index is None:
         backlog.append(call)

@@ -76,7 +76,8 @@ class NcclCommunicator:
     def run(self, call: Call, stamps: Sequence[float], work: NcclWork | Callable[[], NcclWork]) -> Steps[list[Any]]:
         """Runs a call to its completion, and returns its results.
 
-        `stamps` are the ranks' early timestamps, if any. A function for `work` may queue kernels of its own.
+        `stamps` are the ranks' early timestamps, if any. `work` is NCCL's operations, or a function that returns them.
+        That is called at the call's turn and on its stream, so it may launch kernels of its own.
         """
         opened = call.number
         try:

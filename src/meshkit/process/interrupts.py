@@ -134,6 +134,12 @@ def remember_handlers() -> list[Any]:
     return handlers
 
 
+def remember_handlers_if_any() -> None:
+    """Does as `remember_handlers`, at a cost that each message can bear if the script has none."""
+    if has_handlers():
+        remember_handlers()
+
+
 def _scripts_handlers() -> list[Any]:
     """Returns the script's own handlers for the `_STOP_SIGNALS`, if this is the thread that runs them."""
     if threading.get_ident() != threading.main_thread().ident:

@@ -259,6 +259,7 @@ class Communicator:
         return self.start(call, self._mailbox.receive(call, then), owner)
 
     def _send_call(self, verb: str, target: Any, tag: Any, timeout: Any) -> Call:
+        interrupts.remember_handlers_if_any()
         target = check_rank(self.topology.size, "dst", target)
         sequence = self.state.messages(self.topology.rank, target)
         call = Call(self._message_scope, sequence, verb, _checked_tag(tag), SEND)
@@ -269,6 +270,7 @@ class Communicator:
 
     def receive_call(self, verb: str, source: Any, tag: Any, timeout: Any) -> Call:
         """Makes the Call for a receive. `source` may be ANY_RANK."""
+        interrupts.remember_handlers_if_any()
         sources: Sequence[int]
         if source is ANY_RANK:
             sources = range(self.topology.size)

@@ -345,3 +345,43 @@ def test_a_handlers_untagged_call_never_pairs_with_the_loops(pool, transport):
                 world.barrier()
 
     pool.run(2, check, transport=transport)
+
+
+def test_the_exception_of_a_handler_that_removes_itself_arrives_from_a_message_too(lab):
+    def on_alarm(number, frame):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        raise TimeoutError("the script's own")
+
+    class Alarming:
+        def __reduce__(self):
+            signal.raise_signal(signal.SIGALRM)
+
+    def work(rank):
+        meshkit.init(allow_pickle=True)
+        if rank == 0:
+            signal.signal(signal.SIGALRM, on_alarm)
+            meshkit.send(Alarming(), 1)
+
+    assert str(lab.ranks(work, 2)[0].error(TimeoutError)) == "the script's own"
+
+
+def test_a_handlers_call_is_refused_until_the_default_group_is_whole(lab):
+    def work(rank):
+        errors, make_group = [], meshkit.Group.__init__
+
+        def on_signal(number, frame):
+            with pytest.raises(meshkit.MeshError, match="interrupted this rank as it joins") as refusal:
+                meshkit.barrier(timeout=5)
+            errors.append(refusal)
+
+        def interrupted(*arguments, **options):
+            meshkit.Group.__init__ = make_group
+            signal.raise_signal(signal.SIGUSR1)
+            make_group(*arguments, **options)
+
+        signal.signal(signal.SIGUSR1, on_signal)
+        if rank == 0:
+            meshkit.Group.__init__ = interrupted
+        return meshkit.all_reduce(1), len(errors)
+
+    assert lab.values(work, 2) == [(2, 1), (2, 0)]
