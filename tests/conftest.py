@@ -5,10 +5,11 @@ import importlib.util
 import inspect
 import os
 import re
+import sys
 
 import pytest
 
-from harness import HERE, ROOT, Lab, clean_environment
+from harness import HERE, QUICK_IMPORTS, ROOT, Lab, clean_environment
 from network import Network
 from pool import Pool
 
@@ -21,6 +22,12 @@ with contextlib.suppress(ImportError):  # the GPU tests do without it
     settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    sys.dont_write_bytecode = False  # or every worker of every run would rewrite the tests' assertions anew
+    if not hasattr(config, "workerinput"):
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(QUICK_IMPORTS)]))
+
+
 def pytest_sessionstart(session):
     """Under PYTHONDONTWRITEBYTECODE each of thousands of processes would compile meshkit anew."""
     if not hasattr(session.config, "workerinput"):
@@ -28,8 +35,15 @@ def pytest_sessionstart(session):
             compileall.compile_dir(folder, quiet=2)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # tests that make many objects would scan all of torch's again and again
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported stays. Tests that make many objects would scan all of it again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -47,7 +61,7 @@ def no_launcher(monkeypatch, tmp_path_factory):
 
 @pytest.fixture
 def lab(tmp_path):
-    with Lab(tmp_path) as lab:
+    with Lab(tmp_path, quick=True) as lab:
         yield lab
 
 

@@ -20,10 +20,12 @@ import meshkit
 from meshkit.launch.processes import choose_port
 from meshkit.launch.spawning import pickle_task
 
-from nursery import fork_rank
+from network import Prefix
+from nursery import fork_command, fork_rank
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent
+QUICK_IMPORTS = HERE / "quick_imports"
 BIN = Path(sys.executable).parent
 DEADLINE = 60
 _MARK = "TEST_PROCESS_MARK"
@@ -59,14 +61,19 @@ def free_port():
 
 
 class Process:
-    def __init__(self, command, environment, stem):
+    def __init__(self, command, environment, stem, prefix=(), is_forked=False):
+        """A forked process without a command is a rank."""
+        command = list(map(str, command))
         self.stem = stem
         with open(f"{stem}.out", "w") as out, open(f"{stem}.err", "w") as err:
             streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
-            if command:
-                self.popen = subprocess.Popen(list(map(str, command)), env=environment, cwd=stem.parent, **streams)
+            if not is_forked:
+                words = [*map(str, prefix), *command]
+                self.popen = subprocess.Popen(words, env=environment, cwd=stem.parent, **streams)
+            elif command:
+                self.popen = fork_command(stem, environment, prefix and prefix.host, command)
             else:
-                self.popen = fork_rank(stem, environment, Path(f"{stem}.task").read_bytes())
+                self.popen = fork_rank(stem, environment, prefix and prefix.host)
         self.pid = self.popen.pid
 
     @property
@@ -160,26 +167,38 @@ class Flags:
 
 
 class Lab:
-    """Starts processes, and afterwards ends them and whatever they started."""
+    """Starts processes, and afterwards ends them and whatever they started.
 
-    def __init__(self, directory):
-        self.directory = directory
+    Ranks on this host are forked, unless a variable must be there from the start. A `quick` lab also forks the ranks on
+    other hosts, `master()` and `meshkit status`. The memory and the start of a forked process are not worth measuring.
+    """
+
+    def __init__(self, directory, quick=False):
+        self.directory, self.quick = directory, quick
         self.flags = Flags(directory)
         self.environment = {**clean_environment(), _MARK: uuid.uuid4().hex, "XDG_STATE_HOME": str(directory / "state")}
         self._started = []
 
-    def start(self, command, kind=Process, prefix=(), **variables):
+    def _can_fork(self, prefix, variables):
+        if prefix and not (self.quick and isinstance(prefix, Prefix)):
+            return False
+        return not any(name.startswith(("PYTHON", "LD_", "GRPC")) for name in variables)
+
+    def start(self, command, prefix=(), **variables):
+        is_status = list(command[:2]) == [BIN / "meshkit", "status"]
+        return self._start(Process, command, prefix, variables, is_status and self.quick)
+
+    def _start(self, kind, command, prefix, variables, may_fork):
         stem = self.directory / f"{kind.__name__.lower()}-{len(self._started)}"
         environment = {**self.environment, **{k: str(v) for k, v in variables.items() if v is not None}}
-        self._started.append(kind([*prefix, *command], environment, stem))
+        self._started.append(kind(command, environment, stem, prefix, may_fork and self._can_fork(prefix, variables)))
         return self._started[-1]
 
     def call(self, function, *arguments, prefix=(), **variables):
         stem = self.directory / f"rank-{len(self._started)}"
         Path(f"{stem}.task").write_bytes(pickle_task((function, arguments)))
         command = [sys.executable, "-c", "import harness, sys; harness.run_rank(sys.argv[1])", stem]
-        is_plain = not prefix and not any(name.startswith(("PYTHON", "LD_", "GRPC")) for name in variables)
-        return self.start([] if is_plain else command, Rank, prefix, **variables)
+        return self._start(Rank, [] if self._can_fork(prefix, variables) else command, prefix, variables, True)
 
     def ranks(self, function, size, master=None, only=None, prefixes=None, **variables):
         """Runs `function(rank)` with hand-set variables, and so with an embedded master unless one is given."""
@@ -198,7 +217,7 @@ class Lab:
         return [rank.value(deadline) for rank in self.ranks(function, size, **options)]
 
     def master(self, *flags, port=0, prefix=(), **variables):
-        master = self.start([BIN / "meshkit-master", "--port", port, *flags], prefix=prefix, **variables)
+        master = self._start(Process, [BIN / "meshkit-master", "--port", port, *flags], prefix, variables, self.quick)
         try:
             until(lambda: master.stdout.endswith("\n") or not master.running, "the master to listen")
         except AssertionError:
@@ -219,12 +238,13 @@ class Lab:
 
     def living(self):
         """Every process that came from this lab, however it has detached itself."""
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
+        found, mark = [], f"{_MARK}={self.environment[_MARK]}".encode()
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError, psutil.Error):
+                is_here = os.readlink(f"/proc/{pid}/cwd") == str(self.directory)
                 # A forked process shows the environment that its ancestor was started with.
-                if process.environ().get(_MARK) == self.environment[_MARK] or process.cwd() == str(self.directory):
-                    found.append(process)
+                if is_here or mark in Path(f"/proc/{pid}/environ").read_bytes():
+                    found.append(psutil.Process(pid))
         return [process for process in found if process.pid != os.getpid()]
 
     def embedded_masters(self):

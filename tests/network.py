@@ -18,7 +18,41 @@ def _run(*command, text=None):
     return done.stdout
 
 
-_NEW_NAME, _NEW_NETWORK = 0x04000000, 0x40000000
+_NEW_MOUNTS, _NEW_NAME, _NEW_NETWORK = 0x00020000, 0x04000000, 0x40000000
+_BIND, _RECURSIVE, _SLAVE, _DETACH = 0x1000, 0x4000, 0x80000, 2
+
+
+def _enter(namespace, name):
+    libc = ctypes.CDLL(None)
+    descriptor = os.open(f"/run/netns/{namespace}", os.O_RDONLY)
+    assert (libc.setns(descriptor, _NEW_NETWORK), libc.unshare(_NEW_NAME)) == (0, 0)
+    os.close(descriptor)
+    socket.sethostname(name)
+
+
+def move_to_host(namespace, name, hosts_file, resolver):
+    """Does to the calling process, which must have one thread, all that a host's `Prefix` does to a command."""
+    libc = ctypes.CDLL(None, use_errno=True)
+
+    def mount(source, target, kind, flags):
+        result = libc.mount(source.encode(), target.encode(), kind.encode(), ctypes.c_ulong(flags), None)
+        assert result == 0, f"{target}: {os.strerror(ctypes.get_errno())}"
+
+    _enter(namespace, name)
+    assert libc.unshare(_NEW_MOUNTS) == 0
+    mount("", "/", "none", _SLAVE | _RECURSIVE)  # so that no other process sees what follows
+    libc.umount2(b"/sys", _DETACH)
+    mount(namespace, "/sys", "sysfs", 0)
+    mount(hosts_file, "/etc/hosts", "none", _BIND)
+    mount(resolver, "/etc/resolv.conf", "none", _BIND)
+
+
+class Prefix(tuple):
+    """The words that run a command on a host. A forked process gets there with `move_to_host(*prefix.host)`."""
+
+    @property
+    def host(self):
+        return [self[3], *self[-3:]]
 
 
 class Host:
@@ -30,16 +64,12 @@ class Host:
         resolver = files / "resolv.conf"
         resolver.write_text("nameserver 127.0.0.1\n")
         setup = 'hostname "$1" && mount --bind "$2" /etc/hosts && mount --bind "$3" /etc/resolv.conf && shift 3'
-        self.prefix = ["ip", "netns", "exec", namespace, "unshare", "--uts", "sh", "-c", f'{setup} && exec "$@"', "-"]
-        self.prefix += [name, self._hosts_file, resolver]
+        words = ["ip", "netns", "exec", namespace, "unshare", "--uts", "sh", "-c", f'{setup} && exec "$@"', "-"]
+        self.prefix = Prefix([*words, name, str(self._hosts_file), str(resolver)])
 
     def enter(self):
-        """Moves the calling process here, which is quicker than starting one with `prefix`. It keeps its hosts file."""
-        libc = ctypes.CDLL(None)
-        descriptor = os.open(f"/run/netns/{self.namespace}", os.O_RDONLY)
-        assert (libc.setns(descriptor, _NEW_NETWORK), libc.unshare(_NEW_NAME)) == (0, 0)
-        os.close(descriptor)
-        socket.sethostname(self.name)
+        """Moves the calling process here. It keeps its hosts file."""
+        _enter(self.namespace, self.name)
 
     def set_hosts_file(self, text):
         self._hosts_file.write_text(f"127.0.0.1 localhost\n{text}\n")

@@ -211,7 +211,11 @@ class Round:
 def play(seeds):
     """Returns what happened, and a line for each fault."""
     tally, failures = collections.Counter(), []
-    with tempfile.TemporaryDirectory() as folder, Network(Path(folder)) as network, Lab(Path(folder)) as lab:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Network(Path(folder)) as network,
+        Lab(Path(folder), quick=True) as lab,
+    ):
         cluster = Cluster(lab, network)
         for seed in seeds:
             each = Round(cluster, seed)

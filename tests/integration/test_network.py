@@ -313,7 +313,7 @@ def test_dev_shm_is_not_needed(lab, network, options):
         return transports(meshkit.init())
 
     host = network.host()
-    host.prefix += ["sh", "-c", f'mount -t tmpfs -o {options} none /dev/shm && exec "$@"', "-"]
+    host.prefix = [*host.prefix, "sh", "-c", f'mount -t tmpfs -o {options} none /dev/shm && exec "$@"', "-"]
     assert_direct(on(lab, [host, host], work, MASTER_ADDR="127.0.0.1"), {"shm"})
 
 

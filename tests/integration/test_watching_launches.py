@@ -12,7 +12,7 @@ import meshkit
 from .test_access import on_two_hosts
 from .test_watching import GLOO, warnings
 from environments import environment
-from harness import free_port, heavy, until
+from harness import QUICK_IMPORTS, free_port, heavy, until
 
 # Rank 1 is late, or raises. Its first argument says how it starts its ranks.
 LAUNCHING = """
@@ -91,7 +91,8 @@ def test_a_child_that_is_no_rank_notices_nothing_and_keeps_its_own_sitecustomize
     script = lab.script(f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])")
     (lab.directory / "own").mkdir()
     (lab.directory / "own/sitecustomize.py").write_text("import sys; sys.customised = 1")
-    for customised, path in enumerate([lab.environment["PYTHONPATH"], f"{lab.environment['PYTHONPATH']}:own"]):
+    usual = ":".join(folder for folder in lab.environment["PYTHONPATH"].split(":") if folder != str(QUICK_IMPORTS))
+    for customised, path in enumerate([usual, f"{usual}:own"]):
         plain, watched = (lab.start([sys.executable, *run, script], PYTHONPATH=path) for run in ([], WATCH))
         assert (watched.succeed(), watched.stderr) == (plain.succeed(), "")
         assert json.loads(watched.stdout)[2] == customised

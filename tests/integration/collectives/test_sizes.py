@@ -26,6 +26,7 @@ def test_the_reported_sizes_pass_and_the_master_stays_small(lab, size, each):
         data = pattern(each, rank)
         return zlib.crc32(data), meshkit.mesh_reduce("predictions", data, lambda parts: list(map(zlib.crc32, parts)))
 
+    lab.quick = False  # a forked master would seem smaller
     master = lab.master()
     results = lab.values(work, size, master=master)
     assert [received for _, received in results] == [[sent for sent, _ in results]] * size
