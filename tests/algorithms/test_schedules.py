@@ -144,7 +144,7 @@ def test_every_rank_gets_its_chunk_from_every_other(plan, chunk_for, sizes):
                 assert rank.result == {other: contribution(other, chunk_for(other, rank.number)) for other in others}
 
 
-@pytest.mark.parametrize("size", range(1, 65))
+@pytest.mark.parametrize("size", [*range(1, 19), 31, 32, 33, *heavy(*range(19, 31), *range(34, 65))])
 def test_the_rooted_schedules_from_every_root(size):
     for topologies in layouts(size):
         for root in range(size):

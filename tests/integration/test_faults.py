@@ -223,7 +223,7 @@ def test_a_slow_rank_is_named_once_with_its_line_and_waited_for(lab, flags, seco
     assert all(later > 1.5 * earlier for earlier, later in itertools.pairwise(waited)), "each warning comes once"
 
 
-@pytest.mark.parametrize("timeout", [0.2, 1.5])
+@pytest.mark.parametrize("timeout", [0.2, *heavy(1.5)])
 def test_a_deadline_is_obeyed_and_names_the_absent_rank(lab, flags, timeout):
     def work(rank):
         meshkit.barrier()

@@ -95,7 +95,7 @@ def test_a_frozen_master_holds_its_pause_against_nobody(lab, flags):
     assert [rank.value() for rank in ranks] == [3] * 3
 
 
-@pytest.mark.parametrize("transport", ["auto", "tcp"])
+@pytest.mark.parametrize("transport", ["auto", *heavy("tcp")])
 @pytest.mark.parametrize(("fault", "words"), [("killed", "is gone"), ("raises", "raised OSError: disk full")])
 def test_without_a_master_survivors_still_agree_on_the_culprit(lab, flags, transport, fault, words):
     def work(rank):

@@ -305,10 +305,11 @@ def test_idle_links_outlast_a_firewall_that_forgets(lab, network):
     assert_direct(on(lab, hosts, work, MESHKIT_LIVENESS_TIMEOUT=4))
 
 
+@pytest.mark.parametrize("length", [16 << 20, *heavy(256 << 20)])
 @pytest.mark.parametrize("options", ["size=1m", "ro"])
-def test_dev_shm_is_not_needed(lab, network, options):
+def test_dev_shm_is_not_needed(lab, network, options, length):
     def work(rank):
-        array = np.ones(256 << 20, "u1")
+        array = np.ones(length, "u1")
         assert meshkit.all_reduce_(array).min() == 2
         return transports(meshkit.init())
 

@@ -21,7 +21,7 @@ from meshkit.elastic import step_loop, transfer
 from meshkit.launch.locate import derived_port
 
 import gpus
-from harness import BIN, free_port, until
+from harness import BIN, free_port, heavy, until
 from training import reset_links, train, undisturbed
 
 
@@ -635,7 +635,7 @@ RESPAWNED = """
 
 
 @pytest.mark.parametrize(
-    ("budget", "min_size", "code", "status", "finishers"), [(3, 2, 0, 0, 2), (0, 1, 0, 137, 0), (9, 2, 5, 5, 2)]
+    ("budget", "min_size", "code", "status", "finishers"), [(3, 2, 0, 0, 2), (0, 1, 0, 137, 0), *heavy((9, 2, 5, 5, 2))]
 )
 def test_run_replaces_failed_ranks_and_succeeds_if_the_job_does(lab, budget, min_size, code, status, finishers):
     run = lab.start([BIN / "meshkit", "run", "-n", 2, "--respawn", budget, lab.script(RESPAWNED), min_size, code])

@@ -15,7 +15,7 @@ from environments import environment
 from harness import BIN, ROOT, free_port
 
 
-@pytest.mark.parametrize("seeds", [40, pytest.param(1500, marks=[pytest.mark.heavy, pytest.mark.timeout(900)])])
+@pytest.mark.parametrize("seeds", [12, pytest.param(1500, marks=[pytest.mark.heavy, pytest.mark.timeout(900)])])
 def test_generated_values_and_reductions_on_ranks_with_different_hash_seeds(lab, seeds):
     def work():
         from values.codec import test_oracle

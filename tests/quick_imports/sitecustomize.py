@@ -6,7 +6,7 @@ To scan their objects during the import, and again at the exit, takes a third of
 import gc
 import sys
 
-_LARGE = {"torch", "torch._dynamo", "jax", "pandas", "datasets"}
+_LARGE = {"torch", "torch._dynamo", "numpy", "jax", "pandas", "datasets"}
 
 
 class _Finder:

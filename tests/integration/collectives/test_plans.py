@@ -110,8 +110,7 @@ def verbs_plans(group):
     [
         (3, "auto", None, True),
         (4, "tcp", None, False),
-        (4, "tcp", "abab", True),
-        *heavy((5, "tcp", "abacb", True), (6, "auto", None, False)),
+        *heavy((4, "tcp", "abab", True), (5, "tcp", "abacb", True), (6, "auto", None, False)),
     ],
 )
 def test_neither_a_plan_nor_a_container_changes_a_bit_where_the_order_counts(pool, size, transport, hosts, tiny):
@@ -268,7 +267,7 @@ def test_a_group_does_without_shared_slots_if_a_rank_cannot_make_its_slots(pool,
     assert pool.run(3, check) == [([3] * 4, None)] * 3
 
 
-@pytest.mark.parametrize(("size", "hosts"), [(2, None), (3, None), (4, "abab"), (6, "abacab"), (6, "aaabbb")])
+@pytest.mark.parametrize(("size", "hosts"), [(2, None), (3, None), (4, "abab"), *heavy((6, "abacab"), (6, "aaabbb"))])
 def test_16_bit_floats_are_summed_in_32_bits_and_rounded_once(pool, size, hosts):
     def check(group):
         import torch

@@ -17,7 +17,7 @@ from samples import assert_same
 
 LINKS = {"auto": "shm", "tcp": "tcp", "relay": "relay"}
 # Each transport with the usual sizes and with tiny ones. The heavy target has all other combinations.
-QUICK = {(1, "auto", False), (1, "auto", True), (3, "auto", True), (3, "tcp", True), (2, "relay", True)}
+QUICK = {(1, "auto", False), (1, "auto", True), (3, "auto", True), (3, "tcp", True)}
 QUICK |= {(2, transport, False) for transport in LINKS}
 
 
@@ -117,10 +117,10 @@ def holds_the_result(parts, op):
 @pytest.mark.parametrize(
     ("size", "form"),
     [
-        *((size, "plain") for size in (1, 2, 4)),
+        *((size, "plain") for size in (1, 2)),
         (3, "flows"),
         (2, "portable"),
-        *heavy(*((size, "plain") for size in (3, *range(5, 10))), (2, "flows"), (5, "flows"), (5, "portable")),
+        *heavy(*((size, "plain") for size in range(3, 10)), (2, "flows"), (5, "flows"), (5, "portable")),
     ],
 )
 @given(st.lists(leaves, min_size=1, max_size=4), st.sampled_from(list(REFERENCES)), st.integers(0, 8))

@@ -96,7 +96,7 @@ def check_deaths(directory, oracles, deaths, min_size):
     return dead == len(deaths)
 
 
-@pytest.mark.parametrize(("victim", "call", "min_size"), [(0, 16, 3), (1, 9, 1)])
+@pytest.mark.parametrize(("victim", "call", "min_size"), [(1, 9, 1), *heavy((0, 16, 3))])
 def test_a_loss_in_a_backward_pass_leaves_the_result_of_one_process(tmp_path, oracles, victim, call, min_size):
     assert check_deaths(tmp_path / "job", oracles, {victim: (call, "open")}, min_size)
 

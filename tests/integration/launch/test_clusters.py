@@ -57,7 +57,7 @@ def test_the_variables_that_the_kubernetes_example_gives_its_pods(lab, network):
     assert [rank.succeed() for rank in ranks] == [summary(4), "", "", ""]
 
 
-@pytest.mark.parametrize("launcher", ["slurm", "xrt", *heavy("sagemaker", "leader-worker-set", "aws-batch")])
+@pytest.mark.parametrize("launcher", ["slurm", *heavy("xrt", "sagemaker", "leader-worker-set", "aws-batch")])
 def test_the_variables_of_other_launchers_on_two_hosts(lab, network, launcher):
     hosts = [network.host("gpu08"), network.host("gpu09")]
     for host in hosts:

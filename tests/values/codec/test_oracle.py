@@ -14,6 +14,7 @@ from meshkit.values.codec import columns
 
 import generated
 from generated import Values, described
+from harness import heavy
 
 
 def through_pickle(value):
@@ -35,10 +36,11 @@ def check_gather(group, seed, with_pickle):
 
 @pytest.mark.parametrize("chunk", [columns.CHUNK, 50])
 @pytest.mark.parametrize("with_pickle", [False, True])
-def test_a_value_arrives_as_it_does_through_pickle(monkeypatch, with_pickle, chunk):
+@pytest.mark.parametrize("seeds", [range(60), *heavy(range(60, 200))])
+def test_a_value_arrives_as_it_does_through_pickle(monkeypatch, with_pickle, chunk, seeds):
     monkeypatch.setattr(columns, "CHUNK", chunk)
     with meshkit.connect(allow_pickle=with_pickle) as alone:
-        for seed in range(200):
+        for seed in seeds:
             check_gather(alone, seed, with_pickle)
 
 
