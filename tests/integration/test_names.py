@@ -286,10 +286,11 @@ def test_a_relaunch_starts_once_the_silent_jobs_lease_is_out_and_the_old_ranks_r
     assert [rank.value()[:2] for rank in new] == [("new", 0)] * 2
 
 
-def test_random_rounds_of_rival_launches():
+@pytest.mark.parametrize("seeds", [[0, 3], *heavy([1, 2])], ids=str)
+def test_random_rounds_of_rival_launches(seeds):
     if reason := Network.why_not():
         pytest.skip(reason)
-    tally, failures = rivals.play(range(2))
+    tally, failures = rivals.play(seeds)
     assert (failures, tally["commits"] > 0, tally["cut and replace"] > 0) == ([], True, True)
 
 
