@@ -7,7 +7,6 @@ import signal
 import sqlite3
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import timedelta
@@ -145,10 +144,13 @@ def test_values_pass_the_message_limit_and_stop_at_the_quota(lab, connect):
 
 
 def test_keys_are_freed_with_their_job(lab, connect):
-    master = lab.master("--liveness-timeout", 1)
+    master = lab.master("--liveness-timeout", 1, "--state-dir", lab.directory)
     first, keeper = connect(master), connect(master, "kept")
-    first.set("key", "1"), keeper.set("key", "1"), first.close()
-    time.sleep(1.5)
+    first.set("key", "1"), keeper.set("key", "1")
+    journal = lab.directory / f"{FILE_NAME}-wal"
+    written = journal.stat().st_size
+    first.close()
+    until(lambda: journal.stat().st_size > written, "the master to free it", 10)  # to ask would be to keep the store
     assert (connect(master).num_keys(), keeper.num_keys()) == (0, 1)
 
 

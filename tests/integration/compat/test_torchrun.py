@@ -1,5 +1,6 @@
 """Real torchrun agents, with meshkit as their rendezvous."""
 
+import json
 import os
 import signal
 import time
@@ -33,6 +34,10 @@ class Cluster:
             [BIN / "torchrun", f"--nnodes={nodes}", "--rdzv-conf=last_call_timeout=0", *flags, self._script, job]
         )
 
+    def runs(self):
+        status = self.lab.start([BIN / "meshkit", "status", "--json", "--master", self.master.address])
+        return sum(job["stage"] == "torchrun" for job in json.loads(status.succeed())["jobs"])
+
     def workers(self, job, size):
         return len(list(self.lab.directory.glob(f"going-{job}-*-of-{size}-*")))
 
@@ -58,9 +63,10 @@ def test_a_job_outlives_another_and_a_master_restart_and_run_ids_are_reused(clus
     again = cluster.agent("again", 1, run="short")
     cluster.await_workers("again", 1)
     cluster.master.kill()
-    time.sleep(1)
+    time.sleep(1)  # the outage
     cluster.master = lab.master(port=cluster.master.port)
-    time.sleep(4)
+    until(lambda: cluster.runs() == 2, "the agents to register again")
+    time.sleep(4)  # past the grace, after which the master would give up an agent that it misses
     cluster.finish("long", *long), cluster.finish("again", again)
     assert (cluster.workers("long", 2), cluster.workers("again", 1)) == (2, 1), "no worker was restarted"
     assert not any("Traceback" in agent.stderr for agent in (*long, again))
