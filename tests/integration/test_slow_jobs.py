@@ -1,5 +1,6 @@
 """Real jobs with injected delays: who is named, where, at what cost, and where that is shown."""
 
+import ctypes
 import itertools
 import json
 import os
@@ -32,6 +33,13 @@ def spin(seconds):
     end = time.perf_counter() + seconds
     while time.perf_counter() < end:
         pass
+
+
+def keep_the_gil(seconds):
+    """To the process's other threads this is `spin`. But it needs no core, so other load delays it far less."""
+    nap, end = ctypes.PyDLL(None).usleep, time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        nap(1000)
 
 
 def communication(kind):
@@ -145,10 +153,15 @@ def test_a_slow_rank_is_named_with_its_function_and_its_cost(lab, flags, kind):
 @pytest.mark.timeout(200)
 @pytest.mark.parametrize(
     ("kind", "step", "work"),
-    [("verbs", 0.1, time.sleep), ("verbs", 0.1, spin), ("watched ddp", 0.2, time.sleep), ("watched", 0.1, spin)],
+    [
+        ("verbs", 0.1, time.sleep),
+        ("verbs", 0.1, keep_the_gil),
+        ("watched ddp", 0.2, time.sleep),
+        ("watched", 0.1, keep_the_gil),
+    ],
 )
 def test_a_rank_that_becomes_a_tenth_slower_is_named_within_a_minute(lab, flags, kind, step, work):
-    master, size = lab.master(), 2 if work is spin else 4
+    master, size = lab.master(), 2 if work is keep_the_gil else 4
     onset = round(20 / step)
 
     def delay(rank, number):
@@ -270,7 +283,9 @@ SLOW_DATA = """
             return 100_000
 
         def __getitem__(self, index):
-            time.sleep(0.03 + 0.02 * (os.environ.get("LOCAL_RANK") == "1"))
+            rank = os.environ.get("LOCAL_RANK", "0")
+            open(f"loading-{rank}", "w").close()
+            time.sleep(0.12 + 0.08 * (rank == "1"))  # long beside the trainer's own work, even on a loaded machine
             return {"x": torch.ones(4)}
 
     data = Data
@@ -292,13 +307,14 @@ def test_a_trainer_whose_loader_is_slow(lab, name, workers):
         "MESHKIT_JOB": "job",
     }
     lab.start([python, *command.replace("PORT", str(free_port())).split()], **variables)
-    until_seen(lab, master, lambda seen: seen["seconds"] > 15, pause=3)  # the workers have started by then
-    time.sleep(45 if workers else 0)  # and their start is a small part of the account's minute
+    until(lambda: len(list(lab.directory.glob("loading-*"))) == 2, "both loaders to start", deadline=600)
+    time.sleep(60 if workers else 15)  # the workers' start must have left the account's minute
+    until_seen(lab, master, lambda seen: seen["seconds"] > 15, pause=3)
     straggler = waiting(lab, master)["straggler"]
     inside = "" if "spawn" in name else "inside "  # a spawned rank's stack has no line of the script's
     place = f"{inside}torch/utils/data/dataloader.py" if workers else "in __getitem__"
     assert (straggler["rank"], place in straggler["place"]) == (1, True), straggler
-    # A worker has rank 0's batch ready, so that rank waits for nearly all of each step, and not for 20 ms of 50.
+    # A worker has rank 0's batch ready, so that rank waits for nearly all of each step, and not for 80 ms of 200.
     assert straggler["cost"] == pytest.approx(1 if workers else 0.4, rel=0.2)
 
 
