@@ -410,10 +410,7 @@ def close_group(group: Group, error: BaseException | None) -> None:
     else:
         communicator.state.give_up(MeshError("this group is closing"), describe_ending(error))
         communicator.queue.unread.accept_break()
-    for replicas in group._replica_groups.values():
-        close_group(replicas, error)
-    communicator.close()
-    group._finalizer.detach()
+    _free(group, error)
 
 
 def _close_beside_exception(group: Group, error: BaseException) -> None:
@@ -424,13 +421,20 @@ def _close_beside_exception(group: Group, error: BaseException) -> None:
     communicator = group._communicator
     if group._owns_job and communicator.client:
         try:
-            communicator.client.finish_async_calls()
+            communicator.client.leave_while_handling(error)
         finally:
-            close_group(group, error)
+            _free(group, error)
     else:  # the job goes on, and if this rank does fail, its goodbye will say so
         communicator.queue.drain()
         communicator.state.close(cause=describe_ending(error))
-        close_group(group, None)
+        _free(group, None)
+
+
+def _free(group: Group, error: BaseException | None) -> None:
+    for replicas in group._replica_groups.values():
+        close_group(replicas, error)
+    group._communicator.close()
+    group._finalizer.detach()
 
 
 def gather_metadata(group: Group, verb: str, value: Any) -> list[Any]:

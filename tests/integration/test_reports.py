@@ -12,7 +12,7 @@ import meshkit
 from meshkit.transport import sockets
 
 from .test_service import MARKUP, Elements, fetch
-from harness import BIN, until
+from harness import BIN, heavy, until
 
 HOSTILE = "<b>\x1b[2J\nforged"
 
@@ -114,6 +114,65 @@ def test_the_stall_is_kept_if_a_peer_notices_a_death_before_the_master_does(lab)
     ranks[1].popen.kill(), ended(lab)
     (report,) = lab.reports()
     assert re.search(r"waited [\d.]+ s in barrier\('step'\) .* for rank 1:", report["conclusions"][1])
+
+
+HANDLES = "try: {}['key']\nexcept KeyError: meshkit.shutdown(); "
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        HANDLES + "sys.exit(0)",
+        HANDLES + "os._exit(0)",
+        HANDLES + "assert meshkit.all_reduce(1) == 2",
+        *heavy(
+            HANDLES + "until(lambda: threading.active_count() == 1)",
+            "try:\n try: {}['key']\n finally: meshkit.shutdown()\nexcept KeyError: pass",
+            "try: raise KeyboardInterrupt\nexcept KeyboardInterrupt: group.close(); meshkit.shutdown()",
+            "for step in meshkit.steps({}, total=1):\n with step: pass\n" + HANDLES,
+        ),
+    ],
+)
+def test_a_job_that_shuts_down_beside_an_exception_and_gets_over_it_leaves_nothing(lab, ending):
+    start = "import os, sys, threading, meshkit\nfrom harness import until\ngroup = meshkit.init()\nmeshkit.barrier()\n"
+    job = lab.start([BIN / "meshkit", "run", "-n", 2, lab.script(start + ending)])
+    assert (job.succeed(), job.stderr) == ("", "")
+    ended(lab)
+    assert lab.reports() == []
+
+
+def test_an_exception_that_ends_all_ranks_behind_a_shutdown_is_reported(lab):
+    def work(rank):
+        try:
+            meshkit.barrier()
+            {}["key"]
+        finally:
+            meshkit.shutdown()
+
+    for rank in lab.ranks(work, 2):
+        rank.error(KeyError)
+    ended(lab)
+    (report,) = lab.reports()
+    assert report["first_cause"]["text"].endswith("raised KeyError: 'key'")
+    assert [rank["state"] for rank in report["ranks"]] == ["failed", "failed"]
+
+
+def test_an_exception_that_was_got_over_hides_no_later_failure(lab, flags):
+    def work(rank):
+        meshkit.barrier()
+        if rank == 0:
+            flags.wait("left")
+            raise OSError("disk full")
+        try:
+            {}["key"]
+        except KeyError:
+            meshkit.shutdown()
+        flags.set("left")
+
+    failing, sound = lab.ranks(work, 2)
+    failing.error(OSError), sound.value(), ended(lab)
+    (report,) = lab.reports()
+    assert report["first_cause"]["text"].endswith("raised OSError: disk full")
 
 
 def test_a_job_that_gets_over_a_loss_leaves_nothing(lab):

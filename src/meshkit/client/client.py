@@ -21,6 +21,7 @@ import math
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable
 
 from google.protobuf.message import DecodeError
@@ -29,6 +30,7 @@ from meshkit import protocol
 from meshkit.addresses import Locator
 from meshkit.client.actions import AbortWait, Action, Gossip, ProbePeer, SendToMaster, Warn
 from meshkit.client.event_loop import EventLoop
+from meshkit.client.last_will import LastWill
 from meshkit.client.lease import Lease
 from meshkit.client.lease_renewal import LeaseRenewer
 from meshkit.client.master_stream import MasterStream
@@ -44,7 +46,7 @@ from meshkit.errors import JoinError, MeshError, PeerLostError
 from meshkit.process import exits
 from meshkit.process.stacks import describe_frames, frames_in, frames_of, own_frames
 from meshkit.settings import Settings
-from meshkit.text import describe_exception, warn
+from meshkit.text import describe_ending, describe_exception, warn
 from meshkit.transport.async_sockets import Tasks
 from meshkit.transport.channel import GroupLinks
 from meshkit.transport.connections import ConnectionManager
@@ -64,6 +66,9 @@ _EXIT_PATIENCE = 10
 # A call that wakes may only find that its peer has died. The master is not told meanwhile that the stall is over.
 _WAKING_TIME = 0.05
 _SHUT_DOWN = "this group has been shut down"
+
+# The clients that have made a last will, and may have yet to say goodbye.
+_with_last_will: weakref.WeakSet[Client] = weakref.WeakSet()
 
 
 class Client:
@@ -109,11 +114,14 @@ class Client:
         # No thread can make a call until one of the waits ends.
         self._is_blocked = False
         self._leaving: asyncio.Task[None] | None = None
+        self._will: LastWill | None = None
 
     # ---- Joining ----
 
     def start(self) -> None:
         """Starts looking for the master. `join.await_formation` waits for the outcome."""
+        for earlier in list(_with_last_will):  # the master would take this process for a member still
+            earlier.leave(None)
         self._loop.start()
         self.registration.start(leaver=self)
 
@@ -225,6 +233,9 @@ class Client:
                 return
             case "lease":
                 self._lease_renewer.on_answer(message.lease)
+                return
+            case "will_is_stored" if self._will:
+                self._will.on_stored()
                 return
             # These take the rank through joining.
             case "greeting":
@@ -400,11 +411,6 @@ class Client:
 
     # ---- Leaving ----
 
-    def finish_async_calls(self) -> None:
-        """Waits for the async calls of all the job's groups."""
-        if not self.registration.is_disowned:
-            self._groups.drain()
-
     def leave(self, error: BaseException | None, how: str = "finished", patience: float = math.inf) -> None:
         """Says goodbye and frees everything.
 
@@ -425,6 +431,26 @@ class Client:
             for work in queues:
                 work.stop(wait=True)
             self._loop.join(_LEAVE_TIMEOUT)
+
+    def leave_while_handling(self, error: BaseException) -> None:
+        """Leaves from a `finally` or an `except`, where it is still open whether `error` will end the script."""
+        if self.registration.is_disowned or self._will:
+            return
+        queues = self._groups.all()
+        try:
+            self._groups.drain()
+        except BaseException:
+            self.leave(error)
+            raise
+        if self._groups.end_reason or isinstance(error, SystemExit):  # Python tells nobody what becomes of an exit
+            self.leave(error)
+            return
+        self._will = LastWill(error)
+        _with_last_will.add(self)
+        self._begin_leaving(MeshError(_SHUT_DOWN), None, f"{describe_ending(error)} and shut down")
+        for work in queues:
+            work.stop(wait=True)
+        self._will.is_safe.wait(_LEAVE_TIMEOUT)
 
     def leave_at_exit(self, error: BaseException | None, how: str) -> None:
         # A retired rank's calls raise, and that is no failure of the job's.
@@ -463,6 +489,8 @@ class Client:
     def _on_leave(self, error: BaseException | None, how: str) -> None:
         if self._leaving is None:
             self._leaving = asyncio.ensure_future(self._leave(error, how))
+        elif self._will:
+            self._will.stop_waiting()
 
     async def _leave(self, error: BaseException | None, how: str) -> None:
         try:
@@ -470,9 +498,13 @@ class Client:
                 work.wakeup.wake()
             self._sampler.stop()
             if self.connections and not self.registration.fatal:
+                completed = self._groups.completed()
+                if self._will:
+                    self.registration.stop_reconnecting()
+                    error = await self._will.await_outcome(self._stream, self.membership.goodbye(completed, None, how))
                 if error is not None:  # for the report of the job's failure
                     self.registration.send(pb.FromRank(rank_state=self._rank_state(0, error)))
-                await self._say_goodbye(self.membership.goodbye(self._groups.completed(), error, how))
+                await self._say_goodbye(self.membership.goodbye(completed, error, how))
         finally:
             await self._tasks.cancel()
             if self.connections:
@@ -481,6 +513,8 @@ class Client:
                 self._listener.close()
             self.registration.hang_up()
             self._loop.stop()
+            if self._will:
+                self._will.is_safe.set()
 
     async def _say_goodbye(self, goodbye: pb.Departure) -> None:
         self.registration.stop_reconnecting()

@@ -183,6 +183,8 @@ class Attempt(RunningJob):
         if self.elastic and member in self.elastic.spares:
             self.elastic.spares.remove(member)
             return
+        if member.last_will:
+            self._record(TimedDeparture(now, member.last_will), now)
         if not member.departure:
             self.take_snapshot(now)
         member.connection = None
@@ -231,6 +233,8 @@ class Attempt(RunningJob):
                 if self.elastic and (message.departure.rank, message.departure.group) == (member.rank, WHOLE_JOB):
                     self.elastic.on_goodbye(member, message.departure)
                 self._on_departure(message.departure, now)
+            case "last_will":
+                self._store_will(member, message.last_will)
             case "next_view":
                 self.views.on_repeated_view(message.next_view, now)
 
@@ -367,6 +371,12 @@ class Attempt(RunningJob):
             if departure.group == WHOLE_JOB and not self._believes_loss(departure, self.members[departure.rank]):
                 return
         self._record(TimedDeparture(now, departure), now)
+
+    def _store_will(self, member: Member, will: pb.Departure) -> None:
+        if (will.rank, will.group, will.kind) != (member.rank, WHOLE_JOB, pb.Departure.FINISHED):
+            raise ValueError("a last will is a member's own goodbye")
+        member.last_will = will
+        self.send(member, pb.ToRank(will_is_stored=pb.Nothing()))
 
     def _believes_loss(self, departure: pb.Departure, member: Member) -> bool:
         """Whether to accept a rank's word that `member` is lost.

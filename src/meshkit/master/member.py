@@ -68,6 +68,8 @@ class Member:
     caught_up: bool = False
     # Set once, for good, when it leaves the job.
     departure: pb.Departure | None = None
+    # The goodbye that counts if its stream ends without another.
+    last_will: pb.Departure | None = None
     # When its lease runs out. Until then it may commit steps, connected or not.
     leased_until: float = -math.inf
 

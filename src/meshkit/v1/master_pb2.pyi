@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class FromRank(_message.Message):
-    __slots__ = ("auth_request", "auth_response", "hello", "peer_info", "heartbeat", "wait", "resumed", "stall_query", "rank_state", "departure", "next_view", "packet", "hold", "agent", "port_report", "watcher", "loop_started", "lease", "status_request", "report_request", "chunk", "timings", "trace_request", "trace_part")
+    __slots__ = ("auth_request", "auth_response", "hello", "peer_info", "heartbeat", "wait", "resumed", "stall_query", "rank_state", "departure", "next_view", "packet", "hold", "agent", "port_report", "watcher", "loop_started", "lease", "status_request", "report_request", "chunk", "last_will", "timings", "trace_request", "trace_part")
     AUTH_REQUEST_FIELD_NUMBER: _ClassVar[int]
     AUTH_RESPONSE_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +29,7 @@ class FromRank(_message.Message):
     STATUS_REQUEST_FIELD_NUMBER: _ClassVar[int]
     REPORT_REQUEST_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
+    LAST_WILL_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
     TRACE_REQUEST_FIELD_NUMBER: _ClassVar[int]
     TRACE_PART_FIELD_NUMBER: _ClassVar[int]
@@ -53,13 +54,14 @@ class FromRank(_message.Message):
     status_request: StatusRequest
     report_request: ReportRequest
     chunk: bytes
+    last_will: Departure
     timings: Timings
     trace_request: TraceRequest
     trace_part: TracePart
-    def __init__(self, auth_request: _Optional[_Union[AuthRequest, _Mapping]] = ..., auth_response: _Optional[_Union[AuthResponse, _Mapping]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., stall_query: _Optional[_Union[StallQuery, _Mapping]] = ..., rank_state: _Optional[_Union[RankState, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[StoreHold, _Mapping]] = ..., agent: _Optional[_Union[Agent, _Mapping]] = ..., port_report: _Optional[_Union[PortReport, _Mapping]] = ..., watcher: _Optional[_Union[Watcher, _Mapping]] = ..., loop_started: _Optional[_Union[Loop, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., status_request: _Optional[_Union[StatusRequest, _Mapping]] = ..., report_request: _Optional[_Union[ReportRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., trace_request: _Optional[_Union[TraceRequest, _Mapping]] = ..., trace_part: _Optional[_Union[TracePart, _Mapping]] = ...) -> None: ...
+    def __init__(self, auth_request: _Optional[_Union[AuthRequest, _Mapping]] = ..., auth_response: _Optional[_Union[AuthResponse, _Mapping]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., peer_info: _Optional[_Union[PeerInfo, _Mapping]] = ..., heartbeat: _Optional[_Union[Nothing, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., resumed: _Optional[_Union[Nothing, _Mapping]] = ..., stall_query: _Optional[_Union[StallQuery, _Mapping]] = ..., rank_state: _Optional[_Union[RankState, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[StoreHold, _Mapping]] = ..., agent: _Optional[_Union[Agent, _Mapping]] = ..., port_report: _Optional[_Union[PortReport, _Mapping]] = ..., watcher: _Optional[_Union[Watcher, _Mapping]] = ..., loop_started: _Optional[_Union[Loop, _Mapping]] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., status_request: _Optional[_Union[StatusRequest, _Mapping]] = ..., report_request: _Optional[_Union[ReportRequest, _Mapping]] = ..., chunk: _Optional[bytes] = ..., last_will: _Optional[_Union[Departure, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., trace_request: _Optional[_Union[TraceRequest, _Mapping]] = ..., trace_part: _Optional[_Union[TracePart, _Mapping]] = ...) -> None: ...
 
 class ToRank(_message.Message):
-    __slots__ = ("greeting", "refusal", "listen", "formed", "state_request", "stall_report", "departure", "next_view", "packet", "hold", "round_status", "port_query", "spares", "lease", "ping", "slot", "auth_challenge", "job_status", "chunk", "page_link", "warning", "trace_order", "trace_part")
+    __slots__ = ("greeting", "refusal", "listen", "formed", "state_request", "stall_report", "departure", "next_view", "packet", "hold", "round_status", "port_query", "spares", "lease", "ping", "slot", "auth_challenge", "job_status", "chunk", "page_link", "will_is_stored", "warning", "trace_order", "trace_part")
     GREETING_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     LISTEN_FIELD_NUMBER: _ClassVar[int]
@@ -80,6 +82,7 @@ class ToRank(_message.Message):
     JOB_STATUS_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     PAGE_LINK_FIELD_NUMBER: _ClassVar[int]
+    WILL_IS_STORED_FIELD_NUMBER: _ClassVar[int]
     WARNING_FIELD_NUMBER: _ClassVar[int]
     TRACE_ORDER_FIELD_NUMBER: _ClassVar[int]
     TRACE_PART_FIELD_NUMBER: _ClassVar[int]
@@ -103,10 +106,11 @@ class ToRank(_message.Message):
     job_status: JobStatus
     chunk: bytes
     page_link: str
+    will_is_stored: Nothing
     warning: str
     trace_order: TraceOrder
     trace_part: TracePart
-    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., listen: _Optional[_Union[Listen, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., state_request: _Optional[_Union[StateRequest, _Mapping]] = ..., stall_report: _Optional[_Union[StallReport, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[StoreHold, _Mapping]] = ..., round_status: _Optional[_Union[RoundStatus, _Mapping]] = ..., port_query: _Optional[int] = ..., spares: _Optional[int] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., ping: _Optional[_Union[Nothing, _Mapping]] = ..., slot: _Optional[_Union[Slot, _Mapping]] = ..., auth_challenge: _Optional[_Union[AuthChallenge, _Mapping]] = ..., job_status: _Optional[_Union[JobStatus, _Mapping]] = ..., chunk: _Optional[bytes] = ..., page_link: _Optional[str] = ..., warning: _Optional[str] = ..., trace_order: _Optional[_Union[TraceOrder, _Mapping]] = ..., trace_part: _Optional[_Union[TracePart, _Mapping]] = ...) -> None: ...
+    def __init__(self, greeting: _Optional[_Union[Greeting, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., listen: _Optional[_Union[Listen, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., state_request: _Optional[_Union[StateRequest, _Mapping]] = ..., stall_report: _Optional[_Union[StallReport, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., next_view: _Optional[_Union[NextView, _Mapping]] = ..., packet: _Optional[_Union[Packet, _Mapping]] = ..., hold: _Optional[_Union[StoreHold, _Mapping]] = ..., round_status: _Optional[_Union[RoundStatus, _Mapping]] = ..., port_query: _Optional[int] = ..., spares: _Optional[int] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., ping: _Optional[_Union[Nothing, _Mapping]] = ..., slot: _Optional[_Union[Slot, _Mapping]] = ..., auth_challenge: _Optional[_Union[AuthChallenge, _Mapping]] = ..., job_status: _Optional[_Union[JobStatus, _Mapping]] = ..., chunk: _Optional[bytes] = ..., page_link: _Optional[str] = ..., will_is_stored: _Optional[_Union[Nothing, _Mapping]] = ..., warning: _Optional[str] = ..., trace_order: _Optional[_Union[TraceOrder, _Mapping]] = ..., trace_part: _Optional[_Union[TracePart, _Mapping]] = ...) -> None: ...
 
 class Nothing(_message.Message):
     __slots__ = ()
