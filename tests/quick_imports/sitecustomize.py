@@ -5,6 +5,7 @@ To scan their objects during the import, and again at the exit, takes a third of
 
 import gc
 import sys
+from importlib.machinery import PathFinder, SourceFileLoader
 
 _LARGE = {"torch", "torch._dynamo", "numpy", "jax", "pandas", "datasets"}
 
@@ -13,8 +14,6 @@ class _Finder:
     def find_spec(self, name, path=None, target=None):
         if name not in _LARGE:
             return None
-        from importlib.machinery import PathFinder, SourceFileLoader
-
         spec = PathFinder.find_spec(name, path, target)
         if not (spec and isinstance(spec.loader, SourceFileLoader)):
             return None
@@ -34,4 +33,5 @@ class _Finder:
         return spec
 
 
-sys.meta_path.insert(0, _Finder())
+# Right before the usual finder, so that the watcher's and any other still come first.
+sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())
