@@ -10,8 +10,12 @@ import meshkit
 from integration.collectives.test_plans import regrouped
 from integration.compat.test_horovod import on_ranks
 
+from harness import heavy
 
-@pytest.mark.parametrize(("size", "transport", "hosts"), [(2, "auto", None), (3, "auto", None), (4, "tcp", "abab")])
+
+@pytest.mark.parametrize(
+    ("size", "transport", "hosts"), [(2, "auto", None), (3, "auto", None), *heavy((4, "tcp", "abab"))]
+)
 def test_every_verb_is_exact_or_raises_on_all_ranks_and_changes_nothing(pool, size, transport, hosts):
     def check(group):
         group, dice, refused = regrouped(group, hosts), random.Random(size), 0

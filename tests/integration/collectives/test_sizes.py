@@ -71,7 +71,7 @@ CALLS = {
     "all_reduce_, many": (lambda a: meshkit.all_reduce_(np.split(a, 4096)), 0),
     "reduce_scatter": (lambda a: meshkit.reduce_scatter(a), 1 / 3),
 }
-QUICK = ["bytes", "np.concatenate", "SUM", "all_reduce_"]
+QUICK = ["np.concatenate", "SUM", "all_reduce_"]
 
 
 @pytest.mark.parametrize("name", [*QUICK, *heavy(*(name for name in CALLS if name not in QUICK))])

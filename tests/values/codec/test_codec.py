@@ -24,6 +24,7 @@ from meshkit.values.codec.nodes import NodeType
 from meshkit.values.libraries import standard
 
 import samples
+from harness import heavy
 from samples import assert_same
 
 
@@ -244,16 +245,21 @@ hostile_trees = st.recursive(
 
 
 @pytest.mark.filterwarnings("ignore")
-@given(
-    st.sampled_from(_SEEDS), st.lists(st.tuples(st.integers(0, 400), st.binary(max_size=4)), max_size=3), hostile_trees
-)
-@settings(max_examples=1500)
-def test_the_decoder_survives_damaged_and_invented_treespecs(seed, damage, tree):
-    damaged = bytearray(seed)
-    for position, patch in damage:
-        damaged[position % len(seed) : position % len(seed) + len(patch)] = patch
-    decode_within_bounds(bytes(damaged))
-    decode_within_bounds(msgpack.packb(tree) + b"\0")
+@pytest.mark.parametrize("examples", [400, *heavy(1500)])
+def test_the_decoder_survives_damaged_and_invented_treespecs(examples):
+    samples.torch_values()  # or a tensor's node would be charged with the import of torch
+    patches = st.lists(st.tuples(st.integers(0, 400), st.binary(max_size=4)), max_size=3)
+
+    @given(st.sampled_from(_SEEDS), patches, hostile_trees)
+    @settings(max_examples=examples)
+    def check(seed, damage, tree):
+        damaged = bytearray(seed)
+        for position, patch in damage:
+            damaged[position % len(seed) : position % len(seed) + len(patch)] = patch
+        decode_within_bounds(bytes(damaged))
+        decode_within_bounds(msgpack.packb(tree) + b"\0")
+
+    check()
 
 
 HUGE_RANGE = [msgpack.ExtType(int(NodeType.STANDARD), b""), "range", 0, 10**9, 1]
