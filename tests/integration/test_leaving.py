@@ -63,6 +63,35 @@ def test_a_rank_that_breaks_alone_has_left_the_job_and_the_others_go_on_without_
     assert lab.values(lambda rank: stayer() if rank else leaver(), 3) == [None, *[([3, 3, 3, 2, 2, 2], 2)] * 2]
 
 
+@pytest.mark.parametrize("standalone", [False, *heavy(True)])
+def test_a_rank_that_has_raised_does_not_bring_its_next_trial_into_the_job_that_it_left(lab, flags, standalone):
+    def trial(rank, rate):
+        state = {"total": 0}
+        for step in meshkit.steps(state, total=6):
+            with step:
+                if (rate, step.number) == (1, 2) and rank == 1:
+                    raise ValueError("diverged")
+                if (rate, step.number) == (1, 3):
+                    flags.wait("rank 1 waits")
+                mean = meshkit.all_reduce(float(rate), op="mean")
+            if step.committed:
+                state["total"] += mean
+        return state["total"]
+
+    def work(rank):
+        totals = {}
+        for rate in (1, 10):
+            with contextlib.suppress(ValueError):
+                totals[rate] = trial(rank, rate)
+            meshkit.shutdown()
+        return totals
+
+    survivor, leaver = lab.ranks(work, 2, master=lab.master() if standalone else None, MESHKIT_STALL_WARNING=1)
+    until(lambda: "only a new process can enter it" in leaver.stderr)
+    flags.set("rank 1 waits")
+    assert (survivor.value(), leaver.value()) == ({1: 6, 10: 60}, {10: 60})
+
+
 def test_ranks_that_all_break_stay_one_job(lab):
     def work(rank):
         for step in meshkit.steps({}):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import os
 import pwd
@@ -17,6 +18,9 @@ from meshkit.settings import Settings
 from meshkit.transport.listener import host_id
 from meshkit.v1 import master_pb2 as pb
 
+# The keys of the last attempts that this process has been a member of.
+earlier_attempts: collections.deque[bytes] = collections.deque(maxlen=16)
+
 
 def complete_hello(hello: pb.Hello, settings: Settings) -> pb.Hello:
     """Adds the process's identity and limits to a hello, and returns it."""
@@ -29,6 +33,7 @@ def complete_hello(hello: pb.Hello, settings: Settings) -> pb.Hello:
             host_id=host_id(),
             pid=os.getpid(),
             process=_process_key(os.getpid()),
+            earlier_attempts=earlier_attempts.copy(),
             liveness_timeout=settings.liveness_timeout,
             max_message_size=settings.max_message_size,
         )

@@ -15,7 +15,7 @@ from typing import Protocol
 
 from meshkit.addresses import Endpoint, Locator
 from meshkit.client.failover import MasterSearch
-from meshkit.client.hello import complete_hello, process_age
+from meshkit.client.hello import complete_hello, earlier_attempts, process_age
 from meshkit.client.lease import lease_clock
 from meshkit.client.master_stream import MasterConnection, MasterStream
 from meshkit.client.membership import Membership
@@ -102,6 +102,7 @@ class Registration(ReconnectingClient):
     def on_formed(self, formed: pb.Formed, own: pb.PeerInfo, several_hosts: bool) -> None:
         """Turns the hello into that of a member."""
         self.message_limit = min(self.message_limit, formed.max_message_size)
+        earlier_attempts.append(formed.attempt)
         if formed.follows_a_loss:
             self.follows_a_loss = True
         hello = pb.Hello()

@@ -191,6 +191,12 @@ class Lobby:
         if refusal := self._refusals.describe(hello.job, report.missing, now):
             report.text += f". {refusal}"
             report.is_explained = True
+        elif self._names.has_left(hello):
+            report.is_explained = True
+            report.text += (
+                ". The job that this process was in is still running, and only a new process can enter it. "
+                "This one waits for the other ranks to finish that job, and to join the next"
+            )
         elif completion := self._names.completion_of(hello):
             report.is_explained = True
             ago = format_duration(now - completion.at)

@@ -67,12 +67,22 @@ class Names:
 
     def open_to(self, hello: pb.Hello) -> Attempt | None:
         """Returns the running attempt that a process would enter, if its first call were steps()."""
-        if not protocol.is_identified(hello):
+        if not protocol.is_identified(hello) or self.has_left(hello):
             return None
         for attempt in self._under(JobName.of(hello)):
             if attempt.elastic and hello.launch in ("", attempt.launch) and _living(attempt):
                 return attempt
         return None
+
+    def has_left(self, hello: pb.Hello) -> bool:
+        """Whether a process has been a member of the attempt that is running under its name.
+
+        It may not enter that again. Its script has gone on, perhaps to the next trial of a sweep, and would add that
+        one's data to this one's steps.
+        """
+        return any(
+            attempt.key in hello.earlier_attempts and _living(attempt) for attempt in self._under(JobName.of(hello))
+        )
 
     def shuts_out(self, rendezvous: Rendezvous, now: float) -> bool:
         """Returns whether these joiners can never form a job.

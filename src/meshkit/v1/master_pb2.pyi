@@ -157,7 +157,7 @@ class AuthResponse(_message.Message):
     def __init__(self, opening: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("user", "job", "rank", "world_size", "origin", "join_id", "host", "host_id", "pid", "process_age", "liveness_timeout", "max_message_size", "resume", "steps", "was_spare", "embedded", "is_named", "launch", "process", "asks_for_slot", "slot", "is_self_contained", "loop", "descent", "part", "is_from_init", "command", "is_from_run")
+    __slots__ = ("user", "job", "rank", "world_size", "origin", "join_id", "host", "host_id", "pid", "process_age", "liveness_timeout", "max_message_size", "resume", "steps", "was_spare", "embedded", "is_named", "launch", "process", "asks_for_slot", "slot", "is_self_contained", "loop", "descent", "part", "is_from_init", "command", "is_from_run", "earlier_attempts")
     USER_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
@@ -186,6 +186,7 @@ class Hello(_message.Message):
     IS_FROM_INIT_FIELD_NUMBER: _ClassVar[int]
     COMMAND_FIELD_NUMBER: _ClassVar[int]
     IS_FROM_RUN_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
     user: str
     job: str
     rank: int
@@ -214,7 +215,8 @@ class Hello(_message.Message):
     is_from_init: bool
     command: int
     is_from_run: bool
-    def __init__(self, user: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., origin: _Optional[str] = ..., join_id: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., process_age: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., max_message_size: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., steps: bool = ..., was_spare: bool = ..., embedded: bool = ..., is_named: bool = ..., launch: _Optional[str] = ..., process: _Optional[int] = ..., asks_for_slot: bool = ..., slot: _Optional[_Union[Slot, _Mapping]] = ..., is_self_contained: bool = ..., loop: _Optional[_Union[Loop, _Mapping]] = ..., descent: _Optional[_Union[Descent, _Mapping]] = ..., part: _Optional[str] = ..., is_from_init: bool = ..., command: _Optional[int] = ..., is_from_run: bool = ...) -> None: ...
+    earlier_attempts: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, user: _Optional[str] = ..., job: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., origin: _Optional[str] = ..., join_id: _Optional[int] = ..., host: _Optional[str] = ..., host_id: _Optional[int] = ..., pid: _Optional[int] = ..., process_age: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., max_message_size: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., steps: bool = ..., was_spare: bool = ..., embedded: bool = ..., is_named: bool = ..., launch: _Optional[str] = ..., process: _Optional[int] = ..., asks_for_slot: bool = ..., slot: _Optional[_Union[Slot, _Mapping]] = ..., is_self_contained: bool = ..., loop: _Optional[_Union[Loop, _Mapping]] = ..., descent: _Optional[_Union[Descent, _Mapping]] = ..., part: _Optional[str] = ..., is_from_init: bool = ..., command: _Optional[int] = ..., is_from_run: bool = ..., earlier_attempts: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Loop(_message.Message):
     __slots__ = ("total", "max_size")
