@@ -31,6 +31,7 @@ PRELUDE = """
 def on_two_workers(lab, text, host="localhost"):
     python = environment("mxnet", "mxnet==1.9.1", "numpy==1.23.5") / "python"
     (token := lab.directory / "token").write_text("a token for this test")
+    token.chmod(0o600)
     master = lab.master("--host", host, "--token-file", token)
     launch = {"DMLC_PS_ROOT_URI": host, "DMLC_PS_ROOT_PORT": master.port, "DMLC_NUM_WORKER": 2, "DMLC_NUM_SERVER": 0}
     command = [python, lab.script(PRELUDE + text)]
