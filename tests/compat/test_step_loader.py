@@ -78,6 +78,7 @@ def test_what_samples_draw_depends_on_the_step_alone_and_leaves_the_scripts_gene
     assert draws() == undisturbed
 
 
+@pytest.mark.heavy
 def test_workers_follow_a_jump_and_a_change_of_size(lab):
     def prepare(_):
         torch.utils.data.get_worker_info().dataset.offset = 100

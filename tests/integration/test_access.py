@@ -173,10 +173,17 @@ def ask_as_another_user(here, host, where, has_page):
 @pytest.mark.parametrize(
     "way",
     [
-        "by hand",
         "meshkit-master",
-        *heavy("meshkit run", "torchrun", "mpiexec", "Kubernetes, with a token", "torchrun, with a ticket"),
-        *heavy("Slurm, with a shared home", "meshkit-master, with a token"),
+        *heavy(
+            "by hand",
+            "meshkit run",
+            "torchrun",
+            "mpiexec",
+            "Kubernetes, with a token",
+            "torchrun, with a ticket",
+            "Slurm, with a shared home",
+            "meshkit-master, with a token",
+        ),
     ],
 )
 def test_another_user_and_another_host_get_nothing_and_disturb_nothing(lab, network, flags, way):

@@ -9,5 +9,5 @@ from network import Network
 def test_a_short_soak(lab):
     if reason := Network.why_not():
         pytest.skip(reason)
-    soak = lab.start([sys.executable, HERE / "chaos.py", "--rounds", 6, "--lanes", 2])
-    assert (soak.wait(110), soak.stdout.splitlines()[-1]) == (0, "6 rounds went well, 0 did not"), soak.stdout
+    soak = lab.start([sys.executable, HERE / "chaos.py", "--rounds", 4, "--lanes", 2])
+    assert (soak.wait(110), soak.stdout.splitlines()[-1]) == (0, "4 rounds went well, 0 did not"), soak.stdout

@@ -78,7 +78,7 @@ def test_a_death_is_reported_while_a_third_rank_is_slow(lab, flags):
     assert_blamed(ranks[2:], ranks[1], 1, "is gone")
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", ["auto", *heavy("tcp", "relay")])
 def test_the_others_get_the_exceptions_own_text(lab, transport):
     def work(rank):
         meshkit.barrier()
@@ -108,7 +108,7 @@ def test_closing_in_a_finally_tells_the_others_why(lab):
     assert [rank.wait(5) for rank in (*ranks, culprit)] == [1, 1, 1]
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", ["auto", *heavy("tcp", "relay")])
 def test_a_rank_with_fewer_batches_is_named_and_the_rest_go_on(lab, transport):
     def work(rank):
         totals, lost = [], None
@@ -128,7 +128,7 @@ def test_a_rank_with_fewer_batches_is_named_and_the_rest_go_on(lab, transport):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize("closes_group", [False, True])
+@pytest.mark.parametrize("closes_group", [False, *heavy(True)])
 def test_rank_0_may_exit_while_another_still_reads(lab, flags, transport, closes_group):
     def work(rank):
         from meshkit.algorithms import pieces
@@ -319,7 +319,7 @@ def crossed_sends(rank):
     meshkit.send(np.ones(5_000_000), (rank + 1) % 3)
 
 
-@pytest.mark.parametrize("work", [crossed_groups, crossed_replicas, crossed_messages, crossed_sends])
+@pytest.mark.parametrize("work", [crossed_groups, crossed_messages, *heavy(crossed_replicas, crossed_sends)])
 def test_a_cycle_of_waits_ends_in_an_error(lab, work):
     ranks = lab.ranks(work, 3)
     errors = [rank.error(meshkit.MeshError) for rank in ranks]

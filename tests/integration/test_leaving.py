@@ -214,6 +214,7 @@ def test_run_fails_if_signal_handlers_end_all_ranks_with_0_in_mid_step(lab):
     assert launcher.wait() == 1, launcher.stderr
 
 
+@pytest.mark.heavy
 def test_a_replacement_may_call_init_first_and_keeps_its_keywords(lab):
     body = """
     group = meshkit.init(max_payload_size=100_000)

@@ -37,7 +37,7 @@ def await_progress(flags, name, size):
     flags.wait(*(f"{name} {rank}" for rank in range(size)))
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("number", [signal.SIGKILL, *heavy(signal.SIGSTOP)])
 def test_a_job_carries_on_without_its_master_and_opens_new_links(lab, flags, number):
     master = lab.master()
     ranks = lab.ranks(counting(flags, 4), 4, master=master, MESHKIT_LIVENESS_TIMEOUT=1)

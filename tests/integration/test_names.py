@@ -69,7 +69,7 @@ def test_two_users_torchrun_with_one_port_run_side_by_side_on_a_teams_master(lab
     assert [job.wait() for job in jobs] == [0, 0]
 
 
-@pytest.mark.parametrize("has_steps", [True, False])
+@pytest.mark.parametrize("has_steps", [True, *heavy(False)])
 def test_a_second_launch_under_a_name_is_told_who_holds_it_and_runs_once_that_has_ended(lab, flags, has_steps):
     def plain(rank):
         while not meshkit.all_reduce(flags.is_set("stop")):
@@ -119,6 +119,7 @@ def test_a_relaunch_by_hand_with_another_command_does_not_enter_what_is_left_of_
     assert replacement.value()[0] == "first"
 
 
+@pytest.mark.heavy
 def test_a_part_with_other_arguments_is_no_spare_of_the_job_that_has_its_name(lab, flags):
     def other():
         sys.argv.append("--lr=0.5")
@@ -143,6 +144,7 @@ def test_launchers_with_different_arguments_never_form_a_job(lab):
         assert part.wait() == 1 and "different scripts or arguments" in part.stderr
 
 
+@pytest.mark.heavy
 def test_a_replacement_does_not_bring_an_edited_script_into_the_job(lab):
     script = lab.script("""
         import os, meshkit

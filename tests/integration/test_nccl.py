@@ -75,6 +75,7 @@ def test_every_verb_dtype_and_op_means_what_it_means_on_the_cpu(lab, either, siz
     assert [(rank.value(), rank.stderr) for rank in lab.ranks(work, size, **either)] == [(None, "")] * size
 
 
+@pytest.mark.heavy
 def test_containers_strides_and_modes_mean_what_they_mean_on_the_cpu(lab, either):
     def work(rank):
         torch = gpus.attach()

@@ -11,7 +11,7 @@ import meshkit
 from integration.test_nccl import failure_of
 
 import gpus
-from harness import hold_the_gil, until
+from harness import heavy, hold_the_gil, until
 
 
 def with_faults(*faults, **options):
@@ -180,7 +180,7 @@ def test_a_rank_that_is_late_with_the_id_is_named_and_waited_for(lab, stand_in):
 @pytest.mark.parametrize(
     ("faults", "kind", "words", "events"),
     [
-        (("dies before the id", ""), meshkit.PeerLostError, "is gone", []),
+        *heavy((("dies before the id", ""), meshkit.PeerLostError, "is gone", [])),
         (("has no id", ""), meshkit.ConfigError, "NCCL's last message: Bootstrap : no socket interface found", []),
         (
             ("cannot start", ""),
@@ -188,7 +188,7 @@ def test_a_rank_that_is_late_with_the_id_is_named_and_waited_for(lab, stand_in):
             "invalid usage. NCCL's last message: Error: network IB",
             ["init", "abort"],
         ),
-        (("dies at work", "fails at work"), meshkit.PeerLostError, "is gone", ["init", "launch", "abort"]),
+        *heavy((("dies at work", "fails at work"), meshkit.PeerLostError, "is gone", ["init", "launch", "abort"])),
     ],
     ids=["no id comes", "no id can be made", "init fails", "NCCL sees the death first"],
 )

@@ -306,7 +306,7 @@ def test_idle_links_outlast_a_firewall_that_forgets(lab, network):
 
 
 @pytest.mark.parametrize("length", [16 << 20, *heavy(256 << 20)])
-@pytest.mark.parametrize("options", ["size=1m", "ro"])
+@pytest.mark.parametrize("options", [*heavy("size=1m"), "ro"])
 def test_dev_shm_is_not_needed(lab, network, options, length):
     def work(rank):
         array = np.ones(length, "u1")
@@ -373,7 +373,7 @@ def sniff(flags):
 
 
 @pytest.mark.parametrize(
-    ("mode", "kind"), [("plain", "tcp"), ("embedded", "tls"), ("standalone", "tls"), ("ca only", "relay")]
+    ("mode", "kind"), [("plain", "tcp"), ("embedded", "tls"), *heavy(("standalone", "tls"), ("ca only", "relay"))]
 )
 def test_with_tls_no_data_and_no_token_crosses_hosts_in_the_clear(lab, network, flags, mode, kind):
     hosts = [network.host(), network.host()]

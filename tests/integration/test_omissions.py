@@ -8,6 +8,8 @@ import pytest
 
 import meshkit
 
+from harness import heavy
+
 torch = pytest.importorskip("torch")
 
 from meshkit.compat.torch import DistributedDataParallel  # noqa: E402
@@ -65,7 +67,7 @@ def test_a_wrapped_model_must_be_in_the_state_even_if_it_is_frozen(lab):
         assert "is not in the state" in str(rank.error(meshkit.ConfigError))
 
 
-@pytest.mark.parametrize("ending", ["finishes", "breaks", "raises", "raises under next()"])
+@pytest.mark.parametrize("ending", ["finishes", *heavy("breaks", "raises"), "raises under next()"])
 def test_a_loop_that_has_ended_keeps_no_model_alive(lab, ending):
     def loop():
         net = torch.nn.Linear(2, 1)

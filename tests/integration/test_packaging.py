@@ -33,6 +33,7 @@ def test_the_demo(lab):
     assert_demo_runs(lab, sys.executable, 2000)
 
 
+@pytest.mark.heavy
 def test_an_evaluation_survives_a_loss(lab):
     job = lab.start([BIN / "meshkit", "run", "-n", 4, "--keep-going", ROOT / "examples" / "survive_a_loss.py"])
     assert job.wait() == 137

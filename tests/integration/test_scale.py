@@ -24,6 +24,7 @@ def test_a_crowd_gets_through_a_short_listen_queue(lab, network, size):
     assert lab.call(join, master.address, prefix=host.prefix).value(110) == size
 
 
+@pytest.mark.heavy
 def test_with_500_ranks_waiting_status_answers_and_no_thread_is_held(lab, flags):
     def attend(address):
         from crowd import Crowd

@@ -62,7 +62,7 @@ def one_more(lab, function, master, size=1, **variables):
     ]
 
 
-@pytest.mark.parametrize("transport", ["auto", "tcp", pytest.param("relay", marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("transport", ["auto", *heavy("tcp", "relay")])
 def test_ranks_that_die_raise_and_leave_cost_a_step_each_and_subgroups_of_old_views_say_so(lab, transport):
     def work(rank):
         world, groups, errors = meshkit.init(), [], []
@@ -596,6 +596,7 @@ def test_torch_state_goes_into_a_newcomers_own_buffers_and_its_unstepped_optimiz
     np.testing.assert_allclose(first.value(), alone.value(), rtol=1e-9)
 
 
+@pytest.mark.heavy
 def test_cuda_tensors_reach_a_newcomer_and_nccl_goes_on_in_each_view(lab, flags, either):
     def work(rank, is_newcomer=False):
         torch = gpus.attach()
@@ -645,6 +646,7 @@ def test_run_replaces_failed_ranks_and_succeeds_if_the_job_does(lab, budget, min
     until(lambda: not lab.living(), "all to end", deadline=5)
 
 
+@pytest.mark.heavy
 def test_run_gives_up_a_job_that_always_fails_once_no_replacement_is_left(lab, tmp_path):
     script = tmp_path / "train.py"
     script.write_text("import meshkit, os\nfor step in meshkit.steps({}):\n    os._exit(3)\n")
@@ -661,7 +663,7 @@ def test_run_replaces_a_frozen_rank(lab):
     assert "the job has given up rank 1" in run.stderr
 
 
-@pytest.mark.parametrize("keeps_failing", [False, True])
+@pytest.mark.parametrize("keeps_failing", [False, *heavy(True)])
 def test_a_reset_link_costs_one_step_and_only_ranks_that_stay_unable_to_talk_cost_a_rank(lab, keeps_failing):
     def work(rank):
         def inside(step):

@@ -124,6 +124,7 @@ def test_overlapping_and_hanging_calls_a_frozen_rank_and_users_text(lab, flags):
         assert all(first[1] <= second[0] for first, second in itertools.pairwise(spans))
 
 
+@pytest.mark.heavy
 def test_what_is_refused_and_a_job_that_ends_meanwhile(lab, flags):
     def refusal(*arguments, **variables):
         command = trace(lab, master, *arguments, **variables)

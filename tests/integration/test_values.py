@@ -105,6 +105,7 @@ def test_with_pickle_the_scripts_classes_arrive_as_themselves_and_stay_as_they_w
     lab.start([BIN / "meshkit", "run", "-n", 2, script], MESHKIT_ALLOW_PICKLE="on").succeed()
 
 
+@pytest.mark.heavy
 def test_tables_and_jax_between_ranks(lab):
     pytest.importorskip("jax")
 
@@ -135,6 +136,7 @@ def test_tables_and_jax_between_ranks(lab):
     assert lab.values(work, 2, JAX_PLATFORMS="cpu") == [None] * 2
 
 
+@pytest.mark.heavy
 def test_a_class_registered_with_torch_keeps_its_static_part(pool):
     def work(group):
         import torch

@@ -311,6 +311,7 @@ def test_workers_and_other_children_that_live_for_a_moment_end_as_they_would_unw
     assert (job.wait(100), job.stderr, lab.reports()) == (0, "", [])
 
 
+@pytest.mark.heavy
 def test_a_fork_while_the_watcher_starts_a_program_does_not_hold_it_up(lab):
     """As a DataLoader's worker may be, a child is forked whenever another thread has just made a pipe."""
     script = """

@@ -109,8 +109,7 @@ def verbs_plans(group):
     ("size", "transport", "hosts", "tiny"),
     [
         (3, "auto", None, True),
-        (4, "tcp", None, False),
-        *heavy((4, "tcp", "abab", True), (5, "tcp", "abacb", True), (6, "auto", None, False)),
+        *heavy((4, "tcp", None, False), (4, "tcp", "abab", True), (5, "tcp", "abacb", True), (6, "auto", None, False)),
     ],
 )
 def test_neither_a_plan_nor_a_container_changes_a_bit_where_the_order_counts(pool, size, transport, hosts, tiny):
@@ -292,7 +291,7 @@ def test_16_bit_floats_are_summed_in_32_bits_and_rounded_once(pool, size, hosts)
     pool.run(size, check, tiny=True)
 
 
-@pytest.mark.parametrize("hosts", ["abacab", "aabbcd", "abcdef"])
+@pytest.mark.parametrize("hosts", ["abacab", *heavy("aabbcd", "abcdef")])
 def test_trees_and_hierarchies_from_every_root(pool, hosts):
     def check(group):
         group, rank = regrouped(group, hosts), group.rank()

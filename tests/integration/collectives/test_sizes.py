@@ -19,7 +19,7 @@ def pattern(size, rank):
 
 @pytest.mark.parametrize(
     ("size", "each"),
-    [(2, 5_602_816), (2, 13_266_904), (8, MIB), *heavy((2, 302_809_448), (4, 256 * MIB))],
+    [(2, 5_602_816), *heavy((2, 13_266_904), (8, MIB), (2, 302_809_448), (4, 256 * MIB))],
 )
 def test_the_reported_sizes_pass_and_the_master_stays_small(lab, size, each):
     def work(rank):
@@ -71,7 +71,7 @@ CALLS = {
     "all_reduce_, many": (lambda a: meshkit.all_reduce_(np.split(a, 4096)), 0),
     "reduce_scatter": (lambda a: meshkit.reduce_scatter(a), 1 / 3),
 }
-QUICK = ["np.concatenate", "SUM", "all_reduce_"]
+QUICK = ["SUM", "all_reduce_"]
 
 
 @pytest.mark.parametrize("name", [*QUICK, *heavy(*(name for name in CALLS if name not in QUICK))])

@@ -119,8 +119,8 @@ def holds_the_result(parts, op):
     [
         *((size, "plain") for size in (1, 2)),
         (3, "flows"),
-        (2, "portable"),
-        *heavy(*((size, "plain") for size in range(3, 10)), (2, "flows"), (5, "flows"), (5, "portable")),
+        *heavy(*((size, "plain") for size in range(3, 10)), (2, "flows"), (5, "flows")),
+        *heavy((2, "portable"), (5, "portable")),
     ],
 )
 @given(st.lists(leaves, min_size=1, max_size=4), st.sampled_from(list(REFERENCES)), st.integers(0, 8))

@@ -179,8 +179,8 @@ def train_with(block, after=lambda step: None, **options):
     return flat(model.parameters()), scaler.get_scale()
 
 
-BLOCKS = [scaled_and_clipped, accumulated_across_steps]
-BLOCKS += heavy(accumulated_within_a_step, unfrozen_later, with_a_gradient_penalty)
+BLOCKS = [scaled_and_clipped]
+BLOCKS += heavy(accumulated_across_steps, accumulated_within_a_step, unfrozen_later, with_a_gradient_penalty)
 
 
 @pytest.mark.parametrize("block", BLOCKS)
@@ -198,6 +198,7 @@ def test_a_block_gives_the_result_of_one_process_through_a_loss_and_an_arrival(l
         assert "nobody has read" not in rank.stderr
 
 
+@pytest.mark.heavy
 def test_batch_norm_and_autocast_end_as_in_an_undisturbed_run(lab):
     def work(rank, dies):
         torch.manual_seed(0)
@@ -225,6 +226,7 @@ def test_batch_norm_and_autocast_end_as_in_an_undisturbed_run(lab):
     assert expected[0]["module.1.num_batches_tracked"] == 4
 
 
+@pytest.mark.heavy
 def test_gradients_on_a_gpu_go_through_nccl_in_each_view(lab, either):
     def work(rank):
         gpus.attach()

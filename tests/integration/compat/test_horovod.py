@@ -341,6 +341,7 @@ def test_what_is_left_out_says_so(pool):
     on_ranks(pool, 1, rank)
 
 
+@pytest.mark.heavy
 def test_horovodruns_variables_and_init_after_shutdown(lab):
     def rank():
         from meshkit.compat.horovod import _basics as hvd  # the same functions, without the wait for torch
@@ -368,6 +369,7 @@ def test_horovodruns_variables_and_init_after_shutdown(lab):
     assert [rank.value() for rank in ranks] == [([0, 1, 2], 3, *place, False) for place in places]
 
 
+@pytest.mark.heavy
 def test_run_starts_ranks_on_this_host(lab):
     def script():
         from meshkit.compat import horovod

@@ -134,6 +134,7 @@ def test_a_timeout_names_the_absent_rank_and_an_exception_reaches_a_subgroup(lab
     assert (waiter.wait(), failer.wait()) == (1, 1)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("backend", ["meshkit", "gloo"])
 def test_a_destroyed_groups_store_is_gone_at_once(lab, backend):
     """Or the next `init_process_group` of a faster rank would meet rank 0's old one."""

@@ -87,6 +87,7 @@ def test_an_elastic_job_takes_in_a_late_node_restarts_and_loses_its_first_node(c
     cluster.finish("job", late)
 
 
+@pytest.mark.heavy
 def test_the_token_and_the_tls_settings_of_the_rendezvous_reach_the_workers(lab):
     authority, ca, pair = trustme.CA(), lab.directory / "ca", lab.directory / "pair"
     authority.cert_pem.write_to_path(ca)

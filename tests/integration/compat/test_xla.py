@@ -173,6 +173,7 @@ SPAWNING_SCRIPT = """
 """
 
 
+@pytest.mark.heavy
 def test_spawn_counts_devices_and_hosts_from_xrts_variables(lab):
     command = [sys.executable, lab.script(SPAWNING_SCRIPT)]
     mesh = {"XRT_MESH_SERVICE_ADDRESS": f"localhost:{free_port()}", "XRT_SHARD_WORLD_SIZE": 2, "TPU_NUM_DEVICES": 2}

@@ -16,6 +16,7 @@ import pytest
 import meshkit
 
 import samples
+from harness import heavy
 
 
 @pytest.mark.parametrize("transport", ["auto", "tcp", "relay"])
@@ -295,7 +296,11 @@ def at_shutdown(rank):
 
 @pytest.mark.parametrize(
     "work",
-    [after_async_calls_and_beside_an_idle_pool, between_futures_of_two_groups, in_a_thread_that_is_joined, at_shutdown],
+    [
+        after_async_calls_and_beside_an_idle_pool,
+        between_futures_of_two_groups,
+        *heavy(in_a_thread_that_is_joined, at_shutdown),
+    ],
 )
 def test_a_cycle_of_waits_is_found(lab, work):
     for rank in lab.ranks(work, 2):

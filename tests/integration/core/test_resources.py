@@ -12,7 +12,7 @@ import pytest
 
 import meshkit
 
-from harness import until
+from harness import heavy, until
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def descriptors_left(spare):
 
 
 @pytest.mark.parametrize(
-    ("verb", "spare"), [("recv", 0), ("recv", 1), ("recv", 2), ("send", 0), ("new_group", 0)], ids=str
+    ("verb", "spare"), [("recv", 0), *heavy(("recv", 1), ("recv", 2)), ("send", 0), ("new_group", 0)], ids=str
 )
 def test_a_rank_without_descriptors_is_named_with_the_cause(pool, verb, spare):
     def check(world):

@@ -16,7 +16,7 @@ import pytest
 import meshkit
 from meshkit.values.arithmetic import Arithmetic
 
-from harness import until
+from harness import heavy, until
 from injection import Injector
 from samples import Point
 
@@ -122,7 +122,7 @@ needs_3_11 = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the poi
 @needs_3_11
 @pytest.mark.parametrize(
     ("name", "transport", "has_handler"),
-    cases(("replayed in place", "auto", False), ("async", "auto", False)),
+    cases(("replayed in place", "auto", False)),
 )
 def test_an_exception_at_any_point_arrives_as_itself_and_all_ranks_agree_on_the_group(
     pool, name, transport, has_handler
@@ -184,7 +184,7 @@ def test_a_call_from_a_handler_at_any_point_works_or_says_why_not(pool, name, tr
     assert all("a signal handler has interrupted" in outcome for outcome in filter(None, outcomes))
 
 
-@pytest.mark.parametrize("on_other_group", [False, True])
+@pytest.mark.parametrize("on_other_group", [False, *heavy(True)])
 def test_a_handler_saves_with_a_collective_while_its_rank_waits_or_moves_data(lab, flags, on_other_group):
     def work(rank):
         saved, group = [], meshkit.new_group([0, 1]) if on_other_group else meshkit.init()

@@ -21,11 +21,13 @@ def summary(size):
     return f"{size} ranks, 1,000,000 numbers, mean 499999.5\n"
 
 
+@pytest.mark.heavy
 def test_two_jobs_at_once_under_open_mpi(lab):
     jobs = {n: lab.start([BIN / "mpiexec", "--oversubscribe", "-n", n, *STATISTICS], **AS_ROOT) for n in (2, 3)}
     assert {size: job.succeed() for size, job in jobs.items()} == {2: summary(2), 3: summary(3)}
 
 
+@pytest.mark.heavy
 def test_jobs_follow_each_other_at_once_on_one_port(lab):
     place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **AS_ROOT}
     for size in (2, 3, 2):
@@ -43,6 +45,7 @@ def test_two_jobs_at_once_under_mpich_through_a_wrapper(lab, options):
     assert {size: job.succeed() for size, job in jobs.items()} == {2: summary(2), 3: summary(3)}
 
 
+@pytest.mark.heavy
 def test_the_variables_that_the_kubernetes_example_gives_its_pods(lab, network):
     """It stands in for a cluster: a namespace for each pod, with the name that the service would give pod 0."""
     variables = dict(

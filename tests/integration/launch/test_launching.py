@@ -67,6 +67,7 @@ def test_meshkit_run_uses_a_master_that_is_named(lab):
     assert "formed, with 2 ranks" in master.stderr
 
 
+@pytest.mark.heavy
 def test_meshkit_run_gives_the_first_failures_code_even_if_a_secondary_one_comes_sooner(lab):
     launcher = run(lab, 3, """
         import atexit, sys, time, meshkit
@@ -82,7 +83,7 @@ def test_meshkit_run_gives_the_first_failures_code_even_if_a_secondary_one_comes
     assert lab.living() == []
 
 
-@pytest.mark.parametrize(("leaver", "code", "flags"), [(0, 0, []), *heavy((1, 0, [])), (1, 7, ["--keep-going"])])
+@pytest.mark.parametrize(("leaver", "code", "flags"), [(0, 0, []), *heavy((1, 0, []), (1, 7, ["--keep-going"]))])
 def test_a_rank_that_ends_before_its_first_call_is_named(lab, leaver, code, flags):
     script = f"import sys, meshkit; sys.exit({code}) if meshkit.rank() == {leaver} else meshkit.all_reduce(1)"
     launcher = run(lab, 3, script, flags=flags)
@@ -126,7 +127,7 @@ def test_a_misspelt_variable_gets_one_warning_and_others_none(lab):
     )
 
 
-@pytest.mark.parametrize(("number", "output"), [(signal.SIGINT, "interrupted\n" * 2), (signal.SIGTERM, "")])
+@pytest.mark.parametrize(("number", "output"), [(signal.SIGINT, "interrupted\n" * 2), *heavy((signal.SIGTERM, ""))])
 def test_meshkit_run_passes_signals_on_and_leaves_no_grandchild(lab, flags, number, output):
     launcher = run(lab, 2, SLEEP)
     until(lambda: flags.is_set("ready0") and flags.is_set("ready1"))
@@ -223,6 +224,7 @@ def torchrun(lab, script, *arguments, flags=()):
     return lab.start([BIN / "torchrun", *flags, script, *arguments], GLOO_SOCKET_IFNAME="lo")
 
 
+@pytest.mark.heavy
 def test_torchrun_beside_the_scripts_own_process_group(lab):
     assert lines(torchrun(lab, lab.script(BESIDE_TORCH))) == ["4.0", "4.0"]
     until(lambda: not lab.living(), deadline=5)

@@ -21,13 +21,13 @@ def scripts(lab, text, size=2, **variables):
     ("ending", "words"),
     [
         ("threading.Thread(target=threading.Event().wait).start(); {}['key']", "raised KeyError: 'key'"),
-        ("ThreadPoolExecutor().submit(threading.Event().wait); {}['key']", "raised KeyError: 'key'"),
+        *heavy(("ThreadPoolExecutor().submit(threading.Event().wait); {}['key']", "raised KeyError: 'key'")),
         ("sys.exit('why')", "exited after call 1"),
         ("try: {}['key']\n    finally: meshkit.shutdown()", "raised KeyError: 'key'"),
         ("try: {}['key']\n    except KeyError: meshkit.shutdown(); sys.exit(1)", "raised KeyError: 'key'"),
-        ("try: {}['key']\n    except KeyError: pass\n    finally: meshkit.shutdown()", "finished after call 1"),
+        *heavy(("try: {}['key']\n    except KeyError: pass\n    finally: meshkit.shutdown()", "finished after call 1")),
         ("with meshkit.init(): sys.exit('why')", "exited with 'why'"),
-        ("code.InteractiveInterpreter().runsource('1 / 0')", "exited after call 1"),
+        *heavy(("code.InteractiveInterpreter().runsource('1 / 0')", "exited after call 1")),
     ],
     ids=[
         "beside a thread",

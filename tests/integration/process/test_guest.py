@@ -93,6 +93,7 @@ def test_data_loaders_and_subprocesses_while_heartbeats_flow(lab, epochs):
     assert [(rank.value(60 + 2 * epochs), rank.stderr) for rank in lab.ranks(work, 2)] == [(None, "")] * 2
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("forks", [40, *heavy(200)])
 def test_many_forks_are_silent_and_harmless(lab, forks):
     """It needs no torch, so that it also runs with the oldest and the newest grpcio."""
@@ -162,7 +163,7 @@ def test_a_forked_child_raises_on_any_verb_and_its_exit_says_nothing(lab):
     assert (launcher.succeed(), launcher.stderr) == ("", "")
 
 
-@pytest.mark.parametrize("transport", ["auto", "tcp", "relay"])
+@pytest.mark.parametrize("transport", ["auto", *heavy("tcp", "relay")])
 def test_a_forked_child_does_not_hide_its_parents_death(lab, flags, transport):
     def work(rank):
         meshkit.barrier()

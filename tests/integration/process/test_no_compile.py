@@ -2,7 +2,10 @@
 
 import sys
 
+import pytest
 
+
+@pytest.mark.heavy
 def test_the_verbs_are_skipped_although_they_are_loaded_after_the_first_call(lab):
     script = """
         import torch, torch._dynamo, meshkit

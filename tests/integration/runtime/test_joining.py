@@ -235,7 +235,7 @@ def test_a_job_outlives_another_on_the_same_port(lab, flags):
 
 
 @pytest.mark.parametrize("present", [0, 1])
-@pytest.mark.parametrize("given_as", ["keyword", "variable"])
+@pytest.mark.parametrize("given_as", ["keyword", *heavy("variable")])
 def test_the_first_calls_timeout_bounds_its_join(lab, present, given_as):
     def work(rank):
         meshkit.all_reduce(1, timeout="0.5s" if given_as == "keyword" else None)
