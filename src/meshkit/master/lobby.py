@@ -138,10 +138,9 @@ class Lobby:
         """Takes a rendezvous through the steps of joining, as far as its ranks and the holder of its name allow."""
         running = self._names.open_to(rendezvous.first.hello)
         if running and running.elastic and not running.elastic.completion and rendezvous.may_be_newcomers:
+            # They got here before the job did, and come again as newcomers.
             for connection in self._disband(rendezvous):
-                self._effects.append(
-                    CloseStream(connection)
-                )  # they got here before the job did, and come again as newcomers
+                self._effects.append(CloseStream(connection))
             return
         if not rendezvous.full:
             return
