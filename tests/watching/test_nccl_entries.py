@@ -159,6 +159,7 @@ class Job:
         self.c10d = types.SimpleNamespace(GroupMember=types.SimpleNamespace())
         torch = types.SimpleNamespace(_C=types.SimpleNamespace(_distributed_c10d=self.native))
         monkeypatch.setitem(sys.modules, "torch", torch)
+        monkeypatch.delitem(sys.modules, "torch._dynamo", raising=False)  # an earlier test may have loaded the real one
         monkeypatch.setitem(sys.modules, "torch.distributed.distributed_c10d", self.c10d)
         self.ranks = [Rank(self, rank) for rank in range(size)]
         self.start_master()
