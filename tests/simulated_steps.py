@@ -92,7 +92,7 @@ class Rank(simulation.Rank):
 
     def _script(self):
         world, membership = self.world, self.membership
-        self.group, membership.has_looped, progress = Group(self, View.of(membership.view)), True, None
+        self.group, progress = Group(self, View.of(membership.view)), None
         # Only rank 0's script reads the checkpoint.
         is_founder = self.formed.slot.rank == 0
         self.state, start = [] if is_founder else None, 0
@@ -100,6 +100,7 @@ class Rank(simulation.Rank):
             size, rank = self.group.topology.size, self.group.topology.rank
             own_start = start if (rank == 0 if progress else is_founder) else None
             progress = StepProgress(world.arguments._replace(total=total), own_start, self.host, rank, size, progress)
+            membership.loops += 1
             if (yield from self._loop(progress)) == "left":
                 return
             start = total

@@ -10,6 +10,7 @@ import pytest
 
 from meshkit import ConfigError
 from meshkit.elastic import tries
+from meshkit.elastic.step import Step
 
 torch = pytest.importorskip("torch")
 
@@ -22,9 +23,8 @@ def no_try_is_left(monkeypatch):
 
 
 def at(number, rank=0, size=1):
-    return types.SimpleNamespace(
-        number=number, _try=tries.Try(tries.Sharding(rank, size, range(1, size + 1), lambda: False))
-    )
+    sharding = tries.Sharding(rank, size, range(1, size + 1), lambda: False)
+    return Step(types.SimpleNamespace(sharding=sharding, note_dataset=lambda parts: None), number, False)
 
 
 def whole(loader, number, size):

@@ -416,3 +416,28 @@ def test_the_report_names_the_exception_that_began_the_end(lab):
     last = lab.start([BIN / "meshkit", "status", "--last"])
     last.wait()
     assert "ZeroDivisionError: the true cause" in last.stdout.split("  rank 0")[0]
+
+
+@pytest.mark.parametrize("fault", ["killed", *heavy("raises in the block", "raises after a commit", "shrink")])
+def test_the_report_blames_the_rank_for_whose_failure_the_launcher_has_stopped_the_others(lab, fault):
+    body = """
+        fault, is_victim = os.environ["FAULT"], meshkit.rank() == 1
+        if fault == "shrink":
+            meshkit.barrier()
+            is_victim and os.kill(os.getpid(), signal.SIGKILL)
+            meshkit.shrink()
+            time.sleep(100)
+        for step in meshkit.steps({}):
+            is_due = is_victim and step.number == 2
+            with step:
+                time.sleep(0.05)
+                is_due and fault == "killed" and os.kill(os.getpid(), signal.SIGKILL)
+                is_due and fault == "raises in the block" and 1 / 0
+            is_due and 1 / 0
+    """
+    assert run(lab, body, FAULT=fault).wait() != 0
+    until(lambda: not lab.living(), "all to end")
+    (report,) = lab.reports()
+    cause = report["first_cause"]
+    assert cause["ranks"] == [1] and cause["text"].startswith("rank 1 ") and "The other ranks went on" in cause["text"]
+    assert ("ZeroDivisionError" in cause["text"]) == fault.startswith("raises")

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--respawn",
         type=typed(settings.integer(0, settings.MAX_WORLD_SIZE)),
         metavar="N",
-        help="replace ranks that fail, N in all, for steps() to take in. Succeeds if the job finishes",
+        help="replace up to N ranks that fail in the first loop of steps(). Succeeds if the job finishes",
     )
     add_script(parser)
 

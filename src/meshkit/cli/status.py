@@ -109,7 +109,7 @@ def _show_last(settings: Settings, arguments: argparse.Namespace) -> str:
 
 
 def _show_job(job: pb.JobStatus) -> str:
-    size = f", {job.world_size} ranks" if job.world_size else ""
+    size = f", {job.world_size} rank{'s' if job.world_size > 1 else ''}" if job.world_size else ""
     owner = f", owned by {job.owner}" if job.owner else ""
     lines = [printable(f"job '{job.job}', {job.stage}{size}{owner}"), *map(printable_lines, job.conclusions)]
     rows = _rows_of(job)

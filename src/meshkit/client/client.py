@@ -427,7 +427,8 @@ class Client:
             error = interrupt
             raise
         finally:
-            self._begin_leaving(MeshError(_SHUT_DOWN), error, how)
+            reason = _SHUT_DOWN if error is None else f"{_SHUT_DOWN}, because this rank {describe_ending(error)}"
+            self._begin_leaving(MeshError(reason), error, how)
             for work in queues:
                 work.stop(wait=True)
             self._loop.join(_LEAVE_TIMEOUT)

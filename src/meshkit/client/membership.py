@@ -50,9 +50,9 @@ class Membership:
         self.lease: Lease | None = None
         # The number of spares that wait to be admitted.
         self.spares = 0
-        # The script's thread writes the next six. steps() has run at some time; it runs now; and a loss now would
-        # only make it repeat a step.
-        self.has_looped = False
+        # The script's thread writes the next six. How many loops of steps() have begun; whether one runs now; and
+        # whether a loss now would only make it repeat a step.
+        self.loops = 0
         self.is_looping = False
         self.is_in_step = False
         self.first_loop = pb.Loop()
@@ -61,6 +61,10 @@ class Membership:
         self.next_step = 0
         self._own_departures: collections.deque[pb.Departure] = collections.deque(maxlen=64)
         self._actions = actions
+
+    @property
+    def has_looped(self) -> bool:
+        return self.loops > 0
 
     @property
     def living(self) -> list[int]:
@@ -183,6 +187,7 @@ class Membership:
         counts = dict(itertools.islice(self.with_closed_groups(completed).items(), MOST_SEQUENCES))
         goodbye = pb.Departure(rank=self.rank, group=WHOLE_JOB, blamed=[self.rank], completed=counts, cause=how)
         goodbye.next_step = self.next_step
+        goodbye.loops = self.loops
         if error is not None:
             goodbye.kind, goodbye.cause = pb.Departure.FAILED, describe_ending(error)
         return goodbye

@@ -1,8 +1,8 @@
 """Notices ranks that have drifted apart, as when a script depends on something that is not in the state.
 
-Now and then a vote carries each rank's `Fingerprint`, of its state and of the batches that it has given to `share()`.
-Unlike processors may round differently, so floats are compared with a tolerance. Modules' buffers and the numbers in
-lists are left out, since each rank may keep its own statistics.
+Now and then a vote carries each rank's `Fingerprint`, of its state, of the batches that it has given to `share()`, and
+of its loaders' datasets. Unlike processors may round differently, so floats are compared with a tolerance. Modules'
+buffers and the numbers in lists are left out, since each rank may keep its own statistics.
 """
 
 from __future__ import annotations
@@ -57,6 +57,8 @@ class Fingerprint(NamedTuple):
     batches: list[list[Any]]
     # Whether the try before, at the same step, had other batches.
     differs_from_last_try: bool
+    # For each dataset that a loader has read from, a sample.
+    datasets: list[list[Any]]
 
 
 def is_due(commits: int) -> bool:
@@ -83,6 +85,11 @@ class DriftCheck:
         self._buffers = [each for _, each in ordered]
         self._numbers = dict(_numbers_in(state, "", _DEPTH))
         self._snapshot = snapshot
+        self._datasets: list[list[Any]] = []
+
+    def note_dataset(self, parts: Sequence[Any]) -> None:
+        """Adds a sample of a dataset, which is given as its arrays, tensors, lists and numbers."""
+        self._datasets.append([each for part in parts for each in _sample(part, _DEPTH)])
 
     def fingerprint(self, batches: Sequence[BatchSample], before: Sequence[BatchSample]) -> tuple[Any, ...]:
         """Returns this rank's `Fingerprint` as a plain tuple. `before` are the batches of the last try at this step."""
@@ -91,12 +98,13 @@ class DriftCheck:
         differs_from_last_try = any(
             new[0] == old[0] and not _are_alike(new, old) for new, old in zip(now, map(_as_list, before), strict=False)
         )
-        return tuple(Fingerprint(self._sums, self._numbers, now, differs_from_last_try))
+        return tuple(Fingerprint(self._sums, self._numbers, now, differs_from_last_try, self._datasets))
 
     def compare(self, step: int, everyones: Sequence[Sequence[Any]]) -> None:
         """Raises on every rank if some rank's fingerprint differs from the first's."""
         fingerprints = list(itertools.starmap(Fingerprint, everyones))
         _compare_batches(step, fingerprints)
+        _compare_datasets(step, fingerprints)
         self._compare_buffers([each.sums for each in fingerprints])
         _compare_numbers([each.numbers for each in fingerprints])
 
@@ -128,15 +136,30 @@ def _compare_batches(step: int, fingerprints: list[Fingerprint]) -> None:
             f"the first time, so samples would be lost. {_BATCH_HINT}",
             ranks,
         )
-    batches = [each.batches for each in fingerprints]
-    if len(set(map(len, batches))) > 1:  # nothing tells which belong together
-        return
-    if ranks := [rank for rank, own in enumerate(batches) if not all(map(_are_alike, own, batches[0]))]:
+    if ranks := _unlike_the_first([each.batches for each in fingerprints]):
         raise MismatchError(
             f"in step {step}, share() has got another batch on {name_ranks(ranks)} than on rank 0, so the parts would "
             f"not make up one batch. {_BATCH_HINT}",
             ranks,
         )
+
+
+def _compare_datasets(step: int, fingerprints: list[Fingerprint]) -> None:
+    """Raises if a loader has another dataset than on rank 0."""
+    if ranks := _unlike_the_first([each.datasets for each in fingerprints]):
+        raise MismatchError(
+            f"in step {step}, StepLoader has another dataset on {name_ranks(ranks)} than on rank 0, so the parts would "
+            "not make up one batch. Give every rank the whole dataset, seed whatever generates or splits it, such as "
+            "random_split, and see that all ranks are in the same fold or trial",
+            ranks,
+        )
+
+
+def _unlike_the_first(samples: list[list[list[Any]]]) -> list[int]:
+    """Takes each rank's list of samples, and returns the ranks that have one which differs from rank 0's."""
+    if len(set(map(len, samples))) > 1:  # nothing tells which belong together
+        return []
+    return [rank for rank, own in enumerate(samples) if not all(map(_are_alike, own, samples[0]))]
 
 
 def _compare_numbers(numbers: list[dict[str, float]]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
@@ -118,6 +118,11 @@ class Step:
 def try_of(step: object) -> Try | None:
     """Returns a step's latest try, or None for anything that is no step."""
     return getattr(step, "_try", None)
+
+
+def note_dataset(step: Step, parts: Sequence[Any]) -> None:
+    """Says which dataset a step reads, by the arrays, tensors, lists and numbers that must be alike on all ranks."""
+    step._loop.note_dataset(parts)
 
 
 def is_on_newcomer(step: Step) -> bool:

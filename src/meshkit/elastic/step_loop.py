@@ -87,8 +87,8 @@ class StepLoop:
         self._batches: tuple[drift.BatchSample, ...] = ()
         self._batches_before: tuple[drift.BatchSample, ...] = ()
         if not membership.has_looped:
-            membership.has_looped = True
             membership.first_loop = pb.Loop(total=total, max_size=arguments.max_size)
+        membership.loops += 1
         if self.client:
             self.client.begin_steps()
             self._note_members()
@@ -184,6 +184,11 @@ class StepLoop:
         """Keeps a sample of a batch that was given to `share()`, to compare it with the other ranks'."""
         if self.client:
             self._batches += (drift.batch_of(whole),)
+
+    def note_dataset(self, parts: Sequence[Any]) -> None:
+        """Has a loader's dataset compared with the other ranks', if a check is due in this step."""
+        if self._drift_check:
+            self._drift_check.note_dataset(parts)
 
     def recover_or_leave(self, error: BaseException) -> PeerLostError | None:
         """Returns an exception from a try as a failure that the job can recover from.

@@ -5,7 +5,7 @@ They import nothing else of the core, and `make lint` checks that. It is no part
 
 from meshkit.core.unread import accept_losses
 from meshkit.elastic.iterator import steps_with_own_numbers
-from meshkit.elastic.step import Step, is_on_newcomer, try_of
+from meshkit.elastic.step import Step, is_on_newcomer, note_dataset, try_of
 from meshkit.elastic.tries import Weight, current_try, latest_try, part_of
 from meshkit.group import planned_all_reduce
 from meshkit.internal.calls import (
@@ -87,6 +87,7 @@ __all__ = [
     "look_past",
     "map_leaves",
     "no_compile",
+    "note_dataset",
     "open_agent",
     "open_store",
     "outer_launch",

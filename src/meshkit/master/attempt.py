@@ -231,7 +231,7 @@ class Attempt(RunningJob):
                 self._on_port_report(message.port_report, now)
             case "departure":
                 if self.elastic and (message.departure.rank, message.departure.group) == (member.rank, WHOLE_JOB):
-                    self.elastic.on_goodbye(member, message.departure)
+                    self.elastic.on_goodbye(member, message.departure, now)
                 self._on_departure(message.departure, now)
             case "last_will":
                 self._store_will(member, message.last_will)
@@ -401,6 +401,7 @@ class Attempt(RunningJob):
             if departure.kind != pb.Departure.FINISHED:
                 event = "rank_lost" if departure.kind in LOSSES else "rank_failed"
                 self.effects.append(LogEvent(event, self.job, wording.describe_departure(departure, self.members)))
+                self.note_loss(member, departure, item.at)
         for stall in self.stalls.values():
             if blocks(departure, stall.wait):
                 stall.cause = earliest([stall.cause, item])

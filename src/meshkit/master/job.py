@@ -12,6 +12,7 @@ from meshkit.master.effects import Effect, LogEvent, PortState, SendMessage
 from meshkit.master.member import RECONNECT_GRACE, RETIRED, Member
 from meshkit.master.surveys import Survey, Surveys
 from meshkit.master.wording import describe_departure, describe_member
+from meshkit.text import printable
 from meshkit.v1 import master_pb2 as pb
 from meshkit.watching.analysis.stragglers import WaitingAccount
 
@@ -20,6 +21,8 @@ MOST_HANGS = 4
 _HEAD_START = 0.1
 # The seconds for which a running rank's answer to a survey counts as current.
 _ANSWER_LIFETIME = 0.5
+# A launcher that stops a job because a rank has failed does so within this many seconds.
+_LAUNCHERS_GRACE = 10.0
 _ids = itertools.count(1)
 
 
@@ -57,6 +60,8 @@ class RunningJob(abc.ABC):
         self.surveys = Surveys(self.members, self.send)
         self.id = next(_ids)
         self.account = WaitingAccount()
+        # The time and the explanation of a rank's failure that no newcomer has made up for.
+        self._recent_loss: tuple[float, Hang] | None = None
 
     @abc.abstractmethod
     def register(self, member: Member, now: float) -> None:
@@ -86,6 +91,11 @@ class RunningJob(abc.ABC):
     def listed(self) -> list[Member]:
         """The members, less those that an elastic job has left behind."""
         return [member for member in self.members if member is not RETIRED]
+
+    @property
+    def in_view(self) -> list[Member]:
+        """The members that the job has not gone on without."""
+        return self.members
 
     @property
     def owner(self) -> str:
@@ -138,6 +148,21 @@ class RunningJob(abc.ABC):
         if gone := min(self.vanished(now), key=lambda member: member.dropped_at, default=None):
             candidates.append(TimedDeparture(gone.dropped_at, gone.loss(self.liveness).of(gone.rank)))
         return min(candidates, key=_adjusted_time, default=None)
+
+    def note_loss(self, member: Member, departure: pb.Departure, at: float) -> None:
+        """Remembers a rank's failure beyond the next view. Of several in quick succession, the first counts."""
+        if self._recent_loss is None or at > self._recent_loss[0] + _LAUNCHERS_GRACE:
+            text = f"rank {member.rank} ({member.process}) {printable(departure.cause)}"
+            self._recent_loss = at, Hang(text, [member.rank])
+
+    def forget_loss(self) -> None:
+        self._recent_loss = None
+
+    def loss_shortly_before(self, time: float) -> Hang | None:
+        """Returns the failure for which a launcher may have stopped the job at that time."""
+        if self._recent_loss and 0 < time - self._recent_loss[0] <= _LAUNCHERS_GRACE:
+            return self._recent_loss[1]
+        return None
 
     def describe(self, member: Member) -> str:
         """Says where a rank is, or what has become of it."""

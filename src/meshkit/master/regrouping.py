@@ -74,9 +74,12 @@ class ElasticState:
         elif departure.group == WHOLE_JOB and not self.completion:
             self.completion = Completion.of(attempt, now)
 
-    def on_goodbye(self, member: Member, departure: pb.Departure) -> None:
+    def on_goodbye(self, member: Member, departure: pb.Departure, now: float) -> None:
         """Notes a script that has ended with an exception, also one that had left the loop before."""
-        if departure.kind == pb.Departure.FAILED and len(self._raised) < _CHANGES_SHOWN:
+        if departure.kind != pb.Departure.FAILED:
+            return
+        self._attempt.note_loss(member, departure, now)
+        if len(self._raised) < _CHANGES_SHOWN:
             self._raised.append((member, departure))
 
     def root_cause(self) -> Hang | None:
@@ -174,7 +177,9 @@ class ElasticState:
         step, tasks = self._furthest_position(requests)
         self._held_at = step
         # A rank that was lost or has left the loop may explain a mismatch. If it is a bug, it will come again.
-        if not stall.others():
+        if stall.others():
+            view.mismatch = self._describe_skipped_loop(stall)
+        else:
             view.mismatch = next((request.mismatch for request in requests if request.mismatch), "")
         newcomers = self._choose_newcomers(stall, step, bool(view.mismatch), now)
         if newcomers is None:
@@ -193,6 +198,23 @@ class ElasticState:
                 (member, departure) for member, departure in self._raised if departure.next_step >= view.step
             ]
         return True
+
+    def _describe_skipped_loop(self, stall: Stall) -> str:
+        """Returns the error for a script that has ended after fewer loops than the others', or "" if none has.
+
+        Loops pair by their order. So if that rank has skipped one, its later trainings were mixed with other ones.
+        """
+        begun = max(request.loop for request in _requests(stall)) + 1
+        for rank in stall.others():
+            member = self._attempt.members[rank]
+            goodbye = member.departure
+            if goodbye and goodbye.kind == pb.Departure.FINISHED and 0 < goodbye.loops < begun:
+                return (
+                    f"rank {rank} ({member.process}) has ended its script after loop {goodbye.loops} of steps(), and "
+                    f"others have begun loop {begun}. If it has skipped a loop, the results since then mix different "
+                    "trainings. Every rank must run the same loops: look for a `continue` or an `if` around steps()"
+                )
+        return ""
 
     def _furthest_position(self, requests: list[pb.Regrouping]) -> tuple[int | None, int]:
         """Returns the furthest step that a member has reached, and the tasks finished since.
@@ -240,6 +262,7 @@ class ElasticState:
         for member, peer_info in zip(newcomers, view.newcomers, strict=True):
             member.rank, member.peer_info = peer_info.rank, peer_info
             attempt.register(member, now)
+            attempt.forget_loss()
         self._note_change(view, dropped, newcomers)
         self._tell_of_spares()
         for member in newcomers:

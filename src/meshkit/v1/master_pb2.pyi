@@ -537,7 +537,7 @@ class StallReport(_message.Message):
     def __init__(self, text: _Optional[str] = ..., missing: _Optional[_Iterable[int]] = ..., final: bool = ..., sequence: _Optional[int] = ..., is_explained: bool = ...) -> None: ...
 
 class Departure(_message.Message):
-    __slots__ = ("rank", "group", "completed", "kind", "blamed", "cause", "secondary", "next_step", "moves_on")
+    __slots__ = ("rank", "group", "completed", "kind", "blamed", "cause", "secondary", "next_step", "moves_on", "loops")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         FINISHED: _ClassVar[Departure.Kind]
@@ -572,6 +572,7 @@ class Departure(_message.Message):
     SECONDARY_FIELD_NUMBER: _ClassVar[int]
     NEXT_STEP_FIELD_NUMBER: _ClassVar[int]
     MOVES_ON_FIELD_NUMBER: _ClassVar[int]
+    LOOPS_FIELD_NUMBER: _ClassVar[int]
     rank: int
     group: int
     completed: _containers.ScalarMap[int, int]
@@ -581,7 +582,8 @@ class Departure(_message.Message):
     secondary: bool
     next_step: int
     moves_on: bool
-    def __init__(self, rank: _Optional[int] = ..., group: _Optional[int] = ..., completed: _Optional[_Mapping[int, int]] = ..., kind: _Optional[_Union[Departure.Kind, str]] = ..., blamed: _Optional[_Iterable[int]] = ..., cause: _Optional[str] = ..., secondary: bool = ..., next_step: _Optional[int] = ..., moves_on: bool = ...) -> None: ...
+    loops: int
+    def __init__(self, rank: _Optional[int] = ..., group: _Optional[int] = ..., completed: _Optional[_Mapping[int, int]] = ..., kind: _Optional[_Union[Departure.Kind, str]] = ..., blamed: _Optional[_Iterable[int]] = ..., cause: _Optional[str] = ..., secondary: bool = ..., next_step: _Optional[int] = ..., moves_on: bool = ..., loops: _Optional[int] = ...) -> None: ...
 
 class NextView(_message.Message):
     __slots__ = ("group", "survivors", "lost", "id", "number", "term", "next_member_id", "earlier", "ended", "is_contested", "is_elastic", "newcomers", "step", "retries", "mismatch", "peers", "tasks")

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
 from meshkit import internal
 from meshkit.compat.torch.batches import Batches, Request
@@ -52,6 +53,7 @@ class StepLoader:
         if not len(self):
             raise ConfigError(f"the dataset's {len(dataset)} samples make no batch of {batch_size}: add samples")
         self._origin = f"StepLoader({len(dataset)} samples, {shuffle=}, {seed=}, {drop_last=})"
+        self._contents = _contents_of(dataset)
         # The workers outlive a loss, after which they only start at another position.
         options["persistent_workers"] = options.get("num_workers", 0) > 0
         batches: Any = Batches(dataset, collate_fn or default_collate, seed)
@@ -91,6 +93,7 @@ class StepLoader:
         if now is not internal.latest_try():
             raise ConfigError(f"{step!r} is over, and the ranks may have changed since: pass the loop's present step")
         now.share(self._sampler.length_of(step.number), self._origin)
+        internal.note_dataset(step, self._contents)
         position = (step.number, now.sharding.rank, now.sharding.size)
         is_next = position == self._next
         self._next = None  # a read that raises leaves the position unknown
@@ -134,6 +137,19 @@ class _StepSampler:
             shuffler = np.random.RandomState(np.random.PCG64([self._seed, epoch]))
             self._shuffled = epoch, shuffler.permutation(self.samples)
         return self._shuffled[1]
+
+
+def _contents_of(dataset: Any) -> list[Any]:
+    """Returns what shows of a dataset without a read, since a read may augment the sample differently on each rank."""
+    if isinstance(dataset, Subset):
+        # Two folds may differ in one index, which a sample of them would miss.
+        indices = np.array(list(map(int, dataset.indices)), "<i8")
+        return [zlib.crc32(indices.data), *_contents_of(dataset.dataset)]
+    if isinstance(dataset, ConcatDataset):
+        return [part for each in dataset.datasets for part in _contents_of(each)]
+    if isinstance(dataset, TensorDataset):
+        return list(dataset.tensors)
+    return [dataset] if type(dataset) in (list, tuple, range, np.ndarray, torch.Tensor) else []
 
 
 def _unchanged(batch: Any) -> Any:

@@ -28,6 +28,10 @@ _ALL_VANISHED = (
     "all ranks ended without a word, and rank {} ({}) was the first. Either the job was stopped, or that rank was "
     "killed or crashed, and its launcher then stopped the others"
 )
+_STOPPED_AFTER_A_LOSS = (
+    "{}. The other ranks went on, and then all ended without a word, as when their launcher stops them for that. "
+    "`meshkit run` lets them go on with --respawn or --keep-going"
+)
 
 
 @dataclasses.dataclass
@@ -99,6 +103,9 @@ class Postmortems:
         first = job.first_failure(now)
         is_silent = first is None or first.departure.kind in (pb.Departure.LOST, pb.Departure.DIED)
         failed_at = first.at if first else now
+        have_all_vanished = all(_vanished_by(member, failed_at + _TOGETHER) for member in job.in_view)
+        if have_all_vanished and (loss := job.loss_shortly_before(failed_at)):
+            return _STOPPED_AFTER_A_LOSS.format(loss.text), loss.awaited
         if is_silent and self._sigterm_at > -math.inf and failed_at > self._sigterm_at - _TOGETHER:
             return ("the job was sent SIGTERM while ranks were waiting", snapshot.awaited) if snapshot.waits else None
         if first is None:
@@ -111,7 +118,6 @@ class Postmortems:
             return text, at_fault
         earliest = job.members[next(iter(first.departure.blamed), first.departure.rank)]
         has_ended = [member.departure or _vanished_by(member, first.at + _TOGETHER) for member in job.listed]
-        have_all_vanished = all(_vanished_by(member, first.at + _TOGETHER) for member in job.listed)
         # Among ranks that are stopped together it is chance who goes first, so the hang says more.
         if snapshot.hangs and earliest.rank not in snapshot.awaited and all(has_ended):
             who = "" if have_all_vanished else f". Rank {earliest.rank} ({earliest.process}) ended without a word"
@@ -122,7 +128,9 @@ class Postmortems:
 
 
 def _vanished_by(member: Member, time: float) -> bool:
-    return member.has_registered and member.connection is None and not member.departure and member.dropped_at <= time
+    """Returns whether a rank had ended without a word by then. Under steps() its closed port makes a departure."""
+    is_silent = not member.departure or (member.has_ended and member.departure.kind == pb.Departure.DIED)
+    return member.has_registered and member.connection is None and is_silent and member.dropped_at <= time
 
 
 def _report(
