@@ -10,6 +10,7 @@ import math
 from collections.abc import Hashable, Iterable
 from typing import TypeVar
 
+from meshkit.errors import MeshError
 from meshkit.process.interrupts import reraise_interrupt
 
 Key = TypeVar("Key", bound=Hashable)
@@ -36,6 +37,8 @@ def describe_exception(error: BaseException) -> str:
     except Exception as failure:
         reraise_interrupt(failure)
         message = ""
+    if isinstance(error, MeshError):  # the line breaks in these are meshkit's own, and no text to be shown
+        message = " ".join(map(str.strip, message.split("\n")))
     return printable(f"{type(error).__name__}: {message}" if message else type(error).__name__)
 
 

@@ -441,3 +441,19 @@ def test_the_report_blames_the_rank_for_whose_failure_the_launcher_has_stopped_t
     cause = report["first_cause"]
     assert cause["ranks"] == [1] and cause["text"].startswith("rank 1 ") and "The other ranks went on" in cause["text"]
     assert ("ZeroDivisionError" in cause["text"]) == fault.startswith("raises")
+
+
+def test_the_report_blames_a_killed_rank_for_the_errors_of_calls_outside_the_block(lab):
+    def work(rank):
+        for step in meshkit.steps({}, total=3):
+            with step:
+                pass
+            rank == 1 and die()
+            meshkit.barrier()
+
+    for rank in lab.ranks(work, 3):
+        assert rank.wait() != 0
+    until(lambda: not lab.living(), "all to end")
+    (report,) = lab.reports()
+    assert (report["first_cause"]["ranks"], report["first_cause"]["text"][:7]) == ([1], "rank 1 ")
+    assert "holds the GIL" not in str(report["conclusions"])

@@ -74,6 +74,7 @@ UNLIKE = {
     "leave one out": lambda rank: Subset(Augmented(), [index for index in range(40) if index != 21 + rank]),
     "split": lambda rank: random_split(Augmented(), [30, 10], torch.Generator().manual_seed(rank))[0],
     "joined": lambda rank: ConcatDataset([Augmented(), Subset(noise(rank), torch.arange(20))]),
+    "dicts": lambda rank: [{"x": row, "label": 1} for row in noise(rank)],
     "array": lambda rank: noise(rank).numpy(),
     "files": lambda rank: sorted((f"/data/{index}.jpg" for index in range(40)), reverse=bool(rank)),
 }
@@ -84,22 +85,38 @@ ALIKE = {
 }
 
 
-def test_loaders_whose_datasets_differ_raise_before_the_first_commit(lab):
-    def commits(dataset):
-        loader, committed = StepLoader(dataset, 4), 0
-        try:
-            for step in meshkit.steps({}, total=2):
-                with step:
-                    loader[step]
-                committed += step.committed
-        except meshkit.MismatchError as error:
-            return committed, "StepLoader has another dataset on rank 1" in str(error)
-        finally:
-            meshkit.shutdown()
-        return committed, False
+def commits(dataset):
+    """Returns how many of two steps commit, and whether the datasets are then found to differ."""
+    loader, committed = StepLoader(dataset, 4), 0
+    try:
+        for step in meshkit.steps({}, total=2):
+            with step:
+                loader[step]
+            committed += step.committed
+    except meshkit.MismatchError as error:
+        return committed, "StepLoader has another dataset on rank 1" in str(error)
+    finally:
+        meshkit.shutdown()
+    return committed, False
 
+
+def test_loaders_whose_datasets_differ_raise_before_the_first_commit(lab):
     def work(rank):
         assert torch.utils  # so that the rank is forked with that imported
         return {name: commits(make(rank)) for name, make in (UNLIKE | ALIKE).items()}
 
     assert lab.values(work, 2) == [dict.fromkeys(UNLIKE, (0, True)) | dict.fromkeys(ALIKE, (2, False))] * 2
+
+
+@pytest.mark.heavy
+def test_hugging_face_datasets_are_compared_by_their_rows_before_any_transform(lab):
+    def work(rank):
+        import datasets
+
+        table = datasets.Dataset.from_dict({"ids": [[index, 0] for index in range(40)], "text": ["same"] * 40})
+        noisy = table.shuffle(seed=0).with_transform(
+            lambda rows: {"x": np.random.default_rng().random(len(rows["ids"]))}
+        )
+        return commits(table.train_test_split(seed=rank)["train"].with_format("torch")), commits(noisy)
+
+    assert lab.values(work, 2) == [((0, True), (2, False))] * 2

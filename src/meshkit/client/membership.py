@@ -22,7 +22,7 @@ from meshkit import protocol
 from meshkit.client.actions import Action, Gossip, SendToMaster
 from meshkit.client.lease import Lease
 from meshkit.core.view import View
-from meshkit.errors import MeshError
+from meshkit.errors import MeshError, PeerLostError
 from meshkit.protocol import LOSSES, MOST_SEQUENCES, WHOLE_JOB, RankSet
 from meshkit.text import describe_ending
 from meshkit.v1 import master_pb2 as pb
@@ -190,6 +190,7 @@ class Membership:
         goodbye.loops = self.loops
         if error is not None:
             goodbye.kind, goodbye.cause = pb.Departure.FAILED, describe_ending(error)
+            goodbye.secondary = isinstance(error, PeerLostError)
         return goodbye
 
     def first_own_failure(self) -> list[pb.Departure]:

@@ -149,8 +149,8 @@ def _compare_datasets(step: int, fingerprints: list[Fingerprint]) -> None:
     if ranks := _unlike_the_first([each.datasets for each in fingerprints]):
         raise MismatchError(
             f"in step {step}, StepLoader has another dataset on {name_ranks(ranks)} than on rank 0, so the parts would "
-            "not make up one batch. Give every rank the whole dataset, seed whatever generates or splits it, such as "
-            "random_split, and see that all ranks are in the same fold or trial",
+            "not make up one batch. Give every rank the whole dataset, in the same fold or trial. Set a seed right "
+            "before you generate, shuffle or split it, since training moves the ranks' global generators apart",
             ranks,
         )
 
@@ -229,6 +229,8 @@ def _sample(value: Any, depth: int) -> list[Any]:
         items = sample_of(value.detach()).reshape(-1).tolist()
     elif isinstance(value, list | tuple | range) and depth:
         items = list(value[:: len(value) // _SAMPLES_OF_A_BATCH + 1])
+    elif type(value) is dict and depth:
+        items = [value[key] for key in sorted(key for key in value if type(key) is str)[:_SAMPLES]]
     else:
         return []
     return [each for item in items for each in _sample(item, depth - 1)]

@@ -75,8 +75,8 @@ class ElasticState:
             self.completion = Completion.of(attempt, now)
 
     def on_goodbye(self, member: Member, departure: pb.Departure, now: float) -> None:
-        """Notes a script that has ended with an exception, also one that had left the loop before."""
-        if departure.kind != pb.Departure.FAILED:
+        """Notes a script that has ended with an exception of its own, also one that had left the loop before."""
+        if departure.kind != pb.Departure.FAILED or departure.secondary:
             return
         self._attempt.note_loss(member, departure, now)
         if len(self._raised) < _CHANGES_SHOWN:

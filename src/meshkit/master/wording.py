@@ -72,8 +72,10 @@ def describe_member(member: Member) -> str:
         return "not connected to the master"
     if member.wait:
         return f"waits in {call_and_site(member.wait)}"
-    if member.rank_state is None or member.is_silent:
+    if member.is_silent:
         return SILENT
+    if member.rank_state is None:
+        return "has not told its line yet"
     frames, own = member.rank_state.stack[:3], member.rank_state.own_frames[:1]
     if own and own[0] not in frames:
         frames = frames[:1] + own

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from meshkit.errors import ConfigError
 from meshkit.settings import whole_number
 
 _BY_STEP = "index a StepLoader with a step of meshkit.steps(), as in `x, y = loader[step]`"
+_ROWS_COMPARED = 8
 
 
 class StepLoader:
@@ -149,6 +151,9 @@ def _contents_of(dataset: Any) -> list[Any]:
         return [part for each in dataset.datasets for part in _contents_of(each)]
     if isinstance(dataset, TensorDataset):
         return list(dataset.tensors)
+    if type(dataset) is getattr(sys.modules.get("datasets"), "Dataset", None):
+        # Hugging Face's. In this format it applies no transform, and decodes no image.
+        return list(dataset.with_format("arrow")[:: len(dataset) // _ROWS_COMPARED + 1].to_pylist())
     return [dataset] if type(dataset) in (list, tuple, range, np.ndarray, torch.Tensor) else []
 
 

@@ -104,13 +104,16 @@ class Postmortems:
         is_silent = first is None or first.departure.kind in (pb.Departure.LOST, pb.Departure.DIED)
         failed_at = first.at if first else now
         have_all_vanished = all(_vanished_by(member, failed_at + _TOGETHER) for member in job.in_view)
-        if have_all_vanished and (loss := job.loss_shortly_before(failed_at)):
+        loss = job.loss_shortly_before(failed_at)
+        if loss and have_all_vanished:
             return _STOPPED_AFTER_A_LOSS.format(loss.text), loss.awaited
         if is_silent and self._sigterm_at > -math.inf and failed_at > self._sigterm_at - _TOGETHER:
             return ("the job was sent SIGTERM while ranks were waiting", snapshot.awaited) if snapshot.waits else None
         if first is None:
             return None
         text, at_fault = job.explain(first.departure)
+        if first.departure.secondary and loss:  # the job had regrouped, but its script could not go on
+            return f"{loss.text}. Then {text}", loss.awaited
         stopped = [m.departure for m in job.listed if m.departure and m.departure.kind == pb.Departure.STOPPED]
         if stopped and first.departure.kind != pb.Departure.STOPPED:  # the job would have got over the first failure
             return f"{text}. Then {job.explain(stopped[0]).text}", at_fault
