@@ -81,7 +81,7 @@ UNLIKE = {
 ALIKE = {
     "rounding": lambda rank: TensorDataset(noise(0) * (1 + 1e-6 * rank)),
     "augmented": lambda rank: Subset(Augmented(), range(30) if rank else torch.arange(30)),
-    "folders": lambda rank: [f"/host{rank}/images/{index}.jpg" for index in range(1000, 1040)],
+    "folders": lambda rank: [{"path": f"/tmp/rank{rank}/{index}", "x": index} for index in range(40)],
 }
 
 

@@ -30,7 +30,7 @@ _DEPTH = 3
 _LONGEST_GAP = 1024
 # The relative difference that floats may have, by the bytes of an element. Narrower floats have the first.
 _TOLERANCES = {2: 1e-2, 4: 1e-4, 8: 1e-6}
-# Of a text, only the end is compared, since the same file may have another folder on each host.
+# Of a text, only the end after its last slash is compared, since a file may have another folder on each rank.
 _END_OF_TEXT = slice(-8, None)
 _BATCH_HINT = (
     "Work the batch out from step.number, or put the generator that draws it into the state, or use "
@@ -220,7 +220,7 @@ def _sample(value: Any, depth: int) -> list[Any]:
     if type(value) in (bool, int, float):
         return [value]
     if isinstance(value, str):
-        return [str(value[_END_OF_TEXT])]
+        return [str(value.rpartition("/")[2][_END_OF_TEXT])]
     if isinstance(value, np.ndarray | np.generic) and depth:
         items = value.flat[:: value.size // (2 * _SAMPLES_OF_A_BATCH) + 1].tolist()
         if value.dtype.kind in "biu" or value.dtype in (np.float32, np.float64):

@@ -31,6 +31,8 @@ def steps(
 
     `state` holds all that is the same on every rank: objects with `state_dict` and `load_state_dict`, arrays and
     tensors, and other values. Do each step's work in `with step:`, and change the state only `if step.committed`.
+
+    A newcomer gets only what the dict holds. So write `x += dx` or `state["x"] = x + dx`, and never `x = x + dx`.
     """
     try:
         _check_state(state)

@@ -59,8 +59,9 @@ class Try:
         if len(lengths) > 1 and any(length % size for size in self.sharding.sizes for length in lengths):
             raise ConfigError(
                 f"this step has shared out batches of {' and '.join(map(str, lengths))} samples, so no one weight is "
-                "right for a rank's gradient. Take one share for the step and split that into micro-batches, and "
-                "share out anything else after the last backward pass"
+                "right for a rank's gradient at every size that the job may have. Take one share for the step and "
+                "split that into micro-batches, and share out anything else after the last backward pass. For two "
+                "loaders, pass the same batch_size and drop_last=True"
             )
         part = part_of(lengths[0], self.sharding.rank, self.sharding.size)
         origins = sorted({origin for _, origin in batches if origin})
