@@ -5,6 +5,7 @@ import importlib.util
 import inspect
 import os
 import re
+import signal
 import sys
 
 import pytest
@@ -25,6 +26,8 @@ with contextlib.suppress(ImportError):  # the GPU tests do without it
 def pytest_configure(config):
     sys.dont_write_bytecode = False  # or every worker of every run would rewrite the tests' assertions anew
     if not hasattr(config, "workerinput"):
+        # A shell's background job ignores SIGINT, and so would every process that a test interrupts.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(QUICK_IMPORTS)]))
 
 

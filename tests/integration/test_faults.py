@@ -378,7 +378,6 @@ def test_ranks_in_errors_are_counted_within_the_group(lab):
 @pytest.mark.parametrize("phase", ["connect", "barrier", "transfer"])
 def test_ctrl_c_interrupts_any_wait_and_the_peers_are_told(lab, flags, phase):
     def work(rank):
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         meshkit.barrier()
         if phase == "barrier" and rank == 1:
             flags.wait("interrupted")

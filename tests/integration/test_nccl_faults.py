@@ -129,7 +129,6 @@ def test_an_interrupt_aborts_and_tells_the_peers(lab, stand_in):
         if rank:
             return failure_of(lambda: meshkit.all_reduce_(tensor), meshkit.PeerLostError)
         gpus.set_fault("stalls at work")
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 
         def interrupt():
             until(lambda: "launch" in gpus.words())
