@@ -168,6 +168,7 @@ quiet = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
 
 
 @quiet
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 500), marks=pytest.mark.heavy)])
 def test_a_careless_block_gives_the_undisturbed_result_or_raises(seeds):
     assert set(verdicts(seeds, SLIPS)) == {"same"}

@@ -19,6 +19,7 @@ def first_failure():
 
 
 @pytest.mark.heavy
+@pytest.mark.timeout(600)
 def test_it_finds_the_second_version_of_a_master_without_a_fence(monkeypatch):
     monkeypatch.setattr(view_history.ViewHistory, "shortfall", lambda *_: None)
     assert "TWO LIVE VERSIONS" in first_failure()
