@@ -93,6 +93,8 @@ class Rank:
         self.wakes_at = self.redials_at = self.frozen_at = 0.0
         self.script = self._script()
         self.closed = set()
+        # The calls that it has come to, by sequence and number. A kill takes back a value on its way, but not this.
+        self.came_to = set()
 
     @property
     def posts(self):
@@ -179,6 +181,7 @@ class Rank:
     def _post(self, call, value, targets, sources):
         self.group.begin(call)
         world, view, values = self.world, self.group.state.view, []
+        self.came_to.add((call.sequence, call.number))
         for target in targets:
             delay = world.random.choice([0, 0, 0, 0, TICK, 1]) if world.is_stormy and target != self.id else 0
             self.posts[call.sequence, call.number, self.id, target] = (value, world.now + delay)
@@ -262,7 +265,8 @@ class Rank:
             # The master names all those of which it has no word. If all have come, it names all that do not wait.
             unheard = {member for member in posts if self.world.ranks[member].unheard_at >= wait.since}
             unheard |= {m for m, post in posts.items() if post and post[1] >= wait.call.deadline - ANSWER_TIME}
-            may_be_named = set(posts) - {self.id} if all(posts.values()) else late | unheard
+            have_all_come = all((wait.sequence, wait.number) in self.world.ranks[m].came_to for m in posts)
+            may_be_named = set(posts) - {self.id} if have_all_come else late | unheard
             self.world.may_blame[wait.group.view.id] |= may_be_named if late else set()
 
     def leave(self, error):
