@@ -497,6 +497,11 @@ class World:
         is_short = len(protocol.RankSet(rank.membership.view.survivors)) < self.arguments.min_size
         is_short |= rank.state is None
         is_excused |= is_short and "for the job to regroup. The master cannot say" in str(error)
+        # A master has died while it admitted this newcomer, and the members have gone on without hearing of that.
+        others = [other for other in self.ranks if other is not rank]
+        views_entered = {view for other in others for view in [*other.closed, other.membership.view.id]}
+        is_unknown = rank.id >= self.size and not rank.closed and rank.membership.view.id not in views_entered
+        is_excused |= is_unknown and self.tally["restarts"] > 0 and "not in the job's last view" in str(error)
         assert is_excused, f"A SOUND RANK IS LOST: {error}"
 
     def _lacks_majority(self, rank):

@@ -9,7 +9,7 @@ import simulated_steps
 
 
 def test_seeded_histories_have_one_verdict_every_step_once_and_one_live_version():
-    tally, failures = simulated_steps.play([*range(80), 575, 8667, 13778, 19005])
+    tally, failures = simulated_steps.play([*range(80), 575, 7224, 8667, 13778, 14110, 19005])
     assert failures == []
     assert min(tally[event] for event in ("kill", "cut", "arrivals", "moves", "restarts", "jobs finished")) > 10
 

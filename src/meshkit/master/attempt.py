@@ -426,14 +426,19 @@ class Attempt(RunningJob):
 
     def _give_up_on(self, member: Member, now: float) -> None:
         """Loses an absent rank, unless it may still be looking for this master, or this master has no quorum."""
-        # A rank that has been here may be searching too, if its stream broke before the greeting.
-        may_be_searching = self.is_movable and not member.caught_up and member.port_state in (None, PortState.OPEN)
-        if may_be_searching and now < self.started_at + self.liveness + 2 * TAKEOVER_TIMEOUT:
+        if self.is_movable and member.port_state in (None, PortState.OPEN) and now < self._search_ends_at(member):
             return  # it may be waiting at another master, which will get no majority
         if self.elastic and self.is_movable and self.views.lacks_quorum():
             self.is_deposed = True
         else:
             self.lose(member, member.loss(self.liveness), now)
+
+    def _search_ends_at(self, member: Member) -> float:
+        """Returns by when an absent rank that lives has found this master, even if it has tried another one first."""
+        if not member.caught_up:  # it has never been here, or its stream broke before the greeting
+            return self.started_at + self.liveness + 2 * TAKEOVER_TIMEOUT
+        has_fallen_silent = member.dropped_at - member.heard_at >= self.liveness / 2
+        return -math.inf if has_fallen_silent else member.dropped_at + 2 * TAKEOVER_TIMEOUT
 
     def _review_marked_stalls(self, now: float) -> None:
         # A rank that dropped a moment ago may yet prove to be the first cause, so no later cause is named for now.
