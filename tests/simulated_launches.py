@@ -90,15 +90,25 @@ class World(simulated_steps.World):
         while self.now < calm_at or any(rank.fate == "alive" and rank.formed for rank in self.ranks):
             self.is_stormy = self.now < calm_at
             if self.now >= calm_at + PATIENCE:
-                assert all(self._waits_aloud(rank) for rank in self.ranks if rank.fate == "alive" and rank.formed), (
-                    "HANG"
-                )
+                running = [rank for rank in self.ranks if rank.fate == "alive" and rank.formed]
+                assert all(map(self._waits_aloud, running)), "HANG"
                 break
+            if self.now >= calm_at + PATIENCE / 2:
+                self._time_joins_out()
             if self.is_stormy and self.random.random() < rate:
                 self._strike()
             self._tick()
         self._check_relaunch()
         return self.tally
+
+    def _time_joins_out(self):
+        """Ends the processes that are still joining, as `await_formation` does. Only a spare with a master waits on.
+
+        One that has missed its Formed may be in the view of ranks that have had theirs.
+        """
+        for rank in self.ranks:
+            if rank.fate == "alive" and not rank.formed and not (rank.is_spare and rank.stream):
+                self._kill(rank)
 
     def _launch(self, name=None):
         dice = self.random

@@ -10,7 +10,8 @@ import simulated_launches
 
 
 def test_seeded_histories_never_mix_two_launches_nor_commit_in_two_versions():
-    tally, failures = simulated_launches.play([*range(60), 320, 658])  # in those two, a lease runs out during a task
+    # In the next two a lease runs out during a task, and in the last a rank is cut off before its Formed comes.
+    tally, failures = simulated_launches.play([*range(60), 320, 658, 6997])
     assert failures == []
     events = ("replace all", "restarts", "pauses", "refusals", "arrivals", "versions that follow another")
     assert min(tally[event] for event in events) > 10
