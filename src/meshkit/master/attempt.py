@@ -437,8 +437,7 @@ class Attempt(RunningJob):
         """Returns by when an absent rank that lives has found this master, even if it has tried another one first."""
         if not member.caught_up:  # it has never been here, or its stream broke before the greeting
             return self.started_at + self.liveness + 2 * TAKEOVER_TIMEOUT
-        has_fallen_silent = member.dropped_at - member.heard_at >= self.liveness / 2
-        return -math.inf if has_fallen_silent else member.dropped_at + 2 * TAKEOVER_TIMEOUT
+        return member.dropped_at + 2 * TAKEOVER_TIMEOUT if member.has_hung_up(self.liveness) else -math.inf
 
     def _review_marked_stalls(self, now: float) -> None:
         # A rank that dropped a moment ago may yet prove to be the first cause, so no later cause is named for now.

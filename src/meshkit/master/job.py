@@ -11,8 +11,7 @@ from meshkit.master.departures import TimedDeparture
 from meshkit.master.effects import Effect, LogEvent, PortState, SendMessage
 from meshkit.master.member import RECONNECT_GRACE, RETIRED, Member
 from meshkit.master.surveys import Survey, Surveys
-from meshkit.master.wording import describe_departure, describe_member
-from meshkit.text import printable
+from meshkit.master.wording import describe_departure, describe_failure, describe_member
 from meshkit.v1 import master_pb2 as pb
 from meshkit.watching.analysis.stragglers import WaitingAccount
 
@@ -152,8 +151,7 @@ class RunningJob(abc.ABC):
     def note_loss(self, member: Member, departure: pb.Departure, at: float) -> None:
         """Remembers a rank's failure beyond the next view. Of several in quick succession, the first counts."""
         if self._recent_loss is None or at > self._recent_loss[0] + _LAUNCHERS_GRACE:
-            text = f"rank {member.rank} ({member.process}) {printable(departure.cause)}"
-            self._recent_loss = at, Hang(text, [member.rank])
+            self._recent_loss = at, Hang(describe_failure(member, departure), [member.rank])
 
     def forget_loss(self) -> None:
         self._recent_loss = None

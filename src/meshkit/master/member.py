@@ -111,10 +111,14 @@ class Member:
         silence = format_duration(liveness_timeout)
         return Loss(pb.Departure.LOST, f"has not answered for {silence}: it is frozen or cut off")
 
+    def has_hung_up(self, liveness_timeout: float) -> bool:
+        """Whether its stream ended soon after its last message. That of a frozen rank ends after a long silence."""
+        return self.dropped_at - self.heard_at < liveness_timeout / 2
+
     def seems_dead(self, liveness_timeout: float) -> bool:
         """Whether its stream ended as a process's end does, and not after a long silence."""
         if self.port_state is PortState.SILENT and not self.peer_info.behind_proxy:  # a firewall may hide its port
-            return self.dropped_at - self.heard_at < liveness_timeout / 2
+            return self.has_hung_up(liveness_timeout)
         return self.port_state is PortState.REFUSED
 
     def lost_at(self, liveness_timeout: float, witness_since: float) -> float:

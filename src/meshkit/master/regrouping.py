@@ -20,7 +20,7 @@ from meshkit.master.spares import Completion, Spares
 from meshkit.master.stalls import Stall
 from meshkit.protocol import LOSSES, WHOLE_JOB, RankSet, pack_ranks
 from meshkit.settings import MAX_WORLD_SIZE
-from meshkit.text import format_duration, name_ranks, printable
+from meshkit.text import format_duration, name_ranks
 from meshkit.v1 import master_pb2 as pb
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ class ElasticState:
         if not self._raised or not steps or max(steps) > attempt.views.last.step:
             return None
         member, departure = self._raised[0]
-        return Hang(f"rank {member.rank} ({member.process}) {printable(departure.cause)}", [member.rank])
+        return Hang(wording.describe_failure(member, departure), [member.rank])
 
     def tick(self, now: float) -> None:
         attempt = self._attempt

@@ -59,9 +59,13 @@ def list_members(members: Sequence[Member], describe: Callable[[Member], str]) -
 
 def describe_departure(departure: pb.Departure, members: Sequence[Member]) -> str:
     if departure.kind == pb.Departure.FAILED or departure.kind in LOSSES:
-        member = members[next(iter(departure.blamed), departure.rank)]
-        return f"rank {member.rank} ({member.process}) {printable(departure.cause)}"
+        return describe_failure(members[next(iter(departure.blamed), departure.rank)], departure)
     return printable_lines(departure.cause[:4000])
+
+
+def describe_failure(member: Member, departure: pb.Departure) -> str:
+    """Names a rank that has raised or been lost, and says how."""
+    return f"rank {member.rank} ({member.process}) {printable(departure.cause)}"
 
 
 def describe_member(member: Member) -> str:
